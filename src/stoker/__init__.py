@@ -1,0 +1,42 @@
+"""Stoker: from a folder of text to a trained language model.
+
+The public API is the names in `__all__` and the `stoker.kernels` package. They load on first use,
+so importing Stoker does not import PyTorch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from stoker.errors import StokerError
+
+if TYPE_CHECKING:
+    from stoker.data import prepare
+    from stoker.engine import LanguageModel, load
+    from stoker.interop import export
+    from stoker.scoring import evaluate
+    from stoker.training import doctor, train
+
+__version__ = "0.1.0"
+__all__ = ["LanguageModel", "StokerError", "doctor", "evaluate", "export", "load", "prepare", "train"]
+
+_HOMES = {
+    "LanguageModel": "engine",
+    "doctor": "training",
+    "evaluate": "scoring",
+    "export": "interop",
+    "load": "engine",
+    "prepare": "data",
+    "train": "training",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "kernels":
+        return import_module("stoker.kernels")
+    if name in _HOMES:
+        return getattr(import_module(f"stoker.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'stoker' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "kernels", "__version__"]

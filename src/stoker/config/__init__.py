@@ -1,0 +1,19 @@
+"""Load, override and validate settings. Each section's class lives beside the code that uses it."""
+
+from stoker.config.layers import Table, flatten, merge, nest, parse_assignment, preset, presets, read_toml
+from stoker.config.section import Section
+from stoker.config.units import Count, Seconds
+
+__all__ = [
+    "Count",
+    "Seconds",
+    "Section",
+    "Table",
+    "flatten",
+    "merge",
+    "nest",
+    "parse_assignment",
+    "preset",
+    "presets",
+    "read_toml",
+]

@@ -1,0 +1,121 @@
+"""Which device to use, and what it can do."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Literal
+
+import psutil
+import torch
+
+from stoker.errors import StokerError
+
+Precision = Literal["auto", "fp32", "bf16"]
+
+# Dense bf16 TFLOP/s with fp32 accumulation, from NVIDIA's data sheets. The first match wins.
+_PEAK_TFLOPS = {
+    "B200": 2250,
+    "H200 NVL": 835,
+    "H200": 989,
+    "H100 NVL": 835,
+    "H100 PCIe": 756,
+    "H100": 989,
+    "A100": 312,
+    "L40S": 362,
+    "RTX 4090": 165,
+    "RTX 3090": 71,
+}
+
+
+def pick_device(name: str = "auto") -> torch.device:
+    """The named device, or the fastest kind present: CUDA, then Apple's GPU, then the CPU."""
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if name == "auto":
+        name = next(kind for kind, found in present.items() if found)
+    kind, colon, index = name.partition(":")
+    if kind not in present or (colon and not (kind == "cuda" and index.isdecimal())):
+        raise StokerError(f"Unknown device '{name}'. Use auto, cpu, cuda, cuda:N or mps.")
+    if not present[kind] or (index and int(index) >= torch.cuda.device_count()):
+        raise StokerError(f"Device '{name}' is not available. `stoker doctor` shows what is.")
+    if kind == "cuda":
+        return torch.device(kind, int(index) if index else torch.cuda.current_device())
+    return torch.device(kind)
+
+
+def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """The dtype of weights and activations. `auto` is bf16 where tensor cores run it."""
+    native_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    if precision not in ("auto", "fp32", "bf16"):
+        raise StokerError(f"Unknown precision '{precision}'. Use auto, fp32 or bf16.")
+    if precision == "bf16" and device.type == "cuda" and not native_bf16:
+        raise StokerError(f"{describe(device)} has no bf16 arithmetic. Use the precision fp32.")
+    return torch.bfloat16 if precision == "bf16" or (precision == "auto" and native_bf16) else torch.float32
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return "Apple GPU" if device.type == "mps" else f"CPU ({torch.get_num_threads()} threads)"
+
+
+def memory_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return psutil.virtual_memory().total
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+@contextmanager
+def borrowed(device: torch.device) -> Iterator[None]:
+    """Make `device` current, and afterwards give the caller's random generators back as they were."""
+    with ExitStack() as stack:
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+        indices = [] if device.type == "cpu" else [device.index or 0]
+        stack.enter_context(torch.random.fork_rng(indices, device_type=device.type))
+        yield
+
+
+def seed(device: torch.device, value: int) -> None:
+    """Seed this device's generator alone. `torch.manual_seed` would reach for every device."""
+    if device.type == "cpu":
+        torch.default_generator.manual_seed(value)
+    else:
+        torch.get_device_module(device).manual_seed(value)
+
+
+def _listed_peak(device: torch.device, dtype: torch.dtype) -> float | None:
+    if device.type != "cuda" or dtype != torch.bfloat16:
+        return None
+    return next((rate * 1e12 for card, rate in _PEAK_TFLOPS.items() if card in describe(device)), None)
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """The data sheet's FLOP/s for a known card; otherwise the best of a few timed matmuls."""
+    if listed := _listed_peak(device, dtype):
+        return listed
+    size = {"cuda": 4096, "mps": 2048, "cpu": 768}[device.type]
+    matrix = torch.linspace(-1, 1, size * size, device=device).view(size, size).to(dtype)
+    timings = []
+    for _ in range(5):
+        start = time.perf_counter()
+        matrix @ matrix
+        synchronize(device)
+        timings.append(time.perf_counter() - start)
+    return 2 * size**3 / min(timings)
+
+
+def nominal_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """The FLOP/s that training is assumed to sustain when a model is sized for a time budget.
+
+    It is not measured, so one command on one machine always chooses the same model.
+    """
+    if device.type == "cuda":
+        per_multiprocessor = 1e12 if dtype == torch.bfloat16 else 4e11
+        multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
+        return 0.3 * (_listed_peak(device, dtype) or per_multiprocessor * multiprocessors)
+    return 1e12 if device.type == "mps" else 3e10 * torch.get_num_threads() ** 0.8
