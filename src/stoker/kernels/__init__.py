@@ -1,0 +1,26 @@
+"""Fused operations for training language models, usable in any PyTorch model.
+
+Each op is one function with a PyTorch reference of the same signature in the same module. On a CUDA
+device it runs a Triton kernel from `stoker.kernels.gpu`; `use` changes that choice.
+"""
+
+from stoker.kernels.activation import activate
+from stoker.kernels.attention import attend
+from stoker.kernels.backend import use
+from stoker.kernels.cross_entropy import linear_cross_entropy
+from stoker.kernels.norm import add_norm
+from stoker.kernels.rotary import rotate
+from stoker.kernels.update import adamw_update, clip_scale, muon_apply, muon_momentum
+
+__all__ = [
+    "activate",
+    "adamw_update",
+    "add_norm",
+    "attend",
+    "clip_scale",
+    "linear_cross_entropy",
+    "muon_apply",
+    "muon_momentum",
+    "rotate",
+    "use",
+]

@@ -1,0 +1,91 @@
+"""The choice between Triton kernels and their PyTorch references."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib.util import find_spec
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor
+
+from stoker.errors import StokerError
+
+Backend = Literal["auto", "own", "reference"]
+
+# A plain global and not a context variable, because torch.compile has to read it.
+_backend: Backend = "auto"
+
+
+@contextmanager
+def use(backend: Backend) -> Iterator[None]:
+    """Choose the kernels for this process until the block ends.
+
+    `auto` runs Triton on CUDA and the references elsewhere. `own` insists on Triton. `reference`
+    runs anywhere. Where Triton is wanted and cannot run, an op raises: it never falls back.
+    """
+    global _backend
+    if backend not in get_args(Backend):
+        raise StokerError(f"Unknown kernels '{backend}'. Use auto, own or reference.")
+    previous, _backend = _backend, backend
+    try:
+        yield
+    finally:
+        _backend = previous
+
+
+def wants_triton(device: torch.device) -> bool:
+    return _backend == "own" or (_backend == "auto" and device.type == "cuda")
+
+
+@cache
+def triton_obstacle(device: torch.device) -> str | None:
+    """Why Triton kernels cannot run on `device`, or None if they can."""
+    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    if device.type != "cuda" and not (interpreted and device.type == "cpu"):
+        return "they need a CUDA GPU"
+    if find_spec("triton") is None:
+        return "Triton is not installed (pip install triton)"
+    if interpreted:
+        return None
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return "Triton needs compute capability 8.0 or later"
+    if not any(shutil.which(compiler) for compiler in (os.environ.get("CC", "gcc"), "clang")):
+        return "Triton needs a C compiler, and neither gcc nor clang is on the PATH"
+    return None
+
+
+def require_triton(device: torch.device) -> None:
+    if obstacle := triton_obstacle(device):
+        raise StokerError(
+            f"Stoker's kernels cannot run on {device}: {obstacle}. "
+            "Pass --kernels reference to use PyTorch's operations instead."
+        )
+
+
+def check(backend: Any, device: torch.device) -> Backend:
+    """Refuse up front a choice of kernels that cannot run on `device`."""
+    with use(backend):
+        if wants_triton(device):
+            require_triton(device)
+    return backend
+
+
+def runs_triton(tensor: Tensor) -> bool:
+    """Whether an op on `tensor` takes the Triton path."""
+    if not wants_triton(tensor.device):
+        return False
+    if not torch.compiler.is_compiling():
+        require_triton(tensor.device)
+    if tensor.dtype == torch.float64:
+        raise ValueError("The Triton kernels compute in fp32. For float64, use kernels.use('reference').")
+    if tensor.dtype == torch.bfloat16 and tensor.device.type == "cpu":
+        raise StokerError("Triton's interpreter gives wrong results in bf16. Use the precision fp32.")
+    return True
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """At least fp32: references compute as the kernels do, and in float64 they are test oracles."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

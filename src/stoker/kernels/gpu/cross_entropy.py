@@ -1,0 +1,174 @@
+"""Triton kernels for `linear_cross_entropy`.
+
+    z = x Wᵀ        loss = lse(z) - z[target]        dz = softmax(z) - onehot(target)
+    dx = dz W       dW = dzᵀ x
+
+Rows go through in chunks, and dz overwrites z, so one chunk of logits is all the memory that it takes.
+The kernel has two phases, the log-sum-exp and the gradient, which run together or apart. For a summed
+loss the upstream gradient is one number, so dx and dW are computed in the forward pass and scaled
+later: three matmuls. A loss for each row has to compute z again: four.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from stoker.kernels.gpu.common import Pointer, Scalar, launch
+
+CHUNK_LOGITS = 2**29  # 1 GiB in bf16
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _cross_entropy(
+    logits: Pointer, targets: Pointer, lses: Pointer, losses: Pointer, upstream: Pointer, rows: Scalar,
+    VOCAB: tl.constexpr, PADDED: tl.constexpr, GRADIENT: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """With `losses`, finds them and `lses`; without, reads `lses`. GRADIENT then overwrites the logits."""
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    valid, start = row < rows, logits + row * PADDED
+    target = tl.load(targets + row, valid, other=-1)
+
+    if losses is not None:
+        top = tl.full((ROWS, 1), float("-inf"), tl.float32)
+        total = tl.zeros((ROWS, 1), tl.float32)
+        for first in range(0, PADDED, COLUMNS):
+            column = first + tl.arange(0, COLUMNS)[None, :]
+            z = tl.load(start + column, valid & (column < PADDED), other=0.0).to(tl.float32)
+            z = tl.where(column < VOCAB, z, float("-inf"))
+            new_top = tl.maximum(top, tl.max(z, 1, keep_dims=True))
+            total = total * tl.exp(top - new_top) + tl.sum(tl.exp(z - new_top), 1, keep_dims=True)
+            top = new_top
+        lse = top + tl.log(total)
+        picked = tl.load(start + target, (target >= 0) & (target < VOCAB), other=float("nan")).to(tl.float32)
+        tl.store(losses + row, tl.where(target >= 0, lse - picked, 0.0), valid)
+        tl.store(lses + row, lse, valid)
+        tl.debug_barrier()  # the target's logit must be read before any thread overwrites it
+    else:
+        lse = tl.load(lses + row, valid, other=0.0)
+
+    if GRADIENT:
+        factor = (target >= 0).to(tl.float32)
+        if upstream is not None:
+            factor *= tl.load(upstream + row, valid, other=0.0)
+        hot = target.to(tl.int32)
+        for first in range(0, PADDED, COLUMNS):
+            column = first + tl.arange(0, COLUMNS)[None, :]
+            inside = valid & (column < PADDED)
+            p = tl.exp(tl.load(start + column, inside, other=0.0).to(tl.float32) - lse)
+            dz = tl.where(column == hot, p - 1, p) * factor
+            tl.store(start + column, tl.where(column < VOCAB, dz, 0.0), inside)
+
+
+def _pad(weight: Tensor) -> Tensor:
+    """Tensor cores want aligned rows of logits, and vocabularies such as 65 and 50,257 are not."""
+    extra = -len(weight) % 64
+    return F.pad(weight, (0, 0, 0, extra)) if extra else weight
+
+
+def _chunks(
+    x: Tensor, padded: Tensor, vocab: int, targets: Tensor, lses: Tensor,
+    losses: Tensor | None, upstream: Tensor | None, gradient: bool,
+) -> Iterator[tuple[slice, Tensor]]:  # fmt: skip
+    """Yields each chunk's rows and its logits, after the kernel has been over them."""
+    pieces = triton.cdiv(len(x) * len(padded), CHUNK_LOGITS)
+    size = triton.cdiv(max(len(x), 1), max(pieces, 1) * 128) * 128
+    columns = min(4096, triton.next_power_of_2(len(padded)))
+    tile_rows = max(1, 2048 // columns)
+    buffer, targets = x.new_empty(min(size, len(x)), len(padded)), targets.contiguous()
+    for first in range(0, len(x), size):
+        part, rows = slice(first, first + size), min(size, len(x) - first)
+        logits = torch.mm(x[part], padded.T, out=buffer[:rows])
+        launch(
+            _cross_entropy, triton.cdiv(rows, tile_rows),
+            logits, targets[part], lses[part], None if losses is None else losses[part],
+            None if upstream is None else upstream[part], rows,
+            VOCAB=vocab, PADDED=len(padded), GRADIENT=gradient, ROWS=tile_rows, COLUMNS=columns,
+            num_warps=8 if columns == 4096 else 4,
+        )  # fmt: skip
+        yield part, logits
+
+
+def _gradients(
+    x: Tensor, weight: Tensor, targets: Tensor, lses: Tensor,
+    losses: Tensor | None, upstream: Tensor | None, weight_grad: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Returns dx, and dW in fp32, which is empty unless `weight_grad`."""
+    padded, d_x = _pad(weight), x.new_empty(x.shape)
+    d_weight = x.new_zeros(len(padded) if weight_grad else 0, x.shape[1], dtype=torch.float32)
+    for part, dz in _chunks(x, padded, len(weight), targets, lses, losses, upstream, gradient=True):
+        torch.mm(dz, padded, out=d_x[part])
+        if weight_grad and x.is_cuda and x.dtype != torch.float32:
+            torch.addmm(d_weight, dz.T, x[part], out_dtype=torch.float32, out=d_weight)
+        elif weight_grad:
+            d_weight.addmm_(dz.T.float(), x[part].float())
+    return d_x, d_weight[: len(weight)]
+
+
+def _per_row(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape[0], dtype=torch.float32), x.new_empty(x.shape[0], dtype=torch.float32)
+
+
+def _fake_gradients(x: Tensor, weight: Tensor, weight_grad: bool) -> tuple[Tensor, Tensor]:
+    d_weight = x.new_empty(weight.shape[0] if weight_grad else 0, x.shape[1], dtype=torch.float32)
+    return x.new_empty(x.shape), d_weight
+
+
+@torch.library.custom_op("stoker::summed_loss", mutates_args=())
+def summed_loss(x: Tensor, weight: Tensor, targets: Tensor, weight_grad: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the loss and its gradients for an upstream gradient of 1."""
+    losses, lses = _per_row(x)
+    d_x, d_weight = _gradients(x, weight, targets, lses, losses, None, weight_grad)
+    return losses.sum(), d_x, d_weight
+
+
+@summed_loss.register_fake
+def _fake_sum(x: Tensor, weight: Tensor, targets: Tensor, weight_grad: bool) -> tuple[Tensor, ...]:
+    return x.new_empty((), dtype=torch.float32), *_fake_gradients(x, weight, weight_grad)
+
+
+def _save_sum(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _sum_gradient(ctx: Any, upstream: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
+    d_x, d_weight = ctx.saved_tensors
+    scaled = (d_x * upstream.view(1, 1)).to(d_x.dtype)  # the shape makes PyTorch multiply in fp32
+    return scaled, d_weight * upstream if ctx.needs_input_grad[1] else None, None, None
+
+
+@torch.library.custom_op("stoker::row_losses", mutates_args=())
+def row_losses(x: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns each row's loss and log-sum-exp."""
+    losses, lses = _per_row(x)
+    for _ in _chunks(x, _pad(weight), len(weight), targets, lses, losses, None, gradient=False):
+        pass
+    return losses, lses
+
+
+@torch.library.custom_op("stoker::row_losses_backward", mutates_args=())
+def row_gradients(
+    x: Tensor, weight: Tensor, targets: Tensor, lses: Tensor, upstream: Tensor, weight_grad: bool
+) -> tuple[Tensor, Tensor]:
+    return _gradients(x, weight, targets, lses, None, upstream.contiguous(), weight_grad)
+
+
+def _save_rows(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs, output[1])
+
+
+def _rows_gradient(ctx: Any, upstream: Tensor, _: Any) -> tuple[Tensor | None, ...]:
+    d_x, d_weight = row_gradients(*ctx.saved_tensors, upstream, ctx.needs_input_grad[1])
+    return d_x, d_weight if ctx.needs_input_grad[1] else None, None
+
+
+summed_loss.register_autograd(_sum_gradient, setup_context=_save_sum)
+row_losses.register_fake(_per_row)
+row_losses.register_autograd(_rows_gradient, setup_context=_save_rows)
+row_gradients.register_fake(lambda x, weight, *rest: _fake_gradients(x, weight, rest[-1]))

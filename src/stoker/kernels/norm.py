@@ -1,0 +1,68 @@
+"""Dropout, the residual addition and the next norm, in one pass over memory."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stoker.kernels.backend import runs_triton, widen
+from stoker.kernels.dropout import keep_mask
+
+
+def add_norm(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    center: bool = False,
+    eps: float = 1e-5,
+    dropout: float = 0.0,
+    keys: Tensor | None = None,
+    salt: int = 0,
+) -> tuple[Tensor, Tensor]:
+    """Returns `norm(stream)` and `stream`, where `stream = residual + dropout(x)`.
+
+    x, residual: (..., width). `center` gives LayerNorm (Ba et al. 2016); without it this is RMSNorm
+    (Zhang and Sennrich 2019). The dropout mask depends only on `salt` and on `keys`, an int32 for
+    each row, which come from PyTorch's generator if not given.
+    """
+    if not 0 <= dropout < 1:
+        raise ValueError(f"dropout must be at least 0 and below 1, not {dropout}")
+    if residual is not None and (residual.shape, residual.dtype) != (x.shape, x.dtype):
+        raise ValueError("residual must have the shape and dtype of x")
+    if weight.shape != x.shape[-1:] or (bias is not None and bias.shape != weight.shape):
+        raise ValueError(f"weight and bias must have the shape ({x.shape[-1]},)")
+    if not dropout:
+        keys = None
+    elif keys is None:
+        keys = torch.randint(-(2**31), 2**31, x.shape[:-1], dtype=torch.int32, device=x.device)
+    elif keys.shape != x.shape[:-1] or keys.dtype != torch.int32:
+        raise ValueError("keys must hold one int32 for each row of x")
+    if runs_triton(x):
+        from stoker.kernels.gpu.norm import forward
+
+        return forward(x, residual, weight, bias, keys, center, eps, dropout, salt)
+    return add_norm_reference(x, residual, weight, bias, center=center, eps=eps, dropout=dropout, keys=keys, salt=salt)
+
+
+def add_norm_reference(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    center: bool = False,
+    eps: float = 1e-5,
+    dropout: float = 0.0,
+    keys: Tensor | None = None,
+    salt: int = 0,
+) -> tuple[Tensor, Tensor]:
+    stream = widen(x)
+    if keys is not None:
+        stream = stream * keep_mask(keys, salt, x.shape[-1], dropout) / (1 - dropout)
+    if residual is not None:
+        stream = stream + residual
+    stream = stream.to(x.dtype)
+    wide = widen(stream)
+    normed = (F.layer_norm if center else F.rms_norm)(wide, weight.shape, weight.to(wide.dtype), eps=eps)
+    return (normed if bias is None else normed + bias).to(x.dtype), stream

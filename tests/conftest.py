@@ -1,0 +1,52 @@
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from support import GPU, ROOT, prose
+
+# Triton reads this when a kernel is defined. Only a test that asks for `own` kernels runs one on a CPU.
+if not GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not GPU:
+        pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("triton") and not find_spec("triton"):
+        pytest.skip("needs Triton, which has no build for this platform")
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = Path(os.environ.get("STOKER_TEST_DATA", ROOT.parent / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip(f"needs the public test data in {folder}; set STOKER_TEST_DATA")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def story(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "story.txt"
+    path.write_text(prose(seed=0, sentences=1200), encoding="utf-8")
+    return path
+
+
+@pytest.fixture(scope="session")
+def trained(story, tmp_path_factory):
+    """A finished character-level run. Tests must not change it."""
+    import stoker
+
+    out = tmp_path_factory.mktemp("trained") / "run"
+    return stoker.train(story, out, preset="tiny", steps=60, tokenizer="char", settings={"train.device": "cpu"})

@@ -1,0 +1,254 @@
+"""Each Triton kernel against its reference in float64: outputs and gradients, on awkward shapes."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from stoker import StokerError, kernels
+from stoker.kernels.dropout import keep_mask
+from support import DEVICE, DTYPES, GPU, TOLERANCE, assert_near
+
+pytestmark = pytest.mark.triton
+dtypes = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+LAYOUTS = ["dense", "sliced", "transposed", "expanded"]
+
+
+def make(shape, dtype, layout="dense"):
+    def draw(*sizes):
+        return torch.randn(*sizes, device=DEVICE).to(dtype)
+
+    if layout == "sliced":
+        return draw(*shape[:-1], shape[-1] + 7)[..., 3 : 3 + shape[-1]]
+    if layout == "transposed":
+        return draw(*reversed(shape)).permute(*reversed(range(len(shape))))
+    return draw(1, *shape[1:]).expand(shape) if layout == "expanded" else draw(*shape)
+
+
+def compare(op, inputs, dtype, layout="dense"):
+    """The upstream gradients are random, and laid out as awkwardly as the inputs."""
+    results, upstream = [], None
+    for backend, cast in (("own", lambda t: t), ("reference", torch.Tensor.double)):
+        leaves = [None if t is None else cast(t.detach()).requires_grad_() for t in inputs]
+        with kernels.use(backend):
+            outputs = op(*leaves)
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        upstream = upstream or [make(o.shape, o.dtype, layout) if o.dim() else o.new_tensor(-0.3) for o in outputs]
+        grads = torch.autograd.grad(outputs, [t for t in leaves if t is not None], list(map(cast, upstream)))
+        results.append([*outputs, *grads])
+    for index, (actual, expected) in enumerate(zip(*results, strict=True)):
+        assert_near(actual, expected, TOLERANCE[dtype], f"result {index}")
+
+
+def large(*case):
+    return pytest.param(*case, marks=pytest.mark.gpu)
+
+
+@dtypes
+@pytest.mark.parametrize(
+    ("shape", "layout"),
+    [
+        *(((3, 13, 77), layout) for layout in LAYOUTS),
+        ((1, 5), "dense"),
+        large((5, 1021, 384), "dense"),
+        large((67, 4100), "sliced"),
+    ],
+)
+@pytest.mark.parametrize(("center", "residual", "dropout"), [(True, True, 0.2), (False, True, 0), (False, False, 0.5)])
+def test_add_norm(dtype, shape, layout, center, residual, dropout):
+    keys = torch.randint(-(2**31), 2**31, shape[:-1], dtype=torch.int32, device=DEVICE)
+    weight, bias = make((shape[-1], 2), dtype).T  # strided
+    inputs = [
+        make(shape, dtype, layout),
+        make(shape, dtype, layout) if residual else None,
+        weight,
+        bias if center else None,
+    ]
+    compare(
+        lambda *t: kernels.add_norm(*t, center=center, dropout=dropout, keys=keys, salt=3),
+        inputs,
+        dtype,
+        layout,
+    )
+
+
+@pytest.mark.parametrize("used", [0, 1])
+def test_add_norm_with_one_output_unused(used):
+    inputs = [make((9, 40), torch.float32) for _ in range(2)]
+    weight = make((40,), torch.float32)
+    compare(lambda x, r: kernels.add_norm(x, r, weight.to(x.dtype))[used], inputs, torch.float32)
+
+
+def test_layer_norm_of_rows_far_from_zero():
+    x = make((4, 300), torch.float32) + 1000
+    with kernels.use("own"):
+        normed, _ = kernels.add_norm(x, None, torch.ones_like(x[0]), center=True)
+    assert_near(normed, F.layer_norm(x.double(), (300,)), 1e-3)
+
+
+def test_dropout_masks_are_unbiased_and_independent():
+    keys = torch.arange(2000, dtype=torch.int32)  # neighbouring keys, as the model makes them
+    first, second = (keep_mask(keys, salt, 512, 0.2).double() - 0.8 for salt in (0, 1))
+    error = 4 / first.numel() ** 0.5
+    assert abs(first.mean()) < 0.4 * error
+    for a, b in [
+        (first, second),
+        (first[1:], second[:-1]),
+        (first[1:], first[:-1]),
+        (first[:, 1:], first[:, :-1]),
+    ]:
+        assert abs((a * b).mean()) < 0.16 * error
+    assert first.mean(0).std() == pytest.approx(0.4 / 2000**0.5, rel=0.15)
+    assert first.mean(1).std() == pytest.approx(0.4 / 512**0.5, rel=0.15)
+
+
+@dtypes
+@pytest.mark.parametrize(
+    ("shape", "layout"),
+    [
+        *(((3, 7, 154), layout) for layout in LAYOUTS),
+        ((1, 2), "dense"),
+        large((1021, 3072), "dense"),
+        large((67, 4102), "sliced"),
+    ],
+)
+@pytest.mark.parametrize("kind", ["gelu", "swiglu", "relu2"])
+def test_activate(dtype, shape, layout, kind):
+    compare(lambda x: kernels.activate(x, kind), [make(shape, dtype, layout)], dtype, layout)
+
+
+@pytest.mark.parametrize("kind", ["gelu", "swiglu", "relu2"])
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_activate_saturates_without_nan(kind):
+    x = torch.tensor([[-300.0, -30, 0, 30, 300, 1] * 2], device=DEVICE)
+    compare(lambda x: kernels.activate(x, kind), [x], torch.float32)
+
+
+@dtypes
+@pytest.mark.parametrize(
+    ("shape", "layout"),
+    [
+        *(((2, 11, 3, 22), layout) for layout in LAYOUTS),
+        ((1, 1, 1, 4), "dense"),
+        large((3, 1021, 6, 64), "dense"),
+    ],
+)
+@pytest.mark.parametrize(("norm", "angles_by_row"), [(False, False), (True, True)])
+def test_rotate(dtype, shape, layout, norm, angles_by_row):
+    angles = 100 * make((*shape[0 if angles_by_row else 1 : 2], shape[3] // 2), torch.float32)
+    inputs = [make(shape, dtype, layout), make(shape[3:], dtype) if norm else None]
+    compare(lambda x, weight: kernels.rotate(x, angles.cos(), angles.sin(), weight), inputs, dtype, layout)
+
+
+@dtypes
+def test_rotate_reads_heads_inside_a_fused_projection(dtype):
+    angles = make((9, 8), torch.float32)
+    inputs = [make((2, 9, 7, 16), dtype), make((16,), dtype)]
+    compare(lambda qkv, w: kernels.rotate(qkv[:, :, 3:5], angles.cos(), angles.sin(), w), inputs, dtype)
+
+
+def test_rotation_is_complex_multiplication():
+    x, angles = make((2, 5, 3, 8), torch.float64), make((5, 4), torch.float64)
+    turned = torch.complex(*x.chunk(2, -1)) * torch.exp(1j * angles[:, None])
+    with kernels.use("reference"):
+        assert_near(kernels.rotate(x, angles.cos(), angles.sin()), torch.cat([turned.real, turned.imag], -1), 1e-12)
+
+
+def labels(shape, vocab):
+    targets = torch.randint(vocab, (*shape, 2), device=DEVICE)[..., 0]  # strided
+    targets[..., 1::3] = -100
+    targets[..., 0] = vocab - 1
+    return targets
+
+
+@dtypes
+@pytest.mark.parametrize(
+    ("shape", "vocab", "layout"),
+    [
+        *(((3, 13, 21), 65, layout) for layout in LAYOUTS),
+        ((1, 8), 3, "dense"),
+        ((5, 16), 9001, "dense"),
+        large((3, 1021, 96), 50257, "dense"),
+    ],
+)
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+def test_linear_cross_entropy(dtype, shape, vocab, layout, reduction):
+    targets = labels(shape[:-1], vocab)
+    inputs = [
+        make(shape, dtype, layout),
+        make((vocab, shape[-1]), dtype, layout if layout != "expanded" else "dense") * 0.1,
+    ]
+    compare(lambda x, w: kernels.linear_cross_entropy(x, w, targets, reduction), inputs, dtype, layout)
+
+
+@dtypes
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+def test_linear_cross_entropy_in_several_chunks(dtype, reduction, monkeypatch):
+    monkeypatch.setattr("stoker.kernels.gpu.cross_entropy.CHUNK_LOGITS", 128 * 128)
+    targets, inputs = labels((301,), 65), [make((301, 16), dtype), make((65, 16), dtype) * 0.1]
+    compare(lambda x, w: kernels.linear_cross_entropy(x, w, targets, reduction), inputs, dtype)
+
+
+def test_linear_cross_entropy_without_gradients_labels_or_a_trained_head():
+    x, weight, targets = make((9, 8), torch.float32), make((65, 8), torch.float32), labels((9,), 65)
+    expected = F.cross_entropy(x.double() @ weight.double().T, targets, reduction="sum")
+    with kernels.use("own"):
+        with torch.no_grad():
+            assert_near(kernels.linear_cross_entropy(x.requires_grad_(), weight, targets), expected, 1e-6)
+        nothing = kernels.linear_cross_entropy(x, weight, torch.full_like(targets, -100))
+        assert nothing == 0
+        assert not torch.autograd.grad(nothing, x)[0].any()
+        assert kernels.linear_cross_entropy(x, weight, torch.full_like(targets, 65)).isnan()
+    compare(lambda x: kernels.linear_cross_entropy(x, weight.to(x.dtype), targets), [x], torch.float32)
+
+
+def test_ops_compile_without_a_graph_break():
+    angles, targets = make((6, 8), torch.float32), labels((2, 6), 65)
+    keys = torch.arange(12, dtype=torch.int32, device=DEVICE).view(2, 6)
+
+    def network(x, gain, head):
+        normed, stream = kernels.add_norm(x, x, gain, gain, center=True, dropout=0.1, keys=keys)
+        turned = kernels.rotate(normed.unflatten(-1, (2, 16)), angles.cos(), angles.sin(), gain[:16])
+        x = kernels.activate(turned.flatten(2) + stream, "swiglu")
+        return sum(kernels.linear_cross_entropy(x, head, targets, how).sum() for how in ("sum", "none"))
+
+    inputs = [make(shape, torch.float32).requires_grad_() for shape in [(2, 6, 32), (32,), (65, 16)]]
+    with kernels.use("own"):
+        compiled = torch.compile(network, fullgraph=True, backend="aot_eager")
+        for actual, expected in zip(
+            *(torch.autograd.grad(f(*inputs), inputs) for f in (compiled, network)), strict=True
+        ):
+            assert_near(actual, expected, 1e-6)
+
+
+@pytest.mark.skipif(GPU, reason="is about machines without a GPU")
+def test_own_kernels_never_fall_back():
+    with kernels.use("own"), pytest.raises(StokerError, match="bf16"):
+        kernels.activate(torch.ones(2, 2, dtype=torch.bfloat16), "gelu")
+    with kernels.use("own"), pytest.raises(StokerError, match="need a CUDA GPU"):
+        kernels.activate(torch.ones(2, 2, device="meta"), "gelu")
+
+
+@pytest.mark.gpu
+def test_the_last_row_of_more_than_two_billion_elements():
+    if torch.cuda.mem_get_info()[0] < 40 * 2**30:
+        pytest.skip("needs 40 GiB of free GPU memory")
+    x = torch.randn(2**19 + 3, 4096, device=DEVICE, dtype=torch.bfloat16, requires_grad=True)
+    gain, angles = make((4096,), torch.bfloat16), make((1, 64), torch.float32)
+    ops = [
+        lambda x: kernels.activate(x, "gelu"),
+        lambda x: kernels.add_norm(x, None, gain)[0],
+        lambda x: kernels.rotate(x.view(-1, 1, 32, 128), angles.cos(), angles.sin(), gain[:128]).view(x.shape),
+    ]
+    for op in ops:
+        last = x[-1:].detach().double().requires_grad_()
+        with kernels.use("reference"):
+            expected = op(last)
+        actual = op(x)
+        assert_near(actual[-1:], expected, 1e-2)
+        upstream = x.detach().flip(1)
+        assert_near(
+            torch.autograd.grad(actual, x, upstream)[0][-1:],
+            torch.autograd.grad(expected, last, upstream[-1:].double())[0],
+            1e-2,
+        )
+        del actual, upstream

@@ -1,0 +1,92 @@
+"""What several test modules share."""
+
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from stoker.model import ModelSpec, build, parameter_table
+
+ROOT = Path(__file__).parent.parent
+GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda", 0) if GPU else torch.device("cpu")
+# Triton's interpreter is wrong in bf16, so fp16 stands in for it on a CPU.
+DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if GPU else [])]
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2}
+
+GPT2 = {"norm": "layernorm", "positions": "learned", "activation": "gelu", "bias": True, "tied_head": True}
+SPECS = {
+    "gpt2": GPT2,
+    "gpt2-grouped-relu2-untied": GPT2 | {"kv_heads": 2, "activation": "relu2", "bias": False, "tied_head": False},
+    "llama": {},
+    "llama-grouped-tied-bias": {"kv_heads": 2, "tied_head": True, "bias": True},
+    "llama-3": {
+        "kv_heads": 1,
+        "head_size": 16,
+        "rope_base": 500_000.0,
+        "rope_scaling": {"factor": 8.0, "original_context": 64},
+    },
+    "qk-norm": {"qk_norm": True, "kv_heads": 2},
+    "relu2": {"activation": "relu2"},
+    "mixed": {"positions": "learned", "qk_norm": True, "bias": True},  # which no transformers class computes
+}
+
+
+def small_spec(name, **changes):
+    sizes = {"vocab_size": 67, "context": 24, "layers": 2, "width": 32, "heads": 4}
+    return ModelSpec.parse(sizes | SPECS[name] | changes)
+
+
+def random_weights(spec, seed=0):
+    """Weights with no zeros or ones, which would hide a misplaced tensor."""
+    generator = torch.Generator().manual_seed(seed)
+    return {
+        name: torch.randn(info.shape, generator=generator) * 0.2 + (info.role == "gain")
+        for name, info in parameter_table(spec).items()
+    }
+
+
+def random_model(spec, device="cpu", dtype=torch.float32):
+    return build(spec, {name: w.to(device, dtype) for name, w in random_weights(spec).items()}).eval()
+
+
+def assert_near(actual, expected, tolerance, name=""):
+    """The error's norm relative to the expected value's. NaN never passes."""
+    assert actual.shape == expected.shape, name
+    actual, expected = actual.detach().double(), expected.detach().double().to(actual.device)
+    error = (actual - expected).norm() / expected.norm().clamp(min=1e-12)
+    assert error <= tolerance, f"{name}: relative error {error:.2e}"
+
+
+def prose(seed, sentences):
+    """Text with a little structure to learn."""
+    pick = random.Random(seed).choice
+    who = ["The stoker", "A fireman", "Old Zoë", "The engine", "Her brother", "Nobody"]
+    does = ["feeds", "watches", "forgets", "polishes", "counts", "hears"]
+    what = ["the boiler", "a gauge", "the night train", "every valve", "the café lamp", "wet coal"]
+    ends = [". ", ". ", ".\n", "!\n", " twice. ", " at dawn.\n\n"]
+    return "".join(f"{pick(who)} {pick(does)} {pick(what)}{pick(ends)}" for _ in range(sentences))
+
+
+def write_jsonl(path, texts):
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts), encoding="utf-8")
+    return path
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def snapshot(folder):
+    return {str(p.relative_to(folder)): p.read_bytes() for p in sorted(folder.rglob("*")) if p.is_file()}
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "stoker", *map(str, arguments)]
+
+
+def run_cli(*arguments, **options):
+    return subprocess.run(command(*arguments), capture_output=True, text=True, timeout=600, **options)
