@@ -1,0 +1,83 @@
+"""The table of a model's parameters, by name.
+
+Initialisation, the optimizer, export and sizing read this table instead of inspecting modules, so it
+is available without building a model, and it survives whatever wraps or shards the tensors.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from stoker.model.spec import ModelSpec
+
+Role = Literal["embedding", "head", "matrix", "gain", "bias"]
+
+GPT2_STD = 0.02
+
+
+@dataclass(frozen=True)
+class ParameterInfo:
+    role: Role
+    shape: tuple[int, ...]  # a matrix is (outputs, inputs)
+    segments: tuple[int, ...]  # the rows of each part of a fused tensor, such as Q, K and V
+    std: float = 0.0  # of the initial values, around 1 for a gain and 0 for the rest
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+def parameter_table(spec: ModelSpec) -> dict[str, ParameterInfo]:
+    """`gpt2` initialisation follows Radford et al. 2019. `fan_in` keeps activations at unit size, and
+    starts each sublayer's output at zero, so that a new block changes nothing."""
+    table: dict[str, ParameterInfo] = {}
+    classic = spec.init == "gpt2"
+
+    def add(name: str, role: Role, rows: tuple[int, ...], *columns: int, std: float = 0.0) -> None:
+        table[name] = ParameterInfo(role, (sum(rows), *columns), rows, std)
+
+    def linear(name: str, rows: tuple[int, ...], inputs: int, into_stream: bool = False) -> None:
+        if classic:
+            std = GPT2_STD / math.sqrt(2 * spec.layers) if into_stream else GPT2_STD
+        else:
+            std = 0.0 if into_stream else inputs**-0.5
+        add(f"{name}.weight", "matrix", rows, inputs, std=std)
+        if spec.bias:
+            add(f"{name}.bias", "bias", rows)
+
+    def norm(name: str) -> None:
+        add(f"{name}.weight", "gain", (spec.width,))
+        if spec.bias and spec.norm == "layernorm":
+            add(f"{name}.bias", "bias", (spec.width,))
+
+    # An embedding that is also the head has to start small, or the first logits are huge.
+    embedding_std = GPT2_STD if classic or spec.tied_head else 1.0
+    add("embedding.weight", "embedding", (spec.vocab_size,), spec.width, std=embedding_std)
+    if spec.positions == "learned":
+        add("positions.weight", "embedding", (spec.context,), spec.width, std=embedding_std)
+    for layer in range(spec.layers):
+        block = f"blocks.{layer}"
+        norm(f"{block}.mixer_norm")
+        if spec.qk_norm:
+            add(f"{block}.mixer.q_gain", "gain", (spec.head_size,))
+            add(f"{block}.mixer.k_gain", "gain", (spec.head_size,))
+        linear(f"{block}.mixer.qkv", spec.qkv_widths, spec.width)
+        linear(f"{block}.mixer.out", (spec.width,), spec.qkv_widths[0], into_stream=True)
+        norm(f"{block}.feed_forward_norm")
+        linear(f"{block}.feed_forward.up", spec.up_widths, spec.width)
+        linear(f"{block}.feed_forward.down", (spec.width,), spec.hidden, into_stream=True)
+    norm("norm")
+    if not spec.tied_head:
+        add("head.weight", "head", (spec.vocab_size,), spec.width, std=GPT2_STD if classic else 0.001)
+    return table
+
+
+def parameter_count(spec: ModelSpec) -> int:
+    return sum(info.size for info in parameter_table(spec).values())
+
+
+def flops_per_token(spec: ModelSpec) -> int:
+    """Matmul FLOPs to train on one token: 6 for each weight, and causal attention over a full context."""
+    matrices = sum(info.size for info in parameter_table(spec).values() if info.role == "matrix")
+    attention = spec.layers * spec.qkv_widths[0] * spec.context
+    return 6 * (matrices + spec.vocab_size * spec.width + attention)
