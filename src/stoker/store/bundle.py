@@ -1,0 +1,59 @@
+"""A model as Stoker stores it: spec, weights and tokenizer. A checkpoint adds the optimizer's state."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from stoker.errors import StokerError
+from stoker.model import ModelSpec
+from stoker.store.folder import MANIFEST, read_record, seal, staged, verify
+from stoker.store.tokenizer_file import TOKENIZER, read_tokenizer, write_tokenizer
+from stoker.tokenizer import Tokenizer
+
+WEIGHTS, MOMENTS = "model.safetensors", "optimizer.safetensors"
+
+
+@dataclass(frozen=True)
+class Bundle:
+    spec: ModelSpec
+    weights: Mapping[str, Tensor]
+    tokenizer: Tokenizer
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    # Copies, because safetensors refuses views of one buffer.
+    owned = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+    try:
+        save_file(owned, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise StokerError(f"Cannot write {path}: {error}. Check the free space on its disk.") from None
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private whatever the umask
+
+
+def save_checkpoint(folder: Path, bundle: Bundle, moments: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
+    with staged(folder) as scratch:
+        write_tensors(scratch / WEIGHTS, bundle.weights)
+        write_tensors(scratch / MOMENTS, moments)
+        tokenizer = write_tokenizer(scratch, bundle.tokenizer)
+        seal(
+            scratch,
+            "stoker-model",
+            {"spec": bundle.spec.model_dump(), "tokenizer": tokenizer, "state": state},
+        )
+
+
+def load_bundle(folder: Path) -> Bundle:
+    manifest = read_record(folder / MANIFEST, "stoker-model")
+    verify(folder, manifest, [WEIGHTS, TOKENIZER])
+    spec = ModelSpec.parse(manifest["spec"], "model.")
+    return Bundle(spec, load_file(folder / WEIGHTS), read_tokenizer(folder, manifest["tokenizer"]))
+
+
+def load_moments(folder: Path) -> dict[str, Tensor]:
+    verify(folder, read_record(folder / MANIFEST, "stoker-model"), [MOMENTS])
+    return load_file(folder / MOMENTS)

@@ -1,0 +1,131 @@
+"""Folders that appear whole or not at all, with a manifest of their format and checksums."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from stoker.errors import StokerError
+
+MANIFEST = "manifest.json"
+PARTIAL = ".stoker-partial"  # ends the name of anything that is being written or removed
+VERSIONS = {"stoker-data": 1, "stoker-model": 1, "stoker-run": 1}
+
+
+def _sync(path: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _partial(path: Path) -> Path:
+    return path.with_name(f".{path.name}{PARTIAL}")
+
+
+def contents(folder: Path) -> list[str]:
+    """The names in a folder, without the leftovers of an interrupted write or of macOS's Finder."""
+    names = sorted(entry.name for entry in folder.iterdir())
+    return [name for name in names if not name.endswith(PARTIAL) and name != ".DS_Store"]
+
+
+def occupied(out: Path) -> StokerError:
+    what = f"already holds other files, such as {contents(out)[0]}" if out.is_dir() else "is a file"
+    return StokerError(f"--out {out} {what}. Nothing was changed. Choose a new or empty folder.")
+
+
+def require_vacant(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or contents(out)):
+        raise occupied(out)
+
+
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """Yields a scratch folder that becomes `folder` if the block succeeds."""
+    # An empty folder that exists may be a mount point or a shell's directory, so it is filled in place.
+    in_place = folder.exists()
+    scratch = folder / PARTIAL if in_place else _partial(folder)
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir(parents=True)
+    try:
+        yield scratch
+        files = sorted(scratch.iterdir(), key=lambda file: file.name == MANIFEST)
+        for path in [*files, scratch]:
+            _sync(path)
+        if in_place:
+            for file in files:
+                file.rename(folder / file.name)
+        else:
+            scratch.rename(folder)
+        _sync(folder if in_place else folder.parent)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def remove(folder: Path) -> None:
+    """Rename first, so that a kill never leaves half a folder under its real name."""
+    if folder.exists():
+        shutil.rmtree(_partial(folder), ignore_errors=True)
+        shutil.rmtree(folder.rename(_partial(folder)))
+
+
+def replace_text(path: Path, text: str) -> None:
+    _partial(path).write_text(text, encoding="utf-8")
+    _sync(_partial(path))
+    _partial(path).replace(path)
+
+
+def write_record(path: Path, kind: str, fields: Mapping[str, Any]) -> None:
+    replace_text(path, json.dumps({"format": kind, "version": VERSIONS[kind], **fields}, indent=2) + "\n")
+
+
+def _json_object(path: Path) -> dict[str, Any]:
+    try:
+        record = json.loads(path.read_bytes()) if path.is_file() else {}
+    except ValueError:
+        return {}
+    return record if isinstance(record, dict) else {}
+
+
+def holds(path: Path, kind: str) -> bool:
+    """Whether `path` is a JSON record of this kind. Other tools write a manifest.json too."""
+    return _json_object(path).get("format") == kind
+
+
+def read_record(path: Path, kind: str) -> dict[str, Any]:
+    record = _json_object(path)
+    if record.get("format") != kind or not isinstance(record.get("version"), int):
+        raise StokerError(f"{path} is missing or damaged. Restore it from a copy, or delete {path.parent}.")
+    if record["version"] > VERSIONS[kind]:
+        raise StokerError(f"{path.parent} has format version {record['version']}. Upgrade Stoker to read it.")
+    return record
+
+
+def _checksum(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as stream:
+        while block := stream.read(2**22):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def seal(folder: Path, kind: str, fields: Mapping[str, Any]) -> None:
+    """Write the manifest, with a checksum of every file that is in the folder by now."""
+    checksums = {name: _checksum(folder / name) for name in contents(folder)}
+    write_record(folder / MANIFEST, kind, {**fields, "xxh3_128": checksums})
+
+
+def verify(folder: Path, manifest: Mapping[str, Any], names: Iterable[str]) -> None:
+    for name in names:
+        if not (folder / name).is_file() or _checksum(folder / name) != manifest["xxh3_128"].get(name):
+            raise StokerError(
+                f"{folder / name} is missing or damaged: it does not match its checksum. "
+                f"Restore it from a copy, or delete {folder}."
+            )

@@ -1,0 +1,48 @@
+"""Make a tokenizer from text."""
+
+from collections.abc import Iterable
+
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers, trainers
+
+from stoker.tokenizer.codec import WORD_PATTERN, Tokenizer
+
+SEPARATOR = "<|endoftext|>"
+MIN_BPE_SIZE = 257  # every byte, and the separator
+
+
+def train_char(texts: Iterable[str], several_documents: bool) -> Tokenizer:
+    """One token for each character, in code point order. Only several documents need a separator."""
+    alphabet: set[str] = set()
+    for text in texts:
+        alphabet.update(text)
+    vocab = {char: i for i, char in enumerate(sorted(alphabet))}
+    # Naming an unknown token that is absent makes other readers fail on a new character, not drop it.
+    backend = tokenizers.Tokenizer(models.BPE(vocab, [], unk_token="<character outside the vocabulary>"))
+    backend.decoder = decoders.Fuse()
+    if not several_documents:
+        return Tokenizer(backend.to_str())
+    backend.add_special_tokens([SEPARATOR])
+    return Tokenizer(backend.to_str(), begin_id=len(vocab), end_id=len(vocab))
+
+
+def train_bpe(texts: Iterable[str], vocab_size: int, several_documents: bool) -> Tokenizer:
+    """Byte-level BPE (Sennrich et al. 2016; Radford et al. 2019), of at most `vocab_size` tokens."""
+    backend = tokenizers.Tokenizer(models.BPE(ignore_merges=True))
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(tokenizers.Regex(WORD_PATTERN), behavior="isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        min_frequency=2,
+        special_tokens=[SEPARATOR],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator(texts, trainer)
+    separator = backend.token_to_id(SEPARATOR)
+    return Tokenizer(backend.to_str(), begin_id=separator if several_documents else None, end_id=separator)
