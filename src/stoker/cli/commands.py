@@ -1,0 +1,221 @@
+"""The commands."""
+
+import json
+import shlex
+import sys
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Option
+
+import stoker
+from stoker.cli import options as shared
+from stoker.messages import count, log, plural, printable
+
+if TYPE_CHECKING:
+    from stoker.training import TrainResult
+
+app = typer.Typer(
+    help="From a folder of text to a trained language model.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # rich's help takes longer to import than everything else here
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"stoker {stoker.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+def _given(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _write(pieces: Iterable[str]) -> None:
+    """Stream a model's text: exactly into a pipe, and with control characters spelt out on a terminal."""
+    for piece in pieces:
+        print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+    print()
+
+
+def _summary(result: "TrainResult") -> str:
+    return (
+        f"Trained {result.parameters:,} parameters on {count(result.tokens)} tokens in {result.train_seconds:.1f} s "
+        f"({count(result.tokens_per_second)} tokens/s).\n"
+        f"Validation loss {result.val_loss:.4f}, {result.val_bits_per_byte:.4f} bits per byte, "
+        f"at step {result.best_step} of {result.steps}.\n"
+        f"Write with it: stoker generate {shlex.quote(result.path)}"
+    )
+
+
+@app.command()
+def demo(
+    out: Annotated[str | None, Option(metavar="RUN", help="The run folder. By default a new stoker-demo.")] = None,
+    time: Annotated[str | None, Option(metavar="40s", help="How long to train.")] = None,
+    as_json: shared.Json = False,
+) -> None:
+    """Train on a small text and write a sample, in about a minute."""
+    from stoker.cli.demo import run_demo
+
+    result, model = run_demo(out, time)
+    if as_json:
+        print(json.dumps(asdict(result) | {"sample": model.generate(seed=0)}))
+    else:
+        log.info("%s\n", _summary(result))
+        _write(model.stream(seed=0))
+
+
+@app.command()
+def train(
+    sources: shared.Sources,
+    out: Annotated[str, Option(metavar="RUN", help="The run folder.")],
+    preset: Annotated[
+        str | None, Option(metavar="NAME", help="tiny, shakespeare, gpt2-124m, llama-1b or llama-8b.")
+    ] = None,
+    time: Annotated[str | None, Option(metavar="10m", help="Budget in training time (5m by default).")] = None,
+    tokens: Annotated[str | None, Option(metavar="2B", help="Budget in tokens.")] = None,
+    steps: Annotated[str | None, Option(metavar="N", help="Budget in optimizer steps.")] = None,
+    val: shared.Val = None,
+    seed: shared.Seed = None,
+    tokenizer: shared.TokenizerKind = None,
+    vocab_size: shared.VocabSize = None,
+    text_field: shared.TextField = None,
+    device: shared.Device = None,
+    precision: shared.Precision = None,
+    kernels: shared.Kernels = None,
+    config: Annotated[str | None, Option(metavar="FILE.toml", help="Settings that override the preset.")] = None,
+    assignments: Annotated[
+        list[str] | None, Option("--set", metavar="KEY=VALUE", help="One setting, as in optimizer.lr=0.01.")
+    ] = None,
+    as_json: shared.Json = False,
+) -> None:
+    """Train a model on your text.
+
+    Without --preset, Stoker sizes the model for the budget. The same command again continues the run.
+    """
+    from stoker.config import parse_assignment
+
+    placement = _given(**{"train.device": device, "train.precision": precision, "kernels": kernels})
+    result = stoker.train(
+        sources,
+        out,
+        preset=preset,
+        time=time,
+        tokens=tokens,
+        steps=steps,
+        val=val,
+        seed=seed,
+        tokenizer=tokenizer,
+        vocab_size=vocab_size,
+        text_field=text_field,
+        config=config,
+        settings=placement | dict(map(parse_assignment, assignments or [])),
+    )
+    print(json.dumps(asdict(result)) if as_json else _summary(result))
+
+
+@app.command()
+def prepare(
+    sources: shared.Sources,
+    out: Annotated[str, Option(metavar="DATA", help="The folder to write.")],
+    val: shared.Val = None,
+    tokenizer: shared.TokenizerKind = None,
+    vocab_size: shared.VocabSize = None,
+    text_field: shared.TextField = None,
+    as_json: shared.Json = False,
+) -> None:
+    """Tokenize text once, for several runs to share."""
+    result = stoker.prepare(sources, out, val=val, tokenizer=tokenizer, vocab_size=vocab_size, text_field=text_field)
+    summary = (
+        f"{result.path} holds {plural(result.documents_kept, 'document')} as {result.tokens:,} tokens, "
+        f"{result.val_tokens:,} of them for validation, in a vocabulary of {result.vocab_size:,}."
+    )
+    print(json.dumps(asdict(result)) if as_json else summary)
+
+
+@app.command()
+def generate(
+    model: shared.Model,
+    prompt: Annotated[str, Option(metavar="TEXT", help="The text to continue.")] = "",
+    max_tokens: Annotated[int, Option(metavar="N", help="Stop after this many tokens.")] = 200,
+    temperature: Annotated[float, Option(metavar="T", help="0 always takes the likeliest token.")] = 0.8,
+    top_k: Annotated[int | None, Option(metavar="K", help="Draw from the K likeliest tokens.")] = None,
+    top_p: Annotated[float, Option(metavar="P", help="Draw from the likeliest tokens that add up to P.")] = 1.0,
+    seed: shared.Seed = None,
+    device: shared.Device = None,
+    precision: shared.Precision = None,
+    kernels: shared.Kernels = None,
+    as_json: shared.Json = False,
+) -> None:
+    """Continue a prompt, and print the continuation."""
+    loaded = stoker.load(model, **_given(device=device, precision=precision, kernels=kernels))
+    pieces = loaded.stream(prompt, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
+    if as_json:
+        print(json.dumps({"prompt": prompt, "text": "".join(pieces)}))
+    else:
+        _write(pieces)
+
+
+@app.command("eval")
+def evaluate(
+    model: shared.Model,
+    text: Annotated[list[str], Option(metavar="SOURCE", help="The text to score.")],
+    context: Annotated[int | None, Option(metavar="N", help="Tokens in a window; the model's by default.")] = None,
+    limit: Annotated[int | None, Option(metavar="N", help="Score only the first N documents.")] = None,
+    text_field: shared.TextField = None,
+    device: shared.Device = None,
+    precision: shared.Precision = None,
+    kernels: shared.Kernels = None,
+    as_json: shared.Json = False,
+) -> None:
+    """Measure loss, perplexity and bits per byte on a text."""
+    loaded = stoker.load(model, **_given(device=device, precision=precision, kernels=kernels))
+    score = stoker.evaluate(loaded, text, context=context, limit=limit, text_field=text_field)
+    summary = (
+        f"loss {score.loss:.4f}, perplexity {score.perplexity:.2f}, {score.bits_per_byte:.4f} bits per byte "
+        f"({score.tokens:,} tokens, {score.bytes:,} bytes)"
+    )
+    print(json.dumps(asdict(score)) if as_json else summary)
+
+
+@app.command()
+def export(
+    model: shared.Model,
+    out: Annotated[str, Option(metavar="PATH", help="The folder to write.")],
+    file_format: Annotated[str, Option("--format", metavar="hf", help="A Hugging Face folder.")] = "hf",
+    as_json: shared.Json = False,
+) -> None:
+    """Write a model as a folder that transformers loads."""
+    path = stoker.export(model, out, format=file_format)
+    print(json.dumps({"path": str(path), "format": file_format}) if as_json else f"Exported to {path}.")
+
+
+@app.command()
+def doctor(as_json: shared.Json = False) -> None:
+    """Show what is installed, which kernels will run, and why not."""
+    found = stoker.doctor()
+    if as_json:
+        print(json.dumps(asdict(found)))
+        return
+    tables = [
+        {"stoker": stoker.__version__, "python": found.python}
+        | {name: version or "not installed" for name, version in found.packages.items()},
+        {"device": f"{found.device}, {found.memory_gib} GiB", "precision": found.precision}
+        | {"CUDA graph": "yes" if found.cuda_graph else "no"},
+        found.kernels,
+    ]
+    blocks = ["\n".join(f"{name:<28}{value}" for name, value in table.items()) for table in tables]
+    print("\n\n".join([*blocks, "\n".join(found.notes)]).rstrip())

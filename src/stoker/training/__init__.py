@@ -1,0 +1,6 @@
+"""The one training loop, and the `train` command around it."""
+
+from stoker.training.command import TrainResult, train
+from stoker.training.diagnosis import doctor
+
+__all__ = ["TrainResult", "doctor", "train"]

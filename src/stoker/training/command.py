@@ -1,0 +1,208 @@
+"""`stoker train`: prepare, plan, train, and report."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stoker import config as layers
+from stoker import hardware, kernels
+from stoker.corpus import Source, Sources, as_paths
+from stoker.data import Dataset, Sampler
+from stoker.errors import StokerError
+from stoker.interop import export_obstacle
+from stoker.kernels.backend import wants_triton
+from stoker.messages import count, log, plural
+from stoker.model import parameter_count
+from stoker.scoring import Windows
+from stoker.store.run import RunFolder
+from stoker.training import hooks
+from stoker.training.plan import Plan, Request
+from stoker.training.progress import Progress
+from stoker.training.settings import RunSettings, stack
+from stoker.training.trainer import Trainer
+
+# A short timing runs a little faster than a long run does, and a budget is a ceiling.
+_TIME_MARGIN = 0.97
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    """The validation figures are those of the best checkpoint, which is the one that `load` opens."""
+
+    path: str
+    parameters: int
+    steps: int
+    tokens: int
+    train_seconds: float
+    tokens_per_second: float
+    val_loss: float
+    val_bits_per_byte: float
+    best_step: int
+
+    def __fspath__(self) -> str:
+        """A result can stand for its run folder: `stoker.load(stoker.train(...))`."""
+        return self.path
+
+
+def train(
+    sources: Sources,
+    out: Source,
+    *,
+    preset: str | None = None,
+    time: str | float | None = None,
+    tokens: str | int | None = None,
+    steps: int | str | None = None,
+    val: Sources | None = None,
+    seed: int | None = None,
+    tokenizer: str | None = None,
+    vocab_size: int | str | None = None,
+    text_field: str | None = None,
+    config: Source | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> TrainResult:
+    """Train a model on `sources` in the run folder `out`, or continue the run that is there.
+
+    Settings come from `preset`, then the TOML file `config`, then the other arguments, then
+    `settings`, whose keys are as in `--set`: `{"optimizer.lr": 0.01}`. `time` is '5m' or seconds.
+    """
+    flags = {
+        "train.time": time,
+        "train.tokens": tokens,
+        "train.steps": steps,
+        "train.seed": seed,
+        "data.tokenizer": tokenizer,
+        "data.vocab_size": vocab_size,
+        "data.text_field": text_field,
+    }
+    given = {key: value for key, value in flags.items() if value is not None}
+    from_file = layers.read_toml(Path(config).expanduser()) if config else {}
+    asked = stack([from_file, layers.nest(given | dict(settings or {}))])
+    run = RunFolder(Path(out).expanduser())
+    request = Request(as_paths(sources), as_paths(val), run.path, layers.preset(preset) if preset else {}, asked)
+    with run.claim():
+        plan = request.plan(run)
+        latest = run.latest()
+        if latest and run.checkpoints()[latest]["step"] == plan.steps:
+            log.info("The run in %s is already finished.", run.path)
+        else:
+            with kernels.use(plan.settings.kernels), hardware.borrowed(request.device), torch.enable_grad():
+                try:
+                    _train(request, plan, run)
+                except torch.OutOfMemoryError:
+                    raise StokerError(
+                        f"{hardware.describe(request.device)} ran out of memory. Run the same command with a "
+                        "lower --set train.micro_batch_size=N; the batch itself stays the same."
+                    ) from None
+        run.prune()
+        return _result(run, plan.settings)
+
+
+def _train(request: Request, plan: Plan, run: RunFolder) -> None:
+    settings, data, tokenizer = plan.settings, plan.data, plan.data.tokenizer
+    sampler = Sampler(data.train, settings.model.context, settings.train.seed)
+    windows = _validation_windows(data, settings.model.context)
+    trainer = Trainer(settings, sampler, request.device)
+    _introduce(trainer, data)
+    if plan.steps is None:
+        steps = _steps_in_time(trainer, len(data.train))
+    else:
+        steps = plan.steps
+        if trainer.device.type != "cpu":
+            trainer.warm_up()
+    if latest := run.latest():
+        hooks.restore(trainer, run, latest)
+        log.info("Continuing from step %d.", trainer.state.step)
+    else:
+        request.store(run, plan, steps)
+    tokens = steps * settings.step_tokens
+    log.info("Plan:   %s, %s tokens, %.3g passes", plural(steps, "step"), count(tokens), tokens / len(data.train))
+
+    run.rewind_logs(trainer.state.step)
+    run.event("start", step=trainer.state.step, steps=steps, device=hardware.describe(trainer.device))
+    interruption, progress = hooks.Interruption(), Progress(trainer, steps)
+    try:
+        with run.metrics.open("a", buffering=1) as metrics, interruption.listening(), progress.showing():
+            around = [
+                hooks.Metrics(metrics),
+                interruption,
+                hooks.Validation(windows, settings, steps, run),
+                hooks.Checkpoints(tokenizer, settings, run),
+                hooks.Samples(tokenizer, settings.eval.samples, steps, run),
+                progress,
+            ]
+            trainer.run(steps, around)
+    except (StokerError, torch.OutOfMemoryError) as failure:
+        run.event("failure", step=trainer.state.step, message=str(failure))
+        raise
+    run.event("finish" if trainer.state.step == steps else "stop", step=trainer.state.step)
+    if trainer.state.step < steps:
+        log.info("Stopped and saved at step %d. The same command continues the run.", trainer.state.step)
+        raise KeyboardInterrupt
+
+
+def _validation_windows(data: Dataset, context: int) -> Windows:
+    after_begin = int(data.tokenizer.begin_id is not None)
+    documents = (ids[after_begin:] for ids in data.val.documents())
+    windows = Windows(documents, data.val.text_bytes, data.tokenizer, context)
+    if not windows.tokens:
+        raise StokerError("The validation text is too short to score. Add text, or give more with --val.")
+    return windows
+
+
+def _steps_in_time(trainer: Trainer, text_tokens: int) -> int:
+    settings = trainer.settings
+    budget, max_epochs = settings.train.time, settings.train.max_epochs
+    assert budget is not None
+    step_seconds = trainer.warm_up(timed_seconds=min(max(0.04 * budget, 0.5), 10.0, budget))
+    steps = max(1, int(_TIME_MARGIN * budget / step_seconds))
+    if max_epochs and (enough := max(1, round(max_epochs * text_tokens / settings.step_tokens))) < steps:
+        log.warning(
+            "The text is small for this budget. Training ends after %g passes over it, in about %.0f s, because "
+            "more would only memorise it. Add text, or lift the limit with --set train.max_epochs=none.",
+            max_epochs,
+            enough * step_seconds,
+        )
+        return enough
+    return steps
+
+
+def _introduce(trainer: Trainer, data: Dataset) -> None:
+    spec, train = trainer.settings.model, trainer.settings.train
+    path = "Triton kernels" if wants_triton(trainer.device) else "PyTorch's operations"
+    log.info(
+        "Data:   %s tokens to train on and %s to validate, %s vocabulary of %d",
+        *(count(len(data.train)), count(len(data.val)), data.tokenizer.kind, data.tokenizer.vocab_size),
+    )
+    log.info(
+        "Model:  %s parameters, %s, width %d, context %d, batch %d (%d at a time)",
+        *(f"{parameter_count(spec):,}", plural(spec.layers, "layer"), spec.width, spec.context),
+        *(train.batch_size, trainer.micro_batch_size),
+    )
+    log.info(
+        "Device: %s, %s, %s%s",
+        *(hardware.describe(trainer.device), "bf16" if trainer.dtype == torch.bfloat16 else "fp32", path),
+        " in a CUDA graph" if trainer.graphed else "",
+    )
+    if obstacle := export_obstacle(spec):
+        log.warning("This model will not export to transformers: %s.", obstacle)
+
+
+def _result(run: RunFolder, settings: RunSettings) -> TrainResult:
+    states = [hooks.read_state(stored) for stored in run.checkpoints().values()]
+    last = states[-1]
+    val, best_step = min(((s.val, s.step) for s in states if s.val), key=lambda scored: scored[0].loss)
+    tokens = last.step * settings.step_tokens
+    return TrainResult(
+        path=str(run.path),
+        parameters=parameter_count(settings.model),
+        steps=last.step,
+        tokens=tokens,
+        train_seconds=last.train_seconds,
+        tokens_per_second=tokens / last.train_seconds,
+        val_loss=val.loss,
+        val_bits_per_byte=val.bits_per_byte,
+        best_step=best_step,
+    )

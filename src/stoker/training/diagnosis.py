@@ -1,0 +1,66 @@
+"""`stoker doctor`: what is installed, which kernels will run, and why not."""
+
+import platform
+from dataclasses import dataclass
+from importlib import metadata
+
+import torch
+
+from stoker import hardware, kernels
+from stoker.kernels.backend import triton_obstacle
+
+_PACKAGES = ("torch", "triton", "tokenizers", "tiktoken", "safetensors", "numpy", "transformers")
+_FUSED = ("residual + dropout + norm", "activations", "rotary positions", "head + loss", "clip + update")
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    python: str
+    packages: dict[str, str | None]  # None: not installed
+    device: str
+    memory_gib: float
+    precision: str
+    kernels: dict[str, str]  # what runs each part of a step
+    cuda_graph: bool
+    notes: list[str]
+
+
+def doctor() -> Diagnosis:
+    """Describe what `train` would use here. On a GPU this compiles and runs one kernel to make sure."""
+    device = hardware.pick_device()
+    obstacle = triton_obstacle(device) or _trial(device)
+    notes = []
+    if device.type == "cpu":
+        why = "no NVIDIA GPU or driver was found" if torch.version.cuda else "this PyTorch was built without CUDA"
+        notes.append(f"Training runs on the CPU: {why}.")
+    if obstacle:
+        remedy = " Until then, commands need --kernels reference." if device.type == "cuda" else ""
+        notes.append(f"Stoker's Triton kernels will not run: {obstacle}.{remedy}")
+    fused = dict.fromkeys(_FUSED, "PyTorch" if obstacle or device.type != "cuda" else "Triton")
+    return Diagnosis(
+        python=platform.python_version(),
+        packages={name: _version(name) for name in _PACKAGES},
+        device=hardware.describe(device),
+        memory_gib=round(hardware.memory_bytes(device) / 2**30, 1),
+        precision="bf16" if hardware.pick_dtype("auto", device) == torch.bfloat16 else "fp32",
+        kernels=fused | dict.fromkeys(("matmul", "attention", "embedding"), "PyTorch"),
+        cuda_graph=device.type == "cuda" and not obstacle,
+        notes=notes,
+    )
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _trial(device: torch.device) -> str | None:
+    x = torch.linspace(-2, 2, 256, device=device)[None]
+    try:
+        with kernels.use("own"):
+            right = torch.allclose(kernels.activate(x, "relu2"), x.relu().square())
+    except Exception as error:  # whatever the compiler or the driver raises is the diagnosis
+        return f"a trial kernel failed with {type(error).__name__}: {error}"
+    return None if right else "a trial kernel gave a wrong result"

@@ -1,0 +1,150 @@
+"""From what the user asked for to what will run: the data, and settings with nothing left open.
+
+A run stores both. Running the same command again finds them; another command is refused.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from stoker import hardware
+from stoker.config import Table, flatten, nest
+from stoker.corpus import check_outside
+from stoker.data import Dataset, RawText, is_prepared, write_dataset
+from stoker.data.preparation import USUAL_VOCAB_LIMIT
+from stoker.errors import StokerError
+from stoker.kernels import backend
+from stoker.messages import log
+from stoker.store import folder
+from stoker.store.run import RunFolder
+from stoker.tokenizer import MIN_BPE_SIZE
+from stoker.training.recipe import Machine, Recipe
+from stoker.training.settings import BUDGETS, CHANGEABLE, RunSettings, section, stack
+
+DEFAULT_TIME = "5m"
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: RunSettings
+    data: Dataset
+    steps: int | None  # None until a time budget has been measured
+
+
+class Request:
+    """A `train` command, checked as far as it can be before anything is written."""
+
+    def __init__(self, sources: Sequence[Path], val: Sequence[Path], out: Path, preset: Table, asked: Table) -> None:
+        self._table = stack([{"train": {"time": DEFAULT_TIME}}, preset, asked])
+        self._recipe = None if preset else Recipe(self._table)
+        self.settings = self._recipe.any if self._recipe else RunSettings.parse(self._table)
+        if not any(getattr(self.settings.train, budget) for budget in BUDGETS):
+            raise StokerError("The run has no budget. Give --time, --tokens or --steps.")
+        self._default_budget = not any(section(t, "train").get(key) for t in (preset, asked) for key in BUDGETS)
+        self.device = hardware.pick_device(self.settings.train.device)
+        self._dtype = hardware.pick_dtype(self.settings.train.precision, self.device)
+        backend.check(self.settings.kernels, self.device)
+
+        self._text: RawText | Dataset
+        if len(sources) == 1 and not val and is_prepared(sources[0]):
+            check_outside(out, sources)
+            self._text = Dataset(sources[0])
+            self._fingerprint = self._text.identity
+            prepared_with = self._text.manifest["settings"] | {"vocab_size": self._text.tokenizer.vocab_size}
+            for key in section(asked, "data"):
+                if getattr(self.settings.data, key) != prepared_with[key]:
+                    raise StokerError(f"{sources[0]} is already prepared, so data.{key} cannot change.")
+        else:
+            self._text = RawText(sources, val, out)
+            self._fingerprint = self._text.fingerprint
+        self._sources = {"train": [str(path) for path in sources], "val": [str(path) for path in val]}
+
+    def _value(self, key: str) -> Any:
+        value = reduce(getattr, key.split("."), self.settings)
+        return list(value) if isinstance(value, tuple) else value  # as JSON would give it back
+
+    def _identity(self) -> Table:
+        """The settings that were asked for, in one spelling, without those that may change."""
+        keys = sorted(key for key in flatten(self._table) if key not in CHANGEABLE)
+        return {key: self._value(key) for key in keys}
+
+    def plan(self, run: RunFolder) -> Plan:
+        record = run.read()
+        if run.latest():
+            self._require_same(record, run)
+        elif "settings" not in record or self._difference(record):  # nothing was saved, so nothing is lost
+            run.restart()
+            run.write({})
+            folder.remove(run.data)
+            return self._new_plan(run)
+        settings = RunSettings.parse(record["settings"]).changed(nest({k: self._value(k) for k in CHANGEABLE}))
+        data = self._data(run, record["vocab_limit"])
+        if data.identity != record["data"]:
+            raise StokerError(f"{run.data} no longer holds the tokens that this run trained on. Restore it.")
+        return Plan(settings, data, record["steps"])
+
+    def store(self, run: RunFolder, plan: Plan, steps: int) -> None:
+        run.write(
+            {
+                "sources": self._sources,
+                "fingerprint": self._fingerprint,
+                "request": self._identity(),
+                "vocab_limit": self._vocab_limit(),
+                "data": plan.data.identity,
+                "steps": steps,
+                "settings": plan.settings.model_dump(),
+            }
+        )
+
+    def _difference(self, record: Table) -> str | None:
+        if record["fingerprint"] != self._fingerprint:
+            return "other text: a source was edited, added or removed"
+        then, now = record["request"], self._identity()
+        # A setting that only one command spells out is no difference if it has the value that was used.
+        used = flatten(record["settings"])
+        for key in sorted(then.keys() | now.keys()):
+            before = then.get(key, used.get(key))
+            if before != (after := now[key] if key in now else self._value(key)):
+                return f"{key} = {before}, and this command has {after}"
+        return None
+
+    def _require_same(self, record: Table, run: RunFolder) -> None:
+        if "settings" not in record:
+            raise StokerError(f"{run.path / 'run.json'} has lost its settings. Restore it, or choose another --out.")
+        if difference := self._difference(record):
+            raise StokerError(
+                f"--out {run.path} holds a run with {difference}. Nothing was changed. "
+                "Repeat its command to continue it, or choose another --out."
+            )
+
+    def _machine(self) -> Machine:
+        return Machine(hardware.nominal_flops(self.device, self._dtype), hardware.memory_bytes(self.device))
+
+    def _vocab_limit(self) -> int:
+        limit = self._recipe.vocab_limit(self._machine()) if self._recipe else USUAL_VOCAB_LIMIT
+        return max(MIN_BPE_SIZE, min(limit, self.settings.model.vocab_size or limit))
+
+    def _data(self, run: RunFolder, vocab_limit: int) -> Dataset:
+        if isinstance(self._text, Dataset):
+            return self._text
+        if not run.data.exists():
+            write_dataset(self._text, self.settings.data, run.data, vocab_limit)
+        return Dataset(run.data)
+
+    def _new_plan(self, run: RunFolder) -> Plan:
+        if self._default_budget:
+            log.info("No --time, --tokens or --steps was given, so the budget is --time %s.", DEFAULT_TIME)
+        data = self._data(run, self._vocab_limit())
+        size = data.tokenizer.vocab_size
+        settings = self._recipe.choose(self._machine(), size, len(data.train)) if self._recipe else self.settings
+        if 0 < settings.model.vocab_size < size:
+            raise StokerError(
+                f"The tokenizer has {size:,} tokens, more than model.vocab_size={settings.model.vocab_size}. "
+                "Lower --vocab-size, or set model.vocab_size=0 to follow the tokenizer."
+            )
+        settings = settings.changed({"model": {"vocab_size": settings.model.vocab_size or size}})
+        train = settings.train
+        steps = max(1, train.tokens // settings.step_tokens) if train.tokens else train.steps
+        return Plan(settings, data, steps)

@@ -1,0 +1,68 @@
+"""Live progress on stderr: a bar on a terminal, and plain lines elsewhere."""
+
+import logging
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich import progress
+from rich.console import Console
+from rich.table import Column
+
+from stoker import hardware
+from stoker.messages import count, log
+from stoker.model import flops_per_token
+from stoker.training.trainer import Hook, StepRecord, Trainer
+
+_BAR_SECONDS, _LINE_SECONDS = 0.25, 5.0
+
+
+class Progress(Hook):
+    """It must be the last hook, so that the others' pauses stay out of its rate."""
+
+    def __init__(self, trainer: Trainer, steps: int) -> None:
+        self._steps, self._step_tokens = steps, trainer.settings.step_tokens
+        peak_flops = hardware.peak_flops(trainer.device, trainer.dtype)
+        self._peak_rate = peak_flops / flops_per_token(trainer.settings.model)  # tokens each second
+        self._recent: deque[tuple[float, float]] = deque(maxlen=50)  # each step's loss and seconds
+        self._last_step = self._last_shown = time.perf_counter()
+        self._bar: progress.Progress | None = None
+
+    @contextmanager
+    def showing(self) -> Iterator[None]:
+        if not (sys.stderr.isatty() and log.isEnabledFor(logging.INFO)):
+            yield
+            return
+        text = progress.TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
+        console = Console(file=sys.stderr, highlight=False)
+        columns = (progress.BarColumn(bar_width=None), text)
+        self._bar = progress.Progress(*columns, console=console, auto_refresh=False, redirect_stdout=False)
+        self._task = self._bar.add_task("starting", total=self._steps)
+        with self._bar:
+            yield
+
+    def observe(self, record: StepRecord) -> None:
+        now = time.perf_counter()
+        self._recent.append((record.loss, now - self._last_step))
+        self._last_step = now
+        if now - self._last_shown < (_BAR_SECONDS if self._bar else _LINE_SECONDS) and record.step < self._steps:
+            return
+        self._last_shown = now
+        losses = [loss for loss, _ in self._recent][-10:]
+        seconds = sum(seconds for _, seconds in self._recent) / len(self._recent)
+        rate = self._step_tokens / seconds
+        left = timedelta(seconds=round((self._steps - record.step) * seconds))
+        line = (
+            f"step {record.step}/{self._steps}  loss {sum(losses) / len(losses):.3f}  {count(rate)} tokens/s  "
+            f"{rate / self._peak_rate:.0%} of peak  {left} left"
+        )
+        if self._bar:
+            self._bar.update(self._task, completed=record.step, description=line, refresh=True)
+        else:
+            log.info("%s", line)
+
+    def paused(self, trainer: Trainer) -> None:
+        self._last_step = time.perf_counter()

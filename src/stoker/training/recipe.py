@@ -1,0 +1,114 @@
+"""The model and the training settings that are used when no preset is named.
+
+Nothing here is measured: the choice depends only on the request, the text and the kind of device, so
+a command that was killed before its first checkpoint chooses the same again.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from stoker.config import Table
+from stoker.errors import StokerError
+from stoker.model import flops_per_token, parameter_table
+from stoker.training.memory import minimum_bytes
+from stoker.training.settings import RunSettings, section, stack
+
+
+class Rung(NamedTuple):
+    layers: int
+    width: int
+    context: int
+    batch_size: int
+    vocab_size: int
+
+
+LADDER = [
+    Rung(2, 64, 64, 16, 1024),
+    Rung(2, 96, 64, 24, 1024),
+    Rung(3, 128, 128, 16, 2048),
+    Rung(4, 192, 256, 16, 4096),
+    Rung(4, 256, 256, 32, 4096),
+    Rung(6, 384, 512, 48, 8192),
+    Rung(8, 512, 1024, 48, 16384),
+    Rung(10, 640, 1024, 96, 16384),
+    Rung(12, 768, 1024, 192, 32768),
+    Rung(16, 1024, 2048, 192, 32768),
+    Rung(20, 1536, 2048, 256, 32768),
+    Rung(24, 2048, 2048, 512, 32768),
+]
+TOKENS_PER_WEIGHT = 4  # the least training that makes a size worth choosing
+WEIGHTS_PER_TEXT_TOKEN = 16  # past this, a larger model only memorises the text sooner
+MAX_EPOCHS = 30
+
+
+@dataclass(frozen=True)
+class Machine:
+    flops: float  # each second
+    memory: int
+
+
+class Recipe:
+    """The user's `request` on top of each rung of the ladder. Making one validates the request."""
+
+    def __init__(self, request: Table) -> None:
+        self._request = request
+        self._rungs: dict[Rung, RunSettings] = {}
+        refusals = []
+        for rung in LADDER:
+            try:
+                self._rungs[rung] = self._settings(rung, {})
+            except StokerError as refusal:  # such as a number of heads that does not divide this width
+                refusals.append(refusal)
+        if not self._rungs:
+            raise refusals[0]
+        self.any = next(iter(self._rungs.values()))  # for the settings that no rung changes
+
+    def _settings(self, rung: Rung, regularisation: Table) -> RunSettings:
+        asked = section(self._request, "model")
+        # QK-norm is left out where the user's changes would leave it with no class to export to.
+        llama = {"activation": "swiglu", "positions": "rotary", "bias": False}
+        qk_norm = all(asked.get(key, value) == value for key, value in llama.items())
+        base = {
+            "model": {
+                "layers": rung.layers,
+                "width": rung.width,
+                "context": rung.context,
+                "qk_norm": qk_norm,
+            },
+            "train": {"batch_size": rung.batch_size, "max_epochs": MAX_EPOCHS},
+            "optimizer": {"kind": "muon", "lr": 0.02, "adamw_lr": 4e-3},
+            "schedule": {"warmup": 0.02, "cooldown": 0.7},
+        }
+        return RunSettings.parse(stack([base, regularisation, self._request]))
+
+    def vocab_limit(self, machine: Machine) -> int:
+        """The vocabulary comes before the tokens, so it is sized for the budget alone."""
+        return self._climb(machine, None, math.inf)[0].vocab_size
+
+    def choose(self, machine: Machine, vocab_size: int, text_tokens: int) -> RunSettings:
+        rung, tokens, weights = self._climb(machine, vocab_size, text_tokens)
+        # How far the model can memorise: each pass counts for more as the weights outnumber the tokens.
+        pressure = tokens / text_tokens * min(1.0, weights / text_tokens)
+        dropout, decay = (0.0, 0.1) if pressure < 4 else (0.1, 0.3) if pressure < 12 else (0.2, 0.5)
+        return self._settings(rung, {"model": {"dropout": dropout}, "optimizer": {"weight_decay": decay}})
+
+    def _climb(self, machine: Machine, vocab_size: int | None, text_tokens: float) -> tuple[Rung, float, int]:
+        """The highest rung that the budget, the text and the memory support; its tokens and its weights."""
+        supported: list[tuple[Rung, float, int]] = []
+        for rung, settings in self._rungs.items():
+            size = settings.model.vocab_size or vocab_size or settings.data.vocab_size or rung.vocab_size
+            spec, train = settings.model.model_copy(update={"vocab_size": size}), settings.train
+            weights = sum(info.size for info in parameter_table(spec).values() if info.role == "matrix")
+            if train.time:
+                affordable = train.time * machine.flops / flops_per_token(spec)
+                tokens = min(affordable, (train.max_epochs or math.inf) * text_tokens)
+            else:
+                affordable = tokens = train.tokens or (train.steps or 0) * settings.step_tokens
+            if not supported or (
+                affordable >= TOKENS_PER_WEIGHT * weights
+                and weights <= WEIGHTS_PER_TEXT_TOKEN * text_tokens
+                and minimum_bytes(spec, settings.optimizer) <= machine.memory / 2
+            ):
+                supported.append((rung, tokens, weights))
+        return supported[-1]

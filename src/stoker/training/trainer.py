@@ -1,0 +1,150 @@
+"""The training loop."""
+
+import math
+import statistics
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+import xxhash
+from torch import Tensor
+
+from stoker import hardware
+from stoker.data import Sampler
+from stoker.errors import StokerError
+from stoker.kernels.backend import wants_triton
+from stoker.model import build, initial_weights, parameter_table
+from stoker.optim import Optimizer
+from stoker.scoring import Score
+from stoker.training import memory
+from stoker.training.objective import Batch, Objective, next_token
+from stoker.training.settings import RunSettings
+from stoker.training.step import GraphedStep, Step
+
+_IN_FLIGHT = 4  # steps that the CPU may queue ahead of the GPU
+
+
+@dataclass
+class State:
+    """With the weights and the moments, this is all that a checkpoint needs."""
+
+    step: int = 0
+    cursor: int = 0  # the index of the next sample
+    train_seconds: float = 0.0
+    val: Score | None = None  # of the weights as they are now
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    step: int
+    loss: float
+    lr: float
+    grad_norm: float
+    tokens: int  # since the start of the run
+
+
+class Hook:
+    """Watches the loop, and may have it pause between steps. Time in a pause is not training time."""
+
+    def observe(self, record: StepRecord) -> None:
+        """Called for each step in order. On a GPU it lags a few steps, so that nothing has to wait."""
+
+    def wants_pause(self, step: int) -> bool:
+        return False
+
+    def paused(self, trainer: "Trainer") -> None:
+        """Called on every hook, in order, when any asked for a pause and after the last step."""
+
+
+class Trainer:
+    def __init__(
+        self, settings: RunSettings, sampler: Sampler, device: torch.device, objective: Objective = next_token
+    ) -> None:
+        self.settings, self.device, self._sampler = settings, device, sampler
+        self.dtype = hardware.pick_dtype(settings.train.precision, device)
+        self.micro_batch_size = memory.micro_batch_size(settings, device, self.dtype)
+        self.optimizer = Optimizer(parameter_table(settings.model), settings.optimizer, device, self.dtype)
+        self.model = build(settings.model, self.optimizer.weights)
+        self.graphed = device.type == "cuda" and wants_triton(device) and settings.train.cuda_graph
+        kind = GraphedStep if self.graphed else Step
+        self._step = kind(self.model, self.optimizer, objective, self.micro_batch_size)
+        self.state, self.stopping = State(), False
+        self.initialise()
+
+    def initialise(self) -> None:
+        self.optimizer.load(initial_weights(self.settings.model, self.settings.train.seed, self.device))
+        self.state = State()
+
+    def _advance(self, rate: float) -> Tensor:
+        state, size = self.state, self.settings.train.batch_size
+        windows = torch.from_numpy(self._sampler.windows(state.cursor, size))
+        keys = torch.from_numpy(self._sampler.dropout_keys(state.cursor, size))
+        state.step, state.cursor, state.val = state.step + 1, state.cursor + size, None
+        if self.settings.model.dropout:  # attention draws its masks from PyTorch's generator
+            hardware.seed(self.device, xxhash.xxh3_64_intdigest(f"{self.settings.train.seed}:{state.step}".encode()))
+        return self._step(Batch(windows[:, :-1], windows[:, 1:], keys), rate, state.step)
+
+    def warm_up(self, timed_seconds: float = 0.0) -> float:
+        """Compile and record the step, then time it for about `timed_seconds`, then start afresh.
+
+        Returns the seconds that one step takes.
+        """
+        timings, spent = [self._time(1)], 0.0
+        while spent < timed_seconds:
+            steps = max(1, int(timed_seconds / 8 / timings[-1]))
+            timings.append(self._time(steps))
+            spent += steps * timings[-1]
+        self.initialise()
+        return statistics.median(timings[1:] or timings)
+
+    def _time(self, steps: int) -> float:
+        start = time.perf_counter()
+        for _ in range(steps):
+            self._advance(rate=0.1)  # real updates, because matmuls of a new model's zeros run faster
+        hardware.synchronize(self.device)
+        return (time.perf_counter() - start) / steps
+
+    def run(self, steps: int, hooks: Sequence[Hook]) -> None:
+        """Train until step `steps`, or until a paused hook sets `stopping`."""
+        while self.state.step < steps and not self.stopping:
+            start = time.perf_counter()
+            for record in self._until_pause(steps, hooks):
+                if not (math.isfinite(record.loss) and math.isfinite(record.grad_norm)):
+                    raise StokerError(
+                        f"Training diverged at step {record.step}: the loss or its gradient is not finite. "
+                        f"Train into a new --out with an optimizer.lr below {self.settings.optimizer.lr:g}."
+                    )
+                for hook in hooks:
+                    hook.observe(record)
+            self.state.train_seconds += time.perf_counter() - start
+            with self._evaluating():
+                for hook in hooks:
+                    hook.paused(self)
+
+    def _until_pause(self, steps: int, hooks: Sequence[Hook]) -> Iterator[StepRecord]:
+        settings, on_gpu = self.settings, self.device.type == "cuda"
+        pending: deque[tuple[int, float, Tensor, torch.cuda.Event | None]] = deque()
+        pausing = False
+        while not pausing:
+            rate = settings.schedule.rate(self.state.step + 1, steps)
+            result = self._advance(rate).to("cpu", non_blocking=on_gpu)
+            done = torch.cuda.current_stream().record_event() if on_gpu else None
+            pending.append((self.state.step, rate, result, done))
+            pausing = self.state.step == steps or any(hook.wants_pause(self.state.step) for hook in hooks)
+            while len(pending) > (_IN_FLIGHT if on_gpu and not pausing else 0):
+                step, rate, result, done = pending.popleft()
+                if done is not None:
+                    done.synchronize()
+                loss, norm = result.tolist()
+                yield StepRecord(step, loss, rate * settings.optimizer.lr, norm, step * settings.step_tokens)
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        self.model.eval()
+        try:
+            yield
+        finally:
+            self.model.train()
