@@ -1,13 +1,16 @@
 """What several test modules share."""
 
 import json
+import os
 import random
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import torch
 
+import stoker
 from stoker.model import ModelSpec, build, parameter_table
 
 ROOT = Path(__file__).parent.parent
@@ -90,3 +93,19 @@ def command(*arguments):
 
 def run_cli(*arguments, **options):
     return subprocess.run(command(*arguments), capture_output=True, text=True, timeout=600, **options)
+
+
+def train_until_killed(source, out, options, changes_allowed):
+    """Dies without any clean-up, just before its next change to the run folder."""
+
+    def audit(event, arguments):
+        nonlocal changes_allowed
+        writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        if writes or event in ("os.rename", "os.mkdir", "os.remove", "os.rmdir", "os.symlink", "os.truncate"):
+            if changes_allowed == 0:
+                os.kill(os.getpid(), signal.SIGKILL)
+            changes_allowed -= 1
+
+    torch.set_num_threads(1)
+    sys.addaudithook(audit)
+    stoker.train(source, out, **options)

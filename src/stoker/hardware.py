@@ -1,5 +1,7 @@
 """Which device to use, and what it can do."""
 
+import ctypes
+import platform
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -78,6 +80,17 @@ def borrowed(device: torch.device) -> Iterator[None]:
         indices = [] if device.type == "cpu" else [device.index or 0]
         stack.enter_context(torch.random.fork_rng(indices, device_type=device.type))
         yield
+
+
+def keep_freed_memory() -> None:
+    """Tell glibc to keep up to 1 GiB of freed memory for reuse, for the rest of the process.
+
+    By default it hands a step's activations back to the system, and the next step faults them all in again.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)  # the most that it accepts
 
 
 def seed(device: torch.device, value: int) -> None:

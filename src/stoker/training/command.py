@@ -104,6 +104,8 @@ def _train(request: Request, plan: Plan, run: RunFolder) -> None:
     settings, data, tokenizer = plan.settings, plan.data, plan.data.tokenizer
     sampler = Sampler(data.train, settings.model.context, settings.train.seed)
     windows = _validation_windows(data, settings.model.context)
+    if request.device.type == "cpu":
+        hardware.keep_freed_memory()
     trainer = Trainer(settings, sampler, request.device)
     _introduce(trainer, data)
     if plan.steps is None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from stoker.config import Table
 from stoker.errors import StokerError
-from stoker.model import flops_per_token, parameter_table
+from stoker.model import ModelSpec, flops_per_token, parameter_table
 from stoker.training.memory import minimum_bytes
 from stoker.training.settings import RunSettings, section, stack
 
@@ -84,31 +84,47 @@ class Recipe:
 
     def vocab_limit(self, machine: Machine) -> int:
         """The vocabulary comes before the tokens, so it is sized for the budget alone."""
-        return self._climb(machine, None, math.inf)[0].vocab_size
+        return self._climb(machine, None, math.inf).vocab_size
 
     def choose(self, machine: Machine, vocab_size: int, text_tokens: int) -> RunSettings:
-        rung, tokens, weights = self._climb(machine, vocab_size, text_tokens)
+        text_tokens = max(1, text_tokens)  # an empty text is refused later, with the context that it lacks
+        rung = self._climb(machine, vocab_size, text_tokens)
+        settings = self._rungs[rung]
+        spec = settings.model.model_copy(update={"vocab_size": settings.model.vocab_size or vocab_size})
+        passes = _affordable_tokens(settings, spec, machine) / text_tokens
+        if settings.train.time and settings.train.max_epochs:
+            passes = min(passes, settings.train.max_epochs)
         # How far the model can memorise: each pass counts for more as the weights outnumber the tokens.
-        pressure = tokens / text_tokens * min(1.0, weights / text_tokens)
+        pressure = passes * min(1.0, _matrix_weights(spec) / text_tokens)
         dropout, decay = (0.0, 0.1) if pressure < 4 else (0.1, 0.3) if pressure < 12 else (0.2, 0.5)
         return self._settings(rung, {"model": {"dropout": dropout}, "optimizer": {"weight_decay": decay}})
 
-    def _climb(self, machine: Machine, vocab_size: int | None, text_tokens: float) -> tuple[Rung, float, int]:
-        """The highest rung that the budget, the text and the memory support; its tokens and its weights."""
-        supported: list[tuple[Rung, float, int]] = []
+    def _climb(self, machine: Machine, vocab_size: int | None, text_tokens: float) -> Rung:
+        """The highest rung that the budget, the text and the memory support.
+
+        A rung is judged at its own size. If the user has fixed the size, it still gives the context and
+        the batch, so it must not be far above that size.
+        """
+        supported: list[Rung] = []
         for rung, settings in self._rungs.items():
             size = settings.model.vocab_size or vocab_size or settings.data.vocab_size or rung.vocab_size
-            spec, train = settings.model.model_copy(update={"vocab_size": size}), settings.train
-            weights = sum(info.size for info in parameter_table(spec).values() if info.role == "matrix")
-            if train.time:
-                affordable = train.time * machine.flops / flops_per_token(spec)
-                tokens = min(affordable, (train.max_epochs or math.inf) * text_tokens)
-            else:
-                affordable = tokens = train.tokens or (train.steps or 0) * settings.step_tokens
+            spec = ModelSpec(vocab_size=size, layers=rung.layers, width=rung.width, context=settings.model.context)
+            weights = _matrix_weights(spec)
             if not supported or (
-                affordable >= TOKENS_PER_WEIGHT * weights
-                and weights <= WEIGHTS_PER_TEXT_TOKEN * text_tokens
+                TOKENS_PER_WEIGHT * weights <= _affordable_tokens(settings, spec, machine)
+                and weights <= min(WEIGHTS_PER_TEXT_TOKEN * text_tokens, 2 * _matrix_weights(settings.model))
                 and minimum_bytes(spec, settings.optimizer) <= machine.memory / 2
             ):
-                supported.append((rung, tokens, weights))
+                supported.append(rung)
         return supported[-1]
+
+
+def _matrix_weights(spec: ModelSpec) -> int:
+    return sum(info.size for info in parameter_table(spec).values() if info.role == "matrix")
+
+
+def _affordable_tokens(settings: RunSettings, spec: ModelSpec, machine: Machine) -> float:
+    train = settings.train
+    if train.time:
+        return train.time * machine.flops / flops_per_token(spec)
+    return train.tokens or (train.steps or 0) * settings.step_tokens

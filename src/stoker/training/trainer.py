@@ -98,7 +98,7 @@ class Trainer:
             timings.append(self._time(steps))
             spent += steps * timings[-1]
         self.initialise()
-        return statistics.median(timings[1:] or timings)
+        return statistics.median(timings[len(timings) // 2 :])  # the first steps still grow the heap
 
     def _time(self, steps: int) -> float:
         start = time.perf_counter()

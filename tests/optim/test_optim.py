@@ -1,0 +1,86 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stoker.model import parameter_table
+from stoker.optim import Optimizer, OptimizerSettings, Schedule
+from stoker.optim.muon import orthogonalize
+from support import DEVICE, assert_near, random_weights, small_spec
+
+
+@pytest.mark.parametrize("kind", ["adamw", "muon"])
+@pytest.mark.parametrize("sizes", [{"kv_heads": 2}, {"width": 18, "heads": 3, "hidden": 7}], ids=["grouped", "odd"])
+def test_updates_match_torch_optim(kind, sizes):
+    """With clipping, a changing rate and accumulation. The oracle sees Q, K, V, gate and up apart."""
+    spec = small_spec("llama", bias=True, init="gpt2", **sizes)
+    table, start = parameter_table(spec), random_weights(spec)
+    settings = OptimizerSettings(kind=kind, lr=0.02, adamw_lr=0.02, weight_decay=0.3, clip=5.0)
+    ours = Optimizer(table, settings, DEVICE, torch.float32)
+    ours.load(start.items())
+
+    theirs = {name: [part.double() for part in start[name].split(table[name].segments)] for name in table}
+    by_muon = {name for name, info in table.items() if kind == "muon" and info.role == "matrix"}
+    groups = [{"params": theirs[n], "weight_decay": 0.3 * (start[n].dim() == 2)} for n in table if n not in by_muon]
+    oracles = [torch.optim.AdamW(groups, betas=(0.9, 0.95))]
+    if by_muon:
+        oracles.append(torch.optim.Muon([part for name in by_muon for part in theirs[name]], weight_decay=0.3))
+
+    for step, (rate, size) in enumerate([(0.5, 1.0), (1.0, 0.01), (0.8, 3.0), (0.1, 0.1)], 1):
+        halves = [{name: size * torch.randn(info.shape) for name, info in table.items()} for _ in range(2)]
+        for index, half in enumerate(halves):
+            ours.accumulate({name: grad.to(DEVICE) for name, grad in half.items()}, first=index == 0)
+        norm = ours.update(*(torch.tensor(float(value), device=DEVICE) for value in (rate, step, 4)))
+
+        for name, parts in theirs.items():
+            mean = (halves[0][name] + halves[1][name]).double() / 4
+            for part, grad in zip(parts, mean.split(table[name].segments), strict=True):
+                part.grad = grad.clone()
+        assert_near(norm, torch.nn.utils.clip_grad_norm_([p for ps in theirs.values() for p in ps], 5.0), 1e-5)
+        for oracle in oracles:
+            for group in oracle.param_groups:
+                group["lr"] = 0.02 * rate
+            oracle.step()
+
+    for name, parts in theirs.items():  # torch's Muon iterates in bf16
+        moved = ours.master[name].cpu() - start[name]
+        assert_near(moved, torch.cat(parts) - start[name], 0.05 if name in by_muon else 2e-5, name)
+
+
+@pytest.mark.parametrize("shape", [(3, 40, 90), (2, 90, 40)])
+def test_orthogonalisation_is_the_polynomial_of_the_singular_values(shape):
+    x = torch.randn(shape, dtype=torch.float64)
+    u, values, vh = torch.linalg.svd(x, full_matrices=False)
+    values = values / values.norm(dim=1, keepdim=True)
+    for _ in range(5):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    assert_near(orthogonalize(x), u * values[:, None] @ vh, 1e-10)
+    assert not orthogonalize(torch.zeros(shape)).any()
+
+
+def test_master_weights_keep_steps_that_bf16_would_lose():
+    table = parameter_table(small_spec("llama"))
+    optimizer = Optimizer(table, OptimizerSettings(kind="adamw", lr=1e-4), DEVICE, torch.bfloat16)
+    optimizer.load((name, torch.ones(info.shape)) for name, info in table.items())
+    for step in range(1, 101):
+        optimizer.accumulate({name: torch.ones_like(w) for name, w in optimizer.weights.items()}, first=True)
+        optimizer.update(*(torch.tensor(float(value), device=DEVICE) for value in (1, step, 1)))
+    assert optimizer.master["norm.weight"][0].item() == pytest.approx(0.99, abs=1e-5)
+    assert all(torch.equal(optimizer.weights[name], master.bfloat16()) for name, master in optimizer.master.items())
+
+
+def test_schedules():
+    linear = [Schedule(warmup=0.2, cooldown=0.4).rate(step, 10) for step in range(1, 11)]
+    assert linear == [0.5, 1, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
+    cosine = [Schedule(kind="cosine", warmup=0, floor=0.1).rate(step, 10) for step in range(1, 11)]
+    assert cosine == pytest.approx([0.1 + 0.45 * (1 + math.cos(math.pi * done / 10)) for done in range(10)])
+
+
+@given(st.sampled_from(["linear", "cosine"]), st.floats(0, 1), st.floats(0, 1), st.integers(1, 200))
+def test_every_schedule_rises_to_its_peak_and_falls(kind, warmup, cooldown, steps):
+    rates = [Schedule(kind=kind, warmup=warmup, cooldown=cooldown).rate(step, steps) for step in range(1, steps + 1)]
+    peak = rates.index(1)
+    assert min(rates) > 0
+    assert rates == sorted(rates[:peak]) + sorted(rates[peak:], reverse=True)

@@ -1,0 +1,173 @@
+import math
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import stoker
+from stoker import StokerError
+from stoker.model import build, parameter_table
+from stoker.optim import Optimizer, OptimizerSettings
+from stoker.training.objective import Batch, next_token
+from stoker.training.recipe import Machine, Recipe
+from stoker.training.step import Step
+from support import DEVICE, assert_near, prose, random_weights, read_jsonl, small_spec, snapshot, write_jsonl
+
+QUICK = {"preset": "tiny", "steps": 4, "settings": {"eval.samples": 0}}
+
+
+def test_a_run_learns_and_logs_every_step(trained):
+    run = Path(trained)
+    metrics, events = read_jsonl(run / "metrics.jsonl"), read_jsonl(run / "events.jsonl")
+    assert [line["step"] for line in metrics] == list(range(1, 61))
+    assert set(metrics[-1]) == {"step", "loss", "lr", "grad_norm", "tokens"}
+    assert metrics[-1]["tokens"] == trained.tokens == 60 * 16 * 64
+    assert trained.val_loss < metrics[0]["loss"] / 3
+    assert [events[0]["event"], events[-1]["event"]] == ["start", "finish"]
+    assert sum(event["event"] == "sample" for event in events) == 4
+
+
+def test_unequal_label_counts_accumulate_exactly():
+    spec, (tokens, targets) = small_spec("gpt2"), torch.randint(67, (2, 3, 8))
+    targets[0, 1:], targets[1, 7:], targets[2] = -100, -100, -100  # 1, 7 and 0 labels
+    results = []
+    for micro_batch_size in (3, 2, 1):
+        optimizer = Optimizer(parameter_table(spec), OptimizerSettings(), DEVICE, torch.float32)
+        optimizer.load(random_weights(spec).items())
+        step = Step(build(spec, optimizer.weights), optimizer, next_token, micro_batch_size)
+        results.append(step(Batch(tokens, targets, torch.zeros(3, dtype=torch.int32)), 1.0, 1))
+    model = build(spec, {name: weight.double() for name, weight in random_weights(spec).items()})
+    loss = model(tokens, targets) / 8
+    norm = torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, list(model.parameters()))]).norm()
+    for result in results:
+        assert_near(result, torch.stack([loss, norm]), 1e-5)
+
+
+def test_the_best_and_the_latest_checkpoint_stay(tmp_path):
+    (tmp_path / "a.txt").write_text("abcd" * 500)
+    (tmp_path / "val.txt").write_text("dcba" * 50)  # training can only make it worse
+    run, settings = tmp_path / "run", {"eval.every_steps": 5, "checkpoint.every_steps": 3}
+    options = {"preset": "tiny", "steps": 20, "tokenizer": "char", "settings": settings}
+    result = stoker.train(tmp_path / "a.txt", run, val=tmp_path / "val.txt", **options)
+    assert (result.best_step, result.steps) == (5, 20)
+    assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["step-0000005", "step-0000020"]
+    by_default, best, latest = (
+        stoker.evaluate(run / name, tmp_path / "val.txt").loss for name in ("", "best", "latest")
+    )
+    assert latest > best == by_default == pytest.approx(result.val_loss, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"train.precision": "bf16"}, {"optimizer.kind": "adamw", "schedule.kind": "cosine"}], ids=str
+)
+def test_other_choices_learn_too(settings, story, tmp_path):
+    result = stoker.train(story, tmp_path, preset="tiny", tokens="20k", tokenizer="char", settings=settings)
+    assert result.steps == 19
+    assert result.val_loss < 0.92 * read_jsonl(tmp_path / "metrics.jsonl")[0]["loss"]
+
+
+def test_a_time_budget_is_measured_once(story, tmp_path):
+    result = stoker.train(story, tmp_path, time="1s")
+    before = snapshot(tmp_path)
+    assert stoker.train(story, tmp_path, time=1) == result
+    assert snapshot(tmp_path) == before
+
+
+def test_a_small_text_ends_a_long_budget_early(story, tmp_path, capsys):
+    result = stoker.train(story, tmp_path, preset="tiny", time="10s", settings={"train.max_epochs": 0.1})
+    assert result.steps == 1
+    assert "small for this budget" in capsys.readouterr().err
+
+
+def test_prepared_data_trains_as_raw_text_does(tmp_path):
+    source = write_jsonl(tmp_path / "a.jsonl", [prose(seed, 9) for seed in range(40)])
+    stoker.prepare(source, tmp_path / "data", vocab_size=512)
+    raw, prepared = (stoker.train(s, tmp_path / f"run-{s.name}", **QUICK) for s in (source, tmp_path / "data"))
+    assert raw.val_loss == pytest.approx(prepared.val_loss, rel=1e-3)
+    with pytest.raises(StokerError, match="already prepared"):
+        stoker.train(tmp_path / "data", tmp_path / "other", tokenizer="char", **QUICK)
+
+
+def test_settings_come_from_the_preset_then_the_file_then_flags(story, tmp_path):
+    (tmp_path / "a.toml").write_text("[train]\ntime = '1h'\nbatch_size = 3\n[model]\ncontext = 8\n")
+    options = {"preset": "tiny", "config": tmp_path / "a.toml", "steps": 2, "settings": {"train.batch_size": 5}}
+    assert stoker.train(story, tmp_path / "run", **options).tokens == 2 * 5 * 8
+
+
+def test_training_leaves_the_callers_generator_alone(story, tmp_path):
+    before = torch.get_rng_state()
+    with torch.no_grad():
+        stoker.train(story, tmp_path, preset="tiny", steps=2, settings={"model.dropout": 0.1})
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_the_recipe_grows_with_the_budget_and_respects_the_user():
+    def chosen(text_tokens=10**10, model=None, **train):
+        return Recipe({"train": train, "model": model or {}}).choose(Machine(3e14, 80 * 2**30), 8192, text_tokens).model
+
+    widths = [chosen(time=seconds).width for seconds in (1, 60, 3600, 86400)]
+    assert widths == sorted(set(widths))
+    assert chosen(time=60).dropout == 0 < chosen(time=60, text_tokens=10**6).dropout
+    assert chosen(time=60, model={"heads": 5}).width % 5 == 0
+    assert chosen(time=3600, model={"layers": 2, "width": 64}).context == 64
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (None, {}, "does not exist"),
+        (b"", {}, "is empty"),
+        (bytes(range(256)) * 9, {}, "binary"),
+        (b"Too short.", {}, "shorter than one context"),
+        (b"x", {"preset": None}, "shorter than one context"),
+        (b"x", {"tokenizer": "char"}, "shorter than one context"),
+        (b"fine " * 999, {"settings": {"train.stesp": 1}}, "Did you mean 'train.steps'"),
+        (b"fine " * 999, {"preset": None, "settings": {"train.stesp": 1}}, "Did you mean 'train.steps'"),
+        (b"fine " * 999, {"preset": "huge"}, "Choose from"),
+        (b"fine " * 999, {"time": "1m"}, "only one of"),
+        (b"fine " * 999, {"tokenizer": "char", "vocab_size": 300}, "--vocab-size is for"),
+        (b"fine " * 999, {"settings": {"model.vocab_size": 100}}, "more than model.vocab_size"),
+        (b"fine " * 999, {"settings": {"model.layers": 999, "model.width": 16384}}, "Choose a smaller model"),
+        (b"fine " * 999, {"settings": {"train.device": "cuda:99"}}, "not available"),
+    ],
+    ids=range(14),
+)
+def test_bad_input_leaves_no_trace(content, options, message, tmp_path):
+    if content is not None:
+        (tmp_path / "a.txt").write_bytes(content)
+    with pytest.raises(StokerError, match=re.escape(message)):
+        stoker.train(tmp_path / "a.txt", tmp_path / "run", **QUICK | options)
+    assert [path.name for path in tmp_path.iterdir()] == ["a.txt"] * (content is not None)
+
+
+def test_nothing_is_overwritten(tmp_path):
+    (texts := tmp_path / "texts").mkdir()
+    (texts / "a.txt").write_text(prose(0, 300), encoding="utf-8")
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine" / "run.json").write_text("{}")
+    stoker.train(texts, tmp_path / "run", **QUICK)
+    assert [path.name for path in texts.iterdir()] == ["a.txt"]
+
+    def refused(out, message, **changes):
+        before = snapshot(tmp_path)
+        with pytest.raises(StokerError, match=message):
+            stoker.train(texts, tmp_path / out, **QUICK | changes)
+        assert snapshot(tmp_path) == before
+
+    refused("mine", "already holds other files")
+    refused("mine/run.json", "is a file")
+    refused("texts/run", "inside the source")
+    refused("run", r"train\.steps = 4, and this command has 5", steps=5)
+    refused("run", r"train\.seed = 0, and this command has 1", seed=1)
+    refused("run", "holds a run with", preset=None)
+    (texts / "a.txt").write_text(prose(1, 300), encoding="utf-8")
+    refused("run", "a source was edited")
+
+
+def test_divergence_stops_the_run_and_saves_nothing_broken(story, tmp_path):
+    settings = {"optimizer.kind": "adamw", "optimizer.lr": 1e30, "checkpoint.every_steps": 1}
+    with pytest.raises(StokerError, match="diverged"):
+        stoker.train(story, tmp_path, preset="tiny", steps=30, settings=settings)
+    assert all(math.isfinite(line["loss"]) for line in read_jsonl(tmp_path / "metrics.jsonl"))
+    assert read_jsonl(tmp_path / "events.jsonl")[-1]["event"] == "failure"
