@@ -7,6 +7,7 @@ so importing Stoker does not import PyTorch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from stoker import messages as _messages  # noqa: F401  (sets up the logger before a caller adjusts it)
 from stoker.errors import StokerError
 
 if TYPE_CHECKING:
