@@ -33,6 +33,7 @@ SPECS = {
         "rope_scaling": {"factor": 8.0, "original_context": 64},
     },
     "qk-norm": {"qk_norm": True, "kv_heads": 2},
+    "window": {"qk_norm": True, "window": 5},
     "relu2": {"activation": "relu2"},
     "mixed": {"positions": "learned", "qk_norm": True, "bias": True},  # which no transformers class computes
 }

@@ -3,8 +3,7 @@
 import ctypes
 import platform
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Literal
 
 import psutil
@@ -71,15 +70,9 @@ def synchronize(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
-@contextmanager
-def borrowed(device: torch.device) -> Iterator[None]:
-    """Make `device` current, and afterwards give the caller's random generators back as they were."""
-    with ExitStack() as stack:
-        if device.type == "cuda":
-            stack.enter_context(torch.cuda.device(device))
-        indices = [] if device.type == "cpu" else [device.index or 0]
-        stack.enter_context(torch.random.fork_rng(indices, device_type=device.type))
-        yield
+def current(device: torch.device) -> AbstractContextManager[object]:
+    """Make `device` the one that new streams, events and graphs belong to."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def keep_freed_memory() -> None:
@@ -91,14 +84,6 @@ def keep_freed_memory() -> None:
         trim_threshold, mmap_threshold = -1, -3  # from malloc.h
         ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
         ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)  # the most that it accepts
-
-
-def seed(device: torch.device, value: int) -> None:
-    """Seed this device's generator alone. `torch.manual_seed` would reach for every device."""
-    if device.type == "cpu":
-        torch.default_generator.manual_seed(value)
-    else:
-        torch.get_device_module(device).manual_seed(value)
 
 
 def _listed_peak(device: torch.device, dtype: torch.dtype) -> float | None:

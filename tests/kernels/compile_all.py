@@ -4,54 +4,67 @@ It runs training steps on CPU tensors with the launch replaced, so each kernel i
 arguments and tile sizes that it really gets. It prints the name of each kernel that it built.
 """
 
+import importlib
+import pkgutil
 import sys
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, make_backend
 from triton.runtime import JITFunction
+from triton.runtime.jit import create_function_from_signature
 
 from stoker import kernels
-from stoker.kernels import activation, cross_entropy, norm, rotary, update
 from stoker.model import ModelSpec, build, parameter_table
 from stoker.optim import Optimizer, OptimizerSettings
 
-TYPES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.int32: "i32", torch.int64: "i64"}
-TARGET = GPUTarget("cuda", int(sys.argv[1]), 32)
+ARCHITECTURE = int(sys.argv[1])
+TARGET = GPUTarget("cuda", ARCHITECTURE, 32)
+SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}[ARCHITECTURE]  # the least of any card of that generation
 built = set()
 
 
-def compile_instead(kernel, *arguments, grid, warmup, num_warps=4, **constants):
-    signature = {}
-    for name, value in zip(kernel.arg_names, arguments, strict=False):
-        if value is None:
-            constants[name] = None
-        elif isinstance(value, torch.Tensor):
-            signature[name] = f"*{TYPES[value.dtype]}"
-        else:
-            signature[name] = "fp32" if isinstance(value, float) else "i32"
-    signature = {name: signature.get(name, "constexpr") for name in kernel.arg_names}
-    if (key := repr((kernel.fn, signature, constants))) not in built:
+def compile_instead(kernel, *arguments, grid, warmup, **options):
+    backend = make_backend(TARGET)
+    bound, specialization, _ = create_function_from_signature(kernel.signature, kernel.params, backend)(
+        *arguments, **options
+    )
+    if (key := repr((kernel.fn, specialization, options))) not in built:
         built.add(key)
-        compiled = triton.compile(ASTSource(kernel, signature, constants), TARGET, {"num_warps": num_warps})
+        parsed, signature, constants, attributes = kernel._pack_args(backend, options, bound, specialization, options)
+        compiled = triton.compile(ASTSource(kernel, signature, constants, attributes), TARGET, vars(parsed))
         assert compiled.asm["cubin"]
+        assert compiled.metadata.shared <= SHARED_MEMORY, (key, compiled.metadata.shared)
         print(f"{kernel.fn.__module__}.{kernel.fn.__name__}")
+        return compiled
 
 
-JITFunction.run = compile_instead
-for module in (activation, cross_entropy, norm, rotary, update):
-    module.runs_triton = lambda tensor: True
+def pretend_to_have_the_gpu():
+    JITFunction.run = compile_instead
+    for info in pkgutil.walk_packages(kernels.__path__, "stoker.kernels."):
+        module = importlib.import_module(info.name)
+        module.runs_triton = lambda tensor: True
+        module.has_large_tiles = lambda tensor: ARCHITECTURE == 90 and tensor.element_size() == 2
 
-GPT2 = {"norm": "layernorm", "positions": "learned", "bias": True, "activation": "gelu", "dropout": 0.1}
-for choices, dtype in [
-    (GPT2 | {"vocab_size": 65}, torch.bfloat16),
-    ({"qk_norm": True, "vocab_size": 9001}, torch.bfloat16),
-    ({"activation": "relu2", "vocab_size": 65}, torch.float32),
-]:
-    spec = ModelSpec.parse({"layers": 1, "width": 384, "context": 8} | choices)
+
+def train_one_step(choices, dtype):
+    spec = ModelSpec.parse({"layers": 1, "width": 256, "context": 16, "vocab_size": 65} | choices)
     optimizer = Optimizer(parameter_table(spec), OptimizerSettings(), torch.device("cpu"), dtype)
-    model, tokens = build(spec, optimizer.weights), torch.zeros(1, 8, dtype=torch.int64)
+    model, tokens = build(spec, optimizer.weights), torch.zeros(1, 16, dtype=torch.int64)
     model(tokens, tokens).backward()
-    kernels.linear_cross_entropy(model.embedding(tokens), model.head.weight, tokens, "none").sum().backward()
     optimizer.update(*torch.ones(3))
+    return model, tokens
+
+
+if __name__ == "__main__":
+    pretend_to_have_the_gpu()
+    GPT2 = {"norm": "layernorm", "positions": "learned", "bias": True, "activation": "gelu", "dropout": 0.1}
+    with kernels.use("own"):
+        train_one_step(GPT2, torch.bfloat16)
+        train_one_step({"activation": "relu2", "heads": 2}, torch.float32)
+        llama = {"qk_norm": True, "heads": 2, "kv_heads": 1, "window": 4, "vocab_size": 9001}
+        model, tokens = train_one_step(llama, torch.bfloat16)
+        x = kernels.softmax(model.embedding(tokens))
+        x = kernels.activate(x, "gelu") + kernels.activate(x, "swiglu").repeat(1, 1, 2)
+        kernels.linear_cross_entropy(x, model.head.weight, tokens, "none").sum().backward()

@@ -17,10 +17,8 @@ def test_every_kernel_compiles(architecture, tmp_path):
     script = [sys.executable, Path(__file__).with_name("compile_all.py"), str(architecture)]
     done = subprocess.run(script, env=env | {"TRITON_CACHE_DIR": str(tmp_path)}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    launched = {
-        f"stoker.kernels.gpu.{path.stem}.{name}"
-        for path in (ROOT / "src/stoker/kernels/gpu").glob("*.py")
-        for name in re.findall(r"launch\(\s*(_\w+)", path.read_text())
-    }
-    assert len(launched) > 10
-    assert set(done.stdout.split()) == launched
+    sources = "".join(path.read_text() for path in (ROOT / "src/stoker/kernels/gpu").glob("*.py"))
+    defined, called = (set(re.findall(p, sources)) for p in (r"def (\w+)", r"(?:launch|_run)\(\s*(?:flash\.)?(\w+),"))
+    launched = defined & called
+    assert len(launched) > 15
+    assert {line.rsplit(".", 1)[1] for line in done.stdout.split()} >= launched

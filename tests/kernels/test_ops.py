@@ -4,43 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from kernel_checks import LAYOUTS, compare, dtypes, large, make
 from stoker import StokerError, kernels
 from stoker.kernels.dropout import keep_mask
-from support import DEVICE, DTYPES, GPU, TOLERANCE, assert_near
+from support import DEVICE, GPU, assert_near
 
 pytestmark = pytest.mark.triton
-dtypes = pytest.mark.parametrize("dtype", DTYPES, ids=str)
-LAYOUTS = ["dense", "sliced", "transposed", "expanded"]
-
-
-def make(shape, dtype, layout="dense"):
-    def draw(*sizes):
-        return torch.randn(*sizes, device=DEVICE).to(dtype)
-
-    if layout == "sliced":
-        return draw(*shape[:-1], shape[-1] + 7)[..., 3 : 3 + shape[-1]]
-    if layout == "transposed":
-        return draw(*reversed(shape)).permute(*reversed(range(len(shape))))
-    return draw(1, *shape[1:]).expand(shape) if layout == "expanded" else draw(*shape)
-
-
-def compare(op, inputs, dtype, layout="dense"):
-    """The upstream gradients are random, and laid out as awkwardly as the inputs."""
-    results, upstream = [], None
-    for backend, cast in (("own", lambda t: t), ("reference", torch.Tensor.double)):
-        leaves = [None if t is None else cast(t.detach()).requires_grad_() for t in inputs]
-        with kernels.use(backend):
-            outputs = op(*leaves)
-        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-        upstream = upstream or [make(o.shape, o.dtype, layout) if o.dim() else o.new_tensor(-0.3) for o in outputs]
-        grads = torch.autograd.grad(outputs, [t for t in leaves if t is not None], list(map(cast, upstream)))
-        results.append([*outputs, *grads])
-    for index, (actual, expected) in enumerate(zip(*results, strict=True)):
-        assert_near(actual, expected, TOLERANCE[dtype], f"result {index}")
-
-
-def large(*case):
-    return pytest.param(*case, marks=pytest.mark.gpu)
 
 
 @dtypes
@@ -125,32 +94,55 @@ def test_activate_saturates_without_nan(kind):
 
 @dtypes
 @pytest.mark.parametrize(
-    ("shape", "layout"),
+    ("shape", "kv_heads", "layout"),
     [
-        *(((2, 11, 3, 22), layout) for layout in LAYOUTS),
-        ((1, 1, 1, 4), "dense"),
-        large((3, 1021, 6, 64), "dense"),
+        *(((2, 11, 4, 22), 1, layout) for layout in LAYOUTS),
+        ((1, 1, 1, 4), 0, "dense"),
+        ((2, 37, 8, 16), 2, "dense"),
+        large((3, 1021, 24, 64), 8, "dense"),
     ],
 )
 @pytest.mark.parametrize(("norm", "angles_by_row"), [(False, False), (True, True)])
-def test_rotate(dtype, shape, layout, norm, angles_by_row):
+def test_rotate(dtype, shape, kv_heads, layout, norm, angles_by_row):
     angles = 100 * make((*shape[0 if angles_by_row else 1 : 2], shape[3] // 2), torch.float32)
-    inputs = [make(shape, dtype, layout), make(shape[3:], dtype) if norm else None]
-    compare(lambda x, weight: kernels.rotate(x, angles.cos(), angles.sin(), weight), inputs, dtype, layout)
-
-
-@dtypes
-def test_rotate_reads_heads_inside_a_fused_projection(dtype):
-    angles = make((9, 8), torch.float32)
-    inputs = [make((2, 9, 7, 16), dtype), make((16,), dtype)]
-    compare(lambda qkv, w: kernels.rotate(qkv[:, :, 3:5], angles.cos(), angles.sin(), w), inputs, dtype)
+    inputs = [make(shape, dtype, layout), make((2, shape[3]), dtype) if norm else None]
+    compare(lambda x, gains: kernels.rotate(x, kv_heads, angles.cos(), angles.sin(), gains), inputs, dtype, layout)
 
 
 def test_rotation_is_complex_multiplication():
     x, angles = make((2, 5, 3, 8), torch.float64), make((5, 4), torch.float64)
     turned = torch.complex(*x.chunk(2, -1)) * torch.exp(1j * angles[:, None])
     with kernels.use("reference"):
-        assert_near(kernels.rotate(x, angles.cos(), angles.sin()), torch.cat([turned.real, turned.imag], -1), 1e-12)
+        actual = kernels.rotate(x, 0, angles.cos(), angles.sin())
+    assert_near(actual, torch.cat([turned.real, turned.imag], -1), 1e-12)
+
+
+@dtypes
+@pytest.mark.parametrize(
+    ("shape", "vocab", "width", "layout"),
+    [
+        *(((3, 13), 17, 77, layout) for layout in LAYOUTS),
+        ((700,), 5, 8, "dense"),
+        ((1,), 1, 1, "dense"),
+        large((9, 1021), 50257, 384, "dense"),
+    ],
+)
+def test_embed(dtype, shape, vocab, width, layout):
+    tokens = (torch.rand(shape, device=DEVICE) ** 4 * vocab).long()  # a few of them frequent, as in text
+    compare(lambda table: kernels.embed(tokens, table), [make((vocab, width), dtype, layout)], dtype, layout)
+
+
+@dtypes
+@pytest.mark.parametrize(
+    ("shape", "layout"),
+    [*(((3, 13, 77), layout) for layout in LAYOUTS), ((2, 40_001), "dense"), large((1021, 4096), "dense")],
+)
+def test_softmax(dtype, shape, layout):
+    x = make(shape, dtype, layout)
+    if layout == "dense":
+        x *= 3
+        x[..., : shape[-1] // 2] = -torch.inf
+    compare(kernels.softmax, [x], dtype, layout)
 
 
 def labels(shape, vocab):
@@ -166,7 +158,7 @@ def labels(shape, vocab):
     [
         *(((3, 13, 21), 65, layout) for layout in LAYOUTS),
         ((1, 8), 3, "dense"),
-        ((5, 16), 9001, "dense"),
+        ((5, 16), 17001, "dense"),
         large((3, 1021, 96), 50257, "dense"),
     ],
 )
@@ -205,13 +197,16 @@ def test_ops_compile_without_a_graph_break():
     angles, targets = make((6, 8), torch.float32), labels((2, 6), 65)
     keys = torch.arange(12, dtype=torch.int32, device=DEVICE).view(2, 6)
 
-    def network(x, gain, head):
+    def network(table, gain, weight, head):
+        x = kernels.embed(targets.abs() % 65, table)
         normed, stream = kernels.add_norm(x, x, gain, gain, center=True, dropout=0.1, keys=keys)
-        turned = kernels.rotate(normed.unflatten(-1, (2, 16)), angles.cos(), angles.sin(), gain[:16])
-        x = kernels.activate(turned.flatten(2) + stream, "swiglu")
+        qkv = kernels.linear(normed, torch.cat([weight] * 2), torch.cat([gain] * 2)).unflatten(-1, (4, 16))
+        qkv = kernels.rotate(qkv, 1, angles.cos(), angles.sin(), gain.view(2, 16))
+        x = kernels.attend(qkv, 1, dropout=0.1, keys=keys).flatten(2) + kernels.softmax(stream)
+        x = kernels.activate(kernels.feed_forward(x, weight, gain, weight.T, None, "gelu"), "swiglu")
         return sum(kernels.linear_cross_entropy(x, head, targets, how).sum() for how in ("sum", "none"))
 
-    inputs = [make(shape, torch.float32).requires_grad_() for shape in [(2, 6, 32), (32,), (65, 16)]]
+    inputs = [make(shape, torch.float32).div(4).requires_grad_() for shape in [(65, 32), (32,), (32, 32), (65, 16)]]
     with kernels.use("own"):
         compiled = torch.compile(network, fullgraph=True, backend="aot_eager")
         for actual, expected in zip(
@@ -234,16 +229,20 @@ def test_the_last_row_of_more_than_two_billion_elements():
         pytest.skip("needs 40 GiB of free GPU memory")
     x = torch.randn(2**19 + 3, 4096, device=DEVICE, dtype=torch.bfloat16, requires_grad=True)
     gain, angles = make((4096,), torch.bfloat16), make((1, 64), torch.float32)
+    weight, cos, sin = make((4096, 4096), torch.bfloat16) / 64, angles.cos(), angles.sin()
     ops = [
         lambda x: kernels.activate(x, "gelu"),
         lambda x: kernels.add_norm(x, None, gain)[0],
-        lambda x: kernels.rotate(x.view(-1, 1, 32, 128), angles.cos(), angles.sin(), gain[:128]).view(x.shape),
+        lambda x: kernels.rotate(x.view(-1, 1, 32, 128), 8, cos, sin, gain[:256].view(2, -1)).view(x.shape),
+        kernels.softmax,
+        lambda x: kernels.linear(x, weight, gain),
     ]
     for op in ops:
         last = x[-1:].detach().double().requires_grad_()
         with kernels.use("reference"):
             expected = op(last)
-        actual = op(x)
+        with kernels.use("own"):
+            actual = op(x)
         assert_near(actual[-1:], expected, 1e-2)
         upstream = x.detach().flip(1)
         assert_near(

@@ -31,7 +31,7 @@ def test_the_table_describes_the_modules(name):
 @torch.no_grad()
 def test_every_view_gives_the_logits_of_the_whole_sequence(name, chunks):
     model, tokens = random_model(small_spec(name), DEVICE), torch.randint(67, (2, 24), device=DEVICE)
-    caches = [KeyValueCache() for _ in model.blocks]
+    caches = [KeyValueCache(model.spec.window) for _ in model.blocks]
     pieces = zip(tokens.split(chunks, 1), torch.arange(24, device=DEVICE).split(chunks), strict=True)
     cached = torch.cat([model(piece, positions=at, views=caches) for piece, at in pieces], dim=1)
     assert_near(cached, model(tokens), 1e-5)
@@ -58,6 +58,21 @@ def test_dropout_acts_only_in_training():
     plain = random_model(small_spec("gpt2"))(tokens)
     assert torch.equal(model(tokens), plain)
     assert not torch.allclose(model.train()(tokens), plain, atol=0.1)
+
+
+@every_spec
+def test_editing_a_packed_document_leaves_its_neighbour_alone(name):
+    model, tokens = random_model(small_spec(name)), torch.randint(67, (2, 24))
+    tokens[1, 9:] = tokens[0, 9:]
+    masked = model(tokens, opens_document=(torch.arange(24) == 9).expand(2, 24))
+    torch.testing.assert_close(masked[0, 9:], masked[1, 9:])
+    assert not torch.allclose(*model(tokens)[:, 9:], atol=0.01)
+
+
+def test_a_row_drops_the_same_elements_in_any_batch():
+    model, tokens = random_model(small_spec("gpt2", dropout=0.5)).train(), torch.randint(67, (3, 24))
+    keys = torch.tensor([7, -(2**31), 2**31 - 1], dtype=torch.int32)
+    assert_near(model(tokens[1:], dropout_keys=keys[1:]), model(tokens, dropout_keys=keys)[1:], 1e-5)
 
 
 def test_rotary_angles_stay_exact_far_into_a_sequence():

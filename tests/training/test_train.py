@@ -9,7 +9,7 @@ import stoker
 from stoker import StokerError
 from stoker.model import build, parameter_table
 from stoker.optim import Optimizer, OptimizerSettings
-from stoker.training.objective import Batch, next_token
+from stoker.training.objective import Batch, NextToken
 from stoker.training.recipe import Machine, Recipe
 from stoker.training.step import Step
 from support import DEVICE, assert_near, prose, random_weights, read_jsonl, small_spec, snapshot, write_jsonl
@@ -35,7 +35,7 @@ def test_unequal_label_counts_accumulate_exactly():
     for micro_batch_size in (3, 2, 1):
         optimizer = Optimizer(parameter_table(spec), OptimizerSettings(), DEVICE, torch.float32)
         optimizer.load(random_weights(spec).items())
-        step = Step(build(spec, optimizer.weights), optimizer, next_token, micro_batch_size)
+        step = Step(build(spec, optimizer.weights), optimizer, NextToken(), micro_batch_size)
         results.append(step(Batch(tokens, targets, torch.zeros(3, dtype=torch.int32)), 1.0, 1))
     model = build(spec, {name: weight.double() for name, weight in random_weights(spec).items()})
     loss = model(tokens, targets) / 8

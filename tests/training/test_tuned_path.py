@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import stoker
-from support import GPT2, GPU, read_jsonl
+from support import GPT2, read_jsonl
 
 pytestmark = pytest.mark.triton
 MODELS = {"gpt2": GPT2 | {"init": "gpt2"}, "llama": {"qk_norm": True}}
@@ -18,7 +18,7 @@ def losses(text, out, model, steps, **settings):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_few_steps_in_fp32(name, story, tmp_path):
-    model = MODELS[name] | {"context": 16, "width": 32, "layers": 1, "dropout": 0 if GPU else 0.1}
+    model = MODELS[name] | {"context": 16, "width": 32, "layers": 1, "dropout": 0.1}
     small = {
         "train__batch_size": 3,
         "train__micro_batch_size": 2,

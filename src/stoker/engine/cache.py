@@ -1,25 +1,27 @@
 """The sequence view for generation."""
 
-import torch
 from torch import Tensor
 
 from stoker import kernels
 
 
 class KeyValueCache:
-    """One layer's keys and values for the tokens so far. It doubles its room as it fills."""
+    """One layer's fused projections of the tokens so far. It doubles its room as it fills."""
 
-    def __init__(self) -> None:
-        self._store: Tensor | None = None  # (2, batch, room, kv_heads, size)
-        self.length = 0
+    def __init__(self, window: int = 0) -> None:
+        self._store: Tensor | None = None  # (batch, room, heads + 2 kv_heads, size)
+        self._window, self.length = window, 0
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
-        start, self.length = self.length, self.length + k.shape[1]
-        if self._store is None or self._store.shape[2] < self.length:
-            larger = k.new_empty(2, k.shape[0], 2 * self.length, *k.shape[2:])
+    def attend(self, qkv: Tensor, kv_heads: int, dropout: float, keys: Tensor | None, salt: int) -> Tensor:
+        batch, new = qkv.shape[:2]
+        past, self.length = self.length, self.length + new
+        if self._store is None or self._store.shape[1] < self.length:
+            larger = qkv.new_empty(batch, 2 * self.length, *qkv.shape[2:])
             if self._store is not None:
-                larger[:, :, :start] = self._store[:, :, :start]
+                larger[:, :past] = self._store[:, :past]
             self._store = larger
-        self._store[:, :, start : self.length] = torch.stack([k, v])
-        keys, values = self._store[:, :, : self.length]
-        return kernels.attend(q, keys, values, dropout)
+        self._store[:, past : self.length] = qkv
+        starts = None
+        if 0 < self._window < self.length:
+            starts = kernels.visible_from(qkv.new_zeros(batch, self.length).bool(), self._window)[:, past:]
+        return kernels.attend(self._store[:, : self.length], kv_heads, offset=past, starts=starts)

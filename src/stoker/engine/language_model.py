@@ -97,7 +97,7 @@ class LanguageModel:
             if len(window) > context:
                 # Positions start again, so the cache does too. Keeping half makes that rare.
                 window, caches = window[-(context // 2) :], []
-            caches = caches or [KeyValueCache() for _ in self.network.blocks]
+            caches = caches or [KeyValueCache(self.network.spec.window) for _ in self.network.blocks]
             logits = self._next_logits(window, caches)
             token = int(torch.multinomial(distribution(logits, sampling), 1, generator=generator))
             if token == self.tokenizer.end_id:

@@ -51,6 +51,8 @@ _SCALING_KEYS = {
 
 def export_obstacle(spec: ModelSpec) -> str | None:
     """Why none of the classes above computes this spec, or None if one does."""
+    if spec.window and not spec.qk_norm:
+        return "only the class with QK-norm, Qwen3, has a sliding window"
     if (spec.norm == "layernorm") != (spec.positions == "learned"):
         return "GPT-2 has LayerNorm and learned positions, and Llama has RMSNorm and rotary ones; this mixes them"
     if spec.positions == "learned":
@@ -81,6 +83,8 @@ def to_config(spec: ModelSpec) -> dict[str, Any]:
     shared = {theirs: getattr(spec, ours) for ours, theirs in _LLAMA_KEYS.items()}
     # transformers 4 reads only these two rotary keys, and transformers 5 still does.
     rest = {"hidden_act": activation, "mlp_bias": spec.bias, "rope_theta": spec.rope_base}
+    if spec.window:
+        rest |= {"use_sliding_window": True, "sliding_window": spec.window, "max_window_layers": 0}
     if spec.rope_scaling.factor != 1:
         scaling = {theirs: getattr(spec.rope_scaling, ours) for ours, theirs in _SCALING_KEYS.items()}
         rest["rope_scaling"] = {"rope_type": "llama3", **scaling}
@@ -113,7 +117,9 @@ def from_config(config: Mapping[str, Any], name: str) -> ModelSpec:
         return ModelSpec.parse({"tied_head": True} | spec | fixed, "model.")
 
     if config.get("use_sliding_window"):
-        raise refuse("sliding-window attention")
+        if config.get("max_window_layers") != 0 or "full_attention" in (config.get("layer_types") or []):
+            raise refuse("a sliding window in only some of its layers")
+        spec["window"] = config.get("sliding_window")
     if config.get("mlp_bias", False) != config.get("attention_bias", False):
         raise refuse("biases in only some of its layers")
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}

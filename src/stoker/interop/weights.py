@@ -24,8 +24,7 @@ _LLAMA = {
     "embedding": ["embed_tokens"],
     "norm": ["norm"],
     "mixer_norm": ["input_layernorm"],
-    "mixer.q_gain": ["self_attn.q_norm"],
-    "mixer.k_gain": ["self_attn.k_norm"],
+    "mixer.qk_norm": ["self_attn.q_norm", "self_attn.k_norm"],
     "mixer.qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
     "mixer.out": ["self_attn.o_proj"],
     "feed_forward_norm": ["post_attention_layernorm"],
@@ -42,7 +41,7 @@ def _their_names(name: str, spec: ModelSpec) -> list[str]:
     if name.startswith("blocks."):
         _, layer, name = name.split(".", 2)
         prefix += f"{'h' if gpt2 else 'layers'}.{layer}."
-    module, kind = (name, "weight") if name.endswith("_gain") else name.rsplit(".", 1)
+    module, kind = (name, "weight") if name.endswith("qk_norm") else name.rsplit(".", 1)
     theirs = modules[module][-len(spec.up_widths) :] if module == "feed_forward.up" else modules[module]
     return [f"{prefix}{each}.{kind}" for each in theirs]
 
@@ -55,7 +54,7 @@ def to_transformers(spec: ModelSpec, weights: Mapping[str, Tensor]) -> dict[str,
         if gpt2:  # its matrices are fused as Stoker's are, but stored as (inputs, outputs)
             parts = [weights[name].T if info.role == "matrix" else weights[name]]
         else:
-            parts = list(weights[name].split(info.segments))
+            parts = list(weights[name] if name.endswith("qk_norm") else weights[name].split(info.segments))
         converted |= dict(zip(_their_names(name, spec), parts, strict=True))
     return converted
 
@@ -84,6 +83,7 @@ def from_transformers(spec: ModelSpec, theirs: Mapping[str, Tensor], source: str
             part = theirs.get(key, theirs.get(key.split(".", 1)[1]))
             if part is None:
                 raise StokerError(f"{source} has no tensor '{key}'. It is incomplete, or quantised.")
+            part = part[None] if name.endswith("qk_norm") else part
             parts.append(part.T if spec.positions == "learned" and info.role == "matrix" else part)
         fits = sum(map(len, parts)) == info.shape[0] and all(p.shape[1:] == info.shape[1:] for p in parts)
         if not fits:

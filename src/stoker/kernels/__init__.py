@@ -5,10 +5,13 @@ device it runs a Triton kernel from `stoker.kernels.gpu`; `use` changes that cho
 """
 
 from stoker.kernels.activation import activate
-from stoker.kernels.attention import attend
+from stoker.kernels.attention import attend, visible_from
 from stoker.kernels.backend import use
 from stoker.kernels.cross_entropy import linear_cross_entropy
+from stoker.kernels.dense import feed_forward, linear, matmul
+from stoker.kernels.embedding import embed
 from stoker.kernels.norm import add_norm
+from stoker.kernels.probabilities import softmax
 from stoker.kernels.rotary import rotate
 from stoker.kernels.update import adamw_update, clip_scale, muon_apply, muon_momentum
 
@@ -18,9 +21,15 @@ __all__ = [
     "add_norm",
     "attend",
     "clip_scale",
+    "embed",
+    "feed_forward",
+    "linear",
     "linear_cross_entropy",
+    "matmul",
     "muon_apply",
     "muon_momentum",
     "rotate",
+    "softmax",
     "use",
+    "visible_from",
 ]

@@ -23,8 +23,9 @@ _backend: Backend = "auto"
 def use(backend: Backend) -> Iterator[None]:
     """Choose the kernels for this process until the block ends.
 
-    `auto` runs Triton on CUDA and the references elsewhere. `own` insists on Triton. `reference`
-    runs anywhere. Where Triton is wanted and cannot run, an op raises: it never falls back.
+    On CUDA, `auto` runs the faster of Stoker's kernel and cuBLAS or cuDNN; elsewhere it runs the references.
+    `own` insists on Stoker's kernels. `reference` runs anywhere. Where Triton is wanted and cannot run, an op
+    raises: it never falls back.
     """
     global _backend
     if backend not in get_args(Backend):
@@ -38,6 +39,11 @@ def use(backend: Backend) -> Iterator[None]:
 
 def wants_triton(device: torch.device) -> bool:
     return _backend == "own" or (_backend == "auto" and device.type == "cuda")
+
+
+def insists() -> bool:
+    """Whether Stoker's kernels must run even where a vendor's library is faster."""
+    return _backend == "own"
 
 
 @cache

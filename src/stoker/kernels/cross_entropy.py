@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stoker.kernels.backend import runs_triton, widen
+from stoker.kernels.backend import insists, runs_triton, widen
 
 Reduction = Literal["sum", "none"]
 
@@ -28,8 +28,8 @@ def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor, reduction: 
 
     rows, labels, weight = x.reshape(-1, x.shape[-1]), targets.flatten(), weight.to(x.dtype)
     if reduction == "sum" and torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
-        return summed_loss(rows, weight, labels, weight.requires_grad)[0]
-    losses = row_losses(rows, weight, labels)[0].view(targets.shape)
+        return summed_loss(rows, weight, labels, weight.requires_grad, insists())[0]
+    losses = row_losses(rows, weight, labels, insists())[0].view(targets.shape)
     return losses.sum() if reduction == "sum" else losses
 
 

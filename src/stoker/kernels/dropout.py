@@ -28,3 +28,28 @@ def keep_mask(keys: Tensor, salt: int, width: int, rate: float) -> Tensor:
     columns = torch.arange(width, device=keys.device, dtype=torch.int32)
     row = _mix(_mix(keys) + salt)
     return _mix(row[..., None] + columns * GOLDEN) >= threshold(rate)
+
+
+def attention_keep_mask(keys: Tensor, salt: int, heads: int, positions: int, rate: float) -> Tensor:
+    """keys: (batch, queries) int32. Returns (batch, heads, queries, positions) bool.
+
+    Scores outnumber activations, so each costs one multiplication: of an odd word for its query and head,
+    and an odd word for its position. That is multiply-shift hashing (Dietzfelbinger et al. 1997).
+    """
+    head, position = (torch.arange(size, device=keys.device, dtype=torch.int32) for size in (heads, positions))
+    site = _mix(_mix(head.new_full((1,), ~salt)) + head)
+    query_word = _mix(keys[:, None, :] + site[:, None]) | 1
+    return query_word[..., None] * (_mix(position + GOLDEN) | 1) >= threshold(rate)
+
+
+def row_keys(x: Tensor, shape: torch.Size, rate: float, keys: Tensor | None) -> Tensor | None:
+    """The checked keys for rows of this shape: None without dropout, and random if none are given."""
+    if not 0 <= rate < 1:
+        raise ValueError(f"dropout must be at least 0 and below 1, not {rate}")
+    if not rate:
+        return None
+    if keys is None:
+        return torch.randint(-(2**31), 2**31, shape, dtype=torch.int32, device=x.device)
+    if keys.shape != shape or keys.dtype != torch.int32:
+        raise ValueError(f"keys must be int32 of the shape {tuple(shape)}")
+    return keys

@@ -1,11 +1,10 @@
 """Dropout, the residual addition and the next norm, in one pass over memory."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from stoker.kernels.backend import runs_triton, widen
-from stoker.kernels.dropout import keep_mask
+from stoker.kernels.dropout import keep_mask, row_keys
 
 
 def add_norm(
@@ -26,18 +25,11 @@ def add_norm(
     (Zhang and Sennrich 2019). The dropout mask depends only on `salt` and on `keys`, an int32 for
     each row, which come from PyTorch's generator if not given.
     """
-    if not 0 <= dropout < 1:
-        raise ValueError(f"dropout must be at least 0 and below 1, not {dropout}")
     if residual is not None and (residual.shape, residual.dtype) != (x.shape, x.dtype):
         raise ValueError("residual must have the shape and dtype of x")
     if weight.shape != x.shape[-1:] or (bias is not None and bias.shape != weight.shape):
         raise ValueError(f"weight and bias must have the shape ({x.shape[-1]},)")
-    if not dropout:
-        keys = None
-    elif keys is None:
-        keys = torch.randint(-(2**31), 2**31, x.shape[:-1], dtype=torch.int32, device=x.device)
-    elif keys.shape != x.shape[:-1] or keys.dtype != torch.int32:
-        raise ValueError("keys must hold one int32 for each row of x")
+    keys = row_keys(x, x.shape[:-1], dropout, keys)
     if runs_triton(x):
         from stoker.kernels.gpu.norm import forward
 

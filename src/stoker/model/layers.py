@@ -16,10 +16,17 @@ class Linear(nn.Linear):
     def reset_parameters(self) -> None:
         """PyTorch's initial values would only be overwritten."""
 
+    def forward(self, x: Tensor) -> Tensor:
+        return kernels.linear(x, self.weight, self.bias)
 
-class Embedding(nn.Embedding):
-    def reset_parameters(self) -> None:
-        """PyTorch's initial values would only be overwritten."""
+
+class Embedding(nn.Module):
+    def __init__(self, count: int, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(count, width))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return kernels.embed(tokens, self.weight)
 
 
 class AddNorm(nn.Module):
@@ -46,26 +53,20 @@ class AddNorm(nn.Module):
 
 
 class Attention(nn.Module):
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, site: int) -> None:
         super().__init__()
-        self.spec = spec
-        self.q_gain = nn.Parameter(torch.empty(spec.head_size)) if spec.qk_norm else None
-        self.k_gain = nn.Parameter(torch.empty(spec.head_size)) if spec.qk_norm else None
+        self.spec, self.site = spec, site
+        self.qk_norm = nn.Parameter(torch.empty(2, spec.head_size)) if spec.qk_norm else None  # Q's and K's gain
         self.qkv = Linear(spec.width, sum(spec.qkv_widths), bias=spec.bias)
         self.out = Linear(spec.qkv_widths[0], spec.width, bias=spec.bias)
 
-    def forward(self, x: Tensor, view: SequenceView, rotation: Rotation | None) -> Tensor:
+    def forward(self, x: Tensor, view: SequenceView, rotation: Rotation | None, keys: Tensor | None) -> Tensor:
         spec = self.spec
-        heads = self.qkv(x).unflatten(-1, (-1, spec.head_size))  # (batch, length, heads + 2 kv_heads, size)
-        q, k, v = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], dim=2)
-        q, k = self._place(q, self.q_gain, rotation), self._place(k, self.k_gain, rotation)
-        return self.out(view.attend(q, k, v, spec.dropout if self.training else 0.0).flatten(2))
-
-    def _place(self, x: Tensor, gain: Tensor | None, rotation: Rotation | None) -> Tensor:
-        """QK-norm (Henry et al. 2020) and rotary positions, whichever the spec has."""
+        qkv = self.qkv(x).unflatten(-1, (-1, spec.head_size))  # (batch, length, heads + 2 kv_heads, size)
         if rotation is not None:
-            return kernels.rotate(x, *rotation, gain, self.spec.norm_eps)
-        return x if gain is None else kernels.add_norm(x, None, gain, eps=self.spec.norm_eps)[0]
+            qkv = kernels.rotate(qkv, spec.kv_heads, *rotation, self.qk_norm, spec.norm_eps)
+        mixed = view.attend(qkv, spec.kv_heads, spec.dropout if self.training else 0.0, keys, self.site)
+        return self.out(mixed.flatten(2))
 
 
 class FeedForward(nn.Module):
@@ -76,7 +77,8 @@ class FeedForward(nn.Module):
         self.down = Linear(spec.hidden, spec.width, bias=spec.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down(kernels.activate(self.up(x), self.activation))
+        up, down = self.up, self.down
+        return kernels.feed_forward(x, up.weight, up.bias, down.weight, down.bias, self.activation)
 
 
 def rotation_at(positions: Tensor, spec: ModelSpec) -> Rotation:

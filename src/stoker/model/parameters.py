@@ -59,8 +59,7 @@ def parameter_table(spec: ModelSpec) -> dict[str, ParameterInfo]:
         block = f"blocks.{layer}"
         norm(f"{block}.mixer_norm")
         if spec.qk_norm:
-            add(f"{block}.mixer.q_gain", "gain", (spec.head_size,))
-            add(f"{block}.mixer.k_gain", "gain", (spec.head_size,))
+            add(f"{block}.mixer.qk_norm", "gain", (1, 1), spec.head_size)
         linear(f"{block}.mixer.qkv", spec.qkv_widths, spec.width)
         linear(f"{block}.mixer.out", (spec.width,), spec.qkv_widths[0], into_stream=True)
         norm(f"{block}.feed_forward_norm")

@@ -33,6 +33,7 @@ class ModelSpec(Section):
     heads: int = Field(0, ge=0)
     kv_heads: int = Field(0, ge=0)  # fewer than `heads` is grouped-query attention; 1 is multi-query
     head_size: int = Field(0, ge=0)
+    window: int = Field(0, ge=0)  # how many positions a token sees, itself included; 0: all before it
     hidden: int = Field(0, ge=0)  # the feed-forward's inner width
     norm: Literal["rmsnorm", "layernorm"] = "rmsnorm"
     norm_eps: float = Field(1e-5, gt=0)
@@ -62,8 +63,8 @@ class ModelSpec(Section):
         self.derive("hidden", gated_hidden if self.activation == "swiglu" else 4 * self.width)
         if self.heads % self.kv_heads:
             raise ValueError(f"model.kv_heads={self.kv_heads} must divide model.heads={self.heads}.")
-        if self.positions == "rotary" and self.head_size % 2:
-            raise ValueError(f"Rotary positions need an even model.head_size, not {self.head_size}.")
+        if (self.positions == "rotary" or self.qk_norm) and self.head_size % 2:
+            raise ValueError(f"Rotary positions and QK-norm need an even model.head_size, not {self.head_size}.")
         return self
 
     @property

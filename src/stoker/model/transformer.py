@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
-import torch.nn.functional as F
 import xxhash
 from torch import Tensor, nn
 
@@ -20,7 +19,7 @@ class Block(nn.Module):
     def __init__(self, spec: ModelSpec, layer: int) -> None:
         super().__init__()
         self.mixer_norm = AddNorm(spec, site=2 * layer)
-        self.mixer = Attention(spec)
+        self.mixer = Attention(spec, site=layer)
         self.feed_forward_norm = AddNorm(spec, site=2 * layer + 1)
         self.feed_forward = FeedForward(spec)
 
@@ -33,7 +32,7 @@ class Block(nn.Module):
         keys: Tensor | None,
     ) -> tuple[Tensor, Tensor | None]:
         x, stream = self.mixer_norm(x, stream, keys)
-        x = self.mixer(x, view, rotation)
+        x = self.mixer(x, view, rotation, keys)
         x, stream = self.feed_forward_norm(x, stream, keys)
         return self.feed_forward(x), stream
 
@@ -56,13 +55,15 @@ class Transformer(nn.Module):
         *,
         positions: Tensor | None = None,
         views: Sequence[SequenceView] | None = None,
+        opens_document: Tensor | None = None,
         dropout_keys: Tensor | None = None,
         last_only: bool = False,
     ) -> Tensor:
         """Returns the logits, (batch, length, vocabulary), or with `targets` the summed loss.
 
         tokens, targets: (batch, length); a negative target is not scored. positions: (length,) or
-        (batch, length), by default from 0. views: one for each layer. dropout_keys: (batch,) int32,
+        (batch, length), by default from 0. views: one for each layer. opens_document: (batch, length) bool;
+        without views, attention stops at each true. dropout_keys: (batch,) int32,
         which fix each row's masks. `last_only` keeps only the last position's logits.
         """
         length = tokens.shape[1]
@@ -79,14 +80,17 @@ class Transformer(nn.Module):
             rotation = rotation_at(positions, self.spec)
         else:
             x = x + self.positions(positions)
-        for block, view in zip(self.blocks, views or [WholeSequence()] * len(self.blocks), strict=True):
+            if self.spec.qk_norm:  # it is part of the rotary kernel, so it turns by no angle
+                rotation = rotation_at(torch.zeros_like(positions), self.spec)
+        views = views or [WholeSequence.of(tokens, self.spec.window, opens_document)] * len(self.blocks)
+        for block, view in zip(self.blocks, views, strict=True):
             x, stream = block(x, stream, view, rotation, keys)
         x, _ = self.norm(x, stream, keys)
 
         head = (self.embedding if self.head is None else self.head).weight
         if targets is not None:
             return kernels.linear_cross_entropy(x, head, targets)
-        return F.linear(x[:, -1:] if last_only else x, head)
+        return kernels.linear(x[:, -1:] if last_only else x, head)
 
 
 def build(spec: ModelSpec, weights: Mapping[str, Tensor]) -> Transformer:

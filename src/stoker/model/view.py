@@ -1,7 +1,9 @@
 """How a mixer sees the rest of the sequence."""
 
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Protocol, Self
 
+import torch
 from torch import Tensor
 
 from stoker import kernels
@@ -10,16 +12,25 @@ from stoker import kernels
 class SequenceView(Protocol):
     """One layer's access to other positions. The view owns any state; the mixer owns only weights."""
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
+    def attend(self, qkv: Tensor, kv_heads: int, dropout: float, keys: Tensor | None, salt: int) -> Tensor:
         """Causal attention of new tokens over themselves and whatever came before them.
 
-        q: (batch, length, heads, size). k, v: (batch, length, kv_heads, size). Returns q's shape.
+        The arguments and the result are those of `kernels.attend`.
         """
         ...
 
 
+@dataclass(frozen=True)
 class WholeSequence:
     """The view for training and scoring: each row is complete, and nothing is remembered."""
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
-        return kernels.attend(q, k, v, dropout)
+    starts: Tensor | None  # the first position that each token sees; None: the first of its row
+
+    @classmethod
+    def of(cls, tokens: Tensor, window: int, opens_document: Tensor | None) -> Self:
+        if opens_document is None and 0 < window < tokens.shape[1]:
+            opens_document = torch.zeros_like(tokens, dtype=torch.bool)
+        return cls(None if opens_document is None else kernels.visible_from(opens_document, window))
+
+    def attend(self, qkv: Tensor, kv_heads: int, dropout: float, keys: Tensor | None, salt: int) -> Tensor:
+        return kernels.attend(qkv, kv_heads, starts=self.starts, dropout=dropout, keys=keys, salt=salt)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from stoker.kernels import matmul
+
 _A, _B, _C = 3.4445, -4.7750, 2.0315
 _ITERATIONS = 5
 
@@ -16,7 +18,7 @@ def orthogonalize(x: Tensor) -> Tensor:
     tall = x.shape[1] > x.shape[2]
     x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-7)
     for _ in range(_ITERATIONS):
-        gram = x.mT @ x if tall else x @ x.mT
-        factor = torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C)
-        x = x.baddbmm(x, factor, beta=_A) if tall else x.baddbmm(factor, x, beta=_A)
+        gram = matmul(x.mT, x) if tall else matmul(x, x.mT)
+        factor = matmul(gram, gram, gram, alpha=_C, beta=_B)
+        x = matmul(x, factor, x, beta=_A) if tall else matmul(factor, x, x, beta=_A)
     return x

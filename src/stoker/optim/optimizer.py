@@ -56,7 +56,7 @@ def _rule(info: ParameterInfo, rows: int, settings: OptimizerSettings) -> _Rule:
         lr = settings.lr * math.sqrt(max(1, rows / columns))
         return _Rule(lr, settings.lr * settings.weight_decay, (rows, columns))
     lr = settings.adamw_lr if settings.kind == "muon" else settings.lr
-    shrink = lr * settings.weight_decay if len(info.shape) == 2 else 0.0
+    shrink = lr * settings.weight_decay if info.role not in ("gain", "bias") else 0.0
     # Adam's steps have a fixed size, so an embedding that starts larger needs larger ones.
     return _Rule(lr * info.std / GPT2_STD if info.role == "embedding" else lr, shrink)
 

@@ -19,6 +19,7 @@ from stoker.model import parameter_count
 from stoker.scoring import Windows
 from stoker.store.run import RunFolder
 from stoker.training import hooks
+from stoker.training.objective import NextToken
 from stoker.training.plan import Plan, Request
 from stoker.training.progress import Progress
 from stoker.training.settings import RunSettings, stack
@@ -88,7 +89,7 @@ def train(
         if latest and run.checkpoints()[latest]["step"] == plan.steps:
             log.info("The run in %s is already finished.", run.path)
         else:
-            with kernels.use(plan.settings.kernels), hardware.borrowed(request.device), torch.enable_grad():
+            with kernels.use(plan.settings.kernels), hardware.current(request.device), torch.enable_grad():
                 try:
                     _train(request, plan, run)
                 except torch.OutOfMemoryError:
@@ -106,7 +107,8 @@ def _train(request: Request, plan: Plan, run: RunFolder) -> None:
     windows = _validation_windows(data, settings.model.context)
     if request.device.type == "cpu":
         hardware.keep_freed_memory()
-    trainer = Trainer(settings, sampler, request.device)
+    objective = NextToken(tokenizer.begin_id if settings.train.mask_documents else None)
+    trainer = Trainer(settings, sampler, request.device, objective)
     _introduce(trainer, data)
     if plan.steps is None:
         steps = _steps_in_time(trainer, len(data.train))

@@ -67,9 +67,9 @@ class Samples(Hook):
         return step in self._at
 
     def paused(self, trainer: Trainer) -> None:
-        step, settings = trainer.state.step, trainer.settings
+        step = trainer.state.step
         if self.wants_pause(step):
-            writer = LanguageModel(trainer.model, self._tokenizer, settings.kernels)
+            writer = LanguageModel(trainer.model, self._tokenizer, "reference")  # too few tokens to repay compiling
             text = writer.generate(max_tokens=160 if self._tokenizer.kind == "char" else 64, seed=step)
             self._run.event("sample", step=step, text=text)
             log.info("step %d: sample\n%s", step, "\n".join(f"  | {line}" for line in text.strip().split("\n")))

@@ -1,6 +1,7 @@
 """What the trainer minimises."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
@@ -19,5 +20,13 @@ class Batch(NamedTuple):
 Objective = Callable[[Transformer, Batch], tuple[Tensor, Tensor]]
 
 
-def next_token(model: Transformer, batch: Batch) -> tuple[Tensor, Tensor]:
-    return model(batch.tokens, batch.targets, dropout_keys=batch.dropout_keys), (batch.targets >= 0).sum()
+@dataclass(frozen=True)
+class NextToken:
+    """Pretraining. With a `separator`, attention does not cross that token into the document before."""
+
+    separator: int | None = None
+
+    def __call__(self, model: Transformer, batch: Batch) -> tuple[Tensor, Tensor]:
+        opens = None if self.separator is None else batch.tokens == self.separator
+        loss = model(batch.tokens, batch.targets, opens_document=opens, dropout_keys=batch.dropout_keys)
+        return loss, (batch.targets >= 0).sum()

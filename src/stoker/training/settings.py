@@ -35,6 +35,7 @@ class TrainSettings(Section):
     max_epochs: float | None = Field(None, gt=0)  # ends a time budget early
     batch_size: Count = 32  # sequences in each optimizer step
     micro_batch_size: Count | None = None  # sequences in each forward pass; None: what should fit
+    mask_documents: bool = False  # keep attention inside each of the documents that share a sequence
     seed: int = Field(0, ge=0, lt=2**63)
     device: str = "auto"
     precision: Precision = "auto"

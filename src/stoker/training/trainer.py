@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
-import xxhash
 from torch import Tensor
 
 from stoker import hardware
@@ -20,7 +19,7 @@ from stoker.model import build, initial_weights, parameter_table
 from stoker.optim import Optimizer
 from stoker.scoring import Score
 from stoker.training import memory
-from stoker.training.objective import Batch, Objective, next_token
+from stoker.training.objective import Batch, Objective
 from stoker.training.settings import RunSettings
 from stoker.training.step import GraphedStep, Step
 
@@ -60,9 +59,7 @@ class Hook:
 
 
 class Trainer:
-    def __init__(
-        self, settings: RunSettings, sampler: Sampler, device: torch.device, objective: Objective = next_token
-    ) -> None:
+    def __init__(self, settings: RunSettings, sampler: Sampler, device: torch.device, objective: Objective) -> None:
         self.settings, self.device, self._sampler = settings, device, sampler
         self.dtype = hardware.pick_dtype(settings.train.precision, device)
         self.micro_batch_size = memory.micro_batch_size(settings, device, self.dtype)
@@ -78,20 +75,23 @@ class Trainer:
         self.optimizer.load(initial_weights(self.settings.model, self.settings.train.seed, self.device))
         self.state = State()
 
+    def _batch(self, size: int) -> Batch:
+        windows = torch.from_numpy(self._sampler.windows(self.state.cursor, size))
+        keys = torch.from_numpy(self._sampler.dropout_keys(self.state.cursor, size))
+        return Batch(windows[:, :-1], windows[:, 1:], keys)
+
     def _advance(self, rate: float) -> Tensor:
-        state, size = self.state, self.settings.train.batch_size
-        windows = torch.from_numpy(self._sampler.windows(state.cursor, size))
-        keys = torch.from_numpy(self._sampler.dropout_keys(state.cursor, size))
-        state.step, state.cursor, state.val = state.step + 1, state.cursor + size, None
-        if self.settings.model.dropout:  # attention draws its masks from PyTorch's generator
-            hardware.seed(self.device, xxhash.xxh3_64_intdigest(f"{self.settings.train.seed}:{state.step}".encode()))
-        return self._step(Batch(windows[:, :-1], windows[:, 1:], keys), rate, state.step)
+        state, batch = self.state, self._batch(self.settings.train.batch_size)
+        state.step, state.cursor, state.val = state.step + 1, state.cursor + len(batch.tokens), None
+        return self._step(batch, rate, state.step)
 
     def warm_up(self, timed_seconds: float = 0.0) -> float:
         """Compile and record the step, then time it for about `timed_seconds`, then start afresh.
 
         Returns the seconds that one step takes.
         """
+        if self.device.type == "cuda" and wants_triton(self.device):
+            self._compile()
         timings, spent = [self._time(1)], 0.0
         while spent < timed_seconds:
             steps = max(1, int(timed_seconds / 8 / timings[-1]))
@@ -99,6 +99,16 @@ class Trainer:
             spent += steps * timings[-1]
         self.initialise()
         return statistics.median(timings[len(timings) // 2 :])  # the first steps still grow the heap
+
+    def _compile(self) -> None:
+        """Go through a step and a validation batch in which kernels compile side by side and do not run."""
+        from stoker.kernels.gpu.common import compiling_ahead
+
+        batch = self._batch(min(self.settings.train.batch_size, self.micro_batch_size))
+        with compiling_ahead():
+            Step.__call__(self._step, batch, 0.0, 1)
+            with self._evaluating(), torch.no_grad():
+                self.model(batch.tokens.to(self.device), batch.targets.to(self.device))
 
     def _time(self, steps: int) -> float:
         start = time.perf_counter()

@@ -20,16 +20,28 @@ CUBIC = tl.constexpr(math.sqrt(8 / math.pi) * 0.044715)
 
 
 @triton.jit
-def _value_and_slope(x: Block, KIND: tl.constexpr) -> Block:
+def _sigmoid(x: Block, ROUGH: tl.constexpr) -> Block:
+    if ROUGH:  # the hardware's tanh is one instruction, with 11 good bits to bf16's 8
+        tanh = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [0.5 * x], tl.float32, True, 1)
+        gate = 0.5 * tanh + 0.5
+    else:
+        gate = tl.sigmoid(x)
+    return gate
+
+
+@triton.jit
+def value_and_slope(stored: Block, KIND: tl.constexpr) -> Block:
+    """In fp32. For SwiGLU they are those of the gate alone."""
+    x = stored.to(tl.float32)
     if KIND == "relu2":
         positive = tl.where(x < 0, 0.0, x)  # unlike tl.maximum, this lets NaN through
         value, slope = positive * positive, 2 * positive
     elif KIND == "gelu":
-        gate = tl.sigmoid(x * (LINEAR + x * x * CUBIC))
+        gate = _sigmoid(x * (LINEAR + x * x * CUBIC), stored.dtype == tl.bfloat16)
         value = x * gate
         slope = gate + value * (1 - gate) * (LINEAR + x * x * (3 * CUBIC))
     else:
-        gate = tl.sigmoid(x)
+        gate = _sigmoid(x, stored.dtype == tl.bfloat16)
         value = x * gate
         slope = gate + value * (1 - gate)
     return value, slope
@@ -47,7 +59,7 @@ def _activate(
     inside = (row < rows) & (column < WIDTH)
     source, at = x + row * x_stride + column, row * WIDTH + column
 
-    value, slope = _value_and_slope(tl.load(source, inside, other=0.0).to(tl.float32), KIND)
+    value, slope = value_and_slope(tl.load(source, inside, other=0.0), KIND)
     up = 1.0
     if KIND == "swiglu":
         up = tl.load(source + WIDTH, inside, other=0.0).to(tl.float32)

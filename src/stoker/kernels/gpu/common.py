@@ -1,26 +1,65 @@
-"""What the kernels share: launching, tiling, and the sum of partial weight gradients."""
+"""What the kernels share: launching, compiling ahead, and laying out their operands."""
 
-from contextlib import nullcontext
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeAlias
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-# Inside a kernel every argument is a `tl.tensor`. These names say which kind.
+# Inside a kernel nearly every argument is a `tl.tensor`. These names say which kind.
 Pointer: TypeAlias = tl.tensor
 Scalar: TypeAlias = tl.tensor
 Block: TypeAlias = tl.tensor
+Tiled: TypeAlias = tl.tensor_descriptor  # loaded and stored a tile at a time; see `tiled`
 
 MAX_WIDTH = 32768  # a norm holds a whole row in registers
 
+_compiling: list[Any] | None = None
 
-def launch(kernel: Any, programs: int, first: Tensor, *arguments: Any, **constants: Any) -> None:
+
+def launch(kernel: Any, programs: int, first: Any, *arguments: Any, **constants: Any) -> None:
     """Run `kernel` on the device of its first argument, which need not be the current one."""
+    device = (first if isinstance(first, Tensor) else first.base).device
     if programs:
-        with torch.cuda.device(first.device) if first.is_cuda else nullcontext():
-            kernel[(programs,)](first, *arguments, **constants)
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            if _compiling is None:
+                kernel[(programs,)](first, *arguments, **constants)
+            else:
+                _compiling.append(kernel.run(first, *arguments, grid=(programs,), warmup=True, **constants))
+
+
+@contextmanager
+def compiling_ahead() -> Iterator[None]:
+    """Inside this block a launch only starts its kernel compiling, on every core, and computes nothing.
+
+    Results are garbage, so run the work for real afterwards. Gradients must be taken on this thread.
+    """
+    global _compiling
+    _compiling = started = []
+    try:
+        with ThreadPoolExecutor(os.cpu_count()) as pool, torch.autograd.set_multithreading_enabled(False):
+            with triton.AsyncCompileMode(pool):
+                yield
+            # Triton 3.6 also builds a launcher in C for each kernel, and finds it in its cache later.
+            kernels = {id(each): each.result() if hasattr(each, "future") else each for each in started}
+            list(pool.map(lambda k: triton.runtime.driver.active.launcher_cls(k.src, k.metadata), kernels.values()))
+    finally:
+        _compiling = None
+
+
+def multiprocessors(x: Tensor) -> int:
+    return torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 2
+
+
+def has_large_tiles(x: Tensor) -> bool:
+    """Whether the tiles that were tuned on Hopper fit: they need 16-bit elements and its shared memory."""
+    return x.is_cuda and x.element_size() == 2 and torch.cuda.get_device_capability(x.device)[0] == 9
 
 
 def as_rows(x: Tensor) -> Tensor:
@@ -42,24 +81,27 @@ def row_tile(width: int, elements: int) -> dict[str, int]:
     return {"ROWS": rows, "COLUMNS": columns, "num_warps": min(32, max(4, rows * columns // 512))}
 
 
-def resident_programs(x: Tensor, tiles: int, per_multiprocessor: int = 4) -> int:
-    """How many programs share the tiles when each keeps a partial sum of its own."""
-    multiprocessors = torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 1
-    return min(tiles, multiprocessors * per_multiprocessor)
+def is_aligned(x: Tensor) -> bool:
+    """Whether every row of x is contiguous and starts on a multiple of 16 bytes."""
+    strides = [stride * x.element_size() for size, stride in zip(x.shape[:-1], x.stride(), strict=False) if size > 1]
+    return x.stride(-1) == 1 and x.data_ptr() % 16 == 0 and all(stride and stride % 16 == 0 for stride in strides)
 
 
-@triton.jit(do_not_specialize=["count"])
-def _sum_partials(out: Pointer, partials: Pointer, count: Scalar, WIDTH: tl.constexpr) -> None:
-    column = tl.program_id(0) * 16 + tl.arange(0, 16)
-    total = tl.zeros((256, 16), tl.float32)
-    for first in range(0, count, 256):
-        row = first + tl.arange(0, 256)[:, None]
-        total += tl.load(partials + row * WIDTH + column, (row < count) & (column < WIDTH), other=0.0)
-    tl.store(out + column, tl.sum(total, 0), column < WIDTH)
+def empty_aligned(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    """An aligned tensor. It is contiguous unless its rows need padding."""
+    step = 16 // (dtype or like.dtype).itemsize
+    return like.new_empty(*shape[:-1], triton.cdiv(shape[-1], step) * step, dtype=dtype)[..., : shape[-1]]
 
 
-def sum_partials(partials: Tensor, dtype: torch.dtype) -> Tensor:
-    """Sum over the first dimension in a fixed order. Atomics would make gradients vary from run to run."""
-    out = partials.new_empty(partials.shape[1:], dtype=dtype)
-    launch(_sum_partials, triton.cdiv(out.numel(), 16), out, partials, len(partials), WIDTH=out.numel())
-    return out
+def aligned(x: Tensor) -> Tensor:
+    return x if is_aligned(x) else empty_aligned(x, *x.shape).copy_(x)
+
+
+def tiled(x: Tensor, tile: Sequence[int]) -> TensorDescriptor:
+    """An aligned x, to be moved in tiles of this shape along its last dimensions.
+
+    Hopper's copy engine does that asynchronously, and earlier cards use plain loads. Either way, what lies
+    outside x loads as zero and is not stored, so kernels need no masks.
+    """
+    strides = [stride if size > 1 else 16 for size, stride in zip(x.shape[:-1], x.stride(), strict=False)]
+    return TensorDescriptor(x, list(x.shape), [*strides, 1], [1] * (x.dim() - len(tile)) + list(tile))

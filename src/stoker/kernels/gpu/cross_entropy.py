@@ -19,8 +19,10 @@ import triton.language as tl
 from torch import Tensor
 
 from stoker.kernels.gpu.common import Pointer, Scalar, launch
+from stoker.kernels.gpu.matmul import multiply_into
 
 CHUNK_LOGITS = 2**29  # 1 GiB in bf16
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -35,16 +37,18 @@ def _cross_entropy(
     target = tl.load(targets + row, valid, other=-1)
 
     if losses is not None:
-        top = tl.full((ROWS, 1), float("-inf"), tl.float32)
+        top = tl.full((ROWS, 1), -3e38, tl.float32)
         total = tl.zeros((ROWS, 1), tl.float32)
-        for first in range(0, PADDED, COLUMNS):
+        for first in tl.static_range(0, PADDED, COLUMNS):
             column = first + tl.arange(0, COLUMNS)[None, :]
-            z = tl.load(start + column, valid & (column < PADDED), other=0.0).to(tl.float32)
-            z = tl.where(column < VOCAB, z, float("-inf"))
-            new_top = tl.maximum(top, tl.max(z, 1, keep_dims=True))
-            total = total * tl.exp(top - new_top) + tl.sum(tl.exp(z - new_top), 1, keep_dims=True)
+            z = tl.load(start + column, valid & (column < PADDED), other=0.0, eviction_policy="evict_last")
+            z = z.to(tl.float32)
+            if first + COLUMNS > VOCAB:
+                z = tl.where(column < VOCAB, z, float("-inf"))
+            new_top = tl.maximum(top, tl.max(z, 1, keep_dims=True) * LOG2_E)
+            total = total * tl.exp2(top - new_top) + tl.sum(tl.exp2(z * LOG2_E - new_top), 1, keep_dims=True)
             top = new_top
-        lse = top + tl.log(total)
+        lse = (top + tl.log2(total)) / LOG2_E
         picked = tl.load(start + target, (target >= 0) & (target < VOCAB), other=float("nan")).to(tl.float32)
         tl.store(losses + row, tl.where(target >= 0, lse - picked, 0.0), valid)
         tl.store(lses + row, lse, valid)
@@ -57,12 +61,23 @@ def _cross_entropy(
         if upstream is not None:
             factor *= tl.load(upstream + row, valid, other=0.0)
         hot = target.to(tl.int32)
-        for first in range(0, PADDED, COLUMNS):
+        for first in tl.static_range(0, PADDED, COLUMNS):
             column = first + tl.arange(0, COLUMNS)[None, :]
             inside = valid & (column < PADDED)
-            p = tl.exp(tl.load(start + column, inside, other=0.0).to(tl.float32) - lse)
-            dz = tl.where(column == hot, p - 1, p) * factor
-            tl.store(start + column, tl.where(column < VOCAB, dz, 0.0), inside)
+            z = tl.load(start + column, inside, other=0.0, eviction_policy="evict_first").to(tl.float32)
+            dz = tl.exp2(z * LOG2_E - lse * LOG2_E) * factor
+            dz = tl.where(column == hot, dz - factor, dz)
+            if first + COLUMNS > VOCAB:
+                dz = tl.where(column < VOCAB, dz, 0.0)
+            tl.store(start + column, dz, inside, eviction_policy="evict_first")
+
+
+def _multiply(out: Tensor, a: Tensor, b: Tensor, own: bool, add: bool = False) -> Tensor:
+    """`a @ b` into `out`, or onto it. `out` may be fp32 when the others are not."""
+    if own:
+        return multiply_into(out[None], a[None], b[None], residual=out[None] if add else None)[0]
+    wider: dict[str, Any] = {} if out.dtype == a.dtype else {"out_dtype": out.dtype}
+    return torch.addmm(out, a, b, beta=float(add), out=out, **wider)
 
 
 def _pad(weight: Tensor) -> Tensor:
@@ -73,40 +88,42 @@ def _pad(weight: Tensor) -> Tensor:
 
 def _chunks(
     x: Tensor, padded: Tensor, vocab: int, targets: Tensor, lses: Tensor,
-    losses: Tensor | None, upstream: Tensor | None, gradient: bool,
+    losses: Tensor | None, upstream: Tensor | None, gradient: bool, own: bool,
 ) -> Iterator[tuple[slice, Tensor]]:  # fmt: skip
     """Yields each chunk's rows and its logits, after the kernel has been over them."""
     pieces = triton.cdiv(len(x) * len(padded), CHUNK_LOGITS)
     size = triton.cdiv(max(len(x), 1), max(pieces, 1) * 128) * 128
-    columns = min(4096, triton.next_power_of_2(len(padded)))
+    # The second phase should find its row in L2, so the longer the rows, the fewer may be in flight.
+    columns = 32768 if len(padded) > 65536 else min(8192, triton.next_power_of_2(len(padded)))
+    warps = 16 if len(padded) > 32768 else max(4, columns // 1024)
     tile_rows = max(1, 2048 // columns)
     buffer, targets = x.new_empty(min(size, len(x)), len(padded)), targets.contiguous()
     for first in range(0, len(x), size):
         part, rows = slice(first, first + size), min(size, len(x) - first)
-        logits = torch.mm(x[part], padded.T, out=buffer[:rows])
+        logits = _multiply(buffer[:rows], x[part], padded.T, own)
         launch(
             _cross_entropy, triton.cdiv(rows, tile_rows),
             logits, targets[part], lses[part], None if losses is None else losses[part],
             None if upstream is None else upstream[part], rows,
             VOCAB=vocab, PADDED=len(padded), GRADIENT=gradient, ROWS=tile_rows, COLUMNS=columns,
-            num_warps=8 if columns == 4096 else 4,
+            num_warps=warps,
         )  # fmt: skip
         yield part, logits
 
 
 def _gradients(
     x: Tensor, weight: Tensor, targets: Tensor, lses: Tensor,
-    losses: Tensor | None, upstream: Tensor | None, weight_grad: bool,
+    losses: Tensor | None, upstream: Tensor | None, weight_grad: bool, own: bool,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Returns dx, and dW in fp32, which is empty unless `weight_grad`."""
     padded, d_x = _pad(weight), x.new_empty(x.shape)
-    d_weight = x.new_zeros(len(padded) if weight_grad else 0, x.shape[1], dtype=torch.float32)
-    for part, dz in _chunks(x, padded, len(weight), targets, lses, losses, upstream, gradient=True):
-        torch.mm(dz, padded, out=d_x[part])
-        if weight_grad and x.is_cuda and x.dtype != torch.float32:
-            torch.addmm(d_weight, dz.T, x[part], out_dtype=torch.float32, out=d_weight)
-        elif weight_grad:
-            d_weight.addmm_(dz.T.float(), x[part].float())
+    d_weight = x.new_empty(len(padded) if weight_grad else 0, x.shape[1], dtype=torch.float32)
+    if not len(x):
+        d_weight.zero_()
+    for part, dz in _chunks(x, padded, len(weight), targets, lses, losses, upstream, True, own):
+        _multiply(d_x[part], dz, padded, own)
+        if weight_grad:
+            _multiply(d_weight, dz.T, x[part], own, add=part.start > 0)
     return d_x, d_weight[: len(weight)]
 
 
@@ -120,15 +137,17 @@ def _fake_gradients(x: Tensor, weight: Tensor, weight_grad: bool) -> tuple[Tenso
 
 
 @torch.library.custom_op("stoker::summed_loss", mutates_args=())
-def summed_loss(x: Tensor, weight: Tensor, targets: Tensor, weight_grad: bool) -> tuple[Tensor, Tensor, Tensor]:
+def summed_loss(
+    x: Tensor, weight: Tensor, targets: Tensor, weight_grad: bool, own: bool
+) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the loss and its gradients for an upstream gradient of 1."""
     losses, lses = _per_row(x)
-    d_x, d_weight = _gradients(x, weight, targets, lses, losses, None, weight_grad)
+    d_x, d_weight = _gradients(x, weight, targets, lses, losses, None, weight_grad, own)
     return losses.sum(), d_x, d_weight
 
 
 @summed_loss.register_fake
-def _fake_sum(x: Tensor, weight: Tensor, targets: Tensor, weight_grad: bool) -> tuple[Tensor, ...]:
+def _fake_sum(x: Tensor, weight: Tensor, targets: Tensor, weight_grad: bool, own: bool) -> tuple[Tensor, ...]:
     return x.new_empty((), dtype=torch.float32), *_fake_gradients(x, weight, weight_grad)
 
 
@@ -140,35 +159,36 @@ def _save_sum(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> 
 def _sum_gradient(ctx: Any, upstream: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
     d_x, d_weight = ctx.saved_tensors
     scaled = (d_x * upstream.view(1, 1)).to(d_x.dtype)  # the shape makes PyTorch multiply in fp32
-    return scaled, d_weight * upstream if ctx.needs_input_grad[1] else None, None, None
+    return scaled, d_weight * upstream if ctx.needs_input_grad[1] else None, None, None, None
 
 
 @torch.library.custom_op("stoker::row_losses", mutates_args=())
-def row_losses(x: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def row_losses(x: Tensor, weight: Tensor, targets: Tensor, own: bool) -> tuple[Tensor, Tensor]:
     """Returns each row's loss and log-sum-exp."""
     losses, lses = _per_row(x)
-    for _ in _chunks(x, _pad(weight), len(weight), targets, lses, losses, None, gradient=False):
+    for _ in _chunks(x, _pad(weight), len(weight), targets, lses, losses, None, False, own):
         pass
     return losses, lses
 
 
 @torch.library.custom_op("stoker::row_losses_backward", mutates_args=())
 def row_gradients(
-    x: Tensor, weight: Tensor, targets: Tensor, lses: Tensor, upstream: Tensor, weight_grad: bool
+    x: Tensor, weight: Tensor, targets: Tensor, lses: Tensor, upstream: Tensor, weight_grad: bool, own: bool
 ) -> tuple[Tensor, Tensor]:
-    return _gradients(x, weight, targets, lses, None, upstream.contiguous(), weight_grad)
+    return _gradients(x, weight, targets, lses, None, upstream.contiguous(), weight_grad, own)
 
 
-def _save_rows(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs, output[1])
+def _save_rows(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:3], output[1])
+    ctx.own = inputs[3]
 
 
 def _rows_gradient(ctx: Any, upstream: Tensor, _: Any) -> tuple[Tensor | None, ...]:
-    d_x, d_weight = row_gradients(*ctx.saved_tensors, upstream, ctx.needs_input_grad[1])
-    return d_x, d_weight if ctx.needs_input_grad[1] else None, None
+    d_x, d_weight = row_gradients(*ctx.saved_tensors, upstream, ctx.needs_input_grad[1], ctx.own)
+    return d_x, d_weight if ctx.needs_input_grad[1] else None, None, None
 
 
 summed_loss.register_autograd(_sum_gradient, setup_context=_save_sum)
 row_losses.register_fake(_per_row)
 row_losses.register_autograd(_rows_gradient, setup_context=_save_rows)
-row_gradients.register_fake(lambda x, weight, *rest: _fake_gradients(x, weight, rest[-1]))
+row_gradients.register_fake(lambda x, weight, *rest: _fake_gradients(x, weight, rest[-2]))

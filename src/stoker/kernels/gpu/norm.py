@@ -23,25 +23,11 @@ from stoker.kernels.gpu.common import (
     as_rows,
     dense,
     launch,
-    resident_programs,
+    multiprocessors,
     row_tile,
-    sum_partials,
 )
-
-MIX_1, MIX_2, GOLDEN = (tl.constexpr(word) for word in (masks.MIX_1, masks.MIX_2, masks.GOLDEN))
-
-
-@triton.jit
-def _mix(x: Block) -> Block:
-    x = (x ^ ((x >> 16) & 0xFFFF)) * MIX_1
-    x = (x ^ ((x >> 13) & 0x7FFFF)) * MIX_2
-    return x ^ ((x >> 16) & 0xFFFF)
-
-
-@triton.jit
-def _drop(x: Block, key: Block, column: Block, salt: Scalar, threshold: Scalar, boost: Scalar) -> Block:
-    keep = _mix(_mix(_mix(key) + salt) + column * GOLDEN) >= threshold
-    return tl.where(keep, x * boost, 0.0)
+from stoker.kernels.gpu.dropout import drop
+from stoker.kernels.gpu.sums import sum_rows
 
 
 @triton.jit
@@ -65,7 +51,7 @@ def _forward(
 
     s = tl.load(x + row * x_stride + column, inside, other=0.0).to(tl.float32)
     if keys is not None:
-        s = _drop(s, tl.load(keys + row, row < rows, other=0), column, salt, threshold, boost)
+        s = drop(s, tl.load(keys + row, row < rows, other=0), column, salt, threshold, boost)
     if residual is not None:
         s += tl.load(residual + at, inside, other=0.0).to(tl.float32)
     s = s.to(stream.dtype.element_ty)  # normalise the rounded value, which is what the backward pass sees
@@ -110,7 +96,7 @@ def _backward(
         tl.store(d_sum + at, ds, inside)
         if keys is not None:
             key = tl.load(keys + row, row < rows, other=0)
-            tl.store(d_x + at, _drop(ds, key, column, salt, threshold, boost), inside)
+            tl.store(d_x + at, drop(ds, key, column, salt, threshold, boost), inside)
 
     mine = partials + tl.program_id(0) * (1 + BIAS) * WIDTH + column
     tl.store(mine, tl.sum(dw, 0, keep_dims=True), column < WIDTH)
@@ -143,7 +129,7 @@ def backward(
     """Returns the gradients of the sum, of x (empty without dropout), and of [weight, bias]."""
     width = stream.shape[-1]
     rows, tile = stream.numel() // width, row_tile(width, 2048)
-    programs = resident_programs(stream, triton.cdiv(rows, tile["ROWS"]))
+    programs = min(triton.cdiv(rows, tile["ROWS"]), 4 * multiprocessors(stream))  # each keeps a partial sum
     d_sum, d_x = torch.empty_like(stream), stream.new_empty(0 if keys is None else stream.shape)
     partials = stream.new_empty(programs, 1 + bias, width, dtype=torch.float32)
     launch(
@@ -152,7 +138,7 @@ def backward(
         dense(weight), dense(keys), rows, eps, salt, masks.threshold(dropout), 1 / (1 - dropout),
         WIDTH=width, CENTER=center, BIAS=int(bias), **tile,
     )  # fmt: skip
-    return d_sum, d_x, sum_partials(partials, weight.dtype)
+    return d_sum, d_x, sum_rows(partials.flatten(1), weight.dtype).view(-1, width)
 
 
 def _fake_forward(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:

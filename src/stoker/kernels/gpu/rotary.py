@@ -1,8 +1,9 @@
-"""Triton kernels for `rotate`. A row is one head of one token, in halves a and b.
+"""Triton kernels for `rotate`. A head is its two halves, a and b.
 
     (a, b) = w * x / rms(x), if there is a weight          y = (a cos - b sin, b cos + a sin)
 
-The gradient rotates dy the other way, then goes through the RMSNorm as in `norm.py`.
+The gradient rotates dy the other way, then goes through the RMSNorm as in `norm.py`. A program takes a few
+tokens and walks along their heads, so it loads their angles once. V's heads are only copied.
 """
 
 from typing import Any
@@ -12,17 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.kernels.gpu.common import (
-    Block,
-    Pointer,
-    Scalar,
-    as_rows,
-    dense,
-    launch,
-    resident_programs,
-    row_tile,
-    sum_partials,
-)
+from stoker.kernels.gpu.common import Block, Pointer, Scalar, as_rows, dense, launch
+from stoker.kernels.gpu.sums import sum_rows
 
 
 @triton.jit
@@ -32,127 +24,124 @@ def _halves(start: Pointer, inside: Block, HALF: tl.constexpr) -> Block:
 
 
 @triton.jit
-def _angles(cos: Pointer, sin: Pointer, at: Block, inside: Block) -> Block:
-    c, s = tl.load(cos + at, inside, other=0.0), tl.load(sin + at, inside, other=0.0)
-    return c.to(tl.float32), s.to(tl.float32)
-
-
-@triton.jit
-def _inverse_rms(a: Block, b: Block, valid: Block, eps: Scalar, HALF: tl.constexpr) -> Block:
-    return tl.where(valid, tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / (2 * HALF) + eps), 0.0)
-
-
-@triton.jit(do_not_specialize=["rows", "period"])
-def _forward(
-    y: Pointer, x: Pointer, cos: Pointer, sin: Pointer, weight: Pointer,
-    rows: Scalar, period: Scalar, x_stride: Scalar, eps: Scalar,
-    HEADS: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+def _turn_heads(
+    out: Pointer, source: Pointer, x: Pointer, weight: Pointer, partials: Pointer,
+    c: Block, s: Block, column: Block, inside: Block, eps: Scalar,
+    FIRST: tl.constexpr, END: tl.constexpr, STEP: tl.constexpr, HALF: tl.constexpr, BACKWARD: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.arange(0, COLUMNS)[None, :]
-    inside = (row < rows) & (column < HALF)
-    token = row // HEADS
-    a, b = _halves(x + token.to(tl.int64) * x_stride + (row % HEADS) * (2 * HALF) + column, inside, HALF)
-    c, s = _angles(cos, sin, (token % period).to(tl.int64) * HALF + column, inside)
+    """Heads FIRST to END of `source`, which is x or dy, STEP at a time. Tiles are (tokens, heads, columns)."""
     if weight is not None:
         wa, wb = _halves(weight + column, column < HALF, HALF)
-        r = _inverse_rms(a, b, row < rows, eps, HALF)
-        a, b = a * r * wa, b * r * wb
-    target = y + row.to(tl.int64) * (2 * HALF) + column
-    tl.store(target, a * c - b * s, inside)
-    tl.store(target + HALF, b * c + a * s, inside)
-
-
-@triton.jit(do_not_specialize=["rows", "period"])
-def _backward(
-    d_x: Pointer, partials: Pointer, d_y: Pointer, x: Pointer, cos: Pointer, sin: Pointer, weight: Pointer,
-    rows: Scalar, period: Scalar, x_stride: Scalar, eps: Scalar,
-    HEADS: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
-    column = tl.arange(0, COLUMNS)[None, :]
-    dwa = tl.zeros((ROWS, COLUMNS), tl.float32)
-    dwb = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for first in range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS):
-        row = tl.arange(0, ROWS)[:, None] + first
-        inside = (row < rows) & (column < HALF)
-        token, at = row // HEADS, row.to(tl.int64) * (2 * HALF) + column
-        dya, dyb = _halves(d_y + at, inside, HALF)
-        c, s = _angles(cos, sin, (token % period).to(tl.int64) * HALF + column, inside)
-        da, db = dya * c + dyb * s, dyb * c - dya * s
+    dwa = tl.zeros((c.shape[0], STEP, c.shape[2]), tl.float32)
+    dwb = tl.zeros((c.shape[0], STEP, c.shape[2]), tl.float32)
+    for head in range(FIRST, END, STEP):
+        at = head * 2 * HALF
+        a, b = _halves(source + at, inside, HALF)
         if weight is not None:
-            source = x + token.to(tl.int64) * x_stride + (row % HEADS) * (2 * HALF) + column
-            a, b = _halves(source, inside, HALF)
-            wa, wb = _halves(weight + column, column < HALF, HALF)
-            r = _inverse_rms(a, b, row < rows, eps, HALF)
-            a, b = a * r, b * r
-            dwa += da * a
-            dwb += db * b
-            da, db = da * wa, db * wb
-            along = tl.sum(da * a + db * b, 1, keep_dims=True) / (2 * HALF)
-            da, db = r * (da - a * along), r * (db - b * along)
-        tl.store(d_x + at, da, inside)
-        tl.store(d_x + at + HALF, db, inside)
-    if weight is not None:
-        mine = partials + tl.program_id(0) * (2 * HALF) + column
-        tl.store(mine, tl.sum(dwa, 0, keep_dims=True), column < HALF)
-        tl.store(mine + HALF, tl.sum(dwb, 0, keep_dims=True), column < HALF)
+            na, nb = _halves(x + at, inside, HALF) if BACKWARD else (a, b)
+            r = tl.where(inside, tl.rsqrt(tl.sum(na * na + nb * nb, 2, keep_dims=True) / (2 * HALF) + eps), 0.0)
+            na, nb = na * r, nb * r
+        if BACKWARD:
+            a, b = a * c + b * s, b * c - a * s
+            if weight is not None:
+                dwa += a * na
+                dwb += b * nb
+                a, b = a * wa, b * wb
+                along = tl.sum(a * na + b * nb, 2, keep_dims=True) / (2 * HALF)
+                a, b = r * (a - na * along), r * (b - nb * along)
+        else:
+            if weight is not None:
+                a, b = na * wa, nb * wb
+            a, b = a * c - b * s, b * c + a * s
+        tl.store(out + at, a, inside)
+        tl.store(out + at + HALF, b, inside)
+    if BACKWARD and weight is not None:
+        across = tl.arange(0, c.shape[2])
+        tl.store(partials + across, tl.sum(tl.sum(dwa, 1), 0), across < HALF)
+        tl.store(partials + across + HALF, tl.sum(tl.sum(dwb, 1), 0), across < HALF)
 
 
-def _geometry(like: Tensor, cos: Tensor) -> tuple[int, int, dict[str, int]]:
-    """The number of rows, the number of tokens after which the angles repeat, and the constants."""
-    heads, size = like.shape[2:]
-    rows = like.numel() // size
-    if rows >= 2**31 - 2**24:
-        raise ValueError(f"{rows} heads in one call are past the kernel's limit; split the batch")
-    return rows, cos.numel() // (size // 2), {"HEADS": heads, "HALF": size // 2, **row_tile(size // 2, 1024)}
+@triton.jit(do_not_specialize=["tokens", "period"])
+def _rotate(
+    out: Pointer, partials: Pointer, source: Pointer, x: Pointer, cos: Pointer, sin: Pointer,
+    q_weight: Pointer, k_weight: Pointer,
+    tokens: Scalar, period: Scalar, source_stride: Scalar, x_stride: Scalar, eps: Scalar,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, BACKWARD: tl.constexpr,
+    TOKENS: tl.constexpr, STEP: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None, None]
+    column = tl.arange(0, COLUMNS)[None, None, :]
+    inside = (token < tokens) & (column < HALF)
+    angle = (token % period).to(tl.int64) * HALF + column
+    c = tl.load(cos + angle, inside, other=0.0).to(tl.float32)
+    s = tl.load(sin + angle, inside, other=0.0).to(tl.float32)
+
+    within, token = tl.arange(0, STEP)[None, :, None] * (2 * HALF) + column, token.to(tl.int64)
+    K: tl.constexpr = HEADS - 2 * KV_HEADS
+    V: tl.constexpr = HEADS - KV_HEADS
+    out += token * (HEADS * 2 * HALF) + within
+    source += token * source_stride + within
+    x += token * x_stride + within
+    partials += tl.program_id(0) * (4 * HALF)
+    _turn_heads(out, source, x, q_weight, partials, c, s, column, inside, eps, 0, K, STEP, HALF, BACKWARD)
+    _turn_heads(out, source, x, k_weight, partials + 2 * HALF, c, s, column, inside, eps, K, V, STEP, HALF, BACKWARD)
+    for at in range(V * 2 * HALF, HEADS * 2 * HALF, STEP * 2 * HALF):
+        a, b = _halves(source + at, inside, HALF)
+        tl.store(out + at, a, inside)
+        tl.store(out + at + HALF, b, inside)
+
+
+def _run(
+    source: Tensor, x: Tensor | None, cos: Tensor, sin: Tensor, q_weight: Tensor | None, k_weight: Tensor | None,
+    kv_heads: int, eps: float, backward: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Returns the result, and each program's partial gradients of the two weights."""
+    heads, size = source.shape[2:]
+    rows = as_rows(source.flatten(2))
+    x_rows = rows if x is None else as_rows(x.flatten(2))
+    step = next(n for n in (4, 2, 1) if heads % n == 0 and kv_heads % n == 0)
+    columns = triton.next_power_of_2(size // 2)
+    tokens = max(1, 1024 // (step * columns))
+    programs = triton.cdiv(len(rows), tokens)
+    out, partials = source.new_empty(source.shape), source.new_empty(programs, 2 * size, dtype=torch.float32)
+    launch(
+        _rotate, programs,
+        out, partials, rows, x_rows, dense(cos), dense(sin), dense(q_weight), dense(k_weight),
+        len(rows), cos.numel() // (size // 2), rows.stride(0), x_rows.stride(0), eps,
+        HEADS=heads, KV_HEADS=kv_heads, HALF=size // 2, BACKWARD=backward, TOKENS=tokens, STEP=step, COLUMNS=columns,
+    )  # fmt: skip
+    return out, partials
 
 
 @torch.library.custom_op("stoker::rotate", mutates_args=())
-def forward(x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    y, tokens = x.new_empty(x.shape), as_rows(x.flatten(2))
-    rows, period, constants = _geometry(x, cos)
-    launch(
-        _forward, triton.cdiv(rows, constants["ROWS"]),
-        y, tokens, dense(cos), dense(sin), dense(weight), rows, period, tokens.stride(0), eps, **constants,
-    )  # fmt: skip
-    return y
+def forward(x: Tensor, cos: Tensor, sin: Tensor, gains: Tensor | None, kv_heads: int, eps: float) -> Tensor:
+    q_weight, k_weight = (None, None) if gains is None else gains
+    return _run(x, None, cos, sin, q_weight, k_weight, kv_heads, eps, backward=False)[0]
 
 
 @torch.library.custom_op("stoker::rotate_backward", mutates_args=())
 def backward(
-    d_y: Tensor, x: Tensor | None, cos: Tensor, sin: Tensor, weight: Tensor | None, eps: float
+    d_y: Tensor, x: Tensor | None, cos: Tensor, sin: Tensor, gains: Tensor | None, kv_heads: int, eps: float
 ) -> tuple[Tensor, Tensor]:
-    """Returns the gradients of x and of the weight. x is needed only with a weight."""
-    d_x, d_weight = _fake_backward(d_y, x, cos, sin, weight, eps)
-    rows, period, constants = _geometry(d_y, cos)
-    programs = triton.cdiv(rows, constants["ROWS"])
-    tokens, partials, stride = None, None, 0
-    if x is not None:
-        programs, tokens = resident_programs(x, programs), as_rows(x.flatten(2))
-        partials, stride = x.new_empty(programs, x.shape[-1], dtype=torch.float32), tokens.stride(0)
-    launch(
-        _backward, programs,
-        d_x, partials, dense(d_y), tokens, dense(cos), dense(sin), dense(weight), rows, period, stride, eps,
-        **constants,
-    )  # fmt: skip
-    return d_x, d_weight if partials is None else sum_partials(partials, d_weight.dtype)
+    """Returns the gradients of x and of the gains. x is needed only with gains."""
+    q_weight, k_weight = (None, None) if gains is None else gains
+    d_x, partials = _run(d_y, x, cos, sin, q_weight, k_weight, kv_heads, eps, backward=True)
+    return d_x, d_y.new_empty(0) if gains is None else sum_rows(partials, gains.dtype).view(gains.shape)
 
 
-def _fake_backward(
-    d_y: Tensor, x: Tensor | None, cos: Tensor, sin: Tensor, weight: Tensor | None, eps: float
-) -> tuple[Tensor, Tensor]:
-    return d_y.new_empty(d_y.shape), d_y.new_empty(0) if weight is None else weight.new_empty(weight.shape)
+def _fake_backward(d_y: Tensor, x: Any, cos: Any, sin: Any, gains: Tensor | None, *_: Any) -> tuple[Tensor, Tensor]:
+    return d_y.new_empty(d_y.shape), d_y.new_empty(0) if gains is None else gains.new_empty(gains.shape)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, cos, sin, weight, ctx.eps = inputs
-    ctx.save_for_backward(None if weight is None else x, cos, sin, weight)
+    x, cos, sin, gains, *ctx.options = inputs
+    ctx.save_for_backward(None if gains is None else x, cos, sin, gains)
 
 
 def _gradient(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
-    x, cos, sin, weight = ctx.saved_tensors
-    d_x, d_weight = backward(d_y, x, cos, sin, weight, ctx.eps)
-    return d_x, None, None, None if weight is None else d_weight, None
+    x, cos, sin, gains = ctx.saved_tensors
+    d_x, d_gains = backward(d_y, x, cos, sin, gains, *ctx.options)
+    return d_x, None, None, None if gains is None else d_gains, None, None
 
 
 forward.register_fake(lambda x, *_: x.new_empty(x.shape))

@@ -1,0 +1,78 @@
+"""Matmuls: a plain one, a linear layer, and the feed-forward with its activation fused in."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stoker.kernels.activation import Activation, activate, activate_reference
+from stoker.kernels.backend import insists, runs_triton
+
+
+def matmul(a: Tensor, b: Tensor, residual: Tensor | None = None, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
+    """`alpha * a @ b + beta * residual` for batches of matrices. It has no gradient."""
+    if a.dim() != 3 or b.shape[:-1] != (a.shape[0], a.shape[2]) or a.dtype != b.dtype:
+        raise ValueError(f"{tuple(a.shape)} and {tuple(b.shape)} are not batches of matrices that multiply")
+    if residual is not None and residual.shape != (*a.shape[:2], b.shape[2]):
+        raise ValueError("residual must have the shape of the product")
+    if runs_triton(a) and insists():
+        from stoker.kernels.gpu.matmul import matmul as own
+
+        return own(a, b, None, residual, alpha, beta)
+    return matmul_reference(a, b, residual, alpha, beta)
+
+
+def matmul_reference(
+    a: Tensor, b: Tensor, residual: Tensor | None = None, alpha: float = 1.0, beta: float = 1.0
+) -> Tensor:
+    if residual is None:
+        return a @ b if alpha == 1 else alpha * (a @ b)
+    return torch.baddbmm(residual, a, b, alpha=alpha, beta=beta)
+
+
+def _operands(x: Tensor, width: int, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """A layer's weight and bias, checked against its input's width and cast to x's dtype."""
+    if weight.shape[1:] != (width,) or (bias is not None and bias.shape != weight.shape[:1]):
+        raise ValueError(f"a weight of the shape {tuple(weight.shape)} does not fit its input or its bias")
+    return weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias`. Under `auto` the matmuls are cuBLAS's, and only the bias's gradient is Stoker's."""
+    weight, bias = _operands(x, x.shape[-1], weight, bias)
+    if runs_triton(x) and (insists() or bias is not None):
+        from stoker.kernels.gpu.linear import Linear
+
+        return Linear.apply(x, weight, bias, insists())
+    return linear_reference(x, weight, bias)
+
+
+def linear_reference(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return F.linear(x, weight, bias)
+
+
+def feed_forward(
+    x: Tensor, up: Tensor, up_bias: Tensor | None, down: Tensor, down_bias: Tensor | None, kind: Activation
+) -> Tensor:
+    """`linear(activate(linear(x, up, up_bias), kind), down, down_bias)`, with the activation inside the matmuls."""
+    up, up_bias = _operands(x, x.shape[-1], up, up_bias)
+    down, down_bias = _operands(x, up.shape[0] // (2 if kind == "swiglu" else 1), down, down_bias)
+    if not runs_triton(x):
+        return feed_forward_reference(x, up, up_bias, down, down_bias, kind)
+    if down.shape[1] % 8 == 0 and kind in ("gelu", "swiglu", "relu2") and (insists() or _fusing_is_faster(x)):
+        from stoker.kernels.gpu.linear import FeedForward
+
+        return FeedForward.apply(x, up, up_bias, down, down_bias, kind, insists())
+    return linear(activate(linear(x, up, up_bias), kind), down, down_bias)
+
+
+def _fusing_is_faster(x: Tensor) -> bool:
+    """In a wide model the matmuls dwarf the activation, and cuBLAS's lead on them outweighs fusing it."""
+    from stoker.kernels.gpu.common import has_large_tiles
+
+    return x.requires_grad and has_large_tiles(x) and x.shape[-1] <= 1024
+
+
+def feed_forward_reference(
+    x: Tensor, up: Tensor, up_bias: Tensor | None, down: Tensor, down_bias: Tensor | None, kind: Activation
+) -> Tensor:
+    return F.linear(activate_reference(F.linear(x, up, up_bias), kind), down, down_bias)

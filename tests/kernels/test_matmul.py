@@ -1,0 +1,64 @@
+import pytest
+import torch
+
+from kernel_checks import LAYOUTS, compare, dtypes, large, make
+from stoker import kernels
+from support import TOLERANCE, assert_near
+
+pytestmark = pytest.mark.triton
+
+
+@dtypes
+@pytest.mark.parametrize(
+    ("batch", "rows", "depth", "columns"),
+    [(3, 72, 40, 136), (1, 5, 3, 1), (1, 9, 2100, 7), large(5, 384, 1536, 384), large(1, 768, 9000, 512)],
+)
+@pytest.mark.parametrize("transposed", ["", "a", "b"])
+def test_matmul(dtype, batch, rows, depth, columns, transposed):
+    a = make((batch, depth, rows), dtype).mT if transposed == "a" else make((batch, rows, depth), dtype)
+    b = make((batch, columns, depth), dtype).mT if transposed == "b" else make((batch, depth, columns), dtype)
+    residual = make((batch, rows, columns), dtype)
+    with kernels.use("own"):
+        plain, scaled = kernels.matmul(a, b), kernels.matmul(a, b, residual, alpha=0.1, beta=-3.0)
+    assert_near(plain, a.double() @ b.double(), TOLERANCE[dtype])
+    assert_near(scaled, 0.1 * a.double() @ b.double() - 3 * residual.double(), TOLERANCE[dtype])
+
+
+@dtypes
+@pytest.mark.parametrize(
+    ("shape", "outputs", "layout"),
+    [*(((3, 25, 37), 70, layout) for layout in LAYOUTS), ((1100, 8), 8, "dense"), large((5, 1021, 768), 2304, "dense")],
+)
+def test_linear(dtype, shape, outputs, layout):
+    inputs = [make(shape, dtype, layout), make((outputs, shape[-1]), dtype, layout), make((outputs,), dtype)]
+    compare(kernels.linear, inputs, dtype, layout)
+
+
+def feed_forward_inputs(dtype, shape, hidden, kind, bias, layout="dense"):
+    width, inner = shape[-1], hidden * (2 if kind == "swiglu" else 1)
+    up, down = make((inner, width), dtype) / width**0.5, make((width, hidden), dtype) / hidden**0.5
+    up_bias, down_bias = (make((size,), dtype) if bias else None for size in (inner, width))
+    return [make(shape, dtype, layout), up, up_bias, down, down_bias]
+
+
+@dtypes
+@pytest.mark.parametrize(
+    ("shape", "hidden", "bias", "layout"),
+    [
+        ((3, 25, 37), 72, True, "sliced"),
+        ((70, 16), 136, False, "transposed"),
+        ((5, 16), 13, True, "dense"),  # too odd to fuse
+        large((5, 1021, 384), 1032, True, "dense"),
+    ],
+)
+@pytest.mark.parametrize("kind", ["gelu", "swiglu", "relu2"])
+def test_feed_forward(dtype, shape, hidden, bias, layout, kind):
+    inputs = feed_forward_inputs(dtype, shape, hidden, kind, bias, layout)
+    compare(lambda *tensors: kernels.feed_forward(*tensors, kind), inputs, dtype, layout)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["gelu", "swiglu"])
+def test_feed_forward_with_cublas_beside_the_fused_kernels(kind):
+    inputs = feed_forward_inputs(torch.bfloat16, (5, 1021, 384), 1536, kind, bias=kind == "gelu")
+    compare(lambda *tensors: kernels.feed_forward(*tensors, kind), inputs, torch.bfloat16, backend="auto")
