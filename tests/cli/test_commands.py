@@ -33,7 +33,8 @@ def test_mistakes_get_one_line_and_status_2(trained, story, tmp_path):
     for arguments, message in [
         (["generate", trained.path, "--prompt", "The ☃"], "not in the model's vocabulary: '☃'"),
         (["train", story, "--out", story / "run"], "Not a directory"),
-        (["prepare", tmp_path / "absent", "--out", tmp_path / "data"], "does not exist"),
+        (["train", story, "--val", "a.txt", "b.txt", "--out", tmp_path / "run"], "Quote the glob"),
+        (["prepare", "~$absent", "--out", tmp_path / "data"], "does not exist"),
     ]:
         done = run_cli(*arguments)
         assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)

@@ -3,6 +3,7 @@ import gzip
 import json
 import lzma
 import random
+import tarfile
 
 import pytest
 
@@ -100,8 +101,11 @@ def test_choosing_the_field(save):
         ("a.jsonl", LINES + '{"title": "x"}', "line 4, has no field 'text'"),
         ("a.jsonl", LINES + '{"text": [1]}', "line 4, holds a JSON list"),
         ("a.jsonl", "[" * 100_000, "line 1"),
+        ("a.jsonl", '{"source": "chat", "messages": ["hello"]}', "no obvious text field"),
+        ("a.json", '{"text": "a"}\n{"text": "cut', "line 2, is not valid JSON"),
+        ("a.tar", tarfile.TarInfo("a.txt").tobuf() + TEXT.encode() * 9999, "archive"),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_bad_files_are_named(save, name, content, message):
     with pytest.raises(StokerError, match=f"{name}.*{message}"):

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import tokenizers
 import torch
 import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -98,3 +99,14 @@ def test_a_config_that_disagrees_with_the_weights(tmp_path):
         (out / "config.json").write_text(json.dumps(config | change))
         with pytest.raises(StokerError, match=message):
             stoker.load(out)
+
+
+def test_special_tokens_of_other_peoples_folders(tmp_path):
+    out = stoker.export(stored(tmp_path / "model", "llama", TOKENIZERS["bpe-documents"]), tmp_path / "hf")
+    backend = tokenizers.Tokenizer.from_file(str(out / "tokenizer.json"))
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<|endoftext|> $A", None, [("<|endoftext|>", 0)])
+    backend.save(str(out / "tokenizer.json"))
+    assert stoker.load(out).tokenizer.prompt_prefix == [0] == AutoTokenizer.from_pretrained(out)("").input_ids
+    config = json.loads((out / "config.json").read_text())
+    (out / "config.json").write_text(json.dumps(config | {"bos_token_id": 50256, "eos_token_id": []}))
+    assert stoker.load(out).generate(max_tokens=3, seed=0)

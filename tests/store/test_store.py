@@ -43,3 +43,21 @@ def test_a_newer_format_is_refused(run):
 def test_one_job_at_a_time(run):
     with run.claim(), pytest.raises(StokerError, match="Another job"), RunFolder(run.path).claim():
         pytest.fail("claimed twice")
+
+
+def test_an_edited_manifest_is_noticed(run):
+    path = run.best() / "manifest.json"
+    path.write_text(path.read_text().replace("10000.0", "10001.0"))
+    with pytest.raises(StokerError, match=r"manifest\.json is missing, damaged or edited"):
+        stoker.load(run.path)
+
+
+def test_one_writer_at_a_time(tmp_path):
+    with staged(tmp_path / "out"), pytest.raises(StokerError, match="Another job"), staged(tmp_path / "out"):
+        pytest.fail("staged twice")
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_links_that_a_copy_turned_into_folders_are_links_again(trained, tmp_path):
+    RunFolder(shutil.copytree(trained, tmp_path / "copy")).prune()
+    assert (tmp_path / "copy" / "best").is_symlink()

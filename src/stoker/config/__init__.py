@@ -2,12 +2,13 @@
 
 from stoker.config.layers import Table, flatten, merge, nest, parse_assignment, preset, presets, read_toml
 from stoker.config.section import Section
-from stoker.config.units import Count, Seconds
+from stoker.config.units import Count, Seconds, Size
 
 __all__ = [
     "Count",
     "Seconds",
     "Section",
+    "Size",
     "Table",
     "flatten",
     "merge",

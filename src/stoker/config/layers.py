@@ -31,7 +31,7 @@ def read_toml(path: Path) -> Table:
     encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     try:
         # Only comments hold free text, so a legacy encoding cannot change a setting.
-        return tomllib.loads("\n".join(raw.decode(encoding, errors="replace").splitlines()))
+        return nest(tomllib.loads("\n".join(raw.decode(encoding, errors="replace").splitlines())))
     except tomllib.TOMLDecodeError as error:
         raise StokerError(f"The settings file {path} is not valid TOML: {error}.") from None
 

@@ -35,5 +35,6 @@ def parse_duration(value: Any) -> Any:
     return sum(float(number) * _SECONDS[unit[0]] for number, unit in re.findall(part, text))
 
 
+Size = Annotated[int, BeforeValidator(parse_count)]
 Count = Annotated[int, BeforeValidator(parse_count), Field(gt=0)]
 Seconds = Annotated[float, BeforeValidator(parse_duration), Field(gt=0)]

@@ -9,8 +9,9 @@ from stoker.corpus.sources import (
     check_outside,
     find_files,
     fingerprint,
+    local_path,
 )
-from stoker.corpus.split import Split, split_against, split_spool
+from stoker.corpus.split import Split, excerpts, split_against, split_spool
 from stoker.corpus.spool import Span, Spool
 
 __all__ = [
@@ -22,8 +23,10 @@ __all__ = [
     "Spool",
     "as_paths",
     "check_outside",
+    "excerpts",
     "find_files",
     "fingerprint",
+    "local_path",
     "read_documents",
     "split_against",
     "split_spool",

@@ -59,7 +59,7 @@ def read_text(path: Path) -> Iterator[str]:
                 if not block.isascii() and _STRAY.search(block):
                     strays += len(_STRAY.findall(block))
                     block = block.translate(_STRAY_AS_WINDOWS)
-                yield block
+                yield block.replace("\ufeff", "")  # files that were joined keep their marks
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         if isinstance(error, OSError) and error.strerror:
             raise StokerError(f"Cannot read {path}: {error.strerror}.") from None
@@ -75,10 +75,12 @@ def _open(path: Path) -> Any:
 
 
 def _encoding(head: bytes, path: Path) -> str:
+    if head[257:262] == b"ustar" or head.startswith(b"PK\x03\x04"):
+        raise NotText(f"{path} is an archive or another binary file, not text. Unpack it, or save it as text.")
     for mark, encoding in _MARKS.items():
         if head.startswith(mark):
             return encoding
-    if head.startswith((b"%PDF-", b"PK\x03\x04")) or len(_CONTROL.findall(head)) > 0.02 * len(head):
+    if head.startswith(b"%PDF-") or len(_CONTROL.findall(head)) > 0.02 * len(head):
         return _unmarked_utf16(head, path)
     text = head.decode("utf-8", "surrogateescape")[: -3 if len(head) == _BLOCK else None]
     strays = len(_STRAY.findall(text))

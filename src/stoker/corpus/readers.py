@@ -69,7 +69,7 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
     for block in chain(read_text(path), ["\n"]):
         *ended, rest = block.split("\n")
         for end in ended:
-            line = "".join([*parts, end]).lstrip("\ufeff")  # joined files keep their byte-order marks
+            line = "".join([*parts, end])
             number, size, parts = number + 1, 0, []
             if line.strip():
                 yield number, line
@@ -95,8 +95,8 @@ def _json_lines(path: Path) -> Iterator[Record]:
 
 def _json_file(path: Path) -> Iterator[Record]:
     """A .json file holds JSON Lines as often as it holds one array."""
-    start = [line.strip() for _, line in islice(_lines(path), 2)]
-    if all(line.startswith("{") and line.endswith("}") for line in start):
+    start = [line.strip() for _, line in islice(_lines(path), 1)]
+    if not start or (start[0].startswith("{") and start[0].endswith("}")):
         yield from _json_lines(path)
         return
     blocks, size = [], 0
@@ -116,7 +116,8 @@ def _texts(records: Iterable[Record], field: str | None, no_field: type[StokerEr
     for where, record in records:
         text = record
         if isinstance(record, dict):
-            field = field or _obvious_field(record)
+            if not field and (field := _obvious_field(record)) and field.strip().lower() not in _USUAL_FIELDS:
+                log.info("%s and those after it: reading the field '%s'.", where, field)
             if field not in record:
                 problem = f"has no field '{field}'" if field else "has no obvious text field"
                 names = ", ".join(list(record)[:20]) or "none"
@@ -134,4 +135,6 @@ def _obvious_field(record: dict[str, Any]) -> str | None:
     by_lower_case = {name.strip().lower(): name for name in record}
     usual = [by_lower_case[name] for name in _USUAL_FIELDS if name in by_lower_case]
     strings = [name for name, value in record.items() if isinstance(value, str) and name.lower() != "id"]
-    return usual[0] if usual else strings[0] if len(strings) == 1 else None
+    # Beside a list, an object or a null, a lone string is more likely a label than the text.
+    plain = all(isinstance(value, str | int | float) for value in record.values())
+    return usual[0] if usual else strings[0] if len(strings) == 1 and plain else None

@@ -10,6 +10,7 @@ from pathlib import Path
 import xxhash
 
 from stoker.errors import StokerError
+from stoker.messages import log
 
 Source = str | os.PathLike[str]
 Sources = Source | Iterable[Source]
@@ -23,6 +24,10 @@ class SourceFile:
     named: bool  # typed by the user, so it must be readable; a folder may hold pictures as well
 
 
+def local_path(source: Source) -> Path:
+    return Path(os.path.expanduser(source))  # noqa: PTH111  (pathlib's raises on a name such as ~$notes.txt)
+
+
 def as_paths(sources: Sources | None) -> list[Path]:
     listed = [sources] if isinstance(sources, str | os.PathLike) else list(sources or [])
     for source in (os.fspath(each) for each in listed):
@@ -30,7 +35,7 @@ def as_paths(sources: Sources | None) -> list[Path]:
             raise StokerError("A source is an empty string. Give the path of a file or folder.")
         if re.match(r"[a-z][a-z0-9+]+://", source):
             raise StokerError(f"{source} is a URL. Download it, and give the path of the file.")
-    return [Path(source).expanduser() for source in listed]
+    return [local_path(source) for source in listed]
 
 
 def find_files(sources: Sequence[Path]) -> list[SourceFile]:
@@ -61,6 +66,8 @@ def _matches(pattern: Path) -> list[Path]:
 def _walk(path: Path, visited: set[Path]) -> Iterator[Path]:
     if path.is_file():
         yield path
+    elif path.is_symlink() and not path.exists():
+        log.warning("Skipped %s, a link to something that is not there.", path)
     elif path.is_dir() and path.resolve() not in visited:  # links may form a loop
         visited.add(path.resolve())
         for child in sorted(path.iterdir()):

@@ -14,12 +14,10 @@ class Split:
 
 
 def split_spool(spool: Spool, fraction: float, max_bytes: int) -> Split:
-    """The tail of a single text, or else whole documents. Copies of a document stay together."""
-    if len(set(spool.digests)) == 1:
-        start, end = spool.span(0)
-        cut = spool.character_start(max(start + int((end - start) * (1 - fraction)), end - max_bytes))
-        return Split([(start, cut)], [(cut, end)], dropped=len(spool) - 1)
+    """Whole documents, with the copies of each kept together; or the tail of a single text.
 
+    A text also counts as single if whatever stands beside it is far too little to validate on.
+    """
     sizes: Counter[int] = Counter()
     for document, digest in enumerate(spool.digests):
         sizes[digest] += spool.starts[document + 1] - spool.starts[document]
@@ -29,9 +27,18 @@ def split_spool(spool: Spool, fraction: float, max_bytes: int) -> Split:
         if total < wanted and total + sizes[digest] <= 1.5 * wanted:
             held.add(digest)
             total += sizes[digest]
-    if total < wanted / 10 and len(held) + 1 < len(sizes):  # a few large documents, none of which fits
-        held.add(min(sizes.keys() - held, key=lambda digest: (sizes[digest], digest)))
+    if total < wanted / 5:  # the other documents are all too large, so take the smallest
+        digest = min(sizes.keys() - held, key=lambda digest: (sizes[digest], digest))
+        if len(held) + 1 == len(sizes) or sizes[digest] > 4 * max_bytes:
+            return _split_tail(spool, digest, fraction, max_bytes)
+        held.add(digest)
     return Split(_spans(spool, held, False), _spans(spool, held, True), dropped=0)
+
+
+def _split_tail(spool: Spool, digest: int, fraction: float, max_bytes: int) -> Split:
+    (start, end), *copies = _spans(spool, {digest}, True)
+    cut = spool.character_start(max(start + int((end - start) * (1 - fraction)), end - max_bytes))
+    return Split(sorted([(start, cut), *_spans(spool, {digest}, False)]), [(cut, end)], dropped=len(copies))
 
 
 def split_against(spool: Spool, val: Spool) -> Split:
@@ -43,3 +50,13 @@ def split_against(spool: Spool, val: Spool) -> Split:
 
 def _spans(spool: Spool, held: set[int], wanted: bool) -> list[Span]:
     return [spool.span(document) for document, digest in enumerate(spool.digests) if (digest in held) == wanted]
+
+
+def excerpts(spool: Spool, split: Split, val: Spool) -> int:
+    """How many of the first few validation documents seem to stand inside a longer training document."""
+    passages = (
+        val.raw(((start + end) // 2 - 200, (start + end) // 2 + 200))
+        for start, end in split.val[:8]
+        if end - start > 400
+    )
+    return sum(spool.holds(passage) for passage in passages)

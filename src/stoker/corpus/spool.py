@@ -59,3 +59,9 @@ class Spool:
 
     def text(self, span: Span) -> str:
         return self._bytes[span[0] : span[1]].decode()
+
+    def raw(self, span: Span) -> bytes:
+        return self._bytes[span[0] : span[1]]
+
+    def holds(self, passage: bytes) -> bool:
+        return self._bytes.find(passage, 0) >= 0

@@ -13,7 +13,7 @@ from pydantic import Field, model_validator
 
 from stoker import corpus
 from stoker.config import Count, Section
-from stoker.corpus import Source, Sources, Span, Spool
+from stoker.corpus import Source, Sources, Span, Spool, local_path
 from stoker.data.dataset import Dataset, is_prepared
 from stoker.data.shards import Tokens, write_stream
 from stoker.errors import StokerError
@@ -82,7 +82,7 @@ def prepare(
     """
     given = {"tokenizer": tokenizer, "vocab_size": vocab_size, "text_field": text_field}
     settings = DataSettings.parse({key: value for key, value in given.items() if value is not None}, "data.")
-    folder = Path(out).expanduser()
+    folder = local_path(out)
     text = RawText(corpus.as_paths(sources), corpus.as_paths(val), folder)
     if not is_prepared(folder):
         require_vacant(folder)
@@ -105,8 +105,14 @@ def write_dataset(text: RawText, settings: DataSettings, out: Path, vocab_limit:
         if text.val:
             val_spool = Spool(corpus.read_documents(text.val, settings.text_field), scratch)
             split = corpus.split_against(spool, val_spool)
+            if not split.dropped and corpus.excerpts(spool, split, val_spool):
+                log.warning("Passages of the --val text are in the training text too, so its loss will be too low.")
         else:
             split = corpus.split_spool(spool, settings.val_fraction, settings.val_max_bytes)
+            if (share := _bytes(split.val) / spool.starts[-1]) > 2.5 * settings.val_fraction and len(spool) > 1:
+                log.warning(
+                    "Validation takes whole documents, here %.0f%% of the text. --val can name less.", 100 * share
+                )
         if not split.train:
             raise StokerError("The source holds only the validation text. Give --val other text, or leave it out.")
         if split.dropped:

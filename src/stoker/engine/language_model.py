@@ -1,5 +1,6 @@
 """A model with its tokenizer, ready to write."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -27,6 +28,10 @@ class LanguageModel:
     @torch.no_grad()
     def logits(self, ids: Sequence[int]) -> Tensor:
         """(len(ids), vocabulary): row i scores the token that follows ids[i]."""
+        spec = self.network.spec
+        most = spec.context if spec.positions == "learned" else math.inf
+        if not 0 < len(ids) <= most or not all(0 <= token < spec.vocab_size for token in ids):
+            raise StokerError(f"logits needs from 1 to {most} token ids, each below {spec.vocab_size}.")
         with use(self.kernels):
             return self.network(torch.tensor([list(ids)], device=self.device))[0]
 
@@ -66,7 +71,7 @@ class LanguageModel:
                 "seed": seed,
             }
         )
-        ids = self.tokenizer.encode(prompt) or self._opening()
+        ids = [*self.tokenizer.prompt_prefix, *self.tokenizer.encode(prompt)] or self._opening()
         context = self.network.spec.context
         if len(ids) > context:
             log.warning("The prompt has %d tokens, and the model sees only the last %d.", len(ids), context)
@@ -99,6 +104,8 @@ class LanguageModel:
                 window, caches = window[-(context // 2) :], []
             caches = caches or [KeyValueCache(self.network.spec.window) for _ in self.network.blocks]
             logits = self._next_logits(window, caches)
+            if not logits.isfinite().all():
+                raise StokerError("The model's logits are not finite: its training diverged. Lower optimizer.lr.")
             token = int(torch.multinomial(distribution(logits, sampling), 1, generator=generator))
             if token == self.tokenizer.end_id:
                 return

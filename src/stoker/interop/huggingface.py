@@ -53,7 +53,7 @@ def read_folder(folder: Path, name: str) -> Bundle:
         raise StokerError(f"{name} is quantised. Give the model that it was made from.")
     spec = from_config(config, name)
     definition = json.dumps(_read_json(folder / TOKENIZER), ensure_ascii=False)
-    begin_id, end_id = (_first(config.get(key)) for key in ("bos_token_id", "eos_token_id"))
+    begin_id, end_id = (_special_id(config.get(key), spec.vocab_size) for key in ("bos_token_id", "eos_token_id"))
     try:
         tokenizer = Tokenizer(definition, begin_id, end_id)
     except Exception as error:  # tokenizers raises nothing narrower
@@ -79,8 +79,10 @@ def download(name: str) -> Path:
         raise StokerError(f"{name} is not a folder here, and the Hugging Face hub did not give it: {reason}") from None
 
 
-def _first(token: int | list[int] | None) -> int | None:
-    return token[0] if isinstance(token, list) else token
+def _special_id(entry: Any, vocab_size: int) -> int | None:
+    """A home-made model often keeps its class's default ids, which lie outside its vocabulary."""
+    tokens = entry if isinstance(entry, list) else [entry]
+    return next((token for token in tokens if isinstance(token, int) and 0 <= token < vocab_size), None)
 
 
 def _read_json(path: Path) -> dict[str, Any]:

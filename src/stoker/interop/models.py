@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from stoker.corpus import Source
+from stoker.corpus import Source, local_path
 from stoker.errors import StokerError
 from stoker.interop import huggingface
 from stoker.store.bundle import Bundle, load_bundle
@@ -15,11 +15,13 @@ from stoker.store.run import RunFolder
 def open_model(model: Source) -> Bundle:
     """A run folder (its best checkpoint), one checkpoint, a Hugging Face folder, or a hub name."""
     name = os.fspath(model)
-    path = Path(name).expanduser()
+    path = local_path(name)
     run = RunFolder(path)
     if run.exists():
         if best := run.best():
             return load_bundle(best)
+        if run.has_saved():
+            raise StokerError(f"The checkpoints of {path} are gone. Put them back, or give one's own folder.")
         raise StokerError(f"The run {path} has no checkpoint yet. Continue it with the same `train` command.")
     if (path / huggingface.CONFIG).is_file():
         return huggingface.read_folder(path, name)
@@ -37,7 +39,7 @@ def export(model: Source, out: Source, *, format: str = "hf") -> Path:
     """Write `model` as a folder that transformers' AutoModelForCausalLM and AutoTokenizer load."""
     if format != "hf":
         raise StokerError(f"Unknown export format '{format}'. The one format is hf.")
-    folder = Path(out).expanduser()
+    folder = local_path(out)
     require_vacant(folder)
     huggingface.write_folder(open_model(model), folder)
     return folder

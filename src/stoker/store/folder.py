@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
+from filelock import FileLock, Timeout
 
 from stoker.errors import StokerError
 
@@ -52,21 +53,37 @@ def staged(folder: Path) -> Iterator[Path]:
     # An empty folder that exists may be a mount point or a shell's directory, so it is filled in place.
     in_place = folder.exists()
     scratch = folder / PARTIAL if in_place else _partial(folder)
-    shutil.rmtree(scratch, ignore_errors=True)
-    scratch.mkdir(parents=True)
-    try:
-        yield scratch
-        files = sorted(scratch.iterdir(), key=lambda file: file.name == MANIFEST)
-        for path in [*files, scratch]:
-            _sync(path)
-        if in_place:
-            for file in files:
-                file.rename(folder / file.name)
-        else:
-            scratch.rename(folder)
-        _sync(folder if in_place else folder.parent)
-    finally:
+    scratch.parent.mkdir(parents=True, exist_ok=True)
+    with _sole_writer(folder, scratch.with_name(f".lock{scratch.name}")):
         shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir()
+        try:
+            yield scratch
+            files = sorted(scratch.iterdir(), key=lambda file: file.name == MANIFEST)
+            for path in [*files, scratch]:
+                _sync(path)
+            require_vacant(folder)
+            if in_place:
+                for file in files:
+                    file.rename(folder / file.name)
+            else:
+                scratch.rename(folder)
+            _sync(folder if in_place else folder.parent)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def _sole_writer(folder: Path, lock: Path) -> Iterator[None]:
+    try:
+        held = FileLock(lock).acquire(blocking=False)
+    except Timeout:
+        raise StokerError(f"Another job is writing {folder}. Wait for it, or choose another --out.") from None
+    try:
+        with held:
+            yield
+    finally:
+        lock.unlink(missing_ok=True)
 
 
 def remove(folder: Path) -> None:
@@ -83,7 +100,13 @@ def replace_text(path: Path, text: str) -> None:
 
 
 def write_record(path: Path, kind: str, fields: Mapping[str, Any]) -> None:
-    replace_text(path, json.dumps({"format": kind, "version": VERSIONS[kind], **fields}, indent=2) + "\n")
+    record = {"format": kind, "version": VERSIONS[kind], **fields}
+    replace_text(path, json.dumps(record | {"self": _own_checksum(record)}, indent=2) + "\n")
+
+
+def _own_checksum(record: Mapping[str, Any]) -> str:
+    fields = {key: value for key, value in record.items() if key != "self"}
+    return xxhash.xxh3_128_hexdigest(json.dumps(fields, sort_keys=True).encode())
 
 
 def _json_object(path: Path) -> dict[str, Any]:
@@ -101,10 +124,14 @@ def holds(path: Path, kind: str) -> bool:
 
 def read_record(path: Path, kind: str) -> dict[str, Any]:
     record = _json_object(path)
-    if record.get("format") != kind or not isinstance(record.get("version"), int):
-        raise StokerError(f"{path} is missing or damaged. Restore it from a copy, or delete {path.parent}.")
-    if record["version"] > VERSIONS[kind]:
-        raise StokerError(f"{path.parent} has format version {record['version']}. Upgrade Stoker to read it.")
+    version = record.get("version")
+    if record.get("format") == kind and isinstance(version, int) and version > VERSIONS[kind]:
+        raise StokerError(f"{path.parent} has format version {version}. Upgrade Stoker to read it.")
+    if record.get("format") != kind or record.get("self") != _own_checksum(record):
+        advice = (
+            "Its checkpoints still load by their own folders" if kind == "stoker-run" else f"Or delete {path.parent}"
+        )
+        raise StokerError(f"{path} is missing, damaged or edited. Restore it from a copy. {advice}.")
     return record
 
 

@@ -27,7 +27,9 @@ class RunFolder:
         self._checkpoints = path / "checkpoints"
 
     def exists(self) -> bool:
-        return folder.holds(self._record, "stoker-run")
+        """Also true if the record is damaged, so that reading it says so."""
+        ours = self._record.exists() and any(self._checkpoints.glob(f"step-*/{MANIFEST}"))
+        return ours or folder.holds(self._record, "stoker-run")
 
     @contextmanager
     def claim(self) -> Iterator[None]:
@@ -68,6 +70,10 @@ class RunFolder:
     def write(self, fields: Mapping[str, Any]) -> None:
         folder.write_record(self._record, "stoker-run", fields)
 
+    def has_saved(self) -> bool:
+        """Whether the run ever reached a checkpoint, even if that has since been moved."""
+        return self._events.exists() and b'"event": "save"' in self._events.read_bytes()
+
     def restart(self) -> None:
         """Forget the logs of an attempt that never reached a checkpoint."""
         self.metrics.unlink(missing_ok=True)
@@ -98,13 +104,15 @@ class RunFolder:
         keep = {"best": self.best(), "latest": self.latest()}
         for name, target in keep.items():
             link, new_link = self.path / name, self.path / f".{name}{PARTIAL}"
+            if not link.is_symlink() and folder.holds(link / MANIFEST, "stoker-model"):
+                folder.remove(link)  # copying the run turned the link into a folder, which would go stale
             if target and (link.is_symlink() or not link.exists()):
                 with suppress(OSError):  # links are a convenience, and some file systems have none
                     new_link.unlink(missing_ok=True)
                     new_link.symlink_to(target.relative_to(self.path), target_is_directory=True)
                     new_link.replace(link)
         for leftover in self._checkpoints.glob(f".*{PARTIAL}"):
-            shutil.rmtree(leftover)
+            (shutil.rmtree if leftover.is_dir() else os.unlink)(leftover)
         for path in self.checkpoints().keys() - keep.values():
             folder.remove(path)
 

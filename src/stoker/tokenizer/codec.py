@@ -74,6 +74,11 @@ class Tokenizer:
         table[[ord(char) for char in self._plain_vocab]] = list(self._plain_vocab.values())
         return table
 
+    @cached_property
+    def prompt_prefix(self) -> list[int]:
+        """The begin token, if the tokenizer's own file puts it before every text, as Llama's does."""
+        return [token for token in self._backend.encode("").ids[:1] if token == self.begin_id]
+
     def encode(self, text: str) -> list[int]:
         return self.encode_array(text).tolist()
 
