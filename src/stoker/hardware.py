@@ -11,7 +11,8 @@ import torch
 
 from stoker.errors import StokerError
 
-Precision = Literal["auto", "fp32", "bf16"]
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 # Dense bf16 TFLOP/s with fp32 accumulation, from NVIDIA's data sheets. The first match wins.
 _PEAK_TFLOPS = {
@@ -46,11 +47,15 @@ def pick_device(name: str = "auto") -> torch.device:
 def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
     """The dtype of weights and activations. `auto` is bf16 where tensor cores run it."""
     native_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-    if precision not in ("auto", "fp32", "bf16"):
-        raise StokerError(f"Unknown precision '{precision}'. Use auto, fp32 or bf16.")
+    if precision not in ("auto", *DTYPES):
+        raise StokerError(f"Unknown precision '{precision}'. Use auto, fp32, bf16 or fp16.")
     if precision == "bf16" and device.type == "cuda" and not native_bf16:
-        raise StokerError(f"{describe(device)} has no bf16 arithmetic. Use the precision fp32.")
-    return torch.bfloat16 if precision == "bf16" or (precision == "auto" and native_bf16) else torch.float32
+        raise StokerError(f"{describe(device)} has no bf16 arithmetic. Use the precision fp16 or fp32.")
+    return DTYPES.get(precision, torch.bfloat16 if native_bf16 else torch.float32)
+
+
+def precision_of(dtype: torch.dtype) -> str:
+    return next(name for name, known in DTYPES.items() if known == dtype)
 
 
 def describe(device: torch.device) -> str:
@@ -87,7 +92,7 @@ def keep_freed_memory() -> None:
 
 
 def _listed_peak(device: torch.device, dtype: torch.dtype) -> float | None:
-    if device.type != "cuda" or dtype != torch.bfloat16:
+    if device.type != "cuda" or dtype == torch.float32:
         return None
     return next((rate * 1e12 for card, rate in _PEAK_TFLOPS.items() if card in describe(device)), None)
 
@@ -113,7 +118,7 @@ def nominal_flops(device: torch.device, dtype: torch.dtype) -> float:
     It is not measured, so one command on one machine always chooses the same model.
     """
     if device.type == "cuda":
-        per_multiprocessor = 1e12 if dtype == torch.bfloat16 else 4e11
+        per_multiprocessor = 4e11 if dtype == torch.float32 else 1e12
         multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
         return 0.3 * (_listed_peak(device, dtype) or per_multiprocessor * multiprocessors)
     return 1e12 if device.type == "mps" else 3e10 * torch.get_num_threads() ** 0.8

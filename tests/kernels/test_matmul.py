@@ -57,6 +57,14 @@ def test_feed_forward(dtype, shape, hidden, bias, layout, kind):
     compare(lambda *tensors: kernels.feed_forward(*tensors, kind), inputs, dtype, layout)
 
 
+@dtypes
+@pytest.mark.parametrize("kind", ["gelu", "swiglu"])
+def test_feed_forward_that_recomputes_its_activation(dtype, kind, monkeypatch):
+    monkeypatch.setattr("stoker.kernels.gpu.linear.RECOMPUTE_WIDTH", 1)
+    inputs = feed_forward_inputs(dtype, (141, 24), 136, kind, bias=False)
+    compare(lambda *tensors: kernels.feed_forward(*tensors, kind), inputs, dtype)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["gelu", "swiglu"])
 def test_feed_forward_with_cublas_beside_the_fused_kernels(kind):

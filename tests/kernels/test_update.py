@@ -65,3 +65,18 @@ def test_muon_momentum_and_apply(size, dtype):
 def test_strided_buffers_are_refused():
     with pytest.raises(ValueError, match="contiguous"):
         kernels.muon_apply(odd(8)[::2], None, odd(4), *scalars(1), 0.1, 0.0)
+
+
+@pytest.mark.parametrize("backend", ["own", "reference"])
+@pytest.mark.parametrize("poison", [math.inf, math.nan])
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_a_gradient_that_is_not_finite_changes_nothing(backend, poison):
+    master, grad, mean, square, direction = buffers = torch.rand(5, 3001, device=DEVICE)
+    grad[7] = poison
+    before = buffers.clone()
+    with kernels.use(backend):
+        _, scale = kernels.clip_scale(grad, *scalars(1), math.inf)
+        kernels.adamw_update(master, None, grad, mean, square, *scalars(1, 1), scale, 0.1, 0.1, 0.9, 0.9, 1e-8)
+        kernels.muon_momentum(direction, grad, mean, scale, 0.9)
+    assert torch.equal(buffers[[0, 2, 3]], before[[0, 2, 3]])
+    assert not direction.any()

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from stoker.model import parameter_table
 from stoker.optim import Optimizer, OptimizerSettings, Schedule
+from stoker.optim.loss_scale import LossScale
 from stoker.optim.muon import orthogonalize
 from support import DEVICE, assert_near, random_weights, small_spec
 
@@ -69,6 +70,21 @@ def test_master_weights_keep_steps_that_bf16_would_lose():
         optimizer.update(*(torch.tensor(float(value), device=DEVICE) for value in (1, step, 1)))
     assert optimizer.master["norm.weight"][0].item() == pytest.approx(0.99, abs=1e-5)
     assert all(torch.equal(optimizer.weights[name], master.bfloat16()) for name, master in optimizer.master.items())
+
+
+def test_the_loss_scale_follows_pytorchs(monkeypatch):
+    monkeypatch.setattr("stoker.optim.loss_scale._STEPS_TO_DOUBLE", 3)
+    ours, theirs = LossScale(torch.device("cpu")), torch.amp.GradScaler("cpu", growth_interval=3)
+    weight = torch.zeros(1, requires_grad=True)
+    sgd = torch.optim.SGD([weight])
+    for finite in (outcomes := torch.rand(60) < 0.8):
+        sgd.zero_grad()
+        theirs.scale(weight.sum() * (1 if finite else math.inf)).backward()
+        theirs.step(sgd)
+        theirs.update()
+        ours.adjust(finite)
+        assert ours.scale == theirs.get_scale()
+    assert ours.skipped == (~outcomes).sum()
 
 
 def test_schedules():

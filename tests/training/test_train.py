@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import stoker
 from stoker import StokerError
@@ -65,6 +66,40 @@ def test_other_choices_learn_too(settings, story, tmp_path):
     result = stoker.train(story, tmp_path, preset="tiny", tokens="20k", tokenizer="char", settings=settings)
     assert result.steps == 19
     assert result.val_loss < 0.92 * read_jsonl(tmp_path / "metrics.jsonl")[0]["loss"]
+
+
+def test_fp16_skips_steps_that_overflow_and_then_learns(story, tmp_path, monkeypatch):
+    monkeypatch.setattr("stoker.optim.loss_scale._FIRST_SCALE", 2.0**24)
+    settings = {"train.precision": "fp16", "train.batch_size": 4, "model.context": 16, "data.val_max_bytes": 999}
+    result = stoker.train(story, tmp_path, preset="tiny", steps=40, tokenizer="char", settings=settings)
+    metrics = read_jsonl(tmp_path / "metrics.jsonl")
+    assert metrics[0]["grad_norm"] is None and 0.1 < metrics[-1]["grad_norm"] < 10
+    assert result.val_loss < 0.8 * metrics[0]["loss"]
+
+
+def test_running_out_of_memory_lowers_only_the_micro_batch(story, tmp_path, monkeypatch, capsys):
+    roomy, loss_of = stoker.train(story, tmp_path / "roomy", **QUICK), NextToken.__call__
+
+    def cramped(objective, model, batch):
+        if len(batch.tokens) > 5:
+            raise torch.OutOfMemoryError
+        return loss_of(objective, model, batch)
+
+    monkeypatch.setattr(NextToken, "__call__", cramped)
+    settings = {"train.profile": True}  # on a CPU this is what asks for a trial step
+    result = stoker.train(story, tmp_path / "cramped", **QUICK | {"settings": settings})
+    assert (result.tokens, result.val_loss) == (roomy.tokens, pytest.approx(roomy.val_loss, rel=1e-3))
+    assert "Trying 4 sequences at a time" in capsys.readouterr().err
+    (profile,) = (e for e in read_jsonl(tmp_path / "cramped" / "events.jsonl") if e["event"] == "profile")
+    assert {"matmul", "attention", "loss"} <= set(profile["milliseconds"])
+
+
+def test_masking_documents_changes_what_is_learnt(tmp_path):
+    source = write_jsonl(tmp_path / "a.jsonl", [prose(seed, 2) for seed in range(200)])
+    plain, masked = (
+        stoker.train(source, tmp_path / str(on), **QUICK | {"settings": {"train.mask_documents": on}}) for on in (0, 1)
+    )
+    assert plain.val_loss != masked.val_loss == pytest.approx(plain.val_loss, rel=0.05)
 
 
 def test_a_time_budget_is_measured_once(story, tmp_path):
@@ -163,11 +198,25 @@ def test_nothing_is_overwritten(tmp_path):
     refused("run", "holds a run with", preset=None)
     (texts / "a.txt").write_text(prose(1, 300), encoding="utf-8")
     refused("run", "a source was edited")
+    (tmp_path / "run" / "checkpoints").rename(tmp_path / "moved")
+    refused("run", "checkpoints of .* are gone")
+    with pytest.raises(StokerError, match="inside --out"):
+        stoker.train(tmp_path / "run" / "data", tmp_path / "run", **QUICK)
 
 
-def test_divergence_stops_the_run_and_saves_nothing_broken(story, tmp_path):
-    settings = {"optimizer.kind": "adamw", "optimizer.lr": 1e30, "checkpoint.every_steps": 1}
+def test_validation_text_that_is_an_excerpt_is_noticed(story, tmp_path, capsys):
+    (tmp_path / "val.txt").write_text(story.read_text(encoding="utf-8")[-2000:], encoding="utf-8")
+    stoker.prepare(story, tmp_path / "data", val=tmp_path / "val.txt")
+    assert "in the training text too" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("lr", "steps"), [(1e30, 1), (1e3, 40)])
+def test_divergence_stops_the_run_and_saves_nothing_broken(lr, steps, story, tmp_path):
     with pytest.raises(StokerError, match="diverged"):
-        stoker.train(story, tmp_path, preset="tiny", steps=30, settings=settings)
+        stoker.train(
+            story, tmp_path, preset="tiny", steps=steps, settings={"optimizer.lr": lr, "checkpoint.every_steps": 1}
+        )
+    for path in tmp_path.glob("checkpoints/*/model.safetensors"):
+        assert all(weight.isfinite().all() for weight in load_file(path).values())
     assert all(math.isfinite(line["loss"]) for line in read_jsonl(tmp_path / "metrics.jsonl"))
     assert read_jsonl(tmp_path / "events.jsonl")[-1]["event"] == "failure"

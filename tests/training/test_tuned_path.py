@@ -30,16 +30,26 @@ def test_a_few_steps_in_fp32(name, story, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("name", "optimizer"), [("gpt2", "muon"), ("llama", "muon"), ("gpt2", "adamw")])
-def test_200_tuned_steps_follow_the_reference(name, optimizer, shared_data, tmp_path):
-    """bf16, Triton and a graph, against fp32, PyTorch's operations and no graph."""
+@pytest.mark.parametrize(
+    ("name", "optimizer", "kernels", "precision"),
+    [
+        ("gpt2", "muon", "auto", "bf16"),
+        ("llama", "muon", "auto", "bf16"),
+        ("gpt2", "adamw", "auto", "bf16"),
+        ("llama", "muon", "own", "bf16"),
+        ("gpt2", "adamw", "own", "fp16"),
+    ],
+)
+def test_200_tuned_steps_follow_the_reference(name, optimizer, kernels, precision, shared_data, tmp_path):
+    """16 bits, Triton and a graph, against fp32, PyTorch's operations and no graph."""
     text = shared_data / "tinyshakespeare.txt"
     model = MODELS[name] | {"layers": 4, "width": 256, "context": 256}
     common = {"train__batch_size": 32, "optimizer__kind": optimizer, "schedule__warmup": 0.2}
-    tuned = losses(text, tmp_path / "tuned", model, 200, train__micro_batch_size=16, **common)
+    how = {"kernels": kernels, "train__precision": precision, "train__micro_batch_size": 16}
+    tuned = losses(text, tmp_path / "tuned", model, 200, **common | how)
     plain = losses(text, tmp_path / "plain", model, 200, kernels="reference", train__precision="fp32", **common)
     gaps = (tuned / plain - 1).abs()
-    print(f"{name}, {optimizer}: {plain[0]:.3f} to {plain[-1]:.3f}; gap mean {gaps.mean():.2%}, most {gaps.max():.2%}")
+    print(f"{plain[0]:.3f} to {plain[-1]:.3f}; gap mean {gaps.mean():.2%}, most {gaps.max():.2%}")
     assert plain[-1] < 0.65 * plain[0]
     assert gaps.mean() < 0.005
     assert gaps.max() < 0.02
@@ -50,4 +60,17 @@ def test_replays_equal_eager_steps_with_dropout(story, tmp_path):
     """A graph that froze its batch, its rate or a dropout mask would part from the eager run."""
     model = MODELS["gpt2"] | {"dropout": 0.3, "kv_heads": 4}
     graphed, eager = (losses(story, tmp_path / str(on), model, 30, train__cuda_graph=on) for on in (True, False))
-    torch.testing.assert_close(graphed, eager, rtol=1e-3, atol=0)
+    assert torch.equal(graphed, eager)
+
+
+@pytest.mark.gpu
+def test_real_exhaustion_of_memory_lowers_the_micro_batch(story, tmp_path, capsys):
+    torch.cuda.empty_cache()
+    allowed = torch.cuda.memory_reserved() + 2**30
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.get_device_properties(0).total_memory)
+    try:
+        model = MODELS["llama"] | {"layers": 4, "width": 256, "context": 256}
+        assert losses(story, tmp_path, model, 3, train__batch_size=256).isfinite().all()
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert "Out of memory" in capsys.readouterr().err

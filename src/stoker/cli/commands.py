@@ -44,6 +44,16 @@ def _given(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
+def _refuse_expanded_val(sources: list[str]) -> None:
+    """The shell turns `--val held/*.txt` into one validation file, followed by what look like sources."""
+    words = sys.argv
+    if len(sources) > 1 and any(a == "--val" and b in sources for a, b in zip(words, words[2:], strict=False)):
+        raise stoker.StokerError(
+            "--val takes one source, and the paths after it would be trained on. "
+            "Quote the glob or repeat --val, and put the training sources before it."
+        )
+
+
 def _write(pieces: Iterable[str]) -> None:
     """Stream a model's text: exactly into a pipe, and with control characters spelt out on a terminal."""
     for piece in pieces:
@@ -96,6 +106,7 @@ def train(
     device: shared.Device = None,
     precision: shared.Precision = None,
     kernels: shared.Kernels = None,
+    profile: Annotated[bool, Option("--profile", help="First show where a step's time goes.")] = False,
     config: Annotated[str | None, Option(metavar="FILE.toml", help="Settings that override the preset.")] = None,
     assignments: Annotated[
         list[str] | None, Option("--set", metavar="KEY=VALUE", help="One setting, as in optimizer.lr=0.01.")
@@ -108,7 +119,8 @@ def train(
     """
     from stoker.config import parse_assignment
 
-    placement = _given(**{"train.device": device, "train.precision": precision, "kernels": kernels})
+    _refuse_expanded_val(sources)
+    how = {"train.device": device, "train.precision": precision, "kernels": kernels, "train.profile": profile or None}
     result = stoker.train(
         sources,
         out,
@@ -122,7 +134,7 @@ def train(
         vocab_size=vocab_size,
         text_field=text_field,
         config=config,
-        settings=placement | dict(map(parse_assignment, assignments or [])),
+        settings=_given(**how) | dict(map(parse_assignment, assignments or [])),
     )
     print(json.dumps(asdict(result)) if as_json else _summary(result))
 
@@ -138,6 +150,7 @@ def prepare(
     as_json: shared.Json = False,
 ) -> None:
     """Tokenize text once, for several runs to share."""
+    _refuse_expanded_val(sources)
     result = stoker.prepare(sources, out, val=val, tokenizer=tokenizer, vocab_size=vocab_size, text_field=text_field)
     summary = (
         f"{result.path} holds {plural(result.documents_kept, 'document')} as {result.tokens:,} tokens, "

@@ -19,10 +19,10 @@ TokenizerKind = Annotated[str | None, Option(metavar="bpe|char", help="The kind 
 VocabSize = Annotated[str | None, Option(metavar="N", help="The size of a BPE vocabulary.")]
 TextField = Annotated[str | None, Option(metavar="NAME", help="The JSON field that holds the text.")]
 Device = Annotated[str | None, Option(metavar="auto|cpu|cuda|cuda:N|mps", help="Where to run.")]
-Precision = Annotated[str | None, Option(metavar="auto|fp32|bf16", help="By default bf16 on a GPU that has it.")]
+Precision = Annotated[str | None, Option(metavar="auto|fp32|bf16|fp16", help="By default bf16 on a GPU that has it.")]
 Kernels = Annotated[
     str | None,
-    Option(metavar="auto|own|reference", help="Triton on CUDA, Triton always, or PyTorch's operations."),
+    Option(metavar="auto|own|reference", help="The fastest, Stoker's own throughout, or PyTorch's."),
 ]
 Seed = Annotated[int | None, Option(metavar="N", help="Fixes the random choices.")]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]

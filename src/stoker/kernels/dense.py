@@ -69,7 +69,7 @@ def _fusing_is_faster(x: Tensor) -> bool:
     """In a wide model the matmuls dwarf the activation, and cuBLAS's lead on them outweighs fusing it."""
     from stoker.kernels.gpu.common import has_large_tiles
 
-    return x.requires_grad and has_large_tiles(x) and x.shape[-1] <= 1024
+    return x.requires_grad and has_large_tiles(x) and x.shape[-1] <= 2048
 
 
 def feed_forward_reference(

@@ -4,6 +4,9 @@ Values that change from step to step (`rate`, `step`, `scale`) are one-element t
 so no update waits for the GPU and a CUDA graph can replay them. Clipping costs no pass of its own:
 `clip_scale` gives a factor that the updates apply as they read the gradient. `master` is the fp32
 weight, and `copy`, if given, receives it in the dtype that the model computes in.
+
+A gradient that is not finite gives a `scale` of NaN. AdamW then changes nothing, and Muon keeps its momentum and
+gives a direction of zero. The references wait for the device to find that out.
 """
 
 import torch
@@ -31,7 +34,8 @@ def clip_scale_reference(grad: Tensor, divisor: Tensor, max_norm: float) -> Tens
     # In pieces, because the CPU's norm of many millions of fp32 values loses several digits.
     pieces = torch.stack([torch.linalg.vector_norm(piece) for piece in grad.flatten().split(2**20)])
     norm = torch.linalg.vector_norm(pieces) / divisor.reshape(())
-    return torch.stack([norm, (max_norm / (norm + 1e-6)).clamp(max=1) / divisor.reshape(())])
+    scale = (max_norm / (norm + 1e-6)).clamp(max=1) / divisor.reshape(())
+    return torch.stack([norm, scale.where(norm.isfinite(), torch.nan)])
 
 
 def adamw_update(
@@ -78,6 +82,8 @@ def adamw_update_reference(
     beta2: float,
     eps: float,
 ) -> None:
+    if scale.isnan():
+        return
     grad = grad * scale
     mean.lerp_(grad, 1 - beta1)
     square.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
@@ -97,6 +103,9 @@ def muon_momentum(direction: Tensor, grad: Tensor, momentum: Tensor, scale: Tens
 
 
 def muon_momentum_reference(direction: Tensor, grad: Tensor, momentum: Tensor, scale: Tensor, beta: float) -> None:
+    if scale.isnan():
+        direction.zero_()
+        return
     grad = grad * scale
     direction.copy_(grad.lerp_(momentum.lerp_(grad, 1 - beta), beta))
 

@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from stoker.config import Section
+from stoker.config import Section, Size
 from stoker.kernels.activation import Activation
 
 
@@ -26,7 +26,7 @@ class RopeScaling(Section):
 class ModelSpec(Section):
     """The defaults are Llama's. A size left at 0 is derived from the others."""
 
-    vocab_size: int = Field(0, ge=0)  # 0: the tokenizer's
+    vocab_size: Size = Field(0, ge=0)  # 0: the tokenizer's
     context: int = Field(1024, ge=2)
     layers: int = Field(6, gt=0)
     width: int = Field(384, gt=0, le=32768)

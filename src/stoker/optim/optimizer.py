@@ -14,9 +14,10 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from stoker import kernels
+from stoker import hardware, kernels
 from stoker.config import Section
 from stoker.model.parameters import GPT2_STD, ParameterInfo
+from stoker.optim.loss_scale import LossScale
 from stoker.optim.muon import orthogonalize
 
 _ALIGNMENT = 64  # elements; every tensor starts where wide loads and tensor cores want it
@@ -77,7 +78,10 @@ class Optimizer:
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
-        self.settings, self._table, self._dtype = settings, table, dtype
+        self.settings, self._table = settings, table
+        self.loss_scale = LossScale(device) if dtype == torch.float16 else None
+        # Muon's iteration needs range more than precision, so it never runs in fp16.
+        self._muon_dtype = hardware.pick_dtype("auto", device) if self.loss_scale else dtype
         self._spans: dict[str, slice] = {}
         self._groups: list[tuple[_Rule, slice]] = []
         end = self._lay_out()
@@ -123,7 +127,8 @@ class Optimizer:
     def moments(self) -> dict[str, Tensor]:
         """The optimizer's state by parameter name, so that a stored one does not depend on the layout."""
         buffers = {"mean": self._mean, "square": self._square}
-        return {f"{name}.{kind}": t for kind, flat in buffers.items() for name, t in self._by_name(flat).items()}
+        named = {f"{name}.{kind}": t for kind, flat in buffers.items() for name, t in self._by_name(flat).items()}
+        return named | ({"loss_scale": self.loss_scale.state} if self.loss_scale else {})
 
     def load(self, weights: Iterable[tuple[str, Tensor]], moments: Mapping[str, Tensor] | None = None) -> None:
         """Set the weights, and set or clear the moments, in place: a captured graph stays valid."""
@@ -132,10 +137,15 @@ class Optimizer:
         if self._copy is not None:
             self._copy.copy_(self._master)
         for name, moment in self.moments.items():
-            if moments is None:
+            if self.loss_scale and name == "loss_scale" and name not in (moments or {}):
+                self.loss_scale.reset()
+            elif moments is None:
                 moment.zero_()
             else:
                 moment.copy_(moments[name])
+
+    def weight_norm(self) -> float:
+        return torch.linalg.vector_norm(self._master).item()
 
     def accumulate(self, grads: Mapping[str, Tensor], first: bool) -> None:
         """Add one micro-batch's gradients in fp32. The `first` of a step replaces the last step's."""
@@ -149,6 +159,10 @@ class Optimizer:
         """
         settings = self.settings
         norm, scale = kernels.clip_scale(self._grad, divisor, settings.clip or math.inf)
+        if self.loss_scale:
+            finite = norm.isfinite()
+            rate, step = rate * finite, step - self.loss_scale.skipped
+            self.loss_scale.adjust(finite)
         for rule, span in self._groups:
             master, grad, mean = self._master[span], self._grad[span], self._mean[span]
             copy = None if self._copy is None else self._copy[span]
@@ -158,7 +172,7 @@ class Optimizer:
                     rule.lr, rule.shrink, *settings.betas, settings.eps,
                 )  # fmt: skip
             else:
-                direction = torch.empty_like(grad, dtype=self._dtype)
+                direction = torch.empty_like(grad, dtype=self._muon_dtype)
                 kernels.muon_momentum(direction, grad, mean, scale, settings.momentum)
                 direction = orthogonalize(direction.view(-1, *rule.matrix)).flatten()
                 kernels.muon_apply(master, copy, direction, rate, rule.lr, rule.shrink)

@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from stoker import config as layers
 from stoker import hardware, kernels
-from stoker.corpus import Source, Sources, as_paths
+from stoker.corpus import Source, Sources, as_paths, local_path
 from stoker.data import Dataset, Sampler
 from stoker.errors import StokerError
 from stoker.interop import export_obstacle
@@ -21,6 +20,7 @@ from stoker.store.run import RunFolder
 from stoker.training import hooks
 from stoker.training.objective import NextToken
 from stoker.training.plan import Plan, Request
+from stoker.training.profile import as_table, profile_step
 from stoker.training.progress import Progress
 from stoker.training.settings import RunSettings, stack
 from stoker.training.trainer import Trainer
@@ -79,9 +79,9 @@ def train(
         "data.text_field": text_field,
     }
     given = {key: value for key, value in flags.items() if value is not None}
-    from_file = layers.read_toml(Path(config).expanduser()) if config else {}
+    from_file = layers.read_toml(local_path(config)) if config else {}
     asked = stack([from_file, layers.nest(given | dict(settings or {}))])
-    run = RunFolder(Path(out).expanduser())
+    run = RunFolder(local_path(out))
     request = Request(as_paths(sources), as_paths(val), run.path, layers.preset(preset) if preset else {}, asked)
     with run.claim():
         plan = request.plan(run)
@@ -94,8 +94,8 @@ def train(
                     _train(request, plan, run)
                 except torch.OutOfMemoryError:
                     raise StokerError(
-                        f"{hardware.describe(request.device)} ran out of memory. Run the same command with a "
-                        "lower --set train.micro_batch_size=N; the batch itself stays the same."
+                        f"{hardware.describe(request.device)} ran out of memory. If another program is using it, "
+                        "run the same command when it is free. Otherwise choose a smaller model or context."
                     ) from None
         run.prune()
         return _result(run, plan.settings)
@@ -114,8 +114,12 @@ def _train(request: Request, plan: Plan, run: RunFolder) -> None:
         steps = _steps_in_time(trainer, len(data.train))
     else:
         steps = plan.steps
-        if trainer.device.type != "cpu":
+        if trainer.device.type != "cpu" or settings.train.profile:
             trainer.warm_up()
+    spent = profile_step(trainer.time_steps, trainer.device) if settings.train.profile else None
+    if spent:
+        log.info("Profile:\n%s", as_table(spent))
+        trainer.initialise()
     if latest := run.latest():
         hooks.restore(trainer, run, latest)
         log.info("Continuing from step %d.", trainer.state.step)
@@ -126,6 +130,8 @@ def _train(request: Request, plan: Plan, run: RunFolder) -> None:
 
     run.rewind_logs(trainer.state.step)
     run.event("start", step=trainer.state.step, steps=steps, device=hardware.describe(trainer.device))
+    if spent:
+        run.event("profile", step=trainer.state.step, milliseconds=spent)
     interruption, progress = hooks.Interruption(), Progress(trainer, steps)
     try:
         with run.metrics.open("a", buffering=1) as metrics, interruption.listening(), progress.showing():
@@ -153,6 +159,10 @@ def _validation_windows(data: Dataset, context: int) -> Windows:
     windows = Windows(documents, data.val.text_bytes, data.tokenizer, context)
     if not windows.tokens:
         raise StokerError("The validation text is too short to score. Add text, or give more with --val.")
+    if windows.tokens < 200:
+        log.warning(
+            "There are only %d tokens to validate on, so the best checkpoint is a rough choice.", windows.tokens
+        )
     return windows
 
 
@@ -187,7 +197,7 @@ def _introduce(trainer: Trainer, data: Dataset) -> None:
     )
     log.info(
         "Device: %s, %s, %s%s",
-        *(hardware.describe(trainer.device), "bf16" if trainer.dtype == torch.bfloat16 else "fp32", path),
+        *(hardware.describe(trainer.device), hardware.precision_of(trainer.dtype), path),
         " in a CUDA graph" if trainer.graphed else "",
     )
     if obstacle := export_obstacle(spec):

@@ -10,7 +10,7 @@ from stoker import hardware, kernels
 from stoker.kernels.backend import triton_obstacle
 
 _PACKAGES = ("torch", "triton", "tokenizers", "tiktoken", "safetensors", "numpy", "transformers")
-_FUSED = ("residual + dropout + norm", "activations", "rotary positions", "head + loss", "clip + update")
+_FUSED = ("residual + dropout + norm", "activations", "rotary positions", "embedding", "head + loss", "clip + update")
 
 
 @dataclass(frozen=True)
@@ -36,14 +36,14 @@ def doctor() -> Diagnosis:
     if obstacle:
         remedy = " Until then, commands need --kernels reference." if device.type == "cuda" else ""
         notes.append(f"Stoker's Triton kernels will not run: {obstacle}.{remedy}")
-    fused = dict.fromkeys(_FUSED, "PyTorch" if obstacle or device.type != "cuda" else "Triton")
+    runs = dict.fromkeys(_FUSED, "Triton") | {"attention": "Triton or cuDNN, by shape", "matmul": "cuBLAS or Triton"}
     return Diagnosis(
         python=platform.python_version(),
         packages={name: _version(name) for name in _PACKAGES},
         device=hardware.describe(device),
         memory_gib=round(hardware.memory_bytes(device) / 2**30, 1),
-        precision="bf16" if hardware.pick_dtype("auto", device) == torch.bfloat16 else "fp32",
-        kernels=fused | dict.fromkeys(("matmul", "attention", "embedding"), "PyTorch"),
+        precision=hardware.precision_of(hardware.pick_dtype("auto", device)),
+        kernels=dict.fromkeys(runs, "PyTorch") if obstacle or device.type != "cuda" else runs,
         cuda_graph=device.type == "cuda" and not obstacle,
         notes=notes,
     )

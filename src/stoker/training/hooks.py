@@ -54,6 +54,7 @@ class Validation(Hook):
         if self.wants_pause(state.step):
             batch_tokens = trainer.micro_batch_size * trainer.settings.model.context
             state.val = val = self._windows.score(trainer.model, batch_tokens)
+            trainer.require_finite(val.loss, state.step)
             self._run.event("validation", step=state.step, train_seconds=state.train_seconds, **asdict(val))
             log.info("step %d: validation loss %.4f, %.4f bits per byte", state.step, val.loss, val.bits_per_byte)
 

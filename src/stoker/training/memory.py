@@ -36,7 +36,7 @@ def micro_batch_size(settings: RunSettings, device: torch.device, dtype: torch.d
         )
     if settings.train.micro_batch_size:
         return min(settings.train.micro_batch_size, batch_size)
-    room = (memory - state) * (0.6 if device.type == "cuda" else 0.25)
+    room = (memory - state) * (0.75 if device.type == "cuda" else 0.25)
     most_tokens = 2**16 if device.type == "cuda" else 2**13  # more is no faster
     fitting = max(1, min(int(room / _sequence_bytes(spec, device, dtype)), most_tokens // spec.context))
     parts = -(-batch_size // fitting)

@@ -47,6 +47,8 @@ class Request:
         self._dtype = hardware.pick_dtype(self.settings.train.precision, self.device)
         backend.check(self.settings.kernels, self.device)
 
+        if inside := [path for path in (*sources, *val) if path.resolve().is_relative_to(out.resolve())]:
+            raise StokerError(f"The source {inside[0]} is inside --out {out}. Choose another --out.")
         self._text: RawText | Dataset
         if len(sources) == 1 and not val and is_prepared(sources[0]):
             check_outside(out, sources)
@@ -74,6 +76,8 @@ class Request:
         record = run.read()
         if run.latest():
             self._require_same(record, run)
+        elif run.has_saved():
+            raise StokerError(f"The checkpoints of {run.path} are gone. Put them back, or choose another --out.")
         elif "settings" not in record or self._difference(record):  # nothing was saved, so nothing is lost
             run.restart()
             run.write({})
@@ -100,7 +104,7 @@ class Request:
 
     def _difference(self, record: Table) -> str | None:
         if record["fingerprint"] != self._fingerprint:
-            return "other text: a source was edited, added or removed"
+            return "other text: a source was edited, added, removed or put in another order"
         then, now = record["request"], self._identity()
         # A setting that only one command spells out is no difference if it has the value that was used.
         used = flatten(record["settings"])

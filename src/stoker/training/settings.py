@@ -21,6 +21,7 @@ CHANGEABLE = (
     "train.precision",
     "train.micro_batch_size",
     "train.cuda_graph",
+    "train.profile",
     "eval.every_steps",
     "eval.samples",
     "checkpoint.every_steps",
@@ -40,6 +41,7 @@ class TrainSettings(Section):
     device: str = "auto"
     precision: Precision = "auto"
     cuda_graph: bool = True
+    profile: bool = False
 
     @model_validator(mode="after")
     def _one_budget(self) -> Self:

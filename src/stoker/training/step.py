@@ -27,15 +27,18 @@ class Step:
 
     def _compute(self, rate: Tensor, number: Tensor, *batch: Tensor) -> Tensor:
         losses, counts = list[Tensor](), list[Tensor]()
+        # In fp16 the backward pass starts from the loss scale over the step's size, and `update` undoes that.
+        loss_scale = self._optimizer.loss_scale
+        upstream = loss_scale.scale / batch[0].numel() if loss_scale else None
         for part in zip(*(tensor.split(self._micro_batch_size) for tensor in batch), strict=True):
             loss, count = self._objective(self._model, Batch(*part))
-            grads = torch.autograd.grad(loss, list(self._parameters.values()))
+            grads = torch.autograd.grad(loss, list(self._parameters.values()), upstream)
             self._optimizer.accumulate(dict(zip(self._parameters, grads, strict=True)), first=not losses)
             del grads  # free them before the next forward pass
             losses.append(loss.detach())
             counts.append(count)
         tokens = torch.stack(counts).sum().clamp(min=1).float()
-        norm = self._optimizer.update(rate, number, tokens)
+        norm = self._optimizer.update(rate, number, tokens if upstream is None else tokens * upstream)
         return torch.stack([torch.stack(losses).sum() / tokens, norm])
 
 

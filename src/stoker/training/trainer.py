@@ -1,5 +1,6 @@
 """The training loop."""
 
+import gc
 import math
 import statistics
 import time
@@ -15,6 +16,7 @@ from stoker import hardware
 from stoker.data import Sampler
 from stoker.errors import StokerError
 from stoker.kernels.backend import wants_triton
+from stoker.messages import log
 from stoker.model import build, initial_weights, parameter_table
 from stoker.optim import Optimizer
 from stoker.scoring import Score
@@ -41,7 +43,7 @@ class StepRecord:
     step: int
     loss: float
     lr: float
-    grad_norm: float
+    grad_norm: float | None  # None: it overflowed in fp16, and the update was skipped
     tokens: int  # since the start of the run
 
 
@@ -66,10 +68,14 @@ class Trainer:
         self.optimizer = Optimizer(parameter_table(settings.model), settings.optimizer, device, self.dtype)
         self.model = build(settings.model, self.optimizer.weights)
         self.graphed = device.type == "cuda" and wants_triton(device) and settings.train.cuda_graph
-        kind = GraphedStep if self.graphed else Step
-        self._step = kind(self.model, self.optimizer, objective, self.micro_batch_size)
+        self._objective = objective
+        self._step = self._new_step()
         self.state, self.stopping = State(), False
         self.initialise()
+
+    def _new_step(self) -> Step:
+        kind = GraphedStep if self.graphed else Step
+        return kind(self.model, self.optimizer, self._objective, self.micro_batch_size)
 
     def initialise(self) -> None:
         self.optimizer.load(initial_weights(self.settings.model, self.settings.train.seed, self.device))
@@ -88,29 +94,51 @@ class Trainer:
     def warm_up(self, timed_seconds: float = 0.0) -> float:
         """Compile and record the step, then time it for about `timed_seconds`, then start afresh.
 
-        Returns the seconds that one step takes.
+        If memory runs out, the micro-batch shrinks. Returns the seconds that one step takes.
         """
-        if self.device.type == "cuda" and wants_triton(self.device):
-            self._compile()
-        timings, spent = [self._time(1)], 0.0
+        while not self._fits():
+            parts = -(-self.settings.train.batch_size // self.micro_batch_size)
+            more_parts = parts + max(1, parts // 2)
+            self.micro_batch_size = min(self.micro_batch_size - 1, -(-self.settings.train.batch_size // more_parts))
+            log.warning(
+                "Out of memory. Trying %d sequences at a time; the batch stays the same.", self.micro_batch_size
+            )
+            self._step = self._new_step()
+            gc.collect()
+            torch.cuda.empty_cache()
+        timings, spent = [self.time_steps(1) if timed_seconds else 0.0], 0.0
         while spent < timed_seconds:
             steps = max(1, int(timed_seconds / 8 / timings[-1]))
-            timings.append(self._time(steps))
+            timings.append(self.time_steps(steps))
             spent += steps * timings[-1]
         self.initialise()
         return statistics.median(timings[len(timings) // 2 :])  # the first steps still grow the heap
 
-    def _compile(self) -> None:
-        """Go through a step and a validation batch in which kernels compile side by side and do not run."""
-        from stoker.kernels.gpu.common import compiling_ahead
+    def _fits(self) -> bool:
+        """Take a first step and score a batch beside it. Out of memory is an error only at one sequence."""
+        batch = self._batch(self.micro_batch_size)
 
-        batch = self._batch(min(self.settings.train.batch_size, self.micro_batch_size))
-        with compiling_ahead():
-            Step.__call__(self._step, batch, 0.0, 1)
+        def score() -> None:
             with self._evaluating(), torch.no_grad():
                 self.model(batch.tokens.to(self.device), batch.targets.to(self.device))
 
-    def _time(self, steps: int) -> float:
+        try:
+            if self.device.type == "cuda" and wants_triton(self.device):
+                from stoker.kernels.gpu.common import compiling_ahead
+
+                with compiling_ahead():
+                    Step.__call__(self._step, batch, 0.0, 1)
+                    score()
+            self.time_steps(1)
+            score()
+        except torch.OutOfMemoryError:
+            if self.micro_batch_size == 1:
+                raise
+            return False
+        return True
+
+    def time_steps(self, steps: int) -> float:
+        """The mean seconds of some steps that are no part of the run. Call `initialise` afterwards."""
         start = time.perf_counter()
         for _ in range(steps):
             self._advance(rate=0.1)  # real updates, because matmuls of a new model's zeros run faster
@@ -122,17 +150,23 @@ class Trainer:
         while self.state.step < steps and not self.stopping:
             start = time.perf_counter()
             for record in self._until_pause(steps, hooks):
-                if not (math.isfinite(record.loss) and math.isfinite(record.grad_norm)):
-                    raise StokerError(
-                        f"Training diverged at step {record.step}: the loss or its gradient is not finite. "
-                        f"Train into a new --out with an optimizer.lr below {self.settings.optimizer.lr:g}."
-                    )
+                self.require_finite(record.loss + (record.grad_norm or 0), record.step)
                 for hook in hooks:
                     hook.observe(record)
             self.state.train_seconds += time.perf_counter() - start
+            self.require_finite(self.optimizer.weight_norm(), self.state.step)  # before anything is saved
             with self._evaluating():
                 for hook in hooks:
                     hook.paused(self)
+
+    def require_finite(self, value: float, step: int) -> None:
+        if not math.isfinite(value):
+            rates = self.settings.optimizer
+            other = f" or optimizer.adamw_lr (now {rates.adamw_lr:g})" if rates.kind == "muon" else ""
+            raise StokerError(
+                f"Training diverged at step {step}: the loss, its gradient or the weights are not finite. "
+                f"Train into a new --out with a lower optimizer.lr (now {rates.lr:g}){other}."
+            )
 
     def _until_pause(self, steps: int, hooks: Sequence[Hook]) -> Iterator[StepRecord]:
         settings, on_gpu = self.settings, self.device.type == "cuda"
@@ -149,6 +183,8 @@ class Trainer:
                 if done is not None:
                     done.synchronize()
                 loss, norm = result.tolist()
+                if self.optimizer.loss_scale and not math.isfinite(norm):
+                    norm = None
                 yield StepRecord(step, loss, rate * settings.optimizer.lr, norm, step * settings.step_tokens)
 
     @contextmanager

@@ -71,7 +71,7 @@ def forward(
     lses = qkv.new_empty(call.batch, call.heads, call.queries, dtype=torch.float32)
     o, q = call.tiles(tiling.queries, out, call.q)
     launch(
-        flash.forward, call.batch * call.heads * triton.cdiv(call.queries, tiling.queries),
+        flash.attention, call.batch * call.heads * triton.cdiv(call.queries, tiling.queries),
         o, lses, q, *call.tiles(tiling.keys, call.k, call.v), dense(starts), dense(keys),
         *call.scalars, **call.constants(tiling),
     )  # fmt: skip
@@ -92,7 +92,7 @@ def backward(
     tiling = call.tiling("query_gradient")
     dq, do, o, q = call.tiles(tiling.queries, d_q, d_out, aligned(out), call.q)
     launch(
-        flash.query_gradient, call.batch * call.heads * triton.cdiv(call.queries, tiling.queries),
+        flash.attention_dq, call.batch * call.heads * triton.cdiv(call.queries, tiling.queries),
         dq, deltas, do, o, lses, q, *call.tiles(tiling.keys, call.k, call.v), starts, keys,
         *call.scalars, **call.constants(tiling),
     )  # fmt: skip
@@ -104,7 +104,7 @@ def backward(
     dk, dv, k, v = call.tiles(tiling.keys, d_k, d_v, call.k, call.v)
     do, q = call.tiles(tiling.queries, d_out, call.q)
     launch(
-        flash.key_gradient, call.batch * kv_heads * triton.cdiv(call.length, tiling.keys),
+        flash.attention_dkv, call.batch * kv_heads * triton.cdiv(call.length, tiling.keys),
         dk, dv, deltas, do, lses, q, k, v, ends, keys, *call.scalars, **call.constants(tiling),
     )  # fmt: skip
     return d_qkv.contiguous()

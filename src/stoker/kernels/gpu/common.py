@@ -41,7 +41,8 @@ def compiling_ahead() -> Iterator[None]:
     Results are garbage, so run the work for real afterwards. Gradients must be taken on this thread.
     """
     global _compiling
-    _compiling = started = []
+    started: list[Any] = []
+    _compiling = started
     try:
         with ThreadPoolExecutor(os.cpu_count()) as pool, torch.autograd.set_multithreading_enabled(False):
             with triton.AsyncCompileMode(pool):

@@ -127,6 +127,11 @@ def _gradients(
     return d_x, d_weight[: len(weight)]
 
 
+def _lift(x: Tensor) -> float:
+    """Most probabilities are below fp16's normal range, so there dz is made larger until the backward pass."""
+    return 256.0 if x.dtype == torch.float16 else 1.0
+
+
 def _per_row(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape[0], dtype=torch.float32), x.new_empty(x.shape[0], dtype=torch.float32)
 
@@ -140,9 +145,10 @@ def _fake_gradients(x: Tensor, weight: Tensor, weight_grad: bool) -> tuple[Tenso
 def summed_loss(
     x: Tensor, weight: Tensor, targets: Tensor, weight_grad: bool, own: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the loss and its gradients for an upstream gradient of 1."""
+    """Returns the loss and its gradients for an upstream gradient of `_lift(x)`."""
     losses, lses = _per_row(x)
-    d_x, d_weight = _gradients(x, weight, targets, lses, losses, None, weight_grad, own)
+    lifts = None if _lift(x) == 1 else torch.full_like(losses, _lift(x))
+    d_x, d_weight = _gradients(x, weight, targets, lses, losses, lifts, weight_grad, own)
     return losses.sum(), d_x, d_weight
 
 
@@ -158,6 +164,7 @@ def _save_sum(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> 
 
 def _sum_gradient(ctx: Any, upstream: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
     d_x, d_weight = ctx.saved_tensors
+    upstream = upstream / _lift(d_x)
     scaled = (d_x * upstream.view(1, 1)).to(d_x.dtype)  # the shape makes PyTorch multiply in fp32
     return scaled, d_weight * upstream if ctx.needs_input_grad[1] else None, None, None, None
 

@@ -55,7 +55,7 @@ def _hide(s: Block, column: Block, position: Block, start: Block) -> Block:
 
 
 @triton.jit(do_not_specialize=["offset", "salt", "threshold"])
-def forward(
+def attention(
     out: Tiled, lses: Pointer, q: Tiled, k: Tiled, v: Tiled, starts: Pointer, keys: Pointer,
     queries: Scalar, offset: Scalar, scale: Scalar, salt: Scalar, threshold: Scalar, boost: Scalar,
     HEADS: tl.constexpr, GROUP: tl.constexpr,
@@ -94,13 +94,13 @@ def forward(
 
 
 @triton.jit(do_not_specialize=["offset", "salt", "threshold"])
-def query_gradient(
+def attention_dq(
     d_q: Tiled, deltas: Pointer, d_out: Tiled, out: Tiled, lses: Pointer, q: Tiled, k: Tiled, v: Tiled,
     starts: Pointer, keys: Pointer,
     queries: Scalar, offset: Scalar, scale: Scalar, salt: Scalar, threshold: Scalar, boost: Scalar,
     HEADS: tl.constexpr, GROUP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Also writes δ, which `key_gradient` reads."""
+    """Also writes δ, which `attention_dkv` reads."""
     M: tl.constexpr = q.block_shape[2]
     N: tl.constexpr = k.block_shape[2]
     SIZE: tl.constexpr = k.block_shape[3]
@@ -135,7 +135,7 @@ def query_gradient(
 
 
 @triton.jit(do_not_specialize=["offset", "salt", "threshold"])
-def key_gradient(
+def attention_dkv(
     d_k: Tiled, d_v: Tiled, deltas: Pointer, d_out: Tiled, lses: Pointer, q: Tiled, k: Tiled, v: Tiled,
     ends: Pointer, keys: Pointer,
     queries: Scalar, offset: Scalar, scale: Scalar, salt: Scalar, threshold: Scalar, boost: Scalar,

@@ -9,6 +9,9 @@ from stoker.kernels.gpu.fused_activation import down_gradient, up_and_activate
 from stoker.kernels.gpu.matmul import matmul
 from stoker.kernels.gpu.sums import bias_gradient
 
+# From this width on, h is computed again in the backward pass: that costs little beside the matmul.
+RECOMPUTE_WIDTH = 2048
+
 
 def _times(a: Tensor, b: Tensor, own: bool, bias: Tensor | None = None) -> Tensor:
     if own:
@@ -44,7 +47,7 @@ class FeedForward(torch.autograd.Function):
     ) -> Tensor:  # fmt: skip
         rows = x.reshape(-1, x.shape[-1])
         h, z = up_and_activate(rows, up, up_bias, kind)
-        ctx.save_for_backward(rows, up, down, h, z)
+        ctx.save_for_backward(rows, up, down, h if x.shape[-1] < RECOMPUTE_WIDTH else None, z)
         ctx.kind, ctx.own = kind, own
         return _times(h, down.T, own, down_bias).view(*x.shape[:-1], down.shape[0])
 
@@ -53,8 +56,8 @@ class FeedForward(torch.autograd.Function):
         (x, up, down, h, z), wanted = ctx.saved_tensors, ctx.needs_input_grad
         d_y = upstream.reshape(-1, upstream.shape[-1])
         d_down_bias = bias_gradient(d_y) if wanted[4] else None
-        d_down = _times(d_y.T, h, ctx.own) if wanted[3] else None
-        d_z, d_up_bias = down_gradient(d_y, down, z, wanted[2], ctx.kind)
+        d_z, d_up_bias, again = down_gradient(d_y, down, z, wanted[2], wanted[3] and h is None, ctx.kind)
+        d_down = _times(d_y.T, again if h is None else h, ctx.own) if wanted[3] else None
         d_up = _times(d_z.T, x, ctx.own) if wanted[1] else None
         d_x = _times(d_z, up, ctx.own).view(*upstream.shape[:-1], x.shape[1]) if wanted[0] else None
         return d_x, d_up, d_up_bias if wanted[2] else None, d_down, d_down_bias, None, None

@@ -39,7 +39,7 @@ def _standardize(s: Block, inside: Block, eps: Scalar, WIDTH: tl.constexpr, CENT
 
 
 @triton.jit(do_not_specialize=["rows", "salt", "threshold"])
-def _forward(
+def _add_norm(
     normed: Pointer, stream: Pointer, x: Pointer, residual: Pointer, weight: Pointer, bias: Pointer,
     keys: Pointer, rows: Scalar, x_stride: Scalar, eps: Scalar, salt: Scalar, threshold: Scalar, boost: Scalar,
     WIDTH: tl.constexpr, CENTER: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -65,7 +65,7 @@ def _forward(
 
 
 @triton.jit(do_not_specialize=["rows", "salt", "threshold"])
-def _backward(
+def _add_norm_gradient(
     d_sum: Pointer, d_x: Pointer, partials: Pointer, d_normed: Pointer, d_stream: Pointer, stream: Pointer,
     weight: Pointer, keys: Pointer, rows: Scalar, eps: Scalar, salt: Scalar, threshold: Scalar, boost: Scalar,
     WIDTH: tl.constexpr, CENTER: tl.constexpr, BIAS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -113,7 +113,7 @@ def forward(
     rows = as_rows(x)
     tile = row_tile(x.shape[-1], 2048)
     launch(
-        _forward, triton.cdiv(len(rows), tile["ROWS"]),
+        _add_norm, triton.cdiv(len(rows), tile["ROWS"]),
         normed, stream, rows, dense(residual), dense(weight), dense(bias), dense(keys),
         len(rows), rows.stride(0), eps, salt, masks.threshold(dropout), 1 / (1 - dropout),
         WIDTH=x.shape[-1], CENTER=center, **tile,
@@ -133,7 +133,7 @@ def backward(
     d_sum, d_x = torch.empty_like(stream), stream.new_empty(0 if keys is None else stream.shape)
     partials = stream.new_empty(programs, 1 + bias, width, dtype=torch.float32)
     launch(
-        _backward, programs,
+        _add_norm_gradient, programs,
         d_sum, None if keys is None else d_x, partials, dense(d_normed), dense(d_stream), stream,
         dense(weight), dense(keys), rows, eps, salt, masks.threshold(dropout), 1 / (1 - dropout),
         WIDTH=width, CENTER=center, BIAS=int(bias), **tile,

@@ -35,7 +35,7 @@ def _finish_clip(out: Pointer, partials: Pointer, divisor: Pointer, count: Scala
     by = tl.load(divisor).to(tl.float32)
     norm = tl.sqrt(tl.sum(tl.load(partials + at, at < count, other=0.0))) / by
     tl.store(out, norm)
-    tl.store(out + 1, tl.minimum(max_norm / (norm + 1e-6), 1.0) / by)
+    tl.store(out + 1, tl.where(norm < float("inf"), tl.minimum(max_norm / (norm + 1e-6), 1.0) / by, float("nan")))
 
 
 @triton.jit
@@ -57,8 +57,9 @@ def _adamw(
     rest1: Scalar, rest2: Scalar, log_beta1: Scalar, log_beta2: Scalar, eps: Scalar,
 ) -> None:  # fmt: skip
     at = _my_elements()
-    inside = at < size
-    g = tl.load(grad + at, inside, other=0.0).to(tl.float32) * tl.load(scale)
+    factor = tl.load(scale)
+    inside = at < tl.where(factor == factor, size, 0)
+    g = tl.load(grad + at, inside, other=0.0).to(tl.float32) * factor
     m = tl.load(mean + at, inside, other=0.0)
     v = tl.load(square + at, inside, other=0.0)
     m += rest1 * (g - m)
@@ -75,11 +76,12 @@ def _muon_momentum(
     direction: Pointer, grad: Pointer, momentum: Pointer, scale: Pointer, size: Scalar, beta: Scalar
 ) -> None:
     at = _my_elements()
-    inside = at < size
-    g = tl.load(grad + at, inside, other=0.0).to(tl.float32) * tl.load(scale)
+    factor = tl.load(scale)
+    inside = at < tl.where(factor == factor, size, 0)
+    g = tl.load(grad + at, inside, other=0.0).to(tl.float32) * factor
     m = g + beta * (tl.load(momentum + at, inside, other=0.0) - g)
     tl.store(momentum + at, m, inside)
-    tl.store(direction + at, g + beta * (m - g), inside)
+    tl.store(direction + at, tl.where(inside, g + beta * (m - g), 0.0), at < size)
 
 
 @triton.jit
