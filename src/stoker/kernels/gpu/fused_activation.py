@@ -72,10 +72,10 @@ def _emit(d_z: Tiled, sums: Pointer, part: Scalar, row: Scalar, first: Scalar, h
 
 @triton.jit(do_not_specialize=["tiles", "rows", "steps"])
 def _down_gradient(
-    d_z: Tiled, sums: Pointer, h: Tiled, d_y: Tiled, weight: Tiled, z: Tiled,
+    d_z: Tiled, sums: Pointer, d_y: Tiled, weight: Tiled, z: Tiled,
     tiles: Scalar, rows: Scalar, hidden: Scalar, steps: Scalar, KIND: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`sums` has a row of partial sums of dz for each row of tiles. `h`, if given, is computed again."""
+    """`sums` has a row of partial sums of dz for each row of tiles."""
     M: tl.constexpr = d_y.block_shape[1]
     N: tl.constexpr = weight.block_shape[2]
     K: tl.constexpr = d_y.block_shape[2]
@@ -97,10 +97,7 @@ def _down_gradient(
             value, slope = value_and_slope(get(z, 0, row, first), KIND)
             if KIND == "swiglu":
                 _emit(d_z, mine, 1, row, first, hidden, parts[side] * value)
-                up = get(z, 1, row, first)
-                value, slope = value * up, slope * up
-            if h is not None:
-                put(h, 0, row, first, value)
+                slope *= get(z, 1, row, first)
             _emit(d_z, mine, 0, row, first, hidden, parts[side] * slope)
 
 
@@ -126,23 +123,19 @@ def up_and_activate(x: Tensor, weight: Tensor, bias: Tensor | None, kind: str) -
 
 
 @torch.library.custom_op("stoker::down_gradient", mutates_args=())
-def down_gradient(
-    d_y: Tensor, weight: Tensor, z: Tensor, bias: bool, again: bool, kind: str
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns dz; db, which is empty unless `bias`; and h, which is empty unless `again`."""
+def down_gradient(d_y: Tensor, weight: Tensor, z: Tensor, bias: bool, kind: str) -> tuple[Tensor, Tensor]:
+    """Returns dz, and db, which is empty unless `bias`."""
     tiling, rows, hidden = TILINGS["backward"] if has_large_tiles(z) else PORTABLE, len(z), weight.shape[1]
     down, half = triton.cdiv(rows, tiling.rows), (tiling.rows, tiling.columns // 2)
     tiles, d_z = down * triton.cdiv(hidden, tiling.columns), torch.empty_like(z)
-    h = z.new_empty(rows * again, hidden)
     sums = z.new_empty(down, z.shape[1], dtype=torch.float32) if bias else None
     launch(
         _down_gradient, tiling.programs(z, tiles),
-        _parts(d_z, hidden, half), sums, tiled(h[None], half) if again else None,
-        tiled(aligned(d_y)[None], (tiling.rows, tiling.depth)),
+        _parts(d_z, hidden, half), sums, tiled(aligned(d_y)[None], (tiling.rows, tiling.depth)),
         tiled(aligned(weight)[None], (tiling.depth, tiling.columns)), _parts(z, hidden, half),
         tiles, rows, hidden, triton.cdiv(d_y.shape[1], tiling.depth), KIND=kind, **tiling.options,
     )  # fmt: skip
-    return d_z, z.new_empty(0) if sums is None else sum_rows(sums, z.dtype), h
+    return d_z, z.new_empty(0) if sums is None else sum_rows(sums, z.dtype)
 
 
 def _fake_up(x: Tensor, weight: Tensor, bias: Tensor | None, kind: str) -> tuple[Tensor, Tensor]:
@@ -150,9 +143,5 @@ def _fake_up(x: Tensor, weight: Tensor, bias: Tensor | None, kind: str) -> tuple
     return x.new_empty(rows, width // (2 if kind == "swiglu" else 1)), x.new_empty(rows, width)
 
 
-def _fake_down(d_y: Tensor, weight: Tensor, z: Tensor, bias: bool, again: bool, kind: str) -> tuple[Tensor, ...]:
-    return torch.empty_like(z), z.new_empty(z.shape[1] * bias), z.new_empty(z.shape[0] * again, weight.shape[1])
-
-
 up_and_activate.register_fake(_fake_up)
-down_gradient.register_fake(_fake_down)
+down_gradient.register_fake(lambda d_y, weight, z, bias, kind: (torch.empty_like(z), z.new_empty(z.shape[1] * bias)))

@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stoker.kernels.gpu import activation
 from stoker.kernels.gpu.fused_activation import down_gradient, up_and_activate
 from stoker.kernels.gpu.matmul import matmul
 from stoker.kernels.gpu.sums import bias_gradient
 
-# From this width on, h is computed again in the backward pass: that costs little beside the matmul.
+# From this width on, h is computed again in the backward pass: that costs little beside the matmuls.
 RECOMPUTE_WIDTH = 2048
 
 
@@ -56,8 +57,10 @@ class FeedForward(torch.autograd.Function):
         (x, up, down, h, z), wanted = ctx.saved_tensors, ctx.needs_input_grad
         d_y = upstream.reshape(-1, upstream.shape[-1])
         d_down_bias = bias_gradient(d_y) if wanted[4] else None
-        d_z, d_up_bias, again = down_gradient(d_y, down, z, wanted[2], wanted[3] and h is None, ctx.kind)
-        d_down = _times(d_y.T, again if h is None else h, ctx.own) if wanted[3] else None
+        d_down = None
+        if wanted[3]:
+            d_down = _times(d_y.T, activation.forward(z, ctx.kind) if h is None else h, ctx.own)
+        d_z, d_up_bias = down_gradient(d_y, down, z, wanted[2], ctx.kind)
         d_up = _times(d_z.T, x, ctx.own) if wanted[1] else None
         d_x = _times(d_z, up, ctx.own).view(*upstream.shape[:-1], x.shape[1]) if wanted[0] else None
         return d_x, d_up, d_up_bias if wanted[2] else None, d_down, d_down_bias, None, None
