@@ -29,7 +29,7 @@ LADDER = [
     Rung(3, 128, 128, 16, 2048),
     Rung(4, 192, 256, 16, 4096),
     Rung(4, 256, 256, 32, 4096),
-    Rung(6, 384, 512, 48, 8192),
+    Rung(6, 384, 1024, 32, 16384),
     Rung(8, 512, 1024, 48, 16384),
     Rung(10, 640, 1024, 96, 16384),
     Rung(12, 768, 1024, 192, 32768),
@@ -40,6 +40,7 @@ LADDER = [
 TOKENS_PER_WEIGHT = 4  # the least training that makes a size worth choosing
 WEIGHTS_PER_TEXT_TOKEN = 16  # past this, a larger model only memorises the text sooner
 MAX_EPOCHS = 30
+DROPOUT_BY_PRESSURE = [(4, 0.0), (8, 0.1), (16, 0.2), (math.inf, 0.35)]
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class Recipe:
                 "context": rung.context,
                 "qk_norm": qk_norm,
             },
-            "train": {"batch_size": rung.batch_size, "max_epochs": MAX_EPOCHS},
+            "train": {"batch_size": rung.batch_size, "max_epochs": MAX_EPOCHS, "mask_documents": True},
             "optimizer": {"kind": "muon", "lr": 0.02, "adamw_lr": 4e-3},
             "schedule": {"warmup": 0.02, "cooldown": 0.7},
         }
@@ -96,8 +97,12 @@ class Recipe:
             passes = min(passes, settings.train.max_epochs)
         # How far the model can memorise: each pass counts for more as the weights outnumber the tokens.
         pressure = passes * min(1.0, _matrix_weights(spec) / text_tokens)
-        dropout, decay = (0.0, 0.1) if pressure < 4 else (0.1, 0.3) if pressure < 12 else (0.2, 0.5)
-        return self._settings(rung, {"model": {"dropout": dropout}, "optimizer": {"weight_decay": decay}})
+        dropout = next(rate for limit, rate in DROPOUT_BY_PRESSURE if pressure < limit)
+        model = {"dropout": dropout, "tied_head": _matrix_weights(spec) > 2 * text_tokens}
+        # Weights should forget in about one pass over the text, however many steps that is.
+        decay = min(2.0, max(0.02, settings.step_tokens / text_tokens / settings.optimizer.lr))
+        optimizer = {"weight_decay": float(f"{decay:.2g}")} if settings.optimizer.kind == "muon" else {}
+        return self._settings(rung, {"model": model, "optimizer": optimizer})
 
     def _climb(self, machine: Machine, vocab_size: int | None, text_tokens: float) -> Rung:
         """The highest rung that the budget, the text and the memory support.
