@@ -5,11 +5,12 @@ import random
 import signal
 import subprocess
 import time
+from functools import partial
 
 import pytest
 
 import stoker
-from support import command, read_jsonl, run_cli, train_until_killed
+from support import command, run_cli, train_until_killed
 
 SETTINGS = {
     "model.dropout": 0.1,
@@ -72,7 +73,10 @@ def arguments(source, out):
 
 
 def signal_after(step, signum, source, out):
-    process = subprocess.Popen(command(*arguments(source, out)), stderr=subprocess.PIPE, text=True)
+    hear_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job starts deaf to it
+    process = subprocess.Popen(
+        command(*arguments(source, out)), stderr=subprocess.PIPE, text=True, preexec_fn=hear_ctrl_c
+    )
     metrics = out / "metrics.jsonl"
     while process.poll() is None and not (metrics.exists() and metrics.read_bytes().count(b"\n") >= step):
         time.sleep(0.002)
@@ -98,5 +102,4 @@ def test_a_graphed_run_continues(tmp_path, story, monkeypatch):
         patch.setattr("stoker.training.hooks.Interruption.asked", True)
         stoker.train(story, tmp_path / "broken", **options)
     stoker.train(story, tmp_path / "broken", **options)
-    broken, unbroken = ([m["loss"] for m in read_jsonl(tmp_path / r / "metrics.jsonl")] for r in ("broken", "unbroken"))
-    assert broken == pytest.approx(unbroken, rel=1e-3)
+    assert outcome(tmp_path / "broken") == outcome(tmp_path / "unbroken")

@@ -108,9 +108,7 @@ def train(
     kernels: shared.Kernels = None,
     profile: Annotated[bool, Option("--profile", help="First show where a step's time goes.")] = False,
     config: Annotated[str | None, Option(metavar="FILE.toml", help="Settings that override the preset.")] = None,
-    assignments: Annotated[
-        list[str] | None, Option("--set", metavar="KEY=VALUE", help="One setting, as in optimizer.lr=0.01.")
-    ] = None,
+    assignments: shared.Assignments = None,
     as_json: shared.Json = False,
 ) -> None:
     """Train a model on your text.
@@ -214,6 +212,24 @@ def export(
     """Write a model as a folder that transformers loads."""
     path = stoker.export(model, out, format=file_format)
     print(json.dumps({"path": str(path), "format": file_format}) if as_json else f"Exported to {path}.")
+
+
+@app.command()
+def bench(
+    workload: Annotated[
+        str, typer.Argument(help="A step of tiny, shakespeare, gpt2-124m or llama-1b; or attention, matmul or memory.")
+    ],
+    peers: Annotated[bool, Option(help="Also time other implementations.")] = True,
+    seconds: Annotated[float, Option(min=0, max=3600, metavar="S", help="How long to time training steps.")] = 10.0,
+    assignments: shared.Assignments = None,
+    as_json: shared.Json = False,
+) -> None:
+    """Time Stoker beside its peers and the card's limits."""
+    from stoker.bench import bench
+    from stoker.config import nest, parse_assignment
+
+    report = bench(workload, nest(dict(map(parse_assignment, assignments or []))), peers, seconds)
+    print(json.dumps(report.as_json()) if as_json else report.as_table())
 
 
 @app.command()

@@ -24,5 +24,8 @@ Kernels = Annotated[
     str | None,
     Option(metavar="auto|own|reference", help="The fastest, Stoker's own throughout, or PyTorch's."),
 ]
+Assignments = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="One setting, as in optimizer.lr=0.01.")
+]
 Seed = Annotated[int | None, Option(metavar="N", help="Fixes the random choices.")]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]

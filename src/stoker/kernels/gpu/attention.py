@@ -50,8 +50,11 @@ class _Call:
     def tiling(self, kernel: str) -> Tiling:
         if has_large_tiles(self.q) and self._size <= 128:
             return TILINGS[kernel, max(64, self._size)]
-        side = 64 if self._size * self.q.element_size() <= 128 else 32 if self._size <= 128 else 16
-        return Tiling(side, side, 4, 2)  # these fit the 99 KiB of shared memory of any supported card
+        head_bytes = self._size * self.q.element_size()
+        side = min(64, max(16, 8192 // head_bytes))
+        return Tiling(
+            side, side, 4, 2 if head_bytes <= 512 else 1
+        )  # these fit the 99 KiB of shared memory of any supported card
 
     def tiles(self, positions: int, *tensors: Tensor) -> list[Any]:
         return [tiled(tensor.transpose(1, 2), (positions, self._size)) for tensor in tensors]
