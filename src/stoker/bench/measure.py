@@ -56,5 +56,6 @@ def milliseconds(work: Work) -> float:
 def measure_roofline() -> Roofline:
     matrix = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
     source, target = torch.randn(2, 2**28, device="cuda")
-    matmul, copy = milliseconds(lambda: matrix @ matrix.T), milliseconds(lambda: target.copy_(source))
+    matmul = milliseconds(lambda: matrix @ matrix.T)
+    copy = milliseconds(lambda: torch.neg(source, out=target))  # in a graph, `copy_` would use the slower copy engine
     return Roofline(2 * 8192**3 / matmul * 1000, 2 * source.nbytes / copy * 1000)

@@ -132,10 +132,17 @@ def _tiling(a: Tensor, columns: int, heavy_epilogue: bool) -> Tiling:
 
 
 def _splits(tiles: int, steps: int, slots: int) -> int:
-    """The number of parts that finishes soonest, counting each tile's epilogue as 12 inner steps."""
+    """The number of parts that finishes soonest.
+
+    In inner steps, a tile's epilogue takes about 12, and adding up its partial sums an eighth of one.
+    """
     if tiles >= 2 * slots or steps < 32:
         return 1
-    return min(range(1, 33), key=lambda parts: triton.cdiv(tiles * parts, slots) * (triton.cdiv(steps, parts) + 12))
+
+    def cost(parts: int) -> float:
+        return triton.cdiv(tiles * parts, slots) * (triton.cdiv(steps, parts) + 12) + tiles * parts / 8
+
+    return min(range(1, 33), key=cost)
 
 
 def multiply_into(
