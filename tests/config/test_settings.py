@@ -41,6 +41,7 @@ def test_bad_durations(text):
         ("model.norm", "batch", "model.norm='batch' is not valid: input should be 'rmsnorm' or 'layernorm'"),
         ("model.heads", 5, "not a multiple of model.heads=5"),
         ("model.kv_heads", 4, "must divide model.heads=6"),
+        ("model.rope_scaling", None, "is a section"),
         ("model", 3, "is a section"),
         ("train.steps", 0, "greater than 0"),
         ("optimizer.lr", float("nan"), "finite"),

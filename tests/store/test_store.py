@@ -58,6 +58,11 @@ def test_one_writer_at_a_time(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 
-def test_links_that_a_copy_turned_into_folders_are_links_again(trained, tmp_path):
-    RunFolder(shutil.copytree(trained, tmp_path / "copy")).prune()
-    assert (tmp_path / "copy" / "best").is_symlink()
+@pytest.mark.parametrize("only_copy", [False, True])
+def test_links_that_a_copy_turned_into_folders_are_links_again(only_copy, trained, tmp_path):
+    run = RunFolder(shutil.copytree(trained, tmp_path / "copy"))
+    best = run.best()
+    if only_copy:
+        shutil.rmtree(best)
+    run.prune()
+    assert (run.path / "best").resolve() == run.best() == best

@@ -145,6 +145,7 @@ def test_the_recipe_grows_with_the_budget_and_respects_the_user():
     assert widths == sorted(set(widths))
     assert chosen(time=60).dropout == 0 < chosen(time=60, text_tokens=10**6).dropout
     assert chosen(time=60, model={"heads": 5}).width % 5 == 0
+    assert chosen(steps=5, model={"heads": 5}).layers == 2
     assert chosen(time=3600, model={"layers": 2, "width": 64}).context == 64
 
 
@@ -208,6 +209,11 @@ def test_validation_text_that_is_an_excerpt_is_noticed(story, tmp_path, capsys):
     (tmp_path / "val.txt").write_text(story.read_text(encoding="utf-8")[-2000:], encoding="utf-8")
     stoker.prepare(story, tmp_path / "data", val=tmp_path / "val.txt")
     assert "in the training text too" in capsys.readouterr().err
+    chapters = [prose(seed, 50) for seed in range(10)]
+    stoker.prepare(write_jsonl(tmp_path / "chapters.jsonl", chapters), tmp_path / "chapters")
+    assert "in the training text too" not in capsys.readouterr().err
+    stoker.prepare(write_jsonl(tmp_path / "book.jsonl", [*chapters, "".join(chapters)]), tmp_path / "book")
+    assert "100% of the validation text" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("lr", "steps"), [(1e30, 1), (1e3, 40)])

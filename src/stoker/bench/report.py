@@ -15,6 +15,7 @@ from stoker.bench.measure import Result, Roofline, measure_roofline, millisecond
 from stoker.bench.workloads import WORKLOADS, Workload
 from stoker.config import Table
 from stoker.errors import StokerError
+from stoker.interop import export_obstacle
 from stoker.kernels import backend
 from stoker.messages import count, log
 
@@ -62,6 +63,8 @@ def bench(name: str, overrides: Table, peers: bool = True, seconds: float = 10.0
         if peers and not find_spec("transformers"):
             raise StokerError("The peers need transformers: pip install transformers, or pass --no-peers.")
         workload = Workload(name, overrides, seconds)
+        if peers and (obstacle := export_obstacle(workload.settings.model)):
+            raise StokerError(f"transformers has no such model: {obstacle}. Pass --no-peers.")
         device = workload.device
         runs: list[Callable[[], Result]] = [workload.stoker]
         if peers:

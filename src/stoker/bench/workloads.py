@@ -14,6 +14,7 @@ from stoker.bench.measure import Result
 from stoker.config import Table
 from stoker.data import Sampler, TokenStream
 from stoker.data.shards import write_stream
+from stoker.errors import StokerError
 from stoker.interop.families import to_config
 from stoker.model import flops_per_token
 from stoker.training.objective import NextToken
@@ -35,6 +36,8 @@ class Workload:
     def __init__(self, name: str, overrides: Table, seconds: float) -> None:
         self.name, self._seconds = name, seconds
         self.settings = RunSettings.parse(stack([config.preset(name), WORKLOADS[name], overrides]))
+        if not self.settings.model.vocab_size or self.settings.train.mask_documents:
+            raise StokerError("A benchmark has no tokenizer: it needs model.vocab_size, and has no documents to mask.")
         self.device = hardware.pick_device(self.settings.train.device)
         self._folder, spec = tempfile.TemporaryDirectory(), self.settings.model
         ids = (spec.vocab_size ** np.random.default_rng(0).random(2**22)).astype(np.uint32) - 1  # Zipf's law

@@ -18,6 +18,7 @@ class Section(BaseModel):
         if not isinstance(values, Mapping):
             return values
         optional = {name for name, field in cls.model_fields.items() if not field.is_required()}
+        optional -= {name for name, field in cls.model_fields.items() if isinstance(field.default, Section)}
         return {key: value for key, value in values.items() if value is not None or key not in optional}
 
     @classmethod

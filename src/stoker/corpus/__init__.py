@@ -11,7 +11,7 @@ from stoker.corpus.sources import (
     fingerprint,
     local_path,
 )
-from stoker.corpus.split import Split, excerpts, split_against, split_spool
+from stoker.corpus.split import Split, overlap, split_against, split_spool
 from stoker.corpus.spool import Span, Spool
 
 __all__ = [
@@ -23,10 +23,10 @@ __all__ = [
     "Spool",
     "as_paths",
     "check_outside",
-    "excerpts",
     "find_files",
     "fingerprint",
     "local_path",
+    "overlap",
     "read_documents",
     "split_against",
     "split_spool",

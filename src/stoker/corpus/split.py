@@ -52,11 +52,22 @@ def _spans(spool: Spool, held: set[int], wanted: bool) -> list[Span]:
     return [spool.span(document) for document, digest in enumerate(spool.digests) if (digest in held) == wanted]
 
 
-def excerpts(spool: Spool, split: Split, val: Spool) -> int:
-    """How many of the first few validation documents seem to stand inside a longer training document."""
-    passages = (
-        val.raw(((start + end) // 2 - 200, (start + end) // 2 + 200))
-        for start, end in split.val[:8]
-        if end - start > 400
-    )
-    return sum(spool.holds(passage) for passage in passages)
+def overlap(spool: Spool, split: Split, val: Spool) -> float:
+    """The share of some validation passages that also stand in the training text, as in a book and its chapters.
+
+    Each passage is a search of the whole text, so a large text gets few.
+    """
+    long_enough = [(start, end) for start, end in split.val if end - start >= 64]
+    if not long_enough:
+        return 0.0
+    runs: list[Span] = []
+    for start, end in split.train:
+        runs.append((runs.pop()[0] if runs and runs[-1][1] == start else start, end))
+    probes, found = max(4, min(100, 2**30 // spool.starts[-1])), 0
+    for probe in range(probes):
+        document, within = divmod((probe + 0.5) / probes * len(long_enough), 1)
+        start, end = long_enough[int(document)]
+        at = start + int(within * max(0, end - start - 200))
+        passage = val.raw((at, min(end, at + 200)))
+        found += any(spool.holds(passage, run) for run in runs)
+    return found / probes

@@ -63,5 +63,5 @@ class Spool:
     def raw(self, span: Span) -> bytes:
         return self._bytes[span[0] : span[1]]
 
-    def holds(self, passage: bytes) -> bool:
-        return self._bytes.find(passage, 0) >= 0
+    def holds(self, passage: bytes, span: Span) -> bool:
+        return self._bytes.find(passage, *span) >= 0

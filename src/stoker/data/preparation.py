@@ -105,8 +105,6 @@ def write_dataset(text: RawText, settings: DataSettings, out: Path, vocab_limit:
         if text.val:
             val_spool = Spool(corpus.read_documents(text.val, settings.text_field), scratch)
             split = corpus.split_against(spool, val_spool)
-            if not split.dropped and corpus.excerpts(spool, split, val_spool):
-                log.warning("Passages of the --val text are in the training text too, so its loss will be too low.")
         else:
             split = corpus.split_spool(spool, settings.val_fraction, settings.val_max_bytes)
             if (share := _bytes(split.val) / spool.starts[-1]) > 2.5 * settings.val_fraction and len(spool) > 1:
@@ -117,6 +115,12 @@ def write_dataset(text: RawText, settings: DataSettings, out: Path, vocab_limit:
             raise StokerError("The source holds only the validation text. Give --val other text, or leave it out.")
         if split.dropped:
             log.warning("Left out %s that repeated the validation text.", plural(split.dropped, "document"))
+        if (repeated := corpus.overlap(spool, split, val_spool)) >= 0.1:
+            log.warning(
+                "About %.0f%% of the validation text is in the training text too, so its loss will be too low. "
+                "Remove the repeats from the source, or give other text with --val.",
+                100 * repeated,
+            )
         log.info("Read %s, %s bytes.", plural(len(spool), "document"), count(spool.starts[-1]))
 
         sides = {"train": (spool, split.train), "val": (val_spool, split.val)}

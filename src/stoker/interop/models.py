@@ -7,6 +7,7 @@ from pathlib import Path
 from stoker.corpus import Source, local_path
 from stoker.errors import StokerError
 from stoker.interop import huggingface
+from stoker.messages import log
 from stoker.store.bundle import Bundle, load_bundle
 from stoker.store.folder import MANIFEST, require_vacant
 from stoker.store.run import RunFolder
@@ -19,6 +20,8 @@ def open_model(model: Source) -> Bundle:
     run = RunFolder(path)
     if run.exists():
         if best := run.best():
+            if (path / "best").is_symlink() and not (path / "best").exists():
+                log.warning("The best checkpoint of %s is gone. Using %s.", path, best.name)
             return load_bundle(best)
         if run.has_saved():
             raise StokerError(f"The checkpoints of {path} are gone. Put them back, or give one's own folder.")

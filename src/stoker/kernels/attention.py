@@ -57,7 +57,7 @@ def visible_from(opens_document: Tensor, window: int = 0) -> Tensor:
     """
     position = torch.arange(opens_document.shape[1], device=opens_document.device, dtype=torch.int32)
     starts = (position * opens_document).cummax(dim=1).values
-    return torch.maximum(starts, position - (window - 1)) if window else starts
+    return torch.maximum(starts, position - (window - 1)) if 0 < window < len(position) else starts
 
 
 def attend_reference(

@@ -27,8 +27,8 @@ class RunFolder:
         self._checkpoints = path / "checkpoints"
 
     def exists(self) -> bool:
-        """Also true if the record is damaged, so that reading it says so."""
-        ours = self._record.exists() and any(self._checkpoints.glob(f"step-*/{MANIFEST}"))
+        """Also true if the record is damaged or gone, so that reading it says so."""
+        ours = any(folder.holds(path, "stoker-model") for path in self._checkpoints.glob(f"step-*/{MANIFEST}"))
         return ours or folder.holds(self._record, "stoker-run")
 
     @contextmanager
@@ -101,11 +101,10 @@ class RunFolder:
 
     def prune(self) -> None:
         """Keep the best and the latest checkpoint, and link to them by those names."""
+        self._take_back_copies()
         keep = {"best": self.best(), "latest": self.latest()}
         for name, target in keep.items():
             link, new_link = self.path / name, self.path / f".{name}{PARTIAL}"
-            if not link.is_symlink() and folder.holds(link / MANIFEST, "stoker-model"):
-                folder.remove(link)  # copying the run turned the link into a folder, which would go stale
             if target and (link.is_symlink() or not link.exists()):
                 with suppress(OSError):  # links are a convenience, and some file systems have none
                     new_link.unlink(missing_ok=True)
@@ -115,6 +114,16 @@ class RunFolder:
             (shutil.rmtree if leftover.is_dir() else os.unlink)(leftover)
         for path in self.checkpoints().keys() - keep.values():
             folder.remove(path)
+
+    def _take_back_copies(self) -> None:
+        """Copying a run can turn its links into folders, which would go stale. One may be the only copy left."""
+        for copy in (self.path / "best", self.path / "latest"):
+            if not copy.is_symlink() and folder.holds(copy / MANIFEST, "stoker-model"):
+                original = self.checkpoint(folder.read_record(copy / MANIFEST, "stoker-model")["state"]["step"])
+                if original.exists():
+                    folder.remove(copy)
+                else:
+                    copy.rename(original)
 
     def rewind_logs(self, step: int) -> None:
         """Drop the metrics of steps after `step`, which will be taken again, and any half-written line."""

@@ -39,6 +39,8 @@ def profile_step(take_steps: Callable[[int], object], device: torch.device) -> d
     microseconds: Counter[str] = Counter()
     for event in events:
         part = next((part for part, pattern in _PARTS.items() if re.search(pattern, event.key)), "other")
+        if not on_gpu and part not in ("attention", "matmul", "loss"):
+            part = "other"  # the references make the other parts out of the same few operators
         microseconds[part] += event.self_device_time_total if on_gpu else event.self_cpu_time_total
     return {part: total / _STEPS / 1000 for part, total in microseconds.most_common() if total}
 

@@ -59,14 +59,17 @@ class Recipe:
         for rung in LADDER:
             try:
                 self._rungs[rung] = self._settings(rung, {})
-            except StokerError as refusal:  # such as a number of heads that does not divide this width
+            except StokerError as refusal:  # such as key and value heads that do not divide this rung's heads
                 refusals.append(refusal)
         if not self._rungs:
             raise refusals[0]
         self.any = next(iter(self._rungs.values()))  # for the settings that no rung changes
 
     def _settings(self, rung: Rung, regularisation: Table) -> RunSettings:
-        asked = section(self._request, "model")
+        asked = {key: value for key, value in section(self._request, "model").items() if value is not None}
+        width, heads = rung.width, asked.get("heads")
+        if isinstance(heads, int) and heads > 0 and "head_size" not in asked:
+            width = 8 * heads * max(1, round(width / (8 * heads)))  # the nearest that these heads divide well
         # QK-norm is left out where the user's changes would leave it with no class to export to.
         llama = {"activation": "swiglu", "positions": "rotary", "bias": False}
         qk_norm = all(asked.get(key, value) == value for key, value in llama.items())
