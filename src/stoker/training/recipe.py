@@ -76,7 +76,7 @@ class Recipe:
         base = {
             "model": {
                 "layers": rung.layers,
-                "width": rung.width,
+                "width": width,
                 "context": rung.context,
                 "qk_norm": qk_norm,
             },
