@@ -1,6 +1,7 @@
 """From the paths that the user typed to a list of files."""
 
 import glob
+import hashlib
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -79,14 +80,11 @@ def fingerprint(files: Sequence[SourceFile]) -> str:
     """A hash of the files' contents, so an edit changes it and a move does not."""
     whole = xxhash.xxh3_128()
     for file in files:
-        content = xxhash.xxh3_128()
         try:
             with file.path.open("rb") as stream:
-                while block := stream.read(2**22):
-                    content.update(block)
+                whole.update(hashlib.file_digest(stream, xxhash.xxh3_128).digest())  # type: ignore[arg-type]
         except OSError as error:
             raise StokerError(f"Cannot read {file.path}: {error.strerror}.") from None
-        whole.update(content.digest())
     return whole.hexdigest()
 
 

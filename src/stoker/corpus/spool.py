@@ -58,7 +58,7 @@ class Spool:
             start = stop
 
     def text(self, span: Span) -> str:
-        return self._bytes[span[0] : span[1]].decode()
+        return self.raw(span).decode()
 
     def raw(self, span: Span) -> bytes:
         return self._bytes[span[0] : span[1]]

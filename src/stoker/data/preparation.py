@@ -81,7 +81,7 @@ def prepare(
     Calling it again with the same text and settings does nothing.
     """
     given = {"tokenizer": tokenizer, "vocab_size": vocab_size, "text_field": text_field}
-    settings = DataSettings.parse({key: value for key, value in given.items() if value is not None}, "data.")
+    settings = DataSettings.parse(given, "data.")
     folder = local_path(out)
     text = RawText(corpus.as_paths(sources), corpus.as_paths(val), folder)
     if not is_prepared(folder):

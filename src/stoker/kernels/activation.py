@@ -8,7 +8,7 @@ from torch import Tensor
 from stoker.kernels.backend import runs_triton, widen
 
 Activation = Literal["gelu", "swiglu", "relu2"]
-_KINDS = get_args(Activation)
+KINDS = get_args(Activation)
 
 
 def activate(x: Tensor, kind: Activation) -> Tensor:
@@ -17,7 +17,7 @@ def activate(x: Tensor, kind: Activation) -> Tensor:
     `gelu` is GPT-2's tanh form (Hendrycks and Gimpel 2016) and `relu2` is the squared ReLU (So et al.
     2021). `swiglu` (Shazeer 2020) reads x as [gate | up] and returns half the width.
     """
-    if kind not in _KINDS:
+    if kind not in KINDS:
         raise ValueError(f"kind must be gelu, swiglu or relu2, not {kind!r}")
     if kind == "swiglu" and x.shape[-1] % 2:
         raise ValueError(f"swiglu needs an even width, not {x.shape[-1]}")

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stoker.kernels.activation import Activation, activate, activate_reference
+from stoker.kernels.activation import KINDS, Activation, activate, activate_reference
 from stoker.kernels.backend import insists, runs_triton
 
 
@@ -58,7 +58,7 @@ def feed_forward(
     down, down_bias = _operands(x, up.shape[0] // (2 if kind == "swiglu" else 1), down, down_bias)
     if not runs_triton(x):
         return feed_forward_reference(x, up, up_bias, down, down_bias, kind)
-    if down.shape[1] % 8 == 0 and kind in ("gelu", "swiglu", "relu2") and (insists() or _fusing_is_faster(x)):
+    if down.shape[1] % 8 == 0 and kind in KINDS and (insists() or _fusing_is_faster(x)):
         from stoker.kernels.gpu.linear import FeedForward
 
         return FeedForward.apply(x, up, up_bias, down, down_bias, kind, insists())

@@ -1,10 +1,11 @@
 """Folders that appear whole or not at all, with a manifest of their format and checksums."""
 
+import hashlib
 import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -73,12 +74,17 @@ def staged(folder: Path) -> Iterator[Path]:
             shutil.rmtree(scratch, ignore_errors=True)
 
 
+def take_lock(lock: Path, refusal: str) -> AbstractContextManager[object]:
+    """Take the lock now or raise `refusal`. Leaving the returned context releases it."""
+    try:
+        return FileLock(lock).acquire(blocking=False)
+    except Timeout:
+        raise StokerError(refusal) from None
+
+
 @contextmanager
 def _sole_writer(folder: Path, lock: Path) -> Iterator[None]:
-    try:
-        held = FileLock(lock).acquire(blocking=False)
-    except Timeout:
-        raise StokerError(f"Another job is writing {folder}. Wait for it, or choose another --out.") from None
+    held = take_lock(lock, f"Another job is writing {folder}. Wait for it, or choose another --out.")
     try:
         with held:
             yield
@@ -136,11 +142,8 @@ def read_record(path: Path, kind: str) -> dict[str, Any]:
 
 
 def _checksum(path: Path) -> str:
-    digest = xxhash.xxh3_128()
     with path.open("rb") as stream:
-        while block := stream.read(2**22):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
 
 
 def seal(folder: Path, kind: str, fields: Mapping[str, Any]) -> None:

@@ -9,8 +9,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from stoker.errors import StokerError
 from stoker.store import folder
 from stoker.store.folder import MANIFEST, PARTIAL
@@ -41,10 +39,8 @@ class RunFolder:
         if fresh and not new and not (self.path.is_dir() and set(folder.contents(self.path)) <= {_LOCK}):
             raise folder.occupied(self.path)
         self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            held = FileLock(self.path / _LOCK).acquire(blocking=False)
-        except Timeout:
-            raise StokerError(f"Another job is training in {self.path}. Stop it, or choose another --out.") from None
+        refusal = f"Another job is training in {self.path}. Stop it, or choose another --out."
+        held = folder.take_lock(self.path / _LOCK, refusal)
         try:
             with held:
                 if not self.exists():

@@ -205,9 +205,10 @@ def _introduce(trainer: Trainer, data: Dataset) -> None:
 
 
 def _result(run: RunFolder, settings: RunSettings) -> TrainResult:
-    states = [hooks.read_state(stored) for stored in run.checkpoints().values()]
-    last = states[-1]
-    val, best_step = min(((s.val, s.step) for s in states if s.val), key=lambda scored: scored[0].loss)
+    states, latest, best = run.checkpoints(), run.latest(), run.best()
+    assert latest and best
+    last, chosen = hooks.read_state(states[latest]), hooks.read_state(states[best])
+    assert chosen.val  # the last step is always validated
     tokens = last.step * settings.step_tokens
     return TrainResult(
         path=str(run.path),
@@ -216,7 +217,7 @@ def _result(run: RunFolder, settings: RunSettings) -> TrainResult:
         tokens=tokens,
         train_seconds=last.train_seconds,
         tokens_per_second=tokens / last.train_seconds,
-        val_loss=val.loss,
-        val_bits_per_byte=val.bits_per_byte,
-        best_step=best_step,
+        val_loss=chosen.val.loss,
+        val_bits_per_byte=chosen.val.bits_per_byte,
+        best_step=chosen.step,
     )
