@@ -1,5 +1,7 @@
 """`stoker bench`: Stoker beside its peers, and beside what the card can do at best."""
 
-from stoker.bench.report import Report, bench
+from stoker.bench.chart import Chart
+from stoker.bench.report import Report
+from stoker.bench.runner import bench
 
-__all__ = ["Report", "bench"]
+__all__ = ["Chart", "Report", "bench"]

@@ -6,7 +6,7 @@ An op with a gradient is timed forward and backward together, in bf16.
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,11 +15,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from stoker import kernels
+from stoker.bench import liger, stock
 from stoker.bench.measure import Work
-from stoker.kernels import activation, cross_entropy, embedding, norm, probabilities, rotary
+from stoker.bench.peers import COMPILE, CUBLAS, CUDNN, FLASH, FLEX, LIGER, STOKER, TRANSFORMERS
+from stoker.kernels import activation, cross_entropy, embedding, norm, probabilities, rotary, update
 from stoker.kernels.backend import Backend
 
 ROWS = 65536  # GPT-2's micro-batch of 64 sequences of 1,024
+VOCAB_SIZE = 50257
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Case:
     name: str
     flops: float
     bytes: float
-    ways: dict[str, Work]
+    ways: dict[str, Work]  # by Stoker and by each peer that has one
 
 
 def _random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
@@ -46,56 +49,85 @@ def _there_and_back(op: Callable[..., Any], *inputs: Tensor) -> Work:
         outputs = op(*leaves)
         outputs = outputs if isinstance(outputs, tuple) else (outputs,)
         if not upstream:
-            upstream.extend(torch.randn_like(output) for output in outputs)
+            # A loss's gradient is 1, which saves some peers a pass.
+            upstream.extend(torch.randn_like(out) if out.dim() else torch.ones_like(out) for out in outputs)
         return torch.autograd.grad(outputs, leaves, upstream)
 
     return work
 
 
-def _fused(name: str, traffic: float, module: Any, op: str, call: Callable[..., Any], *inputs: Tensor) -> Case:
-    """`call` takes the op or its reference, then the inputs."""
-    reference = partial(call, getattr(module, f"{op}_reference"))
-    ways: dict[str, Any] = {
-        "stoker": partial(call, getattr(module, op)),
-        "torch.compile": torch.compile(reference, dynamic=False),
+def _fused(module: Any, op: str, call: Callable[..., Any], *inputs: Tensor) -> dict[str, Work]:
+    """Stoker's op, and its reference compiled. `call` takes either of them, then the inputs."""
+    reference = torch.compile(partial(call, getattr(module, f"{op}_reference")), dynamic=False)
+    return {
+        STOKER: _there_and_back(partial(call, getattr(module, op)), *inputs),
+        COMPILE: _there_and_back(reference, *inputs),
     }
-    return Case(name, 0, traffic, {by: _there_and_back(way, *inputs) for by, way in ways.items()})
+
+
+def _theirs(op: str, *inputs: Tensor, fixed: tuple[Tensor, ...] = ()) -> dict[str, Work]:
+    """transformers' and Liger's `op` on `fixed`, which has no gradient, and `inputs`, which Liger may overwrite."""
+    copies = [tensor.clone() for tensor in inputs]
+    return {
+        TRANSFORMERS: _there_and_back(partial(getattr(stock, op), *fixed), *inputs),
+        LIGER: _there_and_back(partial(getattr(liger, op), *fixed), *copies),
+    }
 
 
 def memory_bound() -> Iterator[Case]:
+    """The FLOPs here are rough. They place a case on the chart, and the traffic alone sets its share."""
     x, residual, gain, bias = _random(ROWS, 768), _random(ROWS, 768), _random(768), _random(768)
-    yield _fused(
-        "add + LayerNorm", 8 * x.nbytes, norm, "add_norm", lambda f, *t: f(*t, center=True), x, residual, gain, bias
-    )
+    ways = _fused(norm, "add_norm", lambda f, *t: f(*t, center=True), x, residual, gain, bias)
+    ways |= _theirs("add_layer_norm", x, residual, gain, bias)
+    yield Case("add + LayerNorm", 20 * x.numel(), 8 * x.nbytes, ways)
+    ways = _fused(norm, "add_norm", lambda f, *t: f(*t), x, residual, gain) | _theirs("add_rms_norm", x, residual, gain)
+    yield Case("add + RMSNorm", 14 * x.numel(), 8 * x.nbytes, ways)
+
     wide = _random(ROWS, 3072)
-    yield _fused("GELU", 5 * wide.nbytes, activation, "activate", lambda f, x: f(x, "gelu"), wide)
-    yield _fused("SwiGLU", 4 * wide.nbytes, activation, "activate", lambda f, x: f(x, "swiglu"), wide)
-    yield _fused("softmax", 5 * wide.nbytes, probabilities, "softmax", lambda f, x: f(x), wide)
+    ways = _fused(activation, "activate", lambda f, x: f(x, "gelu"), wide)
+    yield Case("GELU", 25 * wide.numel(), 5 * wide.nbytes, ways | {TRANSFORMERS: _there_and_back(stock.gelu, wide)})
+    ways = _fused(activation, "activate", lambda f, x: f(x, "swiglu"), wide)
+    ways |= _theirs("swiglu", *(half.contiguous() for half in wide.chunk(2, dim=1)))
+    yield Case("SwiGLU", 8 * wide.numel(), 4 * wide.nbytes, ways)
+    ways = _fused(probabilities, "softmax", lambda f, x: f(x), wide) | _theirs("softmax", wide)
+    yield Case("softmax", 9 * wide.numel(), 5 * wide.nbytes, ways)
 
-    qkv, angles = _random(ROWS // 1024, 1024, 36, 64), _random(1024, 32, dtype=torch.float32)
-    cos, sin, traffic = angles.cos(), angles.sin(), (4 + 2 / 3) * qkv.nbytes
-    yield _fused(
-        "QK-norm + rotary", traffic, rotary, "rotate", lambda f, x, g: f(x, 12, cos, sin, g), qkv, _random(2, 64)
-    )
-    tokens, table = torch.randint(50257, (ROWS,)), _random(50257, 768)
-    yield _fused("embedding", 2 * (x.nbytes + table.nbytes), embedding, "embed", lambda f, t: f(tokens, t), table)
+    yield _rotary()
+    tokens, table = torch.randint(VOCAB_SIZE, (ROWS,)), _random(VOCAB_SIZE, 768)
+    ways = _fused(embedding, "embed", lambda f, t: f(tokens, t), table) | _theirs("embed", table, fixed=(tokens,))
+    yield Case("embedding", x.numel(), 2 * (x.nbytes + table.nbytes), ways)
+    yield from _updates()
 
-    master, grad, mean, square = torch.rand(4, ROWS * 1024)
-    state: tuple[Any, ...] = (
-        master,
-        master.bfloat16(),
-        grad,
-        mean,
-        square,
-        *(torch.ones(()) for _ in range(3)),
-        1e-3,
-        1e-4,
-        0.9,
-        0.95,
-        1e-8,
-    )
-    yield Case("AdamW", 0, 30 * len(master), {"stoker": partial(kernels.adamw_update, *state)})
-    yield Case("gradient norm", 0, grad.nbytes, {"stoker": partial(kernels.clip_scale, grad, torch.ones(()), 1.0)})
+
+def _rotary() -> Case:
+    """transformers and Liger get Q and K apart, as their projections leave them, and so do not pass V through."""
+    length = min(ROWS, 1024)
+    qkv, angles, gains = _random(ROWS // length, length, 36, 64), _random(length, 32).float(), _random(2, 64)
+    cos, sin = angles.cos(), angles.sin()
+    q, k, _ = (part.contiguous() for part in qkv.chunk(3, dim=2))
+    tables = tuple(table.repeat(1, 1, 2).to(qkv.dtype) for table in (cos, sin))
+    ways = _fused(rotary, "rotate", lambda f, x, g: f(x, 12, cos, sin, g), qkv, gains)
+    ways |= _theirs("rotate", q, k, *gains, fixed=tables)
+    return Case("QK-norm + rotary", 14 * qkv.numel(), (4 + 2 / 3) * qkv.nbytes, ways)
+
+
+def _updates() -> Iterator[Case]:
+    master, grad, mean, square = (torch.rand(ROWS * 1024) for _ in range(4))
+    ways: dict[str, Work] = {
+        STOKER: partial(kernels.clip_scale, grad, torch.ones(()), 1.0),
+        COMPILE: partial(torch.compile(torch.linalg.vector_norm, dynamic=False), grad),
+        TRANSFORMERS: partial(stock.gradient_norm, grad),
+    }
+    yield Case("gradient norm", 2 * len(grad), grad.nbytes, ways)
+
+    scalars = [torch.ones(()) for _ in range(3)]
+    state: tuple[Any, ...] = (master, master.bfloat16(), grad, mean, square, *scalars, 1e-3, 1e-4, 0.9, 0.95, 1e-8)
+    ways = {
+        STOKER: partial(kernels.adamw_update, *state),
+        COMPILE: partial(torch.compile(update.adamw_update_reference, dynamic=False), *state),
+        TRANSFORMERS: stock.adamw(master, grad),
+    }
+    yield Case("AdamW", 14 * len(master), 30 * len(master), ways)
 
 
 def matmuls() -> Iterator[Case]:
@@ -103,24 +135,17 @@ def matmuls() -> Iterator[Case]:
         x, weight, d_y = _random(1, ROWS, inputs), _random(1, outputs, inputs), _random(1, ROWS, outputs)
         for part, a, b in (("forward", x, weight.mT), ("input gradient", d_y, weight), ("weight gradient", d_y.mT, x)):
             ways: dict[str, Work] = {
-                "stoker": partial(_with("own", kernels.matmul), a, b),
-                "cuBLAS": partial(torch.mm, a[0], b[0]),
+                STOKER: partial(_with("own", kernels.matmul), a, b),
+                CUBLAS: partial(torch.mm, a[0], b[0]),
             }
             yield Case(
                 f"{layer} matmul, {part}", 2 * ROWS * inputs * outputs, x.nbytes + weight.nbytes + d_y.nbytes, ways
             )
 
-    x, head, targets = _random(ROWS // 4, 768), _random(50257, 768) / 32, torch.randint(50257, (ROWS // 4,))
-    case = _fused(
-        "head + loss",
-        2 * (x.nbytes + head.nbytes),
-        cross_entropy,
-        "linear_cross_entropy",
-        lambda f, x, w: f(x, w, targets),
-        x,
-        head,
-    )
-    yield Case(case.name, 6 * len(x) * head.numel(), case.bytes, case.ways)
+    x, head, targets = _random(ROWS // 4, 768), _random(VOCAB_SIZE, 768) / 32, torch.randint(VOCAB_SIZE, (ROWS // 4,))
+    ways = _fused(cross_entropy, "linear_cross_entropy", lambda f, x, w: f(x, w, targets), x, head)
+    ways |= _theirs("linear_cross_entropy", x, head, fixed=(targets,))
+    yield Case("head + loss", 6 * len(x) * head.numel(), 2 * (x.nbytes + head.nbytes), ways)
 
 
 def _sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -136,9 +161,9 @@ def attention() -> Iterator[Case]:
         apart = [part.contiguous().transpose(1, 2) for part in qkv.chunk(3, dim=2)]
         attend = _with("own", partial(kernels.attend, kv_heads=heads))
         ways = {
-            "stoker": _there_and_back(attend, qkv),
-            "FlashAttention-2": _there_and_back(partial(_sdpa, SDPBackend.FLASH_ATTENTION), *apart),
-            "cuDNN": _there_and_back(partial(_sdpa, SDPBackend.CUDNN_ATTENTION), *apart),
+            STOKER: _there_and_back(attend, qkv),
+            FLASH: _there_and_back(partial(_sdpa, SDPBackend.FLASH_ATTENTION), *apart),
+            CUDNN: _there_and_back(partial(_sdpa, SDPBackend.CUDNN_ATTENTION), *apart),
         }
         yield Case(f"causal attention, {shape}", 7 * batch * heads * length**2 * size, 4 * qkv.nbytes, ways)
 
@@ -146,8 +171,8 @@ def attention() -> Iterator[Case]:
         starts = kernels.visible_from(opens)
         flex = partial(torch.compile(flex_attention, dynamic=False), block_mask=_block_mask(starts))
         ways = {
-            "stoker": _there_and_back(partial(attend, starts=starts), qkv),
-            "FlexAttention": _there_and_back(flex, *apart),
+            STOKER: _there_and_back(partial(attend, starts=starts), qkv),
+            FLEX: _there_and_back(flex, *apart),
         }
         scores = heads * int((torch.arange(1, length + 1) - starts).sum())
         yield Case(f"packed documents, {shape}", 14 * scores * size, 4 * qkv.nbytes, ways)
@@ -160,4 +185,13 @@ def _block_mask(starts: Tensor) -> Any:
     )
 
 
-GROUPS = {"attention": attention, "matmul": matmuls, "memory": memory_bound}
+class Group(NamedTuple):
+    cases: Callable[[], Iterator[Case]]
+    libraries: tuple[str, ...]  # its peers besides those of every benchmark
+
+
+GROUPS = {
+    "attention": Group(attention, (FLASH, CUDNN, FLEX)),
+    "matmul": Group(matmuls, (CUBLAS,)),
+    "memory": Group(memory_bound, ()),
+}

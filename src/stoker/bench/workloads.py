@@ -3,6 +3,7 @@
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,15 @@ import numpy as np
 import torch
 
 from stoker import config, hardware, kernels
+from stoker.bench import liger
 from stoker.bench.measure import Result
+from stoker.bench.peers import COMPILE, LIGER, STOKER, TRANSFORMERS, not_installed
 from stoker.config import Table
 from stoker.data import Sampler, TokenStream
 from stoker.data.shards import write_stream
 from stoker.errors import StokerError
-from stoker.interop.families import to_config
-from stoker.model import flops_per_token
+from stoker.interop.families import ARCHITECTURES, export_obstacle, family_of, to_config
+from stoker.model import flops_per_token, parameter_table
 from stoker.training.objective import NextToken
 from stoker.training.settings import RunSettings, stack
 from stoker.training.trainer import Trainer
@@ -28,6 +31,11 @@ WORKLOADS: dict[str, Table] = {
     "gpt2-124m": {"train": {"micro_batch_size": 64}},
     "llama-1b": {"train": {"batch_size": 8, "micro_batch_size": 8}},
 }
+_BYTES_PER_WEIGHT = 24  # any step writes and reads an fp32 gradient, and reads and writes a weight and a moment
+
+
+def label(peer: str) -> str:
+    return peer if peer == TRANSFORMERS else f"{TRANSFORMERS} + {peer}"
 
 
 class Workload:
@@ -39,35 +47,61 @@ class Workload:
         if not self.settings.model.vocab_size or self.settings.train.mask_documents:
             raise StokerError("A benchmark has no tokenizer: it needs model.vocab_size, and has no documents to mask.")
         self.device = hardware.pick_device(self.settings.train.device)
+        self.fp8 = self.settings.train.precision == "fp8"
         self._folder, spec = tempfile.TemporaryDirectory(), self.settings.model
         ids = (spec.vocab_size ** np.random.default_rng(0).random(2**22)).astype(np.uint32) - 1  # Zipf's law
         entry = write_stream(Path(self._folder.name), "train", [(True, ids)], spec.vocab_size, None)
         self._sampler = Sampler(TokenStream(Path(self._folder.name), entry | {"bytes": 0}), spec.context, seed=0)
 
-    def _result(self, by: str, step_seconds: float) -> Result:
-        tokens, on_gpu = self.settings.step_tokens, self.device.type == "cuda"
-        memory = torch.cuda.max_memory_allocated(self.device) / 2**30 if on_gpu else None
-        flops = tokens * flops_per_token(self.settings.model)
-        return Result(self.name, by, 1000 * step_seconds, flops, 0, memory, tokens / step_seconds)
+    def _allocated(self) -> int:
+        return torch.cuda.memory_allocated(self.device) if self.device.type == "cuda" else 0
+
+    def _result(self, by: str, step_seconds: float, held_before: int, fp8: bool = False) -> Result:
+        spec, tokens, on_gpu = self.settings.model, self.settings.step_tokens, self.device.type == "cuda"
+        memory = (torch.cuda.max_memory_allocated(self.device) - held_before) / 2**30 if on_gpu else None
+        flops = tokens * flops_per_token(spec)
+        traffic = _BYTES_PER_WEIGHT * sum(info.size for info in parameter_table(spec).values())
+        return Result(self.name, by, 1000 * step_seconds, flops, traffic, memory, tokens / step_seconds, fp8)
 
     def stoker(self) -> Result:
+        held = self._allocated()
         with kernels.use(self.settings.kernels):
             trainer = Trainer(self.settings, self._sampler, self.device, NextToken())
             trainer.warm_up()
             steps = max(2, round(self._seconds / trainer.time_steps(1)))
             trainer.initialise()
             trainer.run(steps, [])
-        return self._result("stoker", trainer.state.train_seconds / steps)
+        return self._result(STOKER, trainer.state.train_seconds / steps, held, self.fp8)
 
-    def transformers(self, compiled: bool) -> Result:
-        """fp32 weights under bf16 autocast, with clipping and PyTorch's fused AdamW."""
+    def obstacle(self, peer: str) -> str | None:
+        """Why `peer` cannot take this step, or None if it can."""
+        spec = self.settings.model
+        if peer != TRANSFORMERS and self.device.type != "cuda":
+            return "timed only on a CUDA GPU"
+        if reason := not_installed(peer) or not_installed(TRANSFORMERS):
+            return reason
+        if reason := export_obstacle(spec):
+            return f"transformers has no such model: {reason}"
+        if peer == LIGER and not liger.patches(family_of(spec)):
+            return f"Liger has no patch for {ARCHITECTURES[family_of(spec)]}"
+        return None
+
+    def peer(self, peer: str) -> Result:
         import transformers
 
-        train, on_gpu = self.settings.train, self.device.type == "cuda"
+        held = self._allocated()
         settings = to_config(self.settings.model) | {"use_cache": False, "bos_token_id": 0, "eos_token_id": 0}
         with self.device:
             model: Any = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**settings))
-        forward = torch.compile(model.train()) if compiled else model.train()
+        with liger.patched(model) if peer == LIGER else nullcontext():
+            step = self._step(torch.compile(model.train()) if peer == COMPILE else model.train())
+            self._time(step, 2)
+            steps = max(2, round(self._seconds / self._time(step, 1)))
+            return self._result(label(peer), self._time(step, steps), held)
+
+    def _step(self, model: Any) -> Callable[[], None]:
+        """fp32 weights under bf16 autocast, with clipping and PyTorch's fused AdamW."""
+        train, on_gpu = self.settings.train, self.device.type == "cuda"
         optimizer, cursor = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True), 0
 
         def step() -> None:
@@ -76,15 +110,13 @@ class Workload:
             cursor += train.batch_size
             for part in tokens.split(train.micro_batch_size or train.batch_size):
                 with torch.autocast(self.device.type, torch.bfloat16, enabled=on_gpu):
-                    loss = forward(input_ids=part, labels=part).loss
+                    loss = model(input_ids=part, labels=part).loss
                 (loss * len(part) / len(tokens)).backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
 
-        self._time(step, 2)
-        steps = max(2, round(self._seconds / self._time(step, 1)))
-        return self._result("transformers" + " + torch.compile" * compiled, self._time(step, steps))
+        return step
 
     def _time(self, step: Callable[[], None], steps: int) -> float:
         start = time.perf_counter()

@@ -219,17 +219,27 @@ def bench(
     workload: Annotated[
         str, typer.Argument(help="A step of tiny, shakespeare, gpt2-124m or llama-1b; or attention, matmul or memory.")
     ],
+    peer: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Time only this peer, such as liger. May be repeated.")
+    ] = None,
     peers: Annotated[bool, Option(help="Also time other implementations.")] = True,
+    chart: Annotated[str | None, Option(metavar="FILE", help="Draw the roofline into an .svg or .png file.")] = None,
     seconds: Annotated[float, Option(min=0, max=3600, metavar="S", help="How long to time training steps.")] = 10.0,
     assignments: shared.Assignments = None,
     as_json: shared.Json = False,
 ) -> None:
     """Time Stoker beside its peers and the card's limits."""
-    from stoker.bench import bench
+    from stoker.bench import Chart, bench
     from stoker.config import nest, parse_assignment
 
-    report = bench(workload, nest(dict(map(parse_assignment, assignments or []))), peers, seconds)
-    print(json.dumps(report.as_json()) if as_json else report.as_table())
+    if peer and not peers:
+        raise stoker.StokerError("Give only one of --peer and --no-peers.")
+    drawing = Chart(chart) if chart is not None else None
+    overrides = nest(dict(map(parse_assignment, assignments or [])))
+    report = bench(workload, overrides, (peer or None) if peers else [], seconds, needs_roofline=bool(drawing))
+    print(json.dumps(report.as_json()) if as_json else report.as_table(), flush=True)
+    if drawing:
+        drawing.write(report)
 
 
 @app.command()

@@ -1,0 +1,32 @@
+"""The peers' names, the user's choice among them, and what must be installed."""
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+
+from stoker.errors import StokerError
+
+STOKER = "stoker"
+COMPILE, TRANSFORMERS, LIGER = "torch.compile", "transformers", "Liger"
+CUBLAS, CUDNN, FLASH, FLEX = "cuBLAS", "cuDNN", "FlashAttention-2", "FlexAttention"
+EVERYWHERE = (COMPILE, TRANSFORMERS, LIGER)
+
+# Liger's ops are imported through its package for transformers.
+_PACKAGES = {TRANSFORMERS: ["transformers"], LIGER: ["liger_kernel", "transformers"]}
+
+
+def not_installed(peer: str) -> str | None:
+    absent = [package.replace("_", "-") for package in _PACKAGES.get(peer, []) if not find_spec(package)]
+    return f"not installed (pip install {' '.join(absent)})" if absent else None
+
+
+def choose(asked: Sequence[str] | None, offered: Sequence[str]) -> list[str]:
+    """All that are offered, unless some are asked for by name. Those must be installed."""
+    if asked is None:
+        return list(offered)
+    known = {peer.lower(): peer for peer in offered}
+    for name in asked:
+        if name.lower() not in known:
+            raise StokerError(f"This benchmark has no peer '{name}'. Choose from: {', '.join(known)}.")
+        if reason := not_installed(known[name.lower()]):
+            raise StokerError(f"The peer {name} is {reason}.")
+    return list(dict.fromkeys(known[name.lower()] for name in asked))

@@ -1,0 +1,118 @@
+"""Run a benchmark, so that a peer's failure costs only that peer's result."""
+
+import gc
+import textwrap
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from stoker import hardware
+from stoker.bench.kernel_cases import GROUPS, Case
+from stoker.bench.measure import Result, measure, measure_roofline
+from stoker.bench.peers import COMPILE, EVERYWHERE, LIGER, STOKER, TRANSFORMERS, choose, not_installed
+from stoker.bench.report import Report, Untimed
+from stoker.bench.workloads import WORKLOADS, Workload, label
+from stoker.config import Table
+from stoker.errors import StokerError
+from stoker.kernels import backend
+from stoker.messages import log
+
+Run = Callable[[], Result | Untimed]
+
+_WHY_ABSENT = {
+    COMPILE: "it calls the kernels of the other peers",
+    TRANSFORMERS: "it calls the kernels of the other peers",
+    LIGER: "it has no such op",
+}
+
+
+def bench(
+    name: str,
+    overrides: Table,
+    peers: Sequence[str] | None = None,
+    seconds: float = 10.0,
+    needs_roofline: bool = False,
+) -> Report:
+    """`name` is a preset's workload, which `overrides` may change, or a group of kernels. By default all peers run."""
+    if name in GROUPS:
+        if overrides:
+            raise StokerError("--set changes a training workload. The kernels' sizes are fixed.")
+        return _kernels(name, peers)
+    if name not in WORKLOADS:
+        raise StokerError(f"There is no benchmark '{name}'. Choose from: {', '.join([*WORKLOADS, *GROUPS])}.")
+    chosen, workload = choose(peers, EVERYWHERE), Workload(name, overrides, seconds)
+    if needs_roofline and workload.device.type != "cuda":
+        raise StokerError("A roofline is measured only on a CUDA GPU. Leave out --chart.")
+    return _steps(workload, chosen)
+
+
+def _steps(workload: Workload, peers: list[str]) -> Report:
+    def run(peer: str) -> Result | Untimed:
+        reason = workload.obstacle(peer)
+        return Untimed(workload.name, label(peer), reason) if reason else workload.peer(peer)
+
+    report = Report(hardware.describe(workload.device))
+    with hardware.current(workload.device):
+        _record(report, workload.name, STOKER, workload.stoker)
+        if workload.device.type == "cuda":  # before the peers, since a fault in one can leave the GPU unusable
+            _clear()
+            report.roofline = measure_roofline(workload.fp8)
+        for peer in peers:
+            _record(report, workload.name, label(peer), partial(run, peer))
+    return report
+
+
+def _kernels(name: str, asked: Sequence[str] | None) -> Report:
+    def run(case: Case, by: str) -> Result | Untimed:
+        if by not in case.ways:
+            return Untimed(case.name, by, _WHY_ABSENT[by])
+        if reason := not_installed(by):
+            return Untimed(case.name, by, reason)
+        if by == COMPILE:
+            torch.compiler.reset()  # the cases share code, and past a few variants of it compilation silently stops
+        time, memory, waits = measure(case.ways[by])
+        return Result(case.name, by, time, case.flops, case.bytes, memory, waits_for_gpu=waits)
+
+    group = GROUPS[name]
+    peers, device = choose(asked, (*group.libraries, *EVERYWHERE)), hardware.pick_device("cuda")
+    backend.require_triton(device)
+    hardware.pick_dtype("bf16", device)
+    with device:
+        cases = list(group.cases())
+    report = Report(hardware.describe(device), measure_roofline())
+    for case in cases:
+        for by in (STOKER, *peers):
+            if by in case.ways or by in EVERYWHERE:
+                _record(report, case.name, by, partial(run, case, by))
+    return report
+
+
+def _clear() -> None:
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+
+
+def _record(report: Report, case: str, by: str, run: Run) -> None:
+    try:
+        _clear()
+        outcome = run()
+    except Exception as error:
+        # Stoker's own failure is an error, unless it may be the wake of a peer's.
+        if by == STOKER and not any(entry.failed for entry in report.untimed):
+            raise
+        outcome = Untimed(case, by, _failure(error), failed=True)
+        log.warning("%s, %s: %s.", case, by, outcome.reason)
+    if isinstance(outcome, Untimed):
+        report.untimed.append(outcome)
+    else:
+        log.info("%s, %s: %.3f ms", case, by, outcome.milliseconds)
+        report.results.append(outcome)
+
+
+def _failure(error: Exception) -> str:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return "it ran out of memory"
+    return f"it failed with {type(error).__name__}: {textwrap.shorten(str(error), 300, placeholder=' …').rstrip('.')}"
