@@ -20,11 +20,17 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "fp8: on a GPU, needs one with FP8 arithmetic")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not GPU:
         pytest.skip("needs a CUDA GPU")
     if item.get_closest_marker("triton") and not find_spec("triton"):
         pytest.skip("needs Triton, which has no build for this platform")
+    if item.get_closest_marker("fp8") and GPU and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs a GPU with FP8")
     torch.manual_seed(0)
 
 

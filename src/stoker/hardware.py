@@ -4,14 +4,14 @@ import ctypes
 import platform
 import time
 from contextlib import AbstractContextManager, nullcontext
-from typing import Literal
+from typing import Literal, get_args
 
 import psutil
 import torch
 
 from stoker.errors import StokerError
 
-Precision = Literal["auto", "fp32", "bf16", "fp16"]
+Precision = Literal["auto", "fp32", "bf16", "fp16", "fp8"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 # Dense bf16 TFLOP/s with fp32 accumulation, from NVIDIA's data sheets. The first match wins.
@@ -45,13 +45,22 @@ def pick_device(name: str = "auto") -> torch.device:
 
 
 def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
-    """The dtype of weights and activations. `auto` is bf16 where tensor cores run it."""
+    """The dtype of weights and activations. `auto` is bf16 where tensor cores run it. `fp8` is only for matmuls."""
     native_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-    if precision not in ("auto", *DTYPES):
-        raise StokerError(f"Unknown precision '{precision}'. Use auto, fp32, bf16 or fp16.")
+    if precision not in get_args(Precision):
+        raise StokerError(f"Unknown precision '{precision}'. Use auto, fp32, bf16, fp16 or fp8.")
+    if precision == "fp8" and not has_fp8(device):
+        raise StokerError(
+            f"{describe(device)} has no FP8 arithmetic, which needs an NVIDIA GPU of compute capability 8.9 or later "
+            "(RTX 40, L4, H100). Use the precision auto."
+        )
     if precision == "bf16" and device.type == "cuda" and not native_bf16:
         raise StokerError(f"{describe(device)} has no bf16 arithmetic. Use the precision fp16 or fp32.")
     return DTYPES.get(precision, torch.bfloat16 if native_bf16 else torch.float32)
+
+
+def has_fp8(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
 def precision_of(dtype: torch.dtype) -> str:

@@ -21,7 +21,7 @@ from stoker.optim import Optimizer, OptimizerSettings
 
 ARCHITECTURE = int(sys.argv[1])
 TARGET = GPUTarget("cuda", ARCHITECTURE, 32)
-SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}[ARCHITECTURE]  # the least of any card of that generation
+SHARED_MEMORY = (227 if ARCHITECTURE == 90 else 99) * 1024  # the least of any card of that generation
 built = set()
 
 
@@ -45,13 +45,13 @@ def pretend_to_have_the_gpu():
     for info in pkgutil.walk_packages(kernels.__path__, "stoker.kernels."):
         module = importlib.import_module(info.name)
         module.runs_triton = lambda tensor: True
-        module.has_large_tiles = lambda tensor: ARCHITECTURE == 90 and tensor.element_size() == 2
+        module.has_large_tiles = lambda tensor: ARCHITECTURE == 90 and tensor.element_size() <= 2
 
 
-def train_one_step(choices, dtype):
+def train_one_step(choices, dtype, fp8=False):
     spec = ModelSpec.parse({"layers": 1, "width": 256, "context": 16, "vocab_size": 65} | choices)
-    optimizer = Optimizer(parameter_table(spec), OptimizerSettings(), torch.device("cpu"), dtype)
-    model, tokens = build(spec, optimizer.weights), torch.zeros(1, 16, dtype=torch.int64)
+    optimizer = Optimizer(parameter_table(spec), OptimizerSettings(), torch.device("cpu"), dtype, fp8)
+    model, tokens = build(spec, optimizer.weights, optimizer.fp8_scales), torch.zeros(1, 16, dtype=torch.int64)
     model(tokens, tokens).backward()
     optimizer.update(*torch.ones(3))
     return model, tokens
@@ -65,6 +65,9 @@ if __name__ == "__main__":
         train_one_step({"activation": "relu2", "heads": 2}, torch.float32)
         llama = {"qk_norm": True, "heads": 2, "kv_heads": 1, "window": 4, "vocab_size": 9001}
         model, tokens = train_one_step(llama, torch.bfloat16)
+        if ARCHITECTURE >= 89:
+            train_one_step(GPT2, torch.bfloat16, fp8=True)
+            train_one_step(llama, torch.bfloat16, fp8=True)
         x = kernels.softmax(model.embedding(tokens))
         x = kernels.activate(x, "gelu") + kernels.activate(x, "swiglu").repeat(1, 1, 2)
         kernels.linear_cross_entropy(x, model.head.weight, tokens, "none").sum().backward()

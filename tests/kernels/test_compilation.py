@@ -19,6 +19,6 @@ def test_every_kernel_compiles(architecture, tmp_path):
     assert done.returncode == 0, done.stderr
     sources = "".join(path.read_text() for path in (ROOT / "src/stoker/kernels/gpu").glob("*.py"))
     defined, called = (set(re.findall(p, sources)) for p in (r"def (\w+)", r"(?:launch|_run)\(\s*(?:flash\.)?(\w+),"))
-    launched = defined & called
+    launched = {name for name in defined & called if architecture >= 89 or not name.startswith("_cast")}
     assert len(launched) > 15
     assert {line.rsplit(".", 1)[1] for line in done.stdout.split()} >= launched

@@ -60,7 +60,7 @@ def test_feed_forward(dtype, shape, hidden, bias, layout, kind):
 @dtypes
 @pytest.mark.parametrize("kind", ["gelu", "swiglu"])
 def test_feed_forward_that_recomputes_its_activation(dtype, kind, monkeypatch):
-    monkeypatch.setattr("stoker.kernels.gpu.linear.RECOMPUTE_WIDTH", 1)
+    monkeypatch.setattr("stoker.kernels.activation.RECOMPUTE_WIDTH", 1)
     inputs = feed_forward_inputs(dtype, (141, 24), 136, kind, bias=False)
     compare(lambda *tensors: kernels.feed_forward(*tensors, kind), inputs, dtype)
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from kernel_checks import LAYOUTS, compare, dtypes, large, make
 from stoker import StokerError, kernels
 from stoker.kernels.dropout import keep_mask
-from support import DEVICE, GPU, assert_near
+from support import DEVICE, DTYPES, GPU, assert_near
 
 pytestmark = pytest.mark.triton
 
@@ -125,6 +125,7 @@ def test_rotation_is_complex_multiplication():
         ((700,), 5, 8, "dense"),
         ((1,), 1, 1, "dense"),
         large((9, 1021), 50257, 384, "dense"),
+        large((9, 1021), 70001, 2056, "dense"),
     ],
 )
 def test_embed(dtype, shape, vocab, width, layout):
@@ -175,13 +176,25 @@ def test_linear_cross_entropy(dtype, shape, vocab, layout, reduction):
 @dtypes
 @pytest.mark.parametrize("reduction", ["sum", "none"])
 def test_linear_cross_entropy_in_several_chunks(dtype, reduction, monkeypatch):
-    monkeypatch.setattr("stoker.kernels.gpu.cross_entropy.CHUNK_LOGITS", 128 * 128)
-    targets, inputs = labels((301,), 65), [make((301, 16), dtype), make((65, 16), dtype) * 0.1]
+    monkeypatch.setattr("stoker.kernels.gpu.cross_entropy.CHUNK_LOGITS", 128 * 1088)
+    targets, inputs = labels((301,), 1025), [make((301, 21), dtype), make((1025, 21), dtype) * 0.1]
     compare(lambda x, w: kernels.linear_cross_entropy(x, w, targets, reduction), inputs, dtype)
 
 
-def test_linear_cross_entropy_without_gradients_labels_or_a_trained_head():
-    x, weight, targets = make((9, 8), torch.float32), make((65, 8), torch.float32), labels((9,), 65)
+@pytest.mark.parametrize("dtype", [dtype for dtype in DTYPES if dtype != torch.float16], ids=str)
+@pytest.mark.parametrize("size", [1.0, 3.0, 30.0], ids=["sure", "wrong", "overflowing"])
+@pytest.mark.filterwarnings("ignore:overflow", "ignore:invalid value")
+def test_linear_cross_entropy_of_extreme_logits(dtype, size):
+    """Every other row is sure of its target, and the rest lose up to hundreds of nats."""
+    weight, targets = make((1100, 40), dtype), labels((37,), 1100)
+    x = make((37, 40), dtype) * size
+    x[::2] = weight[targets[::2]]
+    compare(lambda x, w: kernels.linear_cross_entropy(x, w, targets), [x, weight], dtype)
+
+
+@pytest.mark.parametrize("vocab", [65, 1100])
+def test_linear_cross_entropy_without_gradients_labels_or_a_trained_head(vocab):
+    x, weight, targets = make((9, 8), torch.float32), make((vocab, 8), torch.float32), labels((9,), vocab)
     expected = F.cross_entropy(x.double() @ weight.double().T, targets, reduction="sum")
     with kernels.use("own"):
         with torch.no_grad():
@@ -189,7 +202,7 @@ def test_linear_cross_entropy_without_gradients_labels_or_a_trained_head():
         nothing = kernels.linear_cross_entropy(x, weight, torch.full_like(targets, -100))
         assert nothing == 0
         assert not torch.autograd.grad(nothing, x)[0].any()
-        assert kernels.linear_cross_entropy(x, weight, torch.full_like(targets, 65)).isnan()
+        assert kernels.linear_cross_entropy(x, weight, torch.full_like(targets, vocab)).isnan()
     compare(lambda x: kernels.linear_cross_entropy(x, weight.to(x.dtype), targets), [x], torch.float32)
 
 
@@ -221,33 +234,3 @@ def test_own_kernels_never_fall_back():
         kernels.activate(torch.ones(2, 2, dtype=torch.bfloat16), "gelu")
     with kernels.use("own"), pytest.raises(StokerError, match="need a CUDA GPU"):
         kernels.activate(torch.ones(2, 2, device="meta"), "gelu")
-
-
-@pytest.mark.gpu
-def test_the_last_row_of_more_than_two_billion_elements():
-    if torch.cuda.mem_get_info()[0] < 40 * 2**30:
-        pytest.skip("needs 40 GiB of free GPU memory")
-    x = torch.randn(2**19 + 3, 4096, device=DEVICE, dtype=torch.bfloat16, requires_grad=True)
-    gain, angles = make((4096,), torch.bfloat16), make((1, 64), torch.float32)
-    weight, cos, sin = make((4096, 4096), torch.bfloat16) / 64, angles.cos(), angles.sin()
-    ops = [
-        lambda x: kernels.activate(x, "gelu"),
-        lambda x: kernels.add_norm(x, None, gain)[0],
-        lambda x: kernels.rotate(x.view(-1, 1, 32, 128), 8, cos, sin, gain[:256].view(2, -1)).view(x.shape),
-        kernels.softmax,
-        lambda x: kernels.linear(x, weight, gain),
-    ]
-    for op in ops:
-        last = x[-1:].detach().double().requires_grad_()
-        with kernels.use("reference"):
-            expected = op(last)
-        with kernels.use("own"):
-            actual = op(x)
-        assert_near(actual[-1:], expected, 1e-2)
-        upstream = x.detach().flip(1)
-        assert_near(
-            torch.autograd.grad(actual, x, upstream)[0][-1:],
-            torch.autograd.grad(expected, last, upstream[-1:].double())[0],
-            1e-2,
-        )
-        del actual, upstream

@@ -57,7 +57,7 @@ def test_adamw_update(size, dtype, step, beta1):
 @sizes
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_muon_momentum_and_apply(size, dtype):
-    both(kernels.muon_momentum, [odd(size).to(dtype), odd(size), odd(size), *scalars(0.3)], 0.95)
+    both(kernels.muon_momentum, [odd(size).to(dtype), odd(size), odd(size), *scalars(0.3, 0.95)])
     copy = None if dtype == torch.float32 else odd(size).to(dtype)
     both(kernels.muon_apply, [odd(size), copy, odd(size).to(dtype), *scalars(0.5)], 0.7, 0.1)
 
@@ -77,6 +77,6 @@ def test_a_gradient_that_is_not_finite_changes_nothing(backend, poison):
     with kernels.use(backend):
         _, scale = kernels.clip_scale(grad, *scalars(1), math.inf)
         kernels.adamw_update(master, None, grad, mean, square, *scalars(1, 1), scale, 0.1, 0.1, 0.9, 0.9, 1e-8)
-        kernels.muon_momentum(direction, grad, mean, scale, 0.9)
+        kernels.muon_momentum(direction, grad, mean, scale, *scalars(0.9))
     assert torch.equal(buffers[[0, 2, 3]], before[[0, 2, 3]])
     assert not direction.any()

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from stoker.model import parameter_table
 from stoker.optim import Optimizer, OptimizerSettings, Schedule
 from stoker.optim.loss_scale import LossScale
-from stoker.optim.muon import orthogonalize
+from stoker.optim.muon import even_out, orthogonalize
 from support import DEVICE, assert_near, random_weights, small_spec
 
 
@@ -59,6 +59,48 @@ def test_orthogonalisation_is_the_polynomial_of_the_singular_values(shape):
         values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
     assert_near(orthogonalize(x), u * values[:, None] @ vh, 1e-10)
     assert not orthogonalize(torch.zeros(shape)).any()
+
+
+def test_polar_express_brings_even_small_singular_values_nearer_to_one():
+    u, _, vh = torch.linalg.svd(torch.randn(1, 200, 200, dtype=torch.float64))
+    x = u * torch.logspace(-2, 0, 200, dtype=torch.float64) @ vh
+    plain, express = (torch.linalg.svdvals(orthogonalize(x, on)) for on in (False, True))
+    assert (express - 1).abs().max() < 0.16 < 0.3 < (plain - 1).abs().max()
+
+
+@pytest.mark.parametrize("tall", [True, False])
+def test_evening_out_equals_the_neurons_and_keeps_the_norm(tall):
+    x = torch.randn(3, 40, 9, dtype=torch.float64) * torch.rand(3, 40, 1)
+    even = even_out(x if tall else x.mT, torch.zeros(120, dtype=torch.float64))
+    assert_near((even if tall else even.mT).norm(dim=2), x.norm(dim=(1, 2))[:, None].expand(3, 40) / 40**0.5, 1e-9)
+
+
+def test_muon_with_every_refinement_follows_a_plain_loop():
+    """The loop takes one head or matrix at a time, so it checks the flat layout. A reload midway loses nothing."""
+    spec = small_spec("qk-norm")
+    table, weights = parameter_table(spec), random_weights(spec)
+    refined = {"polar_express": True, "split_heads": True, "even_neurons": True, "momentum_warmup": 4}
+    settings = OptimizerSettings(lr=0.1, weight_decay=0.5, gain_lr=0.3, adamw_decay=7.0, clip=0, **refined)
+    ours, state, start = Optimizer(table, settings, DEVICE, torch.float32), {}, random_weights(spec)
+    ours.load(weights.items())
+    for step, beta in enumerate([0.875, 0.9, 0.925, 0.95, 0.95], 1):
+        grads = {name: torch.randn(info.shape) for name, info in table.items()}
+        ours.accumulate({name: grad.to(DEVICE) for name, grad in grads.items()}, first=True)
+        ours.update(*(torch.tensor(float(value), device=DEVICE) for value in (1, step, 1)))
+        if step == 1:  # Adam's first step is the rate times the gradient's sign
+            assert_near(ours.master["norm.weight"], start["norm.weight"] - 0.3 * grads["norm.weight"].sign(), 1e-5)
+            head = start["head.weight"] * (1 - 0.004 * 7) - 0.004 * grads["head.weight"].sign()
+            assert_near(ours.master["head.weight"], head, 1e-5)
+        saved, ours = ours, Optimizer(table, settings, DEVICE, torch.float32)
+        ours.load(saved.master.items(), saved.moments)
+        for name in (name for name, info in table.items() if info.role == "matrix"):
+            rows = spec.head_size if "qkv" in name else table[name].segments
+            for part, (w, g) in enumerate(zip(weights[name].split(rows), grads[name].split(rows), strict=True)):
+                mean, neurons = state.setdefault((name, part), (torch.zeros_like(w), torch.zeros(max(w.shape))))
+                direction = orthogonalize(g.lerp(mean.lerp_(g, 1 - beta), beta)[None], polar_express=True)
+                w.mul_(0.95).sub_(even_out(direction, neurons)[0], alpha=0.1 * max(1, len(w) / w.shape[1]) ** 0.5)
+    for name in {name for name, _ in state}:
+        assert_near(ours.master[name], weights[name], 1e-3, name)
 
 
 def test_master_weights_keep_steps_that_bf16_would_lose():

@@ -13,7 +13,17 @@ from stoker.optim import Optimizer, OptimizerSettings
 from stoker.training.objective import Batch, NextToken
 from stoker.training.recipe import Machine, Recipe
 from stoker.training.step import Step
-from support import DEVICE, assert_near, prose, random_weights, read_jsonl, small_spec, snapshot, write_jsonl
+from support import (
+    DEVICE,
+    assert_near,
+    prose,
+    random_model,
+    random_weights,
+    read_jsonl,
+    small_spec,
+    snapshot,
+    write_jsonl,
+)
 
 QUICK = {"preset": "tiny", "steps": 4, "settings": {"eval.samples": 0}}
 
@@ -100,6 +110,13 @@ def test_masking_documents_changes_what_is_learnt(tmp_path):
         stoker.train(source, tmp_path / str(on), **QUICK | {"settings": {"train.mask_documents": on}}) for on in (0, 1)
     )
     assert plain.val_loss != masked.val_loss == pytest.approx(plain.val_loss, rel=0.05)
+
+
+def test_a_sequence_may_start_from_the_begin_token():
+    model, ids = random_model(small_spec("llama")), torch.randint(1, 60, (2, 9))
+    batch = Batch(ids[:, :-1], ids[:, 1:], torch.zeros(2, dtype=torch.int32))
+    begun = torch.cat([torch.zeros(2, 1, dtype=torch.int64), ids[:, 1:-1]], 1)
+    assert NextToken(begin=0)(model, batch)[0] == model(begun, batch.targets) != NextToken()(model, batch)[0]
 
 
 def test_a_time_budget_is_measured_once(story, tmp_path):

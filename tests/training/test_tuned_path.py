@@ -38,6 +38,8 @@ def test_a_few_steps_in_fp32(name, story, tmp_path):
         ("gpt2", "adamw", "auto", "bf16"),
         ("llama", "muon", "own", "bf16"),
         ("gpt2", "adamw", "own", "fp16"),
+        pytest.param("gpt2", "adamw", "auto", "fp8", marks=pytest.mark.fp8),
+        pytest.param("llama", "muon", "own", "fp8", marks=pytest.mark.fp8),
     ],
 )
 def test_200_tuned_steps_follow_the_reference(name, optimizer, kernels, precision, shared_data, tmp_path):
@@ -51,8 +53,8 @@ def test_200_tuned_steps_follow_the_reference(name, optimizer, kernels, precisio
     gaps = (tuned / plain - 1).abs()
     print(f"{plain[0]:.3f} to {plain[-1]:.3f}; gap mean {gaps.mean():.2%}, most {gaps.max():.2%}")
     assert plain[-1] < 0.65 * plain[0]
-    assert gaps.mean() < 0.005
-    assert gaps.max() < 0.02
+    assert gaps.mean() < (0.01 if precision == "fp8" else 0.005)
+    assert gaps.max() < (0.04 if precision == "fp8" else 0.02)
 
 
 @pytest.mark.gpu

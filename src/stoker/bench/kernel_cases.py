@@ -14,11 +14,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from stoker import kernels
+from stoker import hardware, kernels
 from stoker.bench import liger, stock
 from stoker.bench.measure import Work
 from stoker.bench.peers import COMPILE, CUBLAS, CUDNN, FLASH, FLEX, LIGER, STOKER, TRANSFORMERS
-from stoker.kernels import activation, cross_entropy, embedding, norm, probabilities, rotary, update
+from stoker.kernels import activation, cross_entropy, embedding, fp8, norm, probabilities, rotary, update
 from stoker.kernels.backend import Backend
 
 ROWS = 65536  # GPT-2's micro-batch of 64 sequences of 1,024
@@ -96,7 +96,29 @@ def memory_bound() -> Iterator[Case]:
     tokens, table = torch.randint(VOCAB_SIZE, (ROWS,)), _random(VOCAB_SIZE, 768)
     ways = _fused(embedding, "embed", lambda f, t: f(tokens, t), table) | _theirs("embed", table, fixed=(tokens,))
     yield Case("embedding", x.numel(), 2 * (x.nbytes + table.nbytes), ways)
+    yield from _embedding_kernels(tokens, table, x)
+    yield from _casts(wide)
     yield from _updates()
+
+
+def _embedding_kernels(tokens: Tensor, table: Tensor, d_y: Tensor) -> Iterator[Case]:
+    """The op's two halves without the sort between them, which is bound by latency and not by memory."""
+    from stoker.kernels.gpu import embedding as own
+
+    runs, traffic = own.forward(tokens, table, True)[1:], d_y.nbytes + table.nbytes
+    yield Case("embedding: look-up alone", len(tokens), traffic, {STOKER: partial(own.forward, tokens, table, False)})
+    yield Case("embedding: gradient alone", d_y.numel(), traffic, {STOKER: partial(own.backward, d_y, *runs)})
+
+
+def _casts(z: Tensor) -> Iterator[Case]:
+    """Each reads 16 bits and writes 8 twice: by rows and by columns."""
+    if z.is_cuda and not hardware.has_fp8(z.device):
+        return
+    scale, d_h = kernels.Fp8Scales(1, z.device)[0][0], torch.randn_like(z)
+    yield Case("cast to FP8", 3 * z.numel(), 2 * z.nbytes, {STOKER: partial(fp8.cast, z, scale, fp8.E5M2, True)})
+    forward, backward = (partial(fp8.cast_activation, z, d, "gelu", scale, d is not None) for d in (None, d_h))
+    yield Case("GELU to FP8", 12 * z.numel(), 2 * z.nbytes, {STOKER: forward})
+    yield Case("GELU's gradient to FP8", 18 * z.numel(), 3 * z.nbytes, {STOKER: backward})
 
 
 def _rotary() -> Case:

@@ -19,7 +19,9 @@ TokenizerKind = Annotated[str | None, Option(metavar="bpe|char", help="The kind 
 VocabSize = Annotated[str | None, Option(metavar="N", help="The size of a BPE vocabulary.")]
 TextField = Annotated[str | None, Option(metavar="NAME", help="The JSON field that holds the text.")]
 Device = Annotated[str | None, Option(metavar="auto|cpu|cuda|cuda:N|mps", help="Where to run.")]
-Precision = Annotated[str | None, Option(metavar="auto|fp32|bf16|fp16", help="By default bf16 on a GPU that has it.")]
+Precision = Annotated[
+    str | None, Option(metavar="auto|fp32|bf16|fp16|fp8", help="By default bf16 on a GPU. fp8 is only for training.")
+]
 Kernels = Annotated[
     str | None,
     Option(metavar="auto|own|reference", help="The fastest, Stoker's own throughout, or PyTorch's."),

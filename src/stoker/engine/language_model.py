@@ -125,6 +125,8 @@ class LanguageModel:
 def load(model: Source, *, device: str = "auto", precision: str = "auto", kernels: str = "auto") -> LanguageModel:
     """Load a run folder (its best checkpoint), a checkpoint, a Hugging Face folder or a hub name."""
     where = hardware.pick_device(device)
+    if precision == "fp8":
+        raise StokerError("The precision fp8 is for training. Load the model in auto, fp32, bf16 or fp16.")
     dtype = hardware.pick_dtype(precision, where)
     backend = check(kernels, where)
     bundle = open_model(model)

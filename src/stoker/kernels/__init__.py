@@ -10,12 +10,14 @@ from stoker.kernels.backend import use
 from stoker.kernels.cross_entropy import linear_cross_entropy
 from stoker.kernels.dense import feed_forward, linear, matmul
 from stoker.kernels.embedding import embed
+from stoker.kernels.fp8 import Fp8Scales
 from stoker.kernels.norm import add_norm
 from stoker.kernels.probabilities import softmax
 from stoker.kernels.rotary import rotate
 from stoker.kernels.update import adamw_update, clip_scale, muon_apply, muon_momentum
 
 __all__ = [
+    "Fp8Scales",
     "activate",
     "adamw_update",
     "add_norm",

@@ -8,7 +8,17 @@ from torch import Tensor
 from stoker.kernels.backend import runs_triton, widen
 
 Activation = Literal["gelu", "swiglu", "relu2"]
-KINDS = get_args(Activation)
+RECOMPUTE_WIDTH = 2048
+
+
+def check_kind(kind: str) -> None:
+    if kind not in get_args(Activation):
+        raise ValueError(f"kind must be gelu, swiglu or relu2, not {kind!r}")
+
+
+def is_recomputed(width: int) -> bool:
+    """Whether a feed-forward finds its activation again in the backward pass. Beside wide matmuls that is cheap."""
+    return width >= RECOMPUTE_WIDTH
 
 
 def activate(x: Tensor, kind: Activation) -> Tensor:
@@ -17,8 +27,7 @@ def activate(x: Tensor, kind: Activation) -> Tensor:
     `gelu` is GPT-2's tanh form (Hendrycks and Gimpel 2016) and `relu2` is the squared ReLU (So et al.
     2021). `swiglu` (Shazeer 2020) reads x as [gate | up] and returns half the width.
     """
-    if kind not in KINDS:
-        raise ValueError(f"kind must be gelu, swiglu or relu2, not {kind!r}")
+    check_kind(kind)
     if kind == "swiglu" and x.shape[-1] % 2:
         raise ValueError(f"swiglu needs an even width, not {x.shape[-1]}")
     if runs_triton(x):

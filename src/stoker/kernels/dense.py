@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stoker.kernels.activation import KINDS, Activation, activate, activate_reference
+from stoker.kernels import fp8 as eight_bit
+from stoker.kernels.activation import Activation, activate, activate_reference, check_kind
 from stoker.kernels.backend import insists, runs_triton
 
 
@@ -36,10 +37,13 @@ def _operands(x: Tensor, width: int, weight: Tensor, bias: Tensor | None) -> tup
     return weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`x @ weight.T + bias`. Under `auto` the matmuls are cuBLAS's, and only the bias's gradient is Stoker's."""
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, fp8: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias`. With `fp8`, a layer of `Fp8Scales`, it and its gradients are multiplied in FP8."""
     weight, bias = _operands(x, x.shape[-1], weight, bias)
-    if runs_triton(x) and (insists() or bias is not None):
+    if fp8 is not None:
+        eight_bit.check(x, weight, fp8)
+        return eight_bit.Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias, fp8).view(*x.shape[:-1], -1)
+    if runs_triton(x):
         from stoker.kernels.gpu.linear import Linear
 
         return Linear.apply(x, weight, bias, insists())
@@ -51,14 +55,24 @@ def linear_reference(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> T
 
 
 def feed_forward(
-    x: Tensor, up: Tensor, up_bias: Tensor | None, down: Tensor, down_bias: Tensor | None, kind: Activation
-) -> Tensor:
-    """`linear(activate(linear(x, up, up_bias), kind), down, down_bias)`, with the activation inside the matmuls."""
+    x: Tensor, up: Tensor, up_bias: Tensor | None, down: Tensor, down_bias: Tensor | None, kind: Activation,
+    *, fp8: tuple[Tensor, Tensor] | None = None,
+) -> Tensor:  # fmt: skip
+    """`linear(activate(linear(x, up, up_bias), kind), down, down_bias)`, with the activation inside the matmuls.
+
+    `fp8` is as in `linear`, for both layers. The activation is then inside the casts.
+    """
+    check_kind(kind)
     up, up_bias = _operands(x, x.shape[-1], up, up_bias)
     down, down_bias = _operands(x, up.shape[0] // (2 if kind == "swiglu" else 1), down, down_bias)
+    if fp8 is not None:
+        eight_bit.check(x, up, fp8[0])
+        eight_bit.check(x, down, fp8[1])
+        y = eight_bit.FeedForward.apply(x.reshape(-1, x.shape[-1]), up, up_bias, down, down_bias, kind, *fp8)
+        return y.view(*x.shape[:-1], -1)
     if not runs_triton(x):
         return feed_forward_reference(x, up, up_bias, down, down_bias, kind)
-    if down.shape[1] % 8 == 0 and kind in KINDS and (insists() or _fusing_is_faster(x)):
+    if down.shape[1] % 8 == 0 and (insists() or _fusing_is_faster(x)):
         from stoker.kernels.gpu.linear import FeedForward
 
         return FeedForward.apply(x, up, up_bias, down, down_bias, kind, insists())

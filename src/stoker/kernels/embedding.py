@@ -1,5 +1,6 @@
 """Looking up token vectors."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -13,7 +14,7 @@ def embed(tokens: Tensor, table: Tensor) -> Tensor:
     if runs_triton(table):
         from stoker.kernels.gpu.embedding import forward
 
-        return forward(tokens, table)
+        return forward(tokens, table, table.requires_grad and torch.is_grad_enabled())[0]
     return embed_reference(tokens, table)
 
 

@@ -1,6 +1,6 @@
 """Gradient clipping and optimizer updates, in place on contiguous buffers.
 
-Values that change from step to step (`rate`, `step`, `scale`) are one-element tensors on the device,
+Values that change from step to step (`rate`, `step`, `scale`, `beta`) are one-element tensors on the device,
 so no update waits for the GPU and a CUDA graph can replay them. Clipping costs no pass of its own:
 `clip_scale` gives a factor that the updates apply as they read the gradient. `master` is the fp32
 weight, and `copy`, if given, receives it in the dtype that the model computes in.
@@ -91,7 +91,7 @@ def adamw_update_reference(
     muon_apply_reference(master, copy, direction.div_(1 - beta1**step), rate, lr, shrink)
 
 
-def muon_momentum(direction: Tensor, grad: Tensor, momentum: Tensor, scale: Tensor, beta: float) -> None:
+def muon_momentum(direction: Tensor, grad: Tensor, momentum: Tensor, scale: Tensor, beta: Tensor) -> None:
     """Advance `momentum` by `grad * scale`, and write Nesterov's look-ahead into `direction`."""
     _check(direction, grad, momentum)
     if runs_triton(grad):
@@ -102,7 +102,7 @@ def muon_momentum(direction: Tensor, grad: Tensor, momentum: Tensor, scale: Tens
         muon_momentum_reference(direction, grad, momentum, scale, beta)
 
 
-def muon_momentum_reference(direction: Tensor, grad: Tensor, momentum: Tensor, scale: Tensor, beta: float) -> None:
+def muon_momentum_reference(direction: Tensor, grad: Tensor, momentum: Tensor, scale: Tensor, beta: Tensor) -> None:
     if scale.isnan():
         direction.zero_()
         return

@@ -13,11 +13,17 @@ Rotation = tuple[Tensor, Tensor]  # cos and sin: ([batch,] length, head_size / 2
 
 
 class Linear(nn.Linear):
+    scales: Tensor | None = None  # its layer of a `kernels.Fp8Scales`, if training multiplies in FP8
+
+    @property
+    def fp8(self) -> Tensor | None:
+        return self.scales if self.training else None
+
     def reset_parameters(self) -> None:
         """PyTorch's initial values would only be overwritten."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return kernels.linear(x, self.weight, self.bias)
+        return kernels.linear(x, self.weight, self.bias, fp8=self.fp8)
 
 
 class Embedding(nn.Module):
@@ -78,7 +84,8 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         up, down = self.up, self.down
-        return kernels.feed_forward(x, up.weight, up.bias, down.weight, down.bias, self.activation)
+        fp8 = None if up.fp8 is None or down.fp8 is None else (up.fp8, down.fp8)
+        return kernels.feed_forward(x, up.weight, up.bias, down.weight, down.bias, self.activation, fp8=fp8)
 
 
 def rotation_at(positions: Tensor, spec: ModelSpec) -> Rotation:

@@ -5,7 +5,7 @@ is available without building a model, and it survives whatever wraps or shards 
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from stoker.model.spec import ModelSpec
@@ -21,6 +21,7 @@ class ParameterInfo:
     shape: tuple[int, ...]  # a matrix is (outputs, inputs)
     segments: tuple[int, ...]  # the rows of each part of a fused tensor, such as Q, K and V
     std: float = 0.0  # of the initial values, around 1 for a gain and 0 for the rest
+    head_size: int = 0  # the rows of each head, if the rows are attention's heads
 
     @property
     def size(self) -> int:
@@ -61,6 +62,7 @@ def parameter_table(spec: ModelSpec) -> dict[str, ParameterInfo]:
         if spec.qk_norm:
             add(f"{block}.mixer.qk_norm", "gain", (1, 1), spec.head_size)
         linear(f"{block}.mixer.qkv", spec.qkv_widths, spec.width)
+        table[f"{block}.mixer.qkv.weight"] = replace(table[f"{block}.mixer.qkv.weight"], head_size=spec.head_size)
         linear(f"{block}.mixer.out", (spec.width,), spec.qkv_widths[0], into_stream=True)
         norm(f"{block}.feed_forward_norm")
         linear(f"{block}.feed_forward.up", spec.up_widths, spec.width)

@@ -93,11 +93,16 @@ class Transformer(nn.Module):
         return kernels.linear(x[:, -1:] if last_only else x, head)
 
 
-def build(spec: ModelSpec, weights: Mapping[str, Tensor]) -> Transformer:
-    """A model whose parameters are the given tensors themselves. Nothing is allocated or copied."""
+def build(spec: ModelSpec, weights: Mapping[str, Tensor], fp8: Mapping[str, Tensor] | None = None) -> Transformer:
+    """A model whose parameters are the given tensors themselves. Nothing is allocated or copied.
+
+    `fp8` has the scales of the weights that training multiplies in FP8.
+    """
     with torch.device("meta"):
         model = Transformer(spec)
     model.load_state_dict(weights, assign=True)
+    for name, scales in (fp8 or {}).items():
+        model.get_submodule(name.removesuffix(".weight")).scales = scales
     return model
 
 

@@ -8,39 +8,19 @@ group is then one kernel launch, and same-shaped matrices are one batched matmul
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Literal, Self
 
 import torch
-from pydantic import Field, model_validator
 from torch import Tensor
 
 from stoker import hardware, kernels
-from stoker.config import Section
+from stoker.kernels.overlap import aside
 from stoker.model.parameters import GPT2_STD, ParameterInfo
 from stoker.optim.loss_scale import LossScale
-from stoker.optim.muon import orthogonalize
+from stoker.optim.muon import even_out, orthogonalize
+from stoker.optim.settings import OptimizerSettings
 
 _ALIGNMENT = 64  # elements; every tensor starts where wide loads and tensor cores want it
-
-Beta = Annotated[float, Field(ge=0, lt=1)]
-
-
-class OptimizerSettings(Section):
-    kind: Literal["muon", "adamw"] = "muon"
-    lr: float = Field(0.0, ge=0)  # the peak rate; 0: the usual one for the kind
-    adamw_lr: float = Field(4e-3, gt=0)  # under Muon, for embeddings, the head, gains and biases
-    weight_decay: float = Field(0.1, ge=0)
-    betas: tuple[Beta, Beta] = (0.9, 0.95)
-    eps: float = Field(1e-8, gt=0)
-    momentum: Beta = 0.95  # Muon's
-    clip: float = Field(1.0, ge=0)  # the largest gradient norm; 0: no clipping
-
-    @model_validator(mode="after")
-    def _usual_rate(self) -> Self:
-        if "lr" in self.model_fields_set and not self.lr:
-            raise ValueError("optimizer.lr must be above 0.")
-        self.derive("lr", 0.02 if self.kind == "muon" else 1e-3)
-        return self
+_FIRST_MOMENTUM = 0.85
 
 
 @dataclass(frozen=True)
@@ -56,10 +36,26 @@ def _rule(info: ParameterInfo, rows: int, settings: OptimizerSettings) -> _Rule:
         columns = info.shape[1]
         lr = settings.lr * math.sqrt(max(1, rows / columns))
         return _Rule(lr, settings.lr * settings.weight_decay, (rows, columns))
-    lr = settings.adamw_lr if settings.kind == "muon" else settings.lr
-    shrink = lr * settings.weight_decay if info.role not in ("gain", "bias") else 0.0
+    lr, decay = settings.lr, settings.weight_decay
+    if settings.kind == "muon":
+        lr, decay = settings.adamw_lr, decay if settings.adamw_decay is None else settings.adamw_decay
+    if info.role in ("gain", "bias"):
+        return _Rule((settings.kind == "muon" and settings.gain_lr) or lr, 0.0)
     # Adam's steps have a fixed size, so an embedding that starts larger needs larger ones.
-    return _Rule(lr * info.std / GPT2_STD if info.role == "embedding" else lr, shrink)
+    return _Rule(lr * info.std / GPT2_STD if info.role == "embedding" else lr, lr * decay)
+
+
+def _segments(info: ParameterInfo, settings: OptimizerSettings) -> tuple[int, ...]:
+    if settings.split_heads and info.head_size:
+        return (info.head_size,) * (info.shape[0] // info.head_size)
+    return info.segments
+
+
+@dataclass(frozen=True)
+class _Group:
+    rule: _Rule
+    span: slice
+    neurons: slice
 
 
 def state_bytes(table: Mapping[str, ParameterInfo], settings: OptimizerSettings) -> int:
@@ -77,21 +73,27 @@ class Optimizer:
         settings: OptimizerSettings,
         device: torch.device,
         dtype: torch.dtype,
+        fp8: bool = False,
     ) -> None:
         self.settings, self._table = settings, table
         self.loss_scale = LossScale(device) if dtype == torch.float16 else None
+        in_fp8 = [name for name, info in table.items() if fp8 and info.role == "matrix"]  # the head needs 16 bits
+        self._fp8 = kernels.Fp8Scales(len(in_fp8), device)
+        self.fp8_scales = {name: self._fp8[layer] for layer, name in enumerate(in_fp8)}
         # Muon's iteration needs range more than precision, so it never runs in fp16.
         self._muon_dtype = hardware.pick_dtype("auto", device) if self.loss_scale else dtype
         self._spans: dict[str, slice] = {}
-        self._groups: list[tuple[_Rule, slice]] = []
+        self._neuron_spans: dict[str, slice] = {}
+        self._groups: list[_Group] = []
         end = self._lay_out()
-        adamw_end = max((span.stop for rule, span in self._groups if rule.matrix is None), default=0)
+        adamw_end = max((group.span.stop for group in self._groups if group.rule.matrix is None), default=0)
 
         self._master = torch.zeros(end, device=device)
         self._copy = None if dtype == torch.float32 else torch.zeros(end, device=device, dtype=dtype)
         self._grad = torch.zeros(end, device=device)
         self._mean = torch.zeros(end, device=device)  # Adam's first moment, or Muon's momentum
         self._square = torch.zeros(adamw_end, device=device)
+        self._neurons = torch.zeros(self._groups[-1].neurons.stop, device=device)
 
         self.master, self.grads = self._by_name(self._master), self._by_name(self._grad)
         self.weights = self.master if self._copy is None else self._by_name(self._copy)
@@ -100,23 +102,27 @@ class Optimizer:
         """Place AdamW's parameters, then Muon's, and merge neighbouring segments that share a rule."""
 
         def order(name: str) -> tuple[object, ...]:
-            info = self._table[name]
-            rule = _rule(info, info.segments[0], self.settings)
-            return rule.matrix or (), rule.lr, rule.shrink, len(set(info.segments))
+            segments = _segments(self._table[name], self.settings)
+            rule = _rule(self._table[name], segments[0], self.settings)
+            return rule.matrix or (), rule.lr, rule.shrink, len(set(segments))
 
-        end = 0
+        end = neurons = 0
         for name in sorted(self._table, key=order):
-            info = self._table[name]
+            info, first_neuron = self._table[name], neurons
             at = -(-end // _ALIGNMENT) * _ALIGNMENT
             self._spans[name] = slice(at, at + info.size)
-            for rows in info.segments:
-                rule, start = _rule(info, rows, self.settings), at
+            for rows in _segments(info, self.settings):
+                rule, start, neuron_start = _rule(info, rows, self.settings), at, neurons
                 at += rows * math.prod(info.shape[1:])
+                neurons += max(rule.matrix) if rule.matrix and self.settings.even_neurons else 0
                 # Padding stays zero under AdamW, but a batch of matrices cannot have gaps.
-                if self._groups and self._groups[-1][0] == rule and (rule.matrix is None or start == end):
-                    start = self._groups.pop()[1].start
-                self._groups.append((rule, slice(start, at)))
+                if self._groups and self._groups[-1].rule == rule and (rule.matrix is None or start == end):
+                    last = self._groups.pop()
+                    start, neuron_start = last.span.start, last.neurons.start
+                self._groups.append(_Group(rule, slice(start, at), slice(neuron_start, neurons)))
                 end = at
+            if neurons > first_neuron:
+                self._neuron_spans[name] = slice(first_neuron, neurons)
         return end
 
     def _by_name(self, flat: Tensor) -> dict[str, Tensor]:
@@ -128,6 +134,13 @@ class Optimizer:
         """The optimizer's state by parameter name, so that a stored one does not depend on the layout."""
         buffers = {"mean": self._mean, "square": self._square}
         named = {f"{name}.{kind}": t for kind, flat in buffers.items() for name, t in self._by_name(flat).items()}
+        named |= {f"{name}.neurons": self._neurons[span] for name, span in self._neuron_spans.items()}
+        return named | self._of_the_precision
+
+    @property
+    def _of_the_precision(self) -> dict[str, Tensor]:
+        """State that a checkpoint lacks if it was saved in another precision."""
+        named = {f"{name}.fp8": scales for name, scales in self.fp8_scales.items()}
         return named | ({"loss_scale": self.loss_scale.state} if self.loss_scale else {})
 
     def load(self, weights: Iterable[tuple[str, Tensor]], moments: Mapping[str, Tensor] | None = None) -> None:
@@ -136,13 +149,15 @@ class Optimizer:
             self.master[name].copy_(weight)
         if self._copy is not None:
             self._copy.copy_(self._master)
+        self._fp8.reset()
+        if self.loss_scale:
+            self.loss_scale.reset()
+        optional = self._of_the_precision
         for name, moment in self.moments.items():
-            if self.loss_scale and name == "loss_scale" and name not in (moments or {}):
-                self.loss_scale.reset()
-            elif moments is None:
-                moment.zero_()
-            else:
+            if moments is not None and (name in moments or name not in optional):
                 moment.copy_(moments[name])
+            elif name not in optional:
+                moment.zero_()
 
     def weight_norm(self) -> float:
         return torch.linalg.vector_norm(self._master).item()
@@ -157,23 +172,35 @@ class Optimizer:
 
         Returns the gradient norm before clipping. All are tensors on the device, so nothing waits.
         """
-        settings = self.settings
-        norm, scale = kernels.clip_scale(self._grad, divisor, settings.clip or math.inf)
+        norm, scale = kernels.clip_scale(self._grad, divisor, self.settings.clip or math.inf)
         if self.loss_scale:
             finite = norm.isfinite()
             rate, step = rate * finite, step - self.loss_scale.skipped
             self.loss_scale.adjust(finite)
-        for rule, span in self._groups:
-            master, grad, mean = self._master[span], self._grad[span], self._mean[span]
-            copy = None if self._copy is None else self._copy[span]
-            if rule.matrix is None:
-                kernels.adamw_update(
-                    master, copy, grad, mean, self._square[span], rate, step, scale,
-                    rule.lr, rule.shrink, *settings.betas, settings.eps,
-                )  # fmt: skip
-            else:
-                direction = torch.empty_like(grad, dtype=self._muon_dtype)
-                kernels.muon_momentum(direction, grad, mean, scale, settings.momentum)
-                direction = orthogonalize(direction.view(-1, *rule.matrix)).flatten()
-                kernels.muon_apply(master, copy, direction, rate, rule.lr, rule.shrink)
+        if self.fp8_scales:
+            self._fp8.advance()
+        beta = self._momentum(step)
+        for group in self._groups:
+            aside(self._update_group, group, rate, step, scale, beta)
         return norm
+
+    def _momentum(self, step: Tensor) -> Tensor:
+        last, steps = self.settings.momentum, self.settings.momentum_warmup
+        return last - max(0, last - _FIRST_MOMENTUM) * (1 - step / max(1, steps)).clamp(min=0)
+
+    def _update_group(self, group: _Group, rate: Tensor, step: Tensor, scale: Tensor, beta: Tensor) -> None:
+        settings, rule, span = self.settings, group.rule, group.span
+        master, grad, mean = self._master[span], self._grad[span], self._mean[span]
+        copy = None if self._copy is None else self._copy[span]
+        if rule.matrix is None:
+            kernels.adamw_update(
+                master, copy, grad, mean, self._square[span], rate, step, scale,
+                rule.lr, rule.shrink, *settings.betas, settings.eps,
+            )  # fmt: skip
+        else:
+            direction = torch.empty_like(grad, dtype=self._muon_dtype)
+            kernels.muon_momentum(direction, grad, mean, scale, beta)
+            direction = orthogonalize(direction.view(-1, *rule.matrix), settings.polar_express)
+            if settings.even_neurons:
+                direction = even_out(direction, self._neurons[group.neurons])
+            kernels.muon_apply(master, copy, direction.flatten(), rate, rule.lr, rule.shrink)

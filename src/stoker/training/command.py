@@ -107,7 +107,8 @@ def _train(request: Request, plan: Plan, run: RunFolder) -> None:
     windows = _validation_windows(data, settings.model.context)
     if request.device.type == "cpu":
         hardware.keep_freed_memory()
-    objective = NextToken(tokenizer.begin_id if settings.train.mask_documents else None)
+    uses = (settings.train.mask_documents, settings.train.begin_sequences)
+    objective = NextToken(*(tokenizer.begin_id if used else None for used in uses))
     trainer = Trainer(settings, sampler, request.device, objective)
     _introduce(trainer, data)
     if plan.steps is None:
@@ -196,8 +197,9 @@ def _introduce(trainer: Trainer, data: Dataset) -> None:
         *(train.batch_size, trainer.micro_batch_size),
     )
     log.info(
-        "Device: %s, %s, %s%s",
-        *(hardware.describe(trainer.device), hardware.precision_of(trainer.dtype), path),
+        "Device: %s, %s%s, %s%s",
+        *(hardware.describe(trainer.device), hardware.precision_of(trainer.dtype), " with FP8 matmuls" * trainer.fp8),
+        path,
         " in a CUDA graph" if trainer.graphed else "",
     )
     if obstacle := export_obstacle(spec):

@@ -20,7 +20,7 @@ def _sequence_bytes(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -
     layer = 4 * spec.width + 2 * sum(spec.qkv_widths) + sum(spec.up_widths) + spec.hidden
     if wants_triton(device):
         return spec.context * (spec.layers + 1) * layer * dtype.itemsize
-    scores = 3 * spec.heads * spec.context if device.type != "cuda" and spec.dropout else 0
+    scores = 3 * spec.heads * spec.context if spec.dropout else 0
     return spec.context * (spec.layers * (2 * layer + scores) + 4 * spec.vocab_size) * 4
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from stoker.model import Transformer
@@ -22,11 +23,16 @@ Objective = Callable[[Transformer, Batch], tuple[Tensor, Tensor]]
 
 @dataclass(frozen=True)
 class NextToken:
-    """Pretraining. With a `separator`, attention does not cross that token into the document before."""
+    """Pretraining. With a `separator`, attention does not cross that token into the document before.
+
+    `begin` takes the place of each sequence's first token, so that the model learns to follow it in mid-document.
+    """
 
     separator: int | None = None
+    begin: int | None = None
 
     def __call__(self, model: Transformer, batch: Batch) -> tuple[Tensor, Tensor]:
-        opens = None if self.separator is None else batch.tokens == self.separator
-        loss = model(batch.tokens, batch.targets, opens_document=opens, dropout_keys=batch.dropout_keys)
+        tokens = batch.tokens if self.begin is None else F.pad(batch.tokens[:, 1:], (1, 0), value=self.begin)
+        opens = None if self.separator is None else tokens == self.separator
+        loss = model(tokens, batch.targets, opens_document=opens, dropout_keys=batch.dropout_keys)
         return loss, (batch.targets >= 0).sum()

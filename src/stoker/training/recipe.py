@@ -29,9 +29,9 @@ LADDER = [
     Rung(3, 128, 128, 16, 2048),
     Rung(4, 192, 256, 16, 4096),
     Rung(4, 256, 256, 32, 4096),
-    Rung(6, 384, 1024, 32, 16384),
-    Rung(8, 512, 1024, 48, 16384),
-    Rung(10, 640, 1024, 96, 16384),
+    Rung(6, 384, 1024, 32, 32768),
+    Rung(8, 512, 1024, 48, 32768),
+    Rung(10, 640, 1024, 96, 32768),
     Rung(12, 768, 1024, 192, 32768),
     Rung(16, 1024, 2048, 192, 32768),
     Rung(20, 1536, 2048, 256, 32768),
@@ -40,7 +40,18 @@ LADDER = [
 TOKENS_PER_WEIGHT = 4  # the least training that makes a size worth choosing
 WEIGHTS_PER_TEXT_TOKEN = 16  # past this, a larger model only memorises the text sooner
 MAX_EPOCHS = 30
-DROPOUT_BY_PRESSURE = [(4, 0.0), (8, 0.1), (16, 0.2), (math.inf, 0.35)]
+# Up to each pressure to memorise: the dropout, and the passes over the text in which the weights forget.
+BY_PRESSURE = [(1.5, 0.0, 1.4), (4, 0.0, 1.0), (8, 0.1, 1.0), (16, 0.2, 1.0), (math.inf, 0.35, 1.0)]
+MUON = {
+    "lr": 0.03,
+    "adamw_lr": 4e-3,
+    "gain_lr": 0.016,
+    "betas": [0.8, 0.99],
+    "momentum_warmup": 300,
+    "polar_express": True,
+    "split_heads": True,
+    "even_neurons": True,
+}
 
 
 @dataclass(frozen=True)
@@ -73,15 +84,16 @@ class Recipe:
         # QK-norm is left out where the user's changes would leave it with no class to export to.
         llama = {"activation": "swiglu", "positions": "rotary", "bias": False}
         qk_norm = all(asked.get(key, value) == value for key, value in llama.items())
+        model = {"layers": rung.layers, "width": width, "context": rung.context, "qk_norm": qk_norm}
+        if rung.width >= 384:
+            model["rope_base"] = 100_000
+            if not asked.keys() & {"heads", "kv_heads", "width"}:
+                model["head_size"] = 128
+        train = {"batch_size": rung.batch_size, "max_epochs": MAX_EPOCHS}
         base = {
-            "model": {
-                "layers": rung.layers,
-                "width": width,
-                "context": rung.context,
-                "qk_norm": qk_norm,
-            },
-            "train": {"batch_size": rung.batch_size, "max_epochs": MAX_EPOCHS, "mask_documents": True},
-            "optimizer": {"kind": "muon", "lr": 0.02, "adamw_lr": 4e-3},
+            "model": model,
+            "train": train | {"mask_documents": True, "begin_sequences": True},
+            "optimizer": {} if section(self._request, "optimizer").get("kind") == "adamw" else MUON,
             "schedule": {"warmup": 0.02, "cooldown": 0.7},
         }
         return RunSettings.parse(stack([base, regularisation, self._request]))
@@ -100,11 +112,14 @@ class Recipe:
             passes = min(passes, settings.train.max_epochs)
         # How far the model can memorise: each pass counts for more as the weights outnumber the tokens.
         pressure = passes * min(1.0, _matrix_weights(spec) / text_tokens)
-        dropout = next(rate for limit, rate in DROPOUT_BY_PRESSURE if pressure < limit)
+        dropout, memory = next(choice for limit, *choice in BY_PRESSURE if pressure < limit)
         model = {"dropout": dropout, "tied_head": _matrix_weights(spec) > 2 * text_tokens}
-        # Weights should forget in about one pass over the text, however many steps that is.
-        decay = min(2.0, max(0.02, settings.step_tokens / text_tokens / settings.optimizer.lr))
-        optimizer = {"weight_decay": float(f"{decay:.2g}")} if settings.optimizer.kind == "muon" else {}
+        optimizer = {}
+        if settings.optimizer.kind == "muon":
+            shrink = settings.step_tokens / (memory * text_tokens)
+            decay = float(f"{min(2.0, max(0.01, shrink / settings.optimizer.lr)):.2g}")
+            # AdamW's rate is the smaller, so it needs more decay to forget as soon.
+            optimizer = {"weight_decay": decay, "adamw_decay": max(decay, min(4 * decay, 0.2))}
         return self._settings(rung, {"model": model, "optimizer": optimizer})
 
     def _climb(self, machine: Machine, vocab_size: int | None, text_tokens: float) -> Rung:

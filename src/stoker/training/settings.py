@@ -9,6 +9,7 @@ from stoker.config import Count, Seconds, Section, Table, merge
 from stoker.data import DataSettings
 from stoker.hardware import Precision
 from stoker.kernels.backend import Backend
+from stoker.kernels.fp8 import MULTIPLE
 from stoker.model import ModelSpec
 from stoker.optim import OptimizerSettings, Schedule
 
@@ -37,6 +38,7 @@ class TrainSettings(Section):
     batch_size: Count = 32  # sequences in each optimizer step
     micro_batch_size: Count | None = None  # sequences in each forward pass; None: what should fit
     mask_documents: bool = False  # keep attention inside each of the documents that share a sequence
+    begin_sequences: bool = False  # start each from the begin token, as scoring and generation do
     seed: int = Field(0, ge=0, lt=2**63)
     device: str = "auto"
     precision: Precision = "auto"
@@ -69,6 +71,16 @@ class RunSettings(Section):
     eval: EvalSettings = EvalSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     kernels: Backend = "auto"
+
+    @model_validator(mode="after")
+    def _fits_fp8(self) -> Self:
+        spec = self.model
+        widths = {"width": spec.width, "hidden": spec.hidden, "heads × model.head_size": spec.qkv_widths[0]}
+        widths["kv_heads × 2 × model.head_size"] = 2 * spec.qkv_widths[1]
+        for name, width in widths.items():
+            if self.train.precision == "fp8" and width % MULTIPLE:
+                raise ValueError(f"The precision fp8 needs model.{name} to be a multiple of {MULTIPLE}, not {width}.")
+        return self
 
     @property
     def step_tokens(self) -> int:

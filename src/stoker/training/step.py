@@ -1,8 +1,11 @@
 """One optimizer step, run eagerly or replayed as a CUDA graph."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 from torch import Tensor
 
+from stoker.kernels.overlap import overlapping
 from stoker.model import Transformer
 from stoker.optim import Optimizer
 from stoker.training.objective import Batch, Objective
@@ -25,6 +28,9 @@ class Step:
     def _inputs(batch: Batch, rate: float, number: int) -> list[Tensor]:
         return [torch.tensor(rate, dtype=torch.float32), torch.tensor(number, dtype=torch.float32), *batch]
 
+    def _overlapping(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def _compute(self, rate: Tensor, number: Tensor, *batch: Tensor) -> Tensor:
         losses, counts = list[Tensor](), list[Tensor]()
         # In fp16 the backward pass starts from the loss scale over the step's size, and `update` undoes that.
@@ -32,13 +38,15 @@ class Step:
         upstream = loss_scale.scale / batch[0].numel() if loss_scale else None
         for part in zip(*(tensor.split(self._micro_batch_size) for tensor in batch), strict=True):
             loss, count = self._objective(self._model, Batch(*part))
-            grads = torch.autograd.grad(loss, list(self._parameters.values()), upstream)
+            with self._overlapping():
+                grads = torch.autograd.grad(loss, list(self._parameters.values()), upstream)
             self._optimizer.accumulate(dict(zip(self._parameters, grads, strict=True)), first=not losses)
             del grads  # free them before the next forward pass
             losses.append(loss.detach())
             counts.append(count)
         tokens = torch.stack(counts).sum().clamp(min=1).float()
-        norm = self._optimizer.update(rate, number, tokens if upstream is None else tokens * upstream)
+        with self._overlapping():
+            norm = self._optimizer.update(rate, number, tokens if upstream is None else tokens * upstream)
         return torch.stack([torch.stack(losses).sum() / tokens, norm])
 
 
@@ -59,6 +67,10 @@ class GraphedStep(Step):
             buffer.copy_(tensor.contiguous().pin_memory(), non_blocking=True)
         self._graph.replay()
         return self._result
+
+    def _overlapping(self) -> AbstractContextManager[None]:
+        """A wide model's kernels are too long to gain from sharing the GPU, and sharing holds more memory."""
+        return overlapping(self._device) if self._model.spec.width <= 1024 else nullcontext()
 
     def _record(self, inputs: list[Tensor]) -> Tensor:
         self._buffers = [tensor.contiguous().to(self._device) for tensor in inputs]

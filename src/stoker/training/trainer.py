@@ -65,8 +65,9 @@ class Trainer:
         self.settings, self.device, self._sampler = settings, device, sampler
         self.dtype = hardware.pick_dtype(settings.train.precision, device)
         self.micro_batch_size = memory.micro_batch_size(settings, device, self.dtype)
-        self.optimizer = Optimizer(parameter_table(settings.model), settings.optimizer, device, self.dtype)
-        self.model = build(settings.model, self.optimizer.weights)
+        self.fp8 = settings.train.precision == "fp8"
+        self.optimizer = Optimizer(parameter_table(settings.model), settings.optimizer, device, self.dtype, self.fp8)
+        self.model = build(settings.model, self.optimizer.weights, self.optimizer.fp8_scales)
         self.graphed = device.type == "cuda" and wants_triton(device) and settings.train.cuda_graph
         self._objective = objective
         self._step = self._new_step()

@@ -1,9 +1,10 @@
 """What the kernels share: launching, compiling ahead, and laying out their operands."""
 
+import math
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import torch
@@ -12,6 +13,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from stoker import hardware
+
 # Inside a kernel nearly every argument is a `tl.tensor`. These names say which kind.
 Pointer: TypeAlias = tl.tensor
 Scalar: TypeAlias = tl.tensor
@@ -19,6 +22,7 @@ Block: TypeAlias = tl.tensor
 Tiled: TypeAlias = tl.tensor_descriptor  # loaded and stored a tile at a time; see `tiled`
 
 MAX_WIDTH = 32768  # a norm holds a whole row in registers
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 _compiling: list[Any] | None = None
 
@@ -27,7 +31,7 @@ def launch(kernel: Any, programs: int, first: Any, *arguments: Any, **constants:
     """Run `kernel` on the device of its first argument, which need not be the current one."""
     device = (first if isinstance(first, Tensor) else first.base).device
     if programs:
-        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        with hardware.current(device):
             if _compiling is None:
                 kernel[(programs,)](first, *arguments, **constants)
             else:
@@ -59,8 +63,8 @@ def multiprocessors(x: Tensor) -> int:
 
 
 def has_large_tiles(x: Tensor) -> bool:
-    """Whether the tiles that were tuned on Hopper fit: they need 16-bit elements and its shared memory."""
-    return x.is_cuda and x.element_size() == 2 and torch.cuda.get_device_capability(x.device)[0] == 9
+    """Whether the tiles that were tuned on Hopper fit: they need elements of at most 16 bits and its shared memory."""
+    return x.is_cuda and x.element_size() <= 2 and torch.cuda.get_device_capability(x.device)[0] == 9
 
 
 def as_rows(x: Tensor) -> Tensor:

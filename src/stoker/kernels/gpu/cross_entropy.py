@@ -6,10 +6,11 @@
 Rows go through in chunks, and dz overwrites z, so one chunk of logits is all the memory that it takes.
 The kernel has two phases, the log-sum-exp and the gradient, which run together or apart. For a summed
 loss the upstream gradient is one number, so dx and dW are computed in the forward pass and scaled
-later: three matmuls. A loss for each row has to compute z again: four.
+later: three matmuls, and where it can, `exponential_head.py` takes this kernel's place. A loss for each
+row has to compute z again: four.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -18,11 +19,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.kernels.gpu.common import Pointer, Scalar, launch
+from stoker.kernels.gpu.common import LOG2_E, Pointer, Scalar, has_large_tiles, launch
+from stoker.kernels.gpu.exponential_head import unscaled_gradient
 from stoker.kernels.gpu.matmul import multiply_into
+from stoker.kernels.gpu.sums import scale_rows
 
 CHUNK_LOGITS = 2**29  # 1 GiB in bf16
-LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -86,45 +88,53 @@ def _pad(weight: Tensor) -> Tensor:
     return F.pad(weight, (0, 0, 0, extra)) if extra else weight
 
 
-def _chunks(
-    x: Tensor, padded: Tensor, vocab: int, targets: Tensor, lses: Tensor,
-    losses: Tensor | None, upstream: Tensor | None, gradient: bool, own: bool,
-) -> Iterator[tuple[slice, Tensor]]:  # fmt: skip
-    """Yields each chunk's rows and its logits, after the kernel has been over them."""
+def _over_logits(
+    logits: Tensor, vocab: int, targets: Tensor, lses: Tensor, losses: Tensor | None, upstream: Tensor | None,
+    gradient: bool,
+) -> Tensor:  # fmt: skip
+    rows, padded = logits.shape
+    # The second phase should find its row in L2, so the longer the rows, the fewer may be in flight.
+    columns = 32768 if padded > 65536 else min(8192, triton.next_power_of_2(padded))
+    warps = 16 if padded > 32768 else max(4, columns // 1024)
+    tile_rows = max(1, 2048 // columns)
+    launch(
+        _cross_entropy, triton.cdiv(rows, tile_rows), logits, targets, lses, losses, upstream, rows,
+        VOCAB=vocab, PADDED=padded, GRADIENT=gradient, ROWS=tile_rows, COLUMNS=columns, num_warps=warps,
+    )  # fmt: skip
+    return logits
+
+
+def _chunks(x: Tensor, padded: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Each chunk's rows, and room for its logits."""
     pieces = triton.cdiv(len(x) * len(padded), CHUNK_LOGITS)
     size = triton.cdiv(max(len(x), 1), max(pieces, 1) * 128) * 128
-    # The second phase should find its row in L2, so the longer the rows, the fewer may be in flight.
-    columns = 32768 if len(padded) > 65536 else min(8192, triton.next_power_of_2(len(padded)))
-    warps = 16 if len(padded) > 32768 else max(4, columns // 1024)
-    tile_rows = max(1, 2048 // columns)
-    buffer, targets = x.new_empty(min(size, len(x)), len(padded)), targets.contiguous()
+    buffer = x.new_empty(min(size, len(x)), len(padded))
     for first in range(0, len(x), size):
-        part, rows = slice(first, first + size), min(size, len(x) - first)
-        logits = _multiply(buffer[:rows], x[part], padded.T, own)
-        launch(
-            _cross_entropy, triton.cdiv(rows, tile_rows),
-            logits, targets[part], lses[part], None if losses is None else losses[part],
-            None if upstream is None else upstream[part], rows,
-            VOCAB=vocab, PADDED=len(padded), GRADIENT=gradient, ROWS=tile_rows, COLUMNS=columns,
-            num_warps=warps,
-        )  # fmt: skip
-        yield part, logits
+        yield slice(first, first + size), buffer[: len(x) - first]
+
+
+# Given a chunk's rows and room for its logits, returns the operands whose product is its dW: dz and x.
+Differentiate = Callable[[slice, Tensor], tuple[Tensor, Tensor]]
 
 
 def _gradients(
-    x: Tensor, weight: Tensor, targets: Tensor, lses: Tensor,
-    losses: Tensor | None, upstream: Tensor | None, weight_grad: bool, own: bool,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    x: Tensor, padded: Tensor, vocab: int, differentiate: Differentiate, weight_grad: bool, own: bool
+) -> tuple[Tensor, Tensor]:
     """Returns dx, and dW in fp32, which is empty unless `weight_grad`."""
-    padded, d_x = _pad(weight), x.new_empty(x.shape)
-    d_weight = x.new_empty(len(padded) if weight_grad else 0, x.shape[1], dtype=torch.float32)
+    d_x, d_weight = x.new_empty(x.shape), x.new_empty(len(padded) * weight_grad, x.shape[1], dtype=torch.float32)
     if not len(x):
         d_weight.zero_()
-    for part, dz in _chunks(x, padded, len(weight), targets, lses, losses, upstream, True, own):
+    for part, room in _chunks(x, padded):
+        dz, rows = differentiate(part, room)
         _multiply(d_x[part], dz, padded, own)
         if weight_grad:
-            _multiply(d_weight, dz.T, x[part], own, add=part.start > 0)
-    return d_x, d_weight[: len(weight)]
+            _multiply(d_weight, dz.T, rows, own, add=part.start > 0)
+    return d_x, d_weight[:vocab]
+
+
+def _skips_the_logits(x: Tensor, vocab: int, own: bool) -> bool:
+    """A small vocabulary's logits cost less than the extra launches, and a wide head's less than leaving cuBLAS."""
+    return x.dtype != torch.float16 and vocab > 1024 and (own or (has_large_tiles(x) and x.shape[1] <= 1024))
 
 
 def _lift(x: Tensor) -> float:
@@ -144,17 +154,26 @@ def _fake_gradients(x: Tensor, weight: Tensor, weight_grad: bool) -> tuple[Tenso
 @torch.library.custom_op("stoker::summed_loss", mutates_args=())
 def summed_loss(
     x: Tensor, weight: Tensor, targets: Tensor, weight_grad: bool, own: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the loss and its gradients for an upstream gradient of `_lift(x)`."""
-    losses, lses = _per_row(x)
-    lifts = None if _lift(x) == 1 else torch.full_like(losses, _lift(x))
-    d_x, d_weight = _gradients(x, weight, targets, lses, losses, lifts, weight_grad, own)
-    return losses.sum(), d_x, d_weight
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Returns the loss, a factor for each row of dx, dx without them, and dW times `_lift(x)`."""
+    x, padded, targets, vocab = x.contiguous(), _pad(weight).contiguous(), targets.contiguous(), len(weight)
+    (losses, lses), lift = _per_row(x), _lift(x)
+    factors, lifts = torch.full_like(losses, 1 / lift), None if lift == 1 else torch.full_like(losses, lift)
+
+    def differentiate(part: slice, room: Tensor) -> tuple[Tensor, Tensor]:
+        if _skips_the_logits(x, vocab, own):
+            e = unscaled_gradient(room, losses[part], factors[part], x[part], padded, targets[part], vocab)
+            return e, scale_rows(x[part], factors[part], x.dtype)
+        logits, upstream = _multiply(room, x[part], padded.T, own), None if lifts is None else lifts[part]
+        return _over_logits(logits, vocab, targets[part], lses[part], losses[part], upstream, True), x[part]
+
+    d_x, d_weight = _gradients(x, padded, vocab, differentiate, weight_grad, own)
+    return losses.sum(), factors, d_x, d_weight
 
 
 @summed_loss.register_fake
 def _fake_sum(x: Tensor, weight: Tensor, targets: Tensor, weight_grad: bool, own: bool) -> tuple[Tensor, ...]:
-    return x.new_empty((), dtype=torch.float32), *_fake_gradients(x, weight, weight_grad)
+    return x.new_empty((), dtype=torch.float32), _per_row(x)[0], *_fake_gradients(x, weight, weight_grad)
 
 
 def _save_sum(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -163,18 +182,18 @@ def _save_sum(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> 
 
 
 def _sum_gradient(ctx: Any, upstream: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
-    d_x, d_weight = ctx.saved_tensors
-    upstream = upstream / _lift(d_x)
-    scaled = (d_x * upstream.view(1, 1)).to(d_x.dtype)  # the shape makes PyTorch multiply in fp32
-    return scaled, d_weight * upstream if ctx.needs_input_grad[1] else None, None, None, None
+    factors, d_x, d_weight = ctx.saved_tensors
+    scaled = scale_rows(d_weight, upstream / _lift(d_x), d_x.dtype) if ctx.needs_input_grad[1] else None
+    return scale_rows(d_x, factors * upstream, d_x.dtype), scaled, None, None, None
 
 
 @torch.library.custom_op("stoker::row_losses", mutates_args=())
 def row_losses(x: Tensor, weight: Tensor, targets: Tensor, own: bool) -> tuple[Tensor, Tensor]:
     """Returns each row's loss and log-sum-exp."""
-    losses, lses = _per_row(x)
-    for _ in _chunks(x, _pad(weight), len(weight), targets, lses, losses, None, False, own):
-        pass
+    (losses, lses), padded, targets = _per_row(x), _pad(weight), targets.contiguous()
+    for part, room in _chunks(x, padded):
+        logits = _multiply(room, x[part], padded.T, own)
+        _over_logits(logits, len(weight), targets[part], lses[part], losses[part], None, False)
     return losses, lses
 
 
@@ -182,7 +201,13 @@ def row_losses(x: Tensor, weight: Tensor, targets: Tensor, own: bool) -> tuple[T
 def row_gradients(
     x: Tensor, weight: Tensor, targets: Tensor, lses: Tensor, upstream: Tensor, weight_grad: bool, own: bool
 ) -> tuple[Tensor, Tensor]:
-    return _gradients(x, weight, targets, lses, None, upstream.contiguous(), weight_grad, own)
+    padded, targets, upstream = _pad(weight), targets.contiguous(), upstream.contiguous()
+
+    def differentiate(part: slice, room: Tensor) -> tuple[Tensor, Tensor]:
+        logits = _multiply(room, x[part], padded.T, own)
+        return _over_logits(logits, len(weight), targets[part], lses[part], None, upstream[part], True), x[part]
+
+    return _gradients(x, padded, len(weight), differentiate, weight_grad, own)
 
 
 def _save_rows(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

@@ -17,10 +17,8 @@ tiles on its edge are masked. All operands are (batch, heads, positions, size).
 import triton
 import triton.language as tl
 
-from stoker.kernels.gpu.common import Block, Pointer, Scalar, Tiled
+from stoker.kernels.gpu.common import LOG2_E, Block, Pointer, Scalar, Tiled
 from stoker.kernels.gpu.dropout import position_word, query_word
-
-LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -47,9 +45,25 @@ def _my_queries(queries: Scalar, HEADS: tl.constexpr, TILE: tl.constexpr) -> Sca
 
 
 @triton.jit
-def _hide(s: Block, column: Block, position: Block, start: Block) -> Block:
+def _my_band(
+    starts: Pointer, keys: Pointer, batch: Scalar, head: Scalar, row: Block, queries: Scalar, salt: Scalar,
+    N: tl.constexpr,
+) -> Block:  # fmt: skip
+    """Each query's start, the first tile of keys that any sees, the last start, and each query's dropout word."""
+    mine = batch * queries + tl.minimum(row, queries - 1)
+    start, lowest, highest, word = 0, 0, 0, 0
+    if starts is not None:
+        start = tl.load(starts + mine)
+        lowest, highest = tl.min(start) // N * N, tl.max(start)
+    if keys is not None:
+        word = query_word(tl.load(keys + mine), salt, head)
+    return start, lowest, highest, word
+
+
+@triton.jit
+def _hide(s: Block, column: Block, position: Block, start: Block, STARTS: tl.constexpr) -> Block:
     visible = column[None, :] <= position[:, None]
-    if start is not None:
+    if STARTS:
         visible &= column[None, :] >= start[:, None]
     return tl.where(visible, s, float("-inf"))
 
@@ -65,13 +79,7 @@ def attention(
     SIZE: tl.constexpr = k.block_shape[3]
     batch, head, first = _my_queries(queries, HEADS, M)
     row = first + tl.arange(0, M)
-    mine = batch * queries + tl.minimum(row, queries - 1)
-    start, lowest, highest = None, 0, 0
-    if starts is not None:
-        start = tl.load(starts + mine)
-        lowest, highest = tl.min(start) // N * N, tl.max(start)
-    if keys is not None:
-        word = query_word(tl.load(keys + mine), salt, head)
+    start, lowest, highest, word = _my_band(starts, keys, batch, head, row, queries, salt, N)
 
     q_tile = _get(q, batch, head, first)
     top = tl.full((M,), -1e30, tl.float32)  # finite, because a row may see nothing in its first tile
@@ -81,7 +89,7 @@ def attention(
         column = at + tl.arange(0, N)
         s = _dot(q_tile, _get(k, batch, head // GROUP, at).T)
         if (at + N - 1 > first + offset) | (at < highest):
-            s = _hide(s, column, row + offset, start)
+            s = _hide(s, column, row + offset, start, starts is not None)
         new_top = tl.maximum(top, tl.max(s, 1) * (scale * LOG2_E))
         p = tl.exp2(s * (scale * LOG2_E) - new_top[:, None])
         fade = tl.exp2(top - new_top)
@@ -106,13 +114,7 @@ def attention_dq(
     SIZE: tl.constexpr = k.block_shape[3]
     batch, head, first = _my_queries(queries, HEADS, M)
     row = first + tl.arange(0, M)
-    mine = batch * queries + tl.minimum(row, queries - 1)
-    start, lowest, highest = None, 0, 0
-    if starts is not None:
-        start = tl.load(starts + mine)
-        lowest, highest = tl.min(start) // N * N, tl.max(start)
-    if keys is not None:
-        word = query_word(tl.load(keys + mine), salt, head)
+    start, lowest, highest, word = _my_band(starts, keys, batch, head, row, queries, salt, N)
 
     q_tile, d_o = _get(q, batch, head, first), _get(d_out, batch, head, first)
     statistics = (batch * HEADS + head).to(tl.int64) * queries + row
@@ -126,7 +128,7 @@ def attention_dq(
         s = _dot(q_tile, k_tile.T)
         d_p = _dot(d_o, _get(v, batch, head // GROUP, at).T)
         if (at + N - 1 > first + offset) | (at < highest):
-            s = _hide(s, column, row + offset, start)
+            s = _hide(s, column, row + offset, start, starts is not None)
         p = tl.exp2(s * (scale * LOG2_E) - lse[:, None])
         if keys is not None:
             d_p = tl.where(word[:, None] * position_word(column)[None, :] >= threshold, d_p * boost, 0.0)

@@ -17,7 +17,6 @@ from torch import Tensor
 from stoker.kernels.gpu.activation import value_and_slope
 from stoker.kernels.gpu.common import Block, Pointer, Scalar, Tiled, aligned, dense, has_large_tiles, launch, tiled
 from stoker.kernels.gpu.matmul import PORTABLE, Tiling, biased, get, halves, locate, put
-from stoker.kernels.gpu.sums import sum_rows
 
 # Tuned on Hopper. For SwiGLU's forward pass, `columns` counts gate and up together.
 TILINGS = {"forward": Tiling(128, 128, 64, 4, 3, 2), "backward": Tiling(128, 128, 32, 4, 4, 2)}
@@ -124,18 +123,26 @@ def up_and_activate(x: Tensor, weight: Tensor, bias: Tensor | None, kind: str) -
 
 @torch.library.custom_op("stoker::down_gradient", mutates_args=())
 def down_gradient(d_y: Tensor, weight: Tensor, z: Tensor, bias: bool, kind: str) -> tuple[Tensor, Tensor]:
-    """Returns dz, and db, which is empty unless `bias`."""
-    tiling, rows, hidden = TILINGS["backward"] if has_large_tiles(z) else PORTABLE, len(z), weight.shape[1]
-    down, half = triton.cdiv(rows, tiling.rows), (tiling.rows, tiling.columns // 2)
-    tiles, d_z = down * triton.cdiv(hidden, tiling.columns), torch.empty_like(z)
-    sums = z.new_empty(down, z.shape[1], dtype=torch.float32) if bias else None
+    """Returns dz, and rows in fp32 whose sum is db, of which there are none unless `bias`."""
+    tiling, rows, hidden = _backward_tiling(z), len(z), weight.shape[1]
+    tiles = triton.cdiv(rows, tiling.rows) * triton.cdiv(hidden, tiling.columns)
+    (d_z, sums), half = _fake_down(d_y, weight, z, bias, kind), (tiling.rows, tiling.columns // 2)
     launch(
         _down_gradient, tiling.programs(z, tiles),
-        _parts(d_z, hidden, half), sums, tiled(aligned(d_y)[None], (tiling.rows, tiling.depth)),
+        _parts(d_z, hidden, half), sums if bias else None, tiled(aligned(d_y)[None], (tiling.rows, tiling.depth)),
         tiled(aligned(weight)[None], (tiling.depth, tiling.columns)), _parts(z, hidden, half),
         tiles, rows, hidden, triton.cdiv(d_y.shape[1], tiling.depth), KIND=kind, **tiling.options,
     )  # fmt: skip
-    return d_z, z.new_empty(0) if sums is None else sum_rows(sums, z.dtype)
+    return d_z, sums
+
+
+def _backward_tiling(z: Tensor) -> Tiling:
+    return TILINGS["backward"] if has_large_tiles(z) else PORTABLE
+
+
+def _fake_down(d_y: Tensor, weight: Tensor, z: Tensor, bias: bool, kind: str) -> tuple[Tensor, Tensor]:
+    parts = -(-z.shape[0] // _backward_tiling(z).rows) * bias
+    return torch.empty_like(z), z.new_empty(parts, z.shape[1], dtype=torch.float32)
 
 
 def _fake_up(x: Tensor, weight: Tensor, bias: Tensor | None, kind: str) -> tuple[Tensor, Tensor]:
@@ -144,4 +151,4 @@ def _fake_up(x: Tensor, weight: Tensor, bias: Tensor | None, kind: str) -> tuple
 
 
 up_and_activate.register_fake(_fake_up)
-down_gradient.register_fake(lambda d_y, weight, z, bias, kind: (torch.empty_like(z), z.new_empty(z.shape[1] * bias)))
+down_gradient.register_fake(_fake_down)

@@ -46,7 +46,11 @@ class Tiling(NamedTuple):
 
 
 PORTABLE = Tiling(64, 64, 32, 4, 3, 2)  # fits any supported card, in fp32 too
-TILINGS = {"wide": Tiling(128, 256, 64, 8, 4, 1), "narrow": Tiling(128, 128, 64, 4, 3, 2)}  # tuned on Hopper
+TILINGS = {  # tuned on Hopper
+    "wide": Tiling(128, 256, 64, 8, 4, 1),
+    "narrow": Tiling(128, 128, 64, 4, 3, 2),
+    "fp8": Tiling(128, 128, 128, 8, 4, 1),
+}
 
 
 @triton.jit
@@ -89,12 +93,14 @@ def biased(tile: Block, bias: Pointer, first: Scalar, columns: Scalar) -> Block:
 
 @triton.jit(do_not_specialize=["tiles", "rows", "share"])
 def _matmul(
-    out: Tiled, a: Tiled, b: Tiled, residual: Tiled, bias: Pointer,
+    out: Tiled, a: Tiled, b: Tiled, residual: Tiled, bias: Pointer, a_unit: Pointer, b_unit: Pointer,
     tiles: Scalar, rows: Scalar, columns: Scalar, share: Scalar, alpha: Scalar, beta: Scalar,
     A_TRANSPOSED: tl.constexpr, B_TRANSPOSED: tl.constexpr, SPLIT: tl.constexpr,
     M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
 ) -> None:  # fmt: skip
     """With SPLIT there is one A and one B, and matrix i of `out` takes the i-th `share` inner tiles."""
+    if a_unit is not None:
+        alpha *= tl.load(a_unit) * tl.load(b_unit)
     # The epilogue counts tiles for itself. That lets the compiler start the next tile's loads before it.
     finished = tl.program_id(0) - tl.num_programs(0)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
@@ -105,13 +111,19 @@ def _matmul(
         for step in range(share):
             at = (begin + step) * K
             left, right = get(a, batch, row, at, A_TRANSPOSED), get(b, batch, at, column, B_TRANSPOSED)
-            total = tl.dot(left, right, total, input_precision="ieee")
+            if a_unit is None:
+                total = tl.dot(left, right, total, input_precision="ieee")
+            else:  # Hopper adds FP8 products with about 14 bits, so each tile's sum moves to fp32
+                total = tl.dot(left, right, total, max_num_imprecise_acc=K)
 
         finished += tl.num_programs(0)
         batch, row, column = locate(finished, rows, columns, M, N)
         parts = halves(total)
-        for side in tl.static_range(2):
-            first = column + side * (N // 2)
+        PIECE: tl.constexpr = out.block_shape[2]
+        if PIECE < N // 2:
+            parts = halves(parts[0]) + halves(parts[1])
+        for side in tl.static_range(N // PIECE):
+            first = column + side * PIECE
             part = biased(parts[side] * alpha, bias, first, columns)
             if residual is not None:
                 part += beta * get(residual, batch, row, first).to(tl.float32)
@@ -128,6 +140,8 @@ def operand(x: Tensor, rows: int, columns: int) -> tuple[Any, bool]:
 def _tiling(a: Tensor, columns: int, heavy_epilogue: bool) -> Tiling:
     if not has_large_tiles(a):
         return PORTABLE
+    if a.element_size() == 1:
+        return TILINGS["fp8"]
     return TILINGS["wide" if (columns % 256 == 0 or columns > 4096) and not heavy_epilogue else "narrow"]
 
 
@@ -147,9 +161,12 @@ def _splits(tiles: int, steps: int, slots: int) -> int:
 
 def multiply_into(
     out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None = None, residual: Tensor | None = None,
-    alpha: float = 1.0, beta: float = 1.0,
+    alpha: float = 1.0, beta: float = 1.0, units: tuple[Tensor | None, Tensor | None] = (None, None),
 ) -> Tensor:  # fmt: skip
-    """a: (batch, rows, depth). b: (batch, depth, columns). `out` may be `residual`, and have another dtype."""
+    """a: (batch, rows, depth). b: (batch, depth, columns). `out` may be `residual`, and have another dtype.
+
+    `units` are the scales of FP8 operands.
+    """
     batch, rows, columns = out.shape
     if not a.numel() or not b.numel():
         raise ValueError("the matmul kernel takes no empty operand")
@@ -162,15 +179,13 @@ def multiply_into(
         target = empty_aligned(out, splits, rows, columns, dtype=torch.float32)
     else:
         target = out if is_aligned(out) else empty_aligned(out, *out.shape)
-    if target.element_size() > a.element_size():  # its tiles take the shared memory of one stage
-        tiling = tiling._replace(num_stages=min(tiling.num_stages, 3))
     left, a_transposed = operand(a, tiling.rows, tiling.depth)
     right, b_transposed = operand(b, tiling.depth, tiling.columns)
-    half = (tiling.rows, tiling.columns // 2)
+    piece = (tiling.rows, tiling.columns // target.element_size())  # of the same bytes in fp32 as in 16 bits
     launch(
         _matmul, tiling.programs(a, tiles * splits),
-        tiled(target, half), left, right, None if residual is None else tiled(aligned(residual), half), dense(bias),
-        tiles * splits, rows, columns, triton.cdiv(steps, splits), alpha, beta,
+        tiled(target, piece), left, right, None if residual is None else tiled(aligned(residual), piece), dense(bias),
+        *units, tiles * splits, rows, columns, triton.cdiv(steps, splits), alpha, beta,
         A_TRANSPOSED=a_transposed, B_TRANSPOSED=b_transposed, SPLIT=splits > 1,
         M=tiling.rows, N=tiling.columns, K=tiling.depth, **tiling.options,
     )  # fmt: skip
@@ -195,4 +210,15 @@ def _fake_matmul(a: Tensor, b: Tensor, *_: Any, **__: Any) -> Tensor:
     return a.new_empty(*a.shape[:-1], b.shape[-1])
 
 
+@torch.library.custom_op("stoker::scaled_matmul", mutates_args=())
+def scaled_matmul(
+    a: Tensor, b: Tensor, a_unit: Tensor, b_unit: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """For FP8 matrices."""
+    out = a.new_empty(len(a), b.shape[1], dtype=dtype)
+    multiply_into(out[None], a[None], b[None], bias, units=(a_unit, b_unit))
+    return out
+
+
 matmul.register_fake(_fake_matmul)
+scaled_matmul.register_fake(lambda a, b, *rest: a.new_empty(a.shape[0], b.shape[1], dtype=rest[-1]))

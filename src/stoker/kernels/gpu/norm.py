@@ -27,7 +27,8 @@ from stoker.kernels.gpu.common import (
     row_tile,
 )
 from stoker.kernels.gpu.dropout import drop
-from stoker.kernels.gpu.sums import sum_rows
+from stoker.kernels.gpu.sums import row_total
+from stoker.kernels.overlap import aside
 
 
 @triton.jit
@@ -126,19 +127,17 @@ def backward(
     d_normed: Tensor, d_stream: Tensor | None, stream: Tensor, weight: Tensor, keys: Tensor | None,
     bias: bool, center: bool, eps: float, dropout: float, salt: int,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """Returns the gradients of the sum, of x (empty without dropout), and of [weight, bias]."""
-    width = stream.shape[-1]
+    """Returns the gradients of the sum and of x (empty without dropout), and each program's of [weight | bias]."""
+    d_sum, d_x, partials = _fake_backward(d_normed, d_stream, stream, weight, keys, bias)
+    width, programs = stream.shape[-1], len(partials)
     rows, tile = stream.numel() // width, row_tile(width, 2048)
-    programs = min(triton.cdiv(rows, tile["ROWS"]), 4 * multiprocessors(stream))  # each keeps a partial sum
-    d_sum, d_x = torch.empty_like(stream), stream.new_empty(0 if keys is None else stream.shape)
-    partials = stream.new_empty(programs, 1 + bias, width, dtype=torch.float32)
     launch(
         _add_norm_gradient, programs,
         d_sum, None if keys is None else d_x, partials, dense(d_normed), dense(d_stream), stream,
         dense(weight), dense(keys), rows, eps, salt, masks.threshold(dropout), 1 / (1 - dropout),
         WIDTH=width, CENTER=center, BIAS=int(bias), **tile,
     )  # fmt: skip
-    return d_sum, d_x, sum_rows(partials.flatten(1), weight.dtype).view(-1, width)
+    return d_sum, d_x, partials
 
 
 def _fake_forward(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -149,7 +148,10 @@ def _fake_backward(
     d_normed: Tensor, d_stream: Any, stream: Tensor, weight: Tensor, keys: Any, bias: bool, *_: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     d_x = stream.new_empty(0 if keys is None else stream.shape)
-    return torch.empty_like(stream), d_x, weight.new_empty(1 + bias, len(weight))
+    width = stream.shape[-1]
+    tiles = -(-stream.numel() // (width * row_tile(width, 2048)["ROWS"]))
+    programs = min(tiles, 4 * multiprocessors(stream))
+    return torch.empty_like(stream), d_x, stream.new_empty(programs, (1 + bias) * width, dtype=torch.float32)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -163,7 +165,8 @@ def _gradient(ctx: Any, d_normed: Tensor | None, d_stream: Tensor | None) -> tup
     stream, weight, keys = ctx.saved_tensors
     if d_normed is None:
         d_normed = torch.zeros_like(stream)
-    d_sum, d_x, d_affine = backward(d_normed, d_stream, stream, weight, keys, ctx.has_bias, *ctx.options)
+    d_sum, d_x, partials = backward(d_normed, d_stream, stream, weight, keys, ctx.has_bias, *ctx.options)
+    d_affine = aside(row_total, partials, weight.dtype).view(1 + ctx.has_bias, -1)
     d_residual, d_bias = d_sum if ctx.has_residual else None, d_affine[1] if ctx.has_bias else None
     return d_sum if keys is None else d_x, d_residual, d_affine[0], d_bias, None, None, None, None, None
 

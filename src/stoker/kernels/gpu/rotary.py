@@ -14,7 +14,10 @@ import triton.language as tl
 from torch import Tensor
 
 from stoker.kernels.gpu.common import Block, Pointer, Scalar, as_rows, dense, launch
-from stoker.kernels.gpu.sums import sum_rows
+from stoker.kernels.gpu.sums import row_total
+from stoker.kernels.overlap import aside
+
+AHEAD = tl.constexpr(3)  # steps whose loads are in flight
 
 
 @triton.jit
@@ -34,7 +37,7 @@ def _turn_heads(
         wa, wb = _halves(weight + column, column < HALF, HALF)
     dwa = tl.zeros((c.shape[0], STEP, c.shape[2]), tl.float32)
     dwb = tl.zeros((c.shape[0], STEP, c.shape[2]), tl.float32)
-    for head in range(FIRST, END, STEP):
+    for head in tl.range(FIRST, END, STEP, num_stages=AHEAD):
         at = head * 2 * HALF
         a, b = _halves(source + at, inside, HALF)
         if weight is not None:
@@ -85,10 +88,21 @@ def _rotate(
     partials += tl.program_id(0) * (4 * HALF)
     _turn_heads(out, source, x, q_weight, partials, c, s, column, inside, eps, 0, K, STEP, HALF, BACKWARD)
     _turn_heads(out, source, x, k_weight, partials + 2 * HALF, c, s, column, inside, eps, K, V, STEP, HALF, BACKWARD)
-    for at in range(V * 2 * HALF, HEADS * 2 * HALF, STEP * 2 * HALF):
+    for at in tl.range(V * 2 * HALF, HEADS * 2 * HALF, STEP * 2 * HALF, num_stages=AHEAD):
         a, b = _halves(source + at, inside, HALF)
         tl.store(out + at, a, inside)
         tl.store(out + at + HALF, b, inside)
+
+
+def _tile(x: Tensor, kv_heads: int) -> dict[str, int]:
+    step = next(n for n in (4, 2, 1) if x.shape[2] % n == 0 and kv_heads % n == 0)
+    columns = triton.next_power_of_2(x.shape[3] // 2)
+    return {"TOKENS": max(1, 512 // (step * columns)), "STEP": step, "COLUMNS": columns, "num_warps": 2}
+
+
+def _outputs(x: Tensor, tile: dict[str, int]) -> tuple[Tensor, Tensor]:
+    programs = -(-x.shape[0] * x.shape[1] // tile["TOKENS"])
+    return x.new_empty(x.shape), x.new_empty(programs, 2 * x.shape[3], dtype=torch.float32)
 
 
 def _run(
@@ -99,16 +113,13 @@ def _run(
     heads, size = source.shape[2:]
     rows = as_rows(source.flatten(2))
     x_rows = rows if x is None else as_rows(x.flatten(2))
-    step = next(n for n in (4, 2, 1) if heads % n == 0 and kv_heads % n == 0)
-    columns = triton.next_power_of_2(size // 2)
-    tokens = max(1, 1024 // (step * columns))
-    programs = triton.cdiv(len(rows), tokens)
-    out, partials = source.new_empty(source.shape), source.new_empty(programs, 2 * size, dtype=torch.float32)
+    tile = _tile(source, kv_heads)
+    out, partials = _outputs(source, tile)
     launch(
-        _rotate, programs,
+        _rotate, len(partials),
         out, partials, rows, x_rows, dense(cos), dense(sin), dense(q_weight), dense(k_weight),
         len(rows), cos.numel() // (size // 2), rows.stride(0), x_rows.stride(0), eps,
-        HEADS=heads, KV_HEADS=kv_heads, HALF=size // 2, BACKWARD=backward, TOKENS=tokens, STEP=step, COLUMNS=columns,
+        HEADS=heads, KV_HEADS=kv_heads, HALF=size // 2, BACKWARD=backward, **tile,
     )  # fmt: skip
     return out, partials
 
@@ -123,14 +134,9 @@ def forward(x: Tensor, cos: Tensor, sin: Tensor, gains: Tensor | None, kv_heads:
 def backward(
     d_y: Tensor, x: Tensor | None, cos: Tensor, sin: Tensor, gains: Tensor | None, kv_heads: int, eps: float
 ) -> tuple[Tensor, Tensor]:
-    """Returns the gradients of x and of the gains. x is needed only with gains."""
+    """Returns the gradient of x, and rows whose sum is that of the gains. x is needed only with gains."""
     q_weight, k_weight = (None, None) if gains is None else gains
-    d_x, partials = _run(d_y, x, cos, sin, q_weight, k_weight, kv_heads, eps, backward=True)
-    return d_x, d_y.new_empty(0) if gains is None else sum_rows(partials, gains.dtype).view(gains.shape)
-
-
-def _fake_backward(d_y: Tensor, x: Any, cos: Any, sin: Any, gains: Tensor | None, *_: Any) -> tuple[Tensor, Tensor]:
-    return d_y.new_empty(d_y.shape), d_y.new_empty(0) if gains is None else gains.new_empty(gains.shape)
+    return _run(d_y, x, cos, sin, q_weight, k_weight, kv_heads, eps, backward=True)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -140,10 +146,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _gradient(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
     x, cos, sin, gains = ctx.saved_tensors
-    d_x, d_gains = backward(d_y, x, cos, sin, gains, *ctx.options)
-    return d_x, None, None, None if gains is None else d_gains, None, None
+    d_x, partials = backward(d_y, x, cos, sin, gains, *ctx.options)
+    d_gains = None if gains is None else aside(row_total, partials, gains.dtype).view(gains.shape)
+    return d_x, None, None, d_gains, None, None
 
 
 forward.register_fake(lambda x, *_: x.new_empty(x.shape))
-backward.register_fake(_fake_backward)
+backward.register_fake(lambda d_y, x, cos, sin, gains, kv_heads, eps: _outputs(d_y, _tile(d_y, kv_heads)))
 forward.register_autograd(_gradient, setup_context=_save)

@@ -1,6 +1,6 @@
-"""Sums over rows, for the gradients of biases and gains and for split matmuls.
+"""Sums over rows, for the gradients of biases and gains and for split matmuls, and the scaling of rows.
 
-They add in a fixed order. Atomics would make gradients vary from run to run.
+Sums add in a fixed order. Atomics would make gradients vary from run to run.
 """
 
 import torch
@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.kernels.gpu.common import Pointer, Scalar, as_rows, launch, multiprocessors
+from stoker.kernels.gpu.common import Pointer, Scalar, as_rows, launch, multiprocessors, row_tile
 
 
 @triton.jit(do_not_specialize=["rows", "share"])
@@ -47,9 +47,32 @@ def sum_rows(x: Tensor, dtype: torch.dtype, into: Tensor | None = None) -> Tenso
     return out if parts == 1 else sum_rows(out, dtype, into)
 
 
-@torch.library.custom_op("stoker::bias_gradient", mutates_args=())
-def bias_gradient(d_y: Tensor) -> Tensor:
-    return sum_rows(d_y, d_y.dtype)
+@triton.jit(do_not_specialize=["rows", "stride"])
+def _scale_rows(
+    out: Pointer, x: Pointer, factors: Pointer, rows: Scalar, stride: Scalar,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
+    at, inside = row * WIDTH + column, (row < rows) & (column < WIDTH)
+    tl.store(out + at, tl.load(x + at, inside).to(tl.float32) * tl.load(factors + row * stride, row < rows), inside)
 
 
-bias_gradient.register_fake(lambda d_y: d_y.new_empty(d_y.shape[-1]))
+@torch.library.custom_op("stoker::scale_rows", mutates_args=())
+def scale_rows(x: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
+    """Each row of a matrix times its fp32 factor, or all of them times one."""
+    out, tile = x.new_empty(x.shape, dtype=dtype), row_tile(x.shape[1], 2048)
+    launch(
+        _scale_rows, triton.cdiv(len(x), tile["ROWS"]),
+        out, x.contiguous(), factors, len(x), factors.expand(len(x)).stride(0), WIDTH=x.shape[1], **tile,
+    )  # fmt: skip
+    return out
+
+
+@torch.library.custom_op("stoker::row_total", mutates_args=())
+def row_total(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return sum_rows(x, dtype)
+
+
+scale_rows.register_fake(lambda x, factors, dtype: x.new_empty(x.shape, dtype=dtype))
+row_total.register_fake(lambda x, dtype: x.new_empty(x.shape[-1], dtype=dtype))

@@ -73,12 +73,13 @@ def _adamw(
 
 @triton.jit
 def _muon_momentum(
-    direction: Pointer, grad: Pointer, momentum: Pointer, scale: Pointer, size: Scalar, beta: Scalar
+    direction: Pointer, grad: Pointer, momentum: Pointer, scale: Pointer, betas: Pointer, size: Scalar
 ) -> None:
     at = _my_elements()
     factor = tl.load(scale)
     inside = at < tl.where(factor == factor, size, 0)
     g = tl.load(grad + at, inside, other=0.0).to(tl.float32) * factor
+    beta = tl.load(betas)
     m = g + beta * (tl.load(momentum + at, inside, other=0.0) - g)
     tl.store(momentum + at, m, inside)
     tl.store(direction + at, tl.where(inside, g + beta * (m - g), 0.0), at < size)
@@ -131,8 +132,8 @@ def adamw_update(
 
 
 @torch.library.custom_op("stoker::muon_momentum", mutates_args=("direction", "momentum"))
-def muon_momentum(direction: Tensor, grad: Tensor, momentum: Tensor, scale: Tensor, beta: float) -> None:
-    launch(_muon_momentum, _programs(grad), direction, grad, momentum, scale, grad.numel(), beta)
+def muon_momentum(direction: Tensor, grad: Tensor, momentum: Tensor, scale: Tensor, beta: Tensor) -> None:
+    launch(_muon_momentum, _programs(grad), direction, grad, momentum, scale, beta, grad.numel())
 
 
 @torch.library.custom_op("stoker::muon_apply", mutates_args=("master", "copy"))

@@ -1,0 +1,187 @@
+"""Matmuls in FP8 (Micikevicius et al. 2022): E4M3 for inputs and weights, E5M2 for gradients.
+
+Each operand has one scale, which comes from the steps before. A cast therefore needs no pass of its own to
+find a maximum, and can be part of the kernel that makes the tensor. FP8 tensor cores want the summed dimension
+contiguous in both operands, and an operand's two matmuls sum over different ones, so a cast writes both layouts.
+
+The gradients here are the same for the Triton kernels and for the references, which round as those do.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stoker.kernels.activation import Activation, activate_reference, is_recomputed
+from stoker.kernels.backend import insists, runs_triton, widen
+from stoker.kernels.overlap import aside
+
+MULTIPLE = 16  # of every width
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+
+
+class Fp8Scales:
+    """The scales of some layers. Pass `scales[layer]` to an op as `fp8`, and `advance` after each update.
+
+    `state` is (layers, 3, 4): for the input, the weight and the output's gradient, the value of one FP8 unit, the
+    largest magnitude in this step, and that of recent steps. The fourth number keeps rows aligned for cuBLAS.
+    """
+
+    _FIRST_PEAKS = (32.0, 2.0, 1.0)  # guesses for the first step; the gradient's suits a summed loss
+    _HEADROOM = (2.0, 2.0, 16.0)  # how far a peak may grow in one step before it is clipped
+    _FADE = 0.9
+
+    def __init__(self, layers: int, device: torch.device | str | None = None) -> None:
+        largest = torch.tensor([torch.finfo(dtype).max for dtype in (E4M3, E4M3, E5M2)])
+        self._unit_by_peak = (torch.tensor(self._HEADROOM) / largest).to(device)
+        self.state = self._unit_by_peak.new_empty(layers, 3, 4)
+        self.reset()
+
+    def __getitem__(self, layer: int) -> Tensor:
+        return self.state[layer]
+
+    def reset(self) -> None:
+        self.state.zero_()
+        self.state[..., 0] = self._unit_by_peak * self.state.new_tensor(self._FIRST_PEAKS)
+
+    def advance(self) -> None:
+        unit, peak, recent, _ = self.state.unbind(-1)
+        recent.copy_(torch.maximum(peak.nan_to_num(posinf=0), recent * self._FADE))
+        unit.copy_(torch.where(recent > 1e-25, recent * self._unit_by_peak, unit))  # all zeros say nothing
+        peak.zero_()
+
+
+class Cast(NamedTuple):
+    rows: Tensor  # (rows, width)
+    columns: Tensor  # (width, rows), with zeros up to a multiple of 16 rows
+    sums: Tensor  # (parts, width) in fp32, whose sum is that of the rows before rounding; empty unless asked for
+
+
+def cast(x: Tensor, scale: Tensor, dtype: torch.dtype, sums: bool = False) -> Cast:
+    """x: (rows, width) in units of `scale`, one operand's row of `Fp8Scales.state`, whose peak it raises."""
+    if runs_triton(x):
+        from stoker.kernels.gpu import casts
+
+        return Cast(*casts.plain(x, scale, dtype, sums))
+    return cast_reference(x, scale, dtype, sums)
+
+
+def cast_reference(x: Tensor, scale: Tensor, dtype: torch.dtype, sums: bool = False) -> Cast:
+    x, limit = widen(x), torch.finfo(dtype).max
+    scale[1] = torch.maximum(scale[1], x.abs().max())
+    units = (x * (1 / scale[0])).clamp(-limit, limit)
+    columns = F.pad(units.T, (0, -len(x) % MULTIPLE)).contiguous()
+    return Cast(units.to(dtype), columns.to(dtype), x.sum(0, keepdim=True) if sums else x.new_empty(0))
+
+
+def cast_activation(z: Tensor, d_h: Tensor | None, kind: Activation, scale: Tensor, sums: bool = False) -> Cast:
+    """The activation of z in E4M3, or, given its gradient `d_h`, that of z in E5M2."""
+    if runs_triton(z):
+        from stoker.kernels.gpu import casts
+
+        return Cast(*casts.activation(z, d_h, scale, kind, sums))
+    with torch.enable_grad():
+        wide = widen(z).detach().requires_grad_()
+        h = activate_reference(wide, kind)
+    if d_h is None:
+        return cast_reference(h.detach(), scale, E4M3)
+    return cast_reference(torch.autograd.grad(h, wide, widen(d_h))[0], scale, E5M2, sums)
+
+
+def multiply(
+    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, dtype: torch.dtype, bias: Tensor | None = None
+) -> Tensor:
+    """`a @ b.T + bias` in `dtype`, for FP8 matrices in units of their scales."""
+    if runs_triton(a) and insists():
+        from stoker.kernels.gpu.matmul import scaled_matmul
+
+        return scaled_matmul(a, b.T, a_scale[:1], b_scale[:1], bias, dtype)
+    if runs_triton(a):
+        # Hopper adds FP8 products with about 14 bits. A gradient's long sums are moved to fp32 as they go.
+        forward = a.dtype == E4M3
+        return torch._scaled_mm(a, b.T, a_scale[0], b_scale[0], bias, out_dtype=dtype, use_fast_accum=forward)
+    wide = torch.promote_types(dtype, torch.float32)
+    product = a.to(wide) @ b.to(wide).T * (a_scale[0].to(wide) * b_scale[0])
+    return (product if bias is None else product + bias).to(dtype)
+
+
+def check(x: Tensor, weight: Tensor, scales: Tensor) -> None:
+    if scales.shape != (3, 4) or scales.dtype != torch.float32 or scales.device != x.device:
+        raise ValueError("fp8 must be one layer of an Fp8Scales on the input's device")
+    if weight.shape[1] % MULTIPLE or len(weight) % MULTIPLE or not x.numel():
+        raise ValueError(f"FP8 needs some rows, and widths that are multiples of {MULTIPLE}, not {tuple(weight.shape)}")
+    if runs_triton(x):
+        if x.element_size() != 2:
+            raise ValueError("the FP8 kernels take bf16 or fp16 inputs")
+        if x.is_cuda and torch.cuda.get_device_capability(x.device) < (8, 9):
+            raise ValueError("FP8 needs a GPU of compute capability 8.9 or later")
+
+
+def _total(sums: Tensor, dtype: torch.dtype) -> Tensor:
+    if runs_triton(sums):
+        from stoker.kernels.gpu.sums import row_total
+
+        return row_total(sums, dtype)
+    return sums.sum(0).to(dtype)
+
+
+def _forward(x: Cast, weight: Tensor, bias: Tensor | None, scales: Tensor) -> tuple[Tensor, Tensor]:
+    """A layer's output, and its weight's columns for `_backward`."""
+    w = cast(weight, scales[1], E4M3)
+    return multiply(x.rows, scales[0], w.rows, scales[1], weight.dtype, bias), w.columns
+
+
+def _backward(
+    d_y: Cast, x_columns: Tensor, w_columns: Tensor, scales: Tensor, dtype: torch.dtype, wanted: Sequence[bool]
+) -> tuple[Any, Any, Any]:
+    """The wanted gradients of a layer's input, weight and bias."""
+    d_weight = aside(multiply, d_y.columns, scales[2], x_columns, scales[0], dtype) if wanted[1] else None
+    d_bias = aside(_total, d_y.sums, dtype) if wanted[2] else None
+    return multiply(d_y.rows, scales[2], w_columns, scales[1], dtype) if wanted[0] else None, d_weight, d_bias
+
+
+class Linear(torch.autograd.Function):
+    """x: (rows, inputs). Scales stay out of `save_for_backward`, because later casts change their peaks."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor) -> Tensor:
+        inputs = cast(x, scales[0], E4M3)
+        y, w_columns = _forward(inputs, weight, bias, scales)
+        ctx.save_for_backward(inputs.columns, w_columns)
+        ctx.scales = scales
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (x_columns, w_columns), wanted = ctx.saved_tensors, ctx.needs_input_grad
+        d_y = cast(upstream, ctx.scales[2], E5M2, sums=wanted[2])
+        return *_backward(d_y, x_columns, w_columns, ctx.scales, upstream.dtype, wanted), None
+
+
+class FeedForward(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, up: Tensor, up_bias: Tensor | None, down: Tensor, down_bias: Tensor | None,
+        kind: Activation, up_scales: Tensor, down_scales: Tensor,
+    ) -> Tensor:  # fmt: skip
+        inputs = cast(x, up_scales[0], E4M3)
+        z, up_columns = _forward(inputs, up, up_bias, up_scales)
+        h = cast_activation(z, None, kind, down_scales[0])
+        y, down_columns = _forward(h, down, down_bias, down_scales)
+        h_columns = None if is_recomputed(x.shape[1]) else h.columns
+        ctx.save_for_backward(inputs.columns, up_columns, z, h_columns, down_columns)
+        ctx.kind, ctx.scales = kind, (up_scales, down_scales)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        x_columns, up_columns, z, h_columns, down_columns = ctx.saved_tensors
+        (up_scales, down_scales), wanted = ctx.scales, ctx.needs_input_grad
+        if h_columns is None:
+            h_columns = cast_activation(z, None, ctx.kind, down_scales[0]).columns
+        d_y = cast(upstream, down_scales[2], E5M2, sums=wanted[4])
+        d_h, *d_down = _backward(d_y, h_columns, down_columns, down_scales, z.dtype, (True, *wanted[3:5]))
+        d_z = cast_activation(z, d_h, ctx.kind, up_scales[2], sums=wanted[2])
+        return *_backward(d_z, x_columns, up_columns, up_scales, z.dtype, wanted), *d_down, None, None, None

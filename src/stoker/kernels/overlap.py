@@ -1,0 +1,71 @@
+"""Work that nothing waits for, such as a weight's gradient, on streams beside the main one.
+
+A small model's kernels last microseconds, and the GPU is half empty as each begins and ends. Work on another
+stream fills those gaps. Results are the same, bit for bit.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from itertools import cycle
+from typing import Any, TypeVar
+
+import torch
+
+Result = TypeVar("Result")
+
+_STREAMS, _IN_FLIGHT = 3, 8
+
+
+@cache
+def _streams(device: torch.device) -> list[torch.cuda.Stream]:
+    return [torch.cuda.Stream(device) for _ in range(_STREAMS)]
+
+
+class SideStreams:
+    """Nothing may read what `run` returns before `join`. Off CUDA, `run` just does the work."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._next = cycle(_streams(device)) if device.type == "cuda" else None
+        self._pending: deque[tuple[torch.cuda.Event, Any]] = deque()  # held arguments cannot be overwritten
+
+    def run(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        if self._next is None:
+            return work(*arguments)
+        stream = next(self._next)
+        stream.wait_stream(torch.cuda.current_stream(stream.device))
+        with torch.cuda.stream(stream):
+            result = work(*arguments)
+        self._pending.append((stream.record_event(), arguments))
+        self.join(leaving=_IN_FLIGHT)
+        return result
+
+    def join(self, leaving: int = 0) -> None:
+        while len(self._pending) > leaving:
+            done = self._pending[0][0]
+            torch.cuda.current_stream(done.device).wait_event(done)
+            self._pending.popleft()
+
+
+_active: SideStreams | None = None  # a global, because autograd runs the backward pass on a thread of its own
+
+
+@contextmanager
+def overlapping(device: torch.device) -> Iterator[None]:
+    """Let `aside` leave the main stream. Nothing may read its results before this block ends.
+
+    Around a backward pass, that means that no linear layer or norm may be used twice or have a gradient hook.
+    """
+    global _active
+    _active = streams = SideStreams(device)
+    try:
+        yield
+    finally:
+        _active = None
+        streams.join()
+
+
+def aside(work: Callable[..., Result], *arguments: Any) -> Result:
+    """`work(*arguments)`, on another stream inside `overlapping`."""
+    return work(*arguments) if _active is None else _active.run(work, *arguments)
