@@ -3,7 +3,7 @@ import torch
 
 from kernel_checks import LAYOUTS, compare, dtypes, large, make
 from stoker import kernels
-from support import TOLERANCE, assert_near
+from support import DEVICE, TOLERANCE, assert_near
 
 pytestmark = pytest.mark.triton
 
@@ -70,3 +70,14 @@ def test_feed_forward_that_recomputes_its_activation(dtype, kind, monkeypatch):
 def test_feed_forward_with_cublas_beside_the_fused_kernels(kind):
     inputs = feed_forward_inputs(torch.bfloat16, (5, 1021, 384), 1536, kind, bias=kind == "gelu")
     compare(lambda *tensors: kernels.feed_forward(*tensors, kind), inputs, torch.bfloat16, backend="auto")
+
+
+def test_a_layers_output_may_be_edited_in_place_and_autocast():
+    from stoker.kernels.gpu.linear import Linear
+
+    x, weight = (make(shape, torch.float32).requires_grad_() for shape in [(6, 8), (16, 8)])
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        actual = Linear.apply(x, weight, None, False).relu_()
+    (gradient,) = torch.autograd.grad(actual.sum(), weight)
+    assert_near(gradient, (actual > 0).T.float() @ x, 1e-2)
+    compare(lambda x: kernels.linear(x.view(2, 3, 8), weight.to(x.dtype)).relu_(), [x], torch.float32)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import stoker
+from stoker.optim.muon import orthogonalize
 from support import GPT2, read_jsonl
 
 pytestmark = pytest.mark.triton
@@ -59,9 +60,12 @@ def test_200_tuned_steps_follow_the_reference(name, optimizer, kernels, precisio
 
 @pytest.mark.gpu
 def test_replays_equal_eager_steps_with_dropout(story, tmp_path):
-    """A graph that froze its batch, its rate or a dropout mask would part from the eager run."""
+    """A graph that froze its batch, rate or dropout mask, or whose streams raced, would part from the eager run."""
     model = MODELS["gpt2"] | {"dropout": 0.3, "kv_heads": 4}
-    graphed, eager = (losses(story, tmp_path / str(on), model, 30, train__cuda_graph=on) for on in (True, False))
+    refined = {"optimizer__even_neurons": True, "optimizer__split_heads": True, "optimizer__momentum_warmup": 20}
+    graphed, eager = (
+        losses(story, tmp_path / str(on), model, 30, train__cuda_graph=on, **refined) for on in (True, False)
+    )
     assert torch.equal(graphed, eager)
 
 
@@ -75,4 +79,18 @@ def test_real_exhaustion_of_memory_lowers_the_micro_batch(story, tmp_path, capsy
         assert losses(story, tmp_path, model, 3, train__batch_size=256).isfinite().all()
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+    assert "Out of memory" in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+def test_running_out_of_memory_on_a_side_stream_while_recording(story, tmp_path, monkeypatch, capsys):
+    failures = [torch.OutOfMemoryError()]
+
+    def fails_once(x, *rest):
+        if failures and torch.cuda.is_current_stream_capturing():
+            raise failures.pop()
+        return orthogonalize(x, *rest)
+
+    monkeypatch.setattr("stoker.optim.optimizer.orthogonalize", fails_once)
+    assert losses(story, tmp_path, MODELS["llama"], 3).isfinite().all()
     assert "Out of memory" in capsys.readouterr().err

@@ -1,5 +1,7 @@
 """Matmuls: a plain one, a linear layer, and the feed-forward with its activation fused in."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -37,16 +39,21 @@ def _operands(x: Tensor, width: int, weight: Tensor, bias: Tensor | None) -> tup
     return weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
 
 
+def _on_rows(layer: Any, x: Tensor, *rest: Any) -> Tensor:
+    y = layer.apply(x.reshape(-1, x.shape[-1]), *rest)
+    return y.view(*x.shape[:-1], y.shape[1])
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, fp8: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`. With `fp8`, a layer of `Fp8Scales`, it and its gradients are multiplied in FP8."""
     weight, bias = _operands(x, x.shape[-1], weight, bias)
     if fp8 is not None:
         eight_bit.check(x, weight, fp8)
-        return eight_bit.Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias, fp8).view(*x.shape[:-1], -1)
+        return _on_rows(eight_bit.Linear, x, weight, bias, fp8)
     if runs_triton(x):
         from stoker.kernels.gpu.linear import Linear
 
-        return Linear.apply(x, weight, bias, insists())
+        return _on_rows(Linear, x, weight, bias, insists())
     return linear_reference(x, weight, bias)
 
 
@@ -68,14 +75,13 @@ def feed_forward(
     if fp8 is not None:
         eight_bit.check(x, up, fp8[0])
         eight_bit.check(x, down, fp8[1])
-        y = eight_bit.FeedForward.apply(x.reshape(-1, x.shape[-1]), up, up_bias, down, down_bias, kind, *fp8)
-        return y.view(*x.shape[:-1], -1)
+        return _on_rows(eight_bit.FeedForward, x, up, up_bias, down, down_bias, kind, *fp8)
     if not runs_triton(x):
         return feed_forward_reference(x, up, up_bias, down, down_bias, kind)
     if down.shape[1] % 8 == 0 and (insists() or _fusing_is_faster(x)):
         from stoker.kernels.gpu.linear import FeedForward
 
-        return FeedForward.apply(x, up, up_bias, down, down_bias, kind, insists())
+        return _on_rows(FeedForward, x, up, up_bias, down, down_bias, kind, insists())
     return linear(activate(linear(x, up, up_bias), kind), down, down_bias)
 
 

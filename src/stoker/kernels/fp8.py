@@ -3,6 +3,7 @@
 Each operand has one scale, which comes from the steps before. A cast therefore needs no pass of its own to
 find a maximum, and can be part of the kernel that makes the tensor. FP8 tensor cores want the summed dimension
 contiguous in both operands, and an operand's two matmuls sum over different ones, so a cast writes both layouts.
+A cast saturates, at infinity too, so a loss scaler would not see an overflow: use FP8 beside bf16.
 
 The gradients here are the same for the Triton kernels and for the references, which round as those do.
 """
@@ -82,12 +83,10 @@ def cast_activation(z: Tensor, d_h: Tensor | None, kind: Activation, scale: Tens
         from stoker.kernels.gpu import casts
 
         return Cast(*casts.activation(z, d_h, scale, kind, sums))
-    with torch.enable_grad():
-        wide = widen(z).detach().requires_grad_()
-        h = activate_reference(wide, kind)
+    h, gradient = torch.func.vjp(lambda z: activate_reference(z, kind), widen(z))[:2]
     if d_h is None:
-        return cast_reference(h.detach(), scale, E4M3)
-    return cast_reference(torch.autograd.grad(h, wide, widen(d_h))[0], scale, E5M2, sums)
+        return cast_reference(h, scale, E4M3)
+    return cast_reference(gradient(widen(d_h))[0], scale, E5M2, sums)
 
 
 def multiply(

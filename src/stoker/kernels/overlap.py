@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from itertools import cycle
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 
@@ -24,7 +24,7 @@ def _streams(device: torch.device) -> list[torch.cuda.Stream]:
 
 
 class SideStreams:
-    """Nothing may read what `run` returns before `join`. Off CUDA, `run` just does the work."""
+    """Nothing may read what `run` returns before the block ends. Off CUDA, `run` just does the work."""
 
     def __init__(self, device: torch.device) -> None:
         self._next = cycle(_streams(device)) if device.type == "cuda" else None
@@ -35,13 +35,20 @@ class SideStreams:
             return work(*arguments)
         stream = next(self._next)
         stream.wait_stream(torch.cuda.current_stream(stream.device))
-        with torch.cuda.stream(stream):
-            result = work(*arguments)
-        self._pending.append((stream.record_event(), arguments))
-        self.join(leaving=_IN_FLIGHT)
-        return result
+        self._join(leaving=_IN_FLIGHT - 1)
+        try:
+            with torch.cuda.stream(stream):
+                return work(*arguments)
+        finally:  # after a failure too, because a graph's recording cannot end with a stream left apart
+            self._pending.append((stream.record_event(), arguments))
 
-    def join(self, leaving: int = 0) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._join()
+
+    def _join(self, leaving: int = 0) -> None:
         while len(self._pending) > leaving:
             done = self._pending[0][0]
             torch.cuda.current_stream(done.device).wait_event(done)
@@ -58,12 +65,11 @@ def overlapping(device: torch.device) -> Iterator[None]:
     Around a backward pass, that means that no linear layer or norm may be used twice or have a gradient hook.
     """
     global _active
-    _active = streams = SideStreams(device)
     try:
-        yield
+        with SideStreams(device) as _active:
+            yield
     finally:
         _active = None
-        streams.join()
 
 
 def aside(work: Callable[..., Result], *arguments: Any) -> Result:

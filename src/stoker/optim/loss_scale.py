@@ -10,7 +10,7 @@ _STEPS_TO_DOUBLE = 500
 class LossScale:
     """The loss is multiplied by `scale`, so that small gradients do not round to zero.
 
-    A step whose gradient overflows changes nothing and halves the scale. A run of good steps doubles it.
+    A step whose gradient overflows leaves the weights alone and halves the scale. A run of good steps doubles it.
     """
 
     def __init__(self, device: torch.device) -> None:

@@ -12,7 +12,7 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 class OptimizerSettings(Section):
     kind: Literal["muon", "adamw"] = "muon"
     lr: float = Field(0.0, ge=0)  # the peak rate; 0: the usual one for the kind
-    adamw_lr: float = Field(4e-3, gt=0)  # under Muon, for embeddings, the head, gains and biases
+    adamw_lr: float = Field(4e-3, gt=0)  # under Muon, for embeddings and the head
     gain_lr: float | None = Field(None, gt=0)  # under Muon, for gains and biases; None: `adamw_lr`
     weight_decay: float = Field(0.1, ge=0)
     adamw_decay: float | None = Field(None, ge=0)  # under Muon, for embeddings and the head; None: `weight_decay`

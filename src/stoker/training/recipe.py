@@ -115,7 +115,7 @@ class Recipe:
         dropout, memory = next(choice for limit, *choice in BY_PRESSURE if pressure < limit)
         model = {"dropout": dropout, "tied_head": _matrix_weights(spec) > 2 * text_tokens}
         optimizer = {}
-        if settings.optimizer.kind == "muon":
+        if settings.optimizer.kind == "muon" and section(self._request, "optimizer").get("weight_decay") is None:
             shrink = settings.step_tokens / (memory * text_tokens)
             decay = float(f"{min(2.0, max(0.01, shrink / settings.optimizer.lr)):.2g}")
             # AdamW's rate is the smaller, so it needs more decay to forget as soon.

@@ -130,6 +130,7 @@ class Trainer:
                 with compiling_ahead():
                     Step.__call__(self._step, batch, 0.0, 1)
                     score()
+                self.initialise()  # that left garbage in the optimizer
             self.time_steps(1)
             score()
         except torch.OutOfMemoryError:
@@ -163,7 +164,8 @@ class Trainer:
     def require_finite(self, value: float, step: int) -> None:
         if not math.isfinite(value):
             rates = self.settings.optimizer
-            other = f" or optimizer.adamw_lr (now {rates.adamw_lr:g})" if rates.kind == "muon" else ""
+            others = {"adamw_lr": rates.adamw_lr, "gain_lr": rates.gain_lr} if rates.kind == "muon" else {}
+            other = "".join(f" or optimizer.{key} (now {rate:g})" for key, rate in others.items() if rate)
             raise StokerError(
                 f"Training diverged at step {step}: the loss, its gradient or the weights are not finite. "
                 f"Train into a new --out with a lower optimizer.lr (now {rates.lr:g}){other}."

@@ -87,14 +87,13 @@ def forward(tokens: Tensor, table: Tensor, sort: bool) -> tuple[Tensor, Tensor, 
     """Returns the vectors, then the `_runs`, which are empty unless `sort`."""
     out, *runs = _fake_forward(tokens, table, False)
     table, tile = as_rows(table), row_tile(table.shape[1], 4096)
-    streams = SideStreams(table.device)
-    if sort:
-        runs = streams.run(_runs, tokens, len(table))
-    launch(  # few enough programs to leave room for the sort
-        _look_up, min(triton.cdiv(tokens.numel(), tile["ROWS"]), 4 * multiprocessors(table)),
-        out, tokens.contiguous(), table, tokens.numel(), len(table), table.stride(0), WIDTH=table.shape[1], **tile,
-    )  # fmt: skip
-    streams.join()
+    with SideStreams(table.device) as streams:
+        if sort:
+            runs = streams.run(_runs, tokens, len(table))
+        launch(  # few enough programs to leave room for the sort
+            _look_up, min(triton.cdiv(tokens.numel(), tile["ROWS"]), 4 * multiprocessors(table)),
+            out, tokens.contiguous(), table, tokens.numel(), len(table), table.stride(0), WIDTH=table.shape[1], **tile,
+        )  # fmt: skip
     return out, runs[0], runs[1], runs[2]
 
 

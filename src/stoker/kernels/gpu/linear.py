@@ -1,4 +1,7 @@
-"""The gradients of linear layers, composed of matmul ops. `own` chooses Stoker's matmul over cuBLAS's."""
+"""The gradients of linear layers, composed of matmul ops. `own` chooses Stoker's matmul over cuBLAS's.
+
+x is (rows, inputs). Under autocast, the upstream gradient may have another dtype.
+"""
 
 from typing import Any
 
@@ -22,18 +25,17 @@ def _times(a: Tensor, b: Tensor, own: bool, bias: Tensor | None = None) -> Tenso
 class Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, own: bool) -> Tensor:
-        rows = x.reshape(-1, x.shape[-1])
-        ctx.save_for_backward(rows, weight)
+        ctx.save_for_backward(x, weight)
         ctx.own = own
-        return _times(rows, weight.T, own, bias).view(*x.shape[:-1], weight.shape[0])
+        return _times(x, weight.T, own, bias)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
-        d_y = upstream.reshape(-1, upstream.shape[-1])
+        d_y = upstream.to(x.dtype)
         d_weight = aside(_times, d_y.T, x, ctx.own) if wanted[1] else None
         d_bias = aside(row_total, d_y, d_y.dtype) if wanted[2] else None
-        d_x = _times(d_y, weight, ctx.own).view(*upstream.shape[:-1], x.shape[1]) if wanted[0] else None
+        d_x = _times(d_y, weight, ctx.own) if wanted[0] else None
         return d_x, d_weight, d_bias, None
 
 
@@ -43,16 +45,15 @@ class FeedForward(torch.autograd.Function):
         ctx: Any, x: Tensor, up: Tensor, up_bias: Tensor | None, down: Tensor, down_bias: Tensor | None,
         kind: str, own: bool,
     ) -> Tensor:  # fmt: skip
-        rows = x.reshape(-1, x.shape[-1])
-        h, z = up_and_activate(rows, up, up_bias, kind)
-        ctx.save_for_backward(rows, up, down, None if is_recomputed(x.shape[-1]) else h, z)
+        h, z = up_and_activate(x, up, up_bias, kind)
+        ctx.save_for_backward(x, up, down, None if is_recomputed(x.shape[-1]) else h, z)
         ctx.kind, ctx.own = kind, own
-        return _times(h, down.T, own, down_bias).view(*x.shape[:-1], down.shape[0])
+        return _times(h, down.T, own, down_bias)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (x, up, down, h, z), wanted = ctx.saved_tensors, ctx.needs_input_grad
-        d_y = upstream.reshape(-1, upstream.shape[-1])
+        d_y = upstream.to(x.dtype)
         d_down_bias = aside(row_total, d_y, d_y.dtype) if wanted[4] else None
         d_down = None
         if wanted[3]:
@@ -60,5 +61,5 @@ class FeedForward(torch.autograd.Function):
         d_z, sums = down_gradient(d_y, down, z, wanted[2], ctx.kind)
         d_up_bias = aside(row_total, sums, z.dtype) if wanted[2] else None
         d_up = aside(_times, d_z.T, x, ctx.own) if wanted[1] else None
-        d_x = _times(d_z, up, ctx.own).view(*upstream.shape[:-1], x.shape[1]) if wanted[0] else None
+        d_x = _times(d_z, up, ctx.own) if wanted[0] else None
         return d_x, d_up, d_up_bias, d_down, d_down_bias, None, None
