@@ -20,10 +20,6 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "fp8: on a GPU, needs one with FP8 arithmetic")
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not GPU:
         pytest.skip("needs a CUDA GPU")

@@ -106,7 +106,7 @@ def _embedding_kernels(tokens: Tensor, table: Tensor, d_y: Tensor) -> Iterator[C
     from stoker.kernels.gpu import embedding as own
 
     runs, traffic = own.forward(tokens, table, True)[1:], d_y.nbytes + table.nbytes
-    yield Case("embedding: look-up alone", len(tokens), traffic, {STOKER: partial(own.forward, tokens, table, False)})
+    yield Case("embedding: look-up alone", d_y.numel(), traffic, {STOKER: partial(own.forward, tokens, table, False)})
     yield Case("embedding: gradient alone", d_y.numel(), traffic, {STOKER: partial(own.backward, d_y, *runs)})
 
 
