@@ -113,7 +113,7 @@ def test_bad_files_are_named(save, name, content, message):
 
 
 def test_a_record_past_the_limit(save, monkeypatch):
-    monkeypatch.setattr("stoker.corpus.readers.MAX_RECORD", 100)
+    monkeypatch.setattr("stoker.corpus.readers.legacy.MAX_RECORD", 100)
     with pytest.raises(StokerError, match="line 1, is over the limit"):
         read(save("a.jsonl", json.dumps("x" * 200)))
 

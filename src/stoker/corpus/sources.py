@@ -15,6 +15,7 @@ from stoker.messages import log
 
 Source = str | os.PathLike[str]
 Sources = Source | Iterable[Source]
+Location = Path | str  # a str is an fsspec URL
 
 _CLUTTER = {"__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini"}
 
@@ -23,13 +24,19 @@ _CLUTTER = {"__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini"}
 class SourceFile:
     path: Path
     named: bool  # typed by the user, so it must be readable; a folder may hold pictures as well
+    size: int  # stored bytes; 0 if unknown
+    name: str  # relative to its source, so that moving the source changes no id
+
+
+def shown(location: Location) -> str:
+    return re.sub(r"(?<=://)[^/]*@", "", location) if isinstance(location, str) else str(location)
 
 
 def local_path(source: Source) -> Path:
     return Path(os.path.expanduser(source))  # noqa: PTH111  (pathlib's raises on a name such as ~$notes.txt)
 
 
-def as_paths(sources: Sources | None) -> list[Path]:
+def as_paths(sources: Sources | None) -> list[Location]:
     listed = [sources] if isinstance(sources, str | os.PathLike) else list(sources or [])
     for source in (os.fspath(each) for each in listed):
         if not source:
@@ -39,18 +46,22 @@ def as_paths(sources: Sources | None) -> list[Path]:
     return [local_path(source) for source in listed]
 
 
-def find_files(sources: Sequence[Path]) -> list[SourceFile]:
+def find_files(sources: Sequence[Location]) -> list[SourceFile]:
     """Every file of every source, once, in an order that does not depend on the file system."""
     if not sources:
         raise StokerError("No source was given. Name a text file or a folder of them.")
     files: dict[Path, SourceFile] = {}
-    for source in sources:
+    for source in map(Path, sources):
         if source.is_file():
-            found = [SourceFile(source, named=True)]
+            found = [SourceFile(source.absolute(), True, source.stat().st_size, source.name)]
         elif source.exists() and not source.is_dir():
             raise StokerError(f"{source} is a pipe or a device. Save its text to a file first.")
         elif matches := [source] if source.exists() else _matches(source):
-            found = [SourceFile(path, named=False) for match in matches for path in _walk(match, set())]
+            found = [
+                SourceFile(path.absolute(), False, path.stat().st_size, os.path.relpath(path, source))
+                for match in matches
+                for path in _walk(match, set())
+            ]
         else:
             raise StokerError(f"The source {source} does not exist. Check the path.")
         if not found:
@@ -88,9 +99,9 @@ def fingerprint(files: Sequence[SourceFile]) -> str:
     return whole.hexdigest()
 
 
-def check_outside(out: Path, sources: Sequence[Path]) -> None:
+def check_outside(out: Path, sources: Sequence[Location]) -> None:
     """Refuse to write where a source would read it back."""
-    for source in sources:
+    for source in map(Path, sources):
         folders = [source]
         if not source.exists() and "**" in source.parts:
             folders = _matches(Path(*source.parts[: source.parts.index("**")]))
