@@ -1,0 +1,92 @@
+"""Gopher's repetition rules."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.compiled import compiled
+from stoker.corpus.web.words import Integers, Words
+
+# By n, the largest share of a document's characters in its commonest n-gram, and in n-grams that came before.
+TOP_LIMITS = {2: 0.20, 3: 0.18, 4: 0.16}
+REPEAT_LIMITS = {5: 0.15, 6: 0.14, 7: 0.13, 8: 0.12, 9: 0.11, 10: 0.10}
+
+_LIMITS = TOP_LIMITS | REPEAT_LIMITS
+_LAST_TOP, _LAST = max(TOP_LIMITS), max(REPEAT_LIMITS)
+_PARAGRAPH_BREAK, _LINE_BREAK = re.compile(r"\n\n+"), re.compile(r"\n\n*")
+_MULTIPLIER = 0x2545F4914F6CDD1D
+
+
+def check(text: str, words: Words) -> str | None:
+    """The first rule of Rae et al. 2021, table A1, that a document breaks."""
+    for name, parts in (("paragraphs", _PARAGRAPH_BREAK.split(text.strip())), ("lines", _LINE_BREAK.split(text))):
+        count, characters = repeats(parts)
+        if count / len(parts) > 0.3 or characters / len(text) > 0.2:
+            return f"gopher: repeated {name}"
+    for (n, limit), characters in zip(_LIMITS.items(), ngram_characters(words), strict=True):
+        if characters / len(text) > limit:
+            return "gopher: one phrase dominates" if n in TOP_LIMITS else "gopher: repeated phrases"
+    return None
+
+
+def repeats(parts: Sequence[str]) -> tuple[int, int]:
+    """How many parts equal an earlier one, and their characters."""
+    distinct = set(parts)
+    if len(distinct) == len(parts):
+        return 0, 0
+    return len(parts) - len(distinct), sum(map(len, parts)) - sum(map(len, distinct))
+
+
+def ngram_characters(words: Words) -> list[int]:
+    """The characters that count against each limit, for n from 2 to 10."""
+    count = len(words.keys)
+    table = np.empty(1 << (4 * count).bit_length(), np.int32)
+    totals = np.zeros(_LAST + 1, np.int64)
+    _measure(words.keys, words.lengths, words.keys.copy(), np.empty(count, np.int32), table, totals)
+    return totals[2:].tolist()
+
+
+@compiled
+def _measure(
+    keys: Integers,
+    lengths: Integers,
+    grams: Integers,
+    counts: NDArray[np.int32],
+    table: NDArray[np.int32],
+    totals: Integers,
+) -> None:
+    """`grams[i]` is the hash of the n words from i, and `table` finds the place where a hash first came."""
+    mask = len(table) - 1
+    for n in range(2, _LAST + 1):
+        places = len(keys) - n + 1
+        for at in range(places):
+            gram = (grams[at] ^ (grams[at] >> 29)) * _MULTIPLIER + keys[at + n - 1]
+            grams[at] = gram
+        for slot in range(len(table)):
+            table[slot] = -1
+        at = top = 0
+        while at < places:
+            slot = (grams[at] >> 20) & mask
+            while table[slot] >= 0 and grams[table[slot]] != grams[at]:
+                slot = (slot + 1) & mask
+            first = table[slot]
+            if first < 0:
+                table[slot], counts[at] = at, 1
+            elif n <= _LAST_TOP:
+                counts[first] += 1
+                if counts[first] > counts[top] or (counts[first] == counts[top] and first < top):
+                    top = first
+            else:
+                # Stepping over a repeat counts no character twice.
+                for word in range(at, at + n):
+                    totals[n] += lengths[word]
+                at += n - 1
+            at += 1
+        if n <= _LAST_TOP and places > 0:
+            for word in range(top, top + n):
+                totals[n] += (lengths[word] + (word > top)) * counts[top]
+        elif totals[n] == 0:
+            # Where no n words repeat, no more do.
+            return
