@@ -1,6 +1,20 @@
-"""Train tokenizers, encode text, and decode it as it is generated."""
+"""Train or open tokenizers, encode text, and decode it as it is generated."""
 
 from stoker.tokenizer.codec import StreamDecoder, Tokenizer
-from stoker.tokenizer.training import MIN_BPE_SIZE, train_bpe, train_char
+from stoker.tokenizer.compression import bytes_per_token
+from stoker.tokenizer.opening import open_tokenizer
+from stoker.tokenizer.training import MIN_BPE_SIZE, MIN_VOCAB_SIZE, sample_bytes, train_bpe, train_char
+from stoker.tokenizer.unigram import train_unigram
 
-__all__ = ["MIN_BPE_SIZE", "StreamDecoder", "Tokenizer", "train_bpe", "train_char"]
+__all__ = [
+    "MIN_BPE_SIZE",
+    "MIN_VOCAB_SIZE",
+    "StreamDecoder",
+    "Tokenizer",
+    "bytes_per_token",
+    "open_tokenizer",
+    "sample_bytes",
+    "train_bpe",
+    "train_char",
+    "train_unigram",
+]

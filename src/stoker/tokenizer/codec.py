@@ -1,34 +1,31 @@
 """Text to token ids and back."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-import tiktoken
 import tokenizers
 from numpy.typing import NDArray
 
 from stoker.errors import StokerError
+from stoker.tokenizer.definition import FALLBACK_TOKENS, Parts, kind_of, steps, unspell, word_rule
 
-# Llama 3's rule for cutting text into words before BPE. llama.cpp knows it as "llama-bpe".
-WORD_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+if TYPE_CHECKING:
+    from stoker.tokenizer.fast import FastEncoder
 
-# Byte-level vocabularies spell each byte as a visible character: itself, or else one from U+0100 on.
-_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_UNSPELL = {0x100 + i: byte for i, byte in enumerate(b for b in range(256) if b not in _VISIBLE)}
-
-
-def _token_bytes(spelling: str) -> bytes:
-    return spelling.translate(_UNSPELL).encode("latin-1")
+_FAST_AFTER = 2**18  # characters: the library encodes fewer in the time that the compiled encoder takes to load
+_PIECE = 2**16  # characters for each call of the library, which needs hundreds of bytes for each
+_EDGE = re.compile(r"(?<=\w)(?= \w)|(?<=\S\n)(?=\w)")
+_AROUND_EDGE = 256
+_ANCHOR = "\U0010fffd"  # a private character, which no vocabulary joins to its neighbour
+_FALLBACK_BYTE = {spelling: byte for byte, spelling in enumerate(FALLBACK_TOKENS)}
 
 
 class Tokenizer:
-    """A Hugging Face `tokenizer.json`, with faster encoders for the two kinds that Stoker trains.
+    """A Hugging Face `tokenizer.json`, with faster encoders for the kinds that Stoker trains and for GPT-2's.
 
     Encoding adds no special token, and text that spells one stays text. `begin_id` opens every
     document and `end_id` stops generation; a model trained on one long text has no `begin_id`.
@@ -40,38 +37,28 @@ class Tokenizer:
         self._backend.encode_special_tokens = True  # the file does not store this
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._parts: dict[str, Any] = json.loads(self._backend.to_str())
         self.vocab_size: int = max(self._backend.get_vocab().values()) + 1
-        self.kind = self._recognise()
+        parts = self.parts()
+        self.kind, self._word_rule = kind_of(parts), word_rule(parts)
+        self._decoders = {step["type"] for step in steps(parts["decoder"])}
+        self._workload = 0
 
-    def _recognise(self) -> str:
-        """'char' or 'bpe' if Stoker could have trained this tokenizer, and otherwise 'other'."""
-        parts, model = self._parts, self._parts["model"]
-        if model["type"] != "BPE" or parts["normalizer"] or not all(t["special"] for t in parts["added_tokens"]):
-            return "other"
-        if not model["merges"] and parts["decoder"] == {"type": "Fuse"} and not parts["pre_tokenizer"]:
-            return "char"
-        steps = (parts["pre_tokenizer"] or {}).get("pretokenizers", [])
-        ours = [step.get("pattern") or step["type"] for step in steps] == [
-            {"Regex": WORD_PATTERN},
-            "ByteLevel",
-        ]
-        return "bpe" if ours and model["ignore_merges"] else "other"
+    def parts(self) -> Parts:
+        """A new copy of the definition, parsed, with every default filled in."""
+        return json.loads(self._backend.to_str())
 
     @cached_property
-    def _plain_vocab(self) -> dict[str, int]:
-        special = {token["id"] for token in self._parts["added_tokens"]}
-        return {token: i for token, i in self._parts["model"]["vocab"].items() if i not in special}
+    def _fast(self) -> "FastEncoder":
+        from stoker.tokenizer.fast import FastEncoder
 
-    @cached_property
-    def _fast_bpe(self) -> tiktoken.Encoding:
-        ranks = {_token_bytes(token): i for token, i in self._plain_vocab.items()}
-        return tiktoken.Encoding("stoker", pat_str=WORD_PATTERN, mergeable_ranks=ranks, special_tokens={})
+        assert self._word_rule
+        return FastEncoder(self.parts()["model"], self._word_rule, self._backend.model)
 
     @cached_property
     def _char_ids(self) -> NDArray[np.int32]:
+        vocab = {char: i for char, i in self._backend.get_vocab(with_added_tokens=False).items() if len(char) == 1}
         table = np.full(0x110000, -1, np.int32)
-        table[[ord(char) for char in self._plain_vocab]] = list(self._plain_vocab.values())
+        table[[ord(char) for char in vocab]] = list(vocab.values())
         return table
 
     @cached_property
@@ -79,20 +66,54 @@ class Tokenizer:
         """The begin token, if the tokenizer's own file puts it before every text, as Llama's does."""
         return [token for token in self._backend.encode("").ids[:1] if token == self.begin_id]
 
+    def expect(self, characters: int) -> None:
+        """Says that this much text is coming, so that a faster encoder is loaded at once if it will pay."""
+        self._workload += characters
+
     def encode(self, text: str) -> list[int]:
         return self.encode_array(text).tolist()
 
-    def encode_array(self, text: str) -> NDArray[np.uint32]:
+    def encode_array(self, text: str, continues: bool = False) -> NDArray[np.uint32]:
+        """With `continues`, `text` follows a line feed or begins with a space, inside a document."""
         try:
-            points = text.encode("utf-32-le" if self.kind == "char" else "utf-8")
+            data = text.encode("utf-32-le" if self.kind == "char" else "utf-8")
         except UnicodeEncodeError as error:
             raise StokerError(f"The text is not valid Unicode at character {error.start + 1}.") from None
         if self.kind == "char":
-            return self._encode_chars(np.frombuffer(points, "<u4"))
-        # tiktoken's regex engine overflows its stack on a run of about a million blanks.
-        if self.kind == "bpe" and not any(text[i : i + 2**16].isspace() for i in range(2**16, len(text), 2**16)):
-            return self._fast_bpe.encode_to_numpy(text, disallowed_special=())
-        return np.array(self._backend.encode(text, add_special_tokens=False).ids, np.uint32)
+            return self._encode_chars(np.frombuffer(data, "<u4"))
+        self.expect(len(text))
+        if self._word_rule and self._workload > _FAST_AFTER:
+            return self._fast.encode(data)
+        pieces = (self._encode_piece(piece, continues or i > 0) for i, piece in enumerate(self._pieces(text)))
+        return np.concatenate([np.array(ids, np.uint32) for ids in pieces])
+
+    def _pieces(self, text: str) -> Iterator[str]:
+        """Cuts long text, only where that leaves the ids around the cut as they were."""
+        start, earliest = 0, _PIECE
+        while edge := _EDGE.search(text, earliest):
+            at = edge.start()
+            left, right = text[at - _AROUND_EDGE : at], text[at : at + _AROUND_EDGE]
+            if self._library_ids(left) + self._encode_piece(right, True) == self._library_ids(left + right):
+                yield text[start:at]
+                start, earliest = at, at + _PIECE
+            else:
+                earliest = at + 16 * _AROUND_EDGE
+        yield text[start:]
+
+    def _encode_piece(self, text: str, continues: bool) -> list[int]:
+        # Whatever a tokenizer does to the start of a text, it does to the anchor, whose ids are then dropped.
+        if continues and not self._word_rule:
+            for anchor in [_ANCHOR] if text.startswith(" ") else [_ANCHOR + "\n", _ANCHOR]:
+                lead, ids = self._library_ids(anchor), self._library_ids(anchor + text)
+                if ids[: len(lead)] == lead:
+                    return ids[len(lead) :]
+        return self._library_ids(text)
+
+    def _library_ids(self, text: str) -> list[int]:
+        try:
+            return self._backend.encode(text, add_special_tokens=False).ids
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise StokerError(f"The tokenizer cannot encode this text: {error}. Use one with byte fallback.") from None
 
     def _encode_chars(self, points: NDArray[np.uint32]) -> NDArray[np.uint32]:
         ids = self._char_ids[points]
@@ -107,12 +128,31 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=False)
 
+    def round_trips(self, text: str) -> bool:
+        """Whether decoding the ids of `text` gives it back exactly."""
+        try:
+            return self.decode(self.encode(text)) == text
+        except StokerError:
+            return False
+
     def spelling(self, token: int) -> str:
         return self._backend.id_to_token(token) or ""
 
-    def byte_length(self, token: int) -> int:
-        """How many bytes of UTF-8 a token stands for. It may be part of a character."""
-        return len(self.spelling(token) if self.kind == "bpe" else self.decode([token]).encode())
+    def fallback_byte(self, token: int) -> int | None:
+        """The byte that a token such as <0xE2> stands for."""
+        return _FALLBACK_BYTE.get(self.spelling(token)) if "ByteFallback" in self._decoders else None
+
+    def byte_length(self, token: int, first: bool = False) -> int:
+        """How many bytes of UTF-8 a token stands for. It may be part of a character.
+
+        The `first` token of a text does not count a space that the tokenizer put before it.
+        """
+        if self.fallback_byte(token) is not None:
+            return 1
+        if "ByteLevel" in self._decoders and (data := unspell(self.spelling(token))):
+            return len(data)
+        alone = len(self.decode([token]).encode())
+        return alone if first else len(self.decode([token, token]).encode()) - alone
 
 
 class StreamDecoder:
@@ -121,6 +161,9 @@ class StreamDecoder:
     def __init__(self, tokenizer: Tokenizer, before: Sequence[int] = ()) -> None:
         # Some decoders treat the first token specially, so a few earlier ones stay in view.
         self._tokenizer, self._seen = tokenizer, list(before[-8:])
+        # A run of fallback bytes that begins inside a character would be unreadable to its end.
+        while self._seen and 0x80 <= (tokenizer.fallback_byte(self._seen[0]) or 0) < 0xC0:
+            del self._seen[0]
         self._held: list[int] = []
 
     def push(self, token: int) -> str:

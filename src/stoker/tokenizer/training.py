@@ -1,14 +1,22 @@
-"""Make a tokenizer from text."""
+"""Make a character or BPE tokenizer from text."""
 
 from collections.abc import Iterable
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from stoker.tokenizer.codec import WORD_PATTERN, Tokenizer
+from stoker.tokenizer.codec import Tokenizer
+from stoker.tokenizer.definition import SEPARATOR, WORD_PATTERN
 
-SEPARATOR = "<|endoftext|>"
-MIN_BPE_SIZE = 257  # every byte, and the separator
+MIN_VOCAB_SIZE = MIN_BPE_SIZE = 257  # every byte, and the separator; the same for BPE and unigram
+_SAMPLE_BYTES_PER_TOKEN = 2048
+_LEAST_SAMPLE = 2**23
+_LARGEST_SAMPLE = {"bpe": 2**27, "unigram": 2**26}
+
+
+def sample_bytes(kind: str, vocab_size: int) -> int:
+    """How much text to train a 'bpe' or 'unigram' tokenizer on."""
+    return min(max(_LEAST_SAMPLE, _SAMPLE_BYTES_PER_TOKEN * vocab_size), _LARGEST_SAMPLE[kind])
 
 
 def train_char(texts: Iterable[str], several_documents: bool) -> Tokenizer:

@@ -1,0 +1,132 @@
+"""Convert a SentencePiece model into a `tokenizer.json` with the same ids."""
+
+import itertools
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
+
+from stoker.errors import StokerError
+
+_SPACE = "\u2581"
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
+_UNIGRAM, _BPE = 1, 2
+_NEVER = -1e4  # the score of a piece that text must not match
+_PROBES = [
+    "The stoker's shovel feeds the boiler, and 12 valves hiss at once.",
+    "  two  blanks,\ta tab and\na line end ",
+    "def f(x):\n    return x[0] + 1\n",
+    "Zoë, naïve café. Привет, мир. 日本語のテキスト 😀",
+]
+
+
+def convert(path: Path) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
+    """The tokenizer, and its 'bos' and 'eos' tokens if it has them."""
+    import sentencepiece
+
+    data, original = path.read_bytes(), sentencepiece.SentencePieceProcessor()
+    try:
+        original.LoadFromSerializedProto(data)
+    except (RuntimeError, OSError, ValueError):
+        raise StokerError(
+            f"{path} is not a SentencePiece model, or is damaged. Fetch it again, or give the model's tokenizer.json."
+        ) from None
+
+    # The field numbers are those of sentencepiece_model.proto.
+    fields = list(_fields(data))
+    records = [dict(_fields(value)) for number, value in fields if number == 1]
+    pieces = [(r[1].decode(), struct.unpack("<f", r.get(2, bytes(4)))[0], r.get(3, _NORMAL)) for r in records]
+    trainer, normalizer = (dict(_fields(dict(fields).get(number, b""))) for number in (2, 3))
+    model_type, space_is_suffix, fallback = trainer.get(3, _UNIGRAM), trainer.get(24), bool(trainer.get(35))
+    character_map, prefix, squeeze = normalizer.get(2), normalizer.get(3, True), normalizer.get(4, True)
+    if model_type not in (_UNIGRAM, _BPE) or space_is_suffix:
+        raise StokerError(
+            f"{path} is a word or character model, or puts spaces after words. "
+            "Give a unigram or BPE model that puts them before, or a tokenizer.json."
+        )
+
+    backend = (_unigram if model_type == _UNIGRAM else _bpe)(pieces, original.unk_id(), fallback)
+    backend.normalizer = normalizers.Sequence(
+        ([normalizers.Precompiled(character_map)] if character_map else [])
+        + ([normalizers.Prepend(" ")] if prefix else [])
+        + ([normalizers.Replace(Regex(" {2,}"), " "), normalizers.Replace(Regex(r" \z"), "")] if squeeze else [])
+        + ([normalizers.Replace(Regex(r"\A "), "")] if squeeze and not prefix else [])
+        + [normalizers.Replace(" ", _SPACE)]
+    )
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace(_SPACE, " "), *([decoders.ByteFallback()] if fallback else []), decoders.Fuse()]
+        + ([decoders.Strip(" ", 1, 0)] if prefix else [])
+    )
+    backend.add_special_tokens([piece for piece, _, role in pieces if role in (_UNKNOWN, _CONTROL)])
+
+    backend.encode_special_tokens = True
+    learnt = [piece.replace(_SPACE, " ") for piece, _, role in pieces if role == _NORMAL]
+    for probe in [*_PROBES, *(piece for piece, _, role in pieces if role == _USER_DEFINED), *learnt[:200]]:
+        if backend.encode(probe).ids != original.Encode(probe):
+            raise StokerError(
+                f"{path} cannot be converted exactly: the ids of {probe!r} would change. "
+                "Give the model's tokenizer.json, or use --tokenizer unigram."
+            )
+    declared = {"bos": original.bos_id(), "eos": original.eos_id()}
+    return backend, {role: pieces[i][0] for role, i in declared.items() if i >= 0}
+
+
+def _unigram(pieces: list[tuple[str, float, int]], unknown: int, fallback: bool) -> tokenizers.Tokenizer:
+    """SentencePiece never matches text to a control or byte piece; `tokenizers` would, so those are priced out."""
+    matched = {piece for piece, _, role in pieces if role in (_NORMAL, _USER_DEFINED)}
+    vocab = [(piece, score if piece in matched else _NEVER) for piece, score, _ in pieces]
+    backend = tokenizers.Tokenizer(models.Unigram(vocab, unknown, fallback))
+    # An unknown character costs even more. No piece spans one, so cutting there is harmless.
+    if absent := {char for piece, _, _ in pieces if piece not in matched for char in piece} - set("".join(matched)):
+        pattern = Regex("|".join(map(_escape, sorted(absent))))
+        backend.pre_tokenizer = pre_tokenizers.Split(pattern, "isolated" if fallback else "contiguous")
+    return backend
+
+
+def _bpe(pieces: list[tuple[str, float, int]], unknown: int, fallback: bool) -> tokenizers.Tokenizer:
+    """SentencePiece joins the neighbours that make the best piece, so every way to halve a piece is a merge."""
+    vocab = {piece: i for i, (piece, _, _) in enumerate(pieces)}
+    scores = {piece: score for piece, score, role in pieces if role == _NORMAL}
+    merges = [
+        (piece[:cut], piece[cut:])
+        for piece in sorted(scores, key=lambda piece: -scores[piece])
+        for cut in range(1, len(piece))
+        if piece[:cut] in scores and piece[cut:] in scores
+    ]
+    whole = sorted((piece for piece, _, role in pieces if role == _USER_DEFINED), key=len, reverse=True)
+    options = {"fuse_unk": True, "byte_fallback": fallback, "ignore_merges": bool(whole)}
+    backend = tokenizers.Tokenizer(models.BPE(vocab, merges, unk_token=pieces[unknown][0], **options))
+    if whole:
+        backend.pre_tokenizer = pre_tokenizers.Split(Regex("|".join(map(_escape, whole))), "isolated")
+    return backend
+
+
+def _escape(text: str) -> str:
+    return "".join(f"\\x{{{ord(char):x}}}" for char in text)
+
+
+def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
+    """The numbers and values of a valid protocol buffer's fields: integers, and bytes for the rest."""
+    at = 0
+
+    def integer() -> int:
+        nonlocal at
+        value = 0
+        for shift in itertools.count(0, 7):
+            value |= (message[at] & 0x7F) << shift
+            at += 1
+            if message[at - 1] < 0x80:
+                break
+        return value
+
+    while at < len(message):
+        number, wire_type = divmod(integer(), 8)
+        if wire_type == 0:
+            yield number, integer()
+        else:
+            size = integer() if wire_type == 2 else {1: 8, 5: 4}[wire_type]
+            yield number, message[at : at + size]
+            at += size
