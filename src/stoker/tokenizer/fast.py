@@ -159,7 +159,8 @@ def _viterbi(
             node = trie[_slot(trie, node, np.int64(word[end - 1])), 1]
             if node < 0:
                 break
-            if (token := node_ids[node]) >= 0:
+            token = node_ids[node]
+            if token >= 0:
                 known |= end == after
                 if best[start] + scores[token] > best[end]:
                     best[end], last[end] = best[start] + scores[token], start << 32 | token
