@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import sentencepiece
 import tokenizers
 import torch
 import transformers
@@ -9,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import stoker
 from stoker import StokerError
 from stoker.store.bundle import Bundle, save_checkpoint
-from stoker.tokenizer import train_bpe, train_char
+from stoker.tokenizer import open_tokenizer, train_bpe, train_char, train_unigram
 from support import SPECS, prose, random_weights, small_spec, snapshot
 
 PROBE = "The  stoker's café, 日本 1234 .\n\n <|endoftext|>"
@@ -73,6 +74,31 @@ def test_a_published_model_gives_its_own_logits():
     ours = stoker.load(name, device="cpu")
     assert ours.tokenizer.encode("A steam engine is a heat engine that") == ids
     torch.testing.assert_close(ours.logits(ids), theirs(torch.tensor([ids])).logits[0], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("several", [False, True])
+@pytest.mark.parametrize("kind", ["unigram", "spm-unigram", "spm-bpe", "openai-community/gpt2", "google-t5/t5-small"])
+def test_other_tokenizers_export_with_their_ids(kind, several, tmp_path):
+    if kind == "unigram":
+        tokenizer = train_unigram([prose(0, 99)], 320, several)
+    elif kind.startswith("spm"):
+        options = {"model_type": kind[4:], "vocab_size": 320, "byte_fallback": True, "hard_vocab_limit": False}
+        lines = iter(prose(0, 99).splitlines())
+        sentencepiece.SentencePieceTrainer.Train(sentence_iterator=lines, model_prefix=tmp_path / "spm", **options)
+        tokenizer = open_tokenizer(str(tmp_path / "spm.model"), several)
+    else:
+        try:
+            tokenizer = open_tokenizer(kind, several)
+        except StokerError as error:
+            pytest.skip(f"needs the Hugging Face hub: {error}")
+    out = stoker.export(stored(tmp_path / "model", "llama", tokenizer), tmp_path / "hf")
+    theirs, again = AutoTokenizer.from_pretrained(out), stoker.load(out, device="cpu").tokenizer
+    for text in [PROBE, "  <s> <0x41> <unk>\u2581</s>\r\n"]:
+        ids = tokenizer.encode(text)
+        assert theirs(text).input_ids == ids == again.encode(text)
+        assert theirs.decode(ids) == tokenizer.decode(ids)
+    assert (len(theirs), theirs.bos_token_id) == (tokenizer.vocab_size, tokenizer.begin_id)
+    assert (again.kind, again.begin_id, again.end_id) == (tokenizer.kind, tokenizer.begin_id, tokenizer.end_id)
 
 
 def test_refusals_write_nothing(tmp_path):

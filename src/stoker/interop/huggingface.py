@@ -35,7 +35,7 @@ def write_folder(bundle: Bundle, out: Path) -> None:
             "model_max_length": spec.context,
             "model_input_names": ["input_ids", "attention_mask"],
             "clean_up_tokenization_spaces": False,
-            "split_special_tokens": tokenizer.kind != "other",  # text that spells one stays text
+            "split_special_tokens": True,  # text that spells one stays text
             **{role: tokenizer.spelling(token) for role, token in special.items() if token is not None},
         },
     }

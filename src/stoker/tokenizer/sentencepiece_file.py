@@ -11,6 +11,8 @@ from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
 
 from stoker.errors import StokerError
 
+Piece = tuple[str, float, int]  # its spelling, score and role
+
 _SPACE = "\u2581"
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
 _UNIGRAM, _BPE = 1, 2
@@ -64,7 +66,7 @@ def convert(path: Path) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
 
     backend.encode_special_tokens = True
     learnt = [piece.replace(_SPACE, " ") for piece, _, role in pieces if role == _NORMAL]
-    for probe in [*_PROBES, *(piece for piece, _, role in pieces if role == _USER_DEFINED), *learnt[:200]]:
+    for probe in [*_PROBES, *_user_defined(pieces), *learnt[:200]]:
         if backend.encode(probe).ids != original.Encode(probe):
             raise StokerError(
                 f"{path} cannot be converted exactly: the ids of {probe!r} would change. "
@@ -74,19 +76,20 @@ def convert(path: Path) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
     return backend, {role: pieces[i][0] for role, i in declared.items() if i >= 0}
 
 
-def _unigram(pieces: list[tuple[str, float, int]], unknown: int, fallback: bool) -> tokenizers.Tokenizer:
+def _unigram(pieces: list[Piece], unknown: int, fallback: bool) -> tokenizers.Tokenizer:
     """SentencePiece never matches text to a control or byte piece; `tokenizers` would, so those are priced out."""
     matched = {piece for piece, _, role in pieces if role in (_NORMAL, _USER_DEFINED)}
     vocab = [(piece, score if piece in matched else _NEVER) for piece, score, _ in pieces]
     backend = tokenizers.Tokenizer(models.Unigram(vocab, unknown, fallback))
-    # An unknown character costs even more. No piece spans one, so cutting there is harmless.
-    if absent := {char for piece, _, _ in pieces if piece not in matched for char in piece} - set("".join(matched)):
-        pattern = Regex("|".join(map(_escape, sorted(absent))))
+    # An unknown character costs even more. No learnt piece spans one, so cutting there is harmless.
+    known = {char for piece, _, role in pieces if role == _NORMAL for char in piece}
+    if absent := {char for piece, _, _ in pieces if piece not in matched for char in piece} - known:
+        pattern = Regex(_any_of([*_user_defined(pieces), *sorted(absent)]))
         backend.pre_tokenizer = pre_tokenizers.Split(pattern, "isolated" if fallback else "contiguous")
     return backend
 
 
-def _bpe(pieces: list[tuple[str, float, int]], unknown: int, fallback: bool) -> tokenizers.Tokenizer:
+def _bpe(pieces: list[Piece], unknown: int, fallback: bool) -> tokenizers.Tokenizer:
     """SentencePiece joins the neighbours that make the best piece, so every way to halve a piece is a merge."""
     vocab = {piece: i for i, (piece, _, _) in enumerate(pieces)}
     scores = {piece: score for piece, score, role in pieces if role == _NORMAL}
@@ -96,16 +99,24 @@ def _bpe(pieces: list[tuple[str, float, int]], unknown: int, fallback: bool) -> 
         for cut in range(1, len(piece))
         if piece[:cut] in scores and piece[cut:] in scores
     ]
-    whole = sorted((piece for piece, _, role in pieces if role == _USER_DEFINED), key=len, reverse=True)
+    whole = _user_defined(pieces)
     options = {"fuse_unk": True, "byte_fallback": fallback, "ignore_merges": bool(whole)}
     backend = tokenizers.Tokenizer(models.BPE(vocab, merges, unk_token=pieces[unknown][0], **options))
     if whole:
-        backend.pre_tokenizer = pre_tokenizers.Split(Regex("|".join(map(_escape, whole))), "isolated")
+        # What lies between them is looked up whole too, so a stretch that spells a control piece is cut.
+        reserved = _any_of([piece for piece, _, role in pieces if role not in (_NORMAL, _USER_DEFINED)])
+        patterns = [_any_of(whole), rf"\A(?=(?:{reserved})\z)."]
+        backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(p), "isolated") for p in patterns])
     return backend
 
 
-def _escape(text: str) -> str:
-    return "".join(f"\\x{{{ord(char):x}}}" for char in text)
+def _user_defined(pieces: list[Piece]) -> list[str]:
+    """The pieces that are always kept whole, the longest first."""
+    return sorted((piece for piece, _, role in pieces if role == _USER_DEFINED), key=len, reverse=True)
+
+
+def _any_of(texts: list[str]) -> str:
+    return "|".join("".join(f"\\x{{{ord(char):x}}}" for char in text) for text in texts)
 
 
 def _fields(message: bytes) -> Iterator[tuple[int, Any]]:

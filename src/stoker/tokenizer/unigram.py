@@ -10,14 +10,12 @@ from tokenizers import decoders, models, pre_tokenizers
 
 from stoker.tokenizer.codec import Tokenizer
 from stoker.tokenizer.definition import FALLBACK_TOKENS, SEPARATOR, WORD_PATTERN
-from stoker.tokenizer.training import MIN_VOCAB_SIZE
+from stoker.tokenizer.training import DISTINCT_BYTES, MIN_VOCAB_SIZE
 
 # SentencePiece gives these characters meanings of its own, so private ones stand in for them while it trains.
 _RESERVED = " \t\n\r\0\u2581\u2585"
 _STAND_INS = "".join(chr(0x10FF00 + i) for i in range(len(_RESERVED)))
 _HIDE, _SHOW = str.maketrans(_RESERVED, _STAND_INS), str.maketrans(_STAND_INS, _RESERVED)
-_LONGEST_WORD = 128  # characters; a longer one is learnt in parts
-_MOST_CHARACTERS = 2**23  # of distinct words, which the trainer's time and memory follow
 
 
 def train_unigram(texts: Iterable[str], vocab_size: int, several_documents: bool) -> Tokenizer:
@@ -26,10 +24,10 @@ def train_unigram(texts: Iterable[str], vocab_size: int, several_documents: bool
     It is lossless because nothing is normalised, a space is spelt as itself, and the word rule cuts the
     spelling of the separator and of every fallback token apart.
     """
-    from stoker.tokenizer.words import count_words
+    from stoker.tokenizer.counting import common_words
 
     room = vocab_size - MIN_VOCAB_SIZE
-    words = _learnable(count_words(texts), alphabet_size=room // 2)
+    words = _learnable(common_words(texts, DISTINCT_BYTES), alphabet_size=room // 2)
     pieces = _learn(words, room) if words else []
     vocab = [(spelling, 0.0) for spelling in [SEPARATOR, *FALLBACK_TOKENS]] + pieces
     # The model must name an unknown token, though with every byte present it never gives one.
@@ -40,8 +38,8 @@ def train_unigram(texts: Iterable[str], vocab_size: int, several_documents: bool
     return Tokenizer(backend.to_str(), begin_id=0 if several_documents else None, end_id=0)
 
 
-def _learnable(words: Counter[str], alphabet_size: int) -> Counter[str]:
-    """The commonest words, cut at the characters that are too rare to get a token."""
+def _learnable(words: dict[str, int], alphabet_size: int) -> Counter[str]:
+    """The words, cut at the characters that are too rare to get a token."""
     characters: Counter[str] = Counter()
     for word, count in words.items():
         for char in word:
@@ -50,12 +48,9 @@ def _learnable(words: Counter[str], alphabet_size: int) -> Counter[str]:
     runs: Counter[str] = Counter()
     if not alphabet:
         return runs
-    run, size = re.compile(f"[{re.escape(''.join(alphabet))}]{{1,{_LONGEST_WORD}}}"), 0
-    for word, count in words.most_common():
+    run = re.compile(f"[{re.escape(''.join(alphabet))}]+")
+    for word, count in words.items():
         for found in run.findall(word):
-            size += 0 if found in runs else len(found)
-            if size > _MOST_CHARACTERS:
-                return runs
             runs[found] += count
     return runs
 

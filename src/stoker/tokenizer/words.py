@@ -1,9 +1,5 @@
 """Cut UTF-8 into words, as the regular expressions of Llama 3 and GPT-2 do."""
 
-from collections import Counter
-from collections.abc import Iterable
-from itertools import pairwise
-
 import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Regex, pre_tokenizers
@@ -45,16 +41,6 @@ class WordSplitter:
         if self._rule != "llama3":
             classes[classes == _LINE_END] = _BLANK
         self._classes[first : first + _BLOCK] = classes
-
-
-def count_words(texts: Iterable[str]) -> Counter[str]:
-    splitter = WordSplitter("llama3")
-    words: Counter[str] = Counter()
-    for text in texts:
-        data = text.encode()
-        edges = splitter.edges(np.frombuffer(data, np.uint8)).tolist()
-        words.update([data[start:end].decode() for start, end in pairwise(edges)])
-    return words
 
 
 @compiled
