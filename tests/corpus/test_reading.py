@@ -7,8 +7,10 @@ import tarfile
 
 import pytest
 
-from stoker import StokerError, corpus
-from stoker.corpus.decoding import zstd
+from stoker import StokerError
+from stoker.corpus.readers import read_documents
+from stoker.corpus.sources import check_outside, find_files
+from stoker.corpus.unpacking import zstd
 
 TEXT = "Zoë’s café, “the naïve one”, cost €5.\nIt’s a déjà vu.\n\nThe end\n"
 TEXTS = [TEXT, "line\u2028separator\x85here", "日本語"]
@@ -17,7 +19,7 @@ PACKERS = {".gz": gzip.compress, ".xz": lzma.compress, ".bz2": bz2.compress, ".z
 
 
 def read(*paths, field=None):
-    return ["".join(document) for document in corpus.read_documents(corpus.find_files(paths), field)]
+    return ["".join(document) for document in read_documents(find_files(paths), field)]
 
 
 @pytest.fixture
@@ -103,7 +105,7 @@ def test_choosing_the_field(save):
         ("a.jsonl", "[" * 100_000, "line 1"),
         ("a.jsonl", '{"source": "chat", "messages": ["hello"]}', "no obvious text field"),
         ("a.json", '{"text": "a"}\n{"text": "cut', "line 2, is not valid JSON"),
-        ("a.tar", tarfile.TarInfo("a.txt").tobuf() + TEXT.encode() * 9999, "archive"),
+        ("a.tar", tarfile.TarInfo("a.txt").tobuf() + TEXT.encode() * 9999, "damaged"),
     ],
     ids=range(13),
 )
@@ -113,7 +115,7 @@ def test_bad_files_are_named(save, name, content, message):
 
 
 def test_a_record_past_the_limit(save, monkeypatch):
-    monkeypatch.setattr("stoker.corpus.readers.legacy.MAX_RECORD", 100)
+    monkeypatch.setattr("stoker.corpus.readers.raw.MAX_RECORD", 100)
     with pytest.raises(StokerError, match="line 1, is over the limit"):
         read(save("a.jsonl", json.dumps("x" * 200)))
 
@@ -142,5 +144,5 @@ def test_out_is_never_inside_a_source(save, tmp_path, source):
     save("texts/a.txt", "a")
     (tmp_path / "link").symlink_to("texts")
     with pytest.raises(StokerError, match="inside the source"):
-        corpus.check_outside(tmp_path / "texts" / "run", [tmp_path / source])
-    corpus.check_outside(tmp_path / "texts" / "run", [tmp_path / "texts/a.txt", tmp_path / "texts/*.txt"])
+        check_outside(tmp_path / "texts" / "run", [tmp_path / source])
+    check_outside(tmp_path / "texts" / "run", [tmp_path / "texts/a.txt", tmp_path / "texts/*.txt"])

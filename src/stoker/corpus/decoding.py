@@ -1,34 +1,14 @@
-"""From a file's bytes to its text: compression, encoding and line ends."""
+"""From bytes to text: encodings and line ends."""
 
-import bz2
 import codecs
-import gzip
 import io
-import lzma
 import re
-import sys
-import zlib
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
 
-import charset_normalizer
-
+from stoker.corpus.unpacking import BLOCK, Damaged, Stream
 from stoker.errors import StokerError
 from stoker.messages import log
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
-COMPRESSED_SUFFIXES = {".gz", ".xz", ".bz2", ".zst", ".zstd"}
-_OPENERS: dict[bytes, Callable[..., Any]] = {
-    rb"\x1f\x8b\x08": gzip.open,
-    rb"\xfd7zXZ\x00": lzma.open,
-    rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
-    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": zstd.open,
-}
 _MARKS = {  # UTF-32's mark begins with UTF-16's, so it comes first
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -36,73 +16,136 @@ _MARKS = {  # UTF-32's mark begins with UTF-16's, so it comes first
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_CONTROL = re.compile(rb"[\x00-\x07\x0e-\x19\x1c-\x1f]")
+# Pages that declare these are written in their supersets, as browsers know.
+_SUPERSETS = {"ascii": "cp1252", "iso8859-1": "cp1252", "iso8859-9": "cp1254", "tis-620": "cp874"}
+_SUPERSETS |= {"gb2312": "gb18030", "gbk": "gb18030", "shift_jis": "cp932", "euc_kr": "cp949"}
+_CONTROL = bytes([*range(0x08), *range(0x0E, 0x1A), *range(0x1C, 0x20)])
 _STRAY = re.compile("[\udc80-\udcff]")  # how `surrogateescape` keeps a byte that it cannot decode
 _STRAY_AS_WINDOWS = {0xDC00 + b: bytes([b]).decode("cp1252", "replace") for b in range(0x80, 0x100)}
-_BLOCK = 2**20
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class NotText(StokerError):
     """A file that holds no text. It is an error if the user named it, and is skipped in a folder."""
 
+    def __init__(self, message: str, reason: str = "empty") -> None:
+        super().__init__(message)
+        self.reason = reason  # "binary", "empty" or "no text field"
 
-def read_text(path: Path) -> Iterator[str]:
+
+def empty(label: str) -> NotText:
+    return NotText(f"{label} is empty: it holds no text.")
+
+
+def read_text(stream: Stream) -> Iterator[str]:
     """The text in blocks, with every line end as a line feed and no byte-order mark."""
-    strays = 0
-    try:
-        with _open(path) as stream:
-            encoding = _encoding(stream.read(_BLOCK), path)
-            stream.seek(0)
-            errors = "strict" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
-            text = io.TextIOWrapper(stream, encoding, errors)
-            while block := text.read(_BLOCK):
-                if not block.isascii() and _STRAY.search(block):
-                    strays += len(_STRAY.findall(block))
-                    block = block.translate(_STRAY_AS_WINDOWS)
-                yield block.replace("\ufeff", "")  # files that were joined keep their marks
-    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
-        if isinstance(error, OSError) and error.strerror:
-            raise StokerError(f"Cannot read {path}: {error.strerror}.") from None
-        raise StokerError(f"{path} is damaged or cut off ({error}). Replace it or leave it out.") from None
+    label = stream.label
+    encoding, guessed = _encoding(stream.head, label)
+    if guessed:
+        log.warning("%s is not UTF-8, and was read as %s. If that is wrong, save it as UTF-8.", label, encoding)
+    decoder = codecs.getincrementaldecoder(encoding)()
+    line_ends = io.IncrementalNewlineDecoder(None, translate=True)
+    strays, lines, ended = 0, 0, False
+    while not ended:
+        try:
+            data, state = stream.read(BLOCK), decoder.getstate()
+            ended = not data
+            try:
+                block = decoder.decode(data, ended)
+            except UnicodeError:
+                if encoding.startswith(("utf-16", "utf-32")):
+                    raise
+                decoder.setstate(state)
+                decoder.errors = "surrogateescape"
+                block = decoder.decode(data, ended)
+                decoder.errors = "strict"
+                strays += len(_STRAY.findall(block))
+                block = block.translate(_STRAY_AS_WINDOWS)
+        except UnicodeError as error:
+            raise Damaged(label, error).after(label, "line", lines) from None
+        except Damaged as error:
+            raise error.after(label, "line", lines) from None
+        block = line_ends.decode(block, ended).replace("\ufeff", "")  # files that were joined keep their marks
+        lines += block.count("\n")
+        if block:
+            yield block
     if strays:
-        log.warning("%s: %d bytes are not valid %s, and were read as Windows-1252.", path, strays, encoding)
+        log.warning("%s: %d bytes are not valid %s, and were read as Windows-1252.", label, strays, encoding)
 
 
-def _open(path: Path) -> Any:
-    with path.open("rb") as stream:
-        start = stream.read(10)
-    return next((opener for magic, opener in _OPENERS.items() if re.match(magic, start)), open)(path, "rb")
+def decode_page(data: bytes, label: str, declared: list[str]) -> str:
+    """A mark or valid UTF-8 outweighs a declaration, which stays as it was when a page is saved again."""
+    encoding = None
+    if not data.startswith(tuple(_MARKS)) and not _looks_binary(data) and (data.isascii() or not _is_utf8(data)):
+        encoding = next(filter(None, map(_legacy_codec, declared)), None)
+    encoding = encoding or _encoding(data[:BLOCK], label)[0]
+    text = data.decode(encoding, "surrogateescape" if encoding == "utf-8" else "replace")
+    if _STRAY.search(text):
+        text = text.translate(_STRAY_AS_WINDOWS)
+    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _encoding(head: bytes, path: Path) -> str:
-    if head[257:262] == b"ustar" or head.startswith(b"PK\x03\x04"):
-        raise NotText(f"{path} is an archive or another binary file, not text. Unpack it, or save it as text.")
+def well_formed(text: str) -> str:
+    """JSON can spell half of a surrogate pair, which no encoding can write."""
+    try:
+        text.isascii() or text.encode()
+    except UnicodeEncodeError:
+        return _SURROGATE.sub("\ufffd", text)
+    return text
+
+
+def _legacy_codec(charset: str) -> str | None:
+    try:
+        name = codecs.lookup(charset.lower().removeprefix("x-").replace("windows-874", "cp874")).name
+        plain = rb"<a +b- \u0041>".decode(name, "replace") == r"<a +b- \u0041>"
+    except (LookupError, ValueError):
+        return None
+    return _SUPERSETS.get(name, name) if plain and not name.startswith("utf") else None
+
+
+def _controls(data: bytes) -> int:
+    return len(data) - len(data.translate(None, _CONTROL))
+
+
+def _looks_binary(head: bytes) -> bool:
+    return head.startswith((b"%PDF-", b"PK\x03\x04")) or _controls(head) > 0.02 * len(head)
+
+
+def _is_utf8(head: bytes) -> bool:
+    """Allowing for a few pasted bytes, and for a character that the end of the head cuts."""
+    ended = len(head) != BLOCK
+    try:
+        codecs.utf_8_decode(head, "strict", ended)
+    except UnicodeError:
+        text = codecs.utf_8_decode(head, "surrogateescape", ended)[0]
+        return 2 * len(_STRAY.findall(text)) <= len(text) - len(text.encode("ascii", "ignore"))
+    return True
+
+
+def _encoding(head: bytes, label: str) -> tuple[str, bool]:
+    """The encoding, and whether it is a guess."""
     for mark, encoding in _MARKS.items():
         if head.startswith(mark):
-            return encoding
-    if head.startswith(b"%PDF-") or len(_CONTROL.findall(head)) > 0.02 * len(head):
-        return _unmarked_utf16(head, path)
-    text = head.decode("utf-8", "surrogateescape")[: -3 if len(head) == _BLOCK else None]
-    strays = len(_STRAY.findall(text))
-    if 2 * strays <= len(text) - len(text.encode("ascii", "ignore")):
-        return "utf-8"  # perhaps with a few pasted bytes
-    encoding = _legacy_encoding(head, path)
-    log.warning("%s is not UTF-8, and was read as %s. If that is wrong, save it as UTF-8.", path, encoding)
-    return encoding
+            return encoding, False
+    if _looks_binary(head):
+        return _unmarked_utf16(head, label), False
+    return ("utf-8", False) if _is_utf8(head) else (_legacy_encoding(head, label), True)
 
 
-def _unmarked_utf16(head: bytes, path: Path) -> str:
+def _unmarked_utf16(head: bytes, label: str) -> str:
     """In UTF-16, the zero bytes of spaces and Latin letters all fall on one side of each pair."""
     even, odd = head[0::2].count(0), head[1::2].count(0)
     if max(even, odd) > max(20 * min(even, odd), len(head) // 40):
         encoding = "utf-16-le" if odd > even else "utf-16-be"
         text = head.decode(encoding, "replace")
-        if any(blank in text for blank in " \n") and not _CONTROL.search(text.encode()):
+        if any(blank in text for blank in " \n") and not _controls(text.encode()):
             return encoding
-    raise NotText(f"{path} is a binary file, not text. Stoker reads text and JSON Lines, plain or compressed.")
+    raise NotText(f"{label} is a binary file, not text. Save it as text, or leave it out.", "binary")
 
 
-def _legacy_encoding(head: bytes, path: Path) -> str:
+def _legacy_encoding(head: bytes, label: str) -> str:
+    import charset_normalizer
+
     # Accented letters stand alone among plain ones. Other scripts come in runs.
     runs = re.findall(rb"[\x80-\xff]+", head)
     accents = sum(map(len, runs)) < 1.7 * len(runs)
@@ -112,6 +155,6 @@ def _legacy_encoding(head: bytes, path: Path) -> str:
     if accents and (best is None or len(runs) < 20):
         return "cp1252"  # too little to tell the Latin code pages apart
     if best is None:
-        raise NotText(f"{path} is binary, or in an encoding that Stoker cannot tell. Save it as UTF-8.")
+        raise NotText(f"{label} is binary, or in an encoding that Stoker cannot tell. Save it as UTF-8.", "binary")
     western = any("cp1252" in guess.could_be_from_charset and guess.chaos <= best.chaos for guess in guesses)
     return "cp1252" if accents and western else best.encoding

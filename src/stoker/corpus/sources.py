@@ -1,15 +1,18 @@
-"""From the paths that the user typed to a list of files."""
+"""From the paths and URLs that the user typed to a list of files."""
 
 import glob
-import hashlib
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
+from typing import IO
+from urllib.parse import unquote
 
 import xxhash
 
+from stoker.corpus import remote
 from stoker.errors import StokerError
 from stoker.messages import log
 
@@ -22,14 +25,38 @@ _CLUTTER = {"__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini"}
 
 @dataclass(frozen=True)
 class SourceFile:
-    path: Path
+    path: Location = field(repr=False)  # absolute; a URL may hold credentials, so print `shown(path)`
     named: bool  # typed by the user, so it must be readable; a folder may hold pictures as well
     size: int  # stored bytes; 0 if unknown
     name: str  # relative to its source, so that moving the source changes no id
+    version: str = ""  # of a remote file: its ETag or the like
+
+    def open(self, seekable: bool = False) -> IO[bytes]:
+        if isinstance(self.path, str):
+            return remote.open_seekable(self.path) if seekable else remote.open_forward(self.path)
+        try:
+            return self.path.open("rb")
+        except OSError as error:
+            raise unreadable(self.path, error) from None
 
 
 def shown(location: Location) -> str:
-    return re.sub(r"(?<=://)[^/]*@", "", location) if isinstance(location, str) else str(location)
+    """A location for messages and records: a URL loses its user, password and query."""
+    return remote.without_secrets(location) if isinstance(location, str) else encodable(str(location))
+
+
+def encodable(name: str) -> str:
+    """A file's name may hold bytes that are not UTF-8."""
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+def unreadable(location: Location, error: Exception) -> StokerError:
+    cause = getattr(error, "strerror", None) or remote.without_secrets(str(error)) or type(error).__name__
+    return StokerError(f"Cannot read {shown(location)}: {cause}.")
+
+
+def is_hidden(name: str) -> bool:
+    return any(part in _CLUTTER or (part.startswith(".") and part not in (".", "..")) for part in name.split("/"))
 
 
 def local_path(source: Source) -> Path:
@@ -37,38 +64,63 @@ def local_path(source: Source) -> Path:
 
 
 def as_paths(sources: Sources | None) -> list[Location]:
+    """Paths for what is on this machine, file:// URLs among them, and other URLs as they are."""
     listed = [sources] if isinstance(sources, str | os.PathLike) else list(sources or [])
-    for source in (os.fspath(each) for each in listed):
-        if not source:
-            raise StokerError("A source is an empty string. Give the path of a file or folder.")
-        if re.match(r"[a-z][a-z0-9+]+://", source):
-            raise StokerError(f"{source} is a URL. Download it, and give the path of the file.")
-    return [local_path(source) for source in listed]
+    return [_location(os.fspath(source)) for source in listed]
+
+
+def _location(source: str) -> Location:
+    if not source:
+        raise StokerError("A source is an empty string. Give the path of a file or folder.")
+    if local := re.fullmatch(r"(?:file|local)://(?:localhost(?=/))?(.+)", source, re.IGNORECASE):
+        return path if (path := local_path(local[1])).exists() else local_path(unquote(local[1]))
+    return source if remote.URL.match(source) else local_path(source)
 
 
 def find_files(sources: Sequence[Location]) -> list[SourceFile]:
     """Every file of every source, once, in an order that does not depend on the file system."""
     if not sources:
         raise StokerError("No source was given. Name a text file or a folder of them.")
-    files: dict[Path, SourceFile] = {}
-    for source in map(Path, sources):
-        if source.is_file():
-            found = [SourceFile(source.absolute(), True, source.stat().st_size, source.name)]
-        elif source.exists() and not source.is_dir():
-            raise StokerError(f"{source} is a pipe or a device. Save its text to a file first.")
-        elif matches := [source] if source.exists() else _matches(source):
-            found = [
-                SourceFile(path.absolute(), False, path.stat().st_size, os.path.relpath(path, source))
-                for match in matches
-                for path in _walk(match, set())
-            ]
-        else:
-            raise StokerError(f"The source {source} does not exist. Check the path.")
+    files: dict[Location, SourceFile] = {}
+    for source in as_paths(sources):
+        try:
+            found = _remote_files(source) if isinstance(source, str) else _local_files(source)
+        except OSError as error:
+            raise unreadable(error.filename or source, error) from None
         if not found:
-            raise StokerError(f"The folder {source} is empty, apart from any hidden files. Put text files in it.")
+            raise StokerError(
+                f"The folder {shown(source)} is empty, apart from any hidden files. Put text files in it."
+            )
         for file in found:
-            files.setdefault(file.path.resolve(), file)
+            files.setdefault(file.path if isinstance(file.path, str) else file.path.resolve(), file)
     return list(files.values())
+
+
+def _remote_files(url: str) -> list[SourceFile]:
+    listed = sorted(remote.list_files(url), key=lambda file: file.name.split("/"))  # the order of a local folder
+    return [
+        SourceFile(file.url, file.named, file.size, file.name, file.version)
+        for file in listed
+        if file.named or not is_hidden(file.name)
+    ]
+
+
+def _local_files(source: Path) -> list[SourceFile]:
+    if source.is_file():
+        return [SourceFile(source.absolute(), True, source.stat().st_size, encodable(source.name))]
+    if source.is_dir():
+        root, matches = source, [source]
+    elif source.exists():
+        raise StokerError(f"{source} is a pipe or a device. Save its text to a file first.")
+    elif matches := _matches(source):
+        root = Path(*takewhile(lambda part: not re.search(r"[*?[]", part), source.parts[:-1]))
+    else:
+        raise StokerError(f"The source {source} does not exist. Check the path.")
+    return [
+        SourceFile(path.absolute(), False, path.stat().st_size, encodable(path.relative_to(root).as_posix()))
+        for match in matches
+        for path in _walk(match, set())
+    ]
 
 
 def _matches(pattern: Path) -> list[Path]:
@@ -83,25 +135,34 @@ def _walk(path: Path, visited: set[Path]) -> Iterator[Path]:
     elif path.is_dir() and path.resolve() not in visited:  # links may form a loop
         visited.add(path.resolve())
         for child in sorted(path.iterdir()):
-            if not child.name.startswith(".") and child.name not in _CLUTTER:
+            if not is_hidden(child.name):
                 yield from _walk(child, visited)
 
 
 def fingerprint(files: Sequence[SourceFile]) -> str:
-    """A hash of the files' contents, so an edit changes it and a move does not."""
+    """A hash of the files' contents, so an edit changes it and a move does not.
+
+    A remote file that states its version is not downloaded. Its name, size and version stand for it.
+    """
     whole = xxhash.xxh3_128()
     for file in files:
-        try:
-            with file.path.open("rb") as stream:
-                whole.update(hashlib.file_digest(stream, xxhash.xxh3_128).digest())  # type: ignore[arg-type]
-        except OSError as error:
-            raise StokerError(f"Cannot read {file.path}: {error.strerror}.") from None
+        digest = xxhash.xxh3_128()
+        if file.version:
+            digest.update(f"{file.name} {file.size} {file.version}".encode())
+        else:
+            with file.open() as stream:
+                try:
+                    while block := stream.read(2**20):
+                        digest.update(block)
+                except Exception as error:  # each driver has exceptions of its own
+                    raise unreadable(file.path, error) from None
+        whole.update(digest.digest())
     return whole.hexdigest()
 
 
 def check_outside(out: Path, sources: Sequence[Location]) -> None:
     """Refuse to write where a source would read it back."""
-    for source in map(Path, sources):
+    for source in (each for each in as_paths(sources) if isinstance(each, Path)):
         folders = [source]
         if not source.exists() and "**" in source.parts:
             folders = _matches(Path(*source.parts[: source.parts.index("**")]))
