@@ -5,6 +5,9 @@ from stoker.corpus.web.repetition import repeats
 
 SHORT_LINE = 30
 
+_INVISIBLE = " \u200b\u200c\u200e\u200f"
+_TYPED_ETHIOPIC_STOP = "\u1361\u1361"
+
 
 def check(text: str) -> str | None:
     """The first rule of Penedo et al. 2024, section 3.6, that a document breaks."""
@@ -19,10 +22,10 @@ def check(text: str) -> str | None:
 
 
 def _ends_sentence(line: str) -> bool:
-    last = line[-1]
+    last = line.rstrip(_INVISIBLE)[-1:]
     if last.isascii():
-        return last in ".!?"
-    return is_stop(last) or UNMARKED_RUN.match(last) is not None
+        return last in (".", "!", "?")
+    return is_stop(last) or line.endswith(_TYPED_ETHIOPIC_STOP) or UNMARKED_RUN.match(last) is not None
 
 
 def _is_short(line: str) -> bool:

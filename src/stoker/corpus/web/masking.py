@@ -14,7 +14,9 @@ _EMAIL = re.compile(
     rf"@(?:[{_ALPHANUMERIC}-]{{1,63}}+\.){{1,8}}(?P<ending>[A-Za-z]{{2,24}}+)(?![0-9])"
 )
 _IPV4 = re.compile(r"(?<!\w)(?<!\w\.)\d{1,3}(?:\.\d{1,3}){3}(?!\w|\.\w)", re.ASCII)
-_IPV6 = re.compile(r"(?<!\w)[23][0-9a-f]{3}(?::{1,2}[0-9a-f]{1,4}){2,7}(?!\w|[:.]\w)", re.ASCII | re.IGNORECASE)
+_IPV6 = re.compile(
+    r"(?<!\w)(?<![0-9a-f]{4}:)[23][0-9a-f]{3}(?::{1,2}[0-9a-f]{1,4}){2,7}(?!\w|[:.]\w)", re.ASCII | re.IGNORECASE
+)
 # These begin with a literal, which makes them many times quicker to search for.
 _MAYBE_IPV4 = re.compile(r"\.[0-9]{1,3}\.[0-9]{1,3}\.[0-9]")
 _MAYBE_IPV6 = re.compile(r":[0-9a-fA-F]{1,4}:")

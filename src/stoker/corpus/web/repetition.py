@@ -43,8 +43,11 @@ def ngram_characters(words: Words) -> list[int]:
     """The characters that count against each limit, for n from 2 to 10."""
     count = len(words.keys)
     table = np.empty(1 << (4 * count).bit_length(), np.int32)
+    firsts, counts = np.empty((2, count), np.int32)
     totals = np.zeros(_LAST + 1, np.int64)
-    _measure(words.keys, words.lengths, words.keys.copy(), np.empty(count, np.int32), table, totals)
+    _measure(
+        words.keys, words.lengths, np.arange(count, dtype=np.int64), words.keys.copy(), firsts, counts, table, totals
+    )
     return totals[2:].tolist()
 
 
@@ -52,41 +55,56 @@ def ngram_characters(words: Words) -> list[int]:
 def _measure(
     keys: Integers,
     lengths: Integers,
+    places: Integers,
     grams: Integers,
+    firsts: NDArray[np.int32],
     counts: NDArray[np.int32],
     table: NDArray[np.int32],
     totals: Integers,
 ) -> None:
-    """`grams[i]` is the hash of the n words from i, and `table` finds the place where a hash first came."""
-    mask = len(table) - 1
+    """`grams[i]` is the hash of the n words from `places[i]`, and `table` finds the first i with a given hash.
+
+    An n-gram repeats only where the shorter one did, so each round keeps only those places: few, in good text.
+    """
+    live = len(keys)
     for n in range(2, _LAST + 1):
-        places = len(keys) - n + 1
-        for at in range(places):
-            gram = (grams[at] ^ (grams[at] >> 29)) * _MULTIPLIER + keys[at + n - 1]
-            grams[at] = gram
-        for slot in range(len(table)):
+        while live and places[live - 1] + n > len(keys):
+            live -= 1
+        size = 1
+        while size <= 4 * live:
+            size *= 2
+        for slot in range(size):
             table[slot] = -1
-        at = top = 0
-        while at < places:
-            slot = (grams[at] >> 20) & mask
-            while table[slot] >= 0 and grams[table[slot]] != grams[at]:
-                slot = (slot + 1) & mask
+        top = free = 0
+        for i in range(live):
+            at = places[i]
+            gram = (grams[i] ^ (grams[i] >> 29)) * _MULTIPLIER + keys[at + n - 1]
+            grams[i] = gram
+            if at < free:
+                continue
+            slot = (gram >> 20) & (size - 1)
+            while table[slot] >= 0 and grams[table[slot]] != gram:
+                slot = (slot + 1) & (size - 1)
             first = table[slot]
             if first < 0:
-                table[slot], counts[at] = at, 1
+                table[slot], firsts[i], counts[i] = i, i, 1
             elif n <= _LAST_TOP:
+                firsts[i] = first
                 counts[first] += 1
                 if counts[first] > counts[top] or (counts[first] == counts[top] and first < top):
                     top = first
             else:
                 # Stepping over a repeat counts no character twice.
-                for word in range(at, at + n):
+                free = at + n
+                for word in range(at, free):
                     totals[n] += lengths[word]
-                at += n - 1
-            at += 1
-        if n <= _LAST_TOP and places > 0:
-            for word in range(top, top + n):
-                totals[n] += (lengths[word] + (word > top)) * counts[top]
-        elif totals[n] == 0:
-            # Where no n words repeat, no more do.
-            return
+        if n <= _LAST_TOP and n <= len(keys):
+            # Where nothing repeats, the first n-gram is as common as any.
+            at, times = (places[top], counts[top]) if live and counts[top] > 1 else (0, 1)
+            for word in range(at, at + n):
+                totals[n] += (lengths[word] + (word > at)) * times
+            kept = 0
+            for i in range(live):
+                places[kept], grams[kept] = places[i], grams[i]
+                kept += counts[firsts[i]] > 1
+            live = kept

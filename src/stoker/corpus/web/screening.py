@@ -18,15 +18,18 @@ class Verdict(NamedTuple):
 
 def screen(text: str, languages: Sequence[str]) -> Verdict:
     """Keep or drop a document as FineWeb does (Penedo et al. 2024). No `languages` means any."""
-    shares = language.identify(text)
-    if languages and not language.is_among(shares, languages):
-        return Verdict(text, language.NOT_WANTED, {})
     words = split_words(text)
-    # Length goes first, or a few words would be reported as repetition: any phrase is a large share of them.
+    wrong_length = quality.check_length(words)
+    shares = language.identify(text) if languages else None
+    if shares and not language.is_among(shares, languages):
+        # A few words may be too few to name their language, and then that is the truer reason.
+        unsure = max(shares.values()) < language.MIN_PROBABILITY
+        return Verdict(text, wrong_length if wrong_length and unsure else language.NOT_WANTED, {})
+    # Length comes before repetition, because any phrase is a large share of a few words.
     reason = (
-        quality.check_length(words)
+        wrong_length
         or repetition.check(text, words)
-        or quality.check(text, words, english=language.is_among(shares, ["en"]))
+        or quality.check(text, words, english=language.is_among(shares or language.identify(text), ["en"]))
     )
     if reason:
         return Verdict(text, reason, {})

@@ -4,6 +4,9 @@ FineWeb applied Gopher's thresholds to such words, so a comma counts as one and 
 spaces loses marks from its two ends, and what remains is cut at hyphens and the like unless it is a web address.
 """
 
+# Numba compiles a test of membership far more slowly than the comparisons.
+# ruff: noqa: SIM109
+
 from typing import NamedTuple
 
 import numpy as np
@@ -36,11 +39,14 @@ _DOT, _COMMA, _HYPHEN, _PLUS, _STAR, _CARET, _TILDE, _PERCENT, _DOLLAR = map(ord
 _COLON, _SLASH, _LESS, _EQUALS, _GREATER, _QUESTION, _HASH, _AT, _UNDERSCORE = map(ord, ":/<=>?#@_")
 _APOSTROPHE, _CURLY_APOSTROPHE, _EN_DASH, _EM_DASH, _SMALL_S, _CAPITAL_S = map(ord, "'’–—sS")
 
-ABBREVIATIONS = (
+_NO_SPACES = DENSE | UNSPACED
+
+_WHOLE = (
     "Mr. Mrs. Ms. Messrs. Dr. Prof. St. Mt. Jr. Gen. Gov. Sen. Rep. Rev. Adm. Co. co. Corp. Inc. Ltd. Bros. Ph.D. "
     "e.g. E.g. i.e. I.e. vs. a.m. p.m. Jan. Feb. Mar. Apr. Jun. Jul. Aug. Sep. Sept. Oct. Nov. Dec. "
     "and/or C++ '' 's ’s 'em ’em :) :( ;) :-) :-( ;-) ): (: :/ 8) <3"
-).split() + [f"{letter}." for letter in "abcdefghijklmnopqrstuvwxyz"]
+)
+ABBREVIATIONS = _WHOLE.split() + [f"{letter}." for letter in "abcdefghijklmnopqrstuvwxyz"]
 CONTRACTIONS = ["n't", "'ll", "'re", "'ve", "'d", "'m"]
 UNITS = ["km", "m", "cm", "mm", "nm", "in", "ft", "kg", "g", "mg", "lb", "oz", "mph", "K", "M", "G", "T"]
 UNITS += ["kb", "mb", "gb", "KB", "MB", "GB", "TB"]
@@ -79,10 +85,11 @@ def split_words(text: str) -> Words:
     codes, kinds = characters_of(text)
     begins = np.zeros(len(codes) + 1, np.bool_)
     _mark_beginnings(codes, kinds, begins)
-    count = np.count_nonzero(begins)
-    words = Words(*np.empty((3, count), np.int64), np.empty(count, np.uint16))  # type: ignore[call-arg]
-    _describe(codes, kinds, begins, *words)
-    return words
+    size = np.count_nonzero(begins) + 1
+    starts, lengths, keys = np.empty(size, np.int64), np.empty(size, np.int64), np.empty(size, np.int64)
+    word_kinds = np.empty(size, np.uint16)
+    _describe(codes, kinds, begins, starts, lengths, keys, word_kinds)
+    return Words(starts[1:], lengths[1:], keys[1:], word_kinds[1:])
 
 
 @compiled
@@ -137,7 +144,7 @@ def _suffix(codes: Codes, kinds: Kinds, start: int, end: int) -> int:
         return 2
     if kind & DIGIT and (last == _PLUS or last == _PERCENT or last == _DOLLAR):
         return 1
-    for size in range(1, min(4, end - start)):
+    for size in range(1, min(4, end - start) if kinds[end - 1] & LETTER else 0):
         if kinds[end - size - 1] & DIGIT and _is_listed(codes, end - size, end, _UNITS):
             return size
     return 0
@@ -158,11 +165,10 @@ def _is_address(codes: Codes, kinds: Kinds, start: int, end: int) -> bool:
         elif kinds[at] & (LETTER | DIGIT) or code == _HYPHEN or code == _UNDERSCORE:
             lower = lower and kinds[at] & LOWER != 0
             size += 1
-        elif code == _SLASH or code == _QUESTION or code == _HASH:
-            break
-        elif code == _COLON and at + 1 < end and kinds[at + 1] & DIGIT:
-            break
         else:
+            port = code == _COLON and at + 1 < end and kinds[at + 1] & DIGIT != 0
+            if port or code == _SLASH or code == _QUESTION or code == _HASH:
+                break
             return False
         at += 1
     return dotted and lower and size > 1
@@ -217,7 +223,7 @@ def _mark_run(codes: Codes, kinds: Kinds, start: int, end: int, begins: NDArray[
         if back:
             end -= back
             begins[end] = True
-    if _is_address(codes, kinds, start, end):
+    if end - start < 2 or _is_address(codes, kinds, start, end):
         return
     for size in range(2, min(4, end - start)):
         if kinds[end - size - 1] & LETTER and _is_listed(codes, end - size, end, _CONTRACTIONS):
@@ -236,24 +242,35 @@ def _mark_run(codes: Codes, kinds: Kinds, start: int, end: int, begins: NDArray[
 
 @compiled
 def _mark_beginnings(codes: Codes, kinds: Kinds, begins: NDArray[np.bool_]) -> None:
-    at = 0
-    while at < len(codes):
-        start, script = at, kinds[at] & (DENSE | UNSPACED)
-        if kinds[at] & SPACE:
-            at += 1
-        elif script:
-            stop = min(len(codes), at + (DENSE_WORD if script == DENSE else UNSPACED_WORD))
-            while at < stop and kinds[at] & script:
-                at += 1
+    # These loops have no branches, so that they vectorise.
+    if len(kinds):
+        begins[0] = kinds[0] & SPACE == 0
+    before, here, marks = kinds[:-1], kinds[1:], begins[1:]
+    for at in range(len(here)):
+        marks[at] = (before[at] & (SPACE | _NO_SPACES) != 0) & (here[at] & SPACE == 0)
+    # Only a run with something besides letters can hold more than one word.
+    done = 0
+    for at in range(len(kinds)):
+        kind = kinds[at]
+        if (kind & (SPACE | LETTER) != 0) & (kind & _NO_SPACES == 0) or at < done:
+            continue
+        start, script = at, kind & _NO_SPACES
+        done = at + 1
+        if script:
             begins[start] = True
-        else:
-            plain = True
-            while at < len(codes) and not kinds[at] & (SPACE | DENSE | UNSPACED):
-                plain &= kinds[at] & LETTER != 0
-                at += 1
-            begins[start] = True
-            if not plain and at > start + 1:
-                _mark_run(codes, kinds, start, at, begins)
+            stop = min(len(kinds), at + (DENSE_WORD if script == DENSE else UNSPACED_WORD))
+            while done < stop and kinds[done] & script:
+                begins[done] = False
+                done += 1
+            continue
+        while done < len(kinds) and not kinds[done] & (SPACE | _NO_SPACES):
+            done += 1
+        if done == at + 1 and kind & CLOSES:
+            begins[at] = True
+            continue
+        while not begins[start]:
+            start -= 1
+        _mark_run(codes, kinds, start, done, begins)
 
 
 @compiled
@@ -266,13 +283,13 @@ def _describe(
     keys: Integers,
     word_kinds: Kinds,
 ) -> None:
-    at = 0
-    for word in range(len(starts)):
-        while not begins[at]:
-            at += 1
-        start, key, union = at, 0, 0
-        while at == start or (at < len(codes) and not begins[at] and not kinds[at] & SPACE):
-            key = _extend(key, codes[at])
-            union |= kinds[at] ^ PUNCTUATION
-            at += 1
-        starts[word], lengths[word], keys[word], word_kinds[word] = start, at - start, key, union ^ PUNCTUATION
+    """Fill in the words from index 1. Spaces write to index 0, since a branch at each word would cost more."""
+    word = key = union = length = 0
+    for at in range(len(codes)):
+        word += begins[at]
+        same = 0 if begins[at] else -1
+        key = _extend(key & same, codes[at])
+        union = (union & same) | (kinds[at] ^ PUNCTUATION)
+        length = (length & same) + 1
+        to = np.uint64(word * (kinds[at] & SPACE == 0))
+        starts[to], lengths[to], keys[to], word_kinds[to] = at + 1 - length, length, key, union ^ PUNCTUATION
