@@ -26,7 +26,7 @@ from stoker.tokenizer import (
 from support import prose
 
 TRAINERS = {"bpe": train_bpe, "unigram": train_unigram}
-AWKWARD = ["<|endoftext|>", "<0x41>", "<unk>", "\u2581", "\u2585", "\0", "\U0010ff00", "\ufffd", "'LL", "'re", "'ſ"]
+AWKWARD = ["<|endoftext|>", "<0x41>", "<unk>", "\u2581", "\u2585", "\0", "\x01", "\ufffd", "'LL", "'re", "'ſ"]
 SAMPLE = [prose(0, 300), "日本語のテキスト 😀😀 " * 5, "    x\n\n\n\t\r\n" * 9, " ".join(AWKWARD) * 9, "1234 ==== " * 9]
 TRICKY = st.lists(st.sampled_from([*" \n\r\t'sS1½.=é日😀\xa0\x85\x1c\u3000", "The", "boiler", *AWKWARD])).map("".join)
 TEXT = st.text() | TRICKY

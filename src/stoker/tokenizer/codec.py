@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _FAST_AFTER = 2**18  # characters: the library encodes fewer in the time that the compiled encoder takes to load
 _PIECE = 2**16  # characters for each call of the library, which needs hundreds of bytes for each
-_EDGE = re.compile(r"(?<=\w)(?= \w)|(?<=\S\n)(?=\w)")
+_EDGE = re.compile(r"(?<=\w)(?= \w)|(?<=\S\n)(?=\w)|(?<=[。，、])(?=\w)")
 _AROUND_EDGE = 256
 _ANCHOR = "\U0010fffd"  # a private character, which no vocabulary joins to its neighbour
 _FALLBACK_BYTE = {spelling: byte for byte, spelling in enumerate(FALLBACK_TOKENS)}

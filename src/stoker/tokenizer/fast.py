@@ -85,9 +85,9 @@ def _fill_trie(trie: Table, node_ids: Integers, spellings: Bytes, lengths: Integ
     """Maps a node and a byte to the next node. The root is 0."""
     at, nodes = 0, 1
     for token in range(len(ids)):
-        node = np.int64(0)
+        node = 0
         for i in range(at, at + lengths[token]):
-            slot = _slot(trie, node, np.int64(spellings[i]))
+            slot = _slot(trie, node, spellings[i])
             if trie[slot, 0] == -1:
                 trie[slot, 0], trie[slot, 1] = node << 32 | spellings[i], nodes
                 nodes += 1
@@ -154,9 +154,9 @@ def _viterbi(
         after = start + 1
         while after < len(word) and word[after] & 0xC0 == 0x80:
             after += 1
-        node, known = np.int64(0), False
+        node, known = 0, False
         for end in range(start + 1, len(word) + 1):
-            node = trie[_slot(trie, node, np.int64(word[end - 1])), 1]
+            node = trie[_slot(trie, node, word[end - 1]), 1]
             if node < 0:
                 break
             token = node_ids[node]
@@ -219,9 +219,9 @@ def _encode(
         if unigram:
             found = _viterbi(data[start:end], byte_ids, trie, node_ids, scores, unknown_score, ids, scratch, best)
         else:
-            node = np.int64(0)
+            node = 0
             for i in range(start, end):
-                node = trie[_slot(trie, node, np.int64(data[i])), 1]
+                node = trie[_slot(trie, node, data[i]), 1]
                 if node < 0:
                     break
             if node >= 0 and node_ids[node] >= 0:

@@ -12,7 +12,7 @@ MIN_VOCAB_SIZE = MIN_BPE_SIZE = 257  # every byte, and the separator; the same f
 DISTINCT_BYTES = 2**23  # of the distinct words that a trainer sees
 _SAMPLE_BYTES_PER_TOKEN = 2048
 _LEAST_SAMPLE = 2**23
-_LARGEST_SAMPLE = {"bpe": 2**27, "unigram": 2**27}
+_LARGEST_SAMPLE = {"bpe": 2**27, "unigram": 2**26}  # the unigram trainer needs about 16 bytes for each
 
 
 def sample_bytes(kind: str, vocab_size: int) -> int:

@@ -12,9 +12,9 @@ from stoker.tokenizer.codec import Tokenizer
 from stoker.tokenizer.definition import FALLBACK_TOKENS, SEPARATOR, WORD_PATTERN
 from stoker.tokenizer.training import DISTINCT_BYTES, MIN_VOCAB_SIZE
 
-# SentencePiece gives these characters meanings of its own, so private ones stand in for them while it trains.
+# SentencePiece gives these characters meanings of its own, so control codes stand in for them while it trains.
 _RESERVED = " \t\n\r\0\u2581\u2585"
-_STAND_INS = "".join(chr(0x10FF00 + i) for i in range(len(_RESERVED)))
+_STAND_INS = "\1\2\3\4\5\6\7"
 _HIDE, _SHOW = str.maketrans(_RESERVED, _STAND_INS), str.maketrans(_STAND_INS, _RESERVED)
 
 
