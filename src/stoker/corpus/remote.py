@@ -1,10 +1,11 @@
 """Files behind fsspec URLs: listing and opening them, and keeping credentials out of what is shown."""
 
+import os
 import re
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import IO, Any, NamedTuple
 from urllib.parse import unquote
 
@@ -14,7 +15,7 @@ URL = re.compile(r"([a-z0-9]+::)*[a-z][a-z0-9+]+://", re.IGNORECASE)
 
 _WEB = re.compile(r"https?://", re.IGNORECASE)
 # A secret key may hold a slash, but a port is no password, and in hf:// an @ marks a revision.
-_USER = re.compile(r"(?<=://)(?<!hf://)([^/\s]*|[^/:\s]*:(?!\d+/)[^@\s]*)@")
+_USER = re.compile(r"(?<=://)(?<!hf://)([^/\s]*|[^/:\s]*:(?!\d+/)(?:(?!://)[^@\s])*)@")
 _QUERY = re.compile(r"(https?://[^?\s]*|://[^?\s]*(?=\?[^/\s]*=))\?[^\s'\"]*", re.IGNORECASE)
 _DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "abfs": "adlfs", "az": "adlfs"}
 _DRIVERS |= {"sftp": "paramiko", "ssh": "paramiko", "smb": "smbprotocol", "oci": "ocifs", "oss": "ossfs"}
@@ -51,28 +52,28 @@ def list_files(url: str) -> list[RemoteFile]:
         return sorted(_list_web(system, url) if is_web(url) else _list_store(system, key, url))
 
 
-def open_forward(url: str) -> IO[bytes]:
-    with _reaching(url):
-        system, key = _file_system(url)
-        return system.open(key, "rb", block_size=0) if is_web(url) else system.open(key, "rb")
+@contextmanager
+def opened(url: str, seekable: bool = False) -> Iterator[IO[bytes]]:
+    """From a server that sends no ranges, a seekable file is a temporary copy."""
+    with ExitStack() as stack:
+        with _reaching(url):
+            system, key = _file_system(url)  # which must outlive the file
+            one_request = {"block_size": 0} if is_web(url) and not seekable else {}
+            file = stack.enter_context(system.open(key, "rb", **one_request))
+            if seekable and not _can_seek(file):
+                file = stack.enter_context(tempfile.TemporaryFile())
+                with opened(url) as download:
+                    shutil.copyfileobj(download, file)
+        yield file
 
 
-def open_seekable(url: str) -> IO[bytes]:
-    """From a server that sends no ranges, this is a temporary copy."""
-    with _reaching(url):
-        system, key = _file_system(url)
-        file = system.open(key, "rb")
-        try:
-            file.seek(-1, 2)
-            file.read(1)
-            file.seek(0)
-        except ValueError:
-            file.close()
-            file = tempfile.TemporaryFile()  # noqa: SIM115
-            with open_forward(url) as download:
-                shutil.copyfileobj(download, file)
-            file.seek(0)
-        return file
+def _can_seek(file: IO[bytes]) -> bool:
+    try:
+        file.seek(-1, os.SEEK_END)
+        file.read(1)
+    except ValueError:
+        return False
+    return True
 
 
 @contextmanager
@@ -85,9 +86,9 @@ def _reaching(url: str) -> Iterator[None]:
         cause = error.__cause__ if is_web(url) and error.__cause__ else error
         if isinstance(cause, FileNotFoundError) or getattr(cause, "status", None) == 404:
             raise StokerError(f"The source {without_secrets(url)} does not exist. Check the URL.") from None
-        problem = f"Cannot read {url} ({str(cause) or type(cause).__name__} )"
+        problem = without_secrets(str(cause)) or type(cause).__name__
         remedy = "Check the URL, your connection and your credentials."
-        raise StokerError(f"{without_secrets(problem)[:-2]}). {remedy}") from None
+        raise StokerError(f"Cannot read {without_secrets(url)} ({problem}). {remedy}") from None
 
 
 def _file_system(url: str) -> tuple[Any, str]:
@@ -163,7 +164,7 @@ def _is_index(url: str, info: dict[str, Any]) -> bool:
     """Only a server's own listing is a folder. Following the links of any page would be a crawl."""
     if info.get("mimetype") != "text/html" or not info.get("url", url).endswith("/"):
         return False
-    with open_forward(url) as page:
+    with opened(url) as page:
         return bool(_INDEX_PAGE.search(page.read(2**12)))
 
 

@@ -4,6 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
@@ -31,9 +32,9 @@ class SourceFile:
     name: str  # relative to its source, so that moving the source changes no id
     version: str = ""  # of a remote file: its ETag or the like
 
-    def open(self, seekable: bool = False) -> IO[bytes]:
+    def open(self, seekable: bool = False) -> AbstractContextManager[IO[bytes]]:
         if isinstance(self.path, str):
-            return remote.open_seekable(self.path) if seekable else remote.open_forward(self.path)
+            return remote.opened(self.path, seekable)
         try:
             return self.path.open("rb")
         except OSError as error:

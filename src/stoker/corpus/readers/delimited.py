@@ -80,7 +80,7 @@ def _layout(lines: list[str], delimiter: str, wanted: Wanted) -> _Layout | None:
         return None
     top, named = _header(rows, wanted)
     header = [cell.strip() for cell in rows[top]]
-    has_header = named or not any(_NUMBER.fullmatch(cell) or len(cell.split()) > 5 for cell in header)
+    has_header = named or _are_names(header)
     names: list[str] = []
     for column, name in enumerate(header, 1):
         names.append(name if has_header and name and name not in names else str(column))
@@ -95,13 +95,17 @@ def _header(rows: list[list[str]], wanted: Wanted) -> tuple[int, bool]:
     # A column of row numbers has no name.
     full = [i for i, row in enumerate(rows[: _TITLE_ROWS + 1]) if _filled(row) + (not row[0].strip()) >= usual]
     fields = {folded(wanted.field)} if wanted.field and not wanted.field.isdigit() else set(USUAL_FIELDS)
-    for index in dict.fromkeys([*full, 0]):
+    for index in [*full, 0] if _filled(rows[0]) > 1 else full:
         row = rows[index]
         others = {folded(cell) for other in rows if other != row for cell in other} if index else set()
-        is_names = not any(map(_NUMBER.fullmatch, row)) and (index in full or _filled(row) > 1)
+        is_names = not index or _are_names(row)
         if is_names and fields & set(map(folded, row)) - others:  # a value that recurs is no name
             return index, True
     return (full or [0])[0], False
+
+
+def _are_names(row: list[str]) -> bool:
+    return not any(_NUMBER.fullmatch(cell) or len(cell.split()) > 5 for cell in row)
 
 
 def _quotes_are_text(lines: list[str]) -> bool:

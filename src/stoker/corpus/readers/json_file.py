@@ -140,7 +140,7 @@ class _Parser:
         check_size(len(parts[0]), self._label, "line", self._line)
         for block in self._blocks:
             parts.append(block)
-            if (size := size + len(block)) > min(len(parts[0]), 2 * _LONG_LIST):
+            if (size := size + len(block)) > min(len(parts[0]), _LONG_LIST):
                 break
         self._text, self._at = "".join(parts), 0
         return size > 0

@@ -24,8 +24,7 @@ def line_blocks(blocks: Iterable[str], stream: Stream, wanted: Wanted, insist: b
         if lines.isspace():
             continue
         if chosen is None:
-            sample = sample_of(_records(lines, stream.label, line))
-            chosen = choose_field(sample, wanted, stream.label, "line", insist)
+            chosen = choose_field(sample_of(_records(lines, stream.label, line)), wanted, stream.label, "line", insist)
         yield Raw("jsonl", lines, {"name": stream.name, "label": stream.label, "line": line, **chosen._asdict()})
     if chosen is None:
         raise empty(stream.label)

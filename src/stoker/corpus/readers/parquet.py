@@ -7,7 +7,7 @@ from stoker.corpus.readers.raw import BATCH, Raw, Wanted, check_size
 from stoker.corpus.readers.records import USUAL_FIELDS, Numbered, batches, choose_field, folded, sample_of
 from stoker.corpus.unpacking import BLOCK, Damaged, Stream, as_damage
 
-_ROWS = 16  # few, since a dictionary can repeat a long text at no cost in the file
+_ROWS = 16  # few, since the file states only the average size of a row
 
 
 def scan_parquet(stream: Stream, wanted: Wanted) -> Iterator[Raw]:
@@ -33,14 +33,7 @@ def _records(table: Any, columns: list[str], stream: Stream) -> Iterator[Numbere
     try:
         with as_damage(stream.label):
             for index in range(table.num_row_groups):
-                group = table.metadata.row_group(index)
-                chunks = map(group.column, range(group.num_columns))
-                roots = tuple(f"{name}." for name in columns)
-                sizes = [c.total_uncompressed_size for c in chunks if f"{c.path_in_schema}.".startswith(roots)]
-                stream.expansion.check(sum(sizes))
-                row_size = max(sizes, default=0) // max(group.num_rows, 1)
-                check_size(row_size // 4, stream.label, "row", number + 1)  # a character has at most 4 bytes
-                rows = max(1, min(_ROWS, BATCH // (row_size + 1)))
+                rows = _rows_at_once(table.metadata.row_group(index), columns, stream, number + 1)
                 for batch in table.iter_batches(rows, [index], columns, use_threads=False):
                     stream.expansion.count(stream.layer + 1, batch.get_total_buffer_size())
                     for record in batch.to_pylist():
@@ -49,6 +42,22 @@ def _records(table: Any, columns: list[str], stream: Stream) -> Iterator[Numbere
                         yield number, record
     except Damaged as error:
         raise error.after(stream.label, "row", number) from None
+
+
+def _rows_at_once(group: Any, columns: list[str], stream: Stream, first_row: int) -> int:
+    """Check a row group's stated sizes before any of it is expanded."""
+    roots = tuple(f"{name}." for name in columns)
+    chunks = [c for c in map(group.column, range(group.num_columns)) if f"{c.path_in_schema}.".startswith(roots)]
+    stream.expansion.check(sum(chunk.total_uncompressed_size for chunk in chunks))
+    rows = _ROWS
+    for chunk in chunks:
+        average = chunk.total_uncompressed_size // max(group.num_rows, 1)
+        check_size(average // 4, stream.label, "row", first_row)  # a character has at most 4 bytes
+        rows = min(rows, BATCH // (average + 1))
+        dictionary = chunk.data_page_offset - (chunk.dictionary_page_offset or chunk.data_page_offset)
+        if 2 * dictionary > chunk.total_compressed_size:  # every row may repeat one text that fills it
+            rows = min(rows, 64 * BATCH // (chunk.total_uncompressed_size + 1))
+    return max(rows, 1)
 
 
 def _plain(value: Any) -> Any:

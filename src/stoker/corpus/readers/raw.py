@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from stoker.corpus.decoding import NotText
 from stoker.errors import StokerError
 
-MAX_RECORD = 2**25  # characters in one JSON value, row or WARC text; a text file has no limit
+MAX_RECORD = 2**24  # characters in one JSON value, row or WARC text; a text file has no limit
 BATCH = 2**20  # characters of records in one Raw
 
 

@@ -131,7 +131,7 @@ def _prose_field(records: list[dict[str, Any]], strings: list[str]) -> str | Non
     for record in records:
         words.update({name: _words(value) for name, value in record.items() if folded(name) not in _HEADINGS})
     (name, most), (_, runner_up) = [*words.most_common(2), ("", 0), ("", 0)][:2]
-    plain = most >= max(_PROSE_WORDS * len(records), 3 * runner_up) and runner_up <= _LABEL_WORDS * len(records)
+    plain = most >= max(_PROSE_WORDS * len(records), 2 * runner_up) and runner_up <= _LABEL_WORDS * len(records)
     return name if plain and name in strings else None
 
 

@@ -43,14 +43,17 @@ def _pieces(blocks: Iterable[str]) -> Iterator[tuple[int | None, str]]:
 
 def whole_lines(blocks: Iterable[str], label: str) -> Iterator[tuple[int, str]]:
     """Blocks that end where a line does, each with its first line's number. Only a line feed ends one, not U+2028."""
-    line, size, parts = 1, 0, list[str]()
+    line, lines, ended = 1, 0, ""  # held back, so that a last line with no line feed can join them
+    size, parts = 0, list[str]()
     for block in blocks:
         end = block.rfind("\n") + 1
-        check_size(size + (block.index("\n") if end else len(block)), label, "line", line)
+        check_size(size + (block.index("\n") if end else len(block)), label, "line", line + lines)
         if end:
-            yield line, "".join([*parts, block[:end]])
-            line, size, parts = line + block.count("\n"), 0, []
+            if ended:
+                yield line, ended
+            line, lines = line + lines, block.count("\n")
+            ended, size, parts = "".join([*parts, block[:end]]), 0, []
         parts.append(block[end:])
         size += len(block) - end
-    if size:
-        yield line, "".join(parts)
+    if ended or size:
+        yield line, "".join([ended, *parts])

@@ -72,9 +72,9 @@ def scan_warc(stream: Stream) -> Iterator[Raw]:
 
 def _content(record: Any, loader: Any, stream: Stream, number: int) -> Raw | None:
     """None for the records that describe a crawl: requests, metadata and the like."""
-    if record.rec_type not in ("response", "resource", "conversion") or record.content_type == "text/dns":
-        return None
     url = record.rec_headers.get_header("WARC-Target-URI") or ""
+    if record.rec_type not in ("response", "resource", "conversion") or url.startswith(("dns:", "metadata:")):
+        return None
     name, label = without_user(url) or f"{stream.name}:{number}", f"{stream.label}, record {number},"
     http = loader.load_http_headers(record.rec_type, url, record.raw_stream, record.length)
     content_type = (http.get_header("Content-Type") if http else record.content_type) or ""
