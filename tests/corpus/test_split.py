@@ -1,67 +1,52 @@
-import tempfile
-from pathlib import Path
-
-from hypothesis import assume, given
+import numpy as np
+import pytest
+from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker.corpus import Spool, split_against, split_spool
-from stoker.tokenizer import train_bpe
-
-ALPHABET = [*"ab \n\t.1é日\u3000\xa0\u2003'", "'s", "\n\n"]
-texts = st.lists(st.sampled_from(ALPHABET), min_size=1, max_size=60).map("".join).filter(str.strip)
+from preparing import Prepared, gibberish
+from stoker.corpus.spool import merge
 
 
-def spool_of(documents):
-    return Spool(([text] for text in documents), Path(tempfile.gettempdir()))
+@pytest.mark.parametrize("text", ["abcdefghij" * 9, "日本語" * 31 + "é"])
+def test_a_single_text_gives_its_tail(text, tmp_path):
+    done = Prepared(tmp_path, [text, text], clean="none")
+    (train,), (val,) = done.side("train"), done.side("val")
+    assert train + val == text == done.kept["0"]["text"]
+    assert 0 <= len(val.encode()) - len(text.encode()) / 10 < 4
+    assert (done.dropped["1"]["reason"], done.dropped["1"]["twin"]) == ("copy of validation text", "0")
 
 
-@given(texts)
-def test_a_single_text_gives_its_tail(text):
-    spool = spool_of([text, text])
-    split = split_spool(spool, 0.1, 10**6)
-    assert spool.text(*split.train) + spool.text(*split.val) == text
-    assert split.dropped == 1
-    assert 0 <= len(spool.text(*split.val).encode()) - len(text.encode()) / 10 < 4
+def test_validation_is_near_its_share_and_under_its_cap(tmp_path):
+    texts = [f"document {number:06d}." for number in range(1000)]
+    done = Prepared(tmp_path, texts)
+    assert len(done.side("val")) == 100
+    assert sorted(done.side("train") + done.side("val")) == texts
+    assert [line["text"] for line in done.kept.values() if line["split"] == "val"] == done.side("val")
+    assert len(Prepared(tmp_path, texts, settings={"data.val_max_bytes": 160}).side("val")) == 10
 
 
-@given(st.lists(texts, min_size=1, max_size=30), st.data())
-def test_documents_stay_whole_and_copies_stay_together(documents, data):
-    documents += ["other", *(text + "\n" for text in data.draw(st.lists(st.sampled_from(documents))))]
-    spool = spool_of(documents)
-    split = split_spool(spool, 0.1, 10**6)
-    train, val = ([spool.text(span) for span in side] for side in (split.train, split.val))
-    assert train and val
-    assume(set(val) <= set(documents) and not split.dropped)  # or else one text dwarfs the rest
-    assert sorted(train + val) == sorted(documents)
-    assert not {text.rstrip("\n") for text in train} & {text.rstrip("\n") for text in val}
+def test_a_note_beside_a_book_is_not_the_validation_text(tmp_path):
+    done = Prepared(tmp_path, ["Source: a library", "a" * 9000 + "b" * 1000])
+    assert done.side("train") + done.side("val") == ["Source: a library", "a" * 9000, "b" * 1000]
 
 
-def test_validation_is_near_its_share_and_under_its_cap():
-    spool = spool_of([f"document {number:06d}." for number in range(1000)])
-    assert len(split_spool(spool, 0.1, 10**6).val) == 100
-    assert len(split_spool(spool, 0.1, 160).val) == 10
+def test_of_a_few_large_documents_the_smallest_is_held_out(tmp_path):
+    texts = ["a" * 900, "b" * 800, "c" * 1000]
+    assert Prepared(tmp_path, texts).side("val") == ["b" * 800]
+    assert Prepared(tmp_path, texts, settings={"data.val_max_bytes": 50}).side("val") == ["b" * 50]
 
 
-def test_a_note_beside_a_book_is_not_the_validation_text():
-    spool = spool_of(["Source: a library", "a" * 9000 + "b" * 1000])
-    split = split_spool(spool, 0.1, 10**6)
-    assert [spool.text(span) for span in split.train + split.val] == ["Source: a library", "a" * 9000, "b" * 1000]
+@pytest.mark.parametrize("clean", ["none", "basic"])
+def test_given_validation_text_stays_whole_and_its_near_copies_leave_training(clean, tmp_path):
+    val = [gibberish(1), gibberish(1), "b"]
+    done = Prepared(tmp_path, [gibberish(0), gibberish(1) + " more", "b\n", "c"], val=val, clean=clean)
+    assert (done.side("train"), done.side("val")) == ([gibberish(0), "c"], val)
+    assert {name: line["twin"] for name, line in done.dropped.items()} == {"1": "val0", "2": "val2"}
+    assert done.result.dropped == {"copy of validation text": 2}
 
 
-def test_of_a_few_large_documents_the_smallest_is_held_out():
-    spool = spool_of(["a" * 900, "b" * 800, "c" * 1000])
-    assert [spool.text(span) for span in split_spool(spool, 0.1, 10**6).val] == ["b" * 800]
-    assert [spool.text(span) for span in split_spool(spool, 0.1, 50).val] == ["b" * 50]
-
-
-def test_given_validation_text_leaves_training():
-    spool = spool_of(["a", "b", "c"])
-    split = split_against(spool, spool_of(["b\n"]))
-    assert ([spool.text(span) for span in split.train], split.dropped) == (["a", "c"], 1)
-
-
-@given(texts)
-def test_pieces_encode_as_the_whole_does(text):
-    tokenizer, spool = train_bpe([text, text], 400, several_documents=False), spool_of([text])
-    pieces = [spool.text(piece) for piece in spool.pieces(spool.span(0), size=1)]
-    assert [token for piece in pieces for token in tokenizer.encode(piece)] == tokenizer.encode(text)
+@given(st.lists(st.tuples(st.integers(0, 40), st.integers(1, 9)), max_size=12))
+def test_merged_spans_cover_the_same_places_once(pairs):
+    merged = merge(np.array([(start, start + size) for start, size in pairs], np.int64).reshape(-1, 2))
+    covered = sorted({at for start, size in pairs for at in range(start, start + size)})
+    assert [at for start, end in merged.tolist() for at in range(start, end)] == covered

@@ -12,7 +12,7 @@ from support import prose, snapshot, write_jsonl
 
 
 def counting_stream(folder, length):
-    return TokenStream(folder, write_stream(folder, "s", [(True, np.arange(length))], length, None) | {"bytes": 0})
+    return TokenStream(folder, write_stream(folder, "s", [([0], np.arange(length))], length) | {"bytes": 0})
 
 
 @pytest.mark.parametrize("length", [65536, 65537, 70001])

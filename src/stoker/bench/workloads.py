@@ -50,7 +50,7 @@ class Workload:
         self.fp8 = self.settings.train.precision == "fp8"
         self._folder, spec = tempfile.TemporaryDirectory(), self.settings.model
         ids = (spec.vocab_size ** np.random.default_rng(0).random(2**22)).astype(np.uint32) - 1  # Zipf's law
-        entry = write_stream(Path(self._folder.name), "train", [(True, ids)], spec.vocab_size, None)
+        entry = write_stream(Path(self._folder.name), "train", [([0], ids)], spec.vocab_size)
         self._sampler = Sampler(TokenStream(Path(self._folder.name), entry | {"bytes": 0}), spec.context, seed=0)
 
     def _allocated(self) -> int:

@@ -44,14 +44,14 @@ def _given(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _refuse_expanded_val(sources: list[str]) -> None:
+def _refuse_expanded(sources: list[str]) -> None:
     """The shell turns `--val held/*.txt` into one validation file, followed by what look like sources."""
-    words = sys.argv
-    if len(sources) > 1 and any(a == "--val" and b in sources for a, b in zip(words, words[2:], strict=False)):
-        raise stoker.StokerError(
-            "--val takes one source, and the paths after it would be trained on. "
-            "Quote the glob or repeat --val, and put the training sources before it."
-        )
+    for flag, after in zip(sys.argv, sys.argv[2:], strict=False):
+        if len(sources) > 1 and flag in ("--val", "--quality", "--exclude") and after in sources:
+            raise stoker.StokerError(
+                f"{flag} takes one source, and the paths after it would be trained on. "
+                f"Quote the glob or repeat {flag}, and put the training sources before it."
+            )
 
 
 def _write(pieces: Iterable[str]) -> None:
@@ -103,6 +103,13 @@ def train(
     tokenizer: shared.TokenizerKind = None,
     vocab_size: shared.VocabSize = None,
     text_field: shared.TextField = None,
+    clean: shared.Clean = None,
+    language: shared.Language = None,
+    repeats: shared.Repeats = None,
+    quality: shared.Quality = None,
+    exclude: shared.Exclude = None,
+    workers: shared.Workers = None,
+    cluster: shared.Cluster = None,
     device: shared.Device = None,
     precision: shared.Precision = None,
     kernels: shared.Kernels = None,
@@ -117,7 +124,7 @@ def train(
     """
     from stoker.config import parse_assignment
 
-    _refuse_expanded_val(sources)
+    _refuse_expanded(sources)
     how = {"train.device": device, "train.precision": precision, "kernels": kernels, "train.profile": profile or None}
     result = stoker.train(
         sources,
@@ -131,6 +138,13 @@ def train(
         tokenizer=tokenizer,
         vocab_size=vocab_size,
         text_field=text_field,
+        clean=clean,
+        language=language,
+        repeats=repeats,
+        quality=quality,
+        exclude=exclude,
+        workers=workers,
+        cluster=cluster,
         config=config,
         settings=_given(**how) | dict(map(parse_assignment, assignments or [])),
     )
@@ -145,16 +159,58 @@ def prepare(
     tokenizer: shared.TokenizerKind = None,
     vocab_size: shared.VocabSize = None,
     text_field: shared.TextField = None,
+    clean: shared.Clean = None,
+    language: shared.Language = None,
+    repeats: shared.Repeats = None,
+    quality: shared.Quality = None,
+    exclude: shared.Exclude = None,
+    workers: shared.Workers = None,
+    cluster: shared.Cluster = None,
+    assignments: shared.Assignments = None,
     as_json: shared.Json = False,
 ) -> None:
-    """Tokenize text once, for several runs to share."""
-    _refuse_expanded_val(sources)
-    result = stoker.prepare(sources, out, val=val, tokenizer=tokenizer, vocab_size=vocab_size, text_field=text_field)
+    """Clean, deduplicate and tokenize text, for several runs to share.
+
+    The same command again continues an interrupted job.
+    """
+    from stoker.config import parse_assignment
+
+    _refuse_expanded(sources)
+    result = stoker.prepare(
+        sources,
+        out,
+        val=val,
+        tokenizer=tokenizer,
+        vocab_size=vocab_size,
+        text_field=text_field,
+        clean=clean,
+        language=language,
+        repeats=repeats,
+        quality=quality,
+        exclude=exclude,
+        workers=workers,
+        cluster=cluster,
+        settings=dict(map(parse_assignment, assignments or [])),
+    )
     summary = (
         f"{result.path} holds {plural(result.documents_kept, 'document')} as {result.tokens:,} tokens, "
-        f"{result.val_tokens:,} of them for validation, in a vocabulary of {result.vocab_size:,}."
+        f"{result.val_tokens:,} of them for validation, in a vocabulary of {result.vocab_size:,}.\n"
+        f"Read its data card: stoker show {shlex.quote(result.path)} --card"
     )
     print(json.dumps(asdict(result)) if as_json else summary)
+
+
+@app.command()
+def show(
+    data: Annotated[str, typer.Argument(metavar="DATA", help="Prepared data, or a run that holds some.")],
+    dropped: Annotated[bool, Option("--dropped", help="The dropped documents instead, each with the reason.")] = False,
+    card: Annotated[bool, Option("--card", help="The data card instead.")] = False,
+) -> None:
+    """Print the documents that were kept, as JSON Lines."""
+    from stoker.data import show as listing
+
+    sys.stdout.buffer.writelines(listing(data, dropped, card))
+    sys.stdout.buffer.flush()
 
 
 @app.command()

@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 Sources = Annotated[
     list[str],
-    Argument(metavar="SOURCE...", help="Text or JSON Lines, plain or compressed: files, folders or globs."),
+    Argument(metavar="SOURCE...", help="Files, folders, globs or URLs. SOURCE@0.3 gives one a share of the mix."),
 ]
 Model = Annotated[
     str, Argument(metavar="MODEL", help="A run folder, a checkpoint, a Hugging Face folder or a hub name.")
@@ -15,9 +15,22 @@ Val = Annotated[
     list[str] | None,
     Option(metavar="SOURCE", help="Validation text. By default some of the source is held out."),
 ]
-TokenizerKind = Annotated[str | None, Option(metavar="bpe|char", help="The kind of tokenizer to train.")]
-VocabSize = Annotated[str | None, Option(metavar="N", help="The size of a BPE vocabulary.")]
-TextField = Annotated[str | None, Option(metavar="NAME", help="The JSON field that holds the text.")]
+TokenizerKind = Annotated[
+    str | None, Option(metavar="bpe|unigram|char|MODEL", help="A kind of tokenizer to train, or one to reuse.")
+]
+VocabSize = Annotated[str | None, Option(metavar="N", help="The size of the vocabulary to train.")]
+TextField = Annotated[str | None, Option(metavar="NAME", help="The field or column that holds the text.")]
+Clean = Annotated[
+    str | None, Option(metavar="none|basic|web", help="basic, the default, repairs encodings and drops duplicates.")
+]
+Language = Annotated[str | None, Option(metavar="en,de|any", help="The languages that --clean web keeps (en).")]
+Repeats = Annotated[
+    int | None, Option(metavar="BYTES", help="Remove repeated passages of this length or more. 200 is usual.")
+]
+Quality = Annotated[list[str] | None, Option(metavar="SOURCE", help="Good examples. Favour documents like them.")]
+Exclude = Annotated[list[str] | None, Option(metavar="SOURCE", help="An evaluation set to keep out of training.")]
+Workers = Annotated[int | None, Option(metavar="N", help="Processes that prepare text. By default one for each core.")]
+Cluster = Annotated[str | None, Option(metavar="ADDRESS", help="A Dask scheduler to prepare text on.")]
 Device = Annotated[str | None, Option(metavar="auto|cpu|cuda|cuda:N|mps", help="Where to run.")]
 Precision = Annotated[
     str | None, Option(metavar="auto|fp32|bf16|fp16|fp8", help="By default bf16 on a GPU. fp8 is only for training.")

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
@@ -15,10 +15,13 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _none_is_the_default(cls, values: Any) -> Any:
+        """Unless "none" is one of the key's choices."""
         if not isinstance(values, Mapping):
             return values
         optional = {name for name, field in cls.model_fields.items() if not field.is_required()}
         optional -= {name for name, field in cls.model_fields.items() if isinstance(field.default, Section)}
+        named = {name: "none" for name, field in cls.model_fields.items() if "none" in get_args(field.annotation)}
+        values = {key: named.get(key) if value is None else value for key, value in values.items()}
         return {key: value for key, value in values.items() if value is not None or key not in optional}
 
     @classmethod

@@ -1,7 +1,11 @@
-"""Find the user's files, read them as documents, and split off validation text."""
+"""Find the user's files, read them as documents, clean and deduplicate them, and split off validation text."""
 
+from stoker.corpus.pipeline import Inputs, Origin, select
 from stoker.corpus.readers import read_documents
+from stoker.corpus.selection import Fate, Piece, Selection, Share
+from stoker.corpus.settings import CleaningSettings
 from stoker.corpus.sources import (
+    Location,
     Source,
     SourceFile,
     Sources,
@@ -10,24 +14,30 @@ from stoker.corpus.sources import (
     find_files,
     fingerprint,
     local_path,
+    shown,
 )
-from stoker.corpus.split import Split, overlap, split_against, split_spool
-from stoker.corpus.spool import Span, Spool
+from stoker.corpus.tasks import Tasks, Workers
 
 __all__ = [
+    "CleaningSettings",
+    "Fate",
+    "Inputs",
+    "Location",
+    "Origin",
+    "Piece",
+    "Selection",
+    "Share",
     "Source",
     "SourceFile",
     "Sources",
-    "Span",
-    "Split",
-    "Spool",
+    "Tasks",
+    "Workers",
     "as_paths",
     "check_outside",
     "find_files",
     "fingerprint",
     "local_path",
-    "overlap",
     "read_documents",
-    "split_against",
-    "split_spool",
+    "select",
+    "shown",
 ]

@@ -1,73 +1,52 @@
 """Hold out validation text that training never sees."""
 
-from collections import Counter
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from stoker.corpus.spool import Span, Spool
+import numpy as np
+from numpy.typing import NDArray
 
-
-@dataclass(frozen=True)
-class Split:
-    train: list[Span]
-    val: list[Span]
-    dropped: int  # documents that are copies of validation text
+from stoker.corpus.spool import Mask, Spans, Spool
 
 
-def split_spool(spool: Spool, fraction: float, max_bytes: int) -> Split:
-    """Whole documents, with the copies of each kept together; or the tail of a single text.
+class HeldOut(NamedTuple):
+    spans: Spans
+    copies: NDArray[np.int64]  # documents that repeat a text whose tail is held out, and so have to go
+
+
+def hold_out(spool: Spool, pool: Mask, families: NDArray[np.int64], fraction: float, max_bytes: float) -> HeldOut:
+    """Whole families of similar documents from the `pool`; or the tail of a single text.
 
     A text also counts as single if whatever stands beside it is far too little to validate on.
     """
-    sizes: Counter[int] = Counter()
-    for document, digest in enumerate(spool.digests):
-        sizes[digest] += spool.starts[document + 1] - spool.starts[document]
-    wanted = min(sizes.total() * fraction, max_bytes)
-    held, total = set(), 0
-    for digest in sorted(sizes):  # the order of hashes is random, and the same on every run
-        if total < wanted and total + sizes[digest] <= 1.5 * wanted:
-            held.add(digest)
-            total += sizes[digest]
+    documents = np.flatnonzero(pool)
+    digests, family = np.unique(spool.digests[families[documents]], return_inverse=True)
+    sizes = np.bincount(family, spool.sizes[documents])
+    wanted, held, total = min(sizes.sum() * fraction, max_bytes), np.zeros(len(digests), np.bool_), 0.0
+    for index in np.flatnonzero(sizes <= 1.5 * wanted):  # the order of hashes is random, and the same on every run
+        if total >= wanted:
+            break
+        if total + sizes[index] <= 1.5 * wanted:
+            held[index] = True
+            total += sizes[index]
     if total < wanted / 5:  # the other documents are all too large, so take the smallest
-        digest = min(sizes.keys() - held, key=lambda digest: (sizes[digest], digest))
-        if len(held) + 1 == len(sizes) or sizes[digest] > 4 * max_bytes:
-            return _split_tail(spool, digest, fraction, max_bytes)
-        held.add(digest)
-    return Split(_spans(spool, held, False), _spans(spool, held, True), dropped=0)
+        smallest = np.argmin(np.where(held, np.inf, sizes))
+        if held.sum() + 1 == len(sizes) or sizes[smallest] > 4 * max_bytes:
+            members = documents[family == smallest]
+            start, end = spool.spans(members[:1])[0].tolist()
+            cut = spool.character_start(max(start + int((end - start) * (1 - fraction)), end - int(max_bytes)))
+            return HeldOut(np.array([[cut, end]]), members[1:])
+        held[smallest] = True
+    return HeldOut(spool.spans(documents[held[family]]), documents[:0])
 
 
-def _split_tail(spool: Spool, digest: int, fraction: float, max_bytes: int) -> Split:
-    (start, end), *copies = _spans(spool, {digest}, True)
-    cut = spool.character_start(max(start + int((end - start) * (1 - fraction)), end - max_bytes))
-    return Split(sorted([(start, cut), *_spans(spool, {digest}, False)]), [(cut, end)], dropped=len(copies))
+def probes(spool: Spool, val: Spans) -> list[bytes]:
+    """Some validation passages to look for in the training text, which may hold a book beside its chapters.
 
-
-def split_against(spool: Spool, val: Spool) -> Split:
-    """All of `val` for validation, and for training whatever in `spool` is not a copy of it."""
-    held = set(val.digests)
-    train = _spans(spool, held, False)
-    return Split(train, _spans(val, held, True), dropped=len(spool) - len(train))
-
-
-def _spans(spool: Spool, held: set[int], wanted: bool) -> list[Span]:
-    return [spool.span(document) for document, digest in enumerate(spool.digests) if (digest in held) == wanted]
-
-
-def overlap(spool: Spool, split: Split, val: Spool) -> float:
-    """The share of some validation passages that also stand in the training text, as in a book and its chapters.
-
-    Each passage is a search of the whole text, so a large text gets few.
+    Each is a search of the whole text, so a large text gets few.
     """
-    long_enough = [(start, end) for start, end in split.val if end - start >= 64]
-    if not long_enough:
-        return 0.0
-    runs: list[Span] = []
-    for start, end in split.train:
-        runs.append((runs.pop()[0] if runs and runs[-1][1] == start else start, end))
-    probes, found = max(4, min(100, 2**30 // spool.starts[-1])), 0
-    for probe in range(probes):
-        document, within = divmod((probe + 0.5) / probes * len(long_enough), 1)
-        start, end = long_enough[int(document)]
-        at = start + int(within * max(0, end - start - 200))
-        passage = val.raw((at, min(end, at + 200)))
-        found += any(spool.holds(passage, run) for run in runs)
-    return found / probes
+    long_enough = val[val[:, 1] - val[:, 0] >= 64]
+    count = max(4, min(100, 2**30 // int(spool.offsets[-1]))) if len(long_enough) else 0
+    documents, within = np.divmod((np.arange(count) + 0.5) / max(1, count) * len(long_enough), 1)
+    starts, ends = long_enough[documents.astype(int)].T
+    starts = starts + (within * np.maximum(0, ends - starts - 200)).astype(int)
+    return list(spool.text.read(np.stack([starts, np.minimum(ends, starts + 200)], axis=1)))

@@ -1,67 +1,150 @@
-"""Documents as UTF-8 in one temporary file, so that sources are decoded once and read many times."""
+"""The text of all documents, on disk in parts, between the stages of preparation.
 
-import mmap
-import re
-import tempfile
-from array import array
-from collections.abc import Iterable, Iterator
+A part is a few megabytes of one source. It has a row for each document, or for each piece of a very large one. Rows
+have a note (an id, and the reason if the document is dropped), and offsets count as if all parts were joined.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-import xxhash
+import numpy as np
+from numpy.typing import NDArray
 
-Span = tuple[int, int]  # start and end, in bytes
+from stoker.corpus.tasks import save_array, writing
 
-# Places where no pre-tokenizer's word continues: after a line feed that a visible character follows,
-# and between a letter and a space. The second byte ranges begin no Unicode space.
-_WORD_EDGE = re.compile(rb"\n(?=[!-~\xc3-\xe0\xe4-\xf4])|[A-Za-z](?= )")
-_LONGEST_PIECE = 2**24
+ROW = np.dtype([("size", "<u4"), ("note_size", "<u4"), ("digest", "<u8"), ("opens", "?"), ("dropped", "?")])
+
+Note = dict[str, Any]
+Spans = NDArray[np.int64]  # (count, 2): sorted starts and ends, in bytes
+Mask = NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class Part:
+    stem: Path
+    source: int
+
+    def file(self, kind: str) -> Path:
+        return self.stem.with_suffix(f".{kind}")
+
+    def write(self, texts: Sequence[bytes], notes: Sequence[Note], digests: Sequence[int], opens: list[bool]) -> None:
+        lines, rows = [json.dumps(note).encode() + b"\n" for note in notes], np.empty(len(texts), ROW)
+        rows["size"], rows["note_size"] = list(map(len, texts)), list(map(len, lines))
+        rows["digest"], rows["opens"], rows["dropped"] = digests, opens, ["reason" in note for note in notes]
+        for kind, content in (("text", texts), ("notes", lines)):
+            with writing(self.file(kind)) as file:
+                file.writelines(content)
+        save_array(self.file("rows"), rows)
+
+    def rows(self) -> NDArray[Any]:
+        return np.load(self.file("rows"))
+
+    def texts(self) -> Iterator[bytes]:
+        with self.file("text").open("rb") as file:
+            yield from map(file.read, self.rows()["size"].tolist())
+
+    def notes(self) -> list[Note]:
+        return [json.loads(line) for line in self.file("notes").read_bytes().splitlines()]
+
+
+def _edges(sizes: Any) -> NDArray[np.int64]:
+    return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+
+
+@dataclass(frozen=True)
+class Joined:
+    """One kind of file of all the parts, read as if they were joined. Mapping them would count as memory in use."""
+
+    paths: Sequence[Path]
+    edges: NDArray[np.int64]
+
+    def read(self, spans: Spans) -> Iterator[bytes]:
+        with ExitStack() as stack:
+            first = last = 0  # the bytes of the part that is open
+            for start, end in spans.tolist():
+                blocks = []
+                while start < end:
+                    if not first <= start < last:
+                        part = int(np.searchsorted(self.edges, start, side="right")) - 1
+                        stack.close()
+                        file = stack.enter_context(self.paths[part].open("rb"))
+                        first, last = self.edges[part : part + 2].tolist()
+                    file.seek(start - first)
+                    blocks.append(file.read(min(end, last) - start))
+                    start = min(end, last)
+                yield b"".join(blocks)
 
 
 class Spool:
-    def __init__(self, documents: Iterable[Iterable[str]], folder: Path) -> None:
-        self.starts = array("q", [0])  # with one more entry for the end
-        self.digests = array("Q")  # equal for documents that differ only in ASCII white space
-        with tempfile.TemporaryFile(dir=folder) as file:
-            for document in documents:
-                digest = xxhash.xxh3_64()
-                for block in map(str.encode, document):
-                    file.write(block)
-                    digest.update(block.translate(None, b" \t\n\r\f\v"))
-                self.starts.append(file.tell())
-                self.digests.append(digest.intdigest())
-            file.flush()
-            self._bytes = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    """All parts. It holds some tens of bytes for each row, and no text."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        tables = [part.rows() for part in parts]
+        rows = np.concatenate(tables)
+        self.parts, self.part_rows = parts, _edges(list(map(len, tables)))
+        self.offsets, self._note_offsets = _edges(rows["size"]), _edges(rows["note_size"])
+        self.text = Joined([part.file("text") for part in parts], self.offsets[self.part_rows])
+        self._notes = Joined([part.file("notes") for part in parts], self._note_offsets[self.part_rows])
+
+        # By document. One in pieces gets the sum of their digests, and its first piece's fate.
+        self.first_rows = np.flatnonzero(rows["opens"])
+        self.digests: NDArray[np.uint64] = np.add.reduceat(rows["digest"], self.first_rows)
+        self.dropped: Mask = rows["dropped"][self.first_rows]
+        self.sources = np.repeat([part.source for part in parts], np.diff(self.part_rows))[self.first_rows]
+        self.starts = np.append(self.offsets[self.first_rows], self.offsets[-1])
 
     def __len__(self) -> int:
-        return len(self.digests)
+        return len(self.first_rows)
 
-    def span(self, document: int) -> Span:
-        return self.starts[document], self.starts[document + 1]
+    @cached_property
+    def sizes(self) -> NDArray[np.int64]:
+        return np.diff(self.starts)
+
+    def documents_of(self, part: int) -> NDArray[np.int64]:
+        """The document of each of a part's rows."""
+        return np.searchsorted(self.first_rows, np.arange(*self.part_rows[part : part + 2]), side="right") - 1
+
+    def spans(self, documents: Any) -> Spans:
+        return np.stack([self.starts[:-1][documents], self.starts[1:][documents]], axis=1)
+
+    def notes(self, documents: NDArray[np.int64]) -> list[Note]:
+        distinct, back = np.unique(self.first_rows[documents], return_inverse=True)
+        lines = self._notes.read(np.stack([self._note_offsets[distinct], self._note_offsets[distinct + 1]], axis=1))
+        notes = [json.loads(line) for line in lines]
+        return [notes[index] for index in back]
 
     def character_start(self, at: int) -> int:
         """The nearest offset at or before `at` that does not cut a character."""
-        while at < len(self._bytes) and self._bytes[at] & 0xC0 == 0x80:
+        while at < self.offsets[-1] and next(self.text.read(np.array([[at, at + 1]])))[0] & 0xC0 == 0x80:
             at -= 1
         return at
 
-    def pieces(self, span: Span, size: int = 2**16) -> Iterator[Span]:
-        """Cut a span into pieces of `size` or a little more, which encode to the ids of the whole.
+    def sample(self, spans: Spans, limit: float, window: int = 2**14) -> Iterator[str]:
+        """The text of `spans`, or about `limit` bytes of it in evenly spaced windows. No string crosses a document."""
+        edges = _edges(spans[:, 1] - spans[:, 0])
+        windows = int(np.ceil(min(edges[-1], limit) / window))
+        firsts = np.linspace(0, edges[-1], windows, endpoint=False).astype(np.int64)
+        ends = np.append(firsts[1:], edges[-1]) if edges[-1] <= limit else np.minimum(firsts + window, edges[-1])
+        for first, end in zip(firsts.tolist(), ends.tolist(), strict=False):
+            low, high = np.searchsorted(edges, first, side="right") - 1, np.searchsorted(edges, end)
+            inside = spans[low:high].copy()
+            inside[-1, 1] -= edges[high] - end
+            inside[0, 0] += first - edges[low]
+            yield from (text.decode(errors="ignore") for text in self.text.read(inside))
 
-        Only 16 MiB with no word edge at all is cut inside a word.
-        """
-        start, end = span
-        while start < end:
-            limit = min(end, start + _LONGEST_PIECE)
-            edge = _WORD_EDGE.search(self._bytes, min(start + size, limit), limit)
-            stop = edge.end() if edge else self.character_start(limit)
-            yield start, stop
-            start = stop
 
-    def text(self, span: Span) -> str:
-        return self.raw(span).decode()
+def merge(spans: Spans) -> Spans:
+    """The union of spans in any order. Those that only touch stay apart."""
+    spans = spans[np.argsort(spans[:, 0], kind="stable")]
+    reach = np.maximum.accumulate(spans[:, 1])
+    firsts = np.flatnonzero(spans[:, 0] >= np.append(-1, reach[:-1])[: len(spans)])
+    return np.stack([spans[firsts, 0], reach[np.append(firsts[1:], len(spans))[: len(firsts)] - 1]], axis=1)
 
-    def raw(self, span: Span) -> bytes:
-        return self._bytes[span[0] : span[1]]
 
-    def holds(self, passage: bytes, span: Span) -> bool:
-        return self._bytes.find(passage, *span) >= 0
+def touching(spans: Spans, start: int, end: int) -> Spans:
+    return spans[np.searchsorted(spans[:, 1], start, side="right") : np.searchsorted(spans[:, 0], end)]

@@ -19,9 +19,9 @@ from stoker.corpus.sources import SourceFile, encodable, is_hidden, shown
 from stoker.errors import StokerError
 
 if sys.version_info >= (3, 14):
-    from compression import zstd
+    from compression import zstd as zstd
 else:
-    from backports import zstd
+    from backports import zstd as zstd
 
 BLOCK = 2**20
 FREE_EXPANSION = 2**28  # bytes that any file may expand to

@@ -1,13 +1,20 @@
 """A folder of prepared data."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 
 import xxhash
 
+from stoker.corpus.unpacking import zstd
+from stoker.data.mixture import Ingredient
 from stoker.data.shards import TokenStream
+from stoker.errors import StokerError
 from stoker.store.folder import MANIFEST, holds, read_record, verify
 from stoker.store.tokenizer_file import read_tokenizer
+
+# These are for people, and training does not need them.
+KEPT, DROPPED, CARD = "documents.jsonl.zst", "dropped.jsonl.zst", "card.md"
 
 
 def is_prepared(path: Path) -> bool:
@@ -16,9 +23,25 @@ def is_prepared(path: Path) -> bool:
 
 class Dataset:
     def __init__(self, folder: Path) -> None:
-        self.manifest = manifest = read_record(folder / MANIFEST, "stoker-data")
-        verify(folder, manifest, manifest["xxh3_128"])
+        self.folder, self.manifest = folder, read_record(folder / MANIFEST, "stoker-data")
+        manifest = self.manifest
+        checksums = {name: each for name, each in manifest["xxh3_128"].items() if name not in (KEPT, DROPPED, CARD)}
+        verify(folder, manifest, checksums)
         self.tokenizer = read_tokenizer(folder, manifest["tokenizer"])
         self.train = TokenStream(folder, manifest["train"])
         self.val = TokenStream(folder, manifest["val"])
-        self.identity = xxhash.xxh3_128_hexdigest(json.dumps(manifest["xxh3_128"], sort_keys=True).encode())
+        self.mixture = [Ingredient(**each) for each in manifest.get("mixture", [])]  # empty without weights
+        shares = "".join(f"{each.tokens}:{each.share}," for each in self.mixture)
+        self.identity = xxhash.xxh3_128_hexdigest((json.dumps(checksums, sort_keys=True) + shares).encode())
+
+    def listing(self, name: str) -> Path:
+        if name not in self.manifest["xxh3_128"]:
+            raise StokerError(f"{self.folder} does not list its documents. Prepare its sources into a new folder.")
+        verify(self.folder, self.manifest, [name])
+        return self.folder / name
+
+    def show(self, name: str) -> Iterator[bytes]:
+        """A listing in blocks, since one line may be a whole library."""
+        if (path := self.listing(name)).stat().st_size:
+            with zstd.open(path) as file:
+                yield from iter(lambda: file.read(2**20), b"")

@@ -2,12 +2,17 @@
 
 Each epoch cuts the stream into windows from a new offset, and visits every window once in a new
 order. The order is computed and never stored, so the only state to resume is the next index.
+In a weighted mixture each source has its own epochs, and takes its turns at even distances.
 """
+
+from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.data.shards import TokenStream
+from stoker.data.mixture import Ingredient
+from stoker.data.shards import Tokens, TokenStream
 from stoker.errors import StokerError
 
 Words = NDArray[np.uint64]
@@ -38,10 +43,25 @@ def permute(index: Words, size: int, key: Words) -> Words:
     return index
 
 
+def take_turns(indices: Words, shares: Sequence[float]) -> tuple[NDArray[np.int64], Words]:
+    """The source of each sample, and how many that source has given before.
+
+    The first source takes a sample whenever its share of those so far passes a whole number, the second does so
+    among the rest, and so on. After any number of samples, the k-th source is within k of its share.
+    """
+    sources, turns = np.zeros(len(indices), np.int64), indices.copy()
+    for source, share in enumerate(shares[:-1]):
+        rate, open_ = share / sum(shares[source:]), sources == source
+        before, after = (np.floor((turns[open_] + np.uint64(step)) * rate).astype(np.uint64) for step in (0, 1))
+        sources[open_] += after == before
+        turns[open_] = np.where(after == before, turns[open_] - before, before)
+    return sources, turns
+
+
 class Sampler:
     _AHEAD = 4096  # windows located at once; NumPy's overhead would otherwise rival a small GPU step
 
-    def __init__(self, stream: TokenStream, context: int, seed: int) -> None:
+    def __init__(self, stream: TokenStream, context: int, seed: int, mixture: Sequence[Ingredient] = ()) -> None:
         if len(stream) <= context:
             raise StokerError(
                 f"The training text is {len(stream):,} tokens long, shorter than one context of {context:,} "
@@ -49,22 +69,35 @@ class Sampler:
             )
         self._stream, self._context = stream, context
         self._seed = _mix(np.array([seed], np.uint64))
-        self._per_epoch = max(1, len(stream) // context - 1)
-        self._first, self._located = 0, list[int]()
+        self._sizes = [each.tokens for each in mixture] or [len(stream)]
+        self._shares, self._firsts = [each.share for each in mixture] or [1.0], [0, *accumulate(self._sizes)]
+        self._first, self._located = 0, list[tuple[int, int]]()
 
-    def _locate(self, indices: Words) -> Words:
-        epoch, within = np.divmod(indices, np.uint64(self._per_epoch))
-        key = _mix(self._seed + epoch)
-        offset = _mix(key) % np.uint64(len(self._stream) - self._per_epoch * self._context)
-        return offset + permute(within, self._per_epoch, key) * np.uint64(self._context)
+    def _locate(self, indices: Words) -> list[tuple[int, int]]:
+        """Each window's source, and its start within that source."""
+        sources, turns = take_turns(indices, self._shares)
+        starts = np.empty_like(turns)
+        for source, size in enumerate(self._sizes):
+            per_epoch, mine = max(1, size // self._context - 1), sources == source
+            epoch, within = np.divmod(turns[mine], np.uint64(per_epoch))
+            key = _mix(self._seed + epoch + np.uint64(source << 48))
+            slack = size - per_epoch * self._context
+            offset = _mix(key) % np.uint64(slack if slack > 0 else size)
+            starts[mine] = offset + permute(within, per_epoch, key) * np.uint64(self._context)
+        return list(zip(sources.tolist(), starts.tolist(), strict=True))
+
+    def _window(self, source: int, start: int) -> Tokens:
+        first, size = self._firsts[source], self._sizes[source]
+        if size <= self._context:  # too short for a window, so it repeats within one
+            return np.resize(np.roll(self._stream.read(first, first + size), -start), self._context + 1)
+        return self._stream.read(first + start, first + start + self._context + 1)
 
     def windows(self, first: int, count: int) -> NDArray[np.int64]:
         """Samples `first` to `first + count`: (count, context + 1), so that each token has its next."""
         if not self._first <= first <= self._first + len(self._located) - count:
             indices = np.arange(first, first + max(count, self._AHEAD), dtype=np.uint64)
-            self._first, self._located = first, self._locate(indices).tolist()
-        starts = self._located[first - self._first :][:count]
-        return np.array([self._stream.read(start, start + self._context + 1) for start in starts], np.int64)
+            self._first, self._located = first, self._locate(indices)
+        return np.array([self._window(*place) for place in self._located[first - self._first :][:count]], np.int64)
 
     def dropout_keys(self, first: int, count: int) -> NDArray[np.int32]:
         """A random word for each sample, from which the model derives its dropout masks."""

@@ -1,6 +1,5 @@
 """One long stream of token ids, stored as files of raw little-endian integers."""
 
-from array import array
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
 from pathlib import Path
@@ -10,44 +9,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 SHARD_TOKENS = 2**28
-_BUFFER_TOKENS = 2**22
 
 Tokens = NDArray[np.integer[Any]]
 
 
-def write_stream(
-    folder: Path, name: str, pieces: Iterable[tuple[bool, Tokens]], vocab_size: int, begin_id: int | None
-) -> dict[str, Any]:
-    """Write pieces of (whether it opens a document, ids). Returns the entry for the manifest."""
+def write_stream(folder: Path, name: str, pieces: Iterable[tuple[Any, Tokens]], vocab_size: int) -> dict[str, Any]:
+    """Write pieces of (the offsets in it where documents start, ids). Returns the entry for the manifest."""
     dtype = np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
-    starts, buffered, written, total = array("q"), list[Tokens](), 0, 0
-
-    def flush() -> None:
-        nonlocal written
-        rest = np.concatenate(buffered).astype(dtype) if buffered else np.empty(0, dtype)
-        buffered.clear()
-        while len(rest):
-            shard, used = divmod(written, SHARD_TOKENS)
-            fitting, rest = rest[: SHARD_TOKENS - used], rest[SHARD_TOKENS - used :]
-            with (folder / _shard_name(name, shard)).open("ab") as file:
-                file.write(fitting.data)
-            written += len(fitting)
-
-    for opens_document, ids in pieces:
-        if opens_document:
-            starts.append(total)
-            if begin_id is not None:
-                buffered.append(np.array([begin_id], dtype))
-                total += 1
-        buffered.append(ids)
-        total += len(ids)
-        if total - written >= _BUFFER_TOKENS:
-            flush()
-    flush()
-    (folder / f"{name}-starts.bin").write_bytes(np.asarray(starts, "<i8").data)
+    documents = total = 0
+    with (folder / f"{name}-starts.bin").open("wb") as index:
+        for starts, ids in pieces:
+            index.write((np.asarray(starts, np.int64) + total).astype("<i8").data)
+            documents, rest = documents + len(starts), ids.astype(dtype)
+            while len(rest):
+                shard, used = divmod(total, SHARD_TOKENS)
+                fitting, rest = rest[: SHARD_TOKENS - used], rest[SHARD_TOKENS - used :]
+                with (folder / _shard_name(name, shard)).open("ab") as file:
+                    file.write(fitting.data)
+                total += len(fitting)
     return {
         "tokens": total,
-        "documents": len(starts),
+        "documents": documents,
         "dtype": dtype.str,
         "shard_tokens": SHARD_TOKENS,
         "shards": [_shard_name(name, shard) for shard in range(-(-total // SHARD_TOKENS))],

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -41,7 +42,7 @@ class Windows:
         begin = tokenizer.begin_id
         for ids in filter(len, documents):
             if begin is None:
-                text_bytes -= tokenizer.byte_length(int(ids[0]))
+                text_bytes -= tokenizer.byte_length(int(ids[0]), first=True)
             for at in range(1 if begin is None else 0, len(ids), context):
                 self._windows.append((int(ids[at - 1]) if begin is None else begin, ids[at : at + context]))
         self._windows.sort(key=lambda window: -len(window[1]))  # so that a batch needs little padding
@@ -79,7 +80,7 @@ def evaluate(
     To choose the device or the precision, pass a model from `stoker.load`.
     """
     paths = corpus.as_paths(text)
-    if prepared := [path for path in paths if is_prepared(path)]:
+    if prepared := [path for path in paths if isinstance(path, Path) and is_prepared(path)]:
         raise StokerError(f"{prepared[0]} is prepared data. --text takes the text files themselves.")
     for flag, value in (("--context", context), ("--limit", limit)):
         if value is not None and value < 1:

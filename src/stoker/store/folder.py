@@ -13,10 +13,12 @@ import xxhash
 from filelock import FileLock, Timeout
 
 from stoker.errors import StokerError
+from stoker.messages import log
 
 MANIFEST = "manifest.json"
 PARTIAL = ".stoker-partial"  # ends the name of anything that is being written or removed
 VERSIONS = {"stoker-data": 1, "stoker-model": 1, "stoker-run": 1}
+_WORTH_KEEPING = 2**26  # bytes of work that stay after an error
 
 
 def _sync(path: Path) -> None:
@@ -72,6 +74,35 @@ def staged(folder: Path) -> Iterator[Path]:
             _sync(folder if in_place else folder.parent)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def resumable(folder: Path, job: str) -> Iterator[Path]:
+    """Yields a work folder for `folder`, which outlives an interruption. Only the same `job` finds it as it was left.
+
+    Use it inside `staged`, which holds the lock.
+    """
+    home = folder / f".work{PARTIAL}" if folder.exists() else folder.with_name(f".{folder.name}.work{PARTIAL}")
+    work = home / xxhash.xxh3_64_hexdigest(job.encode())
+    if work.exists():
+        log.info("Continuing the work that was interrupted.")
+    else:
+        shutil.rmtree(home, ignore_errors=True)
+        work.mkdir(parents=True)
+    try:
+        yield work
+    except StokerError:
+        if sum(file.stat().st_size for file in work.glob("*.*") if file.exists()) < _WORTH_KEEPING:
+            _discard(home, work)
+        else:  # the cause may pass, as a network's failure does
+            log.info("The work so far stays in %s. The same command continues it.", home)
+        raise
+    _discard(home, work)
+
+
+def _discard(home: Path, work: Path) -> None:
+    work.rename(home / "discarded")  # so that a kill cannot leave a part of it to be continued
+    shutil.rmtree(home, ignore_errors=True)
 
 
 def take_lock(lock: Path, refusal: str) -> AbstractContextManager[object]:

@@ -3,11 +3,10 @@
 from stoker.tokenizer.codec import StreamDecoder, Tokenizer
 from stoker.tokenizer.compression import bytes_per_token
 from stoker.tokenizer.opening import open_tokenizer
-from stoker.tokenizer.training import MIN_BPE_SIZE, MIN_VOCAB_SIZE, sample_bytes, train_bpe, train_char
+from stoker.tokenizer.training import MIN_VOCAB_SIZE, sample_bytes, train_bpe, train_char
 from stoker.tokenizer.unigram import train_unigram
 
 __all__ = [
-    "MIN_BPE_SIZE",
     "MIN_VOCAB_SIZE",
     "StreamDecoder",
     "Tokenizer",

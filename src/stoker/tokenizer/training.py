@@ -8,7 +8,7 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 from stoker.tokenizer.codec import Tokenizer
 from stoker.tokenizer.definition import SEPARATOR, WORD_PATTERN, spell
 
-MIN_VOCAB_SIZE = MIN_BPE_SIZE = 257  # every byte, and the separator; the same for BPE and unigram
+MIN_VOCAB_SIZE = 257  # every byte, and the separator; the same for BPE and unigram
 DISTINCT_BYTES = 2**23  # of the distinct words that a trainer sees
 _SAMPLE_BYTES_PER_TOKEN = 2048
 _LEAST_SAMPLE = 2**23

@@ -8,8 +8,11 @@ import torch
 
 from stoker import config as layers
 from stoker import hardware, kernels
-from stoker.corpus import Source, Sources, as_paths, local_path
+from stoker.corpus import Source, Sources, Workers, local_path
 from stoker.data import Dataset, Sampler
+from stoker.data.inputs import listed
+from stoker.data.mixture import report_epochs
+from stoker.data.preparation import data_flags
 from stoker.errors import StokerError
 from stoker.interop import export_obstacle
 from stoker.kernels.backend import wants_triton
@@ -19,7 +22,7 @@ from stoker.scoring import Windows
 from stoker.store.run import RunFolder
 from stoker.training import hooks
 from stoker.training.objective import NextToken
-from stoker.training.plan import Plan, Request
+from stoker.training.plan import Plan, Request, Texts, text_tokens
 from stoker.training.profile import as_table, profile_step
 from stoker.training.progress import Progress
 from stoker.training.settings import RunSettings, stack
@@ -61,6 +64,13 @@ def train(
     tokenizer: str | None = None,
     vocab_size: int | str | None = None,
     text_field: str | None = None,
+    clean: str | None = None,
+    language: str | None = None,
+    repeats: int | None = None,
+    quality: Sources | None = None,
+    exclude: Sources | None = None,
+    workers: int | None = None,
+    cluster: str | None = None,
     config: Source | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> TrainResult:
@@ -68,21 +78,16 @@ def train(
 
     Settings come from `preset`, then the TOML file `config`, then the other arguments, then
     `settings`, whose keys are as in `--set`: `{"optimizer.lr": 0.01}`. `time` is '5m' or seconds.
+    The arguments from `tokenizer` to `cluster` are those of `prepare`.
     """
-    flags = {
-        "train.time": time,
-        "train.tokens": tokens,
-        "train.steps": steps,
-        "train.seed": seed,
-        "data.tokenizer": tokenizer,
-        "data.vocab_size": vocab_size,
-        "data.text_field": text_field,
-    }
+    flags = {"train.time": time, "train.tokens": tokens, "train.steps": steps, "train.seed": seed}
     given = {key: value for key, value in flags.items() if value is not None}
+    given |= data_flags(tokenizer, vocab_size, text_field, clean, language, repeats)
     from_file = layers.read_toml(local_path(config)) if config else {}
     asked = stack([from_file, layers.nest(given | dict(settings or {}))])
     run = RunFolder(local_path(out))
-    request = Request(as_paths(sources), as_paths(val), run.path, layers.preset(preset) if preset else {}, asked)
+    texts = Texts(*map(listed, (sources, val, quality, exclude)))
+    request = Request(texts, run.path, layers.preset(preset) if preset else {}, asked, Workers(workers, cluster))
     with run.claim():
         plan = request.plan(run)
         latest = run.latest()
@@ -103,7 +108,7 @@ def train(
 
 def _train(request: Request, plan: Plan, run: RunFolder) -> None:
     settings, data, tokenizer = plan.settings, plan.data, plan.data.tokenizer
-    sampler = Sampler(data.train, settings.model.context, settings.train.seed)
+    sampler = Sampler(data.train, settings.model.context, settings.train.seed, data.mixture)
     windows = _validation_windows(data, settings.model.context)
     if request.device.type == "cpu":
         hardware.keep_freed_memory()
@@ -112,7 +117,7 @@ def _train(request: Request, plan: Plan, run: RunFolder) -> None:
     trainer = Trainer(settings, sampler, request.device, objective)
     _introduce(trainer, data)
     if plan.steps is None:
-        steps = _steps_in_time(trainer, len(data.train))
+        steps = _steps_in_time(trainer, text_tokens(data))
     else:
         steps = plan.steps
         if trainer.device.type != "cpu" or settings.train.profile:
@@ -128,6 +133,7 @@ def _train(request: Request, plan: Plan, run: RunFolder) -> None:
         request.store(run, plan, steps)
     tokens = steps * settings.step_tokens
     log.info("Plan:   %s, %s tokens, %.3g passes", plural(steps, "step"), count(tokens), tokens / len(data.train))
+    report_epochs(data.mixture, tokens, "in this run")
 
     run.rewind_logs(trainer.state.step)
     run.event("start", step=trainer.state.step, steps=steps, device=hardware.describe(trainer.device))
@@ -167,13 +173,13 @@ def _validation_windows(data: Dataset, context: int) -> Windows:
     return windows
 
 
-def _steps_in_time(trainer: Trainer, text_tokens: int) -> int:
+def _steps_in_time(trainer: Trainer, tokens: int) -> int:
     settings = trainer.settings
     budget, max_epochs = settings.train.time, settings.train.max_epochs
     assert budget is not None
     step_seconds = trainer.warm_up(timed_seconds=min(max(0.04 * budget, 0.5), 10.0, budget))
     steps = max(1, int(_TIME_MARGIN * budget / step_seconds))
-    if max_epochs and (enough := max(1, round(max_epochs * text_tokens / settings.step_tokens))) < steps:
+    if max_epochs and (enough := max(1, round(max_epochs * tokens / settings.step_tokens))) < steps:
         log.warning(
             "The text is small for this budget. Training ends after %g passes over it, in about %.0f s, because "
             "more would only memorise it. Add text, or lift the limit with --set train.max_epochs=none.",

@@ -9,7 +9,7 @@ import torch
 from stoker import hardware, kernels
 from stoker.kernels.backend import triton_obstacle
 
-_PACKAGES = ("torch", "triton", "tokenizers", "tiktoken", "safetensors", "numpy", "transformers")
+_PACKAGES = ("torch", "triton", "tokenizers", "numba", "safetensors", "numpy", "transformers")
 _FUSED = ("residual + dropout + norm", "activations", "rotary positions", "embedding", "head + loss", "clip + update")
 
 

@@ -3,7 +3,6 @@
 A run stores both. Running the same command again finds them; another command is refused.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
@@ -11,15 +10,16 @@ from typing import Any
 
 from stoker import hardware
 from stoker.config import Table, flatten, nest
-from stoker.corpus import check_outside
-from stoker.data import Dataset, RawText, is_prepared, write_dataset
-from stoker.data.preparation import USUAL_VOCAB_LIMIT
+from stoker.corpus import Sources, Workers, check_outside
+from stoker.data import Dataset, DataSettings, RawText, only_prepared, write_dataset
+from stoker.data.mixture import effective_tokens
+from stoker.data.settings import USUAL_VOCAB_LIMIT
 from stoker.errors import StokerError
 from stoker.kernels import backend
 from stoker.messages import log
 from stoker.store import folder
 from stoker.store.run import RunFolder
-from stoker.tokenizer import MIN_BPE_SIZE
+from stoker.tokenizer import MIN_VOCAB_SIZE
 from stoker.training.recipe import Machine, Recipe
 from stoker.training.settings import BUDGETS, CHANGEABLE, RunSettings, section, stack
 
@@ -33,10 +33,24 @@ class Plan:
     steps: int | None  # None until a time budget has been measured
 
 
+@dataclass(frozen=True)
+class Texts:
+    sources: Sources
+    val: Sources | None = None
+    quality: Sources | None = None
+    exclude: Sources | None = None
+
+
+def text_tokens(data: Dataset) -> int:
+    """How much text there is to repeat. Weights that favour a small source make it less."""
+    return effective_tokens(data.mixture) if data.mixture else len(data.train)
+
+
 class Request:
     """A `train` command, checked as far as it can be before anything is written."""
 
-    def __init__(self, sources: Sequence[Path], val: Sequence[Path], out: Path, preset: Table, asked: Table) -> None:
+    def __init__(self, texts: Texts, out: Path, preset: Table, asked: Table, workers: Workers) -> None:
+        self._workers = workers
         self._table = stack([{"train": {"time": DEFAULT_TIME}}, preset, asked])
         self._recipe = None if preset else Recipe(self._table)
         self.settings = self._recipe.any if self._recipe else RunSettings.parse(self._table)
@@ -47,21 +61,22 @@ class Request:
         self._dtype = hardware.pick_dtype(self.settings.train.precision, self.device)
         backend.check(self.settings.kernels, self.device)
 
-        if inside := [path for path in (*sources, *val) if path.resolve().is_relative_to(out.resolve())]:
-            raise StokerError(f"The source {inside[0]} is inside --out {out}. Choose another --out.")
         self._text: RawText | Dataset
-        if len(sources) == 1 and not val and is_prepared(sources[0]):
-            check_outside(out, sources)
-            self._text = Dataset(sources[0])
-            self._fingerprint = self._text.identity
-            prepared_with = self._text.manifest["settings"] | {"vocab_size": self._text.tokenizer.vocab_size}
+        others = (texts.val, texts.quality, texts.exclude)
+        if prepared := only_prepared(texts.sources, *others):
+            check_outside(out, [prepared])
+            if prepared.resolve().is_relative_to(out.resolve()):
+                raise StokerError(f"The source {prepared} is inside --out {out}. Choose another --out.")
+            self._text = Dataset(prepared)
+            self._fingerprint, self._sources = self._text.identity, {"train": [str(prepared)], "val": []}
+            prepared_with = DataSettings.parse(self._text.manifest["settings"]).model_dump()
             for key in section(asked, "data"):
-                if getattr(self.settings.data, key) != prepared_with[key]:
-                    raise StokerError(f"{sources[0]} is already prepared, so data.{key} cannot change.")
+                used = self._text.tokenizer.vocab_size if key == "vocab_size" else prepared_with[key]
+                if getattr(self.settings.data, key) != used:
+                    raise StokerError(f"{prepared} is already prepared, so data.{key} cannot change.")
         else:
-            self._text = RawText(sources, val, out)
-            self._fingerprint = self._text.fingerprint
-        self._sources = {"train": [str(path) for path in sources], "val": [str(path) for path in val]}
+            self._text = RawText(texts.sources, out, self.settings.data.text_field, *others)
+            self._fingerprint, self._sources = self._text.fingerprint, self._text.names
 
     def _value(self, key: str) -> Any:
         value = reduce(getattr, key.split("."), self.settings)
@@ -104,7 +119,7 @@ class Request:
 
     def _difference(self, record: Table) -> str | None:
         if record["fingerprint"] != self._fingerprint:
-            return "other text: a source was edited, added, removed or put in another order"
+            return "other text: a source was edited, added, removed, reweighted or put in another order"
         then, now = record["request"], self._identity()
         # A setting that only one command spells out is no difference if it has the value that was used.
         used = flatten(record["settings"])
@@ -128,13 +143,13 @@ class Request:
 
     def _vocab_limit(self) -> int:
         limit = self._recipe.vocab_limit(self._machine()) if self._recipe else USUAL_VOCAB_LIMIT
-        return max(MIN_BPE_SIZE, min(limit, self.settings.model.vocab_size or limit))
+        return max(MIN_VOCAB_SIZE, min(limit, self.settings.model.vocab_size or limit))
 
     def _data(self, run: RunFolder, vocab_limit: int) -> Dataset:
         if isinstance(self._text, Dataset):
             return self._text
         if not run.data.exists():
-            write_dataset(self._text, self.settings.data, run.data, vocab_limit)
+            write_dataset(self._text, self.settings.data, run.data, self._workers, vocab_limit)
         return Dataset(run.data)
 
     def _new_plan(self, run: RunFolder) -> Plan:
@@ -142,7 +157,7 @@ class Request:
             log.info("No --time, --tokens or --steps was given, so the budget is --time %s.", DEFAULT_TIME)
         data = self._data(run, self._vocab_limit())
         size = data.tokenizer.vocab_size
-        settings = self._recipe.choose(self._machine(), size, len(data.train)) if self._recipe else self.settings
+        settings = self._recipe.choose(self._machine(), size, text_tokens(data)) if self._recipe else self.settings
         if 0 < settings.model.vocab_size < size:
             raise StokerError(
                 f"The tokenizer has {size:,} tokens, more than model.vocab_size={settings.model.vocab_size}. "

@@ -1,0 +1,120 @@
+"""MinHash (Broder 1997) over runs of five words, with locality-sensitive hashing to find the pairs to compare.
+
+Two signatures agree in a share of their places that estimates the Jaccard similarity s of the two sets of runs. A pair
+is compared if it agrees in a whole band, which happens with probability 1 - (1 - s⁶)²¹: 0.93 at 0.7, and 0.998 at 0.8.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.compiled import compiled
+from stoker.corpus.words import Hashes, mix, ngrams, words
+
+PLACES, BANDS, BAND_PLACES = 128, 21, 6
+RUN_WORDS = 5
+LEAST_WORDS = 10  # in a shorter document, punctuation or case may be most of the meaning
+UNSIGNED = np.full(PLACES, 2**32 - 1, np.uint32)  # the minimum over no runs
+
+_MOST_RIVALS = 256  # that one document is compared with, so that a huge family of pages takes linear time
+
+Signatures = NDArray[np.uint16]  # (documents, PLACES): the low bits are enough to compare minima
+Indices = NDArray[np.int64]
+
+
+@compiled
+def _minima(runs: Hashes) -> NDArray[np.uint32]:
+    low, high = np.empty(PLACES, np.uint32), np.empty(PLACES, np.uint32)
+    for place in range(PLACES):
+        word = mix(np.uint64(place + 1))
+        low[place], high[place] = word | np.uint64(1), word >> np.uint64(32) | np.uint64(1)
+    least = UNSIGNED.copy()
+    for run in runs:
+        a, b = np.uint32(run), np.uint32(run >> np.uint64(32))
+        for place in range(PLACES):
+            least[place] = min(least[place], np.uint32(np.uint32(a * low[place]) + np.uint32(b * high[place])))
+    return least
+
+
+def signature(text: bytes) -> NDArray[np.uint32]:
+    """That of a text in pieces is the minimum of theirs."""
+    hashes = words(text).hashes
+    return _minima(ngrams(hashes, RUN_WORDS)) if len(hashes) >= LEAST_WORDS else UNSIGNED
+
+
+@compiled
+def band_keys(signatures: Signatures) -> Hashes:
+    """(BANDS, documents)"""
+    keys = np.zeros((BANDS, len(signatures)), np.uint64)
+    for document in range(len(signatures)):
+        for place in range(BANDS * BAND_PLACES):
+            band = place // BAND_PLACES
+            keys[band, document] = mix(keys[band, document] + np.uint64(signatures[document, place]) + np.uint64(1))
+    return keys
+
+
+@compiled
+def _agreement(signatures: Signatures, a: int, b: int) -> float:
+    same = 0
+    for place in range(PLACES):
+        same += signatures[a, place] == signatures[b, place]
+    return same / PLACES
+
+
+@compiled
+def similar_pairs(signatures: Signatures, keys: Hashes, order: Indices, threshold: float) -> Indices:
+    """Pairs that share a key and are similar, enough of them to connect all such. `order` sorts the keys."""
+    pairs, rivals, count = [(0, 0)], np.empty(_MOST_RIVALS, np.int64), 0
+    for rank, document in enumerate(order):
+        if rank and keys[document] != keys[order[rank - 1]]:
+            count = 0
+        before = len(pairs)
+        for rival in rivals[: min(count, _MOST_RIVALS)]:
+            if _agreement(signatures, rival, document) >= threshold:
+                pairs.append((rival, document))
+        if len(pairs) == before:
+            rivals[count % _MOST_RIVALS] = document
+            count += 1
+    return np.array(pairs)[1:]
+
+
+@compiled
+def _root(parents: Indices, node: int) -> int:
+    while parents[node] != node:
+        parents[node] = parents[parents[node]]
+        node = parents[node]
+    return node
+
+
+@compiled
+def connect(parents: Indices, pairs: Indices) -> None:
+    """Join the pairs' families. Afterwards each document's parent is the first of its family."""
+    for pair in range(len(pairs)):
+        a, b = _root(parents, pairs[pair, 0]), _root(parents, pairs[pair, 1])
+        parents[max(a, b)] = min(a, b)
+    for node in range(len(parents)):
+        parents[node] = parents[parents[node]]
+
+
+@compiled
+def choose_twins(
+    signatures: Signatures, families: Indices, order: Indices, threshold: float
+) -> tuple[Indices, NDArray[np.float32]]:
+    """For each document the most similar earlier one that stays, or itself if it stays, and their similarity.
+
+    A family may be a chain whose ends have little in common, so belonging to one is no reason to go.
+    """
+    twins, similarities = np.arange(len(families)), np.ones(len(families), np.float32)
+    staying, count = np.empty(_MOST_RIVALS, np.int64), 0
+    for document in order:
+        if families[document] == document:
+            count = 0
+        best = threshold - 1e-9
+        for rival in staying[: min(count, _MOST_RIVALS)]:
+            share = _agreement(signatures, rival, document)
+            if share > best:
+                best = share
+                twins[document], similarities[document] = rival, share
+        if twins[document] == document:
+            staying[count % _MOST_RIVALS] = document
+            count += 1
+    return twins, similarities

@@ -1,0 +1,108 @@
+"""The first two stages: files are cut into parts, then each document is judged on its own."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import xxhash
+
+from stoker.corpus.readers import Document, Raw, extract, in_pieces, scan
+from stoker.corpus.repair import is_binary, repair
+from stoker.corpus.settings import CleaningSettings
+from stoker.corpus.sources import SourceFile
+from stoker.corpus.spool import Note, Part
+from stoker.corpus.tasks import writing
+
+if TYPE_CHECKING:
+    from stoker.corpus.exclusion import Excluded
+
+PART_CHARACTERS = 2**22
+_PART_RECORDS = 2**15
+EXCLUDED = "overlaps --exclude"
+
+
+def cut_into_parts(files: Sequence[SourceFile], text_field: str | None, stem: Path) -> int:
+    """Writes `STEM-0.raw` and so on, and returns how many. A compressed file can only be read in order, so this
+    does nothing that could wait for the next stage."""
+    batch: list[Raw] = []
+    count = size = 0
+
+    def flush() -> None:
+        nonlocal count, size
+        payloads = [raw.payload.encode() for raw in batch]
+        index = [(raw.kind, len(payload), raw.meta) for raw, payload in zip(batch, payloads, strict=True)]
+        with writing(stem.with_name(f"{stem.name}-{count}.raw")) as file:
+            file.writelines([json.dumps(index).encode(), b"\n", *payloads])
+        count, size = count + 1, 0
+        batch.clear()
+
+    for raw in (raw for file in files for raw in scan(file, text_field)):
+        batch.append(raw)
+        size += len(raw.payload)
+        if size >= PART_CHARACTERS or len(batch) >= _PART_RECORDS:
+            flush()
+    if batch:
+        flush()
+    return count
+
+
+def _raws(path: Path) -> Iterator[Raw]:
+    with path.open("rb") as file:
+        for kind, size, meta in json.loads(file.readline()):
+            yield Raw(kind, file.read(size).decode(), meta)
+
+
+@dataclass(frozen=True)
+class Screen:
+    settings: CleaningSettings
+    excluded: tuple[Path, list[int]] | None = None  # what `exclusion.write_runs` made
+
+    def __call__(self, part: Part) -> list[str]:
+        """Writes the part. Returns a message for each file that was skipped."""
+        excluded = None
+        if self.excluded:
+            from stoker.corpus.exclusion import Excluded
+
+            excluded = Excluded(*self.excluded)
+        texts, notes, opens, skipped = list[bytes](), list[Note](), list[bool](), list[str]()
+        for raw in _raws(part.file("raw")):
+            if raw.kind == "skipped":
+                texts.append(b"")
+                notes.append({"id": raw.meta["id"], "reason": raw.meta["reason"]})
+                opens.append(True)
+                skipped.append(raw.meta["message"])
+                continue
+            for document in (piece for whole in extract(raw) for piece in in_pieces(whole)):
+                text, note = self._judge(document, excluded)
+                texts.append(text)
+                notes.append({"id": document.id} | note)
+                opens.append(not document.piece)
+        digests = [xxhash.xxh3_64_intdigest(text.translate(None, b" \t\n\r\f\v")) for text in texts]
+        part.write(texts, notes, digests, opens)
+        return skipped
+
+    def _judge(self, document: Document, excluded: "Excluded | None") -> tuple[bytes, Note]:
+        """A document that stays gets its edited text, and one that goes keeps the text that it came with."""
+        level, whole, edits = self.settings.clean, document.piece is None, dict[str, int]()
+        text, original = document.text, document.text.encode()
+        if level != "none" and (text := repair(text)) != document.text:
+            edits["encodings repaired"] = 1
+        if whole and not (text if level == "none" else text.strip()):
+            return original, {"reason": "empty"}
+        if whole and level != "none" and is_binary(original):
+            return original, {"reason": "binary"}
+        if level == "web":
+            from stoker.corpus import web
+
+            verdict = web.screen(text, self.settings.languages) if whole else web.Verdict("", web.TOO_LONG, {})
+            if verdict.reason:
+                return original, {"reason": verdict.reason}
+            text, edits = verdict.text, edits | verdict.edits
+        edited = text.encode() if edits or level == "web" else original
+        if excluded and (rest := excluded.remove(edited)) != edited:
+            if whole and 2 * len(rest) < len(edited):
+                return original, {"reason": EXCLUDED}
+            edited, edits["bytes that overlap --exclude"] = rest, len(edited) - len(rest)
+        return edited, {"edits": edits} if edits else {}

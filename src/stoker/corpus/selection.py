@@ -1,0 +1,146 @@
+"""What the stages decided about each document, and the text that results."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.corpus.spool import Note, Part, Spans, Spool, touching
+
+
+class Fate(IntEnum):
+    KEPT = 0
+    SCREENED = 1  # its own note has the reason
+    LOW_QUALITY = 2
+    EXACT = 3
+    NEAR = 4
+    VAL_COPY = 5
+
+
+_REASONS = {
+    Fate.LOW_QUALITY: "low quality",
+    Fate.EXACT: "exact duplicate",
+    Fate.NEAR: "near duplicate",
+    Fate.VAL_COPY: "copy of validation text",
+}
+_BLANK = re.compile(rb"\s")
+_LONGEST_WORD = 24  # in bytes; a cut gives up no more than this to spare one
+
+
+class Piece(NamedTuple):
+    """A document, or a piece of a very large one. Its text is `train + val`, and a dropped one's is all in `train`."""
+
+    note: Note  # has a "reason" if it is dropped
+    train: str
+    val: str
+    opens: bool  # its document
+    opens_val: bool
+    closes: bool
+    removed: list[str]  # its repeated passages
+
+
+@dataclass(frozen=True)
+class Share:
+    """One part's share of a `Selection`, small enough to send to a worker."""
+
+    part: Part
+    offset: int
+    documents: Spans  # of each row
+    fates: NDArray[np.uint8]
+    twins: dict[int, tuple[str, float]]  # by row: the id, and the similarity
+    scores: NDArray[np.float32] | None
+    val: Spans
+    cuts: Spans
+
+    def pieces(self) -> Iterator[Piece]:
+        start = self.offset
+        for row, (text, note) in enumerate(zip(self.part.texts(), self.part.notes(), strict=True)):
+            (first, last), end = self.documents[row].tolist(), start + len(text)
+            train, val, opens_val, removed = text, b"", False, list[bytes]()
+            if self.scores is not None and not np.isnan(self.scores[row]):
+                note["quality"] = round(float(self.scores[row]), 3)
+            if self.fates[row] == Fate.KEPT:
+                held = touching(self.val, first, last) if len(self.val) else self.val
+                val_from = int(held[0, 0]) if len(held) else last
+                note["split"] = "train" if val_from == last else "val" if val_from == first else "train and val"
+                train, val = text[: max(0, val_from - start)], text[max(0, val_from - start) :]
+                opens_val = start <= val_from < end
+                if len(self.cuts) and len(cuts := touching(self.cuts, start, start + len(train))):
+                    rest, removed = _without(train, (cuts - start).clip(0, len(train)).tolist())
+                    if (start, end) == (first, last) and not (rest + val).strip():
+                        note, removed = {"id": note["id"], "reason": "only repeated passages"}, []
+                    else:
+                        train = rest
+            elif self.fates[row] != Fate.SCREENED:
+                note["reason"] = _REASONS[Fate(self.fates[row])]
+                if row in self.twins:
+                    note["twin"], note["similarity"] = self.twins[row]
+            passages = [passage.decode() for passage in removed]
+            yield Piece(note, train.decode(), val.decode(), start == first, opens_val, end == last, passages)
+            start = end
+
+
+def _without(text: bytes, cuts: list[list[int]]) -> tuple[bytes, list[bytes]]:
+    """A repeat runs on by chance into the text around it, so each cut shrinks to whole words and characters."""
+    kept, removed, done = [], [], 0
+    for start, end in cuts:
+        if (
+            start
+            and not text[start - 1 : start].isspace()
+            and (blank := _BLANK.search(text, start, start + _LONGEST_WORD))
+        ):
+            start = blank.end()
+        if end < len(text) and not text[end : end + 1].isspace():
+            blanks = list(_BLANK.finditer(text, max(start, end - _LONGEST_WORD), end))
+            end = blanks[-1].start() if blanks else end
+        while start < end and text[start] & 0xC0 == 0x80:
+            start += 1
+        while start < end < len(text) and text[end] & 0xC0 == 0x80:
+            end -= 1
+        if start < end:
+            kept.append(text[done:start])
+            removed.append(text[start:end])
+            done = end
+    return b"".join([*kept, text[done:]]), removed
+
+
+@dataclass(frozen=True)
+class Selection:
+    spool: Spool
+    fates: NDArray[np.uint8]  # by document, as are the next three
+    twins: NDArray[np.int64]
+    similarities: NDArray[np.float32]
+    scores: NDArray[np.float32] | None
+    val: Spans  # each ends where a document does
+    cuts: Spans  # repeated passages
+
+    def train(self, source: int | None = None) -> Spans:
+        """With its repeated passages."""
+        kept = self.fates == Fate.KEPT
+        spans = self.spool.spans(kept if source is None else kept & (self.spool.sources == source))
+        if len(self.val):
+            held = self.val[np.searchsorted(self.val[:, 1], spans[:, 1]) % len(self.val)]
+            spans[:, 1] = np.where(held[:, 1] == spans[:, 1], held[:, 0], spans[:, 1])
+        return spans[spans[:, 0] < spans[:, 1]]
+
+    def shares(self) -> Iterator[Share]:
+        for number, part in enumerate(self.spool.parts):
+            documents, (start, end) = self.spool.documents_of(number), self.spool.text.edges[number : number + 2]
+            fates, spans = self.fates[documents], self.spool.spans(documents)
+            rows = np.flatnonzero(fates >= Fate.EXACT)
+            notes, similarities = self.spool.notes(self.twins[documents[rows]]), self.similarities[documents[rows]]
+            twins = {int(r): (n["id"], round(float(s), 2)) for r, n, s in zip(rows, notes, similarities, strict=True)}
+            scores = None if self.scores is None else self.scores[documents]
+            val = touching(self.val, spans.min(initial=start), spans.max(initial=end))
+            yield Share(part, int(start), spans, fates, twins, scores, val, touching(self.cuts, start, end))
+
+    def clusters(self, most: int) -> tuple[int, list[tuple[str, int]]]:
+        """How many documents have dropped duplicates, and the id and the cluster's size of those with the most."""
+        twins, copies = np.unique(self.twins[self.fates >= Fate.EXACT], return_counts=True)
+        largest = np.argsort(-copies, kind="stable")[:most]
+        notes = self.spool.notes(twins[largest])
+        return len(twins), [(note["id"], 1 + int(size)) for note, size in zip(notes, copies[largest], strict=True)]

@@ -1,0 +1,97 @@
+"""The last stage of preparation: each part becomes tokens, lines of the two listings, and counts for the card."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stoker.corpus import Piece, Share
+from stoker.corpus.tasks import writing
+from stoker.corpus.unpacking import zstd
+from stoker.data.card import EXAMPLES, example
+from stoker.data.shards import Tokens
+from stoker.tokenizer import Tokenizer
+
+# JSON may leave these as they are, but they end a line for some readers, or command a terminal.
+_UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029]")
+
+
+@lru_cache(maxsize=1)
+def _tokenizer(definition: str, begin_id: int | None, end_id: int | None) -> Tokenizer:
+    return Tokenizer(definition, begin_id, end_id)
+
+
+def _json(value: Any) -> str:
+    return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(value, ensure_ascii=False))
+
+
+def _line(piece: Piece, source: str) -> str:
+    """A document in pieces is one line, which may begin in one part and end in another."""
+    head = _json({"id": piece.note["id"], "source": source} | piece.note)[:-1] + ', "text": "'
+    return head * piece.opens + _json(piece.train + piece.val)[1:-1] + '"}\n' * piece.closes
+
+
+class _Stream:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._begin = np.array([] if tokenizer.begin_id is None else [tokenizer.begin_id], np.uint32)
+        self._ids: list[Tokens] = [self._begin[:0]]
+        self._starts: list[int] = []
+        self.counts = Counter[str]()
+
+    def add(self, text: str, opens: bool) -> None:
+        if text:
+            if opens:
+                self._starts.append(self.counts["tokens"])
+                self._ids.append(self._begin)
+            self._ids.append(self._tokenizer.encode_array(text, continues=not opens))
+            self.counts.update(tokens=len(self._ids[-1]) + opens * len(self._begin), bytes=len(text.encode()))
+
+    def save(self, path: Path) -> None:
+        with writing(path) as file:
+            np.savez(file, starts=np.array(self._starts, np.int64), ids=np.concatenate(self._ids))
+
+
+def encode_part(
+    share: Share, source: str, definition: Path, special: tuple[int | None, int | None], probes: Sequence[bytes]
+) -> dict[str, Any]:
+    """Returns the part's counts and examples, and which of the `probes` its training text holds."""
+    tokenizer = _tokenizer(definition.read_text(encoding="utf-8"), *special)
+    tokenizer.expect(int(share.documents.max(initial=0)))
+    train, val = _Stream(tokenizer), _Stream(tokenizer)
+    kept, dropped, texts = list[str](), list[str](), list[str]()
+    counts, reasons, edits, examples = Counter[str](), Counter[str](), Counter[str](), dict[str, list[Any]]()
+    for piece in share.pieces():
+        reason = piece.note.get("reason")
+        (dropped if reason else kept).append(_line(piece, source))
+        counts.update(documents_read=int(piece.opens), documents_kept=int(piece.opens and not reason))
+        if reason:
+            reasons[reason] += piece.opens
+            if piece.opens and len(examples.setdefault(reason, [])) < EXAMPLES:
+                examples[reason].append(example(piece.note, piece.train))
+            continue
+        train.add(piece.train, piece.opens)
+        val.add(piece.val, piece.opens_val)
+        texts.append(piece.train)
+        edits.update(piece.note.get("edits", {}))
+        for passage in piece.removed:
+            edits.update({"repeated passages removed": 1, "bytes of repeated passages": len(passage.encode())})
+            if len(examples.setdefault("repeated passages removed", [])) < EXAMPLES:
+                examples["repeated passages removed"].append(example(piece.note, passage))
+
+    train.save(share.part.file("train"))
+    val.save(share.part.file("val"))
+    for kind, lines in (("kept", kept), ("dropped", dropped)):
+        with writing(share.part.file(kind)) as file:
+            file.write(zstd.compress("".join(lines).encode(), 1) if lines else b"")
+    whole = "".join(texts).encode()
+    for side, stream in (("train", train), ("val", val)):
+        counts.update({f"{side}_{unit}": stream.counts[unit] for unit in ("tokens", "bytes")})
+    counts["bytes_read"] = share.part.file("text").stat().st_size
+    found = [number for number, probe in enumerate(probes) if probe in whole]
+    return {"counts": counts, "dropped": +reasons, "edits": edits, "examples": examples, "probes": found}

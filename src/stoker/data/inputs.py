@@ -1,0 +1,111 @@
+"""From the sources that the user typed to files and weights, checked before anything is written."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import xxhash
+
+from stoker import corpus
+from stoker.corpus import Inputs, Location, Origin, Source, SourceFile, Sources
+from stoker.data.dataset import KEPT, Dataset, is_prepared
+from stoker.errors import StokerError
+
+_WEIGHT = re.compile(r"(.+)@(-?(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)(%?)", re.DOTALL)
+_MOST_SOURCES = 32  # more without weights, as from a shell's glob, count as one
+
+
+def listed(sources: Sources | None) -> list[Source]:
+    return [sources] if isinstance(sources, str | os.PathLike) else list(sources or [])
+
+
+def _weighted(source: Source) -> tuple[Location, float | None]:
+    """`SOURCE@0.3`, unless a file has that very name."""
+    match = _WEIGHT.fullmatch(os.fspath(source))
+    if not match or corpus.local_path(source).exists():
+        return corpus.as_paths(source)[0], None
+    location, weight = corpus.as_paths(match[1])[0], float(match[2]) / (100 if match[3] else 1)
+    if not 1e-6 <= weight <= 1e6:
+        raise StokerError(f"The weight of {corpus.shown(location)} must be from 0.000001 to 1,000,000, not {match[2]}.")
+    return location, weight
+
+
+class RawText:
+    """Everything that preparation reads."""
+
+    def __init__(
+        self,
+        sources: Sources,
+        out: Path,
+        text_field: str | None = None,
+        val: Sources | None = None,
+        quality: Sources | None = None,
+        exclude: Sources | None = None,
+    ) -> None:
+        weighted = [_weighted(source) for source in listed(sources)]
+        if not weighted:
+            raise StokerError("No source was given. Name a text file or a folder of them.")
+        weights = [weight for _, weight in weighted if weight]
+        if len(weights) < len(weighted) and sum(weights) > 1 - 1e-6:
+            raise StokerError("The weights leave no share for the sources without one. Give every source a weight.")
+        held, good, excluded = (corpus.as_paths(each) for each in (val, quality, exclude))
+        locations = [*(location for location, _ in weighted), *held, *good, *excluded]
+        corpus.check_outside(out, locations)
+        if inside := [at for at in locations if isinstance(at, Path) and at.resolve().is_relative_to(out.resolve())]:
+            raise StokerError(f"The source {inside[0]} is inside --out {out}. Choose another --out.")
+
+        train = _distinct([replace(_origin(at, text_field), weight=weight) for at, weight in weighted])
+        val_origins = [replace(origin, is_val=True) for origin in _distinct([_origin(at, text_field) for at in held])]
+        good_origins = [_origin(location, text_field) for location in good]
+        self.inputs = Inputs([*val_origins, *train], good_origins, _files([_origin(at, None) for at in excluded]))
+        self.names = {"train": [origin.name for origin in train], "val": [origin.name for origin in val_origins]}
+
+        self.fingerprint = f"{corpus.fingerprint(_files(train))}-{corpus.fingerprint(_files(val_origins))}"
+        if weights or good or excluded:
+            mixture = [(len(origin.files), origin.weight) for origin in train]
+            more = [mixture, corpus.fingerprint(_files(good_origins)), corpus.fingerprint(self.inputs.excluded)]
+            self.fingerprint += f"-{xxhash.xxh3_128_hexdigest(repr(more).encode())}"
+
+    @property
+    def stored_bytes(self) -> float:
+        return sum(file.size or float("inf") for file in _files(self.inputs.origins))
+
+
+def only_prepared(sources: Sources, *others: Sources | None) -> Path | None:
+    """The prepared folder that is the whole input, and so needs no preparing."""
+    if len(listed(sources)) == 1 and not any(map(listed, others)):
+        location = _weighted(listed(sources)[0])[0]
+        if isinstance(location, Path) and is_prepared(location):
+            return location
+    return None
+
+
+def _files(origins: Sequence[Origin]) -> list[SourceFile]:
+    return [file for origin in origins for file in origin.files]
+
+
+def _origin(location: Location, text_field: str | None) -> Origin:
+    """Prepared data stands for the documents that it kept."""
+    if isinstance(location, Path) and is_prepared(location):
+        return Origin(corpus.shown(location), corpus.find_files([Dataset(location).listing(KEPT)]), "text")
+    return Origin(corpus.shown(location), corpus.find_files([location]), text_field)
+
+
+def _distinct(origins: list[Origin]) -> list[Origin]:
+    """A file belongs to the first source that has it."""
+    seen, distinct = set[Location](), list[Origin]()
+    for origin in origins:
+        places = {file.path if isinstance(file.path, str) else file.path.resolve(): file for file in origin.files}
+        files = [file for place, file in places.items() if place not in seen]
+        seen.update(places)
+        if files:
+            distinct.append(replace(origin, files=files))
+        elif origin.weight:
+            raise StokerError(f"Every file of {origin.name} is in an earlier source, so it cannot have a weight.")
+    if len(distinct) > _MOST_SOURCES and len({(origin.weight, origin.text_field) for origin in distinct}) == 1:
+        first = distinct[0]
+        if not first.weight:
+            return [replace(first, name=f"{first.name} and {len(distinct) - 1:,} more", files=_files(distinct))]
+    return distinct

@@ -1,0 +1,115 @@
+"""From text files to a folder of token shards."""
+
+import json
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import stoker
+from stoker import corpus
+from stoker.corpus import Origin, Selection, Tasks, Workers
+from stoker.corpus.split import probes
+from stoker.corpus.spool import Part
+from stoker.data import card
+from stoker.data.dataset import CARD, DROPPED, KEPT
+from stoker.data.encoding import encode_part
+from stoker.data.inputs import RawText
+from stoker.data.mixture import Ingredient, report_epochs
+from stoker.data.settings import USUAL_VOCAB_LIMIT, DataSettings
+from stoker.data.shards import Tokens, write_stream
+from stoker.data.vocabulary import TRAINED, make_tokenizer, published
+from stoker.errors import StokerError
+from stoker.messages import log, plural
+from stoker.store.folder import resumable, seal, staged
+from stoker.store.tokenizer_file import TOKENIZER, write_tokenizer
+from stoker.tokenizer import Tokenizer
+
+_SMALL_BYTES = 2**20  # less takes no longer than starting workers would
+
+
+def write_dataset(
+    text: RawText, settings: DataSettings, out: Path, workers: Workers, vocab_limit: int = USUAL_VOCAB_LIMIT
+) -> None:
+    """`vocab_limit` caps the vocabulary that is chosen when the settings name no size."""
+    job: list[Any] = [stoker.__version__, text.fingerprint, settings.model_dump(), vocab_limit]
+    job += [[origin.name, [file.name for file in origin.files]] for origin in text.inputs.origins]
+    if settings.tokenizer not in TRAINED:  # a wrong name should not wait for the cleaning
+        job.append(published(settings.tokenizer, True).definition)
+    if settings.clean == "web":
+        from stoker.corpus.web import check_languages
+
+        check_languages(settings.languages)
+    if workers == Workers() and text.stored_bytes < _SMALL_BYTES:
+        workers = Workers(1)
+    with staged(out) as scratch, resumable(out, json.dumps(job)) as work, Tasks(work, workers) as tasks:
+        selection = corpus.select(text.inputs, settings, tasks)
+        manifest = _write(selection, text.inputs.origins, settings, vocab_limit, tasks, scratch)
+        seal(scratch, "stoker-data", {"sources": text.fingerprint, "settings": settings.model_dump(), **manifest})
+
+
+def _write(
+    selection: Selection, origins: Sequence[Origin], settings: DataSettings, vocab_limit: int, tasks: Tasks, out: Path
+) -> dict[str, Any]:
+    if not len(selection.train()):
+        raise StokerError("The source holds only the validation text. Give --val other text, or leave it out.")
+    several, parts = len(selection.train()) > 1 or len(selection.val) > 1, selection.spool.parts
+    several |= not origins[0].is_val and (selection.fates == corpus.Fate.KEPT).sum() > 1
+
+    def train_tokenizer() -> list[Any]:
+        made = make_tokenizer(selection, origins, settings, vocab_limit, bool(several))
+        return [made.definition, made.begin_id, made.end_id]
+
+    tokenizer = Tokenizer(*tasks.once("tokenizer", train_tokenizer))
+    manifest: dict[str, Any] = {"tokenizer": write_tokenizer(out, tokenizer)}
+    passages, special = probes(selection.spool, selection.val), (tokenizer.begin_id, tokenizer.end_id)
+    definition = (out / TOKENIZER).resolve()
+    jobs = ((share, origins[share.part.source].name, definition, special, passages) for share in selection.shares())
+    results = tasks.map("encoding", encode_part, jobs)
+
+    for side in ("train", "val"):
+        manifest[side] = write_stream(out, side, _tokens(parts, side), tokenizer.vocab_size)
+        manifest[side]["bytes"] = sum(result["counts"][f"{side}_bytes"] for result in results)
+    if not manifest["train"]["tokens"]:
+        raise StokerError("The training text only repeats the validation text. Give --val other text.")
+    for name, kind in ((KEPT, "kept"), (DROPPED, "dropped")):
+        with (out / name).open("wb") as whole:
+            for part in parts:
+                with part.file(kind).open("rb") as frame:
+                    shutil.copyfileobj(frame, whole)
+
+    lengths = np.diff(np.fromfile(out / manifest["train"]["starts"], "<i8"), append=manifest["train"]["tokens"])
+    summary = card.gather(selection, origins, results, tokenizer, lengths)
+    (out / CARD).write_text(card.as_markdown(summary, settings.model_dump()), encoding="utf-8", newline="\n")
+    sources = [each for each in summary["sources"] if each["train_tokens"]]
+    mixture = [Ingredient(each["name"], each["train_tokens"], each["share"]) for each in sources]
+    mixture *= any(origin.weight for origin in origins)
+    report_epochs(mixture, manifest["train"]["tokens"], "in one pass")
+    _report(summary, len({probe for result in results for probe in result["probes"]}) / max(1, len(passages)))
+    counts = {"documents_read": len(selection.spool), "dropped": summary["dropped"]}
+    return manifest | counts | {"mixture": list(map(asdict, mixture)), "card": summary}
+
+
+def _tokens(parts: Sequence[Part], side: str) -> Iterator[tuple[Any, Tokens]]:
+    for part in parts:
+        with np.load(part.file(side)) as stored:
+            yield stored["starts"], stored["ids"]
+
+
+def _report(summary: card.Card, repeated_val: float) -> None:
+    if dropped := summary["dropped"]:
+        reasons = ", ".join(f"{reason} ({number:,})" for reason, number in dropped.items())
+        log.info("Dropped %s: %s.", plural(sum(dropped.values()), "document"), reasons)
+        if 2 * sum(dropped.values()) > sum(each["documents_read"] for each in summary["sources"]):
+            log.warning("Most documents were dropped. `stoker show --dropped` lists them.")
+    if not summary["round_trips"]:
+        log.warning("This tokenizer changes some of the text: its tokens do not decode to the same characters.")
+    if repeated_val >= 0.1:
+        log.warning(
+            "About %.0f%% of the validation text is in the training text too, so its loss will be too low. "
+            "Remove the repeats with --repeats 200, or give other text with --val.",
+            100 * repeated_val,
+        )
