@@ -18,7 +18,7 @@ from stoker.data.shards import Tokens
 from stoker.tokenizer import Tokenizer
 
 # JSON may leave these as they are, but they end a line for some readers, or command a terminal.
-_UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029]")
+_UNSAFE = [re.compile(pattern) for pattern in (rb"\x7f", rb"\xc2[\x80-\x9f]", rb"\xe2\x80[\xa8\xa9]")]
 
 
 @lru_cache(maxsize=1)
@@ -27,7 +27,15 @@ def _tokenizer(definition: str, begin_id: int | None, end_id: int | None) -> Tok
 
 
 def _json(value: Any) -> str:
-    return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(value, ensure_ascii=False))
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _frame(lines: list[str]) -> bytes:
+    """Frames of zstd can be joined as they are."""
+    text = "".join(lines).encode()
+    for pattern in _UNSAFE:
+        text = pattern.sub(lambda match: b"\\u%04x" % ord(match[0].decode()), text)
+    return zstd.compress(text, 1) if text else b""
 
 
 def _line(piece: Piece, source: str) -> str:
@@ -88,7 +96,7 @@ def encode_part(
     val.save(share.part.file("val"))
     for kind, lines in (("kept", kept), ("dropped", dropped)):
         with writing(share.part.file(kind)) as file:
-            file.write(zstd.compress("".join(lines).encode(), 1) if lines else b"")
+            file.write(_frame(lines))
     whole = "".join(texts).encode()
     for side, stream in (("train", train), ("val", val)):
         counts.update({f"{side}_{unit}": stream.counts[unit] for unit in ("tokens", "bytes")})
