@@ -38,7 +38,10 @@ def test_web_cleaning_keeps_articles_and_says_why_the_rest_went(shared_data, tmp
     assert "40" in done.dropped and "val0" in done.kept and len(done.kept) > 15
     assert not any("jo@mail" in text for text in done.side("train"))
     assert all(line["text"] == texts[int(name)] for name, line in done.dropped.items())
-    with pytest.raises(StokerError, match="no text that passes cleaning: language"):
+    again = Prepared(tmp_path, [page["text"] for page in pages], clean="web", val=[page["text"] for page in pages[:60]])
+    assert again.result.dropped["copy of validation text"] and not again.kept.keys() & set(map(str, range(60)))
+    assert again.side("val")[:9] == [page["text"] for page in pages[:9]]
+    with pytest.raises(StokerError, match="Dropped: language"):
         Prepared(tmp_path, articles[:2], clean="web", language="fi")
 
 
@@ -141,3 +144,18 @@ def test_prepared_data_is_a_source_too(tmp_path):
     first = stoker.prepare(source(tmp_path, "a", [gibberish(n) for n in (0, 1, 1)]), tmp_path / "a", tokenizer="char")
     stoker.prepare([first, source(tmp_path, "b", [gibberish(n) for n in (1, 2)])], tmp_path / "both")
     assert [line["text"] for line in listing(tmp_path / "both")] == [gibberish(n) for n in range(3)]
+
+
+def test_a_large_text_whose_first_piece_goes_is_still_one_document(tmp_path, monkeypatch):
+    monkeypatch.setattr("stoker.corpus.readers.text.PIECE", 3000)
+    first, rest = gibberish(0, 900), gibberish(1, 900)
+    for options in ({"exclude": [first]}, {"repeats": 100}):
+        done = Prepared(
+            tmp_path, [f"a {first}"[:: 1 if "repeats" in options else -1], f"{first} {rest}"], val=["x"], **options
+        )
+        assert done.kept["1"]["text"].strip() == done.side("train")[1].strip() == rest
+
+
+def test_an_exclusion_with_nothing_to_look_for_is_refused(tmp_path):
+    with pytest.raises(StokerError, match="nothing to look for"):
+        Prepared(tmp_path, [gibberish(0)], exclude=["too short"])

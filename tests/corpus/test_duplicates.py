@@ -67,7 +67,7 @@ def test_words_are_those_of_a_regular_expression(text):
 
 def test_copies_name_a_twin_that_stays(tmp_path):
     text, edited = gibberish(0), gibberish(0) + " and more"
-    done = Prepared(tmp_path, [gibberish(1), text, text.replace(" ", "\n"), edited, edited, text.upper() + "!"])
+    done = Prepared(tmp_path, [gibberish(1), text, text + "\r\n", edited, edited, text.upper() + "!"])
     assert {name: (line["reason"], line["twin"]) for name, line in done.dropped.items()} == {
         "2": ("exact duplicate", "1"),
         **dict.fromkeys("345", ("near duplicate", "1")),
@@ -77,7 +77,9 @@ def test_copies_name_a_twin_that_stays(tmp_path):
 
 
 def test_short_documents_go_only_if_they_are_exact_copies(tmp_path):
-    done = Prepared(tmp_path, ["x = a + b", "x = a - b", "!!!", "???", "Yes.", "yes", "Yes.", gibberish(0)])
+    done = Prepared(
+        tmp_path, ["x = a + b", "x = a - b", "!!!", "???", "Yes.", "yes", "Yes.", "12 3", "1 23", gibberish(0)]
+    )
     assert list(done.dropped) == ["6"]
 
 

@@ -50,3 +50,15 @@ def test_merged_spans_cover_the_same_places_once(pairs):
     merged = merge(np.array([(start, start + size) for start, size in pairs], np.int64).reshape(-1, 2))
     covered = sorted({at for start, size in pairs for at in range(start, start + size)})
     assert [at for start, end in merged.tolist() for at in range(start, end)] == covered
+
+
+@pytest.mark.parametrize(("clean", "own_words"), [("none", 10), ("none", 50), ("basic", 50)])
+def test_documents_from_one_template_are_not_taken_for_one_text(clean, own_words, tmp_path, capsys):
+    texts = [f"{gibberish(-1, 150)} {gibberish(n, own_words)}" for n in range(200)]  # similarities of 0.88 and 0.59
+    done = Prepared(tmp_path, texts, clean=clean)
+    assert len(done.kept) == 200 if clean == "none" else len(done.kept) > 170
+    assert 4 <= len(done.side("val")) <= 30
+    assert ("near duplicates of each other" in capsys.readouterr().err) == (own_words == 10)
+    given = Prepared(tmp_path, [*texts[5:], gibberish(0)], clean=clean, val=texts[:5])
+    assert all(0.7 <= line["similarity"] < 1 for line in given.dropped.values())
+    assert len(given.kept) == 6 if own_words == 10 else len(given.kept) > 170

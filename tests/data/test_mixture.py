@@ -67,7 +67,7 @@ def test_training_says_how_often_each_source_repeats_and_notices_new_weights(sto
         (["a.jsonl@-1", "b.jsonl@2"], "must be from"),
         (["a.jsonl@1", "b.jsonl"], "leave no share"),
         (["a.jsonl@1", "a.jsonl@1"], "in an earlier source"),
-        (["a.jsonl@1", "b.jsonl@1"], "none of its text is left"),
+        (["a.jsonl@1", "b.jsonl@1"], r"b.jsonl has a weight, but holds no text.*exact duplicate \(9\)"),
         (["c.jsonl@1"], "c.jsonl does not exist"),
     ],
 )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.corpus.spool import Mask, Part, Spool
+from stoker.corpus.spool import Mask, Part, Spool, as_compared
 from stoker.corpus.tasks import Tasks, save_array, writing
 
 Indices = NDArray[np.int64]
@@ -23,8 +23,11 @@ class Duplicates(NamedTuple):
     similarities: NDArray[np.float32]
 
 
-def find_duplicates(spool: Spool, alive: Mask, threshold: float, tasks: Tasks) -> Duplicates:
-    """Among the `alive` documents. Copies that differ only in white space are found first, by their digests."""
+def find_duplicates(spool: Spool, alive: Mask, val: Mask, threshold: float, tasks: Tasks) -> Duplicates:
+    """Among the `alive` documents. Exact copies are found first, by their digests.
+
+    The `val` documents come first, and one that is similar to any of them has that one as its twin.
+    """
     copies, candidates = np.arange(len(spool)), np.flatnonzero(alive)
     _, firsts, back = np.unique(spool.digests[candidates], return_index=True, return_inverse=True)
     copies[candidates] = candidates[firsts[back]]
@@ -43,16 +46,23 @@ def find_duplicates(spool: Spool, alive: Mask, threshold: float, tasks: Tasks) -
             parents = np.arange(len(signed))
             for band in range(minhash.BANDS):
                 minhash.connect(parents, np.load(tasks.folder / f"pairs-{band}"))
-            order = np.argsort(parents, kind="stable")
-            chosen, similarities[signed] = minhash.choose_twins(_signatures(tasks.folder), parents, order, threshold)
-            families[signed], twins[signed] = signed[parents], signed[chosen]
+            order, families[signed] = np.argsort(parents, kind="stable"), signed[parents]
+            for only_val in (False, True)[: 1 + bool(val.any())]:
+                chosen, shares = minhash.choose_twins(
+                    _signatures(tasks.folder), parents, order, val[signed], only_val, threshold
+                )
+                has = chosen != np.arange(len(signed))
+                twins[signed[has]], similarities[signed[has]] = signed[chosen[has]], shares[has]
+            orphans = np.flatnonzero(twins[twins] != twins)  # their twins turned out to repeat validation text
+            twins[orphans], similarities[orphans] = orphans, 1
     return Duplicates(families[copies], twins[copies], similarities[copies])
 
 
 def _sign(part: Part, wanted: Mask) -> None:
     from stoker.corpus.minhash import PLACES, UNSIGNED, signature
 
-    signatures = [signature(text) if want else UNSIGNED for text, want in zip(part.texts(), wanted, strict=True)]
+    texts = map(as_compared, part.texts(), part.notes())
+    signatures = [signature(text) if want else UNSIGNED for text, want in zip(texts, wanted, strict=True)]
     save_array(part.file("signatures"), np.array(signatures, np.uint32).reshape(-1, PLACES))
 
 

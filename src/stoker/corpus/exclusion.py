@@ -8,6 +8,7 @@ import numpy as np
 from stoker.corpus.spool import merge
 from stoker.corpus.tasks import save_array
 from stoker.corpus.words import ngrams, words
+from stoker.errors import StokerError
 from stoker.messages import log, plural
 
 RUN_WORDS = 13
@@ -26,6 +27,8 @@ def write_runs(texts: Iterable[str], path: Path) -> list[int]:
                 lengths.add(length := min(len(hashes), RUN_WORDS))
                 runs.append(ngrams(hashes, length))
         unusable += len(runs) == before
+    if not lengths:
+        raise StokerError(f"--exclude holds no text of {LEAST_WORDS} words or more, so there is nothing to look for.")
     if unusable:
         log.warning("--exclude cannot look for %s of under %d words.", plural(unusable, "text"), LEAST_WORDS)
     save_array(path, np.unique(np.concatenate(runs)))
@@ -40,8 +43,6 @@ class Excluded:
 
     def remove(self, text: bytes) -> bytes:
         """`text` without every run of words that an excluded text also has."""
-        if not self._lengths:
-            return text
         found, spans = words(text), []
         for length in self._lengths:
             runs = ngrams(found.hashes, length)

@@ -97,9 +97,15 @@ def connect(parents: Indices, pairs: Indices) -> None:
 
 @compiled
 def choose_twins(
-    signatures: Signatures, families: Indices, order: Indices, threshold: float
+    signatures: Signatures,
+    families: Indices,
+    order: Indices,
+    fixed: NDArray[np.bool_],
+    only_fixed: bool,
+    threshold: float,
 ) -> tuple[Indices, NDArray[np.float32]]:
-    """For each document the most similar earlier one that stays, or itself if it stays, and their similarity.
+    """For each document, the most similar earlier one that has no twin of its own, and their similarity; or
+    itself, if none reaches the threshold. A `fixed` one has no twin. With `only_fixed`, no other is a twin.
 
     A family may be a chain whose ends have little in common, so belonging to one is no reason to go.
     """
@@ -109,12 +115,12 @@ def choose_twins(
         if families[document] == document:
             count = 0
         best = threshold - 1e-9
-        for rival in staying[: min(count, _MOST_RIVALS)]:
+        for rival in staying[: 0 if fixed[document] else min(count, _MOST_RIVALS)]:
             share = _agreement(signatures, rival, document)
             if share > best:
                 best = share
                 twins[document], similarities[document] = rival, share
-        if twins[document] == document:
+        if twins[document] == document and (fixed[document] or not only_fixed):
             staying[count % _MOST_RIVALS] = document
             count += 1
     return twins, similarities

@@ -12,7 +12,7 @@ from stoker.corpus.readers import Document, Raw, extract, in_pieces, scan
 from stoker.corpus.repair import is_binary, repair
 from stoker.corpus.settings import CleaningSettings
 from stoker.corpus.sources import SourceFile
-from stoker.corpus.spool import Note, Part
+from stoker.corpus.spool import AS_CLEANED, Note, Part, as_compared
 from stoker.corpus.tasks import writing
 
 if TYPE_CHECKING:
@@ -58,6 +58,7 @@ def _raws(path: Path) -> Iterator[Raw]:
 class Screen:
     settings: CleaningSettings
     excluded: tuple[Path, list[int]] | None = None  # what `exclusion.write_runs` made
+    is_val: bool = False  # validation text is scored as the user gave it, apart from its encoding
 
     def __call__(self, part: Part) -> list[str]:
         """Writes the part. Returns a message for each file that was skipped."""
@@ -75,17 +76,22 @@ class Screen:
                 skipped.append(raw.meta["message"])
                 continue
             for document in (piece for whole in extract(raw) for piece in in_pieces(whole)):
-                text, note = self._judge(document, excluded)
+                text, note = self._judge(document, self.settings.clean, excluded)
+                if self.is_val:
+                    cleaned, gentle = text, "none" if self.settings.clean == "none" else "basic"
+                    text, note = self._judge(document, gentle, None)
+                    note |= {AS_CLEANED: cleaned.decode()} if cleaned != text else {}
                 texts.append(text)
                 notes.append({"id": document.id} | note)
                 opens.append(not document.piece)
-        digests = [xxhash.xxh3_64_intdigest(text.translate(None, b" \t\n\r\f\v")) for text in texts]
+        compared = map(as_compared, texts, notes)
+        digests = [xxhash.xxh3_64_intdigest(text.strip().replace(b"\r\n", b"\n")) for text in compared]
         part.write(texts, notes, digests, opens)
         return skipped
 
-    def _judge(self, document: Document, excluded: "Excluded | None") -> tuple[bytes, Note]:
+    def _judge(self, document: Document, level: str, excluded: "Excluded | None") -> tuple[bytes, Note]:
         """A document that stays gets its edited text, and one that goes keeps the text that it came with."""
-        level, whole, edits = self.settings.clean, document.piece is None, dict[str, int]()
+        whole, edits = document.piece is None, dict[str, int]()
         text, original = document.text, document.text.encode()
         if level != "none" and (text := repair(text)) != document.text:
             edits["encodings repaired"] = 1
@@ -104,5 +110,5 @@ class Screen:
         if excluded and (rest := excluded.remove(edited)) != edited:
             if whole and 2 * len(rest) < len(edited):
                 return original, {"reason": EXCLUDED}
-            edited, edits["bytes that overlap --exclude"] = rest, len(edited) - len(rest)
+            edited, edits["bytes that overlap --exclude"] = rest or b"\n", len(edited) - len(rest)  # no piece is empty
         return edited, {"edits": edits} if edits else {}

@@ -1,7 +1,8 @@
 """What the stages decided about each document, and the text that results."""
 
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.corpus.spool import Note, Part, Spans, Spool, touching
+from stoker.corpus.spool import AS_CLEANED, Mask, Note, Part, Spans, Spool, touching
 
 
 class Fate(IntEnum):
@@ -51,7 +52,7 @@ class Share:
     offset: int
     documents: Spans  # of each row
     fates: NDArray[np.uint8]
-    twins: dict[int, tuple[str, float]]  # by row: the id, and the similarity
+    twins: dict[int, Note]  # by row
     scores: NDArray[np.float32] | None
     val: Spans
     cuts: Spans
@@ -61,6 +62,7 @@ class Share:
         for row, (text, note) in enumerate(zip(self.part.texts(), self.part.notes(), strict=True)):
             (first, last), end = self.documents[row].tolist(), start + len(text)
             train, val, opens_val, removed = text, b"", False, list[bytes]()
+            note.pop(AS_CLEANED, None)
             if self.scores is not None and not np.isnan(self.scores[row]):
                 note["quality"] = round(float(self.scores[row]), 3)
             if self.fates[row] == Fate.KEPT:
@@ -74,11 +76,10 @@ class Share:
                     if (start, end) == (first, last) and not (rest + val).strip():
                         note, removed = {"id": note["id"], "reason": "only repeated passages"}, []
                     else:
-                        train = rest
+                        train = rest or b"\n"  # it may be the piece that opens its document
             elif self.fates[row] != Fate.SCREENED:
                 note["reason"] = _REASONS[Fate(self.fates[row])]
-                if row in self.twins:
-                    note["twin"], note["similarity"] = self.twins[row]
+                note |= self.twins.get(row, {})
             passages = [passage.decode() for passage in removed]
             yield Piece(note, train.decode(), val.decode(), start == first, opens_val, end == last, passages)
             start = end
@@ -111,6 +112,7 @@ def _without(text: bytes, cuts: list[list[int]]) -> tuple[bytes, list[bytes]]:
 @dataclass(frozen=True)
 class Selection:
     spool: Spool
+    names: Sequence[str]  # of the sources
     fates: NDArray[np.uint8]  # by document, as are the next three
     twins: NDArray[np.int64]
     similarities: NDArray[np.float32]
@@ -132,11 +134,28 @@ class Selection:
             documents, (start, end) = self.spool.documents_of(number), self.spool.text.edges[number : number + 2]
             fates, spans = self.fates[documents], self.spool.spans(documents)
             rows = np.flatnonzero(fates >= Fate.EXACT)
-            notes, similarities = self.spool.notes(self.twins[documents[rows]]), self.similarities[documents[rows]]
-            twins = {int(r): (n["id"], round(float(s), 2)) for r, n, s in zip(rows, notes, similarities, strict=True)}
+            twins = dict(zip(rows.tolist(), self._twins_of(documents[rows]), strict=True))
             scores = None if self.scores is None else self.scores[documents]
             val = touching(self.val, spans.min(initial=start), spans.max(initial=end))
             yield Share(part, int(start), spans, fates, twins, scores, val, touching(self.cuts, start, end))
+
+    def _twins_of(self, documents: NDArray[np.int64]) -> Iterator[Note]:
+        twins = self.twins[documents]
+        for note, twin, share in zip(
+            self.spool.notes(twins), twins, self.similarities[documents].tolist(), strict=True
+        ):
+            yield {
+                "twin": note["id"],
+                "twin_source": self.names[self.spool.sources[twin]],
+                "similarity": round(share, 2),
+            }
+
+    def reasons(self, documents: Mask) -> str:
+        """Why some of these documents went, for a message."""
+        some = np.flatnonzero(documents & (self.fates != Fate.KEPT))[:1000]
+        notes = zip(self.fates[some], self.spool.notes(some), strict=True)
+        counts = Counter(_REASONS.get(Fate(fate)) or note["reason"] for fate, note in notes)
+        return ", ".join(f"{reason} ({number:,})" for reason, number in counts.most_common(4))
 
     def clusters(self, most: int) -> tuple[int, list[tuple[str, int]]]:
         """How many documents have dropped duplicates, and the id and the cluster's size of those with the most."""

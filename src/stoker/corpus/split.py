@@ -1,11 +1,15 @@
 """Hold out validation text that training never sees."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.corpus.duplicates import Duplicates, Indices
 from stoker.corpus.spool import Mask, Spans, Spool
+from stoker.messages import log
+
+_FEW_VERSIONS = 3  # of one text, of which all but the first go if its tail is held out
 
 
 class HeldOut(NamedTuple):
@@ -13,30 +17,45 @@ class HeldOut(NamedTuple):
     copies: NDArray[np.int64]  # documents that repeat a text whose tail is held out, and so have to go
 
 
-def hold_out(spool: Spool, pool: Mask, families: NDArray[np.int64], fraction: float, max_bytes: float) -> HeldOut:
-    """Whole families of similar documents from the `pool`; or the tail of a single text.
+def hold_out(spool: Spool, pool: Mask, found: Duplicates, fraction: float, max_bytes: float) -> HeldOut:
+    """Whole groups of similar documents from the `pool`; or the tail of a single text.
 
-    A text also counts as single if whatever stands beside it is far too little to validate on.
+    Groups are families. Text from a template may be one huge family, so then they are clusters around a twin, and
+    if many documents still share one, only exact copies stay together.
     """
     documents = np.flatnonzero(pool)
-    digests, family = np.unique(spool.digests[families[documents]], return_inverse=True)
-    sizes = np.bincount(family, spool.sizes[documents])
-    wanted, held, total = min(sizes.sum() * fraction, max_bytes), np.zeros(len(digests), np.bool_), 0.0
+    wanted = min(spool.sizes[documents].sum() * fraction, max_bytes)
+    for leaders in (found.families[documents], found.twins[documents], documents):
+        group, sizes, held = _choose(spool, documents, leaders, wanted)
+        if enough := sizes[held].sum() >= wanted / 5:
+            break
+        smallest = np.argmin(np.where(held, np.inf, sizes))
+        members = documents[group == smallest]
+        if len(np.unique(spool.digests[members])) <= _FEW_VERSIONS:
+            break
+    if leaders is documents:
+        log.warning("The documents are near duplicates of each other, so the validation loss will be too low.")
+    if not enough:  # the other groups are all too large, so take the smallest
+        if held.sum() + 1 == len(sizes) or sizes[smallest] > 4 * max_bytes:
+            start, end = spool.spans(members[:1])[0].tolist()
+            cut = spool.character_start(max(start + int((end - start) * (1 - fraction)), end - int(max_bytes)))
+            return HeldOut(np.array([[cut, end]]), members[1:])
+        held[smallest] = True
+    return HeldOut(spool.spans(documents[held[group]]), documents[:0])
+
+
+def _choose(spool: Spool, documents: Indices, leaders: Indices, wanted: float) -> tuple[Indices, NDArray[Any], Mask]:
+    """Each document's group, each group's bytes, and the groups that make up about `wanted` bytes."""
+    group = np.unique(spool.digests[leaders], return_inverse=True)[1]
+    sizes, total = np.bincount(group, spool.sizes[documents]), 0.0
+    held = np.zeros(len(sizes), np.bool_)
     for index in np.flatnonzero(sizes <= 1.5 * wanted):  # the order of hashes is random, and the same on every run
         if total >= wanted:
             break
         if total + sizes[index] <= 1.5 * wanted:
             held[index] = True
             total += sizes[index]
-    if total < wanted / 5:  # the other documents are all too large, so take the smallest
-        smallest = np.argmin(np.where(held, np.inf, sizes))
-        if held.sum() + 1 == len(sizes) or sizes[smallest] > 4 * max_bytes:
-            members = documents[family == smallest]
-            start, end = spool.spans(members[:1])[0].tolist()
-            cut = spool.character_start(max(start + int((end - start) * (1 - fraction)), end - int(max_bytes)))
-            return HeldOut(np.array([[cut, end]]), members[1:])
-        held[smallest] = True
-    return HeldOut(spool.spans(documents[held[family]]), documents[:0])
+    return group, sizes, held
 
 
 def probes(spool: Spool, val: Spans) -> list[bytes]:

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from stoker.corpus.tasks import save_array, writing
 
 ROW = np.dtype([("size", "<u4"), ("note_size", "<u4"), ("digest", "<u8"), ("opens", "?"), ("dropped", "?")])
+AS_CLEANED = "as cleaned"  # in a validation document's note: what a copy of it in the training text has become
 
 Note = dict[str, Any]
 Spans = NDArray[np.int64]  # (count, 2): sorted starts and ends, in bytes
@@ -50,6 +51,10 @@ class Part:
 
     def notes(self) -> list[Note]:
         return [json.loads(line) for line in self.file("notes").read_bytes().splitlines()]
+
+
+def as_compared(text: bytes, note: Note) -> bytes:
+    return note[AS_CLEANED].encode() if AS_CLEANED in note else text
 
 
 def _edges(sizes: Any) -> NDArray[np.int64]:

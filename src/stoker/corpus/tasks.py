@@ -79,6 +79,17 @@ def _run(marker: Path, function: Callable[..., Any], arguments: Sequence[Any]) -
         file.write(json.dumps([result, messages]).encode())
 
 
+@contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """A process that starts in this block inherits that, so Ctrl-C cannot catch it before it runs `_follow`."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT]) if os.name == "posix" else None
+    try:
+        yield
+    finally:
+        if before is not None:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def _follow(parent: int) -> None:
     """A worker leaves Ctrl-C to its parent, and does not outlive it."""
 
@@ -106,7 +117,8 @@ class Tasks(ExitStack):
         markers = [self.folder / f"{stage.replace(' ', '-')}-{number}.done" for number in range(len(listed))]
         todo = [(marker, function, job) for marker, job in zip(markers, listed, strict=True) if not marker.exists()]
         executor, reported = self._executor or (self._start() if len(todo) > 1 else None), time.monotonic()
-        waits = [executor.submit(_run, *task).result if executor else partial(_run, *task) for task in todo]
+        with _interrupts_held():
+            waits = [executor.submit(_run, *task).result if executor else partial(_run, *task) for task in todo]
         for done, wait in enumerate(waits, len(listed) - len(todo) + 1):
             try:
                 wait()

@@ -12,6 +12,7 @@ from stoker import corpus
 from stoker.corpus import Inputs, Location, Origin, Source, SourceFile, Sources
 from stoker.data.dataset import KEPT, Dataset, is_prepared
 from stoker.errors import StokerError
+from stoker.messages import log
 
 _WEIGHT = re.compile(r"(.+)@(-?(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)(%?)", re.DOTALL)
 _MOST_SOURCES = 32  # more without weights, as from a shell's glob, count as one
@@ -63,6 +64,9 @@ class RawText:
         self.names = {"train": [origin.name for origin in train], "val": [origin.name for origin in val_origins]}
 
         self.fingerprint = f"{corpus.fingerprint(_files(train))}-{corpus.fingerprint(_files(val_origins))}"
+        # A file's extension decides how it is read, so correcting one is an edit.
+        kinds = [Path(file.name.lower()).suffix for file in _files(self.inputs.origins)]
+        self.fingerprint += f"-{xxhash.xxh3_64_hexdigest(repr(kinds).encode())}"
         if weights or good or excluded:
             mixture = [(len(origin.files), origin.weight) for origin in train]
             more = [mixture, corpus.fingerprint(_files(good_origins)), corpus.fingerprint(self.inputs.excluded)]
@@ -89,6 +93,7 @@ def _files(origins: Sequence[Origin]) -> list[SourceFile]:
 def _origin(location: Location, text_field: str | None) -> Origin:
     """Prepared data stands for the documents that it kept."""
     if isinstance(location, Path) and is_prepared(location):
+        log.warning("%s stands for its documents here. Its split, weights and tokenizer do not carry over.", location)
         return Origin(corpus.shown(location), corpus.find_files([Dataset(location).listing(KEPT)]), "text")
     return Origin(corpus.shown(location), corpus.find_files([location]), text_field)
 

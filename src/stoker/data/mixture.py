@@ -23,7 +23,7 @@ def mix(names: Sequence[str], tokens: Sequence[int], weights: Sequence[float | N
     """Sources without a weight share what the others leave of 1, by their size. If all have one, any scale will do."""
     rows = list(zip(names, tokens, weights, strict=True))
     if bare := [name for name, size, weight in rows if weight and not size]:
-        raise StokerError(f"{bare[0]} has a weight, but none of its text is left to train on. Leave it out.")
+        raise StokerError(f"{bare[0]} has a weight, but all that it has left is validation text or repeats of it.")
     given, rest = sum(weight or 0 for weight in weights), sum(size for _, size, weight in rows if not weight)
     return [
         Ingredient(name, size, weight / (1 if rest else given) if weight else (1 - given) * size / rest)

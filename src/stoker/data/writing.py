@@ -55,7 +55,7 @@ def _write(
     selection: Selection, origins: Sequence[Origin], settings: DataSettings, vocab_limit: int, tasks: Tasks, out: Path
 ) -> dict[str, Any]:
     if not len(selection.train()):
-        raise StokerError("The source holds only the validation text. Give --val other text, or leave it out.")
+        raise StokerError("The text is too short to split into training and validation text. Add text.")
     several, parts = len(selection.train()) > 1 or len(selection.val) > 1, selection.spool.parts
     several |= not origins[0].is_val and (selection.fates == corpus.Fate.KEPT).sum() > 1
 
@@ -74,7 +74,7 @@ def _write(
         manifest[side] = write_stream(out, side, _tokens(parts, side), tokenizer.vocab_size)
         manifest[side]["bytes"] = sum(result["counts"][f"{side}_bytes"] for result in results)
     if not manifest["train"]["tokens"]:
-        raise StokerError("The training text only repeats the validation text. Give --val other text.")
+        raise StokerError("All of the training text repeats the validation text, so --repeats leaves none.")
     for name, kind in ((KEPT, "kept"), (DROPPED, "dropped")):
         with (out / name).open("wb") as whole:
             for part in parts:

@@ -82,7 +82,8 @@ def resumable(folder: Path, job: str) -> Iterator[Path]:
 
     Use it inside `staged`, which holds the lock.
     """
-    home = folder / f".work{PARTIAL}" if folder.exists() else folder.with_name(f".{folder.name}.work{PARTIAL}")
+    beside = folder.resolve().parent / f".{folder.resolve().name}.work{PARTIAL}"
+    home = folder / f".work{PARTIAL}" if folder.exists() and not beside.exists() else beside
     work = home / xxhash.xxh3_64_hexdigest(job.encode())
     if work.exists():
         log.info("Continuing the work that was interrupted.")
