@@ -54,7 +54,7 @@ def test_merged_spans_cover_the_same_places_once(pairs):
 
 @pytest.mark.parametrize(("clean", "own_words"), [("none", 10), ("none", 50), ("basic", 50)])
 def test_documents_from_one_template_are_not_taken_for_one_text(clean, own_words, tmp_path, capsys):
-    texts = [f"{gibberish(-1, 150)} {gibberish(n, own_words)}" for n in range(200)]  # similarities of 0.88 and 0.59
+    texts = [f"{gibberish(999, 150)} {gibberish(n, own_words)}" for n in range(200)]  # similarities of 0.88 and 0.59
     done = Prepared(tmp_path, texts, clean=clean)
     assert len(done.kept) == 200 if clean == "none" else len(done.kept) > 170
     assert 4 <= len(done.side("val")) <= 30

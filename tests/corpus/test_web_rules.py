@@ -210,3 +210,10 @@ def test_good_text_is_kept_in_any_script(udhr):
 @pytest.mark.parametrize("name", ["cmn_hans", "jpn", "tha"])
 def test_repetition_is_found_without_spaces(udhr, name):
     assert screen(udhr[name][200:600].replace("\n", "") * 8, []).reason == "gopher: repeated phrases"
+
+
+def test_paragraphs_stay_apart():
+    line = "This line has enough words."
+    assert c4.clean(f"\n{line}\n{line}\n\n \nMenu\n\n{line}\nMenu\n{line}\n{line}\n\n")[0].split(line) == [
+        "", "\n", "\n\n", "\n", "\n", ""
+    ]  # fmt: skip

@@ -46,6 +46,10 @@ if __name__ == "__main__":
     data, folder = map(Path, sys.argv[1:])
     folder.mkdir(exist_ok=True)
     dirty(data, folder)
+    held = records(data / "corpus_heldout.jsonl.xz")
+    for kind in ("prose", "technical"):
+        some = (each for each in held if each["source"].startswith(("books", "state")) == (kind == "prose"))
+        (folder / f"{kind}.jsonl").write_text("".join(json.dumps(each) + "\n" for each in some))
     ways = {
         "none": {"clean": "none", "vocab_size": 2048},
         "basic": {"clean": "basic"},
@@ -57,5 +61,7 @@ if __name__ == "__main__":
         prepared = stoker.prepare(folder / "dirty.jsonl", folder / name, tokenizer=tokenizer, **options)
         settings = {"model": MODEL, "train.batch_size": 16, "eval.samples": 0, "eval.every_steps": 10**6}
         run = stoker.train(prepared, folder / f"{name}-run", tokens=TOKENS, settings=settings)
-        score = stoker.evaluate(run, data / "corpus_heldout.jsonl.xz")
-        print(f"{name}: {prepared.tokens:,} tokens kept, {score.bits_per_byte:.3f} bits per byte", flush=True)
+        prose, technical = (stoker.evaluate(run, folder / f"{kind}.jsonl") for kind in ("prose", "technical"))
+        bits = sum(each.bits_per_byte * each.bytes for each in (prose, technical)) / (prose.bytes + technical.bytes)
+        print(f"{name}: {prepared.tokens:,} tokens kept; bits per byte {bits:.3f}", end="")
+        print(f", on prose {prose.bits_per_byte:.3f}, on technical text {technical.bits_per_byte:.3f}", flush=True)

@@ -18,10 +18,11 @@ def clean(text: str) -> tuple[str, str | None, dict[str, int]]:
     lowered = text.lower()
     # Most pages have none of the phrases, and then no line needs searching.
     suspect = any(phrase in lowered for phrase in _PHRASES)
-    kept = []
+    kept, gap = [], ""  # unlike in C4, paragraphs stay apart, or a model would never have seen a blank line
     removed = citations = 0
     for line in map(str.strip, text.splitlines()):
         if not line:
+            gap = "\n"
             continue
         if _has_few_words(line) or (len(line) > MAX_WORD_LENGTH and _has_long_word(line)):
             removed += 1
@@ -39,7 +40,8 @@ def clean(text: str) -> tuple[str, str | None, dict[str, int]]:
                 removed += 1
                 continue
         citations += cited
-        kept.append(line)
+        kept.append(gap + line)
+        gap = ""
     if len(kept) < MIN_SENTENCES and sum(map(_sentences, kept)) < MIN_SENTENCES:
         return text, "c4: too few sentences", {}
     return "\n".join(kept).strip(), None, {"c4: lines removed": removed, "c4: citation marks removed": citations}
