@@ -48,7 +48,7 @@ if __name__ == "__main__":
     dirty(data, folder)
     held = records(data / "corpus_heldout.jsonl.xz")
     for kind in ("prose", "technical"):
-        some = (each for each in held if each["source"].startswith(("books", "state")) == (kind == "prose"))
+        some = (each for each in held if (each["source"] in ("standardebooks", "sotu")) == (kind == "prose"))
         (folder / f"{kind}.jsonl").write_text("".join(json.dumps(each) + "\n" for each in some))
     ways = {
         "none": {"clean": "none", "vocab_size": 2048},

@@ -49,9 +49,9 @@ def pretend_to_have_the_gpu():
 
 
 def train_one_step(choices, dtype, fp8=False):
-    spec = ModelSpec.parse({"layers": 1, "width": 256, "context": 16, "vocab_size": 65} | choices)
+    spec = ModelSpec.parse({"layers": 1, "width": 256, "context": 32, "vocab_size": 65} | choices)
     optimizer = Optimizer(parameter_table(spec), OptimizerSettings(), torch.device("cpu"), dtype, fp8)
-    model, tokens = build(spec, optimizer.weights, optimizer.fp8_scales), torch.zeros(1, 16, dtype=torch.int64)
+    model, tokens = build(spec, optimizer.weights, optimizer.fp8_scales), torch.zeros(1, 32, dtype=torch.int64)
     model(tokens, tokens).backward()
     optimizer.update(*torch.ones(3))
     return model, tokens

@@ -37,7 +37,7 @@ def test_a_kill_before_any_change_on_disk(tmp_path, story):
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(["stoker.training"])
 
-    options = {"preset": "tiny", "steps": 12, "settings": SETTINGS}
+    options = {"preset": "tiny", "steps": 12, "tokenizer": "char", "settings": SETTINGS}
 
     def attempt(out, changes_allowed):
         process = processes.Process(target=train_until_killed, args=(source, out, options, changes_allowed))
