@@ -7,6 +7,7 @@ import numpy as np
 
 from stoker.corpus.duplicates import Duplicates, Indices, find_duplicates
 from stoker.corpus.readers import extract, read_documents, scan
+from stoker.corpus.readers.serial import warn_of_skips
 from stoker.corpus.screening import PART_CHARACTERS, Screen, cut_into_parts
 from stoker.corpus.selection import Fate, Selection
 from stoker.corpus.settings import CleaningSettings
@@ -47,7 +48,8 @@ def select(inputs: Inputs, settings: CleaningSettings, tasks: Tasks) -> Selectio
     if inputs.good and (pool := ~spool.dropped & ~given).any():
         from stoker.corpus import quality
 
-        good = (piece.encode() for origin in inputs.good for text in _texts(origin) for piece in text)
+        texts = (text for origin in inputs.good for text in read_documents(origin.files, origin.text_field))
+        good = (piece.encode() for text in texts for piece in text)
         scores = quality.score_documents(spool, pool, good, tasks)
         fates[pool & ~quality.resample(scores, spool.digests, settings.quality_alpha)] = Fate.LOW_QUALITY
 
@@ -77,10 +79,6 @@ def select(inputs: Inputs, settings: CleaningSettings, tasks: Tasks) -> Selectio
     from stoker.corpus.substrings import find_repeats
 
     return replace(selection, cuts=find_repeats(spool, fates == Fate.KEPT, val, settings.repeat_bytes, tasks))
-
-
-def _texts(origin: Origin) -> Iterator[Iterator[str]]:
-    return map(iter, read_documents(origin.files, origin.text_field))
 
 
 def _all_strings(files: Sequence[SourceFile]) -> Iterator[str]:
@@ -125,10 +123,7 @@ def _read(inputs: Inputs, settings: CleaningSettings, tasks: Tasks) -> Spool:
     for part in parts:
         part.file("raw").unlink(missing_ok=True)
     skipped = [message for each in messages for message in each]
-    for message in skipped[:5]:
-        log.warning("Skipped a file. %s", message)
-    if len(skipped) > 5:
-        log.warning("Skipped %s with no text.", plural(len(skipped) - 5, "more file"))
+    warn_of_skips(skipped, len(skipped))
     return Spool(parts)
 
 

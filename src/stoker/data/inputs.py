@@ -33,6 +33,13 @@ def _weighted(source: Source) -> tuple[Location, float | None]:
     return location, weight
 
 
+def check_apart(out: Path, sources: Sequence[Location]) -> None:
+    """Neither may lie inside the other."""
+    corpus.check_outside(out, sources)
+    if inside := [at for at in sources if isinstance(at, Path) and at.resolve().is_relative_to(out.resolve())]:
+        raise StokerError(f"The source {inside[0]} is inside --out {out}. Choose another --out.")
+
+
 class RawText:
     """Everything that preparation reads."""
 
@@ -52,10 +59,7 @@ class RawText:
         if len(weights) < len(weighted) and sum(weights) > 1 - 1e-6:
             raise StokerError("The weights leave no share for the sources without one. Give every source a weight.")
         held, good, excluded = (corpus.as_paths(each) for each in (val, quality, exclude))
-        locations = [*(location for location, _ in weighted), *held, *good, *excluded]
-        corpus.check_outside(out, locations)
-        if inside := [at for at in locations if isinstance(at, Path) and at.resolve().is_relative_to(out.resolve())]:
-            raise StokerError(f"The source {inside[0]} is inside --out {out}. Choose another --out.")
+        check_apart(out, [*(location for location, _ in weighted), *held, *good, *excluded])
 
         train = _distinct([replace(_origin(at, text_field), weight=weight) for at, weight in weighted])
         val_origins = [replace(origin, is_val=True) for origin in _distinct([_origin(at, text_field) for at in held])]

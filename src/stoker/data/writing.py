@@ -54,9 +54,9 @@ def write_dataset(
 def _write(
     selection: Selection, origins: Sequence[Origin], settings: DataSettings, vocab_limit: int, tasks: Tasks, out: Path
 ) -> dict[str, Any]:
-    if not len(selection.train()):
+    if not (train_spans := len(selection.train())):
         raise StokerError("The text is too short to split into training and validation text. Add text.")
-    several, parts = len(selection.train()) > 1 or len(selection.val) > 1, selection.spool.parts
+    several, parts = train_spans > 1 or len(selection.val) > 1, selection.spool.parts
     several |= not origins[0].is_val and (selection.fates == corpus.Fate.KEPT).sum() > 1
 
     def train_tokenizer() -> list[Any]:

@@ -10,8 +10,9 @@ from typing import Any
 
 from stoker import hardware
 from stoker.config import Table, flatten, nest
-from stoker.corpus import Sources, Workers, check_outside
+from stoker.corpus import Sources, Workers
 from stoker.data import Dataset, DataSettings, RawText, only_prepared, write_dataset
+from stoker.data.inputs import check_apart
 from stoker.data.mixture import effective_tokens
 from stoker.data.settings import USUAL_VOCAB_LIMIT
 from stoker.errors import StokerError
@@ -64,9 +65,7 @@ class Request:
         self._text: RawText | Dataset
         others = (texts.val, texts.quality, texts.exclude)
         if prepared := only_prepared(texts.sources, *others):
-            check_outside(out, [prepared])
-            if prepared.resolve().is_relative_to(out.resolve()):
-                raise StokerError(f"The source {prepared} is inside --out {out}. Choose another --out.")
+            check_apart(out, [prepared])
             self._text = Dataset(prepared)
             self._fingerprint, self._sources = self._text.identity, {"train": [str(prepared)], "val": []}
             prepared_with = DataSettings.parse(self._text.manifest["settings"]).model_dump()

@@ -9,6 +9,8 @@ from stoker.corpus.sources import SourceFile, shown
 from stoker.errors import StokerError
 from stoker.messages import log, plural
 
+_NAMED_SKIPS = 5
+
 
 def read_documents(files: Sequence[SourceFile], text_field: str | None = None) -> Iterator[Iterable[str]]:
     """Every document that has text, in blocks, which must be read before the next document is asked for.
@@ -20,7 +22,7 @@ def read_documents(files: Sequence[SourceFile], text_field: str | None = None) -
     def skip(message: str) -> None:
         nonlocal skips
         skips += 1
-        if len(reasons) < 5:
+        if len(reasons) < _NAMED_SKIPS:
             reasons.append(message)
 
     def numbered_pieces(file: SourceFile) -> Iterator[tuple[int, str]]:
@@ -44,10 +46,15 @@ def read_documents(files: Sequence[SourceFile], text_field: str | None = None) -
             skip(str(empty(shown(file.path))))
     if not found:
         raise StokerError(" ".join(["None of the source's files holds text.", *reasons[:1]]))
-    for message in reasons:
+    warn_of_skips(reasons, skips)
+
+
+def warn_of_skips(messages: Sequence[str], skips: int) -> None:
+    """Names the first few skipped files, and counts the rest."""
+    for message in messages[:_NAMED_SKIPS]:
         log.warning("Skipped a file. %s", message)
-    if skips > len(reasons):
-        log.warning("Skipped %s with no text.", plural(skips - len(reasons), "more file"))
+    if skips > _NAMED_SKIPS:
+        log.warning("Skipped %s with no text.", plural(skips - _NAMED_SKIPS, "more file"))
 
 
 def _unless_blank(blocks: Iterator[str]) -> Iterable[str] | None:
