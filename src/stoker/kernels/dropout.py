@@ -4,6 +4,8 @@ No mask is stored and no generator has state. The backward pass recomputes the m
 replays with new keys, and a row drops the same elements in whichever micro-batch it lands.
 """
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
@@ -16,6 +18,17 @@ def _mix(x: Tensor) -> Tensor:
     x = (x ^ ((x >> 16) & 0xFFFF)) * MIX_1
     x = (x ^ ((x >> 13) & 0x7FFFF)) * MIX_2
     return x ^ ((x >> 16) & 0xFFFF)
+
+
+def _fold(word: int, shift: int) -> int:
+    return word ^ (word >> shift)
+
+
+def _unmix(word: int) -> int:
+    """The inverse of `_mix`, on an unsigned word. Folds undo themselves once their shifts pass 32 bits."""
+    word = _fold(word, 16) * pow(MIX_2, -1, 2**32) % 2**32
+    word = _fold(_fold(word, 13), 26) * pow(MIX_1, -1, 2**32) % 2**32
+    return _fold(word, 16)
 
 
 def threshold(rate: float) -> int:
@@ -40,6 +53,14 @@ def attention_keep_mask(keys: Tensor, salt: int, heads: int, positions: int, rat
     site = _mix(_mix(head.new_full((1,), ~salt)) + head)
     query_word = _mix(keys[:, None, :] + site[:, None]) | 1
     return query_word[..., None] * (_mix(position + GOLDEN) | 1) >= threshold(rate)
+
+
+@cache
+def salt_from_head(salt: int, first_head: int) -> int:
+    """The salt with which the heads from `first_head` on, numbered from 0, drop what they do among all heads."""
+    site = int(_mix(torch.tensor(~salt, dtype=torch.int32, device="cpu")))
+    word = _unmix((site + first_head) % 2**32)
+    return ~(word - 2**32 if word >= 2**31 else word)
 
 
 def row_keys(x: Tensor, shape: torch.Size, rate: float, keys: Tensor | None) -> Tensor | None:
