@@ -16,6 +16,7 @@ from triton.runtime import JITFunction
 from triton.runtime.jit import create_function_from_signature
 
 from stoker import kernels
+from stoker.kernels.split_loss import split_cross_entropy
 from stoker.model import ModelSpec, build, parameter_table
 from stoker.optim import Optimizer, OptimizerSettings
 
@@ -57,6 +58,23 @@ def train_one_step(choices, dtype, fp8=False):
     return model, tokens
 
 
+def take_losses(dtype, vocab, **options):
+    """The loss kernel's phases, together and apart. Without `own`, no matmul is compiled."""
+    x, head = torch.zeros(32, 256, dtype=dtype, requires_grad=True), torch.zeros(vocab, 256, dtype=dtype)
+    targets = torch.zeros(32, dtype=torch.int64)
+    kernels.linear_cross_entropy(x, head, targets, **options).backward()
+    kernels.linear_cross_entropy(x, head, targets, "none", **options).sum().backward()
+    split_cross_entropy(x, head, targets, 0, vocab, lambda t: t[None], **options).backward()
+
+
+def attend_with_any_salt():
+    qkv, counts = torch.zeros(1, 32, 12, 64, dtype=torch.bfloat16, requires_grad=True), set()
+    for salt in (5, 0, 1, 16, -1, -(2**31), 2**31 - 1):
+        kernels.attend(qkv, 4, dropout=0.1, salt=salt).sum().backward()
+        counts.add(len(built))
+    assert len(counts) == 1, "attention compiled again for a salt"
+
+
 if __name__ == "__main__":
     pretend_to_have_the_gpu()
     GPT2 = {"norm": "layernorm", "positions": "learned", "bias": True, "activation": "gelu", "dropout": 0.1}
@@ -71,3 +89,7 @@ if __name__ == "__main__":
         x = kernels.softmax(model.embedding(tokens))
         x = kernels.activate(x, "gelu") + kernels.activate(x, "swiglu").repeat(1, 1, 2)
         kernels.linear_cross_entropy(x, model.head.weight, tokens, "none").sum().backward()
+        attend_with_any_salt()
+    take_losses(torch.bfloat16, 65, cap=30.0, z_loss=1e-4)
+    take_losses(torch.float16, 65, cap=30.0)
+    take_losses(torch.float32, 65, z_loss=1e-4)

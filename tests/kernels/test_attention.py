@@ -3,8 +3,8 @@ import torch
 
 from kernel_checks import LAYOUTS, compare, dtypes, large, make
 from stoker import kernels
-from stoker.kernels.dropout import attention_keep_mask
-from support import DEVICE, assert_near
+from stoker.kernels.dropout import attention_keep_mask, salt_from_head
+from support import DEVICE, TOLERANCE, assert_near
 
 
 def options_for(features, batch, length):
@@ -75,3 +75,39 @@ def test_attention_masks_are_unbiased_and_independent():
         assert abs((a * b).mean()) < 0.16 * error
     assert first.mean(0).std() == pytest.approx(0.4 / 2000**0.5, rel=0.15)
     assert first.mean(1).std() == pytest.approx(0.4 / 512**0.5, rel=0.15)
+
+
+SALTS = [0, 1, 5, -1, -(2**31), 2**31 - 1]
+
+
+@pytest.mark.parametrize("salt", SALTS)
+def test_a_salt_from_a_head_gives_the_masks_of_the_later_heads(salt):
+    keys = torch.arange(6, dtype=torch.int32).view(2, 3)
+    whole = attention_keep_mask(keys, salt, 64, 32, 0.5)
+    assert salt_from_head(salt, 0) == salt
+    for first in range(64):
+        assert torch.equal(
+            attention_keep_mask(keys, salt_from_head(salt, first), 64 - first, 32, 0.5), whole[:, first:]
+        )
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("salt", SALTS[-3:])
+def test_attend_takes_any_salt(salt):
+    options = options_for("dropout", 1, 19) | {"salt": salt}
+    compare(lambda qkv: kernels.attend(qkv, 1, **options), [make((1, 19, 4, 16), torch.float32)], torch.float32)
+
+
+@pytest.mark.parametrize("backend", ["reference", pytest.param("own", marks=pytest.mark.triton)])
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((1, 19, 8, 16), torch.float32), large((2, 1021, 8, 64), torch.bfloat16)], ids=str
+)
+def test_split_heads_drop_what_they_do_in_the_whole_model(backend, shape, dtype):
+    qkv, options = make(shape, dtype).requires_grad_(), options_for("dropout", *shape[:2])
+    second_group, salt = [2, 3, 5, 7], salt_from_head(options["salt"], 2)
+    with kernels.use(backend):
+        whole = kernels.attend(qkv, 2, **options)[:, :, 2:]
+        alone = kernels.attend(qkv[:, :, second_group], 1, **options | {"salt": salt})
+    upstream = torch.randn_like(alone)
+    assert_near(alone, whole, TOLERANCE[dtype])
+    assert_near(*(torch.autograd.grad(out, qkv, upstream)[0] for out in (alone, whole)), TOLERANCE[dtype])

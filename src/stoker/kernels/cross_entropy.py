@@ -27,14 +27,14 @@ def linear_cross_entropy(
     if reduction not in ("sum", "none"):
         raise ValueError(f"reduction must be 'sum' or 'none', not {reduction!r}")
     check_loss(x, weight, targets, cap, z_loss)
-    if not runs_triton(x) or cap or z_loss:
+    if not runs_triton(x):
         return linear_cross_entropy_reference(x, weight, targets, reduction, cap=cap, z_loss=z_loss)
     from stoker.kernels.gpu.cross_entropy import row_losses, summed_loss
 
     rows, labels, weight = x.reshape(-1, x.shape[-1]), targets.flatten(), weight.to(x.dtype)
     if reduction == "sum" and torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
-        return summed_loss(rows, weight, labels, weight.requires_grad, insists())[0]
-    losses = row_losses(rows, weight, labels, insists())[0].view(targets.shape)
+        return summed_loss(rows, weight, labels, weight.requires_grad, insists(), cap, z_loss)[0]
+    losses = row_losses(rows, weight, labels, insists(), cap, z_loss)[0].view(targets.shape)
     return losses.sum() if reduction == "sum" else losses
 
 

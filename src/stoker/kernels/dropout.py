@@ -4,31 +4,30 @@ No mask is stored and no generator has state. The backward pass recomputes the m
 replays with new keys, and a row drops the same elements in whichever micro-batch it lands.
 """
 
-from functools import cache
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 # The multipliers of MurmurHash3's finaliser, and 2**32 over the golden ratio, as signed 32-bit integers.
 MIX_1, MIX_2, GOLDEN = (word - 2**32 for word in (0x85EBCA6B, 0xC2B2AE35, 0x9E3779B9))
+_UNMIX_1, _UNMIX_2 = (pow(word, -1, 2**32) for word in (MIX_1, MIX_2))
+
+Word = TypeVar("Word", Tensor, int)  # of a Python integer, only the low 32 bits count
 
 
-def _mix(x: Tensor) -> Tensor:
+def _mix(x: Word) -> Word:
     # PyTorch has no arithmetic on uint32. Products wrap alike; the masks make the shifts logical.
     x = (x ^ ((x >> 16) & 0xFFFF)) * MIX_1
     x = (x ^ ((x >> 13) & 0x7FFFF)) * MIX_2
     return x ^ ((x >> 16) & 0xFFFF)
 
 
-def _fold(word: int, shift: int) -> int:
-    return word ^ (word >> shift)
-
-
-def _unmix(word: int) -> int:
-    """The inverse of `_mix`, on an unsigned word. Folds undo themselves once their shifts pass 32 bits."""
-    word = _fold(word, 16) * pow(MIX_2, -1, 2**32) % 2**32
-    word = _fold(_fold(word, 13), 26) * pow(MIX_1, -1, 2**32) % 2**32
-    return _fold(word, 16)
+def _unmix(x: int) -> int:
+    """The inverse of `_mix`."""
+    x = (x ^ ((x >> 16) & 0xFFFF)) * _UNMIX_2
+    x = (x ^ ((x >> 13) & 0x7FFFF) ^ ((x >> 26) & 0x3F)) * _UNMIX_1
+    return x ^ ((x >> 16) & 0xFFFF)
 
 
 def threshold(rate: float) -> int:
@@ -55,12 +54,10 @@ def attention_keep_mask(keys: Tensor, salt: int, heads: int, positions: int, rat
     return query_word[..., None] * (_mix(position + GOLDEN) | 1) >= threshold(rate)
 
 
-@cache
 def salt_from_head(salt: int, first_head: int) -> int:
     """The salt with which the heads from `first_head` on, numbered from 0, drop what they do among all heads."""
-    site = int(_mix(torch.tensor(~salt, dtype=torch.int32, device="cpu")))
-    word = _unmix((site + first_head) % 2**32)
-    return ~(word - 2**32 if word >= 2**31 else word)
+    shifted = ~_unmix(_mix(~salt) + first_head)
+    return (shifted + 2**31) % 2**32 - 2**31
 
 
 def row_keys(x: Tensor, shape: torch.Size, rate: float, keys: Tensor | None) -> Tensor | None:
