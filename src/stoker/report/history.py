@@ -1,0 +1,75 @@
+"""Everything that a run folder says about its run. Reading takes no lock, so the run may be going on."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stoker.config import flatten
+from stoker.errors import StokerError
+from stoker.report import timeline
+from stoker.report.logs import Array, Event, Vital, read_lines, read_metrics
+from stoker.report.words import duration
+from stoker.store.folder import read_record
+
+_SILENCE_SECONDS = 1800  # longer than any step, validation or save
+
+
+class History:
+    def __init__(self, path: Path, name: str) -> None:
+        self.path, self.name = path, name
+        self.record = _read_record(path)
+        self.settings = flatten(self.record.get("settings", {}))
+        self.metrics, bad_metrics = read_metrics(path / "metrics.jsonl")
+        self.events, bad_events = read_lines(path / "events.jsonl", Event)
+        self.all_vitals, bad_vitals = read_lines(path / "vitals.jsonl", Vital)
+        damage = {"metrics.jsonl": bad_metrics, "events.jsonl": bad_events, "vitals.jsonl": bad_vitals}
+        self.damaged_lines = {log: lines for log, lines in damage.items() if lines}
+
+        self.validations = timeline.surviving_events(self.events, "validation")
+        self.samples = timeline.surviving_events(self.events, "sample")
+        self.vitals = timeline.surviving_vitals(self.all_vitals, self.events)
+        self.accounts = timeline.account(self.events, (vital.time for vital in self.all_vitals))
+        self.status, self.message = self._status()
+
+    def last(self, *kinds: str) -> Event | None:
+        return next((event for event in reversed(self.events) if event.event in kinds), None)
+
+    @property
+    def step(self) -> int:
+        return int(self.metrics["step"][-1]) if len(self.metrics["step"]) else 0
+
+    @property
+    def planned_steps(self) -> int | None:
+        latest = self.last("start", "extend")
+        return (latest and latest.steps) or self.record.get("steps")
+
+    @property
+    def best(self) -> Event | None:
+        scored = [event for event in self.validations if np.isfinite(event.loss)]
+        return min(scored, key=lambda event: event.loss, default=None)
+
+    def tokens_at(self, steps: Any) -> Array:
+        """Every step of a run has as many tokens, so this also holds for steps that the metrics lack."""
+        step, tokens = self.metrics["step"], self.metrics["tokens"]
+        known = np.flatnonzero(np.isfinite(tokens) & (step > 0))
+        planned = self.settings.get("train.batch_size", np.nan) * self.settings.get("model.context", np.nan)
+        return np.asarray(steps, float) * (tokens[known[-1]] / step[known[-1]] if len(known) else planned)
+
+    def _status(self) -> tuple[str, str]:
+        latest = self.last("start", "extend", *timeline.ENDINGS)
+        if latest and latest.event in timeline.ENDINGS:
+            status = {"finish": "finished", "stop": "stopped", "failure": "failed"}[latest.event]
+            return status, latest.message or latest.reason
+        written = max(file.stat().st_mtime for file in [self.path / "run.json", *self.path.glob("*.jsonl")])
+        if latest and (silence := time.time() - written) > _SILENCE_SECONDS:
+            return "silent", f"Nothing has been written for {duration(silence)}. The job was killed, or it hangs."
+        return "running", "" if latest else "Training has not started yet."
+
+
+def _read_record(path: Path) -> dict[str, Any]:
+    if not (path / "run.json").is_file():
+        what = "has no run.json" if path.is_dir() else "is a file" if path.exists() else "does not exist"
+        raise StokerError(f"{path} is not a run: it {what}. Give the folder that `stoker train` had as --out.")
+    return read_record(path / "run.json", "stoker-run")

@@ -1,0 +1,128 @@
+"""A run in figures: the headline, time and energy, and how several runs differ."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stoker.messages import count, plural
+from stoker.report.history import History
+from stoker.report.words import NOT_MEASURED, UNKNOWN, Table, duration, energy, figure, moment
+
+
+@dataclass(frozen=True)
+class Fact:
+    value: str
+    detail: str = ""
+
+
+def _count(number: float) -> str:
+    return count(number) if math.isfinite(number) else UNKNOWN
+
+
+def _finite(values: Any) -> np.ndarray:
+    array = np.asarray(values, float)
+    return array[np.isfinite(array)]
+
+
+def _median(values: Any) -> float:
+    return float(np.median(finite)) if len(finite := _finite(values)) else math.nan
+
+
+def _energy(run: History) -> Fact:
+    """Undone steps spent energy too, so they count."""
+    joules, lines = _finite([vital.joules for vital in run.all_vitals]), len(run.all_vitals)
+    if not len(joules):
+        return Fact(NOT_MEASURED)
+    if len(joules) < lines:
+        return Fact(f"≥ {energy(joules.sum())}", f"measured in {len(joules):,} of {lines:,} intervals")
+    return Fact(energy(joules.sum()), "by the devices alone")
+
+
+def headline(run: History) -> dict[str, Fact]:
+    best, accounts, planned = run.best, run.accounts, run.planned_steps
+    recent = run.metrics["loss"][-max(1, min(100, run.step // 20)) :]
+    memory = max(_finite([vital.memory_gib for vital in run.all_vitals]), default=None)
+    speed = _median([vital.tokens_per_second for vital in run.vitals])
+    share = accounts.lost_seconds / accounts.running_seconds if accounts.running_seconds else 0
+    causes = f"{plural(len(accounts.rollbacks), 'rollback')}, {len(accounts.crashes):,} crash"
+    return {
+        "Validation loss": Fact(f"{best.loss:.4f}", f"the best, at step {best.step:,}") if best else Fact(UNKNOWN),
+        "Bits per byte": Fact(figure(best.bits_per_byte, ".4f"), "at the same step") if best else Fact(UNKNOWN),
+        "Training loss": Fact(figure(_median(recent), ".4f"), f"median of the last {len(recent)}" * (len(recent) > 1)),
+        "Steps": Fact(f"{run.step:,}", f"of {planned:,}" if planned else ""),
+        "Tokens": Fact(_count(float(run.tokens_at(run.step)))),
+        "Running time": Fact(duration(accounts.running_seconds)),
+        "Tokens per second": Fact(_count(speed), "median" * math.isfinite(speed)),
+        "Memory": Fact(UNKNOWN) if memory is None else Fact(f"{memory:.3g} GiB", "at most"),
+        "Time lost": Fact(
+            duration(accounts.lost_seconds),
+            f"{share:.1%} · " * bool(share) + causes + "es" * (len(accounts.crashes) != 1),
+        ),
+        "Energy": _energy(run),
+    }
+
+
+def description(run: History) -> list[str]:
+    start, first = run.last("start"), next((event for event in run.events if event.event == "start"), None)
+    layers, width, context = (run.settings.get(f"model.{key}") for key in ("layers", "width", "context"))
+    parts = [
+        start and start.parameters and f"{count(start.parameters)} parameters",
+        layers and f"{plural(layers, 'layer')}, width {width}, context {context}",
+        start and start.device and f"{start.devices} × " * (start.devices > 1) + start.device,
+        first and f"started {moment(first.time)}",
+    ]
+    return [part for part in parts if part]
+
+
+def costs(run: History) -> list[Table]:
+    accounts, spent = run.accounts, _energy(run)
+    saves = [event for event in run.events if event.event == "save"]
+    rows = [
+        ["Running", duration(accounts.running_seconds), "with validation, saves and lost work"],
+        ["Lost to rollbacks", duration(accounts.rollback_seconds), plural(len(accounts.rollbacks), "rollback")],
+        ["Lost to crashes", duration(accounts.restart_seconds), "the work since the checkpoint"],
+        ["Down after crashes", duration(accounts.down_seconds), "until the restart; not part of the time lost"],
+        ["Held by saves", duration(sum(save.held_seconds for save in saves)), plural(len(saves), "save")],
+        ["Energy", spent.value, spent.detail or "no device reported it"],
+    ]
+    tables = [Table("", ["What", "Amount", "Note"], rows)]
+    if (profile := run.last("profile")) and isinstance(profile.milliseconds, dict):
+        parts = [[name, figure(time, ".3f")] for name, time in profile.milliseconds.items()]
+        tables.append(Table("Where a step's time goes", ["Part", "Milliseconds"], parts))
+    return tables
+
+
+def _spelled(value: Any) -> str:
+    return value if isinstance(value, str) else "none" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def settings(run: History) -> dict[str, str]:
+    sources = {f"sources.{side}": "\n".join(names) for side, names in run.record.get("sources", {}).items() if names}
+    return sources | {key: _spelled(value) for key, value in run.settings.items()}
+
+
+def settings_by_section(run: History) -> dict[str, list[tuple[str, str, bool]]]:
+    """Each setting's key, its value, and whether the command or its preset chose it."""
+    sections: dict[str, list[tuple[str, str, bool]]] = {}
+    for key, value in settings(run).items():
+        section, name = key.split(".", 1) if "." in key else ("general", key)
+        sections.setdefault(section, []).append((name, value, key in run.record.get("request", {})))
+    return sections
+
+
+def side_by_side(runs: Sequence[History]) -> Table:
+    columns = ["Validation loss", "Bits per byte", "Steps", "Tokens", "Running time", "Tokens per second"]
+    columns += ["Time lost", "Energy"]
+    rows = [[run.name, run.status, *(headline(run)[name].value for name in columns)] for run in runs]
+    return Table("", ["Run", "Status", *columns], rows)
+
+
+def differences(runs: Sequence[History]) -> Table:
+    each = [settings(run) for run in runs]
+    keys = dict.fromkeys(key for table in each for key in table)
+    rows = [[key, *(table.get(key, UNKNOWN) for table in each)] for key in keys]
+    return Table("", ["Setting", *(run.name for run in runs)], [row for row in rows if len(set(row[1:])) > 1])
