@@ -9,7 +9,7 @@ from stoker.errors import StokerError
 from stoker.interop import huggingface
 from stoker.messages import log
 from stoker.store.bundle import Bundle, load_bundle
-from stoker.store.folder import MANIFEST, require_vacant
+from stoker.store.folder import MANIFEST, DamageError, holds, require_vacant
 from stoker.store.run import RunFolder
 
 
@@ -19,16 +19,11 @@ def open_model(model: Source) -> Bundle:
     path = local_path(name)
     run = RunFolder(path)
     if run.exists():
-        if best := run.best():
-            if (path / "best").is_symlink() and not (path / "best").exists():
-                log.warning("The best checkpoint of %s is gone. Using %s.", path, best.name)
-            return load_bundle(best)
-        if run.has_saved():
-            raise StokerError(f"The checkpoints of {path} are gone. Put them back, or give one's own folder.")
-        raise StokerError(f"The run {path} has no checkpoint yet. Continue it with the same `train` command.")
+        return _open_run(run)
     if (path / huggingface.CONFIG).is_file():
         return huggingface.read_folder(path, name)
-    if (path / MANIFEST).is_file() and (path / "model.safetensors").is_file():
+    manifest = path / MANIFEST  # if it is damaged, the weights beside it tell that this is a checkpoint
+    if holds(manifest, "stoker-model") or (manifest.is_file() and any(path.glob("model*.safetensors"))):
         return load_bundle(path)
     if path.exists():
         raise StokerError(f"{path} is not a model. Give a run folder, a checkpoint or a Hugging Face folder.")
@@ -36,6 +31,34 @@ def open_model(model: Source) -> Bundle:
     if isinstance(model, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not path.parent.exists():
         return huggingface.read_folder(huggingface.download(name), name)
     raise StokerError(f"The model {path} does not exist. Give a run folder, or a hub name as owner/name.")
+
+
+def _open_run(run: RunFolder) -> Bundle:
+    """Its best checkpoint that is sound. It changes nothing, because a job may be training there."""
+    damage: dict[Path, DamageError] = {}
+    # Listed anew each time, since that job may prune. A manifest that is damaged may have been the best one's.
+    while untried := [path for path in _unranked_first(run) if path not in damage]:
+        try:
+            bundle = load_bundle(untried[0])
+        except DamageError as error:
+            damage[untried[0]] = error
+            continue
+        findings = [error.finding for path, error in damage.items() if path.exists()]
+        if (run.path / "best").is_symlink() and not (run.path / "best").exists():
+            findings.append(f"The best checkpoint of {run.path} is gone")
+        for finding in findings:
+            log.warning("%s. Using %s.", finding, untried[0].name)
+        return bundle
+    if damage:
+        raise next(iter(damage.values()))
+    if run.has_saved():
+        raise StokerError(f"The checkpoints of {run.path} are gone. Put them back, or give one's own folder.")
+    raise StokerError(f"The run {run.path} has no checkpoint yet. Continue it with the same `train` command.")
+
+
+def _unranked_first(run: RunFolder) -> list[Path]:
+    folders, ranked = run.folders(), run.ranked()
+    return [path for path in folders if path not in ranked] + ranked
 
 
 def export(model: Source, out: Source, *, format: str = "hf") -> Path:

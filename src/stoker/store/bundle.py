@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 
 from stoker.errors import StokerError
 from stoker.model import ModelSpec
 from stoker.store.folder import MANIFEST, read_record, seal, staged, verify
+from stoker.store.pieces import StoredTensors
 from stoker.store.tokenizer_file import TOKENIZER, read_tokenizer, write_tokenizer
 from stoker.tokenizer import Tokenizer
 
@@ -23,6 +24,13 @@ class Bundle:
     spec: ModelSpec
     weights: Mapping[str, Tensor]
     tokenizer: Tokenizer
+
+
+def file_names(rank: int, ranks: int) -> tuple[str, str]:
+    """Where a rank writes its weights and its moments."""
+    if ranks == 1:
+        return WEIGHTS, MOMENTS
+    return f"model-{rank:05d}.safetensors", f"optimizer-{rank:05d}.safetensors"
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
@@ -47,13 +55,25 @@ def save_checkpoint(folder: Path, bundle: Bundle, moments: Mapping[str, Tensor],
         )
 
 
+def _stored(folder: Path, manifest: Mapping[str, Any], prefix: str) -> StoredTensors:
+    return StoredTensors(folder, [name for name in manifest["xxh3_128"] if name.startswith(prefix)], manifest)
+
+
 def load_bundle(folder: Path) -> Bundle:
+    """Its files are verified now, and each weight is read when it is asked for."""
     manifest = read_record(folder / MANIFEST, "stoker-model")
-    verify(folder, manifest, [WEIGHTS, TOKENIZER])
-    spec = ModelSpec.parse(manifest["spec"], "model.")
-    return Bundle(spec, load_file(folder / WEIGHTS), read_tokenizer(folder, manifest["tokenizer"]))
+    weights = _stored(folder, manifest, "model")
+    verify(folder, manifest, [TOKENIZER])
+    tokenizer = read_tokenizer(folder, manifest["tokenizer"])
+    weights.verify()
+    return Bundle(ModelSpec.parse(manifest["spec"], "model."), weights, tokenizer)
+
+
+def open_checkpoint(folder: Path) -> tuple[StoredTensors, StoredTensors]:
+    """The weights and the moments. Each file is verified when it is first used."""
+    manifest = read_record(folder / MANIFEST, "stoker-model")
+    return _stored(folder, manifest, "model"), _stored(folder, manifest, "optimizer")
 
 
 def load_moments(folder: Path) -> dict[str, Tensor]:
-    verify(folder, read_record(folder / MANIFEST, "stoker-model"), [MOMENTS])
-    return load_file(folder / MOMENTS)
+    return dict(open_checkpoint(folder)[1])

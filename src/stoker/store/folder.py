@@ -17,11 +17,28 @@ from stoker.messages import log
 
 MANIFEST = "manifest.json"
 PARTIAL = ".stoker-partial"  # ends the name of anything that is being written or removed
+REPLACED = ".replaced"  # ends the name of a folder while another takes its place
 VERSIONS = {"stoker-data": 1, "stoker-model": 1, "stoker-run": 1}
 _WORTH_KEEPING = 2**26  # bytes of work that stay after an error
 
 
-def _sync(path: Path) -> None:
+class DamageError(StokerError):
+    """A stored file is not as it was written. A caller that has a remedy of its own quotes only the `finding`."""
+
+    def __init__(self, finding: str, remedy: str) -> None:
+        super().__init__(finding, remedy)
+        self.finding, self._remedy = finding, remedy
+
+    def __str__(self) -> str:
+        return f"{self.finding}. {self._remedy}."
+
+
+def damaged(path: Path) -> DamageError:
+    finding = f"{path} is missing or damaged: it does not match its checksum"
+    return DamageError(finding, f"Restore it from a copy, or delete {path.parent}")
+
+
+def sync(path: Path) -> None:
     if os.name == "posix":
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -64,14 +81,14 @@ def staged(folder: Path) -> Iterator[Path]:
             yield scratch
             files = sorted(scratch.iterdir(), key=lambda file: file.name == MANIFEST)
             for path in [*files, scratch]:
-                _sync(path)
+                sync(path)
             require_vacant(folder)
             if in_place:
                 for file in files:
                     file.rename(folder / file.name)
             else:
                 scratch.rename(folder)
-            _sync(folder if in_place else folder.parent)
+            sync(folder if in_place else folder.parent)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 
@@ -131,25 +148,56 @@ def remove(folder: Path) -> None:
         shutil.rmtree(folder.rename(_partial(folder)))
 
 
+def publish(scratch: Path, folder: Path) -> None:
+    """Rename `scratch` to `folder`. One that is there already stays whole until the new one is in place."""
+    old = folder.with_name(folder.name + REPLACED)
+    sync(scratch)
+    try:
+        if folder.exists():
+            folder.rename(old)
+        scratch.rename(folder)
+        sync(folder.parent)
+    finally:
+        settle(old)
+
+
+def settle(old: Path) -> None:
+    """Finish a `publish`, which a kill may have cut short: drop the old folder, or give it its name back."""
+    folder = old.with_name(old.name.removesuffix(REPLACED))
+    if folder.exists():
+        remove(old)
+    elif old.exists():
+        old.rename(folder)
+
+
 def replace_text(path: Path, text: str) -> None:
-    _partial(path).write_text(text, encoding="utf-8")
-    _sync(_partial(path))
+    _partial(path).write_bytes(text.encode())
+    sync(_partial(path))
     _partial(path).replace(path)
 
 
 def write_record(path: Path, kind: str, fields: Mapping[str, Any]) -> None:
     record = {"format": kind, "version": VERSIONS[kind], **fields}
-    replace_text(path, json.dumps(record | {"self": _own_checksum(record)}, indent=2) + "\n")
+    replace_text(path, _spelling(json.loads(json.dumps(record))))  # as it will be read: keys become strings
 
 
-def _own_checksum(record: Mapping[str, Any]) -> str:
+def _spelling(record: Mapping[str, Any]) -> str:
+    """The one text of a record, with its own checksum. Any other is damage, even if it parses the same."""
     fields = {key: value for key, value in record.items() if key != "self"}
-    return xxhash.xxh3_128_hexdigest(json.dumps(fields, sort_keys=True).encode())
+    checksum = xxhash.xxh3_128_hexdigest(json.dumps(fields, sort_keys=True).encode())
+    return json.dumps({**record, "self": checksum}, indent=2) + "\n"
 
 
-def _json_object(path: Path) -> dict[str, Any]:
+def _read(path: Path) -> bytes:
     try:
-        record = json.loads(path.read_bytes()) if path.is_file() else {}
+        return path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return b""
+
+
+def _json_object(text: bytes) -> dict[str, Any]:
+    try:
+        record = json.loads(text)
     except ValueError:
         return {}
     return record if isinstance(record, dict) else {}
@@ -157,19 +205,22 @@ def _json_object(path: Path) -> dict[str, Any]:
 
 def holds(path: Path, kind: str) -> bool:
     """Whether `path` is a JSON record of this kind. Other tools write a manifest.json too."""
-    return _json_object(path).get("format") == kind
+    return _json_object(_read(path)).get("format") == kind
 
 
 def read_record(path: Path, kind: str) -> dict[str, Any]:
-    record = _json_object(path)
-    version = record.get("version")
-    if record.get("format") == kind and isinstance(version, int) and version > VERSIONS[kind]:
+    text = _read(path)
+    record = _json_object(text)
+    version, ours = record.get("version"), _spelling(record | {"version": VERSIONS[kind]}).encode()
+    newer = record.get("format") == kind and isinstance(version, int) and version > VERSIONS[kind]
+    # A flipped bit can raise the version too, but then all else is as this version writes it.
+    if newer and text.replace(f": {version},".encode(), f": {VERSIONS[kind]},".encode(), 1) != ours:
         raise StokerError(f"{path.parent} has format version {version}. Upgrade Stoker to read it.")
-    if record.get("format") != kind or record.get("self") != _own_checksum(record):
+    if record.get("format") != kind or text != ours:
         advice = (
             "Its checkpoints still load by their own folders" if kind == "stoker-run" else f"Or delete {path.parent}"
         )
-        raise StokerError(f"{path} is missing, damaged or edited. Restore it from a copy. {advice}.")
+        raise DamageError(f"{path} is missing, damaged or edited", f"Restore it from a copy. {advice}")
     return record
 
 
@@ -178,16 +229,14 @@ def _checksum(path: Path) -> str:
         return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
 
 
-def seal(folder: Path, kind: str, fields: Mapping[str, Any]) -> None:
-    """Write the manifest, with a checksum of every file that is in the folder by now."""
-    checksums = {name: _checksum(folder / name) for name in contents(folder)}
+def seal(folder: Path, kind: str, fields: Mapping[str, Any], known: Mapping[str, str] | None = None) -> None:
+    """Write the manifest, with a checksum of every file that is in the folder by now. Some may be `known`."""
+    known = known or {}
+    checksums = {name: known.get(name) or _checksum(folder / name) for name in sorted({*contents(folder), *known})}
     write_record(folder / MANIFEST, kind, {**fields, "xxh3_128": checksums})
 
 
 def verify(folder: Path, manifest: Mapping[str, Any], names: Iterable[str]) -> None:
     for name in names:
         if not (folder / name).is_file() or _checksum(folder / name) != manifest["xxh3_128"].get(name):
-            raise StokerError(
-                f"{folder / name} is missing or damaged: it does not match its checksum. "
-                f"Restore it from a copy, or delete {folder}."
-            )
+            raise damaged(folder / name)

@@ -1,26 +1,45 @@
 """The run folder: its record, its checkpoints and its logs."""
 
-import json
-import os
+import itertools
+import math
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from stoker.errors import StokerError
-from stoker.store import folder
-from stoker.store.folder import MANIFEST, PARTIAL
+from stoker.messages import log
+from stoker.store import folder, logs
+from stoker.store.folder import MANIFEST, PARTIAL, REPLACED, DamageError
 
 _LOCK = ".stoker-lock"
+_SCRATCH = ".save-"
+
+
+def _step(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
+def _scratch_prefix(attempt: str) -> str:
+    return f"{_SCRATCH}{xxhash.xxh3_64_hexdigest(attempt.encode())}-"
+
+
+def _delete(leftover: Path) -> None:
+    if leftover.is_dir():
+        shutil.rmtree(leftover, ignore_errors=True)
+    else:
+        leftover.unlink(missing_ok=True)
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.data = path / "data"
-        self.metrics = path / "metrics.jsonl"
+        self.metrics, self.vitals = path / "metrics.jsonl", path / "vitals.jsonl"
         self._record, self._events = path / "run.json", path / "events.jsonl"
         self._checkpoints = path / "checkpoints"
 
@@ -45,6 +64,7 @@ class RunFolder:
             with held:
                 if not self.exists():
                     self.write({})
+                self.tidy()
                 yield
         except StokerError:
             if fresh and not self.metrics.exists():
@@ -72,62 +92,133 @@ class RunFolder:
 
     def restart(self) -> None:
         """Forget the logs of an attempt that never reached a checkpoint."""
-        self.metrics.unlink(missing_ok=True)
-        self._events.unlink(missing_ok=True)
+        for path in (self.metrics, self.vitals, self._events):
+            path.unlink(missing_ok=True)
 
     def checkpoint(self, step: int) -> Path:
         return self._checkpoints / f"step-{step:07d}"
 
+    def scratch(self, attempt: str, number: int) -> Path:
+        """How the names start of the folders in which a launch makes its save of this number."""
+        return self._checkpoints / f"{_scratch_prefix(attempt)}{number}"
+
+    def folders(self) -> list[Path]:
+        """Every checkpoint, damaged or not, oldest first. A copy that the user keeps beside them is none."""
+        named = self._checkpoints.glob("step-*")
+        return sorted((path for path in named if path.name.removeprefix("step-").isdecimal()), key=_step)
+
     def checkpoints(self) -> dict[Path, dict[str, Any]]:
-        """Each checkpoint and its training state, oldest first."""
-        states = {
-            path: folder.read_record(path / MANIFEST, "stoker-model")["state"]
-            for path in self._checkpoints.glob("step-*")
-            if path.name.removeprefix("step-").isdecimal()  # not a copy that the user keeps here
-        }
-        return dict(sorted(states.items(), key=lambda item: item[1]["step"]))
+        """Each checkpoint whose manifest is sound, and its training state, oldest first."""
+        states = {}
+        for path in self.folders():
+            with suppress(DamageError):
+                states[path] = folder.read_record(path / MANIFEST, "stoker-model")["state"]
+        return states
 
     def latest(self) -> Path | None:
         return next(reversed(self.checkpoints()), None)
 
+    def ranked(self) -> list[Path]:
+        """The checkpoints by validation loss, and then those that have none, newest first."""
+        states = self.checkpoints()
+        losses = {path: state["val"]["loss"] for path, state in states.items() if state.get("val")}
+        scored = sorted((path for path in losses if math.isfinite(losses[path])), key=losses.__getitem__)
+        return scored + [path for path in reversed(states) if path not in scored]
+
     def best(self) -> Path | None:
         """The checkpoint with the lowest validation loss; before any validation, the latest."""
-        losses = {path: state["val"]["loss"] for path, state in self.checkpoints().items() if state["val"]}
-        return min(losses, key=losses.__getitem__, default=self.latest())
+        return next(iter(self.ranked()), None)
 
-    def prune(self) -> None:
-        """Keep the best and the latest checkpoint, and link to them by those names."""
+    def sound(self, at_most: int | None = None) -> Path | None:
+        """The latest checkpoint, up to step `at_most`, whose files all verify. Damaged ones on the way are set aside.
+
+        Only the process that holds the lock may call it.
+        """
+        self._settle()
+        damage: dict[Path, DamageError] = {}
+        for path in reversed(self.folders()):
+            if at_most is None or _step(path) <= at_most:
+                try:
+                    manifest = folder.read_record(path / MANIFEST, "stoker-model")
+                    folder.verify(path, manifest, manifest["xxh3_128"])
+                except DamageError as error:
+                    damage[path] = error
+                else:
+                    self._set_aside(damage, path)
+                    return path
+        if damage:
+            which = "" if at_most is None else f" up to step {at_most}"
+            raise StokerError(f"Every checkpoint of {self.path}{which} is damaged. {next(iter(damage.values()))}")
+        return None
+
+    def _set_aside(self, damage: Mapping[Path, DamageError], fallback: Path) -> None:
+        for path, error in damage.items():
+            names = (path.with_name(f"{path.name}.damaged-{number}") for number in itertools.count(1))
+            aside = path.rename(next(name for name in names if not name.exists()))
+            message = f"{error.finding}. Its checkpoint is now {aside.name}. Falling back to {fallback.name}."
+            log.warning("%s", message)
+            self.event("damaged", step=_step(path), message=message)
+        if damage:
+            self._link()
+
+    def prune(self, keep: int = 2, pinned: Collection[int] = ()) -> None:
+        """Keep the best checkpoint, the `keep` latest, those of the steps `pinned`, and those whose state pins them."""
         self._take_back_copies()
-        keep = {"best": self.best(), "latest": self.latest()}
-        for name, target in keep.items():
+        self._link()
+        for leftover in self._checkpoints.glob(f".*{PARTIAL}"):
+            if not leftover.name.startswith(_SCRATCH):  # other ranks may be in the next save already
+                _delete(leftover)
+        states, best = self.checkpoints(), self.best()
+        for path in list(states)[: -max(keep, 1)]:
+            if path != best and _step(path) not in pinned and not states[path].get("pinned"):
+                folder.remove(path)
+
+    def discard_after(self, step: int) -> None:
+        """Newest first, so that a kill leaves the run as it was at some earlier time. No save may be in flight."""
+        self._take_back_copies()
+        for path in reversed(self.folders()):
+            if _step(path) > step:
+                folder.remove(path)
+        self._link()
+
+    def tidy(self, spare: str | None = None) -> None:
+        """Clear up after saves that were killed. Those of the attempt `spare` may be under way, and stay."""
+        self._settle()
+        for leftover in self._checkpoints.glob(f"{_SCRATCH}*{PARTIAL}"):
+            if spare is None or not leftover.name.startswith(_scratch_prefix(spare)):
+                _delete(leftover)
+
+    def _settle(self) -> None:
+        for old in list(self._checkpoints.glob(f"step-*{REPLACED}")):
+            folder.settle(old)
+
+    def _link(self) -> None:
+        for name, target in (("best", self.best()), ("latest", self.latest())):
             link, new_link = self.path / name, self.path / f".{name}{PARTIAL}"
-            if target and (link.is_symlink() or not link.exists()):
-                with suppress(OSError):  # links are a convenience, and some file systems have none
+            with suppress(OSError):  # links are a convenience, and some file systems have none
+                if target and (link.is_symlink() or not link.exists()):
                     new_link.unlink(missing_ok=True)
                     new_link.symlink_to(target.relative_to(self.path), target_is_directory=True)
                     new_link.replace(link)
-        for leftover in self._checkpoints.glob(f".*{PARTIAL}"):
-            (shutil.rmtree if leftover.is_dir() else os.unlink)(leftover)
-        for path in self.checkpoints().keys() - keep.values():
-            folder.remove(path)
+                elif link.is_symlink():
+                    link.unlink()
 
     def _take_back_copies(self) -> None:
         """Copying a run can turn its links into folders, which would go stale. One may be the only copy left."""
         for copy in (self.path / "best", self.path / "latest"):
             if not copy.is_symlink() and folder.holds(copy / MANIFEST, "stoker-model"):
-                original = self.checkpoint(folder.read_record(copy / MANIFEST, "stoker-model")["state"]["step"])
-                if original.exists():
-                    folder.remove(copy)
-                else:
-                    copy.rename(original)
+                with suppress(DamageError):
+                    original = self.checkpoint(folder.read_record(copy / MANIFEST, "stoker-model")["state"]["step"])
+                    if original.exists():
+                        folder.remove(copy)
+                    else:
+                        copy.rename(original)
 
     def rewind_logs(self, step: int) -> None:
         """Drop the metrics of steps after `step`, which will be taken again, and any half-written line."""
-        for path, most_lines in ((self.metrics, step), (self._events, None)):
-            if path.exists():
-                whole_lines = path.read_bytes().split(b"\n")[:-1][:most_lines]
-                os.truncate(path, sum(len(line) + 1 for line in whole_lines))
+        logs.rewind(self.metrics, step)
+        logs.rewind(self.vitals)
+        logs.rewind(self._events)
 
     def event(self, kind: str, **fields: Any) -> None:
-        with self._events.open("a", encoding="utf-8") as events:
-            events.write(json.dumps({"event": kind, "time": round(time.time(), 3), **fields}) + "\n")
+        logs.append(self._events, {"event": kind, "time": round(time.time(), 3), **fields})
