@@ -123,7 +123,8 @@ def over_logits(
 ) -> Tensor:  # fmt: skip
     rows, padded = logits.shape
     # The second phase should find its row in L2, so the longer the rows, the fewer may be in flight.
-    columns = 32768 if padded > 65536 else min(8192, triton.next_power_of_2(padded))
+    widest = 16384 if cap else 32768  # with a cap, more would spill registers
+    columns = widest if padded > 65536 else min(8192, triton.next_power_of_2(padded))
     warps = 16 if padded > 32768 else max(4, columns // 1024)
     tile_rows = max(1, 2048 // columns)
     launch(
