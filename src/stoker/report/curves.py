@@ -42,12 +42,13 @@ def _after(first: float, curve: Curve) -> Curve:
 
 
 def _marks(run: History) -> list[Mark]:
-    steps: dict[str, list[float]] = {
-        kind: [event.step for event in run.events if event.event == kind] for kind in MARKS
-    }
-    steps["skip"] = run.metrics["step"][run.metrics["skipped"] == 1].tolist()
+    steps = {kind: [event.step for event in run.events if event.event == kind] for kind in MARKS}
+    skipped = run.metrics["step"][run.metrics["skipped"] == 1].astype(int).tolist()
+    steps["skip"] = sorted(set(skipped) - set(steps["spike"]))
     steps["restart"] = [restart.start.step for restart in run.accounts.restarts]
-    return [Mark(step, kind, f"{MARKS[kind]} at step {step:,.0f}") for kind in MARKS for step in steps[kind]]
+    # Where it went back to, since that is where the curve takes another course.
+    steps["rollback"] = [event.step if event.to_step is None else event.to_step for event in run.accounts.rollbacks]
+    return [Mark(step, kind, f"{MARKS[kind]} at step {step:,}") for kind in MARKS for step in steps[kind]]
 
 
 def training_charts(run: History) -> list[Chart]:

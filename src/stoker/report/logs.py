@@ -79,7 +79,7 @@ Line = TypeVar("Line", bound=_Line)
 def _content(path: Path) -> bytes:
     try:
         return path.read_bytes()
-    except FileNotFoundError:
+    except FileNotFoundError:  # not asked beforehand, since a job that starts afresh deletes its logs
         return b""
 
 

@@ -109,7 +109,7 @@ def thin(y: Array, buckets: int) -> np.ndarray:
     return np.unique(np.concatenate([starts + lowest, starts + highest, [0, len(y) - 1]]))
 
 
-def smooth(x: Array, y: Array, points: int = 150) -> tuple[Array, Array]:
+def smooth(x: Array, y: Array, points: int = 80) -> tuple[Array, Array]:
     """Medians of runs of neighbours. The first runs are short, because a loss falls fast at first."""
     x, y = x[np.isfinite(y)], y[np.isfinite(y)]
     starts = [0]

@@ -48,7 +48,12 @@ def headline(run: History) -> dict[str, Fact]:
     memory = max(_finite([vital.memory_gib for vital in run.all_vitals]), default=None)
     speed = _median([vital.tokens_per_second for vital in run.vitals])
     share = accounts.lost_seconds / accounts.running_seconds if accounts.running_seconds else 0
-    causes = f"{plural(len(accounts.rollbacks), 'rollback')}, {len(accounts.crashes):,} crash"
+    rollbacks, crashes = len(accounts.rollbacks), len(accounts.crashes)
+    causes = [
+        f"{share:.1%}" * bool(share),
+        plural(rollbacks, "rollback") * bool(rollbacks),
+        f"{crashes:,} crash{'es' * (crashes > 1)}" * bool(crashes),
+    ]
     return {
         "Validation loss": Fact(f"{best.loss:.4f}", f"the best, at step {best.step:,}") if best else Fact(UNKNOWN),
         "Bits per byte": Fact(figure(best.bits_per_byte, ".4f"), "at the same step") if best else Fact(UNKNOWN),
@@ -58,10 +63,7 @@ def headline(run: History) -> dict[str, Fact]:
         "Running time": Fact(duration(accounts.running_seconds)),
         "Tokens per second": Fact(_count(speed), "median" * math.isfinite(speed)),
         "Memory": Fact(UNKNOWN) if memory is None else Fact(f"{memory:.3g} GiB", "at most"),
-        "Time lost": Fact(
-            duration(accounts.lost_seconds),
-            f"{share:.1%} · " * bool(share) + causes + "es" * (len(accounts.crashes) != 1),
-        ),
+        "Time lost": Fact(duration(accounts.lost_seconds), " · ".join(filter(None, causes))),
         "Energy": _energy(run),
     }
 
