@@ -43,8 +43,7 @@ def _after(first: float, curve: Curve) -> Curve:
 
 def _marks(run: History) -> list[Mark]:
     steps = {kind: [event.step for event in run.events if event.event == kind] for kind in MARKS}
-    skipped = run.metrics["step"][run.metrics["skipped"] == 1].astype(int).tolist()
-    steps["skip"] = sorted(set(skipped) - set(steps["spike"]))
+    steps["skip"] = sorted(set(run.skipped_steps) - set(steps["spike"]))
     steps["restart"] = [restart.start.step for restart in run.accounts.restarts]
     # Where it went back to, since that is where the curve takes another course.
     steps["rollback"] = [event.step if event.to_step is None else event.to_step for event in run.accounts.rollbacks]

@@ -41,6 +41,10 @@ class History:
         return int(self.metrics["step"][-1]) if len(self.metrics["step"]) else 0
 
     @property
+    def skipped_steps(self) -> list[int]:
+        return self.metrics["step"][self.metrics["skipped"] > 0].astype(int).tolist()
+
+    @property
     def planned_steps(self) -> int | None:
         latest = self.last("start", "extend")
         return (latest and latest.steps) or self.record.get("steps")

@@ -43,7 +43,7 @@ class Vital(_Line):
 
 
 class Event(_Line):
-    """The fields of every kind of event. docs/report.md says which kind has which."""
+    """The fields of every kind of event. docs/formats.md says which kind has which."""
 
     event: str
     time: UnixTime
@@ -100,7 +100,7 @@ def read_lines(path: Path, kind: type[Line]) -> tuple[list[Line], int]:
 
 
 def read_metrics(path: Path) -> tuple[dict[str, Array], int]:
-    """A column for each field of `Metric`, with NaN for what is missing, and the number of damaged lines."""
+    """A column for each field of `Metric`, with NaN for a missing number, and the number of damaged lines."""
     content, names = _content(path), list(Metric.model_fields)
     end = content.rfind(b"\n") + 1
     schema = pa.schema([(name, pa.bool_() if name == "skipped" else pa.float64()) for name in names])
@@ -114,5 +114,6 @@ def read_metrics(path: Path) -> tuple[dict[str, Array], int]:
         name: np.append(table[name].cast(pa.float64()).to_numpy(), [getattr(line, name) for line in rest])
         for name in names
     }
+    columns["skipped"] = np.nan_to_num(columns["skipped"])
     numbered = np.isfinite(columns["step"])
     return {name: column[numbered] for name, column in columns.items()}, damaged + int((~numbered).sum())

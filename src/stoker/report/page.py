@@ -61,7 +61,7 @@ def _run_page(run: History) -> str:
         headline=summary.headline(run),
         charts=curves.training_charts(run),
         layer_charts=curves.layer_charts(run),
-        skipped=int((run.metrics["skipped"] == 1).sum()),
+        skipped=len(run.skipped_steps),
         incidents=happened[:half] + happened[half:][-half:],
         incident_count=len(happened),
         samples=[run.samples[index] for index in spread],

@@ -56,7 +56,7 @@ class Axis:
     def __init__(self, low: float, high: float, log: bool = False, margin: float = 0.0) -> None:
         self.log = log
         low, high = (math.log10(low), math.log10(high)) if log else (low, high)
-        room = margin * (high - low) if high - low > 1e-6 * abs(high) else 0.05 * abs(high) or 1.0
+        room = margin * (high - low) if high - low > 1e-3 * abs(high) else 0.05 * abs(high) or 1.0
         self.low, self.high = low - room if log or low < 0 else max(0.0, low - room), high + room
 
     def percent(self, values: Array) -> Array:
