@@ -30,7 +30,7 @@ def test_damage_is_noticed(run, name, damage):
     path = run.best() / name
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(StokerError, match=f"{name} is missing or damaged"):
-        stoker.load(run.path)
+        stoker.load(path.parent)
 
 
 def test_a_newer_format_is_refused(run):
@@ -49,7 +49,7 @@ def test_an_edited_manifest_is_noticed(run):
     path = run.best() / "manifest.json"
     path.write_text(path.read_text().replace("10000.0", "10001.0"))
     with pytest.raises(StokerError, match=r"manifest\.json is missing, damaged or edited"):
-        stoker.load(run.path)
+        stoker.load(path.parent)
 
 
 def test_one_writer_at_a_time(tmp_path):
