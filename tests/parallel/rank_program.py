@@ -20,7 +20,7 @@ from stoker.parallel.launch import run_rank
 
 FOLDER, RANK = Path(sys.argv[1]), int(os.environ["RANK"])
 LAST = int(os.environ["WORLD_SIZE"]) - 1 == RANK
-PATIENCE = 3
+PATIENCE = 2
 
 
 def note(**facts):
@@ -158,5 +158,5 @@ if __name__ == "__main__":
         os.kill(os.getpid(), signal.SIGSTOP) if LAST else idle()
     elif scene == "tour":
         tour()
-        scene = "kill"
+        scene = "freeze"
     run_rank(SCENES[scene], PATIENCE)

@@ -190,7 +190,7 @@ def test_a_suspended_job_goes_on_and_each_signal_arrives_once(job):
     launcher = job.launcher(2, "signals")
     launcher.send_signal(signal.SIGTSTP)
     eventually(lambda: psutil.Process(launcher.pid).status() == psutil.STATUS_STOPPED)
-    time.sleep(3.5)  # longer than the ranks' patience
+    time.sleep(2.5)  # longer than the ranks' patience
     assert [rank.status() for rank in job.living()] == [psutil.STATUS_STOPPED] * 2
     for number in (signal.SIGCONT, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         os.killpg(launcher.pid, number)  # as a terminal does

@@ -18,6 +18,7 @@ import psutil
 
 from stoker.errors import StokerError
 from stoker.parallel.board import FOLDER, LAUNCHER, LOOPBACK, latest_attempt, polls
+from stoker.parallel.sentinel import is_stopped
 from stoker.parallel.verdict import CRASH, INTERRUPT, USER_ERROR, RankFailure, Verdict, classify
 from stoker.parallel.watchdog import announce, posted_failure
 
@@ -130,7 +131,9 @@ class _Job:
                     return Verdict(INTERRUPT)
                 if code not in (None, 0, INTERRUPT):
                     return self._fail(folder, _death(rank, code))
-                stopped_for[rank] = stopped_for[rank] + TICK if _is_stopped(self.ranks[rank]) else 0.0
+                stopped_for[rank] = (
+                    stopped_for[rank] + TICK if code is None and is_stopped(self.ranks[rank].pid) else 0.0
+                )
                 if stopped_for[rank] > patience:
                     return self._fail(folder, Verdict(CRASH, f"rank {rank} on {socket.gethostname()}: frozen."))
             if None not in codes:
@@ -144,7 +147,7 @@ class _Job:
             with suppress(OSError):
                 room.claim("verdict", verdict)
             for _ in polls(UNWIND_SECONDS, TICK):
-                if all(process.poll() is not None or _is_stopped(process) for process in self.ranks):
+                if all(process.poll() is not None or is_stopped(process.pid) for process in self.ranks):
                     break
         return posted_failure(folder) or verdict
 
@@ -172,12 +175,6 @@ def _environment(rank: int, devices: int, folder: Path) -> dict[str, str]:
         FOLDER: str(folder),
         LAUNCHER: str(os.getpid()),
     }
-
-
-def _is_stopped(process: "subprocess.Popen[bytes]") -> bool:
-    with suppress(psutil.Error):
-        return process.returncode is None and psutil.Process(process.pid).status() == psutil.STATUS_STOPPED
-    return False
 
 
 def _death(rank: int, code: int) -> Verdict:

@@ -5,7 +5,7 @@ import logging
 import os
 import socket
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from stoker.hardware import current
 from stoker.messages import log
 from stoker.parallel import groups
 from stoker.parallel.board import FOLDER, LAUNCHER, meet, new_name, polls
+from stoker.parallel.sentinel import killed_if_stopped
 from stoker.parallel.verdict import USER_ERROR, RankFailure
 from stoker.parallel.watchdog import Watchdog, end_if_orphaned
 
@@ -169,21 +170,22 @@ def joined(patience: float = 60.0) -> Iterator[Ranks]:
         yield Ranks(rank, size)
         return
     team, level = _Team(rank, size, patience), log.level
-    team.watchdog.start()
-    _active.append(team)
-    if not team.first:
-        log.setLevel(max(level, logging.ERROR))
-    try:
-        yield team
-    except BaseException as error:
-        team.leave(error)
-        raise
-    else:
+    with ExitStack() as stack:
+        team.watchdog.start()
+        stack.callback(team.watchdog.stop)
+        if team.local_size == 1 and _launched() and FOLDER not in os.environ:
+            stack.enter_context(killed_if_stopped(patience + team.watchdog.grace))
+        _active.append(team)
+        stack.callback(_active.clear)
+        if not team.first:
+            log.setLevel(max(level, logging.ERROR))
+            stack.callback(log.setLevel, level)
+        try:
+            yield team
+        except BaseException as error:
+            team.leave(error)
+            raise
         team.leave(None)
-    finally:
-        team.watchdog.stop()
-        _active.clear()
-        log.setLevel(level)
 
 
 def _launched() -> bool:
