@@ -92,7 +92,9 @@ def test_muon_with_every_refinement_follows_a_plain_loop():
             head = start["head.weight"] * (1 - 0.004 * 7) - 0.004 * grads["head.weight"].sign()
             assert_near(ours.master["head.weight"], head, 1e-5)
         saved, ours = ours, Optimizer(table, settings, DEVICE, torch.float32)
-        ours.load(saved.master.items(), saved.moments)
+        ours.load(saved.master.items())
+        for name, moment in saved.moments.items():
+            ours.moments[name].copy_(moment)
         for name in (name for name, info in table.items() if info.role == "matrix"):
             rows = spec.head_size if "qkv" in name else table[name].segments
             for part, (w, g) in enumerate(zip(weights[name].split(rows), grads[name].split(rows), strict=True)):

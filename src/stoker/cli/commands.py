@@ -100,6 +100,7 @@ def train(
     steps: Annotated[str | None, Option(metavar="N", help="Budget in optimizer steps.")] = None,
     val: shared.Val = None,
     seed: shared.Seed = None,
+    devices: Annotated[int | None, Option(metavar="N", help="Train on this many GPUs of this machine.")] = None,
     tokenizer: shared.TokenizerKind = None,
     vocab_size: shared.VocabSize = None,
     text_field: shared.TextField = None,
@@ -135,6 +136,7 @@ def train(
         steps=steps,
         val=val,
         seed=seed,
+        devices=devices,
         tokenizer=tokenizer,
         vocab_size=vocab_size,
         text_field=text_field,
@@ -148,7 +150,24 @@ def train(
         config=config,
         settings=_given(**how) | dict(map(parse_assignment, assignments or [])),
     )
-    print(json.dumps(asdict(result)) if as_json else _summary(result))
+    from stoker.parallel.ranks import is_first
+
+    if is_first():
+        print(json.dumps(asdict(result)) if as_json else _summary(result))
+
+
+@app.command()
+def report(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="A run folder, or several to compare.")],
+    out: Annotated[str | None, Option(metavar="PAGE.html", help="By default, in the first run's folder.")] = None,
+    as_json: shared.Json = False,
+) -> None:
+    """Write one HTML page that shows what happened in a run, finished or not."""
+    from stoker.corpus import local_path
+    from stoker.report import write_report
+
+    page = str(write_report([local_path(run) for run in runs], local_path(out) if out else None))
+    print(json.dumps({"path": page}) if as_json else page)
 
 
 @app.command()

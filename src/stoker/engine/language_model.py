@@ -23,7 +23,7 @@ class LanguageModel:
 
     def __init__(self, network: Transformer, tokenizer: Tokenizer, kernels: Backend = "auto") -> None:
         self.network, self.tokenizer, self.kernels = network, tokenizer, kernels
-        self.device = network.embedding.weight.device
+        self.device = network.device
 
     @torch.no_grad()
     def logits(self, ids: Sequence[int]) -> Tensor:
@@ -102,7 +102,7 @@ class LanguageModel:
             if len(window) > context:
                 # Positions start again, so the cache does too. Keeping half makes that rare.
                 window, caches = window[-(context // 2) :], []
-            caches = caches or [KeyValueCache(self.network.spec.window) for _ in self.network.blocks]
+            caches = caches or [KeyValueCache(self.network.spec.window) for _ in range(self.network.spec.layers)]
             logits = self._next_logits(window, caches)
             if not logits.isfinite().all():
                 raise StokerError("The model's logits are not finite: its training diverged. Lower optimizer.lr.")

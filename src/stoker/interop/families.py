@@ -51,6 +51,8 @@ _SCALING_KEYS = {
 
 def export_obstacle(spec: ModelSpec) -> str | None:
     """Why none of the classes above computes this spec, or None if one does."""
+    if spec.logit_cap:
+        return "none of the classes that Stoker exports to has a logit cap"
     if spec.window and not spec.qk_norm:
         return "only the class with QK-norm, Qwen3, has a sliding window"
     if (spec.norm == "layernorm") != (spec.positions == "learned"):

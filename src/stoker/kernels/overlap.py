@@ -26,8 +26,8 @@ def _streams(device: torch.device) -> list[torch.cuda.Stream]:
 class SideStreams:
     """Nothing may read what `run` returns before the block ends. Off CUDA, `run` just does the work."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._next = cycle(_streams(device)) if device.type == "cuda" else None
+    def __init__(self, device: torch.device, count: int = _STREAMS) -> None:
+        self._next = cycle(_streams(device)[:count]) if device.type == "cuda" else None
         self._pending: deque[tuple[torch.cuda.Event, Any]] = deque()  # held arguments cannot be overwritten
 
     def run(self, work: Callable[..., Result], *arguments: Any) -> Result:
@@ -35,7 +35,7 @@ class SideStreams:
             return work(*arguments)
         stream = next(self._next)
         stream.wait_stream(torch.cuda.current_stream(stream.device))
-        self._join(leaving=_IN_FLIGHT - 1)
+        self.join(leaving=_IN_FLIGHT - 1)
         try:
             with torch.cuda.stream(stream):
                 return work(*arguments)
@@ -46,9 +46,9 @@ class SideStreams:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._join()
+        self.join()
 
-    def _join(self, leaving: int = 0) -> None:
+    def join(self, leaving: int = 0) -> None:
         while len(self._pending) > leaving:
             done = self._pending[0][0]
             torch.cuda.current_stream(done.device).wait_event(done)

@@ -1,6 +1,8 @@
 """The parts of a block. None of them initialises its weights: `parameters.py` describes that."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -35,27 +37,39 @@ class Embedding(nn.Module):
         return kernels.embed(tokens, self.weight)
 
 
-class AddNorm(nn.Module):
-    """Adds the previous sublayer's output to the stream, through dropout, and normalises the sum."""
+class Add(nn.Module):
+    """Adds the previous sublayer's output to the stream, through dropout. An `x` of None is already in it."""
 
     def __init__(self, spec: ModelSpec, site: int) -> None:
         super().__init__()
         self.spec, self.site = spec, site
+        self.own_rows: Callable[[Tensor], Tensor] = lambda keys: keys  # those of the rows that this rank holds
+
+    def _dropout(self, keys: Tensor | None) -> dict[str, Any]:
+        if not (self.training and self.spec.dropout):
+            return {}
+        return {"dropout": self.spec.dropout, "keys": None if keys is None else self.own_rows(keys), "salt": self.site}
+
+    def add(self, x: Tensor | None, stream: Tensor | None, keys: Tensor | None) -> Tensor:
+        if x is not None and (dropout := self._dropout(keys)):
+            return kernels.add_norm(x, stream, x.new_ones(self.spec.width), **dropout)[1]
+        first, *rest = (term for term in (x, stream) if term is not None)
+        return sum(rest, first)
+
+
+class AddNorm(Add):
+    """Adds, and normalises the sum in the same pass. Returns the normalised sum and the sum."""
+
+    def __init__(self, spec: ModelSpec, site: int) -> None:
+        super().__init__(spec, site)
         self.weight = nn.Parameter(torch.empty(spec.width))
         self.bias = nn.Parameter(torch.empty(spec.width)) if spec.bias and spec.norm == "layernorm" else None
 
-    def forward(self, x: Tensor, stream: Tensor | None, keys: Tensor | None) -> tuple[Tensor, Tensor]:
-        return kernels.add_norm(
-            x,
-            stream,
-            self.weight,
-            self.bias,
-            center=self.spec.norm == "layernorm",
-            eps=self.spec.norm_eps,
-            dropout=self.spec.dropout if self.training else 0.0,
-            keys=keys,
-            salt=self.site,
-        )
+    def forward(self, x: Tensor | None, stream: Tensor | None, keys: Tensor | None) -> tuple[Tensor, Tensor]:
+        options: dict[str, Any] = {"center": self.spec.norm == "layernorm", "eps": self.spec.norm_eps}
+        if x is None:
+            return kernels.add_norm(self.add(x, stream, keys), None, self.weight, self.bias, **options)
+        return kernels.add_norm(x, stream, self.weight, self.bias, **options, **self._dropout(keys))
 
 
 class Attention(nn.Module):

@@ -6,11 +6,14 @@ is available without building a model, and it survives whatever wraps or shards 
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from stoker.model.spec import ModelSpec
 
 Role = Literal["embedding", "head", "matrix", "gain", "bias"]
+# Under tensor parallelism: each rank has a part of each segment's rows, or of the columns; or the first rank has it
+# all, because it is added to a sum over the ranks; or every rank has it all.
+Split = Literal["rows", "columns", "first", "every"]
 
 GPT2_STD = 0.02
 
@@ -22,6 +25,7 @@ class ParameterInfo:
     segments: tuple[int, ...]  # the rows of each part of a fused tensor, such as Q, K and V
     std: float = 0.0  # of the initial values, around 1 for a gain and 0 for the rest
     head_size: int = 0  # the rows of each head, if the rows are attention's heads
+    split: Split = "every"
 
     @property
     def size(self) -> int:
@@ -34,17 +38,17 @@ def parameter_table(spec: ModelSpec) -> dict[str, ParameterInfo]:
     table: dict[str, ParameterInfo] = {}
     classic = spec.init == "gpt2"
 
-    def add(name: str, role: Role, rows: tuple[int, ...], *columns: int, std: float = 0.0) -> None:
-        table[name] = ParameterInfo(role, (sum(rows), *columns), rows, std)
+    def add(name: str, role: Role, rows: tuple[int, ...], *columns: int, **more: Any) -> None:
+        table[name] = ParameterInfo(role, (sum(rows), *columns), rows, **more)
 
     def linear(name: str, rows: tuple[int, ...], inputs: int, into_stream: bool = False) -> None:
         if classic:
             std = GPT2_STD / math.sqrt(2 * spec.layers) if into_stream else GPT2_STD
         else:
             std = 0.0 if into_stream else inputs**-0.5
-        add(f"{name}.weight", "matrix", rows, inputs, std=std)
+        add(f"{name}.weight", "matrix", rows, inputs, std=std, split="columns" if into_stream else "rows")
         if spec.bias:
-            add(f"{name}.bias", "bias", rows)
+            add(f"{name}.bias", "bias", rows, split="first" if into_stream else "rows")
 
     def norm(name: str) -> None:
         add(f"{name}.weight", "gain", (spec.width,))
@@ -53,9 +57,9 @@ def parameter_table(spec: ModelSpec) -> dict[str, ParameterInfo]:
 
     # An embedding that is also the head has to start small, or the first logits are huge.
     embedding_std = GPT2_STD if classic or spec.tied_head else 1.0
-    add("embedding.weight", "embedding", (spec.vocab_size,), spec.width, std=embedding_std)
+    add("embedding.weight", "embedding", (spec.vocab_size,), spec.width, std=embedding_std, split="rows")
     if spec.positions == "learned":
-        add("positions.weight", "embedding", (spec.context,), spec.width, std=embedding_std)
+        add("positions.weight", "embedding", (spec.context,), spec.width, std=embedding_std, split="first")
     for layer in range(spec.layers):
         block = f"blocks.{layer}"
         norm(f"{block}.mixer_norm")
@@ -69,8 +73,13 @@ def parameter_table(spec: ModelSpec) -> dict[str, ParameterInfo]:
         linear(f"{block}.feed_forward.down", (spec.width,), spec.hidden, into_stream=True)
     norm("norm")
     if not spec.tied_head:
-        add("head.weight", "head", (spec.vocab_size,), spec.width, std=GPT2_STD if classic else 0.001)
+        add("head.weight", "head", (spec.vocab_size,), spec.width, std=GPT2_STD if classic else 0.001, split="rows")
     return table
+
+
+def layer_of(name: str) -> int | None:
+    """The block that a parameter belongs to, if any."""
+    return int(name.split(".")[1]) if name.startswith("blocks.") else None
 
 
 def parameter_count(spec: ModelSpec) -> int:

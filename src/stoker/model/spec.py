@@ -44,6 +44,7 @@ class ModelSpec(Section):
     qk_norm: bool = False
     bias: bool = False
     tied_head: bool = False
+    logit_cap: float = Field(0.0, ge=0)  # logits become cap * tanh(logits / cap); 0: no cap
     dropout: float = Field(0.0, ge=0, lt=1)
     init: Literal["fan_in", "gpt2"] = "fan_in"
 

@@ -1,13 +1,13 @@
 """The decoder-only transformer that training, scoring and generation all run."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 import torch
 import xxhash
 from torch import Tensor, nn
 
 from stoker import kernels
-from stoker.model.layers import AddNorm, Attention, Embedding, FeedForward, Linear, Rotation, rotation_at
+from stoker.model.layers import Add, AddNorm, Attention, Embedding, FeedForward, Linear, Rotation, rotation_at
 from stoker.model.parameters import parameter_table
 from stoker.model.spec import ModelSpec
 from stoker.model.view import SequenceView, WholeSequence
@@ -25,7 +25,7 @@ class Block(nn.Module):
 
     def forward(
         self,
-        x: Tensor,
+        x: Tensor | None,
         stream: Tensor | None,
         view: SequenceView,
         rotation: Rotation | None,
@@ -38,15 +38,24 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    def __init__(self, spec: ModelSpec) -> None:
+    """The whole model, or with `layers` one stage of a pipeline, whose parameters keep their names."""
+
+    def __init__(self, spec: ModelSpec, layers: range | None = None) -> None:
         super().__init__()
-        self.spec = spec
-        self.embedding = Embedding(spec.vocab_size, spec.width)
-        self.positions = Embedding(spec.context, spec.width) if spec.positions == "learned" else None
-        self.blocks = nn.ModuleList(Block(spec, layer) for layer in range(spec.layers))
-        self.norm = AddNorm(spec, site=2 * spec.layers)
+        self.spec, layers = spec, layers or range(spec.layers)
+        first, self.last = layers.start == 0, layers.stop == spec.layers
+        self.embedding = Embedding(spec.vocab_size, spec.width) if first or (self.last and spec.tied_head) else None
+        self.positions = Embedding(spec.context, spec.width) if first and spec.positions == "learned" else None
+        self.blocks = nn.ModuleList()
+        for layer in layers:
+            self.blocks.add_module(str(layer), Block(spec, layer))
+        self.norm = (AddNorm if self.last else Add)(spec, site=2 * layers.stop)
         # A tied head is no module at all, so nothing that moves or wraps parameters can untie it.
-        self.head = None if spec.tied_head else Linear(spec.width, spec.vocab_size, bias=False)
+        self.head = Linear(spec.width, spec.vocab_size, bias=False) if self.last and not spec.tied_head else None
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
 
     def forward(
         self,
@@ -58,39 +67,56 @@ class Transformer(nn.Module):
         opens_document: Tensor | None = None,
         dropout_keys: Tensor | None = None,
         last_only: bool = False,
+        z_loss: float = 0.0,
+        stream: Tensor | None = None,
     ) -> Tensor:
         """Returns the logits, (batch, length, vocabulary), or with `targets` the summed loss.
 
         tokens, targets: (batch, length); a negative target is not scored. positions: (length,) or
         (batch, length), by default from 0. views: one for each layer. opens_document: (batch, length) bool;
         without views, attention stops at each true. dropout_keys: (batch,) int32,
-        which fix each row's masks. `last_only` keeps only the last position's logits.
+        which fix each row's masks. `last_only` keeps only the last position's logits. A pipeline's
+        stage takes the `stream` that the stage before returned.
         """
         length = tokens.shape[1]
         if positions is None:
-            if self.positions is not None and length > self.spec.context:
+            if self.spec.positions == "learned" and length > self.spec.context:
                 raise ValueError(f"{length} tokens do not fit the model's context of {self.spec.context}")
             positions = torch.arange(length, device=tokens.device)
         keys = None
         if dropout_keys is not None and self.spec.dropout:
             keys = dropout_keys[:, None] + positions.int()
 
-        x, stream, rotation = self.embedding(tokens), None, None  # x: (batch, length, width)
-        if self.positions is None:
+        rotation = None
+        if self.spec.positions == "rotary":
             rotation = rotation_at(positions, self.spec)
-        else:
-            x = x + self.positions(positions)
-            if self.spec.qk_norm:  # it is part of the rotary kernel, so it turns by no angle
-                rotation = rotation_at(torch.zeros_like(positions), self.spec)
+        elif self.spec.qk_norm:  # it is part of the rotary kernel, so it turns by no angle
+            rotation = rotation_at(torch.zeros_like(positions), self.spec)
         views = views or [WholeSequence.of(tokens, self.spec.window, opens_document)] * len(self.blocks)
+
+        x = self.embed(tokens, positions) if stream is None else None  # (batch, length, width)
         for block, view in zip(self.blocks, views, strict=True):
             x, stream = block(x, stream, view, rotation, keys)
-        x, _ = self.norm(x, stream, keys)
+        if not self.last:
+            return self.norm.add(x, stream, keys)
+        hidden, _ = self.norm(x, stream, keys)
 
-        head = (self.embedding if self.head is None else self.head).weight
+        head = self.head or self.embedding
+        assert head is not None
         if targets is not None:
-            return kernels.linear_cross_entropy(x, head, targets)
-        return kernels.linear(x[:, -1:] if last_only else x, head)
+            return self.loss(hidden, head.weight, targets, z_loss)
+        logits, cap = self.logits(hidden, head.weight, last_only), self.spec.logit_cap
+        return cap * torch.tanh(logits / cap) if cap else logits
+
+    def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        assert self.embedding is not None
+        return self.embedding(tokens) if self.positions is None else self.embedding(tokens) + self.positions(positions)
+
+    def loss(self, hidden: Tensor, head: Tensor, targets: Tensor, z_loss: float) -> Tensor:
+        return kernels.linear_cross_entropy(hidden, head, targets, cap=self.spec.logit_cap, z_loss=z_loss)
+
+    def logits(self, hidden: Tensor, head: Tensor, last_only: bool) -> Tensor:
+        return kernels.linear(hidden[:, -1:] if last_only else hidden, head)
 
 
 def build(spec: ModelSpec, weights: Mapping[str, Tensor], fp8: Mapping[str, Tensor] | None = None) -> Transformer:
@@ -100,16 +126,26 @@ def build(spec: ModelSpec, weights: Mapping[str, Tensor], fp8: Mapping[str, Tens
     """
     with torch.device("meta"):
         model = Transformer(spec)
-    model.load_state_dict(weights, assign=True)
-    for name, scales in (fp8 or {}).items():
-        model.get_submodule(name.removesuffix(".weight")).scales = scales
+    return materialise(model, weights, fp8 or {})
+
+
+def materialise(model: Transformer, weights: Mapping[str, Tensor], fp8: Mapping[str, Tensor]) -> Transformer:
+    """Give a model on the meta device those of `weights` and `fp8` that are its own."""
+    names = [name for name, _ in model.named_parameters()]
+    model.load_state_dict({name: weights[name] for name in names}, assign=True)
+    for name in fp8.keys() & names:
+        model.get_submodule(name.removesuffix(".weight")).scales = fp8[name]
     return model
 
 
-def initial_weights(spec: ModelSpec, seed: int, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+def initial_weights(
+    spec: ModelSpec, seed: int, device: torch.device, only: Container[str] | None = None
+) -> Iterator[tuple[str, Tensor]]:
     """Fresh fp32 weights, one at a time. Each depends only on the seed, its name and the kind of device."""
     generator = torch.Generator(device if device.type == "cuda" else "cpu")
     for name, info in parameter_table(spec).items():
+        if only is not None and name not in only:
+            continue
         generator.manual_seed(xxhash.xxh3_64_intdigest(f"{seed}:{name}".encode()))
         weight = torch.full(info.shape, float(info.role == "gain"), device=generator.device)
         if info.std:

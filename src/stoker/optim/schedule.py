@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from stoker.config import Section
+from stoker.config import Count, Section
 
 
 class Schedule(Section):
@@ -15,13 +15,25 @@ class Schedule(Section):
     warmup: float = Field(0.02, ge=0, le=1)
     cooldown: float = Field(1.0, ge=0, le=1)  # it never begins before the warm-up ends
     floor: float = Field(0.0, ge=0, le=1)  # the share of the peak that the cool-down heads for
+    batch_scaling: Literal["none", "sqrt", "linear"] = "none"  # how the rate follows the size of each step's batch
+    tuned_batch_size: Count | None = None  # the batch that optimizer.lr suits; None: train.batch_size
+
+    def for_batch(self, size: int, full_size: int) -> float:
+        """The factor on the rate: linear (Goyal et al. 2017), or the root, which suits Adam (Malladi et al. 2022)."""
+        return (size / (self.tuned_batch_size or full_size)) ** {"none": 0, "sqrt": 0.5, "linear": 1}[
+            self.batch_scaling
+        ]
+
+    def plateau_end(self, steps: int) -> int:
+        """The last step before the cool-down."""
+        return max(steps - round(self.cooldown * steps), round(self.warmup * steps))
 
     def rate(self, step: int, steps: int) -> float:
         """The share of the peak rate for update number `step`, from 1 to `steps`. It is never 0."""
         warmup = round(self.warmup * steps)
         if step <= warmup:
             return step / warmup
-        cooldown = min(round(self.cooldown * steps), steps - warmup)
+        cooldown = steps - self.plateau_end(steps)
         left = min(1.0, (steps - step + 1) / max(cooldown, 1))
         if self.kind == "cosine":
             left = (1 - math.cos(math.pi * left)) / 2

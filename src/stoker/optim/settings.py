@@ -7,10 +7,11 @@ from pydantic import Field, model_validator
 from stoker.config import Section
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
+_USUAL_RATES = {"muon": 0.02, "adamw": 1e-3, "lamb": 0.02, "shampoo": 2e-3}
 
 
 class OptimizerSettings(Section):
-    kind: Literal["muon", "adamw"] = "muon"
+    kind: Literal["muon", "adamw", "lamb", "shampoo"] = "muon"
     lr: float = Field(0.0, ge=0)  # the peak rate; 0: the usual one for the kind
     adamw_lr: float = Field(4e-3, gt=0)  # under Muon, for embeddings and the head
     gain_lr: float | None = Field(None, gt=0)  # under Muon, for gains and biases; None: `adamw_lr`
@@ -23,11 +24,13 @@ class OptimizerSettings(Section):
     polar_express: bool = False  # Muon's coefficients
     split_heads: bool = False  # Muon orthogonalises each head of Q, K and V apart
     even_neurons: bool = False  # NorMuon
+    shampoo_block: int = Field(1024, ge=2)  # the longest side of the blocks that Shampoo cuts a matrix into
+    shampoo_every: int = Field(10, ge=1)  # the steps between Shampoo's matrix roots
     clip: float = Field(1.0, ge=0)  # the largest gradient norm; 0: no clipping
 
     @model_validator(mode="after")
     def _usual_rate(self) -> Self:
         if "lr" in self.model_fields_set and not self.lr:
             raise ValueError("optimizer.lr must be above 0.")
-        self.derive("lr", 0.02 if self.kind == "muon" else 1e-3)
+        self.derive("lr", _USUAL_RATES[self.kind])
         return self

@@ -155,6 +155,11 @@ def world_size() -> int | None:
     return int(os.environ["WORLD_SIZE"]) if _launched() else None
 
 
+def is_first() -> bool:
+    """Whether this process is alone or rank 0, without joining."""
+    return not _launched() or os.environ["RANK"] == "0"
+
+
 @contextmanager
 def joined(patience: float = 60.0) -> Iterator[Ranks]:
     """This process's place in its job. All ranks leave the block together, and if one fails, all do.

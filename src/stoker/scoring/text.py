@@ -1,13 +1,14 @@
 """Loss, perplexity and bits per byte on documents, in windows that do not overlap."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from stoker import corpus, kernels
 from stoker.corpus import Source, Sources
@@ -48,23 +49,35 @@ class Windows:
         self._windows.sort(key=lambda window: -len(window[1]))  # so that a batch needs little padding
         self.tokens, self.bytes = sum(len(targets) for _, targets in self._windows), text_bytes
 
+    def batches(self, batch_tokens: int) -> list[range]:
+        """Runs of windows that fit in `batch_tokens` with their padding."""
+        runs = [range(0)]
+        while (done := runs[-1].stop) < len(self._windows):
+            rows = max(1, batch_tokens // len(self._windows[done][1]))
+            runs.append(range(done, min(done + rows, len(self._windows))))
+        return runs[1:]
+
+    def tensors(self, batch: range, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The tokens and the targets. An empty batch gives one row with nothing to score."""
+        windows = self._windows[batch.start : batch.stop]
+        rows = np.full((max(1, len(windows)), len(windows[0][1]) + 1 if windows else 2), -1, np.int64)
+        for row, (first, targets) in zip(rows, windows, strict=False):
+            row[0], row[1 : len(targets) + 1] = first, targets
+        ids = torch.from_numpy(rows).to(device)
+        return ids[:, :-1].clamp(min=0), ids[:, 1:]
+
     @torch.no_grad()
-    def score(self, network: Transformer, batch_tokens: int | None = None) -> Score:
-        """`network` must be in evaluation mode."""
-        device = network.embedding.weight.device
-        sums, done = [], 0
-        while done < len(self._windows):
-            length = len(self._windows[done][1])
-            batch = self._windows[done : done + max(1, (batch_tokens or _BATCH_TOKENS[device.type]) // length)]
-            rows = np.full((len(batch), length + 1), -1, np.int64)
-            for row, (first, targets) in zip(rows, batch, strict=True):
-                row[0], row[1 : len(targets) + 1] = first, targets
-            ids = torch.from_numpy(rows).to(device)
-            sums.append(network(ids[:, :-1].clamp(min=0), ids[:, 1:]))
-            done += len(batch)
-        nats = math.fsum(torch.stack(sums).tolist())
+    def nats(self, network: Callable[..., Tensor], device: torch.device, batches: Iterable[range]) -> float:
+        return math.fsum(torch.stack([network(*self.tensors(batch, device)) for batch in batches]).tolist())
+
+    def from_nats(self, nats: float) -> Score:
         loss = nats / self.tokens
         return Score(loss, math.exp(min(loss, 700)), nats / math.log(2) / self.bytes, self.tokens, self.bytes)
+
+    def score(self, network: Transformer, batch_tokens: int | None = None) -> Score:
+        """`network` must be in evaluation mode."""
+        batches = self.batches(batch_tokens or _BATCH_TOKENS[network.device.type])
+        return self.from_nats(self.nats(network, network.device, batches))
 
 
 def evaluate(

@@ -73,7 +73,3 @@ def open_checkpoint(folder: Path) -> tuple[StoredTensors, StoredTensors]:
     """The weights and the moments. Each file is verified when it is first used."""
     manifest = read_record(folder / MANIFEST, "stoker-model")
     return _stored(folder, manifest, "model"), _stored(folder, manifest, "optimizer")
-
-
-def load_moments(folder: Path) -> dict[str, Tensor]:
-    return dict(open_checkpoint(folder)[1])

@@ -1,6 +1,7 @@
 """The run folder: its record, its checkpoints and its logs."""
 
 import itertools
+import json
 import math
 import shutil
 import time
@@ -219,6 +220,10 @@ class RunFolder:
         logs.rewind(self.metrics, step)
         logs.rewind(self.vitals)
         logs.rewind(self._events)
+
+    def last_event(self, kind: str) -> dict[str, Any]:
+        events = map(json.loads, reversed(self._events.read_bytes().splitlines()))
+        return next(event for event in events if event["event"] == kind)
 
     def event(self, kind: str, **fields: Any) -> None:
         logs.append(self._events, {"event": kind, "time": round(time.time(), 3), **fields})

@@ -1,24 +1,28 @@
-"""What happens around the steps: logs, validation, samples, checkpoints and stopping."""
+"""What happens around the steps: logs, validation, samples and stopping."""
 
 import json
 import os
 import signal
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
-from pathlib import Path
+from dataclasses import asdict
 from typing import Any, TextIO
 
+import torch
+from torch import Tensor
+
+from stoker import kernels
 from stoker.engine import LanguageModel
+from stoker.engine.cache import KeyValueCache
 from stoker.messages import log
-from stoker.scoring import Score, Windows
-from stoker.store.bundle import Bundle, load_bundle, load_moments, save_checkpoint
+from stoker.parallel.assembly import Assembly
+from stoker.report.trackers import Tracker
+from stoker.scoring import Windows
 from stoker.store.run import RunFolder
 from stoker.tokenizer import Tokenizer
 from stoker.training.settings import RunSettings
-from stoker.training.trainer import Hook, State, StepRecord, Trainer
+from stoker.training.trainer import Hook, StepRecord, Trainer
 
 
 def _spread(times: int, steps: int) -> set[int]:
@@ -26,12 +30,25 @@ def _spread(times: int, steps: int) -> set[int]:
     return {round(steps * turn / times) for turn in range(1, times + 1)}
 
 
+class Journal:
+    """Where events go. Only the first rank has a run to write them in."""
+
+    def __init__(self, run: RunFolder | None) -> None:
+        self.run, self.tracker = run, Tracker([])
+
+    def event(self, kind: str, **fields: Any) -> None:
+        if self.run:
+            self.run.event(kind, **fields)
+
+
 class Metrics(Hook):
-    def __init__(self, file: TextIO) -> None:
-        self._file = file
+    def __init__(self, file: TextIO, journal: Journal) -> None:
+        self._file, self._journal = file, journal
 
     def observe(self, record: StepRecord) -> None:
         self._file.write(json.dumps(vars(record)) + "\n")
+        scalars = {"train/loss": record.loss, "train/lr": record.lr, "train/grad_norm": record.grad_norm}
+        self._journal.tracker.scalars(record.step, scalars)
 
     def paused(self, trainer: Trainer) -> None:
         os.fsync(self._file.fileno())  # before any checkpoint, so the log never has a gap after a crash
@@ -40,10 +57,10 @@ class Metrics(Hook):
 class Validation(Hook):
     """Scores the whole validation text, so that the best checkpoint is chosen by the reported measure."""
 
-    def __init__(self, windows: Windows, settings: RunSettings, steps: int, run: RunFolder) -> None:
-        self._windows, self._run, self._every = windows, run, settings.eval.every_steps
+    def __init__(self, windows: Windows, settings: RunSettings, steps: int, journal: Journal) -> None:
+        self._windows, self._journal, self._every = windows, journal, settings.eval.every_steps
         # Scoring a token costs a third of training on it, so this keeps validation near 5% of the work.
-        affordable = int(0.15 * steps * settings.step_tokens / windows.tokens)
+        affordable = int(0.15 * settings.tokens_by(steps) / windows.tokens)
         self._at = {steps} if self._every else _spread(max(1, min(10, affordable)), steps)
 
     def wants_pause(self, step: int) -> bool:
@@ -52,16 +69,28 @@ class Validation(Hook):
     def paused(self, trainer: Trainer) -> None:
         state = trainer.state
         if self.wants_pause(state.step):
-            batch_tokens = trainer.micro_batch_size * trainer.settings.model.context
-            state.val = val = self._windows.score(trainer.model, batch_tokens)
+            state.val = val = trainer.score(self._windows)
             trainer.require_finite(val.loss, state.step)
-            self._run.event("validation", step=state.step, train_seconds=state.train_seconds, **asdict(val))
+            self._journal.event("validation", step=state.step, train_seconds=state.train_seconds, **asdict(val))
+            scalars = {"validation/loss": val.loss, "validation/bits_per_byte": val.bits_per_byte}
+            self._journal.tracker.scalars(state.step, scalars)
             log.info("step %d: validation loss %.4f, %.4f bits per byte", state.step, val.loss, val.bits_per_byte)
 
 
+class _SharedWriter(LanguageModel):
+    """All ranks write one sample together, without a cache."""
+
+    network: Any
+
+    @torch.no_grad()
+    def _next_logits(self, window: list[int], caches: list[KeyValueCache]) -> Tensor:
+        with kernels.use(self.kernels):
+            return self.network.next_logits(window)[: self.tokenizer.vocab_size].cpu()
+
+
 class Samples(Hook):
-    def __init__(self, tokenizer: Tokenizer, times: int, steps: int, run: RunFolder) -> None:
-        self._tokenizer, self._run = tokenizer, run
+    def __init__(self, tokenizer: Tokenizer, times: int, steps: int, journal: Journal) -> None:
+        self._tokenizer, self._journal = tokenizer, journal
         self._at = _spread(min(times, steps), steps)
 
     def wants_pause(self, step: int) -> bool:
@@ -70,65 +99,40 @@ class Samples(Hook):
     def paused(self, trainer: Trainer) -> None:
         step = trainer.state.step
         if self.wants_pause(step):
-            writer = LanguageModel(trainer.model, self._tokenizer, "reference")  # too few tokens to repay compiling
+            kind = _SharedWriter if isinstance(trainer.model, Assembly) else LanguageModel
+            writer = kind(trainer.model, self._tokenizer, "reference")  # type: ignore[arg-type]  # too few tokens to repay compiling
             text = writer.generate(max_tokens=160 if self._tokenizer.kind == "char" else 64, seed=step)
-            self._run.event("sample", step=step, text=text)
+            self._journal.event("sample", step=step, text=text)
+            self._journal.tracker.text(step, "sample", text)
             log.info("step %d: sample\n%s", step, "\n".join(f"  | {line}" for line in text.strip().split("\n")))
 
 
-class Checkpoints(Hook):
-    """Saves on schedule, after each validation and on a stop. It must follow those hooks."""
-
-    def __init__(self, tokenizer: Tokenizer, settings: RunSettings, run: RunFolder) -> None:
-        self._tokenizer, self._settings, self._run = tokenizer, settings.checkpoint, run
-        self._saved_at = time.monotonic()
-
-    def wants_pause(self, step: int) -> bool:
-        every = self._settings.every_steps
-        return bool(every and step % every == 0) or time.monotonic() - self._saved_at >= self._settings.every_time
-
-    def paused(self, trainer: Trainer) -> None:
-        state, optimizer = trainer.state, trainer.optimizer
-        if state.val or trainer.stopping or self.wants_pause(state.step):
-            bundle = Bundle(trainer.settings.model, optimizer.master, self._tokenizer)
-            save_checkpoint(self._run.checkpoint(state.step), bundle, optimizer.moments, asdict(state))
-            self._run.event("save", step=state.step)
-            self._run.prune()
-            self._saved_at = time.monotonic()
-
-
-def read_state(stored: dict[str, Any]) -> State:
-    return replace(State(**stored), val=Score(**stored["val"]) if stored["val"] else None)
-
-
-def restore(trainer: Trainer, run: RunFolder, checkpoint: Path) -> None:
-    trainer.optimizer.load(load_bundle(checkpoint).weights.items(), load_moments(checkpoint))
-    trainer.state = read_state(run.checkpoints()[checkpoint])
-
-
 class Interruption(Hook):
-    """Turns the first Ctrl-C into a stop at the end of the step. A second one interrupts at once."""
+    """Turns Ctrl-C, SIGTERM or Slurm's warning into a stop at the end of the step. A second Ctrl-C interrupts."""
 
-    asked = False
+    reason: str | None = None
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        def on_signal(*_: object) -> None:
-            self.asked = True
-            signal.signal(signal.SIGINT, signal.default_int_handler)
+        def on_signal(number: int, _: object) -> None:
+            self.reason = signal.Signals(number).name
+            if number == signal.SIGINT:
+                signal.signal(number, signal.default_int_handler)
 
-        main_thread = threading.current_thread() is threading.main_thread()
-        ours = main_thread and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        if ours:
-            signal.signal(signal.SIGINT, on_signal)
+        numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+        main_thread, defaults = (
+            threading.current_thread() is threading.main_thread(),
+            (signal.default_int_handler, signal.SIG_DFL),
+        )
+        ours = {n: signal.signal(n, on_signal) for n in numbers if main_thread and signal.getsignal(n) in defaults}
         try:
             yield
         finally:
-            if ours:
-                signal.signal(signal.SIGINT, signal.default_int_handler)
+            for number, handler in ours.items():
+                signal.signal(number, handler)
 
     def wants_pause(self, step: int) -> bool:
-        return self.asked
+        return self.reason is not None
 
     def paused(self, trainer: Trainer) -> None:
-        trainer.stopping |= self.asked
+        trainer.stopping |= trainer.ranks.any(self.reason is not None)

@@ -1,4 +1,7 @@
-"""Whether a model fits, and how many sequences fit beside it."""
+"""Whether a rank's share of a model fits, and how many sequences fit beside it."""
+
+import math
+from typing import NamedTuple
 
 import torch
 
@@ -7,37 +10,82 @@ from stoker.errors import StokerError
 from stoker.kernels.backend import wants_triton
 from stoker.messages import count
 from stoker.model import ModelSpec, parameter_count, parameter_table
-from stoker.optim import OptimizerSettings, state_bytes
+from stoker.optim import OptimizerSettings, moment_bytes
+from stoker.parallel import ParallelSettings
+from stoker.parallel.mesh import Place, model_parts
+from stoker.store.headroom import available_memory
 from stoker.training.settings import RunSettings
 
 
-def minimum_bytes(spec: ModelSpec, optimizer: OptimizerSettings) -> int:
-    return state_bytes(parameter_table(spec), optimizer)
+class StateBytes(NamedTuple):
+    device: float
+    host: float  # with offload
 
 
-def _sequence_bytes(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> int:
+def state_bytes(
+    spec: ModelSpec, optimizer: OptimizerSettings, parallel: ParallelSettings, itemsize: int = 2
+) -> StateBytes:
+    """On the fullest rank: the ZeRO paper's formulas, with gradients in fp32."""
+    ends = (Place(end, 0, 0, 0) for end in (0, parallel.pipeline - 1))
+    held = max(sum(math.prod(part.shape) for part in model_parts(spec, parallel, end).values()) for end in ends)
+    stage, shard = parallel.stage, held / parallel.shards
+    updating = shard * (8 + moment_bytes(parameter_table(spec), optimizer) / parameter_count(spec))
+    computing = itemsize * (shard if stage == 3 else held) + 4 * (held - shard) * (stage == 1)
+    if parallel.offload:
+        return StateBytes(computing + itemsize * shard * (stage in (1, 2)), updating)
+    if not parallel.distributed:  # it takes all gradients from the backward pass at once
+        computing += itemsize * held
+    shared = itemsize == 4 and stage in (0, 3)  # the model then reads the fp32 weights themselves
+    return StateBytes(updating + computing - 4 * shard * shared, 0)
+
+
+def _sequence_bytes(settings: RunSettings, device: torch.device, dtype: torch.dtype) -> float:
     """What the backward pass keeps for one sequence. The references keep more, and all the logits."""
-    layer = 4 * spec.width + 2 * sum(spec.qkv_widths) + sum(spec.up_widths) + spec.hidden
+    spec, parallel, recompute = settings.model, settings.parallel, settings.train.recompute
+    inside = (sum(spec.up_widths) + spec.hidden) / parallel.tensor
+    layer = 2 * spec.width + (2 * spec.width + 2 * sum(spec.qkv_widths)) / parallel.tensor + inside
+    kept = {"none": layer, "selective": layer - inside, "full": spec.width / parallel.tensor}[recompute]
+    layers = spec.layers * kept + layer * (1 if recompute == "none" else 2)
     if wants_triton(device):
-        return spec.context * (spec.layers + 1) * layer * dtype.itemsize
-    scores = 3 * spec.heads * spec.context if spec.dropout else 0
-    return spec.context * (spec.layers * (2 * layer + scores) + 4 * spec.vocab_size) * 4
+        return spec.context * layers * dtype.itemsize
+    scores = 3 * spec.heads * spec.context * spec.layers if spec.dropout else 0
+    return spec.context * (2 * layers + (scores + 4 * spec.vocab_size) / parallel.tensor) * 4
 
 
-def micro_batch_size(settings: RunSettings, device: torch.device, dtype: torch.dtype) -> int:
-    """The user's choice, or equal parts of the batch that should fit. Raises if the weights cannot."""
-    spec, batch_size = settings.model, settings.train.batch_size
-    memory, state = hardware.memory_bytes(device), minimum_bytes(spec, settings.optimizer)
-    if state > memory:
+def require_room(settings: RunSettings, device: torch.device, dtype: torch.dtype, neighbours: int = 1) -> float:
+    """The device's bytes that the state leaves. `neighbours` ranks share this machine. Raises if it does not fit."""
+    state = state_bytes(settings.model, settings.optimizer, settings.parallel, dtype.itemsize)
+    memory, model = hardware.memory_bytes(device), f"Training {count(parameter_count(settings.model))} parameters"
+    memory //= neighbours if device.type == "cpu" else 1
+    if state.device > memory:
+        offload = "" if device.type == "cpu" or state.host else ", --set parallel.offload=true"
         raise StokerError(
-            f"Training {count(parameter_count(spec))} parameters needs {state / 2**30:.0f} GiB for the weights "
-            f"and the optimizer alone, and {hardware.describe(device)} has {memory / 2**30:.0f} GiB. "
-            "Choose a smaller model."
+            f"{model} needs {state.device / 2**30:.0f} GiB for the weights and the optimizer alone, "
+            f"and {hardware.describe(device)} has {memory / 2**30:.0f} GiB. "
+            f"Choose a smaller model{offload}, or more --devices with --set parallel.zero=3."
         )
+    if state.host and state.host * neighbours > (free := available_memory()):
+        raise StokerError(
+            f"{model} with parallel.offload needs {state.host * neighbours / 2**30:.0f} GiB of this machine's "
+            f"memory, and {free / 2**30:.0f} GiB is available. Choose a smaller model, or more machines."
+        )
+    return memory - state.device
+
+
+def micro_batch_size(settings: RunSettings, device: torch.device, dtype: torch.dtype, room: float) -> int:
+    """The user's choice, or equal parts of a rank's batch that should fit in `room` bytes."""
+    parallel, rows = settings.parallel, settings.train.batch_size // settings.parallel.data
     if settings.train.micro_batch_size:
-        return min(settings.train.micro_batch_size, batch_size)
-    room = (memory - state) * (0.75 if device.type == "cuda" else 0.25)
+        return min(settings.train.micro_batch_size, rows)
+    room *= (0.6 if parallel.distributed else 0.75) if device.type == "cuda" else 0.25  # ranks cannot try again
     most_tokens = 2**16 if device.type == "cuda" else 2**13  # more is no faster
-    fitting = max(1, min(int(room / _sequence_bytes(spec, device, dtype)), most_tokens // spec.context))
-    parts = -(-batch_size // fitting)
-    return -(-batch_size // parts)
+    sequence = _sequence_bytes(settings, device, dtype)
+    fitting = min(int(room / sequence), most_tokens // settings.model.context)
+    if parallel.pipeline > 1:  # four micro-batches for each stage keep the bubble under a fifth
+        fitting = min(fitting, rows // (4 * parallel.pipeline))
+    parts = -(-rows // max(1, fitting))
+    return -(-rows // parts)
+
+
+def checkpoint_bytes(settings: RunSettings) -> int:
+    return 4 * parameter_count(settings.model) + moment_bytes(parameter_table(settings.model), settings.optimizer)

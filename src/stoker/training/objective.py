@@ -7,8 +7,6 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
-from stoker.model import Transformer
-
 
 class Batch(NamedTuple):
     tokens: Tensor  # (sequences, length)
@@ -17,8 +15,9 @@ class Batch(NamedTuple):
 
 
 # Returns a loss *sum* and the number of tokens in it. The trainer divides once for the whole step, so
-# every token weighs the same however the batch is cut up.
-Objective = Callable[[Transformer, Batch], tuple[Tensor, Tensor]]
+# every token weighs the same however the batch is cut up. On a pipeline's earlier stages the model returns
+# its stream in place of a loss, and the objective passes that on.
+Objective = Callable[[Callable[..., Tensor], Batch], tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -30,9 +29,10 @@ class NextToken:
 
     separator: int | None = None
     begin: int | None = None
+    z_loss: float = 0.0
 
-    def __call__(self, model: Transformer, batch: Batch) -> tuple[Tensor, Tensor]:
+    def __call__(self, model: Callable[..., Tensor], batch: Batch) -> tuple[Tensor, Tensor]:
         tokens = batch.tokens if self.begin is None else F.pad(batch.tokens[:, 1:], (1, 0), value=self.begin)
         opens = None if self.separator is None else tokens == self.separator
-        loss = model(tokens, batch.targets, opens_document=opens, dropout_keys=batch.dropout_keys)
+        loss = model(tokens, batch.targets, opens_document=opens, dropout_keys=batch.dropout_keys, z_loss=self.z_loss)
         return loss, (batch.targets >= 0).sum()

@@ -8,8 +8,10 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from stoker import hardware
-from stoker.config import Table, flatten, nest
+from stoker.config import Section, Table, flatten, nest
 from stoker.corpus import Sources, Workers
 from stoker.data import Dataset, DataSettings, RawText, only_prepared, write_dataset
 from stoker.data.inputs import check_apart
@@ -18,11 +20,12 @@ from stoker.data.settings import USUAL_VOCAB_LIMIT
 from stoker.errors import StokerError
 from stoker.kernels import backend
 from stoker.messages import log
+from stoker.report import trackers
 from stoker.store import folder
 from stoker.store.run import RunFolder
 from stoker.tokenizer import MIN_VOCAB_SIZE
 from stoker.training.recipe import Machine, Recipe
-from stoker.training.settings import BUDGETS, CHANGEABLE, RunSettings, section, stack
+from stoker.training.settings import BUDGETS, CHANGEABLE, RunSettings, is_changeable, section, stack
 
 DEFAULT_TIME = "5m"
 
@@ -47,10 +50,30 @@ def text_tokens(data: Dataset) -> int:
     return effective_tokens(data.mixture) if data.mixture else len(data.train)
 
 
+def rank_device(settings: RunSettings, local_rank: int, neighbours: int) -> torch.device:
+    """Each of the ranks on one machine has a GPU of its own."""
+    device, asked = hardware.pick_device(settings.train.device), settings.train.device
+    if device.type == "mps" and (settings.parallel.distributed or settings.parallel.offload):
+        raise StokerError("An Apple GPU trains alone, without the parallel settings. Leave them out.")
+    if device.type != "cuda" or neighbours == 1:
+        return device
+    if ":" in asked:
+        raise StokerError(f"--device {asked} is one GPU. Choose several with CUDA_VISIBLE_DEVICES.")
+    if neighbours > (present := torch.cuda.device_count()):
+        raise StokerError(
+            f"{neighbours} ranks need a GPU each, and this machine has {present}. "
+            f"The nearest layout that fits is --devices {present}; --device cpu tries this one on the CPU."
+        )
+    return torch.device("cuda", local_rank)
+
+
 class Request:
     """A `train` command, checked as far as it can be before anything is written."""
 
-    def __init__(self, texts: Texts, out: Path, preset: Table, asked: Table, workers: Workers) -> None:
+    def __init__(
+        self, texts: Texts, out: Path, preset: Table, asked: Table, workers: Workers, neighbours: int | None
+    ) -> None:
+        """`neighbours` is the number of ranks on this machine, if they have been started."""
         self._workers = workers
         self._table = stack([{"train": {"time": DEFAULT_TIME}}, preset, asked])
         self._recipe = None if preset else Recipe(self._table)
@@ -58,7 +81,8 @@ class Request:
         if not any(getattr(self.settings.train, budget) for budget in BUDGETS):
             raise StokerError("The run has no budget. Give --time, --tokens or --steps.")
         self._default_budget = not any(section(t, "train").get(key) for t in (preset, asked) for key in BUDGETS)
-        self.device = hardware.pick_device(self.settings.train.device)
+        self.device = rank_device(self.settings, 0, neighbours or self.settings.parallel.devices)
+        trackers.check(self.settings.report.tensorboard, self.settings.report.wandb)
         self._dtype = hardware.pick_dtype(self.settings.train.precision, self.device)
         backend.check(self.settings.kernels, self.device)
 
@@ -79,16 +103,18 @@ class Request:
 
     def _value(self, key: str) -> Any:
         value = reduce(getattr, key.split("."), self.settings)
+        if isinstance(value, Section):
+            return value.model_dump()
         return list(value) if isinstance(value, tuple) else value  # as JSON would give it back
 
     def _identity(self) -> Table:
         """The settings that were asked for, in one spelling, without those that may change."""
-        keys = sorted(key for key in flatten(self._table) if key not in CHANGEABLE)
+        keys = sorted(key for key in flatten(self._table) if not is_changeable(key))
         return {key: self._value(key) for key in keys}
 
     def plan(self, run: RunFolder) -> Plan:
         record = run.read()
-        if run.latest():
+        if run.folders():
             self._require_same(record, run)
         elif run.has_saved():
             raise StokerError(f"The checkpoints of {run.path} are gone. Put them back, or choose another --out.")
@@ -96,14 +122,15 @@ class Request:
             run.restart()
             run.write({})
             folder.remove(run.data)
-            return self._new_plan(run)
+            self._store(run, plan := self._new_plan(run))
+            return plan
         settings = RunSettings.parse(record["settings"]).changed(nest({k: self._value(k) for k in CHANGEABLE}))
         data = self._data(run, record["vocab_limit"])
         if data.identity != record["data"]:
             raise StokerError(f"{run.data} no longer holds the tokens that this run trained on. Restore it.")
         return Plan(settings, data, record["steps"])
 
-    def store(self, run: RunFolder, plan: Plan, steps: int) -> None:
+    def _store(self, run: RunFolder, plan: Plan) -> None:
         run.write(
             {
                 "sources": self._sources,
@@ -111,7 +138,7 @@ class Request:
                 "request": self._identity(),
                 "vocab_limit": self._vocab_limit(),
                 "data": plan.data.identity,
-                "steps": steps,
+                "steps": plan.steps,
                 "settings": plan.settings.model_dump(),
             }
         )
@@ -164,5 +191,5 @@ class Request:
             )
         settings = settings.changed({"model": {"vocab_size": settings.model.vocab_size or size}})
         train = settings.train
-        steps = max(1, train.tokens // settings.step_tokens) if train.tokens else train.steps
+        steps = settings.steps_for(train.tokens) if train.tokens else train.steps
         return Plan(settings, data, steps)

@@ -24,8 +24,8 @@ class Progress(Hook):
     """It must be the last hook, so that the others' pauses stay out of its rate."""
 
     def __init__(self, trainer: Trainer, steps: int) -> None:
-        self._steps, self._step_tokens = steps, trainer.settings.step_tokens
-        peak_flops = hardware.peak_flops(trainer.device, trainer.dtype)
+        self._steps, self._settings = steps, trainer.settings
+        peak_flops = hardware.peak_flops(trainer.device, trainer.dtype) * trainer.ranks.size
         self._peak_rate = peak_flops / flops_per_token(trainer.settings.model)  # tokens each second
         self._recent: deque[tuple[float, float]] = deque(maxlen=50)  # each step's loss and seconds
         self._last_step = self._last_shown = time.perf_counter()
@@ -53,7 +53,7 @@ class Progress(Hook):
         self._last_shown = now
         losses = [loss for loss, _ in self._recent][-10:]
         seconds = sum(seconds for _, seconds in self._recent) / len(self._recent)
-        rate = self._step_tokens / seconds
+        rate = self._settings.train.batch_at(record.step) * self._settings.model.context / seconds
         left = timedelta(seconds=round((self._steps - record.step) * seconds))
         line = (
             f"step {record.step}/{self._steps}  loss {sum(losses) / len(losses):.3f}  {count(rate)} tokens/s  "

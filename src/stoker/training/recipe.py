@@ -11,7 +11,8 @@ from typing import NamedTuple
 from stoker.config import Table
 from stoker.errors import StokerError
 from stoker.model import ModelSpec, flops_per_token, parameter_table
-from stoker.training.memory import minimum_bytes
+from stoker.parallel import ParallelSettings
+from stoker.training.memory import state_bytes
 from stoker.training.settings import RunSettings, section, stack
 
 
@@ -89,11 +90,15 @@ class Recipe:
             model["rope_base"] = 100_000
             if not asked.keys() & {"heads", "kv_heads", "width"}:
                 model["head_size"] = 128
-        train = {"batch_size": rung.batch_size, "max_epochs": MAX_EPOCHS}
+        parallel = ParallelSettings.parse(section(self._request, "parallel"), "parallel.")
+        train = {
+            "batch_size": parallel.data * max(parallel.pipeline, round(rung.batch_size / parallel.data)),
+            "max_epochs": MAX_EPOCHS,
+        }
         base = {
             "model": model,
             "train": train | {"mask_documents": True, "begin_sequences": True},
-            "optimizer": {} if section(self._request, "optimizer").get("kind") == "adamw" else MUON,
+            "optimizer": {} if section(self._request, "optimizer").get("kind", "muon") != "muon" else MUON,
             "schedule": {"warmup": 0.02, "cooldown": 0.7},
         }
         return RunSettings.parse(stack([base, regularisation, self._request]))
@@ -136,7 +141,7 @@ class Recipe:
             if not supported or (
                 TOKENS_PER_WEIGHT * weights <= _affordable_tokens(settings, spec, machine)
                 and weights <= min(WEIGHTS_PER_TEXT_TOKEN * text_tokens, 2 * _matrix_weights(settings.model))
-                and minimum_bytes(spec, settings.optimizer) <= machine.memory / 2
+                and state_bytes(spec, settings.optimizer, settings.parallel).device <= machine.memory / 2
             ):
                 supported.append(rung)
         return supported[-1]
@@ -149,5 +154,5 @@ def _matrix_weights(spec: ModelSpec) -> int:
 def _affordable_tokens(settings: RunSettings, spec: ModelSpec, machine: Machine) -> float:
     train = settings.train
     if train.time:
-        return train.time * machine.flops / flops_per_token(spec)
-    return train.tokens or (train.steps or 0) * settings.step_tokens
+        return train.time * machine.flops * settings.parallel.devices / flops_per_token(spec)
+    return train.tokens or settings.tokens_by(train.steps or 0)

@@ -1,5 +1,6 @@
 """Everything that decides a run, and how the user's layers of settings combine."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
@@ -11,7 +12,9 @@ from stoker.hardware import Precision
 from stoker.kernels.backend import Backend
 from stoker.kernels.fp8 import MULTIPLE
 from stoker.model import ModelSpec
+from stoker.model.recompute import Recompute
 from stoker.optim import OptimizerSettings, Schedule
+from stoker.parallel import ParallelSettings
 
 BUDGETS = ("time", "tokens", "steps")
 
@@ -23,11 +26,17 @@ CHANGEABLE = (
     "train.micro_batch_size",
     "train.cuda_graph",
     "train.profile",
+    "train.recompute",
     "eval.every_steps",
     "eval.samples",
-    "checkpoint.every_steps",
-    "checkpoint.every_time",
+    "checkpoint",
+    "parallel",
+    "report",
 )
+
+
+def is_changeable(key: str) -> bool:
+    return key in CHANGEABLE or key.partition(".")[0] in CHANGEABLE
 
 
 class TrainSettings(Section):
@@ -36,9 +45,13 @@ class TrainSettings(Section):
     steps: Count | None = None
     max_epochs: float | None = Field(None, gt=0)  # ends a time budget early
     batch_size: Count = 32  # sequences in each optimizer step
+    first_batch_size: Count | None = None  # the batch starts at this, and grows by it
+    ramp_steps: Count | None = None  # until it is full after this many steps
     micro_batch_size: Count | None = None  # sequences in each forward pass; None: what should fit
     mask_documents: bool = False  # keep attention inside each of the documents that share a sequence
     begin_sequences: bool = False  # start each from the begin token, as scoring and generation do
+    z_loss: float = Field(0.0, ge=0)  # times the squared log of the softmax's sum (Chowdhery et al. 2022)
+    recompute: Recompute = "none"
     seed: int = Field(0, ge=0, lt=2**63)
     device: str = "auto"
     precision: Precision = "auto"
@@ -49,7 +62,22 @@ class TrainSettings(Section):
     def _one_budget(self) -> Self:
         if sum(getattr(self, budget) is not None for budget in BUDGETS) > 1:
             raise ValueError("Give only one of --time, --tokens and --steps.")
+        if (self.first_batch_size is None) != (self.ramp_steps is None):
+            raise ValueError("A batch ramp needs both train.first_batch_size and train.ramp_steps.")
+        if self.first_batch_size and self.batch_size % self.first_batch_size:
+            raise ValueError(
+                f"train.first_batch_size={self.first_batch_size} must divide train.batch_size={self.batch_size}."
+            )
         return self
+
+    def samples_by(self, step: int) -> int:
+        """The sequences in all steps up to this one. Each smaller size has an equal share of the ramp."""
+        first, ramp = self.first_batch_size or self.batch_size, self.ramp_steps or 0
+        rises = self.batch_size // first - 1
+        return first * (step + sum(max(0, step - ramp * rise // rises) for rise in range(1, rises + 1)))
+
+    def batch_at(self, step: int) -> int:
+        return self.samples_by(step) - self.samples_by(step - 1)
 
 
 class EvalSettings(Section):
@@ -58,8 +86,17 @@ class EvalSettings(Section):
 
 
 class CheckpointSettings(Section):
+    save: bool = True  # without it, a run leaves no model: it is for measuring
     every_steps: Count | None = None
-    every_time: Seconds = 300.0
+    every_time: Seconds | None = None  # None: what loses the least, given the cost of a save and `failure_time`
+    failure_time: Seconds = 7 * 24 * 3600.0  # the mean time between the failures of one device
+    keep: Count = 2  # of the latest, beside the best one and the one before the cool-down
+    keep_every: Count | None = None  # also keep for good those at multiples of this step
+
+
+class ReportSettings(Section):
+    tensorboard: bool = True
+    wandb: str | None = None  # the project to log to
 
 
 class RunSettings(Section):
@@ -70,7 +107,17 @@ class RunSettings(Section):
     schedule: Schedule = Schedule()
     eval: EvalSettings = EvalSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
+    parallel: ParallelSettings = ParallelSettings()
+    report: ReportSettings = ReportSettings()
     kernels: Backend = "auto"
+
+    @model_validator(mode="after")
+    def _divides(self) -> Self:
+        self.parallel.check(self.model, [size for size in (self.train.batch_size, self.train.first_batch_size) if size])
+        if self.parallel.offload and (self.kernels == "own" or self.optimizer.kind == "shampoo"):
+            cause = "--kernels own runs only on a GPU" if self.kernels == "own" else "Shampoo is too slow there"
+            raise ValueError(f"parallel.offload updates the weights on the CPU, and {cause}. Leave one of them out.")
+        return self
 
     @model_validator(mode="after")
     def _fits_fp8(self) -> Self:
@@ -78,13 +125,23 @@ class RunSettings(Section):
         widths = {"width": spec.width, "hidden": spec.hidden, "heads × model.head_size": spec.qkv_widths[0]}
         widths["kv_heads × 2 × model.head_size"] = 2 * spec.qkv_widths[1]
         for name, width in widths.items():
-            if self.train.precision == "fp8" and width % MULTIPLE:
-                raise ValueError(f"The precision fp8 needs model.{name} to be a multiple of {MULTIPLE}, not {width}.")
+            multiple = MULTIPLE * (1 if name == "width" else self.parallel.tensor)
+            if self.train.precision == "fp8" and width % multiple:
+                raise ValueError(f"The precision fp8 needs model.{name} to be a multiple of {multiple}, not {width}.")
         return self
 
     @property
     def step_tokens(self) -> int:
+        """Of a full batch."""
         return self.train.batch_size * self.model.context
+
+    def tokens_by(self, step: int) -> int:
+        return self.train.samples_by(step) * self.model.context
+
+    def steps_for(self, tokens: int) -> int:
+        """The most steps that take no more than `tokens`, and at least one."""
+        most = tokens // self.step_tokens + (self.train.ramp_steps or 0)
+        return max(1, bisect_right(range(most + 1), tokens, key=self.tokens_by) - 1)
 
     def changed(self, values: Mapping[str, Any]) -> "RunSettings":
         return RunSettings.parse(merge(self.model_dump(), values))

@@ -17,13 +17,18 @@ from stoker.data import Sampler
 from stoker.errors import StokerError
 from stoker.kernels.backend import wants_triton
 from stoker.messages import log
-from stoker.model import build, initial_weights, parameter_table
+from stoker.model import Transformer, build, initial_weights, parameter_table
+from stoker.model.recompute import recompute
 from stoker.optim import Optimizer
-from stoker.scoring import Score
+from stoker.parallel.assembly import Assembly
+from stoker.parallel.mesh import Mesh
+from stoker.parallel.ranks import Ranks
+from stoker.scoring import Score, Windows
+from stoker.store.pieces import StoredTensors
 from stoker.training import memory
 from stoker.training.objective import Batch, Objective
 from stoker.training.settings import RunSettings
-from stoker.training.step import GraphedStep, Step
+from stoker.training.step import GraphedStep, OffloadedStep, SharedStep, Step
 
 _IN_FLIGHT = 4  # steps that the CPU may queue ahead of the GPU
 
@@ -61,36 +66,75 @@ class Hook:
 
 
 class Trainer:
-    def __init__(self, settings: RunSettings, sampler: Sampler, device: torch.device, objective: Objective) -> None:
-        self.settings, self.device, self._sampler = settings, device, sampler
-        self.dtype = hardware.pick_dtype(settings.train.precision, device)
-        self.micro_batch_size = memory.micro_batch_size(settings, device, self.dtype)
-        self.fp8 = settings.train.precision == "fp8"
-        self.optimizer = Optimizer(parameter_table(settings.model), settings.optimizer, device, self.dtype, self.fp8)
-        self.model = build(settings.model, self.optimizer.weights, self.optimizer.fp8_scales)
-        self.graphed = device.type == "cuda" and wants_triton(device) and settings.train.cuda_graph
+    """With a distributed layout, every rank makes one inside `ranks.connected`, and calls its methods alike."""
+
+    def __init__(
+        self, settings: RunSettings, sampler: Sampler, device: torch.device, objective: Objective,
+        ranks: Ranks | None = None,
+    ) -> None:  # fmt: skip
+        self.settings, self.device, self._sampler, self.ranks = settings, device, sampler, ranks or Ranks()
+        spec, train, parallel = settings.model, settings.train, settings.parallel
+        self.dtype, self.fp8 = hardware.pick_dtype(train.precision, device), train.precision == "fp8"
+        room = memory.require_room(settings, device, self.dtype, self.ranks.local_size)
+        self.micro_batch_size = memory.micro_batch_size(settings, device, self.dtype, room)
+        self.model: Transformer | Assembly
+        self.optimizer: Optimizer
+        self._data_index = 0
+        if parallel.distributed:
+            self.micro_batch_size = int(min(self.ranks.gather([self.micro_batch_size]))[0])
+            mesh = Mesh(parallel)
+            self.model = Assembly(spec, settings.optimizer, mesh, device, self.dtype, self.fp8, train.recompute)
+            self.optimizer, self._data_index = self.model.optimizer, mesh.data_index
+        else:
+            table, where = parameter_table(spec), (device, self.dtype, self.fp8)
+            self.optimizer = Optimizer(table, settings.optimizer, *where, offload=parallel.offload)
+            self.model = recompute(build(spec, self.optimizer.weights, self.optimizer.fp8_scales), train.recompute)
+        self._plain = device.type == "cuda" and wants_triton(device) and not (parallel.distributed or parallel.offload)
+        self.graphed = self._plain and train.cuda_graph and settings.optimizer.kind != "shampoo"
         self._objective = objective
         self._step = self._new_step()
         self.state, self.stopping = State(), False
         self.initialise()
 
     def _new_step(self) -> Step:
-        kind = GraphedStep if self.graphed else Step
+        parallel = self.settings.parallel
+        alone = OffloadedStep if parallel.offload else GraphedStep if self.graphed else Step
+        kind = SharedStep if parallel.distributed else alone
         return kind(self.model, self.optimizer, self._objective, self.micro_batch_size)
 
     def initialise(self) -> None:
-        self.optimizer.load(initial_weights(self.settings.model, self.settings.train.seed, self.device))
-        self.state = State()
+        spec, seed = self.settings.model, self.settings.train.seed
+        self.optimizer.load(initial_weights(spec, seed, self.device, self.optimizer.parts))
+        self._begin_at(State())
 
-    def _batch(self, size: int) -> Batch:
-        windows = torch.from_numpy(self._sampler.windows(self.state.cursor, size))
-        keys = torch.from_numpy(self._sampler.dropout_keys(self.state.cursor, size))
-        return Batch(windows[:, :-1], windows[:, 1:], keys)
+    def restore(self, weights: StoredTensors, moments: StoredTensors, state: State) -> None:
+        self.optimizer.restore(weights, moments)
+        self._begin_at(state)
 
-    def _advance(self, rate: float) -> Tensor:
-        state, batch = self.state, self._batch(self.settings.train.batch_size)
-        state.step, state.cursor, state.val = state.step + 1, state.cursor + len(batch.tokens), None
+    def _begin_at(self, state: State) -> None:
+        self.state = state
+        if isinstance(self.model, Assembly):
+            self.model.zero.publish()
+
+    def _batch(self, first: int, size: int) -> Batch:
+        windows = torch.from_numpy(self._sampler.windows(first, size))
+        return Batch(windows[:, :-1], windows[:, 1:], torch.from_numpy(self._sampler.dropout_keys(first, size)))
+
+    def _advance(self, rate: float, size: int) -> Tensor:
+        state, rows = self.state, size // self.settings.parallel.data
+        batch = self._batch(state.cursor + self._data_index * rows, rows)
+        state.step, state.cursor, state.val = state.step + 1, state.cursor + size, None
         return self._step(batch, rate, state.step)
+
+    def score(self, windows: Windows) -> Score:
+        """In a pause. Ranks that hold shards of one model have to run as many batches, so some may be empty."""
+        batches, ranks = (
+            windows.batches(self.micro_batch_size * self.settings.model.context),
+            self.settings.parallel.data,
+        )
+        batches += [range(0)] * (-len(batches) % ranks)
+        nats = windows.nats(self.model, self.device, batches[self._data_index :: ranks])
+        return windows.from_nats(math.fsum(each for (each,) in self.ranks.gather([nats])))
 
     def warm_up(self, timed_seconds: float = 0.0) -> float:
         """Compile and record the step, then time it for about `timed_seconds`, then start afresh.
@@ -117,14 +161,14 @@ class Trainer:
 
     def _fits(self) -> bool:
         """Take a first step and score a batch beside it. Out of memory is an error only at one sequence."""
-        batch = self._batch(self.micro_batch_size)
+        batch = self._batch(0, self.micro_batch_size)
 
         def score() -> None:
             with self._evaluating(), torch.no_grad():
                 self.model(batch.tokens.to(self.device), batch.targets.to(self.device))
 
         try:
-            if self.device.type == "cuda" and wants_triton(self.device):
+            if self._plain:
                 from stoker.kernels.gpu.common import compiling_ahead
 
                 with compiling_ahead():
@@ -134,7 +178,7 @@ class Trainer:
             self.time_steps(1)
             score()
         except torch.OutOfMemoryError:
-            if self.micro_batch_size == 1:
+            if self.micro_batch_size == 1 or self.settings.parallel.distributed:  # other ranks are mid-step
                 raise
             return False
         return True
@@ -143,9 +187,11 @@ class Trainer:
         """The mean seconds of some steps that are no part of the run. Call `initialise` afterwards."""
         start = time.perf_counter()
         for _ in range(steps):
-            self._advance(rate=0.1)  # real updates, because matmuls of a new model's zeros run faster
+            self._advance(
+                0.1, self.settings.train.batch_size
+            )  # real updates, because matmuls of a new model's zeros run faster
         hardware.synchronize(self.device)
-        return (time.perf_counter() - start) / steps
+        return max(self.ranks.gather([time.perf_counter() - start]))[0] / steps
 
     def run(self, steps: int, hooks: Sequence[Hook]) -> None:
         """Train until step `steps`, or until a paused hook sets `stopping`."""
@@ -156,10 +202,13 @@ class Trainer:
                 for hook in hooks:
                     hook.observe(record)
             self.state.train_seconds += time.perf_counter() - start
-            self.require_finite(self.optimizer.weight_norm(), self.state.step)  # before anything is saved
+            norm = sum(each for (each,) in self.ranks.gather([self.optimizer.weight_norm()]))
+            self.require_finite(norm, self.state.step)  # before anything is saved
             with self._evaluating():
                 for hook in hooks:
                     hook.paused(self)
+        if isinstance(self.model, Assembly):
+            self.model.zero.wait()
 
     def require_finite(self, value: float, step: int) -> None:
         if not math.isfinite(value):
@@ -176,11 +225,13 @@ class Trainer:
         pending: deque[tuple[int, float, Tensor, torch.cuda.Event | None]] = deque()
         pausing = False
         while not pausing:
-            rate = settings.schedule.rate(self.state.step + 1, steps)
-            result = self._advance(rate).to("cpu", non_blocking=on_gpu)
+            size, schedule = settings.train.batch_at(self.state.step + 1), settings.schedule
+            rate = schedule.rate(self.state.step + 1, steps) * schedule.for_batch(size, settings.train.batch_size)
+            result = self._advance(rate, size).to("cpu", non_blocking=on_gpu)
             done = torch.cuda.current_stream().record_event() if on_gpu else None
             pending.append((self.state.step, rate, result, done))
-            pausing = self.state.step == steps or any(hook.wants_pause(self.state.step) for hook in hooks)
+            wanted = any(hook.wants_pause(self.state.step) for hook in hooks)
+            pausing = self.ranks.any(wanted) or self.state.step == steps
             while len(pending) > (_IN_FLIGHT if on_gpu and not pausing else 0):
                 step, rate, result, done = pending.popleft()
                 if done is not None:
@@ -188,7 +239,7 @@ class Trainer:
                 loss, norm = result.tolist()
                 if self.optimizer.loss_scale and not math.isfinite(norm):
                     norm = None
-                yield StepRecord(step, loss, rate * settings.optimizer.lr, norm, step * settings.step_tokens)
+                yield StepRecord(step, loss, rate * settings.optimizer.lr, norm, settings.tokens_by(step))
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:

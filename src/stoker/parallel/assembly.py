@@ -1,0 +1,98 @@
+"""One rank's share of the model and the optimizer, put together in the one order that works."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from stoker.model import ModelSpec, Transformer
+from stoker.model.recompute import Recompute, recompute
+from stoker.optim import OptimizerSettings
+from stoker.parallel.mesh import Mesh
+from stoker.parallel.optimizer import ShardedOptimizer
+from stoker.parallel.pipeline import Pipeline
+from stoker.parallel.tensor import SplitTransformer
+from stoker.parallel.zero import FullySharded, Partitioned, Replicated
+
+# Given a model and a micro-batch, returns the model's result, which on the last stage is a loss sum, and its labels.
+Loss = Callable[[Callable[..., Tensor], Sequence[Tensor]], tuple[Tensor, Tensor]]
+
+
+class Assembly(nn.Module):
+    """No rank holds the whole model at any time. All ranks call each method together."""
+
+    def __init__(
+        self, spec: ModelSpec, optimizer: OptimizerSettings, mesh: Mesh, device: torch.device, dtype: torch.dtype,
+        fp8: bool, recomputed: Recompute,
+    ) -> None:  # fmt: skip
+        super().__init__()
+        self.spec, self.mesh, self.device, settings = spec, mesh, device, mesh.settings
+        with torch.device("meta"):
+            stages = [
+                SplitTransformer(spec, layers, mesh.tensor) if settings.tensor > 1 else Transformer(spec, layers)
+                for layers in settings.layers(spec, mesh.pipeline.index)
+            ]
+        self.stages = nn.ModuleList(recompute(stage.to(dtype), recomputed) for stage in stages)
+        self.optimizer = ShardedOptimizer(spec, optimizer, mesh, device, dtype, fp8)
+        zero = (Replicated, Partitioned, Partitioned, FullySharded)[settings.stage]
+        self.zero = zero(spec, stages, self.optimizer, mesh, device)
+        self._pipeline = Pipeline(stages, mesh, device, dtype) if settings.pipeline > 1 else None
+        self._reports = stages[-1].last and not mesh.tensor.index
+
+    def backpropagate(
+        self, loss_of: Loss, batch: Sequence[Tensor], micro_batch_size: int, upstream: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Give the optimizer the gradient of this rank's rows and all others'. Returns the loss sum and the labels.
+
+        `batch` is tokens, targets, and any other tensors with a row for each sequence.
+        """
+        rows, length = batch[0].shape
+        count = -(-rows // micro_batch_size)
+        if self._pipeline:  # its micro-batches have one shape, so rows without labels fill the last ones
+            count = self._pipeline.micro_batches(count)
+            micro_batch_size = -(-rows // count)
+            fillers = [t.new_full((count * micro_batch_size - rows, *t.shape[1:]), -(t is batch[1])) for t in batch]
+            batch = [torch.cat(pair) for pair in zip(batch, fillers, strict=True)]
+        parts = list(zip(*(tensor.split(micro_batch_size) for tensor in batch), strict=True))
+        totals = torch.zeros(2, dtype=torch.float64, device=self.device)
+
+        def forward(model: Callable[..., Tensor], number: int) -> Tensor:
+            result, labels = loss_of(model, parts[number])
+            if result.dim():
+                return result
+            if self._reports:
+                totals.add_(torch.stack([result.detach().double(), labels.double()]))
+            return result if upstream is None else result * upstream
+
+        self.zero.begin(count)
+        if self._pipeline:
+            self._pipeline.train(forward, count, micro_batch_size, length)
+        else:
+            for number in range(count):
+                forward(self.stages[0], number).backward()
+        self.zero.finish()
+        loss, labels = self.mesh.world.sum(totals).float()
+        return loss, labels
+
+    def forward(self, tokens: Tensor, targets: Tensor) -> Tensor:
+        """For scoring: the loss sum on one of the ranks that share these rows, and zero on the others."""
+        extra = -tokens.shape[1] % self.mesh.tensor.size
+        loss = self._evaluate(F.pad(tokens, (0, extra)), F.pad(targets, (0, extra), value=-1))
+        return loss if loss is not None and self._reports else torch.zeros((), device=self.device)
+
+    def next_logits(self, ids: Sequence[int]) -> Tensor:
+        """For a sample: the same bits on every rank, so that all write the same text."""
+        tokens = torch.tensor([[*ids, *[0] * (-len(ids) % self.mesh.tensor.size)]], device=self.device)
+        last_only = tokens.shape[1] == len(ids)
+        logits = self._evaluate(tokens, None, last_only=last_only)
+        shared = torch.zeros(self.spec.vocab_size, device=self.device)
+        if logits is not None:
+            shared.copy_(logits[0, 0 if last_only else len(ids) - 1])
+        dist.broadcast(shared, self.mesh.world.ranks[-1], self.mesh.world.group)
+        return shared
+
+    def _evaluate(self, tokens: Tensor, targets: Tensor | None, **options: Any) -> Tensor | None:
+        return (self._pipeline.evaluate if self._pipeline else self.stages[0])(tokens, targets, **options)

@@ -1,0 +1,122 @@
+"""How a run is spread over devices, and whether that divides the model and the batch."""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from stoker.config import Seconds, Section
+from stoker.model import ModelSpec
+
+MOST_DEVICES = 2**16
+
+
+class ParallelSettings(Section):
+    """The mesh is (pipeline, replicas, shards, tensor). Each replica and shard reads its own part of a batch."""
+
+    devices: int = Field(1, ge=1, le=MOST_DEVICES)
+    zero: int | None = Field(None, ge=0, le=3)  # None: 1 if several ranks share the batch, and 2 with offload
+    replicas: int = Field(1, ge=1)  # hybrid sharding: ZeRO shards inside each of this many groups
+    tensor: int = Field(1, ge=1)
+    pipeline: int = Field(1, ge=1)
+    schedule: Literal["gpipe", "1f1b", "interleaved"] = "1f1b"
+    chunks: int = Field(2, ge=2)  # the stages on each device when they are interleaved
+    offload: bool = False
+    restarts: int = Field(3, ge=0)  # after a crash, of ranks that --devices started
+    timeout: Seconds = 1800.0  # for which a rank waits for another
+    patience: Seconds = 60.0  # without a heartbeat, after which a rank counts as dead
+
+    @model_validator(mode="after")
+    def _offloads_shards(self) -> Self:
+        if self.offload and self.data > self.shards:
+            raise ValueError(
+                "parallel.offload needs the optimizer's state sharded over all the ranks that share the batch. "
+                "Set parallel.zero to 1, 2 or 3, and parallel.replicas to 1."
+            )
+        return self
+
+    @property
+    def data(self) -> int:
+        return max(1, self.devices // (self.tensor * self.pipeline))
+
+    @property
+    def stage(self) -> int:
+        """ZeRO's."""
+        return (self.data > 1) * (1 + self.offload) if self.zero is None else self.zero
+
+    @property
+    def shards(self) -> int:
+        return max(1, self.data // self.replicas) if self.stage else 1
+
+    @property
+    def stages(self) -> int:
+        """The pipeline's."""
+        return self.pipeline * (self.chunks if self.schedule == "interleaved" and self.pipeline > 1 else 1)
+
+    @property
+    def distributed(self) -> bool:
+        """Asking for ZeRO on one device runs the sharded path with one rank."""
+        return self.devices > 1 or self.stage > 0
+
+    def describe(self) -> str:
+        replicas = f" in {self.replicas} groups" * (self.replicas > 1 and self.stage > 0)
+        ways = [f"data {self.data} (ZeRO {self.stage}{replicas})"] * self.distributed
+        ways += [f"tensor {self.tensor}"] * (self.tensor > 1)
+        ways += [f"pipeline {self.pipeline} ({self.schedule})"] * (self.pipeline > 1)
+        return ", ".join(filter(None, [" × ".join(ways), "the optimizer on the CPU" * self.offload]))
+
+    def layers(self, spec: ModelSpec, rank: int) -> list[range]:
+        """The layers of each stage on this rank of the pipeline."""
+        size = spec.layers // self.stages
+        return [range(stage * size, (stage + 1) * size) for stage in range(rank, self.stages, self.pipeline)]
+
+    def check(self, spec: ModelSpec, batch_sizes: Sequence[int]) -> None:
+        """Raises ValueError with the nearest layout that divides."""
+        if obstacle := next(self._obstacles(spec, batch_sizes), None):
+            near = self._nearest(spec, batch_sizes)
+            keys = [key for key in ("tensor", "pipeline", "replicas") if getattr(near, key) != getattr(self, key)]
+            flags = "".join(f" --set parallel.{key}={getattr(near, key)}" for key in keys)
+            raise ValueError(f"{obstacle}. The nearest layout that does is --devices {near.devices}{flags}.")
+
+    def _obstacles(self, spec: ModelSpec, batch_sizes: Sequence[int]) -> Iterator[str]:
+        degrees = {"tensor": self.tensor, "pipeline": self.pipeline, "replicas": self.replicas}
+        if self.devices % (self.tensor * self.pipeline * self.replicas):
+            asked = " × ".join(f"parallel.{key}={degree}" for key, degree in degrees.items() if degree > 1)
+            yield f"{asked} does not divide --devices {self.devices}"
+        for key in ("heads", "kv_heads", "hidden", "context"):
+            if getattr(spec, key) % self.tensor:
+                yield f"parallel.tensor={self.tensor} does not divide model.{key}={getattr(spec, key)}"
+        if 0 < spec.vocab_size < self.tensor:
+            yield f"parallel.tensor={self.tensor} does not divide a vocabulary of {spec.vocab_size}"
+        if spec.layers % self.stages:
+            chunks = f" × parallel.chunks={self.chunks}" * (self.stages > self.pipeline)
+            yield f"parallel.pipeline={self.pipeline}{chunks} does not divide model.layers={spec.layers}"
+        for key, size in zip(("batch_size", "first_batch_size"), batch_sizes, strict=False):
+            if size % self.data or size // self.data < self.pipeline:
+                stages = f", and then among {self.pipeline} stages" * (self.pipeline > 1)
+                yield f"train.{key}={size} does not divide among {self.data} data-parallel ranks{stages}"
+
+    def _nearest(self, spec: ModelSpec, batch_sizes: Sequence[int]) -> Self:
+        """It keeps the devices if it can, and then the degrees. One device always works."""
+
+        def layouts() -> Iterator[Self]:
+            for tensor, pipeline, data in product(*map(_divisors, (spec.kv_heads, spec.layers, batch_sizes[0]))):
+                replicas = min(_divisors(data), key=lambda count: abs(count - self.replicas))
+                degrees = {"tensor": tensor, "pipeline": pipeline, "replicas": replicas}
+                yield self.model_copy(update=degrees | {"devices": tensor * pipeline * data})
+
+        # Degrees without --devices ask for as many as they need.
+        devices = self.devices if self.devices > 1 else self.tensor * self.pipeline * self.replicas
+
+        def distance(other: Self) -> tuple[object, ...]:
+            changes = abs(other.tensor - self.tensor) + abs(other.pipeline - self.pipeline)
+            added = (other.tensor > 1 == self.tensor) + (other.pipeline > 1 == self.pipeline)
+            return other.devices > devices, added, abs(other.devices - devices), changes, -other.tensor * other.pipeline
+
+        dividing: list[Self] = [each for each in layouts() if not any(each._obstacles(spec, batch_sizes))]
+        return min(dividing, key=distance)
+
+
+def _divisors(number: int) -> list[int]:
+    return [each for each in range(1, min(number, MOST_DEVICES) + 1) if number % each == 0]

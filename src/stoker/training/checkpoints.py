@@ -1,0 +1,95 @@
+"""When a run saves, and going back to what it saved."""
+
+import math
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from stoker.scoring import Score
+from stoker.store.bundle import open_checkpoint
+from stoker.store.run import RunFolder
+from stoker.store.saving import Saver, require_space
+from stoker.training.memory import checkpoint_bytes
+from stoker.training.settings import RunSettings
+from stoker.training.trainer import Hook, State, Trainer
+
+_FIRST_SAVE = 60.0  # seconds; it measures what a save costs
+_SOONEST = 30.0
+
+
+def daly_interval(cost: float, between_failures: float) -> float:
+    """The training time between saves that loses the least: Young's √(2 δ M), with the next terms of Daly 2006."""
+    if cost >= 2 * between_failures:
+        return between_failures
+    ratio = cost / (2 * between_failures)
+    return math.sqrt(2 * cost * between_failures) * (1 + math.sqrt(ratio) / 3 + ratio / 9) - cost
+
+
+def require_disk(settings: RunSettings, run: RunFolder) -> None:
+    """Room for the latest checkpoints, the best, the one before the cool-down and the one being written."""
+    if settings.checkpoint.save:
+        more = max(1, settings.checkpoint.keep + 3 - len(run.folders()))
+        require_space(run.path, more * checkpoint_bytes(settings))
+
+
+class Checkpoints(Hook):
+    """Saves on schedule, after each validation, before the cool-down and on a stop. It must follow those hooks."""
+
+    def __init__(self, saver: Saver, settings: RunSettings, steps: int, run: RunFolder) -> None:
+        self._saver, self._settings, self._run = saver, settings.checkpoint, run
+        self._between_failures = self._settings.failure_time / settings.parallel.devices
+        self._plateau_end = settings.schedule.plateau_end(steps)
+        self._saved_at, self._interval = time.monotonic(), self._settings.every_time or _FIRST_SAVE
+        self._held: list[float] = []
+
+    def wants_pause(self, step: int) -> bool:
+        self._saver.check()
+        every = self._settings.every_steps
+        planned = step == self._plateau_end or bool(every and step % every == 0)
+        return self._settings.save and (planned or time.monotonic() - self._saved_at >= self._interval)
+
+    def paused(self, trainer: Trainer) -> None:
+        state, settings = trainer.state, self._settings
+        if not (
+            settings.save and trainer.ranks.any(bool(state.val) or trainer.stopping or self.wants_pause(state.step))
+        ):
+            return
+        step, start = state.step, time.monotonic()
+        pinned = {"pinned": True} if settings.keep_every and step % settings.keep_every == 0 else {}
+
+        def written(seconds: float) -> None:
+            self._run.event("save", step=step, held_seconds=round(self._held[-1], 3), seconds=round(seconds, 3))
+            self._run.prune(settings.keep, [self._plateau_end])
+            if not settings.every_time:  # the first save also makes its buffer, so the cheapest is the cost
+                self._interval = max(daly_interval(min(self._held), self._between_failures), 2 * seconds, _SOONEST)
+
+        self._saver.wait()
+        self._held.append(time.monotonic() - start)
+        self._saver.save(step, *trainer.optimizer.pieces(), asdict(state) | pinned, written)
+        self._saved_at = time.monotonic()
+        self._held[-1] = self._saved_at - start
+        if not trainer.ranks.first:  # the first rank keeps the time
+            self._interval = math.inf
+
+
+def read_state(stored: dict[str, Any]) -> State:
+    state = State(**{key: value for key, value in stored.items() if key != "pinned"})
+    return replace(state, val=Score(**stored["val"]) if stored["val"] else None)
+
+
+def restore(trainer: Trainer, run: RunFolder, at_most: int | None = None) -> bool:
+    """Go to the latest sound checkpoint up to step `at_most`, and forget what came after it.
+
+    Returns whether there was one. If not, the trainer is left as it was. No save may be in flight.
+    """
+    found = None
+    if trainer.ranks.first:
+        if path := run.sound(at_most):
+            found = str(path), run.checkpoints()[path]
+        step = found[1]["step"] if found else 0
+        run.discard_after(step)
+        run.rewind_logs(step)
+    if found := trainer.ranks.share(found):
+        trainer.restore(*open_checkpoint(Path(found[0])), read_state(found[1]))
+    return bool(found)

@@ -1,0 +1,201 @@
+"""What each rank does with a planned run."""
+
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stoker import hardware, kernels
+from stoker.data import Dataset, Sampler
+from stoker.data.mixture import report_epochs
+from stoker.errors import StokerError
+from stoker.interop import export_obstacle
+from stoker.kernels.backend import wants_triton
+from stoker.messages import count, log, plural
+from stoker.model import parameter_count
+from stoker.parallel.ranks import Ranks
+from stoker.report.trackers import open_trackers
+from stoker.scoring import Windows
+from stoker.store.run import RunFolder
+from stoker.store.saving import Saver
+from stoker.training import hooks
+from stoker.training.checkpoints import Checkpoints, restore
+from stoker.training.objective import NextToken
+from stoker.training.plan import rank_device, text_tokens
+from stoker.training.profile import as_table, profile_step
+from stoker.training.progress import Progress
+from stoker.training.settings import RunSettings
+from stoker.training.trainer import Hook, Trainer
+
+# A short timing runs a little faster than a long run does, and a budget is a ceiling.
+_TIME_MARGIN = 0.97
+
+
+@dataclass(frozen=True)
+class Job:
+    """It is JSON, so that it can go to other processes. The run's record must be stored, and its lock held."""
+
+    run: str
+    data: str
+    settings: dict[str, Any]
+    log_level: int
+
+    def as_argument(self) -> str:
+        return json.dumps(asdict(self))
+
+    def execute(self, ranks: Ranks) -> None:
+        settings = RunSettings.parse(self.settings)
+        device, parallel = rank_device(settings, ranks.local_rank, ranks.local_size), settings.parallel
+        with ExitStack() as stack:
+            for context in (kernels.use(settings.kernels), hardware.current(device), torch.enable_grad()):
+                stack.enter_context(context)
+            stack.enter_context(ranks.connected(device, parallel.timeout) if parallel.distributed else nullcontext())
+            try:
+                _train(settings, Dataset(Path(self.data)), RunFolder(Path(self.run)), device, ranks)
+            except torch.OutOfMemoryError:
+                smaller = "Lower train.micro_batch_size, or set" if parallel.distributed else "Set"
+                raise StokerError(
+                    f"{hardware.describe(device)} ran out of memory. If another program is using it, run the same "
+                    f"command when it is free. {smaller} train.recompute=full, or choose a smaller model or context."
+                ) from None
+
+
+def _train(settings: RunSettings, data: Dataset, run: RunFolder, device: torch.device, ranks: Ranks) -> None:
+    tokenizer, train = data.tokenizer, settings.train
+    sampler = Sampler(data.train, settings.model.context, train.seed, data.mixture)
+    windows = _validation_windows(data, settings.model.context)
+    if device.type == "cpu":
+        hardware.keep_freed_memory()
+    separator, begin = (tokenizer.begin_id if used else None for used in (train.mask_documents, train.begin_sequences))
+    trainer = Trainer(settings, sampler, device, NextToken(separator, begin, train.z_loss), ranks)
+    _introduce(trainer, data)
+    steps = _steps(trainer, data, run)
+    spent = profile_step(trainer.time_steps, device) if train.profile else None
+    if spent:
+        log.info("Profile:\n%s", as_table(spent))
+        trainer.initialise()
+    if restore(trainer, run):
+        log.info("Continuing from step %d.", trainer.state.step)
+    tokens = settings.tokens_by(steps)
+    log.info("Plan:   %s, %s tokens, %.3g passes", plural(steps, "step"), count(tokens), tokens / len(data.train))
+    report_epochs(data.mixture, tokens, "in this run")
+
+    journal = hooks.Journal(run if ranks.first else None)
+    size = {"steps": steps, "parameters": parameter_count(settings.model), "devices": ranks.size}
+    journal.event("start", step=trainer.state.step, device=hardware.describe(device), **size)
+    if spent:
+        journal.event("profile", step=trainer.state.step, milliseconds=spent)
+    interruption = hooks.Interruption()
+    try:
+        saver = Saver(run, settings.model, tokenizer, ranks.rank, ranks.size, ranks.attempt)
+        with interruption.listening(), _watching(trainer, steps, run, journal) as (logs, progress), saver:
+            around = [
+                *logs,
+                interruption,
+                hooks.Validation(windows, settings, steps, journal),
+                Checkpoints(saver, settings, steps, run),
+                hooks.Samples(tokenizer, settings.eval.samples, steps, journal),
+                *progress,
+            ]
+            trainer.run(steps, around)
+    except (StokerError, OSError, torch.OutOfMemoryError) as failure:
+        with suppress(OSError):  # a full disk may be the failure
+            journal.event("failure", step=trainer.state.step, message=str(failure))
+        raise
+    if trainer.state.step == steps:
+        journal.event("finish", step=steps)
+        return
+    journal.event("stop", step=trainer.state.step, reason=interruption.reason)
+    saved = " and saved" * settings.checkpoint.save
+    log.info("Stopped%s at step %d. The same command continues the run.", saved, trainer.state.step)
+    ranks.barrier()
+    raise KeyboardInterrupt
+
+
+@contextmanager
+def _watching(
+    trainer: Trainer, steps: int, run: RunFolder, journal: hooks.Journal
+) -> Iterator[tuple[list[Hook], list[Hook]]]:
+    """The hooks that only the first rank has: those that go before all others, and those that go after."""
+    if not trainer.ranks.first:
+        yield [], []
+        return
+    settings, progress = trainer.settings, Progress(trainer, steps)
+    trackers = (settings.report.tensorboard, settings.report.wandb)
+    with (
+        run.metrics.open("a", buffering=1) as metrics,
+        open_trackers(run.path, settings.model_dump(), trainer.state.step + 1, *trackers) as journal.tracker,
+        progress.showing(),
+    ):
+        yield [hooks.Metrics(metrics, journal)], [progress]
+
+
+def _validation_windows(data: Dataset, context: int) -> Windows:
+    after_begin = int(data.tokenizer.begin_id is not None)
+    documents = (ids[after_begin:] for ids in data.val.documents())
+    windows = Windows(documents, data.val.text_bytes, data.tokenizer, context)
+    if not windows.tokens:
+        raise StokerError("The validation text is too short to score. Add text, or give more with --val.")
+    if windows.tokens < 200:
+        log.warning(
+            "There are only %d tokens to validate on, so the best checkpoint is a rough choice.", windows.tokens
+        )
+    return windows
+
+
+def _steps(trainer: Trainer, data: Dataset, run: RunFolder) -> int:
+    """Warm up. A time budget becomes steps once, and is stored."""
+    ranks = trainer.ranks
+    steps = ranks.share(run.read()["steps"] if ranks.first else None)
+    if steps is None:
+        steps = ranks.share(_steps_in_time(trainer, text_tokens(data)))
+        if ranks.first:
+            run.write(run.read() | {"steps": steps})
+    elif trainer.device.type != "cpu" or trainer.settings.train.profile:
+        trainer.warm_up()
+    return int(steps)
+
+
+def _steps_in_time(trainer: Trainer, tokens: int) -> int:
+    settings = trainer.settings
+    budget, max_epochs = settings.train.time, settings.train.max_epochs
+    assert budget is not None
+    step_seconds = trainer.warm_up(timed_seconds=min(max(0.04 * budget, 0.5), 10.0, budget))
+    steps = max(1, int(_TIME_MARGIN * budget / step_seconds))  # of the full batch
+    if max_epochs and (enough := max(1, round(max_epochs * tokens / settings.step_tokens))) < steps:
+        log.warning(
+            "The text is small for this budget. Training ends after %g passes over it, in about %.0f s, because "
+            "more would only memorise it. Add text, or lift the limit with --set train.max_epochs=none.",
+            max_epochs,
+            enough * step_seconds,
+        )
+        steps = enough
+    return settings.steps_for(steps * settings.step_tokens)
+
+
+def _introduce(trainer: Trainer, data: Dataset) -> None:
+    spec, train, parallel = trainer.settings.model, trainer.settings.train, trainer.settings.parallel
+    path = "Triton kernels" if wants_triton(trainer.device) else "PyTorch's operations"
+    log.info(
+        "Data:   %s tokens to train on and %s to validate, %s vocabulary of %d",
+        *(count(len(data.train)), count(len(data.val)), data.tokenizer.kind, data.tokenizer.vocab_size),
+    )
+    log.info(
+        "Model:  %s parameters, %s, width %d, context %d, batch %d (%d at a time)",
+        *(f"{parameter_count(spec):,}", plural(spec.layers, "layer"), spec.width, spec.context),
+        *(train.batch_size, trainer.micro_batch_size),
+    )
+    log.info(
+        "Device: %s, %s%s, %s%s",
+        *(hardware.describe(trainer.device), hardware.precision_of(trainer.dtype), " with FP8 matmuls" * trainer.fp8),
+        path,
+        " in a CUDA graph" if trainer.graphed else "",
+    )
+    if parallel.distributed or parallel.offload:
+        log.info("Layout: %s", parallel.describe())
+    if obstacle := export_obstacle(spec):
+        log.warning("This model will not export to transformers: %s.", obstacle)
