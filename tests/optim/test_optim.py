@@ -5,6 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from papers import PAPERS
 from stoker.model import parameter_table
 from stoker.optim import Optimizer, OptimizerSettings, Schedule
 from stoker.optim.loss_scale import LossScale
@@ -103,6 +104,38 @@ def test_muon_with_every_refinement_follows_a_plain_loop():
                 w.mul_(0.95).sub_(even_out(direction, neurons)[0], alpha=0.1 * max(1, len(w) / w.shape[1]) ** 0.5)
     for name in {name for name, _ in state}:
         assert_near(ours.master[name], weights[name], 1e-3, name)
+
+
+@pytest.mark.parametrize("kind", PAPERS)
+def test_lamb_and_shampoo_follow_their_papers(kind):
+    """A tensor of zeros has to move too."""
+    spec = small_spec("llama", bias=True, kv_heads=2, hidden=40)
+    settings = OptimizerSettings(kind=kind, lr=0.02, weight_decay=0.3, shampoo_block=16, shampoo_every=3)
+    ours, paper = Optimizer(parameter_table(spec), settings, DEVICE, torch.float32), PAPERS[kind](spec, settings)
+    paper.weights["blocks.0.mixer.out.weight"].zero_()
+    start = {name: weight.clone() for name, weight in paper.weights.items()}
+    ours.load(start.items())
+    for step in range(1, 9):
+        grads = {name: torch.randn(weight.shape) * 0.1 ** (step % 4) for name, weight in start.items()}
+        ours.accumulate({name: grad.to(DEVICE) for name, grad in grads.items()}, first=True)
+        ours.update(*(torch.tensor(float(value), device=DEVICE) for value in (1 / step, step, 2)))
+        paper.step({name: grad.double() / 2 for name, grad in grads.items()}, 1 / step)
+    for name, weight in paper.weights.items():
+        assert_near(ours.master[name].cpu() - start[name], weight - start[name], 1e-4 if kind == "lamb" else 3e-3, name)
+
+
+@pytest.mark.parametrize("kind", ["adamw", "muon", "lamb", "shampoo"])
+@pytest.mark.parametrize("offload", [False, True])
+def test_a_gradient_past_the_limit_or_not_finite_changes_nothing(kind, offload):
+    spec = small_spec("gpt2")
+    ours = Optimizer(parameter_table(spec), OptimizerSettings(kind=kind), DEVICE, torch.float32, offload=offload)
+    ours.load(random_weights(spec).items())
+    states = []
+    for size in (1e-3, 1.0, math.inf, math.nan, 1e-3):
+        ours.accumulate({name: torch.randn_like(w) * size for name, w in ours.weights.items()}, first=True)
+        ours.update(*(torch.tensor(value, device=DEVICE) for value in (1.0, 1.0, 1.0, 5.0)))
+        states.append(torch.cat([t.flatten().cpu() for t in (*ours.weights.values(), *ours.moments.values())]))
+    assert [torch.equal(state, states[0]) for state in states] == [True, True, True, True, False]
 
 
 def test_master_weights_keep_steps_that_bf16_would_lose():

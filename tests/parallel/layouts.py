@@ -10,8 +10,10 @@ import torch.distributed as dist
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
+from papers import PAPERS
 from stoker import kernels
 from stoker.config import merge, nest
+from stoker.hardware import pick_device
 from stoker.parallel.launch import run_rank
 from stoker.training.objective import Batch, NextToken
 from stoker.training.settings import RunSettings
@@ -48,7 +50,7 @@ class Records(Hook, list):
 
 def assembled(optimizer, tensors):
     """Every rank's part of every tensor, replicas and twins included."""
-    mine = [(name, part, tensors[name].clone()) for name, part in optimizer.parts.items()]
+    mine = [(name, part, tensors[name].to(CPU, copy=True)) for name, part in optimizer.parts.items()]
     every = [mine]
     if type(optimizer).__name__ == "ShardedOptimizer":
         every = [None] * dist.get_world_size()
@@ -57,8 +59,8 @@ def assembled(optimizer, tensors):
 
 
 def train(settings, ranks):
-    trainer = Trainer(settings, Samples(settings.model), CPU, unequal_labels, ranks)
-    optimizer, records, grads = trainer.optimizer, Records(), []
+    trainer = Trainer(settings, Samples(settings.model), pick_device(settings.train.device), unequal_labels, ranks)
+    optimizer, records, steps = trainer.optimizer, Records(), []
     optimizer.load((name, w) for name, w in random_weights(settings.model).items() if name in optimizer.parts)
     if settings.parallel.distributed:
         trainer.model.zero.publish()
@@ -66,42 +68,52 @@ def train(settings, ranks):
 
     def watched(*arguments):
         optimizer.settle()
-        grads[:] = grads or assembled(optimizer, optimizer.grads)
+        steps.append((assembled(optimizer, optimizer.grads), *map(float, arguments[:3])))
         return update(*arguments)
 
     optimizer.update = watched
     trainer.run(10, [records])
-    return grads, assembled(optimizer, optimizer.master), records
+    return steps, assembled(optimizer, optimizer.master), records
+
+
+def joined(parts, like):
+    wholes = {name: torch.zeros_like(whole) for name, whole in like.items()}
+    for name, part, local in parts:
+        for mine, whole in part.pairs(local, wholes[name]):
+            whole.copy_(mine)
+    return wholes
 
 
 def error(parts, wholes):
-    """The largest relative error of any tensor, in which a value that no rank holds counts in full."""
-    worst = 0.0
-    for name, _, whole in wholes:
-        seen, squares = torch.zeros_like(whole), 0.0
-        for part, local in ((part, local) for other, part, local in parts if other == name):
-            for (mine, theirs), (_, mark) in zip(part.pairs(local, whole), part.pairs(local, seen), strict=True):
-                squares += (mine - theirs).square().sum() * (1 if not mark.any() else 0)
-                worst = max(worst, float((mine - theirs).norm() / whole.norm()))
-                mark.fill_(1)
-        worst = max(worst, float((squares + whole[seen == 0].square().sum()).sqrt() / whole.norm()))
-    return worst
+    """The largest relative error of any tensor. A value that no rank holds is wrong, and so is any twin's."""
+    wholes = {name: whole for name, _, whole in wholes}
+    errors = [(ours - wholes[name]).norm() / wholes[name].norm() for name, ours in joined(parts, wholes).items()]
+    for name, part, local in parts:
+        errors += [(mine - true).norm() / wholes[name].norm() for mine, true in part.pairs(local, wholes[name])]
+    return float(torch.stack(errors).max())
 
 
 def compare(case, ranks):
-    model = small_spec(case.pop("spec"), layers=4, context=16, hidden=48).model_dump()
+    model = small_spec(case.pop("spec"), layers=4, context=16, hidden=64).model_dump()
     base = {"model": model, "train": {"steps": 10, "batch_size": 12, "micro_batch_size": 2}, "optimizer": {"lr": 3e-3}}
     settings = RunSettings.parse(merge(merge(base, {"parallel": {"devices": ranks.size}}), nest(case)))
     with kernels.use(settings.kernels):
-        grads, weights, records = train(settings, ranks)
+        steps, weights, records = train(settings, ranks)
     if not ranks.first:
         return None
     plain = settings.model_dump() | {"parallel": {}}
     plain["train"] |= {"micro_batch_size": 12, "recompute": "none"}
-    true_grads, true_weights, true_records = train(RunSettings.parse(plain), None)
+    plain["train"]["cuda_graph"] = False
+    true_steps, true_weights, true_records = train(RunSettings.parse(plain), None)
     pairs = list(zip(records, true_records, strict=True))
-    return {
-        "gradients": error(grads, true_grads),
+    by_paper = {}
+    if settings.optimizer.kind in PAPERS:
+        oracle = PAPERS[settings.optimizer.kind](settings.model, settings.optimizer)
+        for grads, rate, _, labels in steps:
+            oracle.step({name: grad / labels for name, grad in joined(grads, oracle.weights).items()}, rate)
+        by_paper["paper"] = error(weights, [(name, None, weight.float()) for name, weight in oracle.weights.items()])
+    return by_paper | {
+        "gradients": error(steps[0][0], true_steps[0][0]),
         "weights": error(weights, true_weights),
         "losses": max(abs(ours.loss / true.loss - 1) for ours, true in pairs),
         "norms": max(abs(ours.grad_norm / true.grad_norm - 1) for ours, true in pairs),

@@ -3,7 +3,7 @@
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,9 @@ from stoker.data import Sampler, TokenStream
 from stoker.data.shards import write_stream
 from stoker.errors import StokerError
 from stoker.interop.families import ARCHITECTURES, export_obstacle, family_of, to_config
-from stoker.model import flops_per_token, parameter_table
+from stoker.model import flops_per_token, parameter_count
+from stoker.parallel.groups import pretended
+from stoker.parallel.ranks import Ranks
 from stoker.training.objective import NextToken
 from stoker.training.settings import RunSettings, stack
 from stoker.training.trainer import Trainer
@@ -30,6 +32,7 @@ WORKLOADS: dict[str, Table] = {
     "shakespeare": {"model": {"vocab_size": 65}},
     "gpt2-124m": {"train": {"micro_batch_size": 64}},
     "llama-1b": {"train": {"batch_size": 8, "micro_batch_size": 8}},
+    "llama-8b": {"train": {"batch_size": 16, "micro_batch_size": 1}, "parallel": {"devices": 8, "zero": 3}},
 }
 _BYTES_PER_WEIGHT = 24  # any step writes and reads an fp32 gradient, and reads and writes a weight and a moment
 
@@ -57,18 +60,28 @@ class Workload:
         return torch.cuda.memory_allocated(self.device) if self.device.type == "cuda" else 0
 
     def _result(self, by: str, step_seconds: float, held_before: int, fp8: bool = False) -> Result:
-        spec, tokens, on_gpu = self.settings.model, self.settings.step_tokens, self.device.type == "cuda"
+        spec, devices, on_gpu = self.settings.model, self.settings.parallel.devices, self.device.type == "cuda"
+        tokens = self.settings.step_tokens / devices
         memory = (torch.cuda.max_memory_allocated(self.device) - held_before) / 2**30 if on_gpu else None
         flops = tokens * flops_per_token(spec)
-        traffic = _BYTES_PER_WEIGHT * sum(info.size for info in parameter_table(spec).values())
+        traffic = _BYTES_PER_WEIGHT * parameter_count(spec) / devices
         return Result(self.name, by, 1000 * step_seconds, flops, traffic, memory, tokens / step_seconds, fp8)
 
     def stoker(self) -> Result:
-        held = self._allocated()
-        with kernels.use(self.settings.kernels):
-            trainer = Trainer(self.settings, self._sampler, self.device, NextToken())
+        """Of several devices, the first runs alone: its memory is real, and its time lacks the communication."""
+        held, parallel, ranks = self._allocated(), self.settings.parallel, Ranks(0, self.settings.parallel.devices)
+        with ExitStack() as stack:
+            stack.enter_context(kernels.use(self.settings.kernels))
+            if ranks.size > 1:
+                stack.enter_context(pretended(ranks.size))
+            elif parallel.distributed:
+                stack.enter_context(ranks.connected(self.device, parallel.timeout))
+            trainer = Trainer(self.settings, self._sampler, self.device, NextToken(), ranks)
             trainer.warm_up()
             steps = max(2, round(self._seconds / trainer.time_steps(1)))
+            if ranks.size > 1:
+                seconds, by = trainer.time_steps(steps), f"{STOKER}, rank 0 of {ranks.size} alone"
+                return self._result(by, seconds, held, self.fp8)
             trainer.initialise()
             trainer.run(steps, [])
         return self._result(STOKER, trainer.state.train_seconds / steps, held, self.fp8)
@@ -76,6 +89,8 @@ class Workload:
     def obstacle(self, peer: str) -> str | None:
         """Why `peer` cannot take this step, or None if it can."""
         spec = self.settings.model
+        if self.settings.parallel.devices > 1 or self.settings.parallel.offload:
+            return "it runs only with the whole model on one device"
         if peer != TRANSFORMERS and self.device.type != "cuda":
             return "timed only on a CUDA GPU"
         if reason := not_installed(peer) or not_installed(TRANSFORMERS):

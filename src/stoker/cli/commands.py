@@ -292,7 +292,7 @@ def export(
 @app.command()
 def bench(
     workload: Annotated[
-        str, typer.Argument(help="A step of tiny, shakespeare, gpt2-124m or llama-1b; or attention, matmul or memory.")
+        str, typer.Argument(help="A step of a preset, such as gpt2-124m; or attention, matmul or memory.")
     ],
     peer: Annotated[
         list[str] | None, Option(metavar="NAME", help="Time only this peer, such as liger. May be repeated.")

@@ -22,6 +22,18 @@ if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store
 
 
+@contextmanager
+def pretended(size: int) -> Iterator[None]:
+    """Be rank 0 of `size` in PyTorch's fake group, whose collectives return at once with meaningless values."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
 def initialized() -> bool:
     return dist.is_available() and dist.is_initialized()
 

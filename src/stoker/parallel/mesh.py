@@ -14,6 +14,10 @@ from stoker.model import ModelSpec, ParameterInfo, layer_of, parameter_table
 from stoker.optim.parts import Part
 from stoker.parallel.settings import ParallelSettings
 
+# PyTorch 2.13 renames these.
+all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -36,7 +40,7 @@ class Axis:
     def stack(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, along a new first dimension."""
         stacked = tensor.new_empty(self.size, *tensor.shape)
-        dist.all_gather_into_tensor(stacked.view(-1), tensor.reshape(-1), self.group)
+        all_gather(stacked.view(-1), tensor.reshape(-1), self.group)
         return stacked
 
 

@@ -8,7 +8,6 @@ partial outputs are summed and scattered. The rows are a run of the flattened ba
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd import Function
@@ -17,7 +16,7 @@ from stoker.kernels.dropout import salt_from_head
 from stoker.kernels.split_loss import split_cross_entropy
 from stoker.model import ModelSpec, Transformer
 from stoker.model.layers import Add, Attention, FeedForward
-from stoker.parallel.mesh import Axis, evenly
+from stoker.parallel.mesh import Axis, evenly, reduce_scatter
 
 
 def _gather(x: Tensor, axis: Axis) -> Tensor:
@@ -26,7 +25,7 @@ def _gather(x: Tensor, axis: Axis) -> Tensor:
 
 def _scatter(x: Tensor, axis: Axis) -> Tensor:
     mine = x.new_empty(len(x), x.shape[1] // axis.size, x.shape[2])
-    dist.reduce_scatter_tensor(mine.view(-1), x.reshape(-1), group=axis.group)
+    reduce_scatter(mine.view(-1), x.reshape(-1), group=axis.group)
     return mine
 
 

@@ -9,6 +9,7 @@ A gradient starts on its way as soon as the backward pass has it, and a block wa
 Gradients are summed in fp32 and never averaged: the step divides once, by its number of labels.
 """
 
+import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -21,7 +22,7 @@ from torch import Tensor, nn
 from stoker.model import ModelSpec, Transformer, layer_of, parameter_table
 from stoker.model.transformer import materialise
 from stoker.optim import Optimizer
-from stoker.parallel.mesh import Mesh
+from stoker.parallel.mesh import Mesh, all_gather, reduce_scatter
 
 _IN_FLIGHT = 8  # gradients being reduced, each of which holds a buffer
 
@@ -119,7 +120,7 @@ class Partitioned(Replicated):
             return
 
         mine = torch.empty_like(whole[0])
-        work = dist.reduce_scatter_tensor(mine.view(-1), whole.view(-1), group=axis.group, async_op=True)
+        work = reduce_scatter(mine.view(-1), whole.view(-1), group=axis.group, async_op=True)
 
         def receive() -> None:
             work.wait()
@@ -140,7 +141,7 @@ class Partitioned(Replicated):
         for name in sorted(self._padded, key=lambda name: layer_of(name) is not None):
             padded, shard = self._padded[name], self._optimizer.weights[name]
             padded[axis.index, : len(shard)] = shard
-            work = dist.all_gather_into_tensor(padded.view(-1), padded[axis.index].view(-1), axis.group, async_op=True)
+            work = all_gather(padded.view(-1), padded[axis.index].view(-1), axis.group, async_op=True)
             self._gathering.setdefault(layer_of(name), []).append(work)
 
     def _wait_for(self, layer: int | None) -> None:
@@ -160,6 +161,7 @@ class FullySharded(Replicated):
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
         from torch.distributed.tensor import DTensor
 
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # no block changes its input
         mesh = DeviceMesh.from_group(self._mesh.shard.group, self._device.type)
         policy = MixedPrecisionPolicy(reduce_dtype=torch.float32, cast_forward_inputs=False)
         self._units: list[Any] = []
