@@ -1,9 +1,11 @@
 """What happens around the steps: logs, validation, samples and stopping."""
 
 import json
+import math
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -15,10 +17,12 @@ from torch import Tensor
 from stoker import kernels
 from stoker.engine import LanguageModel
 from stoker.engine.cache import KeyValueCache
+from stoker.errors import StokerError
 from stoker.messages import log
 from stoker.parallel.assembly import Assembly
 from stoker.report.trackers import Tracker
 from stoker.scoring import Windows
+from stoker.store import logs
 from stoker.store.run import RunFolder
 from stoker.tokenizer import Tokenizer
 from stoker.training.settings import RunSettings
@@ -36,9 +40,9 @@ class Journal:
     def __init__(self, run: RunFolder | None) -> None:
         self.run, self.tracker = run, Tracker([])
 
-    def event(self, kind: str, **fields: Any) -> None:
-        if self.run:
-            self.run.event(kind, **fields)
+    def event(self, name: str, /, **fields: Any) -> None:
+        if self.run:  # `RunFolder.event` cannot take a field called `kind`
+            logs.append(self.run.path / "events.jsonl", {"event": name, "time": round(time.time(), 3), **fields})
 
 
 class Metrics(Hook):
@@ -46,7 +50,10 @@ class Metrics(Hook):
         self._file, self._journal = file, journal
 
     def observe(self, record: StepRecord) -> None:
-        self._file.write(json.dumps(vars(record)) + "\n")
+        line = {key: value for key, value in vars(record).items() if value is not False}
+        if not record.finite:  # JSON has no NaN or infinity
+            line |= {key: None for key, value in line.items() if value and not math.isfinite(value)}
+        self._file.write(json.dumps(line) + "\n")
         scalars = {"train/loss": record.loss, "train/lr": record.lr, "train/grad_norm": record.grad_norm}
         self._journal.tracker.scalars(record.step, scalars)
 
@@ -101,7 +108,12 @@ class Samples(Hook):
         if self.wants_pause(step):
             kind = _SharedWriter if isinstance(trainer.model, Assembly) else LanguageModel
             writer = kind(trainer.model, self._tokenizer, "reference")  # type: ignore[arg-type]  # too few tokens to repay compiling
-            text = writer.generate(max_tokens=160 if self._tokenizer.kind == "char" else 64, seed=step)
+            try:
+                text = writer.generate(max_tokens=160 if self._tokenizer.kind == "char" else 64, seed=step)
+            except StokerError as error:
+                if "not finite" in str(error):
+                    trainer.require_finite(math.nan, step)
+                raise
             self._journal.event("sample", step=step, text=text)
             self._journal.tracker.text(step, "sample", text)
             log.info("step %d: sample\n%s", step, "\n".join(f"  | {line}" for line in text.strip().split("\n")))

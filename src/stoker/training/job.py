@@ -23,13 +23,16 @@ from stoker.scoring import Windows
 from stoker.store.run import RunFolder
 from stoker.store.saving import Saver
 from stoker.training import hooks
-from stoker.training.checkpoints import Checkpoints, restore
+from stoker.training.blame import Blame
+from stoker.training.checkpoints import Checkpoints
+from stoker.training.guard import Guard
 from stoker.training.objective import NextToken
 from stoker.training.plan import rank_device, text_tokens
 from stoker.training.profile import as_table, profile_step
 from stoker.training.progress import Progress
 from stoker.training.settings import RunSettings
 from stoker.training.trainer import Hook, Trainer
+from stoker.training.vitals import Vitals
 
 # A short timing runs a little faster than a long run does, and a budget is a ceiling.
 _TIME_MARGIN = 0.97
@@ -78,30 +81,33 @@ def _train(settings: RunSettings, data: Dataset, run: RunFolder, device: torch.d
     if spent:
         log.info("Profile:\n%s", as_table(spent))
         trainer.initialise()
-    if restore(trainer, run):
+    journal = hooks.Journal(run if ranks.first else None)
+    saver = Saver(run, settings.model, tokenizer, ranks.rank, ranks.size, ranks.attempt)
+    guard = Guard(trainer, steps, run, saver, journal, Blame(run.path / "blamed", sampler, tokenizer))
+    guard.resume()
+    if trainer.state.step:
         log.info("Continuing from step %d.", trainer.state.step)
     tokens = settings.tokens_by(steps)
     log.info("Plan:   %s, %s tokens, %.3g passes", plural(steps, "step"), count(tokens), tokens / len(data.train))
     report_epochs(data.mixture, tokens, "in this run")
 
-    journal = hooks.Journal(run if ranks.first else None)
     size = {"steps": steps, "parameters": parameter_count(settings.model), "devices": ranks.size}
     journal.event("start", step=trainer.state.step, device=hardware.describe(device), **size)
     if spent:
         journal.event("profile", step=trainer.state.step, milliseconds=spent)
     interruption = hooks.Interruption()
     try:
-        saver = Saver(run, settings.model, tokenizer, ranks.rank, ranks.size, ranks.attempt)
         with interruption.listening(), _watching(trainer, steps, run, journal) as (logs, progress), saver:
             around = [
                 *logs,
                 interruption,
+                Vitals(settings, journal),
                 hooks.Validation(windows, settings, steps, journal),
                 Checkpoints(saver, settings, steps, run),
                 hooks.Samples(tokenizer, settings.eval.samples, steps, journal),
                 *progress,
             ]
-            trainer.run(steps, around)
+            trainer.run(steps, around, guard)
     except (StokerError, OSError, torch.OutOfMemoryError) as failure:
         with suppress(OSError):  # a full disk may be the failure
             journal.event("failure", step=trainer.state.step, message=str(failure))

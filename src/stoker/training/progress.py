@@ -1,6 +1,7 @@
 """Live progress on stderr: a bar on a terminal, and plain lines elsewhere."""
 
 import logging
+import math
 import sys
 import time
 from collections import deque
@@ -29,6 +30,7 @@ class Progress(Hook):
         self._peak_rate = peak_flops / flops_per_token(trainer.settings.model)  # tokens each second
         self._recent: deque[tuple[float, float]] = deque(maxlen=50)  # each step's loss and seconds
         self._last_step = self._last_shown = time.perf_counter()
+        self._step = trainer.state.step
         self._bar: progress.Progress | None = None
 
     @contextmanager
@@ -46,12 +48,16 @@ class Progress(Hook):
 
     def observe(self, record: StepRecord) -> None:
         now = time.perf_counter()
-        self._recent.append((record.loss, now - self._last_step))
+        went_back, self._step = record.step <= self._step, record.step
+        if went_back:  # the losses are void, and the rollback is no step's time
+            self._recent = deque([(record.loss, min(seconds for _, seconds in self._recent))], self._recent.maxlen)
+        else:
+            self._recent.append((record.loss, now - self._last_step))
         self._last_step = now
         if now - self._last_shown < (_BAR_SECONDS if self._bar else _LINE_SECONDS) and record.step < self._steps:
             return
         self._last_shown = now
-        losses = [loss for loss, _ in self._recent][-10:]
+        losses = [loss for loss, _ in self._recent if math.isfinite(loss)][-10:] or [math.nan]
         seconds = sum(seconds for _, seconds in self._recent) / len(self._recent)
         rate = self._settings.train.batch_at(record.step) * self._settings.model.context / seconds
         left = timedelta(seconds=round((self._steps - record.step) * seconds))

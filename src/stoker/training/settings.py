@@ -30,6 +30,7 @@ CHANGEABLE = (
     "eval.every_steps",
     "eval.samples",
     "checkpoint",
+    "guard",
     "parallel",
     "report",
 )
@@ -94,9 +95,18 @@ class CheckpointSettings(Section):
     keep_every: Count | None = None  # also keep for good those at multiples of this step
 
 
+class GuardSettings(Section):
+    enabled: bool = True  # without it, a value that is not finite stops the run
+    tolerance: float = Field(6.0, gt=0)  # the standard deviations from the median at which a step is unusual
+    patience: Count = 6  # the unusual steps, close together, that cause a rollback
+    retries: int = Field(6, ge=0)  # the rollbacks for one trouble, before the run stops
+    lr_factor: float = Field(0.5, gt=0, le=1)  # on the rate, at each rollback for one trouble after the first
+
+
 class ReportSettings(Section):
     tensorboard: bool = True
     wandb: str | None = None  # the project to log to
+    vitals_every: Count | None = None  # the steps between measurements of each layer
 
 
 class RunSettings(Section):
@@ -107,6 +117,7 @@ class RunSettings(Section):
     schedule: Schedule = Schedule()
     eval: EvalSettings = EvalSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
+    guard: GuardSettings = GuardSettings()
     parallel: ParallelSettings = ParallelSettings()
     report: ReportSettings = ReportSettings()
     kernels: Backend = "auto"
@@ -142,6 +153,13 @@ class RunSettings(Section):
         """The most steps that take no more than `tokens`, and at least one."""
         most = tokens // self.step_tokens + (self.train.ramp_steps or 0)
         return max(1, bisect_right(range(most + 1), tokens, key=self.tokens_by) - 1)
+
+    def lower_rates(self) -> str:
+        """Advice for a run that diverged."""
+        rates = self.optimizer
+        others = {"adamw_lr": rates.adamw_lr, "gain_lr": rates.gain_lr} if rates.kind == "muon" else {}
+        other = "".join(f" or optimizer.{key} (now {rate:g})" for key, rate in others.items() if rate)
+        return f"a lower optimizer.lr (now {rates.lr:g}){other}"
 
     def changed(self, values: Mapping[str, Any]) -> "RunSettings":
         return RunSettings.parse(merge(self.model_dump(), values))

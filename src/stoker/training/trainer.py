@@ -7,14 +7,12 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from stoker import hardware
 from stoker.data import Sampler
-from stoker.errors import StokerError
 from stoker.kernels.backend import wants_triton
 from stoker.messages import log
 from stoker.model import Transformer, build, initial_weights, parameter_table
@@ -26,43 +24,15 @@ from stoker.parallel.ranks import Ranks
 from stoker.scoring import Score, Windows
 from stoker.store.pieces import StoredTensors
 from stoker.training import memory
+from stoker.training.detector import LAG
+from stoker.training.loop import Hook, NotFiniteError, Pilot, State, StepRecord
 from stoker.training.objective import Batch, Objective
 from stoker.training.settings import RunSettings
 from stoker.training.step import GraphedStep, OffloadedStep, SharedStep, Step
 
-_IN_FLIGHT = 4  # steps that the CPU may queue ahead of the GPU
+__all__ = ["Hook", "State", "StepRecord", "Trainer"]
 
-
-@dataclass
-class State:
-    """With the weights and the moments, this is all that a checkpoint needs."""
-
-    step: int = 0
-    cursor: int = 0  # the index of the next sample
-    train_seconds: float = 0.0
-    val: Score | None = None  # of the weights as they are now
-
-
-@dataclass(frozen=True)
-class StepRecord:
-    step: int
-    loss: float
-    lr: float
-    grad_norm: float | None  # None: it overflowed in fp16, and the update was skipped
-    tokens: int  # since the start of the run
-
-
-class Hook:
-    """Watches the loop, and may have it pause between steps. Time in a pause is not training time."""
-
-    def observe(self, record: StepRecord) -> None:
-        """Called for each step in order. On a GPU it lags a few steps, so that nothing has to wait."""
-
-    def wants_pause(self, step: int) -> bool:
-        return False
-
-    def paused(self, trainer: "Trainer") -> None:
-        """Called on every hook, in order, when any asked for a pause and after the last step."""
+_IN_FLIGHT = LAG - 1  # steps that the CPU may queue ahead of the GPU
 
 
 class Trainer:
@@ -120,11 +90,27 @@ class Trainer:
         windows = torch.from_numpy(self._sampler.windows(first, size))
         return Batch(windows[:, :-1], windows[:, 1:], torch.from_numpy(self._sampler.dropout_keys(first, size)))
 
-    def _advance(self, rate: float, size: int) -> Tensor:
-        state, rows = self.state, size // self.settings.parallel.data
-        batch = self._batch(state.cursor + self._data_index * rows, rows)
+    def _own_rows(self, first: int, size: int) -> Batch:
+        rows = size // self.settings.parallel.data
+        return self._batch(first + self._data_index * rows, rows)
+
+    def _advance(self, rate: float, size: int, limit: float = math.inf) -> Tensor:
+        state, batch = self.state, self._own_rows(self.state.cursor, size)
         state.step, state.cursor, state.val = state.step + 1, state.cursor + size, None
-        return self._step(batch, rate, state.step)
+        return self._step(batch, rate, state.step, limit)
+
+    def _read(self, result: Tensor) -> tuple[float, float | None]:
+        loss, norm = result.tolist()
+        return loss, None if self.optimizer.loss_scale and not math.isfinite(norm) else norm
+
+    def try_batch(self, first: int, size: int) -> tuple[float, float | None]:
+        """The loss and the gradient norm of some samples. It leaves no trace."""
+        moments = self.optimizer.moments.items()
+        scales = [(scale, scale.clone()) for name, scale in moments if name.endswith((".fp8", "loss_scale"))]
+        result = self._read(self._step(self._own_rows(first, size), 0.0, self.state.step + 1, limit=0.0))
+        for scale, before in scales:  # these adapt even when the update is skipped
+            scale.copy_(before)
+        return result
 
     def score(self, windows: Windows) -> Score:
         """In a pause. Ranks that hold shards of one model have to run as many batches, so some may be empty."""
@@ -193,53 +179,58 @@ class Trainer:
         hardware.synchronize(self.device)
         return max(self.ranks.gather([time.perf_counter() - start]))[0] / steps
 
-    def run(self, steps: int, hooks: Sequence[Hook]) -> None:
-        """Train until step `steps`, or until a paused hook sets `stopping`."""
+    def run(self, steps: int, hooks: Sequence[Hook], pilot: Pilot | None = None) -> None:
+        """Train until step `steps`, or until a paused hook sets `stopping`. The pilot may go back to earlier steps."""
+        pilot = pilot or Pilot()
         while self.state.step < steps and not self.stopping:
+            pilot.prepare()
             start = time.perf_counter()
-            for record in self._until_pause(steps, hooks):
-                self.require_finite(record.loss + (record.grad_norm or 0), record.step)
+            for record in self._until_pause(steps, hooks, pilot):
+                if not pilot.observe(record):
+                    self.require_finite(math.nan, record.step)
                 for hook in hooks:
                     hook.observe(record)
             self.state.train_seconds += time.perf_counter() - start
             norm = sum(each for (each,) in self.ranks.gather([self.optimizer.weight_norm()]))
-            self.require_finite(norm, self.state.step)  # before anything is saved
-            with self._evaluating():
-                for hook in hooks:
-                    hook.paused(self)
+            if not pilot.review(math.isfinite(norm)):
+                continue
+            try:
+                self.require_finite(norm, self.state.step)  # before anything is saved
+                with self._evaluating():
+                    for hook in hooks:
+                        hook.paused(self)
+            except NotFiniteError as error:
+                pilot.rescue(error)
         if isinstance(self.model, Assembly):
             self.model.zero.wait()
 
     def require_finite(self, value: float, step: int) -> None:
         if not math.isfinite(value):
-            rates = self.settings.optimizer
-            others = {"adamw_lr": rates.adamw_lr, "gain_lr": rates.gain_lr} if rates.kind == "muon" else {}
-            other = "".join(f" or optimizer.{key} (now {rate:g})" for key, rate in others.items() if rate)
-            raise StokerError(
+            raise NotFiniteError(
                 f"Training diverged at step {step}: the loss, its gradient or the weights are not finite. "
-                f"Train into a new --out with a lower optimizer.lr (now {rates.lr:g}){other}."
+                f"Train into a new --out with {self.settings.lower_rates()}."
             )
 
-    def _until_pause(self, steps: int, hooks: Sequence[Hook]) -> Iterator[StepRecord]:
-        settings, on_gpu = self.settings, self.device.type == "cuda"
-        pending: deque[tuple[int, float, Tensor, torch.cuda.Event | None]] = deque()
+    def _until_pause(self, steps: int, hooks: Sequence[Hook], pilot: Pilot) -> Iterator[StepRecord]:
+        settings, state, on_gpu = self.settings, self.state, self.device.type == "cuda"
+        pending: deque[tuple[int, float, float, Tensor, torch.cuda.Event | None]] = deque()
         pausing = False
         while not pausing:
-            size, schedule = settings.train.batch_at(self.state.step + 1), settings.schedule
-            rate = schedule.rate(self.state.step + 1, steps) * schedule.for_batch(size, settings.train.batch_size)
-            result = self._advance(rate, size).to("cpu", non_blocking=on_gpu)
+            size, schedule = settings.train.batch_at(state.step + 1), settings.schedule
+            state.cursor, factor, limit = pilot.steer(state)
+            rate = schedule.rate(state.step + 1, steps) * schedule.for_batch(size, settings.train.batch_size) * factor
+            result = self._advance(rate, size, limit).to("cpu", non_blocking=on_gpu)
             done = torch.cuda.current_stream().record_event() if on_gpu else None
-            pending.append((self.state.step, rate, result, done))
-            wanted = any(hook.wants_pause(self.state.step) for hook in hooks)
-            pausing = self.ranks.any(wanted) or self.state.step == steps
+            pending.append((state.step, rate, limit, result, done))
+            wanted = pilot.wants_pause(state.step) or any(hook.wants_pause(state.step) for hook in hooks)
+            pausing = self.ranks.any(wanted) or state.step == steps
             while len(pending) > (_IN_FLIGHT if on_gpu and not pausing else 0):
-                step, rate, result, done = pending.popleft()
+                step, rate, limit, result, done = pending.popleft()
                 if done is not None:
                     done.synchronize()
-                loss, norm = result.tolist()
-                if self.optimizer.loss_scale and not math.isfinite(norm):
-                    norm = None
-                yield StepRecord(step, loss, rate * settings.optimizer.lr, norm, settings.tokens_by(step))
+                loss, norm = self._read(result)
+                skipped = norm is not None and not norm < limit
+                yield StepRecord(step, loss, rate * settings.optimizer.lr, norm, settings.tokens_by(step), skipped)
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:

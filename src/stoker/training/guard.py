@@ -1,0 +1,192 @@
+"""Answers trouble: skip the update, roll back and skip the batches, go further back at a lower rate, or stop."""
+
+from dataclasses import asdict, replace
+from typing import NoReturn
+
+from stoker.errors import StokerError
+from stoker.messages import log, plural
+from stoker.store.run import RunFolder
+from stoker.store.saving import Saver
+from stoker.training.blame import Blame
+from stoker.training.checkpoints import restore
+from stoker.training.detector import CALM, Alarm, Detector, Kind
+from stoker.training.hooks import Journal
+from stoker.training.ledger import Ledger, Retry
+from stoker.training.loop import NotFiniteError, Pilot, State, StepRecord
+from stoker.training.trainer import Trainer
+
+_FURTHER = 50  # steps that the second try goes back beyond the first; it doubles with each try
+_PROBATION = 200  # steps past an alarm, or a twentieth of the run, in which another counts as the same trouble
+_BLAMED = 16  # the most batches of one alarm that are written out, and that are judged one by one
+_LONGEST_BLOCK = 10  # times the samples of the whole run
+
+
+class Guard(Pilot):
+    """Every rank has one. They see the same records, so they decide alike without a word."""
+
+    def __init__(
+        self, trainer: Trainer, steps: int, run: RunFolder, saver: Saver, journal: Journal, blame: Blame
+    ) -> None:
+        self._trainer, self._steps, self._run = trainer, steps, run
+        self._saver, self._journal, self._blame = saver, journal, blame
+        self._settings = trainer.settings.guard
+        self._ledger = Ledger(run.path / "guard.json", trainer.settings.train, trainer.ranks)
+        self._detector = Detector()
+        self._alarm: Alarm | None = None
+        self._deadline: int | None = None  # by which the records must show that the weights are not finite
+
+    def resume(self) -> None:
+        """Go to the latest checkpoint that no retry has undone. A kill may have cut a rollback short."""
+        trainer, retries = self._trainer, self._ledger.retries
+        restore(trainer, self._run)
+        kept = min((each.kept for each in retries[trainer.state.retries :]), default=trainer.state.step)
+        if kept < trainer.state.step:
+            self._roll_back(kept)
+        self._take_over()
+
+    def _roll_back(self, at_most: int) -> None:
+        retry = self._ledger.retries[-1]
+        self._log_rollback(retry.step, at_most, [[retry.first, retry.end]])
+        if not restore(self._trainer, self._run, at_most):
+            self._trainer.initialise()
+        self._journal.tracker.rewind(self._trainer.state.step)
+
+    def _log_rollback(self, step: int, at_most: int, skipped: list[list[int]]) -> None:
+        """Before any checkpoint goes: the event tells the next job why there may be none."""
+        self._saver.wait()
+        states = self._run.checkpoints().values() if self._trainer.ranks.first else []
+        target = [asdict(State()), *(state for state in states if state["step"] <= at_most)][-1]
+        lost = round(self._trainer.state.train_seconds - target["train_seconds"], 3)
+        outcome = {"lr_factor": self._ledger.lr_factor(step), "skipped": skipped, "lost_seconds": lost}
+        self._journal.event("rollback", step=step, to_step=target["step"], **outcome)
+
+    def _take_over(self) -> None:
+        state = self._trainer.state
+        self._detector = Detector(**state.detector) if state.detector else Detector(state.step)
+        self._alarm = self._deadline = state.detector = None
+        state.retries = len(self._ledger.retries)
+
+    def steer(self, state: State) -> tuple[int, float, float]:
+        step = state.step + 1
+        return self._ledger.first_sample(step), self._ledger.lr_factor(step), self._detector.limit(step)
+
+    def observe(self, record: StepRecord) -> bool:
+        if not self._settings.enabled:
+            return super().observe(record)
+        if self._alarm:  # how many steps follow it depends on the lag, so they must not count
+            return True
+        loss, norm = record.loss, record.grad_norm
+        self._alarm = self._detector.observe(loss, norm, self._settings.tolerance, self._settings.patience)
+        if record.skipped and not self._alarm:
+            kind: Kind = "spike" if record.finite else "non-finite"
+            skip = Alarm(kind, record.step, record.step, loss, norm, self._detector.level)
+            self._tell(skip, "skip", "The update was skipped.")
+        return True
+
+    def wants_pause(self, step: int) -> bool:
+        return self._alarm is not None or step == self._deadline or self._due_to_judge(step)
+
+    def _due_to_judge(self, step: int) -> bool:
+        last = self._ledger.retries[-1] if self._ledger.retries and self._settings.enabled else None
+        return last is not None and last.bad_data is None and last.skip_after == step
+
+    def review(self, finite: bool) -> bool:
+        state = self._trainer.state
+        if not self._settings.enabled:
+            return True
+        if not (finite or self._alarm):
+            # When a pause falls is chance, so the records get the time to raise the alarm themselves.
+            self._deadline = self._deadline or state.step + self._settings.patience
+            if state.step < min(self._deadline, self._steps):
+                return False
+            self._alarm = self._detector.sudden_alarm()
+        if self._alarm:
+            self._answer(self._alarm)
+            return False
+        state.detector = asdict(self._detector)
+        return True
+
+    def rescue(self, error: NotFiniteError) -> None:
+        if not self._settings.enabled:
+            raise error
+        self._answer(self._detector.sudden_alarm()._replace(kind="non-finite"))
+
+    def _answer(self, alarm: Alarm) -> None:
+        trainer, ledger = self._trainer, self._ledger
+        probation = max(_PROBATION, self._steps // 20)
+        # Bad data explains an alarm, so the trouble is over as soon as the run has passed it.
+        failed = [each for each in ledger.retries if alarm.step <= each.step + (0 if each.bad_data else probation)]
+        if len(failed) >= self._settings.retries:
+            self._stop(alarm, failed)
+        kept = max(0, alarm.sound - _FURTHER * 2 ** (len(failed) - 1)) if failed else alarm.sound
+        factor = self._settings.lr_factor if failed else 1.0
+        first, end = ledger.samples(alarm.sound + 1, alarm.step)
+        lower = f", and from step {kept + 1} the rate is multiplied by {factor:g}" * (factor != 1)
+        self._tell(alarm, "rollback", f"Rolling back: samples {first:,} to {end - 1:,} are left out{lower}.")
+        ledger.store([*ledger.retries, Retry(alarm.kind, alarm.step, kept, factor, alarm.sound, first, end)])
+        self._roll_back(kept)
+        self._take_over()
+        log.info("Continuing from step %d.", trainer.state.step)
+
+    def prepare(self) -> None:
+        """Back at the last sound weights, try the blamed batches and those after them, to find where bad data ends."""
+        trainer, ledger = self._trainer, self._ledger
+        if not self._due_to_judge(trainer.state.step):
+            return
+        retry, size = ledger.retries[-1], trainer.settings.train.batch_at(trainer.state.step + 1)
+        horizon = retry.end + _LONGEST_BLOCK * trainer.settings.train.samples_by(self._steps)
+        at = end = max(retry.first, retry.end - _BLAMED * size)
+        bad_data = False
+        while at < max(retry.end, end + CALM * size) and at < horizon:
+            if self._detector.unusual(*trainer.try_batch(at, size)):
+                at += max(0, at - retry.end) // 8  # longer strides through a long block
+                bad_data, end = True, at + size
+            at += size
+        if at >= horizon:  # if all the data looks wrong, the weights are
+            bad_data, end = False, retry.end
+        ledger.store([*ledger.retries[:-1], replace(retry, end=max(end, retry.end), bad_data=bad_data)])
+        if end > retry.end and trainer.ranks.first:
+            path = self._blame.write([(retry.end, min(end, retry.end + _BLAMED * size))])
+            text, step = self._blame.excerpt(retry.end, end), trainer.state.step + 1
+            self._journal.event("spike", step=step, kind="spike", action="skip", samples=[retry.end, end], text=text)
+            log.warning("The bad data goes on to sample %s, and is all left out. See %s.", f"{end - 1:,}", path)
+
+    def _tell(self, alarm: Alarm, action: str, outcome: str) -> None:
+        if not self._trainer.ranks.first:
+            return
+        steps = range(alarm.shown, alarm.step + 1)[:_BLAMED]
+        batches = [self._ledger.samples(step, step) for step in steps]
+        path, text = self._blame.write(batches), self._blame.excerpt(*batches[min(1, len(batches) - 1)])
+        seen = {"loss": alarm.loss, "grad_norm": alarm.grad_norm, "samples": [batches[0][0], batches[-1][1]]}
+        self._journal.event("spike", step=alarm.shown, kind=alarm.kind, action=action, **seen, text=text)
+        log.warning("%s %s The text is in %s.", _seen(alarm), outcome, path)
+
+    def _stop(self, alarm: Alarm, failed: list[Retry]) -> NoReturn:
+        trainer, factor = self._trainer, self._ledger.lr_factor(alarm.step)
+        self._tell(alarm, "stop", "Stopping.")
+        self._saver.wait()
+        if trainer.ranks.first and any(state["step"] > alarm.sound for state in self._run.checkpoints().values()):
+            self._log_rollback(alarm.step, alarm.sound, [])
+            self._run.discard_after(alarm.sound)
+        tried = "guard.retries=0 allows no rollback."
+        if failed:
+            lower = f" and at {factor:.3g} times the rate" * (factor != 1)
+            tried = f"{plural(len(failed), 'rollback')} did not help, with other batches{lower}."
+        cure = f"train into a new --out with {trainer.settings.lower_rates()}, or a longer schedule.warmup"
+        cure += ", or model.qk_norm=true" * (not trainer.settings.model.qk_norm)
+        trainer.ranks.barrier()
+        raise StokerError(
+            f"Training diverged. {_seen(alarm)} {tried} Read the batches in {self._run.path / 'blamed'}. If they are "
+            f"bad, clean the data. If not, {cure}. To keep trying, run this command with a higher guard.retries."
+        )
+
+
+def _seen(alarm: Alarm) -> str:
+    steps = f"step {alarm.step}" if alarm.shown == alarm.step else f"steps {alarm.shown} to {alarm.step}"
+    if alarm.kind == "non-finite":
+        return f"In {steps}, the loss, its gradient or the weights were not finite."
+    if alarm.kind == "divergence":
+        return f"In {steps}, the loss climbed from {alarm.usual_loss:.4g} to {alarm.loss:.4g}."
+    usual = "" if alarm.usual_loss is None else f" (usually {alarm.usual_loss:.4g})"
+    norm = "" if alarm.grad_norm is None else f", and a gradient norm of {alarm.grad_norm:.4g}"
+    return f"In {steps}, there was a spike with a loss of {alarm.loss:.4g}{usual}{norm}."

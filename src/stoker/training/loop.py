@@ -1,0 +1,79 @@
+"""What the training loop shares with those that watch it and steer it."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from stoker.errors import StokerError
+from stoker.scoring import Score
+
+if TYPE_CHECKING:
+    from stoker.training.trainer import Trainer
+
+
+@dataclass
+class State:
+    """With the weights and the moments, this is all that a checkpoint needs."""
+
+    step: int = 0
+    cursor: int = 0  # the index of the next sample
+    train_seconds: float = 0.0
+    val: Score | None = None  # of the weights as they are now
+    retries: int = 0  # how many of the guard's retries these weights already follow
+    detector: dict[str, Any] | None = None  # what the guard has learnt of the steps so far
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    step: int
+    loss: float
+    lr: float
+    grad_norm: float | None  # None: it overflowed in fp16, and the update was skipped
+    tokens: int  # since the start of the run
+    skipped: bool = False  # the gradient norm was not below the step's limit, so nothing changed
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.loss + (self.grad_norm or 0))
+
+
+class NotFiniteError(StokerError):
+    """All ranks raise it together."""
+
+
+class Hook:
+    """Watches the loop, and may have it pause between steps. Time in a pause is not training time."""
+
+    def observe(self, record: StepRecord) -> None:
+        """Called for each step in order. On a GPU it lags a few steps, so that nothing has to wait."""
+
+    def wants_pause(self, step: int) -> bool:
+        return False
+
+    def paused(self, trainer: "Trainer") -> None:
+        """Called on every hook, in order, when any asked for a pause and after the last step."""
+
+
+class Pilot:
+    """Chooses each step's samples, rate and limit, and answers trouble. This one goes straight on, and gives up."""
+
+    def prepare(self) -> None:
+        """Called before the first step, and after each pause."""
+
+    def steer(self, state: State) -> tuple[int, float, float]:
+        """For the next step: its first sample, a factor on its rate, and the gradient norm that skips its update."""
+        return state.cursor, 1.0, math.inf
+
+    def observe(self, record: StepRecord) -> bool:
+        """As for a hook. Returns whether training can go on."""
+        return record.finite
+
+    def wants_pause(self, step: int) -> bool:
+        return False
+
+    def review(self, finite: bool) -> bool:
+        """At a pause, given whether the weights are finite. Returns whether the hooks may have them."""
+        return True
+
+    def rescue(self, error: NotFiniteError) -> None:
+        raise error

@@ -1,0 +1,128 @@
+"""Prints the figures of docs/guard.md: python tests/training/measure_guard.py FOLDER [rates] [corruption] [healthy].
+
+Runs that FOLDER already holds are not trained again.
+"""
+
+import json
+import logging
+import math
+import os
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+
+import stoker
+from stoker.data import Sampler
+
+DATA = Path(os.environ.get("STOKER_TEST_DATA", Path(__file__).parents[3] / "shared" / "data"))
+VOCABULARY, STEPS, BATCH = 512, 600, 16
+BASE = {
+    "model.context": 32,
+    "model.qk_norm": False,
+    "train.batch_size": BATCH,
+    "train.steps": STEPS,
+    "train.device": "cpu",
+    "optimizer.kind": "adamw",
+    "optimizer.lr": 0.01,
+    "schedule.warmup": 0.2,
+    "schedule.cooldown": 0.3,
+    "eval.samples": 0,
+    "report.tensorboard": False,
+}
+MUON = {"optimizer.kind": "muon", "optimizer.lr": 0.02, "schedule.warmup": 0.02, "schedule.cooldown": 1.0}
+HEALTHY = {
+    "Muon": ("plays", MUON),
+    "AdamW without warm-up": ("plays", {"optimizer.lr": 0.003, "schedule.warmup": 0.0}),
+    "4 layers, width 96, QK-norm": ("plays", MUON | {"model.layers": 4, "model.width": 96, "model.qk_norm": True}),
+    "1 layer, width 32, dropout": ("plays", {"model.layers": 1, "model.width": 32, "model.dropout": 0.2}),
+    "batch ramp from 2 to 16": ("even", MUON | {"train.first_batch_size": 2, "train.ramp_steps": 300}),
+    "fp16": ("even", {"train.precision": "fp16", "train.batch_size": 4, "train.steps": 300}),
+    "batch of 1, even mixture": ("even", {"train.batch_size": 1, "optimizer.lr": 0.002, "train.steps": 1500}),
+    "batch of 2, rare source": ("rare", MUON | {"train.batch_size": 2, "train.steps": 1000}),
+    "LAMB, rare source": ("rare", {"optimizer.kind": "lamb", "optimizer.lr": 0.02, "train.batch_size": 8}),
+    "memorising a small text": ("small", MUON | {"schedule.cooldown": 0.1}),
+}
+
+
+@contextmanager
+def corrupted(kind, first, end, vocabulary=VOCABULARY):
+    """Samples are shuffled, so damage to a shard would be spread thin. This makes it hit consecutive steps."""
+    sound = Sampler.windows
+
+    def windows(self, start, count):
+        rows = sound(self, start, count)
+        for sample in range(max(start, first), min(start + count, end)):
+            noise = np.random.default_rng(sample).integers(vocabulary, size=rows.shape[1])
+            rows[sample - start] = noise if kind == "random" else vocabulary // 2
+        return rows
+
+    with patch.object(Sampler, "windows", windows):
+        yield
+
+
+def prepared(folder, name):
+    plays, languages, out = DATA / "tinyshakespeare.txt", DATA / "udhr.jsonl.xz", folder / f"data-{name}"
+    (small := folder / "small.txt").write_text(plays.read_text()[:60_000])
+    sources = {"plays": [plays], "small": [small], "even": [f"{plays}@0.5", f"{languages}@0.5"]}
+    sources["rare"] = [f"{plays}@0.98", f"{languages}@0.02"]
+    if not out.exists():
+        settings = {"data.val_max_bytes": 40_000}
+        stoker.prepare(sources[name], out, vocab_size=VOCABULARY, clean="none", workers=1, settings=settings)
+    return out
+
+
+def train(folder, name, data, settings):
+    """The validation loss at the last step, and what the guard did."""
+    out = folder / name.replace(" ", "-").replace(",", "")
+    try:
+        stoker.train(prepared(folder, data), out, preset="tiny", settings=BASE | settings)
+        failed = False
+    except stoker.StokerError as error:
+        if "diverged" not in str(error):
+            raise
+        failed = True
+    events = [json.loads(line) for line in (out / "events.jsonl").read_text().splitlines()]
+    rollbacks = [event for event in events if event["event"] == "rollback"]
+    loss = math.nan if failed else [event for event in events if event["event"] == "validation"][-1]["loss"]
+    skipped = (out / "metrics.jsonl").read_text().count("skipped")
+    factor = rollbacks[-1]["lr_factor"] if rollbacks else 1
+    again = sum(event["step"] - event["to_step"] for event in rollbacks)
+    return loss, f"{len(rollbacks)} rollbacks, {again} steps again, rate x{factor:g}, {skipped} updates skipped"
+
+
+def compare(folder, name, reference, settings):
+    for guarded in (False, True):
+        loss, story = train(folder, f"{name} guard {guarded}", "plays", settings | {"guard.enabled": guarded})
+        print(f"{name}, guard {guarded}: {loss:.4f} ({loss / reference - 1:+.1%})", story * guarded, flush=True)
+
+
+def rates(folder):
+    sweep = {rate: train(folder, f"rate {rate}", "plays", {"optimizer.lr": rate})[0] for rate in (0.003, 0.01, 0.02)}
+    print("sweep:", {rate: round(loss, 4) for rate, loss in sweep.items()}, flush=True)
+    for rate in (0.1, 0.3, 1.0):
+        compare(folder, f"rate {rate}", min(sweep.values()), {"optimizer.lr": rate})
+
+
+def corruption(folder):
+    clean, _ = train(folder, "rate 0.01", "plays", {})
+    print(f"clean: {clean:.4f}", flush=True)
+    for kind in ("random", "repeated"):
+        for first, end in ((200, 260), (400, 550)):
+            with corrupted(kind, first * BATCH, end * BATCH):
+                compare(folder, f"{kind} in steps {first + 1} to {end}", clean, {})
+
+
+def healthy(folder):
+    for seed, (name, (data, settings)) in enumerate(HEALTHY.items(), 1):
+        loss, story = train(folder, name, data, settings | {"train.seed": seed})
+        print(f"{name}: {loss:.4f}, {story}", flush=True)
+
+
+if __name__ == "__main__":
+    logging.disable(logging.WARNING)
+    (root := Path(sys.argv[1])).mkdir(parents=True, exist_ok=True)
+    for part in sys.argv[2:] or ["rates", "corruption", "healthy"]:
+        {"rates": rates, "corruption": corruption, "healthy": healthy}[part](root)
