@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import product
+from math import isqrt
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
@@ -29,12 +30,16 @@ class ParallelSettings(Section):
 
     @model_validator(mode="after")
     def _offloads_shards(self) -> Self:
-        if self.offload and self.data > self.shards:
+        if self._offloads_replicas:
             raise ValueError(
                 "parallel.offload needs the optimizer's state sharded over all the ranks that share the batch. "
                 "Set parallel.zero to 1, 2 or 3, and parallel.replicas to 1."
             )
         return self
+
+    @property
+    def _offloads_replicas(self) -> bool:
+        return self.offload and self.data > self.shards
 
     @property
     def data(self) -> int:
@@ -61,7 +66,7 @@ class ParallelSettings(Section):
 
     def describe(self) -> str:
         replicas = f" in {self.replicas} groups" * (self.replicas > 1 and self.stage > 0)
-        ways = [f"data {self.data} (ZeRO {self.stage}{replicas})"] * self.distributed
+        ways = [f"data {self.data} (ZeRO {self.stage}{replicas})"] * (self.data > 1 or self.stage > 0)
         ways += [f"tensor {self.tensor}"] * (self.tensor > 1)
         ways += [f"pipeline {self.pipeline} ({self.schedule})"] * (self.pipeline > 1)
         return ", ".join(filter(None, [" × ".join(ways), "the optimizer on the CPU" * self.offload]))
@@ -75,8 +80,8 @@ class ParallelSettings(Section):
         """Raises ValueError with the nearest layout that divides."""
         if obstacle := next(self._obstacles(spec, batch_sizes), None):
             near = self._nearest(spec, batch_sizes)
-            keys = [key for key in ("tensor", "pipeline", "replicas") if getattr(near, key) != getattr(self, key)]
-            flags = "".join(f" --set parallel.{key}={getattr(near, key)}" for key in keys)
+            changes = {key: value for key, value in near if key != "devices" and value != getattr(self, key)}
+            flags = "".join(f" --set parallel.{key}={value}" for key, value in changes.items())
             raise ValueError(f"{obstacle}. The nearest layout that does is --devices {near.devices}{flags}.")
 
     def _obstacles(self, spec: ModelSpec, batch_sizes: Sequence[int]) -> Iterator[str]:
@@ -98,13 +103,17 @@ class ParallelSettings(Section):
                 yield f"train.{key}={size} does not divide among {self.data} data-parallel ranks{stages}"
 
     def _nearest(self, spec: ModelSpec, batch_sizes: Sequence[int]) -> Self:
-        """It keeps the devices if it can, and then the degrees. One device always works."""
+        """It keeps the devices if it can, then the degrees, then the schedule. One device always works."""
 
         def layouts() -> Iterator[Self]:
             for tensor, pipeline, data in product(*map(_divisors, (spec.kv_heads, spec.layers, batch_sizes[0]))):
-                replicas = min(_divisors(data), key=lambda count: abs(count - self.replicas))
+                replicas = 1 if self.offload else min(_divisors(data), key=lambda count: abs(count - self.replicas))
                 degrees = {"tensor": tensor, "pipeline": pipeline, "replicas": replicas}
-                yield self.model_copy(update=degrees | {"devices": tensor * pipeline * data})
+                layout = self.model_copy(update=degrees | {"devices": tensor * pipeline * data})
+                if spec.layers % layout.stages:  # it is the chunks that do not divide
+                    layout = layout.model_copy(update={"schedule": "1f1b"})
+                if layout.devices <= MOST_DEVICES and not layout._offloads_replicas:
+                    yield layout
 
         # Degrees without --devices ask for as many as they need.
         devices = self.devices if self.devices > 1 else self.tensor * self.pipeline * self.replicas
@@ -112,11 +121,13 @@ class ParallelSettings(Section):
         def distance(other: Self) -> tuple[object, ...]:
             changes = abs(other.tensor - self.tensor) + abs(other.pipeline - self.pipeline)
             added = (other.tensor > 1 == self.tensor) + (other.pipeline > 1 == self.pipeline)
-            return other.devices > devices, added, abs(other.devices - devices), changes, -other.tensor * other.pipeline
+            ties = (other.schedule != self.schedule, -other.tensor * other.pipeline)
+            return other.devices > devices, added, abs(other.devices - devices), changes, ties
 
         dividing: list[Self] = [each for each in layouts() if not any(each._obstacles(spec, batch_sizes))]
         return min(dividing, key=distance)
 
 
 def _divisors(number: int) -> list[int]:
-    return [each for each in range(1, min(number, MOST_DEVICES) + 1) if number % each == 0]
+    small = [each for each in range(1, min(isqrt(number), MOST_DEVICES) + 1) if number % each == 0]
+    return sorted({each for low in small for each in (low, number // low) if each <= MOST_DEVICES})

@@ -1,0 +1,86 @@
+"""Each rank's bytes for each parameter in bf16 with AdamW: python tests/parallel/measure_state.py"""
+
+import gc
+import sys
+import weakref
+from pathlib import Path
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+from parallel.layouts import CPU, Samples
+from parallel.starting import on_ranks
+from stoker.model import parameter_count
+from stoker.training.memory import state_bytes
+from stoker.training.objective import NextToken
+from stoker.training.settings import RunSettings
+from stoker.training.trainer import Trainer
+
+
+def paper(stage, ranks):
+    """Rajbhandari et al. 2020, with 2-byte weights, 4-byte gradients and K = 12."""
+    return [18, 6 + 12 / ranks, 2 + 16 / ranks, 18 / ranks][stage]
+
+
+def storages(tree):
+    return [leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor) and leaf.is_cpu]
+
+
+class Census(TorchDispatchMode):
+    """Sees each storage that any operation makes, so it also finds those that only C++ holds."""
+
+    def __init__(self):
+        super().__init__()
+        self.made, self.scattered = weakref.WeakSet(), weakref.WeakSet()
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        if DTensor in types:
+            return NotImplemented  # it comes back as operations on the local shard
+        result = function(*arguments, **options or {})
+        self.made.update(storages(result))
+        if "reduce_scatter" in function.name():
+            self.scattered.update(storages(arguments))
+        return result
+
+    def live(self):
+        """The bytes of the state, and those of the gradients that are being reduced."""
+        gc.collect()
+        every, buffers = (sum(storage.nbytes() for storage in each) for each in (self.made, self.scattered))
+        return every - buffers, buffers
+
+
+def measure(ranks, stage, model):
+    """Before the last of three micro-batches in the second step, when no activation is alive."""
+    table = {"model": model, "optimizer": {"kind": "adamw"}, "parallel": {"devices": ranks.size, "zero": stage}}
+    train = {"steps": 2, "batch_size": 3 * ranks.size, "micro_batch_size": 1, "precision": "bf16"}
+    settings, census, calls, found = RunSettings.parse(table | {"train": train}), Census(), [], []
+
+    def objective(network, batch):
+        calls.append(None)
+        if len(calls) == 6:
+            found.extend(census.live())
+        return NextToken()(network, batch)
+
+    with census:
+        Trainer(settings, Samples(settings.model), CPU, objective, ranks).run(2, [])
+    found.append(state_bytes(settings.model, settings.optimizer, settings.parallel).device)
+    sizes = (size / parameter_count(settings.model) for size in found)
+    return dict(zip(("state", "buffers", "planned"), sizes, strict=True))
+
+
+def all_stages(ranks, model):
+    with ranks.connected(CPU, 300):
+        return [measure(ranks, stage, model) for stage in range(4)]
+
+
+if __name__ == "__main__":
+    model = {"vocab_size": 1024, "layers": 8, "width": 256, "context": 8}
+    print(f"{parameter_count(RunSettings.parse({'model': model}).model):,} parameters; the fullest rank")
+    for count in (2, 4):
+        for stage, each in enumerate(zip(*on_ranks(count, all_stages, model), strict=True)):
+            figures = ", ".join(f"{key} {max(rank[key] for rank in each):.3f}" for key in each[0])
+            print(f"{count} ranks, ZeRO {stage}: paper {paper(stage, count):.3f}, {figures}")
