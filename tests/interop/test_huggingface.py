@@ -9,7 +9,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import stoker
 from stoker import StokerError
-from stoker.store.bundle import Bundle, save_checkpoint
+from stoker.store.bundle import WEIGHTS, write_tensors
+from stoker.store.folder import seal
+from stoker.store.tokenizer_file import write_tokenizer
 from stoker.tokenizer import open_tokenizer, train_bpe, train_char, train_unigram
 from support import SPECS, prose, random_weights, small_spec, snapshot
 
@@ -24,7 +26,9 @@ TOKENIZERS = {
 
 def stored(folder, name, tokenizer):
     spec = small_spec(name, vocab_size=tokenizer.vocab_size, context=64)
-    save_checkpoint(folder, Bundle(spec, random_weights(spec), tokenizer), {}, {})
+    folder.mkdir()
+    write_tensors(folder / WEIGHTS, random_weights(spec))
+    seal(folder, "stoker-model", {"spec": spec.model_dump(), "tokenizer": write_tokenizer(folder, tokenizer)})
     return folder
 
 

@@ -24,13 +24,16 @@ class Schedule(Section):
             self.batch_scaling
         ]
 
+    def warmup_steps(self, steps: int) -> int:
+        return round(self.warmup * steps)
+
     def plateau_end(self, steps: int) -> int:
         """The last step before the cool-down."""
-        return max(steps - round(self.cooldown * steps), round(self.warmup * steps))
+        return max(steps - round(self.cooldown * steps), self.warmup_steps(steps))
 
     def rate(self, step: int, steps: int) -> float:
         """The share of the peak rate for update number `step`, from 1 to `steps`. It is never 0."""
-        warmup = round(self.warmup * steps)
+        warmup = self.warmup_steps(steps)
         if step <= warmup:
             return step / warmup
         cooldown = steps - self.plateau_end(steps)

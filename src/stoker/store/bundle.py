@@ -11,9 +11,9 @@ from torch import Tensor
 
 from stoker.errors import StokerError
 from stoker.model import ModelSpec
-from stoker.store.folder import MANIFEST, read_record, seal, staged, verify
+from stoker.store.folder import MANIFEST, read_record, verify
 from stoker.store.pieces import StoredTensors
-from stoker.store.tokenizer_file import TOKENIZER, read_tokenizer, write_tokenizer
+from stoker.store.tokenizer_file import TOKENIZER, read_tokenizer
 from stoker.tokenizer import Tokenizer
 
 WEIGHTS, MOMENTS = "model.safetensors", "optimizer.safetensors"
@@ -41,18 +41,6 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     except SafetensorError as error:
         raise StokerError(f"Cannot write {path}: {error}. Check the free space on its disk.") from None
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private whatever the umask
-
-
-def save_checkpoint(folder: Path, bundle: Bundle, moments: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
-    with staged(folder) as scratch:
-        write_tensors(scratch / WEIGHTS, bundle.weights)
-        write_tensors(scratch / MOMENTS, moments)
-        tokenizer = write_tokenizer(scratch, bundle.tokenizer)
-        seal(
-            scratch,
-            "stoker-model",
-            {"spec": bundle.spec.model_dump(), "tokenizer": tokenizer, "state": state},
-        )
 
 
 def _stored(folder: Path, manifest: Mapping[str, Any], prefix: str) -> StoredTensors:

@@ -4,7 +4,8 @@ import json
 import mmap
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,13 @@ def append(path: Path, fields: Mapping[str, Any]) -> None:
             if stream.read(1) != b"\n":  # a kill or a full disk cut the last line short
                 _cut(path, None)
         stream.write(line)
+
+
+def newest_first(path: Path) -> Iterator[dict[str, Any]]:
+    """The lines that can be read."""
+    for line in reversed(path.read_bytes().splitlines() if path.exists() else []):
+        with suppress(ValueError):
+            yield json.loads(line)
 
 
 def rewind(path: Path, step: int | None = None) -> None:

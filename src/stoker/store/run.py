@@ -1,8 +1,8 @@
 """The run folder: its record, its checkpoints and its logs."""
 
 import itertools
-import json
 import math
+import os
 import shutil
 import time
 from collections.abc import Collection, Iterator, Mapping
@@ -36,11 +36,23 @@ def _delete(leftover: Path) -> None:
         leftover.unlink(missing_ok=True)
 
 
+def _share(source: Path, target: Path) -> None:
+    """A checkpoint's files never change, so a second name is as good as a copy, and takes no space."""
+    target.mkdir(parents=True)
+    for name in folder.contents(source):
+        try:
+            os.link(source / name, target / name)
+        except OSError:
+            folder.sync(shutil.copyfile(source / name, target / name))
+    folder.sync(target)
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.data = path / "data"
         self.metrics, self.vitals = path / "metrics.jsonl", path / "vitals.jsonl"
+        self.ledger, self.blamed = path / "guard.json", path / "blamed"
         self._record, self._events = path / "run.json", path / "events.jsonl"
         self._checkpoints = path / "checkpoints"
 
@@ -88,13 +100,13 @@ class RunFolder:
         folder.write_record(self._record, "stoker-run", fields)
 
     def has_saved(self) -> bool:
-        """Whether the run ever reached a checkpoint, even if that has since been moved."""
-        return self._events.exists() and b'"event": "save"' in self._events.read_bytes()
+        """Whether the run should have a checkpoint, even if that has been moved. Going back to step 0 leaves none."""
+        return self.last_event("save", "discard").get("event") == "save"
 
     def restart(self) -> None:
         """Forget the logs of an attempt that never reached a checkpoint."""
-        for path in (self.metrics, self.vitals, self._events):
-            path.unlink(missing_ok=True)
+        for path in (self.metrics, self.vitals, self._events, self.ledger, self.blamed):
+            _delete(path)
 
     def checkpoint(self, step: int) -> Path:
         return self._checkpoints / f"step-{step:07d}"
@@ -177,10 +189,33 @@ class RunFolder:
     def discard_after(self, step: int) -> None:
         """Newest first, so that a kill leaves the run as it was at some earlier time. No save may be in flight."""
         self._take_back_copies()
-        for path in reversed(self.folders()):
+        folders = self.folders()
+        if folders and _step(folders[0]) > step:  # so that the next job does not take them for lost
+            self.event("discard", step=step)
+        for path in reversed(folders):
             if _step(path) > step:
                 folder.remove(path)
         self._link()
+
+    def finished(self, steps: int) -> Path:
+        return self.path / f"finished-{steps:07d}"
+
+    def was_extended(self) -> bool:
+        return any(self.path.glob("finished-*"))
+
+    def keep_finished(self, steps: int) -> None:
+        """Copy the record, the logs, and the best, last and pinned checkpoints, as a run that nothing prunes."""
+        if self.finished(steps).exists():  # by an extension that was killed
+            return
+        ends = (self.best(), self.latest())
+        with folder.staged(self.finished(steps)) as scratch:
+            copy = RunFolder(scratch)
+            for path, state in self.checkpoints().items():
+                if path in ends or state.get("pinned"):
+                    _share(path, copy.checkpoint(_step(path)))
+            for path in filter(Path.exists, (self._record, self.metrics, self.vitals, self._events, self.ledger)):
+                shutil.copyfile(path, scratch / path.name)
+            copy._link()
 
     def tidy(self, spare: str | None = None) -> None:
         """Clear up after saves that were killed. Those of the attempt `spare` may be under way, and stay."""
@@ -221,9 +256,9 @@ class RunFolder:
         logs.rewind(self.vitals)
         logs.rewind(self._events)
 
-    def last_event(self, kind: str) -> dict[str, Any]:
-        events = map(json.loads, reversed(self._events.read_bytes().splitlines()))
-        return next(event for event in events if event["event"] == kind)
+    def last_event(self, *kinds: str) -> dict[str, Any]:
+        """Empty if there is none."""
+        return next((event for event in logs.newest_first(self._events) if event["event"] in kinds), {})
 
     def event(self, kind: str, **fields: Any) -> None:
         logs.append(self._events, {"event": kind, "time": round(time.time(), 3), **fields})

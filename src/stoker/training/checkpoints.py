@@ -26,11 +26,13 @@ def daly_interval(cost: float, between_failures: float) -> float:
     return math.sqrt(2 * cost * between_failures) * (1 + math.sqrt(ratio) / 3 + ratio / 9) - cost
 
 
-def require_disk(settings: RunSettings, run: RunFolder) -> None:
-    """Room for the latest checkpoints, the best, the one before the cool-down and the one being written."""
-    if settings.checkpoint.save:
-        more = max(1, settings.checkpoint.keep + 3 - len(run.folders()))
-        require_space(run.path, more * checkpoint_bytes(settings))
+def require_disk(settings: RunSettings, steps: int | None, run: RunFolder, written: int) -> None:
+    """Room for the latest checkpoints, the best, the one before the cool-down, the pinned and the one being written."""
+    kept = settings.checkpoint
+    if kept.save:
+        pinned = steps // kept.keep_every if steps and kept.keep_every else 0
+        most = min(kept.keep + 3 + pinned, steps or math.inf)
+        require_space(run.path, int(max(1, most - written)) * checkpoint_bytes(settings))
 
 
 class Checkpoints(Hook):
@@ -41,36 +43,35 @@ class Checkpoints(Hook):
         self._between_failures = self._settings.failure_time / settings.parallel.devices
         self._plateau_end = settings.schedule.plateau_end(steps)
         self._saved_at, self._interval = time.monotonic(), self._settings.every_time or _FIRST_SAVE
-        self._held: list[float] = []
+        self._cost = math.inf  # the first save also makes its buffer, so the cheapest is the cost
 
     def wants_pause(self, step: int) -> bool:
         self._saver.check()
-        every = self._settings.every_steps
-        planned = step == self._plateau_end or bool(every and step % every == 0)
-        return self._settings.save and (planned or time.monotonic() - self._saved_at >= self._interval)
+        settings = self._settings
+        regular = any(every and step % every == 0 for every in (settings.every_steps, settings.keep_every))
+        overdue = time.monotonic() - self._saved_at >= self._interval
+        return settings.save and (regular or overdue or step == self._plateau_end)
 
     def paused(self, trainer: Trainer) -> None:
         state, settings = trainer.state, self._settings
-        if not (
-            settings.save and trainer.ranks.any(bool(state.val) or trainer.stopping or self.wants_pause(state.step))
-        ):
+        wanted = bool(state.val) or trainer.stopping or self.wants_pause(state.step)
+        if not (settings.save and trainer.ranks.any(wanted)):
             return
-        step, start = state.step, time.monotonic()
+        step, start, released = state.step, time.monotonic(), None
         pinned = {"pinned": True} if settings.keep_every and step % settings.keep_every == 0 else {}
 
         def written(seconds: float) -> None:
-            self._run.event("save", step=step, held_seconds=round(self._held[-1], 3), seconds=round(seconds, 3))
+            held = (released or time.monotonic()) - start  # a save that is not in the background still holds it
+            self._run.event("save", step=step, held_seconds=round(held, 3), seconds=round(seconds, 3))
             self._run.prune(settings.keep, [self._plateau_end])
-            if not settings.every_time:  # the first save also makes its buffer, so the cheapest is the cost
-                self._interval = max(daly_interval(min(self._held), self._between_failures), 2 * seconds, _SOONEST)
+            self._cost = min(self._cost, held)
+            best = daly_interval(self._cost, self._between_failures)
+            self._interval = settings.every_time or max(best, 2 * seconds, _SOONEST)
 
         self._saver.wait()
-        self._held.append(time.monotonic() - start)
+        self._interval = math.inf  # until `written`, which only the first rank calls: it keeps the time for all
         self._saver.save(step, *trainer.optimizer.pieces(), asdict(state) | pinned, written)
-        self._saved_at = time.monotonic()
-        self._held[-1] = self._saved_at - start
-        if not trainer.ranks.first:  # the first rank keeps the time
-            self._interval = math.inf
+        self._saved_at = released = time.monotonic()
 
 
 def read_state(stored: dict[str, Any]) -> State:

@@ -15,7 +15,9 @@ from stoker.model import parameter_count
 from stoker.parallel import ParallelSettings
 from stoker.parallel.launch import launch
 from stoker.parallel.ranks import Ranks, joined, world_size
+from stoker.parallel.verdict import RankFailure
 from stoker.report import write_report
+from stoker.store import logs
 from stoker.store.run import RunFolder
 from stoker.training.checkpoints import require_disk
 from stoker.training.job import Job
@@ -68,10 +70,11 @@ def train(
 ) -> TrainResult:
     """Train a model on `sources` in the run folder `out`, or continue the run that is there.
 
+    A larger budget extends a finished run.
     Settings come from `preset`, then the TOML file `config`, then the other arguments, then
     `settings`, whose keys are as in `--set`: `{"optimizer.lr": 0.01}`. `time` is '5m' or seconds.
     The arguments from `tokenizer` to `cluster` are those of `prepare`.
-    `devices` starts that many ranks on this machine. Under torchrun, every rank calls this alike, and all get the result.
+    `devices` starts that many ranks on this machine. Under torchrun, all ranks call this alike and get the result.
     """
     flags = {
         "train.time": time,
@@ -110,13 +113,16 @@ def _lead(plan: Plan, run: RunFolder, ranks: Ranks) -> None:
         log.info("The run in %s is already finished.", run.path)
         ranks.share(None)
         run.prune(settings.checkpoint.keep, [settings.schedule.plateau_end(plan.steps or 0)])
+        if _last_word(run) != "finish":  # a kill came after the last save
+            run.event("finish", step=plan.steps)
+            _report(run)
         return
-    require_disk(settings, run)
+    require_disk(settings, plan.steps, run, written=len(run.folders()))
     job = Job(str(run.path), str(plan.data.folder), settings.model_dump(), log.level)
 
     def restarting(cause: str) -> None:
         log.warning("%s Restarting from the last checkpoint.", cause)
-        run.event("failure", message=cause)
+        _note_failure(run, cause)
 
     try:
         if parallel.devices > ranks.size:
@@ -125,10 +131,28 @@ def _lead(plan: Plan, run: RunFolder, ranks: Ranks) -> None:
         else:
             ranks.share(asdict(job))
             job.execute(ranks)
+    except RankFailure as failure:
+        _note_failure(run, str(failure))
+        raise
     finally:
-        if run.metrics.exists():
-            with suppress(StokerError, OSError):  # `stoker report` says why, and a failure must stay the last word
-                log.info("Report: %s", write_report([run.path]))
+        _report(run)
+
+
+def _last_word(run: RunFolder) -> str | None:
+    return run.last_event("start", "finish", "stop", "failure").get("event")
+
+
+def _note_failure(run: RunFolder, cause: str) -> None:
+    """The first rank has done so, unless it is the one that died."""
+    with suppress(OSError):  # a full disk may be the failure
+        if _last_word(run) != "failure" and run.metrics.exists():
+            run.event("failure", step=next(logs.newest_first(run.metrics), {}).get("step", 0), message=cause)
+
+
+def _report(run: RunFolder) -> None:
+    if run.metrics.exists():
+        with suppress(StokerError, OSError):  # `stoker report` says why, and a failure must stay the last word
+            log.info("Report: %s", write_report([run.path]))
 
 
 def _result(run: RunFolder, settings: RunSettings) -> TrainResult:

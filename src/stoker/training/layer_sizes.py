@@ -31,7 +31,7 @@ def _counted(trainer: Trainer) -> list[str]:
     """The parameters of which no other rank counts the same values."""
     if isinstance(trainer.model, Assembly) and trainer.model.mesh.place.replica:
         return []
-    return [name for name, part in trainer.optimizer.parts.items() if not part.twin and math.prod(part.shape)]
+    return [name for name, part in trainer.optimizer.parts.items() if not part.twin and all(part.shape)]
 
 
 def _by_layer(names: list[str], values: Any, layers: int) -> Array:

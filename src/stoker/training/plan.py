@@ -1,8 +1,10 @@
 """From what the user asked for to what will run: the data, and settings with nothing left open.
 
-A run stores both. Running the same command again finds them; another command is refused.
+A run stores both. Running the same command again finds them; a larger budget extends a finished run;
+another command is refused.
 """
 
+from collections.abc import Container
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
@@ -24,10 +26,12 @@ from stoker.report import trackers
 from stoker.store import folder
 from stoker.store.run import RunFolder
 from stoker.tokenizer import MIN_VOCAB_SIZE
+from stoker.training.extension import extend, undo_cooldown
 from stoker.training.recipe import Machine, Recipe
 from stoker.training.settings import BUDGETS, CHANGEABLE, RunSettings, is_changeable, section, stack
 
 DEFAULT_TIME = "5m"
+_BUDGET_KEYS = [f"train.{budget}" for budget in BUDGETS]
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,7 @@ class Request:
         if not any(getattr(self.settings.train, budget) for budget in BUDGETS):
             raise StokerError("The run has no budget. Give --time, --tokens or --steps.")
         self._default_budget = not any(section(t, "train").get(key) for t in (preset, asked) for key in BUDGETS)
+        self._asks_budget = any(section(asked, "train").get(key) for key in BUDGETS)
         self.device = rank_device(self.settings, 0, neighbours or self.settings.parallel.devices)
         trackers.check(self.settings.report.tensorboard, self.settings.report.wandb)
         self._dtype = hardware.pick_dtype(self.settings.train.precision, self.device)
@@ -113,11 +118,12 @@ class Request:
         return {key: self._value(key) for key in keys}
 
     def plan(self, run: RunFolder) -> Plan:
+        undo_cooldown(run)
         record = run.read()
-        if run.folders():
-            self._require_same(record, run)
-        elif run.has_saved():
+        if run.has_saved() and not run.folders():
             raise StokerError(f"The checkpoints of {run.path} are gone. Put them back, or choose another --out.")
+        if run.folders() or run.was_extended():
+            self._require_same(record, run)
         elif "settings" not in record or self._difference(record):  # nothing was saved, so nothing is lost
             run.restart()
             run.write({})
@@ -128,6 +134,9 @@ class Request:
         data = self._data(run, record["vocab_limit"])
         if data.identity != record["data"]:
             raise StokerError(f"{run.data} no longer holds the tokens that this run trained on. Restore it.")
+        if self._difference(record):  # only the budget is left to differ
+            extend(run, settings, self.settings.train, self._identity(), text_tokens(data))
+            return self.plan(run)
         return Plan(settings, data, record["steps"])
 
     def _store(self, run: RunFolder, plan: Plan) -> None:
@@ -143,7 +152,7 @@ class Request:
             }
         )
 
-    def _difference(self, record: Table) -> str | None:
+    def _difference(self, record: Table, but: Container[str] = ()) -> str | None:
         if record["fingerprint"] != self._fingerprint:
             return "other text: a source was edited, added, removed, reweighted or put in another order"
         then, now = record["request"], self._identity()
@@ -151,14 +160,15 @@ class Request:
         used = flatten(record["settings"])
         for key in sorted(then.keys() | now.keys()):
             before = then.get(key, used.get(key))
-            if before != (after := now[key] if key in now else self._value(key)):
+            if key not in but and before != (after := now[key] if key in now else self._value(key)):
                 return f"{key} = {before}, and this command has {after}"
         return None
 
     def _require_same(self, record: Table, run: RunFolder) -> None:
         if "settings" not in record:
             raise StokerError(f"{run.path / 'run.json'} has lost its settings. Restore it, or choose another --out.")
-        if difference := self._difference(record):
+        # A default is no wish for a longer run.
+        if difference := self._difference(record, but=_BUDGET_KEYS if self._asks_budget else ()):
             raise StokerError(
                 f"--out {run.path} holds a run with {difference}. Nothing was changed. "
                 "Repeat its command to continue it, or choose another --out."

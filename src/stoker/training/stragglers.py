@@ -4,6 +4,7 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -27,7 +28,7 @@ def probe_seconds(device: torch.device, dtype: torch.dtype) -> float:
         torch.mm(matrix, matrix, out=product)
         mark.record(stream)
     marks[-1].synchronize()
-    return float(min(start.elapsed_time(end) for start, end in zip(marks, marks[1:], strict=False))) / 1000
+    return float(min(start.elapsed_time(end) for start, end in pairwise(marks))) / 1000
 
 
 class Stragglers:

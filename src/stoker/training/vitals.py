@@ -119,7 +119,7 @@ class Vitals(Hook):
             return
         fields = {name: _rounded(value) for name, value in measured.items()}
         logs.append(run.vitals, {"step": step, "time": round(time.time(), 3), **fields})
-        scalars = {}
+        scalars: dict[str, float | None] = {}
         for name, value in fields.items():
             if isinstance(value, list):
                 scalars |= {f"{name}/layer_{layer}": each for layer, each in enumerate(value)}
