@@ -1,16 +1,23 @@
 """A killed run, started again with the same command, ends as an unbroken one does."""
 
 import multiprocessing
-import random
+import os
+import resource
+import shutil
 import signal
 import subprocess
+import sys
 import time
 from functools import partial
+from runpy import run_path
 
+import numpy as np
 import pytest
 
-import stoker
-from support import command, run_cli, train_until_killed
+from stoker.cli import main
+from stoker.store.run import RunFolder
+from stoker.training.checkpoints import daly_interval
+from support import command, read_jsonl, run_cli, snapshot, train_until_killed
 
 SETTINGS = {
     "model.dropout": 0.1,
@@ -26,6 +33,13 @@ SETTINGS = {
 }
 
 
+def forks():
+    """Processes that start with PyTorch imported."""
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["stoker.training", "support", "pytest"])
+    return processes
+
+
 def outcome(run):
     files = ["latest/model.safetensors", "latest/optimizer.safetensors", "best/model.safetensors", "metrics.jsonl"]
     return [(run / name).read_bytes() for name in files]
@@ -34,13 +48,10 @@ def outcome(run):
 def test_a_kill_before_any_change_on_disk(tmp_path, story):
     source = tmp_path / "short.txt"
     source.write_text(story.read_text(encoding="utf-8")[:2500], encoding="utf-8")  # so that epochs turn over
-    processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["stoker.training"])
-
     options = {"preset": "tiny", "steps": 12, "tokenizer": "char", "settings": SETTINGS}
 
     def attempt(out, changes_allowed):
-        process = processes.Process(target=train_until_killed, args=(source, out, options, changes_allowed))
+        process = forks().Process(target=train_until_killed, args=(source, out, options, changes_allowed))
         process.start()
         process.join()
         return process.exitcode
@@ -55,51 +66,144 @@ def test_a_kill_before_any_change_on_disk(tmp_path, story):
     assert moment > 50
 
 
-def arguments(source, out):
+def arguments(source, out, *more):
     flags = [f"--set={key}={value}" for key, value in SETTINGS.items() if "every" not in key]
-    return [
-        "train",
-        source,
-        "--out",
-        out,
-        "--preset",
-        "tiny",
-        "--steps",
-        300,
-        "--set",
-        "checkpoint.every_steps=7",
-        *flags,
-    ]
+    run = ["--out", out, "--preset", "tiny", "--tokenizer", "char", "--steps", 60]
+    return [str(each) for each in ("train", source, *run, "--set=checkpoint.every_steps=7", *flags, *more)]
 
 
-def signal_after(step, signum, source, out):
-    hear_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job starts deaf to it
-    process = subprocess.Popen(
-        command(*arguments(source, out)), stderr=subprocess.PIPE, text=True, preexec_fn=hear_ctrl_c
-    )
-    metrics = out / "metrics.jsonl"
-    while process.poll() is None and not (metrics.exists() and metrics.read_bytes().count(b"\n") >= step):
+def command_line(arguments, errors, largest_file):
+    """`stoker`, in a fork. A limit on the size of files fails a write part of the way, as a full disk does."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts deaf to it
+    os.dup2(os.open(errors, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
+    if largest_file:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
+    sys.argv[1:] = arguments
+    main()
+
+
+def await_step(step, run, alive):
+    metrics = run / "metrics.jsonl"
+    while alive() and not (metrics.exists() and metrics.read_bytes().count(b"\n") >= step):
         time.sleep(0.002)
-    process.send_signal(signum)
-    return process.communicate()[1]
 
 
-def test_signals_in_the_middle_of_steps(tmp_path, story):
-    assert run_cli(*arguments(story, tmp_path / "unbroken")).returncode == 0
-    run, steps = tmp_path / "broken", random.Random(0)
-    signal_after(steps.randrange(10, 50), signal.SIGKILL, story, run)
-    assert "Stopped and saved" in signal_after(steps.randrange(80, 120), signal.SIGINT, story, run)
-    signal_after(steps.randrange(170, 200), signal.SIGKILL, story, run)
-    assert "Continuing from step" in run_cli(*arguments(story, run)).stderr
-    assert outcome(run) == outcome(tmp_path / "unbroken")
+def train(source, run, *more, send=None, at=0, largest_file=None):
+    """The exit status and the messages of the command, which gets the signal `send` after step `at`."""
+    errors = run.with_suffix(".txt")
+    line = (arguments(source, run, *more), errors, largest_file)
+    process = forks().Process(target=partial(run_path, __file__, {"LINE": line}, "__command__"))
+    process.start()
+    if send:
+        await_step(at, run, process.is_alive)
+        os.kill(process.pid, send)
+    process.join()
+    return process.exitcode, errors.read_text()
+
+
+def last(kind, run):
+    return RunFolder(run).last_event(kind)
+
+
+@pytest.fixture(scope="module")
+def unbroken(story, tmp_path_factory):
+    run = tmp_path_factory.mktemp("unbroken") / "run"
+    assert train(story, run)[0] == 0
+    return run
+
+
+def test_signals_in_the_middle_of_steps(tmp_path, story, unbroken):
+    run = tmp_path / "run"
+    assert train(story, run, send=signal.SIGKILL, at=9)[0] == -signal.SIGKILL
+    for step, number in ((16, signal.SIGINT), (24, signal.SIGTERM), (32, signal.SIGUSR1)):
+        status, messages = train(story, run, send=number, at=step)
+        stop = last("stop", run)
+        assert (status, stop["reason"], RunFolder(run).latest().name) == (130, number.name, f"step-{stop['step']:07d}")
+        assert f"Stopped and saved at step {stop['step']}" in messages
+    assert f"Continuing from step {stop['step']}" in train(story, run)[1]
+    assert outcome(run) == outcome(unbroken)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+def test_a_signal_saves_and_stops_two_ranks(number, tmp_path, story):
+    status, messages = train(story, run := tmp_path / "run", "--devices=2", "--steps=5000", send=number, at=2)
+    step = last("stop", run)["step"]
+    assert status == 130 and f"Stopped and saved at step {step}" in messages
+    assert RunFolder(run).sound().name == f"step-{step:07d}"
+
+
+def test_a_damaged_checkpoint_falls_back_and_says_so(tmp_path, story, unbroken):
+    run = shutil.copytree(unbroken, tmp_path / "run", symlinks=True)
+    os.truncate(run / "latest/optimizer.safetensors", 9999)
+    status, messages = train(story, run)
+    assert status == 0 and "step-0000060.damaged-1. Falling back to step-0000056" in messages
+    assert last("damaged", run)["step"] == 60
+    assert outcome(run) == outcome(unbroken)
+
+
+def test_too_little_disk_is_refused_before_training(tmp_path, story):
+    huge = ["--steps=2B", "--set=checkpoint.keep_every=1"]
+    status, messages = train(story, tmp_path / "run", *huge)
+    assert status == 2 and "error: The checkpoints need" in messages and "Free some space" in messages
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_write_that_fails_leaves_the_last_checkpoint_whole(tmp_path, story, unbroken):
+    train(story, run := tmp_path / "run", send=signal.SIGTERM, at=20)
+    before = snapshot(run / "checkpoints")
+    status, messages = train(story, run, largest_file=300_000)
+    assert status == 2 and "error: Cannot save step" in messages and "Earlier checkpoints are unharmed" in messages
+    assert snapshot(run / "checkpoints") == before
+    assert read_jsonl(run / "events.jsonl")[-1]["event"] == "failure"
+    assert train(story, run)[0] == 0
+    assert outcome(run) == outcome(unbroken)
+
+
+def test_a_kill_after_the_last_save_still_ends_the_log(tmp_path, story, unbroken):
+    run = shutil.copytree(unbroken, tmp_path / "run", symlinks=True)
+    (run / "events.jsonl").write_text("".join((run / "events.jsonl").read_text().splitlines(keepends=True)[:-1]))
+    (run / "report.html").unlink()
+    assert "already finished" in train(story, run)[1]
+    assert last("finish", run)["step"] == 60 and (run / "report.html").exists()
+
+
+def test_a_run_that_went_back_to_its_start_continues(tmp_path, story, unbroken):
+    run = shutil.copytree(unbroken, tmp_path / "run", symlinks=True)
+    RunFolder(run).discard_after(0)
+    assert train(story, run)[0] == 0
+    assert outcome(run) == outcome(unbroken)
+
+
+@pytest.mark.parametrize("cost", [0.1, 10, 600, 3600, 20_000])
+def test_the_interval_is_at_the_minimum_of_dalys_model(cost):
+    """A unit of work takes M e^(R/M) (e^((τ + δ)/M) - 1) / τ. The time to restart, R, only scales that."""
+    between = 10 * 3600
+
+    def wall_time(interval):
+        return between * np.expm1((interval + cost) / between) / interval
+
+    intervals = np.geomspace(1, 2 * between, 200_000)
+    ours, best = daly_interval(cost, between), intervals[wall_time(intervals).argmin()]
+    assert ours == pytest.approx(best, rel=0.01)
+    assert wall_time(ours) < 1.0001 * wall_time(best)
 
 
 @pytest.mark.gpu
-def test_a_graphed_run_continues(tmp_path, story, monkeypatch):
-    options = {"preset": "tiny", "steps": 30, "settings": SETTINGS | {"train.device": "cuda"}}
-    stoker.train(story, tmp_path / "unbroken", **options)
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("stoker.training.hooks.Interruption.asked", True)
-        stoker.train(story, tmp_path / "broken", **options)
-    stoker.train(story, tmp_path / "broken", **options)
+def test_a_graphed_run_continues_after_a_kill(tmp_path, story):
+    def line(name):
+        return arguments(
+            story, tmp_path / name, "--set=train.device=cuda", "--steps=1500", "--set=checkpoint.every_steps=90"
+        )
+
+    unbroken = run_cli(*line("unbroken"))
+    assert unbroken.returncode == 0 and "in a CUDA graph" in unbroken.stderr, unbroken.stderr
+    with subprocess.Popen(command(*line("broken")), stderr=subprocess.DEVNULL) as process:
+        await_step(400, tmp_path / "broken", lambda: process.poll() is None)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    assert "Continuing from step" in run_cli(*line("broken")).stderr
     assert outcome(tmp_path / "broken") == outcome(tmp_path / "unbroken")
+
+
+if __name__ == "__command__":  # a fork cannot import a test module by its name
+    command_line(*globals()["LINE"])

@@ -26,6 +26,7 @@ from support import (
 )
 
 QUICK = {"preset": "tiny", "steps": 4, "settings": {"eval.samples": 0}}
+HUGE = {"model.layers": 999, "model.width": 16384}
 
 
 def test_a_run_learns_and_logs_every_step(trained):
@@ -55,14 +56,16 @@ def test_unequal_label_counts_accumulate_exactly():
         assert_near(result, torch.stack([loss, norm]), 1e-5)
 
 
-def test_the_best_and_the_latest_checkpoint_stay(tmp_path):
+def test_the_best_the_latest_and_the_pinned_checkpoints_stay(tmp_path):
     (tmp_path / "a.txt").write_text("abcd" * 500)
     (tmp_path / "val.txt").write_text("dcba" * 50)  # training can only make it worse
-    run, settings = tmp_path / "run", {"eval.every_steps": 5, "checkpoint.every_steps": 3}
+    run, settings = tmp_path / "run", {"eval.every_steps": 5, "checkpoint.every_steps": 3, "schedule.cooldown": 0.6}
+    settings["checkpoint.keep_every"] = 11
     options = {"preset": "tiny", "steps": 20, "tokenizer": "char", "settings": settings}
     result = stoker.train(tmp_path / "a.txt", run, val=tmp_path / "val.txt", **options)
     assert (result.best_step, result.steps) == (5, 20)
-    assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["step-0000005", "step-0000020"]
+    kept = [f"step-{step:07d}" for step in (5, 8, 11, 18, 20)]  # the cool-down begins after step 8
+    assert sorted(path.name for path in (run / "checkpoints").iterdir()) == kept
     by_default, best, latest = (
         stoker.evaluate(run / name, tmp_path / "val.txt").loss for name in ("", "best", "latest")
     )
@@ -181,7 +184,7 @@ def test_the_recipe_grows_with_the_budget_and_respects_the_user():
         (b"fine " * 999, {"time": "1m"}, "only one of"),
         (b"fine " * 999, {"tokenizer": "char", "vocab_size": 300}, "--vocab-size is for"),
         (b"fine " * 999, {"settings": {"model.vocab_size": 100}}, "more than model.vocab_size"),
-        (b"fine " * 999, {"settings": {"model.layers": 999, "model.width": 16384}}, "Choose a smaller model"),
+        (b"fine " * 999, {"settings": HUGE | {"checkpoint.save": False}}, "Choose a smaller model"),
         (b"fine " * 999, {"settings": {"train.device": "cuda:99"}}, "not available"),
     ],
     ids=range(14),
@@ -211,7 +214,7 @@ def test_nothing_is_overwritten(tmp_path):
     refused("mine", "already holds other files")
     refused("mine/run.json", "is a file")
     refused("texts/run", "inside the source")
-    refused("run", r"train\.steps = 4, and this command has 5", steps=5)
+    refused("run", "--steps 3 is no larger", steps=3)
     refused("run", r"train\.seed = 0, and this command has 1", seed=1)
     refused("run", "holds a run with", preset=None)
     (texts / "a.txt").write_text(prose(1, 300), encoding="utf-8")
@@ -234,11 +237,10 @@ def test_validation_text_that_is_an_excerpt_is_noticed(story, tmp_path, capsys):
 
 
 @pytest.mark.parametrize(("lr", "steps"), [(1e30, 1), (1e3, 40)])
-def test_divergence_stops_the_run_and_saves_nothing_broken(lr, steps, story, tmp_path):
+def test_divergence_stops_an_unguarded_run_and_saves_nothing_broken(lr, steps, story, tmp_path):
     with pytest.raises(StokerError, match="diverged"):
-        stoker.train(
-            story, tmp_path, preset="tiny", steps=steps, settings={"optimizer.lr": lr, "checkpoint.every_steps": 1}
-        )
+        settings = {"optimizer.lr": lr, "checkpoint.every_steps": 1, "guard.enabled": False}
+        stoker.train(story, tmp_path, preset="tiny", steps=steps, settings=settings)
     for path in tmp_path.glob("checkpoints/*/model.safetensors"):
         assert all(weight.isfinite().all() for weight in load_file(path).values())
     assert all(math.isfinite(line["loss"]) for line in read_jsonl(tmp_path / "metrics.jsonl"))
