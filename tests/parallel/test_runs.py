@@ -1,0 +1,172 @@
+"""Whole runs on several ranks, through `stoker.train` and the command line. Each launch does many things."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from unittest.mock import Mock
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import stoker
+from parallel.measure_state import all_stages, paper
+from parallel.starting import on_ranks
+from stoker.config import parse_assignment
+from stoker.parallel.board import LOOPBACK
+from stoker.store.run import RunFolder
+from stoker.training.objective import NextToken
+from support import assert_near, prose, read_jsonl, run_cli
+
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
+
+STEPS, BREAK = 6, 3
+# Muon, with dropout, whose masks also must not depend on the layout.
+COMMON = {"train.device": "cpu", "model.dropout": 0.1, "model.context": 16, "train.batch_size": 8}
+COMMON |= {"eval.samples": 0, "eval.every_steps": BREAK, "checkpoint.keep_every": BREAK, "report.tensorboard": False}
+COMMON["train.micro_batch_size"] = 2
+SAMPLING = ["tensor=2", "pipeline=2", "zero=3"]
+CONTINUED = {2: ["zero=0", "zero=1", "zero=2 offload=true", "pipeline=2 schedule=gpipe", *SAMPLING]}
+CONTINUED[4] = ["tensor=2 pipeline=2"]
+HALVES = {"bf16": "tensor=2", "fp16": "zero=2"}
+SMALL = {"vocab_size": 64, "layers": 1, "width": 128, "context": 4}
+
+
+def train(folder, name, layout="", more=None):
+    asked = {f"parallel.{key}": value for key, value in map(parse_assignment, layout.split())}
+    settings = COMMON | asked | (more or {})
+    return stoker.train(Path(folder, "data"), Path(folder, name), preset="tiny", steps=STEPS, settings=settings)
+
+
+def break_off(folder, name):
+    """A copy of the unbroken run, as if that had died after its first checkpoint."""
+    RunFolder(shutil.copytree(Path(folder, "unbroken"), Path(folder, name), symlinks=True)).discard_after(BREAK)
+
+
+def continue_each(ranks, folder):
+    for layout in CONTINUED[ranks.size]:
+        if ranks.first:
+            break_off(folder, layout)
+        train(folder, layout, layout, {"eval.samples": int(layout in SAMPLING)})
+
+
+def on_four(ranks, folder):
+    result = train(folder, "unbroken", "zero=3")
+    continue_each(ranks, folder)
+    return asdict(result), all_stages(ranks, SMALL)
+
+
+def on_two(ranks, folder):
+    """It ends with an error inside one rank's step."""
+    continue_each(ranks, folder)
+    for precision, layout in HALVES.items():
+        train(folder, precision, layout, {"train.precision": precision})
+    if not ranks.first:
+        NextToken.__call__ = Mock(side_effect=torch.OutOfMemoryError)
+    train(folder, "failing", "zero=2")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    for name, seed, sentences in (("text", 0, 400), ("val", 1, 14)):
+        (folder / f"{name}.txt").write_text(prose(seed, sentences), encoding="utf-8")
+    stoker.prepare(folder / "text.txt", folder / "data", val=folder / "val.txt", vocab_size=301, workers=1)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # more only spin, on a model this small
+    yield folder
+    torch.set_num_threads(threads)
+
+
+def column(run, key):
+    return [line[key] for line in read_jsonl(run / "metrics.jsonl")]
+
+
+def events(run, kind):
+    return [event for event in read_jsonl(run / "events.jsonl") if event["event"] == kind]
+
+
+def assert_alike(run, reference):
+    for key, tolerance in {"step": 0, "tokens": 0, "lr": 0, "loss": 1e-5, "grad_norm": 1e-3}.items():
+        assert column(run, key) == pytest.approx(column(reference, key), rel=tolerance), (run.name, key)
+    # A continued run has the events of both attempts, and the later one counts.
+    ours, theirs = ({e["step"]: e["loss"] for e in events(each, "validation")} for each in (run, reference))
+    assert len(ours) == 2 and ours == pytest.approx(theirs, rel=1e-5), run.name
+
+
+def test_a_run_of_four_ranks_continues_in_any_layout(folder):
+    """One test, because parallel workers would each repeat the launches of a shared fixture."""
+    results, states = zip(*on_ranks(4, on_four, folder), strict=True)
+    with pytest.raises(stoker.StokerError, match=r"^rank 1 on .* ran out of memory.*Lower train\.micro_batch_size"):
+        on_ranks(2, on_two, folder)
+    break_off(folder, "alone")
+    train(folder, "alone", more={"eval.samples": 1})
+    single, unbroken = Path(train(folder, "single").path), folder / "unbroken"
+
+    assert_alike(unbroken, single)
+    assert results == (results[0],) * 4 and results[0]["steps"] == STEPS
+    for devices, layouts in (CONTINUED | {1: ["alone"]}).items():
+        for run in (folder / layout for layout in layouts):
+            assert [(e["step"], e["devices"]) for e in events(run, "start")] == [(0, 4), (BREAK, devices)]
+            assert_alike(run, unbroken)
+    (sample,) = events(folder / "alone", "sample")
+    assert sample["text"] and [events(folder / name, "sample")[0]["text"] for name in SAMPLING] == [sample["text"]] * 3
+    for precision in HALVES:
+        assert column(folder / precision, "loss") == pytest.approx(column(single, "loss"), rel=0.02)
+        assert column(folder / precision, "loss") != pytest.approx(column(single, "loss"), rel=1e-6)
+    for name in ("unbroken", "tensor=2 pipeline=2"):
+        assert_read_like(folder / name, single, folder / "val.txt")
+    for stage, measured in (pair for state in states for pair in enumerate(state)):
+        assert measured["planned"] == pytest.approx(paper(stage, 4))
+        assert measured["state"] == pytest.approx(paper(stage, 4), rel=0.01), stage
+
+
+def assert_read_like(sharded, single, text):
+    def read(run):
+        exported = sharded.parent / f"{sharded.name} export of {run.name}"
+        stoker.export(run, exported)
+        model = stoker.load(run, device="cpu")
+        written = model.generate("The", max_tokens=12, seed=0)
+        return written, stoker.evaluate(model, text).loss, load_file(exported / "model.safetensors")
+
+    assert len(list(RunFolder(sharded).best().glob("model-*.safetensors"))) == 4
+    ours, theirs = read(sharded), read(single)
+    assert ours[:2] == (theirs[0], pytest.approx(theirs[1], rel=1e-5)) and ours[2].keys() == theirs[2].keys()
+    for name, weight in theirs[2].items():
+        assert_near(ours[2][name], weight, 1e-3, name)
+
+
+def test_devices_with_the_default_recipe_and_a_time_budget(folder, tmp_path):
+    flags = ["--devices", 2, "--device", "cpu", "--time", "1s", "--set", "eval.samples=0", "--json"]
+    done = run_cli("train", folder / "data", "--out", tmp_path, *flags)
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout)
+    assert column(tmp_path, "step") == list(range(1, result["steps"] + 1))
+    assert result["val_loss"] == min(event["loss"] for event in events(tmp_path, "validation"))
+    assert done.stderr.count("Layout: data 2 (ZeRO 1)") == 1
+
+
+def test_two_torchrun_nodes_train_from_raw_text(folder, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    program = ["-m", "stoker", "train", folder / "text.txt", "--val", folder / "val.txt", "--out", tmp_path / "run"]
+    program += ["--preset=tiny", f"--steps={STEPS}", "--vocab-size=301", "--workers=1", "--json"]
+    program += [f"--set={key}={str(value).lower()}" for key, value in COMMON.items()]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "env": os.environ | LOOPBACK}
+    nodes = [subprocess.Popen([sys.executable, *torchrun, f"--node-rank={n}", *program], **pipes) for n in range(2)]
+    try:
+        (result, first), (nothing, second) = (node.communicate(timeout=300) for node in nodes)
+    finally:
+        for node in nodes:
+            node.terminate()
+    assert [node.returncode for node in nodes] == [0, 0], first + second
+    assert (json.loads(result)["steps"], nothing) == (STEPS, "")
+    assert "Data:" in first and "Data:" not in second
+    assert [event["devices"] for event in events(tmp_path / "run", "start")] == [2]
+    assert_alike(tmp_path / "run", Path(train(folder, tmp_path / "single").path))
