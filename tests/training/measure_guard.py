@@ -102,7 +102,7 @@ def compare(folder, name, reference, settings):
 def rates(folder):
     sweep = {rate: train(folder, f"rate {rate}", "plays", {"optimizer.lr": rate})[0] for rate in (0.003, 0.01, 0.02)}
     print("sweep:", {rate: round(loss, 4) for rate, loss in sweep.items()}, flush=True)
-    for rate in (0.1, 0.3, 1.0):
+    for rate in (0.1, 0.2, 0.3, 0.5, 1.0, 3.0):
         compare(folder, f"rate {rate}", min(sweep.values()), {"optimizer.lr": rate})
 
 

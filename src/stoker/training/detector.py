@@ -117,8 +117,10 @@ class Detector:
         latest = min(level, median(self.losses[-3:]))  # learning can be fast, but it is never a cliff
         self.low = max(0.0, latest - max(reach, 0.4 * latest, 0.5))
         if len(self.log_norms) >= _FEWEST:
-            rise = max(tolerance * _noise(self.log_norms), math.log(4))
-            self.norm_limit = _float32(math.exp(min(median(self.log_norms[-_RECENT:]) + rise, 100)))
+            usual = median(self.log_norms[-_RECENT:])
+            known = min(max(self.log_norms) + math.log(2) - usual, math.log(20))  # a rare source must not lose updates
+            rise = max(tolerance * _noise(self.log_norms), math.log(4), known)
+            self.norm_limit = _float32(math.exp(min(usual + rise, 100)))
 
     def _slow_alarm(self, tolerance: float, norm: float | None) -> Alarm | None:
         """The level has climbed from its best by more than noise explains."""

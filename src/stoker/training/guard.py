@@ -30,7 +30,7 @@ class Guard(Pilot):
         self._trainer, self._steps, self._run = trainer, steps, run
         self._saver, self._journal, self._blame = saver, journal, blame
         self._settings = trainer.settings.guard
-        self._ledger = Ledger(run.path / "guard.json", trainer.settings.train, trainer.ranks)
+        self._ledger = Ledger(run.ledger, trainer.settings.train, trainer.ranks)
         self._detector = Detector()
         self._alarm: Alarm | None = None
         self._deadline: int | None = None  # by which the records must show that the weights are not finite
@@ -119,14 +119,19 @@ class Guard(Pilot):
         if len(failed) >= self._settings.retries:
             self._stop(alarm, failed)
         kept = max(0, alarm.sound - _FURTHER * 2 ** (len(failed) - 1)) if failed else alarm.sound
-        factor = self._settings.lr_factor if failed else 1.0
+        factor = self._cut(alarm) if failed else 1.0
         first, end = ledger.samples(alarm.sound + 1, alarm.step)
-        lower = f", and from step {kept + 1} the rate is multiplied by {factor:g}" * (factor != 1)
+        lower = f", and from step {kept + 1} the rate is multiplied by {factor:.3g}" * (factor != 1)
         self._tell(alarm, "rollback", f"Rolling back: samples {first:,} to {end - 1:,} are left out{lower}.")
         ledger.store([*ledger.retries, Retry(alarm.kind, alarm.step, kept, factor, alarm.sound, first, end)])
         self._roll_back(kept)
         self._take_over()
         log.info("Continuing from step %d.", trainer.state.step)
+
+    def _cut(self, alarm: Alarm) -> float:
+        """The best rate is several times below the one that just holds. A warm-up that fails shows where that is."""
+        factor, warmup = self._settings.lr_factor, self._trainer.settings.schedule.warmup_steps(self._steps)
+        return factor * max(alarm.shown / warmup, 0.1) if alarm.shown < warmup and factor < 1 else factor
 
     def prepare(self) -> None:
         """Back at the last sound weights, try the blamed batches and those after them, to find where bad data ends."""
@@ -176,7 +181,7 @@ class Guard(Pilot):
         cure += ", or model.qk_norm=true" * (not trainer.settings.model.qk_norm)
         trainer.ranks.barrier()
         raise StokerError(
-            f"Training diverged. {_seen(alarm)} {tried} Read the batches in {self._run.path / 'blamed'}. If they are "
+            f"Training diverged. {_seen(alarm)} {tried} Read the batches in {self._run.blamed}. If they are "
             f"bad, clean the data. If not, {cure}. To keep trying, run this command with a higher guard.retries."
         )
 

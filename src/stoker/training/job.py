@@ -83,7 +83,7 @@ def _train(settings: RunSettings, data: Dataset, run: RunFolder, device: torch.d
         trainer.initialise()
     journal = hooks.Journal(run if ranks.first else None)
     saver = Saver(run, settings.model, tokenizer, ranks.rank, ranks.size, ranks.attempt)
-    guard = Guard(trainer, steps, run, saver, journal, Blame(run.path / "blamed", sampler, tokenizer))
+    guard = Guard(trainer, steps, run, saver, journal, Blame(run.blamed, sampler, tokenizer))
     guard.resume()
     if trainer.state.step:
         log.info("Continuing from step %d.", trainer.state.step)

@@ -1,0 +1,97 @@
+"""The detector on made-up curves."""
+
+import json
+import math
+import random
+from dataclasses import asdict
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stoker.parallel.ranks import Ranks
+from stoker.training.detector import LAG, Detector
+from stoker.training.ledger import Ledger, Retry
+from stoker.training.settings import GuardSettings, TrainSettings
+
+GUARD = GuardSettings()
+seeds = st.integers(0, 2**32)
+
+
+def curve(seed, noise=0.03, steps=500, rare=0.0):
+    """A falling loss and a steady norm. `rare` is the share of batches from a much harder source."""
+    rng = random.Random(seed)
+    hard = [math.floor((step + 1) * rare) > math.floor(step * rare) for step in range(steps)]
+    return [
+        (
+            (3 + 4 * math.exp(-step / 30) + 4 * hard[step]) * rng.lognormvariate(0, noise),
+            (1 + 4 * hard[step]) * rng.lognormvariate(0, 3 * noise),
+        )
+        for step in range(steps)
+    ]
+
+
+def first_alarm(records, detector=None):
+    detector = detector or Detector()
+    alarms = (detector.observe(*record, GUARD.tolerance, GUARD.patience) for record in records)
+    return next(filter(None, alarms), None)
+
+
+@given(seeds, st.floats(0, 0.2), st.sampled_from([0, 0.01, 0.05, 0.1]))
+def test_healthy_curves_raise_no_alarm(seed, noise, rare):
+    assert first_alarm(curve(seed, noise, rare=rare)) is None
+
+
+@pytest.mark.parametrize("share", [0.2, 0.25, 1 / 3, 0.45, 0.5, 0.55, 0.8])
+def test_batches_of_one_from_very_different_sources_raise_no_alarm(share):
+    assert all(first_alarm(curve(seed, rare=share)) is None for seed in range(5))
+
+
+@given(seeds)
+def test_overflows_in_fp16_raise_no_alarm(seed):
+    records = [(loss, None if step < 15 or step % 50 < 8 else norm) for step, (loss, norm) in enumerate(curve(seed))]
+    assert first_alarm(records) is None
+
+
+@given(seeds, st.integers(100, 400), st.sampled_from([(9.0, 1.0), (0.01, 1.0), (3.2, 100.0), (math.nan, math.inf)]))
+def test_lasting_trouble_is_dated_and_a_single_bad_step_passes(seed, start, bad):
+    records = curve(seed)
+    assert first_alarm([*records[:start], bad, *records[start:]]) is None
+    alarm = first_alarm(records[:start] + [bad] * 20)
+    assert alarm.kind == ("non-finite" if math.isnan(bad[0]) else "spike")
+    assert alarm.sound < start and (alarm.shown, alarm.step) == (start + 1, start + GUARD.patience)
+
+
+@given(seeds, st.floats(0.002, 0.01))
+def test_a_slow_climb_is_caught(seed, slope):
+    records = [(loss + slope * max(0, step - 250), norm) for step, (loss, norm) in enumerate(curve(seed, 0.01, 600))]
+    alarm = first_alarm(records)
+    assert alarm.kind == "divergence" and slope * (alarm.step - 250) < 0.5 and slope * (alarm.sound - 250) < 0.1
+
+
+@given(seeds, st.integers(0, 200))
+def test_neither_a_restart_nor_the_lag_changes_a_limit(seed, cut):
+    records = curve(seed, steps=200, rare=0.03)
+    records[seed % 200] = (math.inf, math.nan)
+    prompt, late = Detector(), Detector()
+    for step, record in enumerate(records, 1):
+        if step > LAG:
+            first_alarm([records[step - LAG - 1]], late)
+        if step == cut:
+            prompt = Detector(**json.loads(json.dumps(asdict(prompt), allow_nan=False)))
+        assert prompt.limit(step) == late.limit(step)
+        first_alarm([record], prompt)
+
+
+@given(st.lists(st.tuples(st.integers(0, 300), st.integers(1, 60)), max_size=6))
+def test_batches_step_over_every_skipped_range(tmp_path_factory, ranges):
+    train = TrainSettings(batch_size=8, first_batch_size=2, ramp_steps=9)
+    path = tmp_path_factory.getbasetemp() / "guard.json"
+    Ledger(path, train, Ranks()).store([Retry("spike", 1, 0, 1.0, 0, first, first + size) for first, size in ranges])
+    ledger, cursor = Ledger(path, train, Ranks()), 0
+    for step in range(1, 60):
+        for first, size in sorted(ranges):
+            if first < cursor + train.batch_at(step) and cursor < first + size:
+                cursor = first + size
+        assert ledger.first_sample(step) == cursor
+        cursor += train.batch_at(step)

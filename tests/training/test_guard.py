@@ -1,0 +1,166 @@
+"""The guard in real runs."""
+
+import json
+import math
+import multiprocessing
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from importlib import import_module
+from unittest.mock import patch
+
+import pytest
+import torch
+
+import stoker
+from stoker.errors import StokerError
+from stoker.store import folder
+from stoker.store.run import RunFolder
+from stoker.training.ledger import Ledger
+from stoker.training.objective import NextToken
+from support import ROOT, prose, read_jsonl
+from training.measure_guard import corrupted
+
+STEPS, BATCH = 70, 8
+BLOCK = (45 * BATCH + 3, 200 * BATCH)  # longer than the whole run
+SETTINGS = {
+    "model.layers": 1,
+    "model.width": 32,
+    "model.context": 16,
+    "train.batch_size": BATCH,
+    "train.device": "cpu",
+    "eval.samples": 0,
+    "report.tensorboard": False,
+    "report.vitals_every": 1000,
+    "checkpoint.every_steps": 12,
+}
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    root = tmp_path_factory.mktemp("guard")
+    (root / "story.txt").write_text(prose(0, 1200), encoding="utf-8")
+    stoker.prepare(root / "story.txt", root / "data", tokenizer="char", settings={"data.val_max_bytes": 500})
+    return root / "data"
+
+
+def train(data, out, changes=None, block=BLOCK):
+    with corrupted("random", *block, vocabulary=30):
+        return stoker.train(data, out, preset="tiny", steps=STEPS, settings=SETTINGS | (changes or {}))
+
+
+def events(run, name):
+    return [event for event in read_jsonl(run / "events.jsonl") if event["event"] == name]
+
+
+def outcome(run):
+    files = ["latest/model.safetensors", "latest/optimizer.safetensors", "metrics.jsonl", "guard.json"]
+    return [(run / name).read_bytes() for name in files]
+
+
+def assert_passed_the_block(run):
+    (retry,) = json.loads((run / "guard.json").read_text())["retries"]
+    assert retry["first"] <= BLOCK[0] and BLOCK[1] <= retry["end"] < 1.15 * BLOCK[1] and retry["lr_factor"] == 1
+    metrics = read_jsonl(run / "metrics.jsonl")
+    assert [line["step"] for line in metrics] == list(range(1, STEPS + 1))
+    assert max(line["loss"] for line in metrics[40:]) < metrics[10]["loss"]
+
+
+@pytest.fixture(scope="module")
+def unbroken(data):
+    train(data, data.parent / "unbroken")
+    return data.parent / "unbroken"
+
+
+def test_one_rollback_passes_a_long_block_and_shows_its_text(unbroken, data):
+    assert_passed_the_block(unbroken)
+    (rollback,), spike = events(unbroken, "rollback"), events(unbroken, "spike")[0]
+    assert rollback["to_step"] < spike["step"] <= rollback["step"] and spike["action"] == "rollback"
+    first, end = spike["samples"]
+    text = (unbroken / "blamed" / f"samples-{first}-{end}.txt").read_text(encoding="utf-8")
+    assert first <= BLOCK[0] + BATCH and text.count("===== sample") == end - first
+    assert spike["text"].split("] ")[1][:10] in text
+
+
+def test_without_checkpoints_the_run_is_the_same_from_step_0(unbroken, data, tmp_path):
+    train(data, tmp_path, {"checkpoint.save": False})
+    assert events(tmp_path, "rollback")[0]["to_step"] == 0
+    assert (tmp_path / "metrics.jsonl").read_bytes() == (unbroken / "metrics.jsonl").read_bytes()
+
+
+def train_until_a_decision(data, out):
+    """Dies just after the next change to the ledger."""
+
+    def store_and_die(self, retries, store=Ledger.store):
+        store(self, retries)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    torch.set_num_threads(1)
+    with patch.object(Ledger, "store", store_and_die):
+        train(data, out, {"checkpoint.every_steps": 7})
+
+
+def test_a_rollback_survives_kills(unbroken, data, tmp_path):
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["stoker.training"])
+    target = import_module("training.test_guard").train_until_a_decision  # by a name that a child can import
+    for _ in range(2):  # before the rollback, and once the end of the block is known
+        process = processes.Process(target=target, args=(data, tmp_path))
+        process.start()
+        process.join()
+        assert process.exitcode == -signal.SIGKILL
+    train(data, tmp_path)
+    assert outcome(tmp_path) == outcome(unbroken)
+
+
+def test_a_rollback_on_two_ranks(unbroken, data, tmp_path):
+    paths = os.pathsep.join([str(ROOT / "tests"), os.environ["PYTHONPATH"]])
+    program = "import sys; from training import test_guard; test_guard.train(*sys.argv[1:])"
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    ranks = ["--nproc-per-node=2", "--no-python", sys.executable, "-c", program, data, tmp_path / "run"]
+    subprocess.run([*torchrun, *ranks], env=os.environ | {"PYTHONPATH": paths}, check=True, timeout=300)
+    assert events(tmp_path / "run", "start")[0]["devices"] == 2 and len(events(tmp_path / "run", "rollback")) == 1
+    assert (tmp_path / "run" / "guard.json").read_bytes() == (unbroken / "guard.json").read_bytes()
+    assert_passed_the_block(tmp_path / "run")
+
+
+def test_one_step_that_is_not_finite_is_only_skipped(data, tmp_path):
+    calls, objective = iter(range(1, STEPS + 1)), NextToken.__call__
+
+    def poisoned(self, model, batch):
+        loss, count = objective(self, model, batch)
+        return loss * (math.nan if next(calls) == 30 else 1), count
+
+    with patch.object(NextToken, "__call__", poisoned):
+        assert math.isfinite(train(data, tmp_path, block=(0, 0)).val_loss)
+    (line,) = (line for line in read_jsonl(tmp_path / "metrics.jsonl") if "skipped" in line)
+    assert (line["step"], line["loss"], line["grad_norm"], line["skipped"]) == (30, None, None, True)
+    assert [(each["kind"], each["action"]) for each in events(tmp_path, "spike")] == [("non-finite", "skip")]
+
+
+def test_it_lowers_the_rate_and_then_stops_with_a_diagnosis(data, tmp_path):
+    changes = {"optimizer.lr": 1e30, "guard.retries": 2, "checkpoint.every_steps": 1}
+    with pytest.raises(StokerError, match=r"diverged.*not finite.*2 rollbacks.*0.25 times.*optimizer.lr"):
+        train(data, tmp_path, changes)
+    assert events(tmp_path, "spike")[-1]["action"] == "stop" and RunFolder(tmp_path).best() is None
+    with pytest.raises(StokerError, match="3 rollbacks"):
+        train(data, tmp_path, changes | {"guard.retries": 3})
+
+
+def test_a_checkpoint_without_the_detector_continues(unbroken, data, tmp_path):
+    run = RunFolder(shutil.copytree(unbroken, tmp_path / "run", symlinks=True))
+    run.discard_after(STEPS - 1)
+    manifest = folder.read_record(path := run.latest() / folder.MANIFEST, "stoker-model")
+    del manifest["state"]["detector"]
+    folder.write_record(path, "stoker-model", manifest)
+    train(data, run.path)
+    assert_passed_the_block(run.path)
+
+
+@pytest.mark.gpu
+def test_a_rollback_with_the_graphed_step(data, tmp_path, capsys):
+    train(data, tmp_path, {"train.device": "cuda", "model.width": 128, "optimizer.lr": 0.01})
+    assert "in a CUDA graph" in capsys.readouterr().err and len(events(tmp_path, "rollback")) == 1
+    assert_passed_the_block(tmp_path)
