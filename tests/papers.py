@@ -52,7 +52,7 @@ class Shampoo(Paper):
             m, adam = self.adam(key, grad)
             for side, gram in (("L", grad @ grad.T), ("R", grad.T @ grad)):
                 factor = self.mean((key, side), gram, self.settings.betas[1])
-                if self.t <= every or self.t % every == 0:
+                if self.t % every == 0 or self.t in (1, 2, 4, 8, 16):
                     u, s, _ = torch.linalg.svd(factor)
                     self.state[key, side, "root"] = u @ torch.diag((s + 1e-6 * s[0]) ** -0.25) @ u.T
             p = self.state[key, "L", "root"] @ m @ self.state[key, "R", "root"]

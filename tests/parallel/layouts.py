@@ -40,7 +40,7 @@ class Samples:
 def unequal_labels(model, batch):
     """A sequence has from none to all of its labels, by its first token. Token 3 opens a document."""
     length = batch.targets.shape[1]
-    labelled = torch.arange(length) < (batch.tokens[:, :1] % (length + 8) - 7)
+    labelled = torch.arange(length, device=batch.tokens.device) < (batch.tokens[:, :1] % (length + 8) - 7)
     return NextToken(separator=3, z_loss=1e-3)(model, Batch(batch.tokens, batch.targets.where(labelled, -1), batch[2]))
 
 

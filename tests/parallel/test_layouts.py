@@ -1,4 +1,7 @@
-"""Every layout, on real ranks over gloo, against one process that takes each batch whole."""
+"""Every layout, on real ranks over gloo, against one process that takes each batch whole.
+
+By default a few cases run that cover each mechanism. STOKER_ALL_LAYOUTS=1 runs them all, in about five minutes.
+"""
 
 import json
 import os
@@ -13,12 +16,11 @@ from stoker.parallel.launch import launch
 
 ALIASES = {"zero", "tensor", "pipeline", "schedule", "replicas", "offload"}
 # The models between them have tied and untied heads, biases, learned positions, QK-norm, windows and dropout.
-ADAMW = "spec=gpt2 optimizer.kind=adamw model.dropout=0.1"
-MUON = "spec=window optimizer.kind=muon optimizer.lr=1e-3 optimizer.split_heads=true optimizer.even_neurons=true"
-LAMB = "spec=llama-grouped-tied-bias optimizer.kind=lamb"
+# The gradient of the keys' bias is zero but for rounding, which the usual epsilon would make into whole steps.
+ADAMW = "spec=gpt2 optimizer.kind=adamw optimizer.eps=1e-4 model.dropout=0.1"
+LAMB = "spec=llama-grouped-tied-bias optimizer.kind=lamb optimizer.eps=1e-4"
+MUON = "spec=window optimizer.kind=muon optimizer.split_heads=true optimizer.even_neurons=true"
 SHAMPOO = "spec=llama optimizer.kind=shampoo optimizer.shampoo_block=16 optimizer.shampoo_every=3"
-# Some gradients, such as that of the keys' bias, are zero but for rounding, which the usual epsilon makes into steps.
-COMMON = "optimizer.eps=1e-4"
 RULES = {"adamw": ADAMW, "muon": MUON, "lamb": LAMB, "shampoo": SHAMPOO}
 ZEROS = [f"zero={stage}" for stage in range(4)]
 RAMP = "train.first_batch_size=4 train.ramp_steps=4 schedule.batch_scaling=sqrt"
@@ -42,10 +44,21 @@ CASES += [
     (4, "tensor=2 zero=0 train.recompute=full", "lamb"),
     (4, "pipeline=2 zero=3", "lamb"),
 ]
+FEW = [
+    (2, "zero=1", "shampoo"),
+    (2, "tensor=2", "adamw"),
+    (2, f"pipeline=2 schedule=gpipe {RAMP}", "adamw"),
+    (2, "zero=2 offload=true train.recompute=selective", "lamb"),
+    (4, "zero=3 replicas=2", "muon"),
+    (4, "zero=0 tensor=2", "muon"),
+    (4, "zero=2 pipeline=2", "adamw"),
+    (8, LAYOUTS[8][1], "muon"),
+]
+CASES = CASES if os.environ.get("STOKER_ALL_LAYOUTS") else FEW
 
 
 def settings_of(layout, rule):
-    pairs = map(parse_assignment, f"{COMMON} {RULES[rule]} {layout}".split())
+    pairs = map(parse_assignment, f"model.init=gpt2 {RULES[rule]} {layout}".split())
     return {f"parallel.{key}" if key in ALIASES else key: value for key, value in pairs}
 
 
@@ -64,11 +77,9 @@ def errors_of(ranks, cases):
 
 @pytest.mark.parametrize("ranks", LAYOUTS)
 def test_gradients_and_weights_match_one_process(ranks):
-    """Shampoo's roots magnify rounding in the directions that few gradients have seen."""
     cases = [(f"{layout} train.device=cpu", rule) for count, layout, rule in CASES if count == ranks]
     for name, errors in errors_of(ranks, cases).items():
-        assert errors["gradients"] <= 1e-5, name
-        assert all(error <= (1e-3 if "shampoo" in name else 1e-5) for error in errors.values()), name
+        assert all(error <= 1e-5 for error in errors.values()), name
 
 
 @pytest.mark.gpu

@@ -12,7 +12,7 @@ gives a direction of zero. The references wait for the device to find that out.
 import torch
 from torch import Tensor
 
-from stoker.kernels.backend import runs_triton
+from stoker.kernels.backend import runs_triton, widen
 
 
 def _check(first: Tensor, *others: Tensor | None) -> None:
@@ -31,9 +31,9 @@ def clip_scale(grad: Tensor, divisor: Tensor, max_norm: float) -> Tensor:
 
 
 def clip_scale_reference(grad: Tensor, divisor: Tensor, max_norm: float) -> Tensor:
-    # In pieces, because the CPU's norm of many millions of fp32 values loses several digits.
-    pieces = torch.stack([torch.linalg.vector_norm(piece) for piece in grad.flatten().split(2**20)])
-    norm = torch.linalg.vector_norm(pieces) / divisor.reshape(())
+    # The CPU's own norm uses one core and loses several digits. Pieces keep the squares in its cache.
+    squares = torch.stack([widen(piece).square().sum() for piece in grad.flatten().split(2**21)])
+    norm = squares.sum().sqrt() / divisor.reshape(())
     scale = (max_norm / (norm + 1e-6)).clamp(max=1) / divisor.reshape(())
     return torch.stack([norm, scale.where(norm.isfinite(), torch.nan)])
 

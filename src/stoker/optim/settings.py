@@ -25,7 +25,7 @@ class OptimizerSettings(Section):
     split_heads: bool = False  # Muon orthogonalises each head of Q, K and V apart
     even_neurons: bool = False  # NorMuon
     shampoo_block: int = Field(1024, ge=2)  # the longest side of the blocks that Shampoo cuts a matrix into
-    shampoo_every: int = Field(10, ge=1)  # the steps between Shampoo's matrix roots
+    shampoo_every: int = Field(25, ge=1)  # the steps between Shampoo's matrix roots
     clip: float = Field(1.0, ge=0)  # the largest gradient norm; 0: no clipping
 
     @model_validator(mode="after")

@@ -169,7 +169,7 @@ class FullySharded(Replicated):
             # The head is read by the stage's own forward pass, so it belongs to the stage, and a tied embedding too.
             apart: list[nn.Module] = [stage.embedding] if stage.embedding and not stage.spec.tied_head else []
             self._units += [fully_shard(unit, mesh=mesh, mp_policy=policy) for unit in (*apart, *stage.blocks, stage)]
-        for unit in self._units:
+        for unit in self._units if mesh.size() > 1 else ():  # one rank's mean is its sum, and dividing costs a pass
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
         metas: dict[str, Any] = {name: meta for stage in self._stages for name, meta in stage.named_parameters()}

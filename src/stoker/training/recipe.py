@@ -38,6 +38,7 @@ LADDER = [
     Rung(20, 1536, 2048, 256, 32768),
     Rung(24, 2048, 2048, 512, 32768),
 ]
+TUNED_WIDTHS = (384, 512)  # the rungs that docs/performance.md has ablations for
 TOKENS_PER_WEIGHT = 4  # the least training that makes a size worth choosing
 WEIGHTS_PER_TEXT_TOKEN = 16  # past this, a larger model only memorises the text sooner
 MAX_EPOCHS = 30
@@ -90,6 +91,12 @@ class Recipe:
             model["rope_base"] = 100_000
             if not asked.keys() & {"heads", "kv_heads", "width"}:
                 model["head_size"] = 128
+        muon = section(self._request, "optimizer").get("kind", "muon") == "muon"
+        optimizer, schedule = MUON if muon else {}, {"warmup": 0.02, "cooldown": 0.7}
+        if rung.width in TUNED_WIDTHS and muon:
+            optimizer, schedule = optimizer | {"clip": 0}, schedule | {"warmup": 0.005}
+        if rung.width in TUNED_WIDTHS and "width" not in asked:  # beside so large a head, a wider body costs little
+            model["hidden"] = 4 * width
         parallel = ParallelSettings.parse(section(self._request, "parallel"), "parallel.")
         train = {
             "batch_size": parallel.data * max(parallel.pipeline, round(rung.batch_size / parallel.data)),
@@ -98,8 +105,8 @@ class Recipe:
         base = {
             "model": model,
             "train": train | {"mask_documents": True, "begin_sequences": True},
-            "optimizer": {} if section(self._request, "optimizer").get("kind", "muon") != "muon" else MUON,
-            "schedule": {"warmup": 0.02, "cooldown": 0.7},
+            "optimizer": optimizer,
+            "schedule": schedule,
         }
         return RunSettings.parse(stack([base, regularisation, self._request]))
 
