@@ -60,7 +60,7 @@ def compare(folder, name, layout):
 def signalled(folder):
     """Four ranks get SIGTERM. Two continue, and the other commands read their checkpoint."""
     run = folder / "signalled"
-    words = command(*arguments(folder, run.name, "zero=2 replicas=2"), "--devices=4")
+    words = command(*arguments(folder, run.name, "zero=3 replicas=2"), "--devices=4")
     stop_early([subprocess.Popen(words, stderr=subprocess.DEVNULL)], run)
     compare(folder, run.name, "devices=2 pipeline=2 schedule=interleaved")
     assert succeed("generate", run, "--prompt", "The", "--device=cpu").strip()

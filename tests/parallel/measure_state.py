@@ -73,6 +73,7 @@ def measure(ranks, stage, model):
 
 
 def all_stages(ranks, model):
+    gc.freeze()  # what exists now is no part of any count, and slows each collection
     with ranks.connected(CPU, 300):
         return [measure(ranks, stage, model) for stage in range(4)]
 

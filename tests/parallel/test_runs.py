@@ -31,8 +31,7 @@ COMMON = {"train.device": "cpu", "model.dropout": 0.1, "model.context": 16, "tra
 COMMON |= {"eval.samples": 0, "eval.every_steps": BREAK, "checkpoint.keep_every": BREAK, "report.tensorboard": False}
 COMMON["train.micro_batch_size"] = 2
 SAMPLING = ["tensor=2", "pipeline=2", "zero=3"]
-CONTINUED = {2: ["zero=0", "zero=1", "zero=2 offload=true", "pipeline=2 schedule=gpipe", *SAMPLING]}
-CONTINUED[4] = ["tensor=2 pipeline=2"]
+CONTINUED = ["zero=0", "zero=1", "zero=2 offload=true", "pipeline=2 schedule=gpipe", *SAMPLING]
 HALVES = {"bf16": "tensor=2", "fp16": "zero=2"}
 SMALL = {"vocab_size": 64, "layers": 1, "width": 128, "context": 4}
 
@@ -48,24 +47,19 @@ def break_off(folder, name):
     RunFolder(shutil.copytree(Path(folder, "unbroken"), Path(folder, name), symlinks=True)).discard_after(BREAK)
 
 
-def continue_each(ranks, folder):
-    for layout in CONTINUED[ranks.size]:
-        if ranks.first:
-            break_off(folder, layout)
-        train(folder, layout, layout, {"eval.samples": int(layout in SAMPLING)})
-
-
 def on_four(ranks, folder):
-    result = train(folder, "unbroken", "zero=3")
-    continue_each(ranks, folder)
-    return asdict(result), all_stages(ranks, SMALL)
+    return asdict(train(folder, "unbroken", "zero=2"))
 
 
 def on_two(ranks, folder):
     """It ends with an error inside one rank's step."""
-    continue_each(ranks, folder)
+    for layout in CONTINUED:
+        if ranks.first:
+            break_off(folder, layout)
+        train(folder, layout, layout, {"eval.samples": int(layout in SAMPLING)})
     for precision, layout in HALVES.items():
         train(folder, precision, layout, {"train.precision": precision})
+    Path(folder, f"state-{ranks.rank}.json").write_text(json.dumps(all_stages(ranks, SMALL)))
     if not ranks.first:
         NextToken.__call__ = Mock(side_effect=torch.OutOfMemoryError)
     train(folder, "failing", "zero=2")
@@ -76,7 +70,8 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
     for name, seed, sentences in (("text", 0, 400), ("val", 1, 14)):
         (folder / f"{name}.txt").write_text(prose(seed, sentences), encoding="utf-8")
-    stoker.prepare(folder / "text.txt", folder / "data", val=folder / "val.txt", vocab_size=301, workers=1)
+    options = {"val": folder / "val.txt", "vocab_size": 301, "workers": 1, "clean": "none"}
+    stoker.prepare(folder / "text.txt", folder / "data", **options)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # more only spin, on a model this small
     yield folder
@@ -101,7 +96,7 @@ def assert_alike(run, reference):
 
 def test_a_run_of_four_ranks_continues_in_any_layout(folder):
     """One test, because parallel workers would each repeat the launches of a shared fixture."""
-    results, states = zip(*on_ranks(4, on_four, folder), strict=True)
+    results = on_ranks(4, on_four, folder)
     with pytest.raises(stoker.StokerError, match=r"^rank 1 on .* ran out of memory.*Lower train\.micro_batch_size"):
         on_ranks(2, on_two, folder)
     break_off(folder, "alone")
@@ -109,8 +104,8 @@ def test_a_run_of_four_ranks_continues_in_any_layout(folder):
     single, unbroken = Path(train(folder, "single").path), folder / "unbroken"
 
     assert_alike(unbroken, single)
-    assert results == (results[0],) * 4 and results[0]["steps"] == STEPS
-    for devices, layouts in (CONTINUED | {1: ["alone"]}).items():
+    assert results == [results[0]] * 4 and results[0]["steps"] == STEPS
+    for devices, layouts in {2: CONTINUED, 1: ["alone"]}.items():
         for run in (folder / layout for layout in layouts):
             assert [(e["step"], e["devices"]) for e in events(run, "start")] == [(0, 4), (BREAK, devices)]
             assert_alike(run, unbroken)
@@ -119,11 +114,13 @@ def test_a_run_of_four_ranks_continues_in_any_layout(folder):
     for precision in HALVES:
         assert column(folder / precision, "loss") == pytest.approx(column(single, "loss"), rel=0.02)
         assert column(folder / precision, "loss") != pytest.approx(column(single, "loss"), rel=1e-6)
-    for name in ("unbroken", "tensor=2 pipeline=2"):
+    for name, files in {"unbroken": 4, "tensor=2": 2}.items():
+        assert len(list(RunFolder(folder / name).best().glob("model-*.safetensors"))) == files
         assert_read_like(folder / name, single, folder / "val.txt")
+    states = [json.loads((folder / f"state-{rank}.json").read_text()) for rank in range(2)]
     for stage, measured in (pair for state in states for pair in enumerate(state)):
-        assert measured["planned"] == pytest.approx(paper(stage, 4))
-        assert measured["state"] == pytest.approx(paper(stage, 4), rel=0.01), stage
+        assert measured["planned"] == pytest.approx(paper(stage, 2))
+        assert measured["state"] == pytest.approx(paper(stage, 2), rel=0.01), stage
 
 
 def assert_read_like(sharded, single, text):
@@ -134,7 +131,6 @@ def assert_read_like(sharded, single, text):
         written = model.generate("The", max_tokens=12, seed=0)
         return written, stoker.evaluate(model, text).loss, load_file(exported / "model.safetensors")
 
-    assert len(list(RunFolder(sharded).best().glob("model-*.safetensors"))) == 4
     ours, theirs = read(sharded), read(single)
     assert ours[:2] == (theirs[0], pytest.approx(theirs[1], rel=1e-5)) and ours[2].keys() == theirs[2].keys()
     for name, weight in theirs[2].items():
@@ -143,6 +139,7 @@ def assert_read_like(sharded, single, text):
 
 def test_devices_with_the_default_recipe_and_a_time_budget(folder, tmp_path):
     flags = ["--devices", 2, "--device", "cpu", "--time", "1s", "--set", "eval.samples=0", "--json"]
+    flags += ["--set", "report.tensorboard=false"]
     done = run_cli("train", folder / "data", "--out", tmp_path, *flags)
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)
@@ -156,7 +153,7 @@ def test_two_torchrun_nodes_train_from_raw_text(folder, tmp_path):
         port = probe.getsockname()[1]
     torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     program = ["-m", "stoker", "train", folder / "text.txt", "--val", folder / "val.txt", "--out", tmp_path / "run"]
-    program += ["--preset=tiny", f"--steps={STEPS}", "--vocab-size=301", "--workers=1", "--json"]
+    program += ["--preset=tiny", f"--steps={STEPS}", "--vocab-size=301", "--workers=1", "--clean=none", "--json"]
     program += [f"--set={key}={str(value).lower()}" for key, value in COMMON.items()]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "env": os.environ | LOOPBACK}
     nodes = [subprocess.Popen([sys.executable, *torchrun, f"--node-rank={n}", *program], **pipes) for n in range(2)]
