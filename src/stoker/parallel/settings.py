@@ -124,8 +124,10 @@ class ParallelSettings(Section):
             ties = (other.schedule != self.schedule, -other.tensor * other.pipeline)
             return other.devices > devices, added, abs(other.devices - devices), changes, ties
 
-        dividing: list[Self] = [each for each in layouts() if not any(each._obstacles(spec, batch_sizes))]
-        return min(dividing, key=distance)
+        def divides(other: Self) -> bool:
+            return not any(other._obstacles(spec, batch_sizes))
+
+        return min(filter(divides, layouts()), key=distance)
 
 
 def _divisors(number: int) -> list[int]:
