@@ -206,6 +206,7 @@ class Trainer:
 
     def require_finite(self, value: float, step: int) -> None:
         if not math.isfinite(value):
+            self.ranks.barrier()
             raise NotFiniteError(
                 f"Training diverged at step {step}: the loss, its gradient or the weights are not finite. "
                 f"Train into a new --out with {self.settings.lower_rates()}."
