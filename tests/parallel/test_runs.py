@@ -62,7 +62,7 @@ def on_two(ranks, folder):
     Path(folder, f"state-{ranks.rank}.json").write_text(json.dumps(all_stages(ranks, SMALL)))
     if not ranks.first:
         NextToken.__call__ = Mock(side_effect=torch.OutOfMemoryError)
-    train(folder, "failing", "zero=2")
+    train(folder, "failing", "pipeline=2")
 
 
 @pytest.fixture(scope="module")

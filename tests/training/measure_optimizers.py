@@ -1,4 +1,4 @@
-"""The four optimizers on one run, at a small and a large batch: `python measure_optimizers.py DATA [KIND...]`."""
+"""The four optimizers on one run, at a small and a large batch: `python measure_optimizers.py DATA [KIND [BATCH]]`."""
 
 import logging
 import sys
@@ -6,21 +6,20 @@ import tempfile
 
 import stoker
 
-RATES = {
-    "adamw": (1e-3, 3e-3, 9e-3),
-    "muon": (0.01, 0.03, 0.09),
-    "lamb": (0.01, 0.03, 0.09),
-    "shampoo": (1e-3, 3e-3, 9e-3),
-}
+RATES = {"adamw": 3e-3, "muon": 0.03, "lamb": 0.015, "shampoo": 3e-3}  # and a third of each, and three times each
 MODEL = {"model.layers": 4, "model.width": 256, "model.context": 256, "model.dropout": 0.0, "model.tied_head": False}
 QUIET = {"eval.samples": 0, "eval.every_steps": 10**6, "checkpoint.save": False, "guard.enabled": False}
 ALIKE = {"optimizer.weight_decay": 0.1, "optimizer.clip": 1.0, "schedule.warmup": 0.05}
 
 logging.getLogger("stoker").setLevel(logging.ERROR)
-for kind in sys.argv[2:] or RATES:
-    for batch in (64, 512):
-        for rate in RATES[kind]:
+for kind in sys.argv[2:3] or RATES:
+    for batch in map(int, sys.argv[3:] or (64, 512)):
+        for rate in (RATES[kind] / 3, RATES[kind], RATES[kind] * 3):
             chosen = {"optimizer.kind": kind, "optimizer.lr": rate, "train.batch_size": batch}
             with tempfile.TemporaryDirectory() as run:
-                result = stoker.train(sys.argv[1], run, tokens="16M", settings=MODEL | QUIET | ALIKE | chosen)
-            print(f"{kind}, batch {batch}, rate {rate}: {result.val_bits_per_byte:.3f} bits per byte", flush=True)
+                try:
+                    result = stoker.train(sys.argv[1], run, tokens="16M", settings=MODEL | QUIET | ALIKE | chosen)
+                    outcome = f"{result.val_bits_per_byte:.3f} bits per byte"
+                except stoker.StokerError as error:
+                    outcome = str(error)
+            print(f"{kind}, batch {batch}, rate {rate:.3g}: {outcome}", flush=True)

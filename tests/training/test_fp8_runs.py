@@ -20,7 +20,7 @@ def train(story, monkeypatch):
         settings = {"train.precision": precision, "model.dropout": 0.1, "eval.samples": 0}
         with monkeypatch.context() as patch:
             patch.setattr(hooks.Interruption, "wants_pause", lambda self, step: step == stop_at)
-            patch.setattr(hooks.Interruption, "asked", stop_at is not None)
+            patch.setattr(hooks.Interruption, "reason", stop_at and "SIGINT")
             return stoker.train(story, out, preset="tiny", tokenizer="char", steps=30, settings=settings)
 
     return train

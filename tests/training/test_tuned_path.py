@@ -91,6 +91,6 @@ def test_running_out_of_memory_on_a_side_stream_while_recording(story, tmp_path,
             raise failures.pop()
         return orthogonalize(x, *rest)
 
-    monkeypatch.setattr("stoker.optim.optimizer.orthogonalize", fails_once)
+    monkeypatch.setattr("stoker.optim.matrices.orthogonalize", fails_once)
     assert losses(story, tmp_path, MODELS["llama"], 3).isfinite().all()
     assert "Out of memory" in capsys.readouterr().err

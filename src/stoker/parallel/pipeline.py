@@ -51,7 +51,10 @@ class Pipeline:
             self._schedules.clear()  # its buffers are for the old shape
             self._schedules[count, rows, length] = self._schedule(count, rows, length)
         self._forward, numbers = forward, torch.arange(count)
-        self._schedules[count, rows, length].step(number=numbers, target=numbers, return_outputs=False)
+        try:
+            self._schedules[count, rows, length].step(number=numbers, target=numbers, return_outputs=False)
+        except RuntimeError as wrapped:  # the schedule hides a stage's error, such as running out of memory
+            raise (wrapped.__cause__ or wrapped) from None
 
     def _schedule(self, count: int, rows: int, length: int) -> Any:
         from torch.distributed import pipelining

@@ -22,7 +22,7 @@ class ParallelSettings(Section):
     tensor: int = Field(1, ge=1)
     pipeline: int = Field(1, ge=1)
     schedule: Literal["gpipe", "1f1b", "interleaved"] = "1f1b"
-    chunks: int = Field(2, ge=2)  # the stages on each device when they are interleaved
+    chunks: int = Field(2, ge=1)  # the stages on each device when they are interleaved
     offload: bool = False
     restarts: int = Field(3, ge=0)  # after a crash, of ranks that --devices started
     timeout: Seconds = 1800.0  # for which a rank waits for another
@@ -76,15 +76,15 @@ class ParallelSettings(Section):
         size = spec.layers // self.stages
         return [range(stage * size, (stage + 1) * size) for stage in range(rank, self.stages, self.pipeline)]
 
-    def check(self, spec: ModelSpec, batch_sizes: Sequence[int]) -> None:
-        """Raises ValueError with the nearest layout that divides."""
-        if obstacle := next(self._obstacles(spec, batch_sizes), None):
-            near = self._nearest(spec, batch_sizes)
+    def check(self, spec: ModelSpec, batch_sizes: Sequence[int], multiple: int = 1) -> None:
+        """Raises ValueError with the nearest layout that divides. Split widths must stay multiples of `multiple`."""
+        if obstacle := next(self._obstacles(spec, batch_sizes, multiple), None):
+            near = self._nearest(spec, batch_sizes, multiple)
             changes = {key: value for key, value in near if key != "devices" and value != getattr(self, key)}
             flags = "".join(f" --set parallel.{key}={value}" for key, value in changes.items())
             raise ValueError(f"{obstacle}. The nearest layout that does is --devices {near.devices}{flags}.")
 
-    def _obstacles(self, spec: ModelSpec, batch_sizes: Sequence[int]) -> Iterator[str]:
+    def _obstacles(self, spec: ModelSpec, batch_sizes: Sequence[int], multiple: int) -> Iterator[str]:
         degrees = {"tensor": self.tensor, "pipeline": self.pipeline, "replicas": self.replicas}
         if self.devices % (self.tensor * self.pipeline * self.replicas):
             asked = " × ".join(f"parallel.{key}={degree}" for key, degree in degrees.items() if degree > 1)
@@ -92,6 +92,9 @@ class ParallelSettings(Section):
         for key in ("heads", "kv_heads", "hidden", "context"):
             if getattr(spec, key) % self.tensor:
                 yield f"parallel.tensor={self.tensor} does not divide model.{key}={getattr(spec, key)}"
+        widths = (spec.hidden, spec.qkv_widths[0], 2 * spec.qkv_widths[1])
+        if self.tensor > 1 and any(width % (self.tensor * multiple) for width in widths):
+            yield f"parallel.tensor={self.tensor} does not divide the layers into multiples of {multiple}, as FP8 needs"
         if 0 < spec.vocab_size < self.tensor:
             yield f"parallel.tensor={self.tensor} does not divide a vocabulary of {spec.vocab_size}"
         if spec.layers % self.stages:
@@ -102,7 +105,7 @@ class ParallelSettings(Section):
                 stages = f", and then among {self.pipeline} stages" * (self.pipeline > 1)
                 yield f"train.{key}={size} does not divide among {self.data} data-parallel ranks{stages}"
 
-    def _nearest(self, spec: ModelSpec, batch_sizes: Sequence[int]) -> Self:
+    def _nearest(self, spec: ModelSpec, batch_sizes: Sequence[int], multiple: int) -> Self:
         """It keeps the devices if it can, then the degrees, then the schedule. One device always works."""
 
         def layouts() -> Iterator[Self]:
@@ -125,7 +128,7 @@ class ParallelSettings(Section):
             return other.devices > devices, added, abs(other.devices - devices), changes, ties
 
         def divides(other: Self) -> bool:
-            return not any(other._obstacles(spec, batch_sizes))
+            return not any(other._obstacles(spec, batch_sizes, multiple))
 
         return min(filter(divides, layouts()), key=distance)
 

@@ -260,5 +260,5 @@ class RunFolder:
         """Empty if there is none."""
         return next((event for event in logs.newest_first(self._events) if event["event"] in kinds), {})
 
-    def event(self, kind: str, **fields: Any) -> None:
+    def event(self, kind: str, /, **fields: Any) -> None:
         logs.append(self._events, {"event": kind, "time": round(time.time(), 3), **fields})

@@ -5,7 +5,6 @@ import math
 import os
 import signal
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -22,7 +21,6 @@ from stoker.messages import log
 from stoker.parallel.assembly import Assembly
 from stoker.report.trackers import Tracker
 from stoker.scoring import Windows
-from stoker.store import logs
 from stoker.store.run import RunFolder
 from stoker.tokenizer import Tokenizer
 from stoker.training.settings import RunSettings
@@ -41,8 +39,8 @@ class Journal:
         self.run, self.tracker = run, Tracker([])
 
     def event(self, name: str, /, **fields: Any) -> None:
-        if self.run:  # `RunFolder.event` cannot take a field called `kind`
-            logs.append(self.run.path / "events.jsonl", {"event": name, "time": round(time.time(), 3), **fields})
+        if self.run:
+            self.run.event(name, **fields)
 
 
 class Metrics(Hook):

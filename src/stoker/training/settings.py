@@ -124,7 +124,8 @@ class RunSettings(Section):
 
     @model_validator(mode="after")
     def _divides(self) -> Self:
-        self.parallel.check(self.model, [size for size in (self.train.batch_size, self.train.first_batch_size) if size])
+        sizes = [size for size in (self.train.batch_size, self.train.first_batch_size) if size]
+        self.parallel.check(self.model, sizes, MULTIPLE if self.train.precision == "fp8" else 1)
         if self.parallel.offload and (self.kernels == "own" or self.optimizer.kind == "shampoo"):
             cause = "--kernels own runs only on a GPU" if self.kernels == "own" else "Shampoo is too slow there"
             raise ValueError(f"parallel.offload updates the weights on the CPU, and {cause}. Leave one of them out.")
@@ -136,9 +137,8 @@ class RunSettings(Section):
         widths = {"width": spec.width, "hidden": spec.hidden, "heads × model.head_size": spec.qkv_widths[0]}
         widths["kv_heads × 2 × model.head_size"] = 2 * spec.qkv_widths[1]
         for name, width in widths.items():
-            multiple = MULTIPLE * (1 if name == "width" else self.parallel.tensor)
-            if self.train.precision == "fp8" and width % multiple:
-                raise ValueError(f"The precision fp8 needs model.{name} to be a multiple of {multiple}, not {width}.")
+            if self.train.precision == "fp8" and width % MULTIPLE:
+                raise ValueError(f"The precision fp8 needs model.{name} to be a multiple of {MULTIPLE}, not {width}.")
         return self
 
     @property
