@@ -103,7 +103,7 @@ def kills(folder):
 
 def faulty(name, launcher, run, number, faults):
     """One job, whose ranks get the signal `number` in turn, at random moments."""
-    unbroken, steps, delays = run.with_name("unbroken-ranks"), 30 * FAULTS, []
+    unbroken, steps, delays = run.with_name("unbroken-ranks"), 12 * FAULTS, []
     if not unbroken.exists():
         subprocess.run(
             [*command("train", "--devices=2"), *arguments(unbroken, steps)[1:]], capture_output=True, check=True
@@ -115,7 +115,7 @@ def faulty(name, launcher, run, number, faults):
         )
     try:
         for fault in range(faults):
-            await_training(run, since, 25 * fault + 10, lambda: job.poll() is None)
+            await_training(run, since, 10 * fault + 5, lambda: job.poll() is None)
             ranks = {child.environ().get("RANK"): child for child in job.children()}
             time.sleep(chance.uniform(0, 0.1))
             since = time.time()
@@ -130,9 +130,10 @@ def faulty(name, launcher, run, number, faults):
         with suppress(psutil.NoSuchProcess):
             for process in [*job.children(recursive=True), job]:
                 process.kill()
+    restarts, delay = len(events(run, "start")) - 1, statistics.median(delays or [0])
     print(
         f"{name}, a rank {'frozen' if number == signal.SIGSTOP else 'killed'}: recovered {len(delays)} times in "
-        f"{faults}, with {len(events(run, 'start')) - 1} restarts and a median of {statistics.median(delays or [0]):.0f} s "
+        f"{faults}, with {restarts} restarts and a median of {delay:.0f} s "
         f"to the next step: {'bit-identical' if same else 'DIFFERENT'}"
     )
     return same

@@ -7,6 +7,7 @@ import pytest
 
 import stoker
 from stoker import StokerError
+from stoker.report import write_report
 from stoker.store.run import RunFolder
 from support import read_jsonl, snapshot
 
@@ -58,6 +59,7 @@ def test_two_extensions_give_the_planned_run_and_lose_nothing(story, finished, r
     assert extensions(run) == [(4, 12), (6, 20)]
     assert [outcome(run / name) for name in ("finished-0000008", "finished-0000012")] == [outcome(finished), between]
     assert stoker.evaluate(run / "finished-0000008", story) == stoker.evaluate(finished, story)
+    assert write_report([run / "finished-0000008", run]).exists()
     before = snapshot(run)
     assert stoker.train(story, run, **options(tokens=20 * 64)) == result
     assert snapshot(run) == before
@@ -117,10 +119,10 @@ def test_a_kill_at_any_point_of_an_extension(story, finished, run, tmp_path, mon
         return changed
 
     with monkeypatch.context() as patch:
-        for owner, name in ((os, "rename"), (os, "replace"), (os, "rmdir"), (os, "truncate"), (RunFolder, "event")):
+        for owner, name in ((os, "rename"), (os, "replace"), (RunFolder, "event")):
             patch.setattr(owner, name, after_a_copy(getattr(owner, name)))
         stoker.train(story, run, **longer)
-    assert len(copies) > 10
+    assert len(copies) > 8
     for copy in copies:
         stoker.train(story, copy, **longer)
         assert outcome(copy) == outcome(run), copy

@@ -36,7 +36,7 @@ SETTINGS = {
 def forks():
     """Processes that start with PyTorch imported."""
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["stoker.training", "support", "pytest"])
+    processes.set_forkserver_preload(["stoker.training", "stoker.cli", "pytest"])
     return processes
 
 
