@@ -62,7 +62,7 @@ def signalled(folder):
     run = folder / "signalled"
     words = command(*arguments(folder, run.name, "zero=3 replicas=2"), "--devices=4")
     stop_early([subprocess.Popen(words, stderr=subprocess.DEVNULL)], run)
-    compare(folder, run.name, "devices=2 pipeline=2 schedule=interleaved")
+    compare(folder, run.name, "devices=2 pipeline=2 schedule=interleaved chunks=2")
     assert succeed("generate", run, "--prompt", "The", "--device=cpu").strip()
     assert json.loads(succeed("eval", run, "--text", folder / "text.txt", "--device=cpu", "--json"))["loss"] < 4
     succeed("export", run, "--out", folder / "export")

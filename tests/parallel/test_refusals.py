@@ -80,7 +80,12 @@ def test_exactly_the_layouts_that_divide_are_accepted_and_so_is_each_offer(job):
         ("tiny", "devices=4 tensor=4", "model.kv_heads=2", "4 --set parallel.tensor=2"),
         ("tiny", "devices=4 pipeline=4", "model.layers=2", "4 --set parallel.pipeline=2"),
         ("tiny", "devices=4 replicas=3", "parallel.replicas=3", "4 --set parallel.replicas=2"),
-        ("tiny", "devices=2 pipeline=2 schedule=interleaved", "parallel.chunks=2", "2 --set parallel.schedule=1f1b"),
+        (
+            "tiny",
+            "devices=2 pipeline=2 schedule=interleaved chunks=2",
+            "parallel.chunks=2",
+            "2 --set parallel.schedule=1f1b",
+        ),
         ("llama-8b", "devices=64 tensor=16", "model.kv_heads=8", "64 --set parallel.tensor=8"),
         ("llama-8b", "devices=64 tensor=8 pipeline=5", "--devices 64", "64 --set parallel.pipeline=4"),
     ],
