@@ -1,8 +1,9 @@
 """Text to token ids and back."""
 
+import copy
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -11,9 +12,11 @@ import tokenizers
 from numpy.typing import NDArray
 
 from stoker.errors import StokerError
-from stoker.tokenizer.definition import FALLBACK_TOKENS, Parts, kind_of, steps, unspell, word_rule
+from stoker.tokenizer.definition import FALLBACK_TOKENS, Parts, decodes_by_token, kind_of, steps, unspell, word_rule
+from stoker.tokenizer.messages import TRANSCRIPT_STOPS, checked, transcript
 
 if TYPE_CHECKING:
+    from stoker.tokenizer.chat import ChatEncoder
     from stoker.tokenizer.fast import FastEncoder
 
 _FAST_AFTER = 2**18  # characters: the library encodes fewer in the time that the compiled encoder takes to load
@@ -29,10 +32,23 @@ class Tokenizer:
 
     Encoding adds no special token, and text that spells one stays text. `begin_id` opens every
     document and `end_id` stops generation; a model trained on one long text has no `begin_id`.
+    `stop_ids` has `end_id` and every other id that stops it. `named_tokens` are the spellings that a
+    `chat_template` knows as `bos_token` and so on. Threads may share a tokenizer.
     """
 
-    def __init__(self, definition: str, begin_id: int | None = None, end_id: int | None = None) -> None:
+    def __init__(
+        self,
+        definition: str,
+        begin_id: int | None = None,
+        end_id: int | None = None,
+        *,
+        stop_ids: Iterable[int] = (),
+        chat_template: str | None = None,
+        named_tokens: Mapping[str, str] | None = None,
+    ) -> None:
         self.definition, self.begin_id, self.end_id = definition, begin_id, end_id
+        self.stop_ids = frozenset(token for token in (end_id, *stop_ids) if token is not None)
+        self.chat_template, self.named_tokens = chat_template, dict(named_tokens or {})
         self._backend = tokenizers.Tokenizer.from_str(definition)
         self._backend.encode_special_tokens = True  # the file does not store this
         self._backend.no_truncation()
@@ -42,6 +58,7 @@ class Tokenizer:
         self.kind, self._word_rule = kind_of(parts), word_rule(parts)
         self._decoders = {step["type"] for step in steps(parts["decoder"])}
         self._workload = 0
+        self.whole_texts: Mapping[int, str] = _WholeTexts(self, decodes_by_token(parts))
 
     def parts(self) -> Parts:
         """A new copy of the definition, parsed, with every default filled in."""
@@ -71,18 +88,22 @@ class Tokenizer:
         self._workload += characters
 
     def encode(self, text: str) -> list[int]:
-        return self.encode_array(text).tolist()
+        """For prompts. They do not add up to a workload, or a server would one day pause to load an encoder."""
+        return self._encode(text, False, self._workload + len(text)).tolist()
 
     def encode_array(self, text: str, continues: bool = False) -> NDArray[np.uint32]:
         """With `continues`, `text` follows a line feed or begins with a space, inside a document."""
+        self.expect(len(text))
+        return self._encode(text, continues, self._workload)
+
+    def _encode(self, text: str, continues: bool, workload: int) -> NDArray[np.uint32]:
         try:
             data = text.encode("utf-32-le" if self.kind == "char" else "utf-8")
         except UnicodeEncodeError as error:
             raise StokerError(f"The text is not valid Unicode at character {error.start + 1}.") from None
         if self.kind == "char":
             return self._encode_chars(np.frombuffer(data, "<u4"))
-        self.expect(len(text))
-        if self._word_rule and self._workload > _FAST_AFTER:
+        if self._word_rule and workload > _FAST_AFTER:
             return self._fast.encode(data)
         pieces = (self._encode_piece(piece, continues or i > 0) for i, piece in enumerate(self._pieces(text)))
         return np.concatenate([np.array(ids, np.uint32) for ids in pieces])
@@ -125,6 +146,39 @@ class Tokenizer:
             )
         return ids.astype(np.uint32)
 
+    def encode_chat(self, messages: Sequence[Mapping[str, str]], reply: bool = True) -> list[int]:
+        """The ids of a whole chat, begin token included. With `reply`, they end where the assistant's turn starts."""
+        if self.chat_template is not None:
+            return self._chat.encode(messages, reply)
+        begin = [] if self.begin_id is None else [self.begin_id]
+        return begin + self.encode(transcript(checked(messages), reply))
+
+    @property
+    def chat_stops(self) -> tuple[str, ...]:
+        """The strings that end a reply in a transcript. With a template, `stop_ids` do that."""
+        return TRANSCRIPT_STOPS if self.chat_template is None else ()
+
+    def with_chat_template(self, source: str) -> "Tokenizer":
+        """A copy with this Jinja text as its template, which is checked now."""
+        changed = copy.copy(self)
+        changed.chat_template = source.removeprefix("\ufeff")
+        changed._chat = changed._compile_chat()
+        return changed
+
+    @cached_property
+    def _chat(self) -> "ChatEncoder":
+        """Built at the first chat, so that a model whose template is broken still completes text."""
+        return self._compile_chat()
+
+    def _compile_chat(self) -> "ChatEncoder":
+        from stoker.tokenizer.chat import ChatEncoder
+
+        assert self.chat_template is not None
+        usual = {"bos_token": self.begin_id, "eos_token": self.end_id}
+        named = self.named_tokens or {name: self.spelling(i) for name, i in usual.items() if i is not None}
+        reserved = self.stop_ids | {self._backend.token_to_id(token) for token in named.values()}
+        return ChatEncoder(self._backend, self.chat_template, named, reserved)
+
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=False)
 
@@ -142,38 +196,29 @@ class Tokenizer:
         """The byte that a token such as <0xE2> stands for."""
         return _FALLBACK_BYTE.get(self.spelling(token)) if "ByteFallback" in self._decoders else None
 
-    def byte_length(self, token: int, first: bool = False) -> int:
-        """How many bytes of UTF-8 a token stands for. It may be part of a character.
-
-        The `first` token of a text does not count a space that the tokenizer put before it.
-        """
-        if self.fallback_byte(token) is not None:
-            return 1
+    def token_bytes(self, token: int) -> bytes:
+        """The UTF-8 that a token stands for inside a text. It may be part of a character."""
+        if (byte := self.fallback_byte(token)) is not None:
+            return bytes([byte])
         if "ByteLevel" in self._decoders and (data := unspell(self.spelling(token))):
-            return len(data)
-        alone = len(self.decode([token]).encode())
-        return alone if first else len(self.decode([token, token]).encode()) - alone
+            return data
+        return self.decode([token, token]).encode()[len(self.decode([token]).encode()) :]
+
+    def byte_length(self, token: int, first: bool = False) -> int:
+        """How many bytes a token stands for. The `first` of a text does not count a space that was put before it."""
+        if first and "ByteLevel" not in self._decoders and self.fallback_byte(token) is None:
+            return len(self.decode([token]).encode())
+        return len(self.token_bytes(token))
 
 
-class StreamDecoder:
-    """Decodes one token at a time, holding back the bytes of a character that is not complete."""
+class _WholeTexts(dict[int, str]):
+    """What each token adds to a text under way, or "" if that depends on its neighbours. It fills as it is read."""
 
-    def __init__(self, tokenizer: Tokenizer, before: Sequence[int] = ()) -> None:
-        # Some decoders treat the first token specially, so a few earlier ones stay in view.
-        self._tokenizer, self._seen = tokenizer, list(before[-8:])
-        # A run of fallback bytes that begins inside a character would be unreadable to its end.
-        while self._seen and 0x80 <= (tokenizer.fallback_byte(self._seen[0]) or 0) < 0xC0:
-            del self._seen[0]
-        self._held: list[int] = []
+    def __init__(self, tokenizer: Tokenizer, predictable: bool) -> None:
+        self._tokenizer, self._predictable = tokenizer, predictable
 
-    def push(self, token: int) -> str:
-        self._held.append(token)
-        text = self.rest()
-        if text.endswith("\ufffd"):
-            return ""
-        self._seen, self._held = self._held, []
-        return text
-
-    def rest(self) -> str:
-        """The text of the tokens that are held back."""
-        return self._tokenizer.decode(self._seen + self._held)[len(self._tokenizer.decode(self._seen)) :]
+    def __missing__(self, token: int) -> str:
+        whole = self._predictable and self._tokenizer.fallback_byte(token) is None
+        text = self._tokenizer.token_bytes(token).decode(errors="replace") if whole else ""
+        self[token] = "" if "\ufffd" in text else text
+        return self[token]

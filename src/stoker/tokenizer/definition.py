@@ -49,6 +49,15 @@ def steps(part: Parts | None) -> list[Parts]:
     return [step for inner in part.get("pretokenizers") or part.get("decoders") or [] for step in steps(inner)]
 
 
+def decodes_by_token(parts: Parts) -> bool:
+    """Whether a token of whole characters adds the same text wherever it stands, except at the start."""
+    chain = steps(parts["decoder"])
+    if chain[-1:] and chain[-1]["type"] == "Strip" and chain[-1]["start"] <= 1 and not chain[-1]["stop"]:
+        chain.pop()
+    usual = (["ByteLevel"], ["Fuse"], ["Metaspace"], ["ByteFallback", "Fuse"], ["Replace", "ByteFallback", "Fuse"])
+    return [step["type"] for step in chain] in usual
+
+
 def word_rule(parts: Parts) -> WordRule | None:
     """The rule that cuts text into words, if the compiled encoder implements every step of this tokenizer."""
     model = parts["model"]
