@@ -8,12 +8,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 import stoker
+from forking import run_forked
 from stoker.model import ModelSpec, build, parameter_table
 
 ROOT = Path(__file__).parent.parent
+# `make test-all` sets this. It adds the sweeps of which CI runs a sample, and starts every command afresh.
+EXHAUSTIVE = bool(os.environ.get("STOKER_TEST_ALL"))
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if GPU else torch.device("cpu")
 # Triton's interpreter is wrong in bf16, so fp16 stands in for it on a CPU.
@@ -37,6 +41,11 @@ SPECS = {
     "relu2": {"activation": "relu2"},
     "mixed": {"positions": "learned", "qk_norm": True, "bias": True},  # which no transformers class computes
 }
+
+
+def exhaustive(*case):
+    """A case for `parametrize` that only `make test-all` runs."""
+    return pytest.param(*case, marks=pytest.mark.skipif(not EXHAUSTIVE, reason="runs in `make test-all`"))
 
 
 def small_spec(name, **changes):
@@ -92,7 +101,10 @@ def command(*arguments):
     return [sys.executable, "-m", "stoker", *map(str, arguments)]
 
 
-def run_cli(*arguments, **options):
+def run_cli(*arguments, fresh=False, **options):
+    """The command runs in a fork (see forking.py) unless it is to be `fresh` or has options for `subprocess.run`."""
+    if not (fresh or options or EXHAUSTIVE or GPU):
+        return run_forked(command(*arguments))
     return subprocess.run(command(*arguments), capture_output=True, text=True, timeout=600, **options)
 
 

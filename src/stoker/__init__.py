@@ -12,15 +12,16 @@ from stoker.errors import StokerError
 
 if TYPE_CHECKING:
     from stoker.data import prepare
-    from stoker.engine import LanguageModel, load
+    from stoker.engine import Engine, LanguageModel, load
     from stoker.interop import export
     from stoker.scoring import evaluate
     from stoker.training import doctor, train
 
 __version__ = "0.1.0"
-__all__ = ["LanguageModel", "StokerError", "doctor", "evaluate", "export", "load", "prepare", "train"]
+__all__ = ["Engine", "LanguageModel", "StokerError", "doctor", "evaluate", "export", "load", "prepare", "train"]
 
 _HOMES = {
+    "Engine": "engine",
     "LanguageModel": "engine",
     "doctor": "training",
     "evaluate": "scoring",

@@ -38,6 +38,11 @@ def pinned(size: int, dtype: torch.dtype) -> Tensor:
     return torch.from_numpy(pages)[:length].view(dtype)
 
 
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """A small tensor on `device`. From ordinary memory, the copy would wait for all the work that is queued there."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
 def _unlock(address: int, device: int, _block: object) -> None:
     with torch.cuda.device(device):  # this may run on any thread, and a new thread starts on device 0
         torch.cuda.cudart().cudaHostUnregister(address)

@@ -1,6 +1,6 @@
 """Every layout, on real ranks over gloo, against one process that takes each batch whole.
 
-By default a few cases run that cover each mechanism. STOKER_ALL_LAYOUTS=1 runs them all, in about five minutes.
+By default a few cases run that cover each mechanism. `make test-all` runs them all.
 """
 
 import json
@@ -11,8 +11,10 @@ from unittest.mock import patch
 
 import pytest
 
+from forking import forked_ranks
 from stoker.config import parse_assignment
 from stoker.parallel.launch import launch
+from support import EXHAUSTIVE
 
 ALIASES = {"zero", "tensor", "pipeline", "schedule", "replicas", "offload"}
 # The models between them have tied and untied heads, biases, learned positions, QK-norm, windows and dropout.
@@ -54,7 +56,7 @@ FEW = [
     (4, "zero=2 pipeline=2", "adamw"),
     (8, LAYOUTS[8][1], "muon"),
 ]
-CASES = CASES if os.environ.get("STOKER_ALL_LAYOUTS") else FEW
+CASES = CASES + [case for case in FEW if case not in CASES] if EXHAUSTIVE else FEW
 
 
 def settings_of(layout, rule):
@@ -78,7 +80,9 @@ def errors_of(ranks, cases):
 @pytest.mark.parametrize("ranks", LAYOUTS)
 def test_gradients_and_weights_match_one_process(ranks):
     cases = [(f"{layout} train.device=cpu", rule) for count, layout, rule in CASES if count == ranks]
-    for name, errors in errors_of(ranks, cases).items():
+    with forked_ranks():
+        found = errors_of(ranks, cases)
+    for name, errors in found.items():
         assert all(error <= 1e-5 for error in errors.values()), name
 
 

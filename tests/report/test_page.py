@@ -12,6 +12,7 @@ import pytest
 import stoker
 from stoker import StokerError
 from stoker.report import plot, write_report
+from stoker.report.history import History
 
 HOSTILE = "</pre><script>document.title='x'</script><img src=x> | `a` &amp; \"'"
 
@@ -182,6 +183,11 @@ def test_comparison(make_run, page):
     ]
     assert [(row[0], row[4]) for row in shown.rows("summary")] == [("Run", "Steps"), ("a/run", "100"), ("b/run", "50")]
     assert [points(path)[-1][0] for path in shown.chart("Learning rate").xpath(".//path")] == [1000, 500]
+
+
+def test_tokens_follow_a_batch_ramp(make_run):
+    run = make_run(steps=3, changes={1: {"tokens": 8}, 2: {"tokens": 24}, 3: {"tokens": 56}})
+    assert History(run, "run").tokens_at([0, 1, 2, 3, 5]).tolist() == [0, 8, 24, 56, 120]
 
 
 def test_refusals_name_the_path(make_run, tmp_path):

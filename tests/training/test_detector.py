@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stoker.parallel.ranks import Ranks
+from stoker.training.checkpoints import fallbacks
 from stoker.training.detector import LAG, Detector
 from stoker.training.ledger import Ledger, Retry
 from stoker.training.settings import GuardSettings, TrainSettings
@@ -47,6 +48,11 @@ def test_batches_of_one_from_very_different_sources_raise_no_alarm(share):
     assert all(first_alarm(curve(seed, rare=share)) is None for seed in range(5))
 
 
+@given(st.integers(10, 40), st.floats(2.5, 8))
+def test_an_easy_text_is_no_collapse(middle, width):
+    assert first_alarm([(5.7 / (1 + math.exp((step - middle) / width)), 1.0) for step in range(100)]) is None
+
+
 @given(seeds)
 def test_overflows_in_fp16_raise_no_alarm(seed):
     records = [(loss, None if step < 15 or step % 50 < 8 else norm) for step, (loss, norm) in enumerate(curve(seed))]
@@ -67,6 +73,17 @@ def test_a_slow_climb_is_caught(seed, slope):
     records = [(loss + slope * max(0, step - 250), norm) for step, (loss, norm) in enumerate(curve(seed, 0.01, 600))]
     alarm = first_alarm(records)
     assert alarm.kind == "divergence" and slope * (alarm.step - 250) < 0.5 and slope * (alarm.sound - 250) < 0.1
+
+
+@given(seeds, st.floats(0.002, 0.05), st.integers(1, 40), st.sampled_from([0, 50, 400]))
+def test_pruning_leaves_a_checkpoint_near_any_rollback(seed, slope, every, depth):
+    detector, saved = Detector(), []
+    for step, (loss, norm) in enumerate(curve(seed, 0.01, 1600), 1):
+        if alarm := first_alarm([(loss + slope * max(0, step - 1200), norm)], detector):
+            break
+        if step % every == 0:
+            saved = sorted({*fallbacks([*saved, step], detector.surely_sound() - depth), step})
+    assert len(saved) <= 3 and 0 <= alarm.sound - depth - saved[0] < 2 * (depth + every) + 400
 
 
 @given(seeds, st.integers(0, 200))

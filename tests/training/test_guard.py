@@ -1,5 +1,6 @@
 """The guard in real runs."""
 
+import hashlib
 import json
 import math
 import multiprocessing
@@ -15,11 +16,16 @@ import pytest
 import torch
 
 import stoker
+from stoker.config import nest
+from stoker.data import Dataset, Sampler
 from stoker.errors import StokerError
 from stoker.store import folder
 from stoker.store.run import RunFolder
+from stoker.training import checkpoints
 from stoker.training.ledger import Ledger
 from stoker.training.objective import NextToken
+from stoker.training.settings import RunSettings
+from stoker.training.trainer import Trainer
 from support import ROOT, prose, read_jsonl
 from training.measure_guard import corrupted
 
@@ -46,9 +52,9 @@ def data(tmp_path_factory):
     return root / "data"
 
 
-def train(data, out, changes=None, block=BLOCK):
+def train(data, out, changes=None, block=BLOCK, steps=STEPS):
     with corrupted("random", *block, vocabulary=30):
-        return stoker.train(data, out, preset="tiny", steps=STEPS, settings=SETTINGS | (changes or {}))
+        return stoker.train(data, out, preset="tiny", steps=steps, settings=SETTINGS | (changes or {}))
 
 
 def events(run, name):
@@ -88,6 +94,39 @@ def test_without_checkpoints_the_run_is_the_same_from_step_0(unbroken, data, tmp
     train(data, tmp_path, {"checkpoint.save": False})
     assert events(tmp_path, "rollback")[0]["to_step"] == 0
     assert (tmp_path / "metrics.jsonl").read_bytes() == (unbroken / "metrics.jsonl").read_bytes()
+
+
+def test_trying_batches_leaves_no_trace(data):
+    settings = RunSettings.parse(nest(SETTINGS | {"model.vocab_size": 128, "optimizer.even_neurons": True}))
+    trainer = Trainer(settings, Sampler(Dataset(data).train, 16, 0), torch.device("cpu"), NextToken())
+    trainer.run(2, [])
+    state = trainer.optimizer.master | trainer.optimizer.moments
+    before = {name: tensor.clone() for name, tensor in state.items()}
+    trainer.try_batch(100, BATCH)
+    assert [name for name in state if not torch.equal(state[name], before[name])] == []
+
+
+def test_pruning_spares_a_checkpoint_for_the_rollback_until_the_end(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoints, "_SHORT_RUN", 0)
+    changes = {"checkpoint.every_steps": 4, "checkpoint.keep": 1, "eval.every_steps": 1000, "guard.retries": 1}
+    train(data, tmp_path, changes | {"schedule.warmup": 0}, block=(45 * BATCH, 55 * BATCH), steps=56)
+    assert events(tmp_path, "rollback")[0]["to_step"] > 0
+    assert [path.name for path in RunFolder(tmp_path).folders()] == ["step-0000056"]
+
+
+def test_continuing_verifies_each_file_once(unbroken, data, tmp_path):
+    run = RunFolder(shutil.copytree(unbroken, tmp_path / "run", symlinks=True))
+    run.discard_after(STEPS - 1)
+    with patch("hashlib.file_digest", wraps=hashlib.file_digest) as digest:
+        train(data, run.path)
+    hashed = [call.args[0].name for call in digest.call_args_list if call.args[0].name.endswith(".safetensors")]
+    assert len(hashed) == len(set(hashed)) == 2
+
+
+def test_an_unforeseen_error_is_logged_as_a_failure(data, tmp_path):
+    with patch.object(NextToken, "__call__", side_effect=RuntimeError("CUDA error")), pytest.raises(RuntimeError):
+        train(data, tmp_path)
+    assert [event["message"] for event in events(tmp_path, "failure")] == ["RuntimeError: CUDA error"]
 
 
 def train_until_a_decision(data, out):

@@ -1,5 +1,8 @@
-"""Inference: a loaded model, its cache, and sampling."""
+"""Inference: a paged cache, continuous batching, sampling, speculation and search."""
 
+from stoker.engine.core import ContextError, Engine, EngineStats
 from stoker.engine.language_model import LanguageModel, load
+from stoker.engine.output import Delta, Logprob
+from stoker.engine.sampling import Sampling
 
-__all__ = ["LanguageModel", "load"]
+__all__ = ["ContextError", "Delta", "Engine", "EngineStats", "LanguageModel", "Logprob", "Sampling", "load"]

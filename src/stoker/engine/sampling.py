@@ -1,31 +1,52 @@
-"""From logits to a token."""
+"""What a request asks of its tokens."""
 
-import torch
-from pydantic import Field
-from torch import Tensor
+from typing import Annotated, Any
+
+import xxhash
+from pydantic import Field, field_validator
 
 from stoker.config import Section
 
+MAX_CHOICES, MAX_STOPS, MAX_STOP_LENGTH, MAX_LOGPROBS = 128, 32, 256, 20
+
 
 class Sampling(Section):
-    max_tokens: int = Field(ge=0)
-    temperature: float = Field(ge=0)  # 0: always the likeliest token
-    top_k: int | None = Field(ge=0)  # None or 0: no limit
-    top_p: float = Field(gt=0, le=1)
-    seed: int | None = Field(ge=0, lt=2**63)
+    """They act in this order: repetition penalty, the other penalties and the bias, temperature, top-k, top-p."""
+
+    max_tokens: int | None = Field(None, ge=0)  # None: to the end of the context
+    temperature: float = Field(1.0, ge=0, le=1e6)  # 0: always the likeliest token
+    top_k: int | None = Field(None, ge=0)  # None or 0: no limit
+    top_p: float = Field(1.0, gt=0, le=1)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
+    n: int = Field(1, gt=0, le=MAX_CHOICES)  # completions of the prompt
+    stop: tuple[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)], ...] = Field((), max_length=MAX_STOPS)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)  # off the logit of a token that the completion already has
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)  # off it for each time
+    repetition_penalty: float = Field(1.0, ge=0.01, le=100)  # of Keskar et al. 2019, which counts the prompt too
+    logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] = Field({})
+    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)  # report each token's, and this many alternatives
+    prompt_logprobs: bool = False
+    ignore_end: bool = False
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_string_is_a_list(cls, stop: Any) -> Any:
+        return (stop,) if isinstance(stop, str) else stop
+
+    @property
+    def penalises(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+    @property
+    def truncates(self) -> bool:
+        return self.temperature > 0 and bool(self.top_k or self.top_p < 1)
+
+    @property
+    def reshapes(self) -> bool:
+        """Whether more than a temperature stands between the logits and the draw."""
+        return self.penalises or self.truncates or bool(self.logit_bias)
 
 
-def distribution(logits: Tensor, sampling: Sampling) -> Tensor:
-    """The probabilities to draw from: temperature, then top-k, then top-p (Holtzman et al. 2020)."""
-    logits = logits.double()
-    if sampling.temperature == 0:
-        return torch.zeros_like(logits).index_fill(0, logits.argmax(), 1)
-    scaled = (logits - logits.max()) / sampling.temperature
-    if sampling.top_k and sampling.top_k < len(logits):
-        values, kept = scaled.topk(sampling.top_k)
-        scaled = torch.full_like(scaled, -torch.inf).scatter(0, kept, values)
-    probabilities = scaled.softmax(0)
-    if sampling.top_p < 1:
-        ranked, order = probabilities.sort(descending=True, stable=True)
-        probabilities[order[ranked.cumsum(0) - ranked >= sampling.top_p]] = 0
-    return probabilities / probabilities.sum()
+def child_seed(seed: int | None, *labels: int) -> int | None:
+    """A seed for a part of the work, unrelated to those of the other parts."""
+    return None if seed is None else xxhash.xxh3_64_intdigest(repr((seed, *labels)).encode()) >> 1

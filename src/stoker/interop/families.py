@@ -1,5 +1,6 @@
 """A spec as the `config.json` of a stock transformers class, and back."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,11 +10,26 @@ from stoker.model import ModelSpec
 ARCHITECTURES = {
     "gpt2": "GPT2LMHeadModel",
     "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",  # Llama with a sliding window
+    "qwen2": "Qwen2ForCausalLM",  # Llama with biases on Q, K and V
     "qwen3": "Qwen3ForCausalLM",  # Llama with QK-norm
     "arcee": "ArceeForCausalLM",  # Llama with a feed-forward that has no gate
 }
+_WINDOWED = ("mistral", "qwen2", "qwen3")
+_BOTH = ["attention_bias", "mlp_bias"]
+_BIAS_KEYS = {"llama": _BOTH, "arcee": _BOTH, "qwen3": ["attention_bias"]}  # the other classes ignore them
+# What a class assumes for a key that is absent, where the spec would assume something else.
+_QWEN = {"rms_norm_eps": 1e-6, "sliding_window": 4096, "max_window_layers": 28}
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "gpt2": {"tie_word_embeddings": True},
+    "llama": {"rms_norm_eps": 1e-6},
+    "mistral": {"rms_norm_eps": 1e-6, "sliding_window": 4096, "num_key_value_heads": 8},
+    "qwen2": _QWEN,
+    "qwen3": _QWEN | {"head_dim": 128},
+}
 _ACTIVATIONS = {"gelu": "gelu_new", "relu2": "relu2", "swiglu": "silu"}
-_SPEC_ACTIVATIONS = {"gelu_pytorch_tanh": "gelu"} | {theirs: ours for ours, theirs in _ACTIVATIONS.items()}
+_SPEC_ACTIVATIONS = {theirs: ours for ours, theirs in _ACTIVATIONS.items()}
+_SPEC_ACTIVATIONS |= {"gelu_pytorch_tanh": "gelu", "gelu_fast": "gelu", "swish": "swiglu"}
 
 # Keys that mean the same on both sides: the spec's name, then transformers'.
 _GPT2_KEYS = {
@@ -38,7 +54,6 @@ _LLAMA_KEYS = {
     "hidden": "intermediate_size",
     "norm_eps": "rms_norm_eps",
     "tied_head": "tie_word_embeddings",
-    "bias": "attention_bias",
     "dropout": "attention_dropout",
 }
 _SCALING_KEYS = {
@@ -53,16 +68,17 @@ def export_obstacle(spec: ModelSpec) -> str | None:
     """Why none of the classes above computes this spec, or None if one does."""
     if spec.logit_cap:
         return "none of the classes that Stoker exports to has a logit cap"
-    if spec.window and not spec.qk_norm:
-        return "only the class with QK-norm, Qwen3, has a sliding window"
     if (spec.norm == "layernorm") != (spec.positions == "learned"):
         return "GPT-2 has LayerNorm and learned positions, and Llama has RMSNorm and rotary ones; this mixes them"
-    if spec.positions == "learned":
+    family = family_of(spec)
+    if spec.window and family not in _WINDOWED:
+        return "the classes with a sliding window have rotary positions, SwiGLU and no feed-forward biases"
+    if family == "gpt2":
         if spec.qk_norm or spec.activation == "swiglu" or spec.heads * spec.head_size != spec.width:
             return "GPT-2 has no QK-norm or SwiGLU, and its heads times their size is its width"
-    elif spec.qk_norm and (spec.activation != "swiglu" or spec.bias):
+    elif family == "qwen3" and (spec.activation != "swiglu" or spec.bias):
         return "the class with QK-norm, Qwen3, has SwiGLU and no feed-forward biases"
-    elif not spec.qk_norm and spec.width % spec.heads:
+    elif family in ("llama", "arcee") and spec.width % spec.heads:
         return "Llama's width is a multiple of its number of heads"
     return None
 
@@ -70,13 +86,19 @@ def export_obstacle(spec: ModelSpec) -> str | None:
 def family_of(spec: ModelSpec) -> str:
     if spec.positions == "learned":
         return "gpt2"
-    return "qwen3" if spec.qk_norm else "llama" if spec.activation == "swiglu" else "arcee"
+    if spec.qk_norm:
+        return "qwen3"
+    if spec.activation != "swiglu":
+        return "arcee"
+    if spec.bias:
+        return "llama"
+    return "qwen2" if spec.qkv_bias else "mistral" if spec.window or spec.width % spec.heads else "llama"
 
 
-def to_config(spec: ModelSpec) -> dict[str, Any]:
+def to_config(spec: ModelSpec, family: str | None = None) -> dict[str, Any]:
     if obstacle := export_obstacle(spec):
         raise StokerError(f"This model has no transformers class to be exported as: {obstacle}.")
-    family, activation = family_of(spec), _ACTIVATIONS[spec.activation]
+    family, activation = family or family_of(spec), _ACTIVATIONS[spec.activation]
     config = {"architectures": [ARCHITECTURES[family]], "model_type": family}
     if family == "gpt2":
         shared = {theirs: getattr(spec, ours) for ours, theirs in _GPT2_KEYS.items()}
@@ -84,51 +106,104 @@ def to_config(spec: ModelSpec) -> dict[str, Any]:
         return config | shared | rest
     shared = {theirs: getattr(spec, ours) for ours, theirs in _LLAMA_KEYS.items()}
     # transformers 4 reads only these two rotary keys, and transformers 5 still does.
-    rest = {"hidden_act": activation, "mlp_bias": spec.bias, "rope_theta": spec.rope_base}
-    if spec.window:
-        rest |= {"use_sliding_window": True, "sliding_window": spec.window, "max_window_layers": 0}
+    rest = {"hidden_act": activation, "rope_theta": spec.rope_base}
     if spec.rope_scaling.factor != 1:
         scaling = {theirs: getattr(spec.rope_scaling, ours) for ours, theirs in _SCALING_KEYS.items()}
         rest["rope_scaling"] = {"rope_type": "llama3", **scaling}
+    biases = {"attention_bias": spec.bias or spec.qkv_bias, "mlp_bias": spec.bias}
+    rest |= {key: biases[key] for key in _BIAS_KEYS.get(family, [])}
+    if family == "mistral":
+        rest["sliding_window"] = spec.window or None
+    elif spec.window:
+        rest |= {"use_sliding_window": True, "sliding_window": spec.window, "max_window_layers": 0}
     return config | shared | rest
 
 
 def from_config(config: Mapping[str, Any], name: str) -> ModelSpec:
-    def refuse(what: str) -> StokerError:
-        return StokerError(f"{name} has {what}, which Stoker's model does not.")
-
-    family = config.get("model_type")
-    if family not in ARCHITECTURES:
-        raise StokerError(f"{name} is a model of type '{family}'. Stoker loads: {', '.join(ARCHITECTURES)}.")
+    family = _supported_family(config, name)
     keys = _GPT2_KEYS if family == "gpt2" else _LLAMA_KEYS
-    if absent := [
-        keys[size] for size in ("vocab_size", "context", "layers", "width", "heads") if keys[size] not in config
-    ]:
-        raise StokerError(f"The config.json of {name} lacks '{absent[0]}'.")
+    sizes = ["vocab_size", "context", "layers", "width", "heads", *([] if family == "gpt2" else ["hidden"])]
+    for key in (keys[size] for size in sizes):
+        if key not in config:
+            raise StokerError(f"The config.json of {name} lacks '{key}'.")
+        if type(config[key]) is not int or config[key] < 1:
+            raise StokerError(f"The config.json of {name} has {key}={config[key]!r}, which is no positive integer.")
+    config = _DEFAULTS.get(family, {}) | dict(config)
     spec = {ours: config[theirs] for ours, theirs in keys.items() if config.get(theirs) is not None}
 
     usual = {"gpt2": "gelu_new", "arcee": "relu2"}.get(family, "silu")
     activation = config.get("activation_function" if family == "gpt2" else "hidden_act", usual)
-    spec["activation"] = _SPEC_ACTIVATIONS.get(activation)
+    spec["activation"] = _SPEC_ACTIVATIONS.get(str(activation))
     if not spec["activation"] or (spec["activation"] == "swiglu") != (usual == "silu"):
-        raise refuse(f"the activation '{activation}'")
+        raise _refusal(name, f"the activation '{activation}'")
     if family == "gpt2":
         if config.get("scale_attn_by_inverse_layer_idx") or not config.get("scale_attn_weights", True):
-            raise refuse("its own scaling of attention")
-        fixed = {"norm": "layernorm", "positions": "learned", "bias": True, "init": "gpt2"}
-        return ModelSpec.parse({"tied_head": True} | spec | fixed, "model.")
+            raise _refusal(name, "its own scaling of attention")
+        spec |= {"norm": "layernorm", "positions": "learned", "bias": True, "init": "gpt2"}
+    else:
+        spec |= {"qk_norm": family == "qwen3", "qkv_bias": family == "qwen2", "window": _window(config, name)}
+        spec |= {"bias": any(config.get(key) for key in _BIAS_KEYS.get(family, []))} | _rotary(config, name)
+    try:
+        return ModelSpec.parse(spec, "model.")
+    except StokerError as error:
+        raise StokerError(f"The config.json of {name} describes no valid model. {error}") from None
 
-    if config.get("use_sliding_window"):
-        if config.get("max_window_layers") != 0 or "full_attention" in (config.get("layer_types") or []):
-            raise refuse("a sliding window in only some of its layers")
-        spec["window"] = config.get("sliding_window")
-    if config.get("mlp_bias", False) != config.get("attention_bias", False):
-        raise refuse("biases in only some of its layers")
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    rope_type = rope.get("rope_type", rope.get("type", "default"))
-    if rope_type == "llama3":
+
+def absent_biases(config: Mapping[str, Any]) -> str | None:
+    """The sublayer that has no biases while the other has. The spec has both, so zeros stand in."""
+    attention, mlp = (key in _BIAS_KEYS.get(config["model_type"], []) and bool(config.get(key)) for key in _BOTH)
+    return None if attention == mlp else ".feed_forward." if attention else ".mixer."
+
+
+def _refusal(name: str, what: str) -> StokerError:
+    return StokerError(f"{name} has {what}, which Stoker's model does not.")
+
+
+def _supported_family(config: Mapping[str, Any], name: str) -> str:
+    family, code, classes = (config.get(key) for key in ("model_type", "auto_map", "architectures"))
+    known = f"Stoker loads: {', '.join(ARCHITECTURES)}."
+    if not family:
+        raise StokerError(f"The config.json of {name} lacks 'model_type'. {known}")
+    if isinstance(code, dict) and code.keys() & {"AutoConfig", "AutoModelForCausalLM"}:
+        raise StokerError(
+            f"{name} is a model of type '{family}' that needs remote code (auto_map in its config.json), "
+            f"which Stoker never runs. {known}"
+        )
+    if not isinstance(family, str) or family not in ARCHITECTURES:
+        raise StokerError(f"{name} is a model of type '{family}'. {known}")
+    if isinstance(classes, list) and classes and all(re.search("For(?!CausalLM)[A-Z]", str(c)) for c in classes):
+        raise StokerError(f"{name} is a {classes[0]}, which does not generate text. Give a {ARCHITECTURES[family]}.")
+    if config.get("quantization_config"):
+        raise StokerError(f"{name} is quantised. Give the model that it was made from.")
+    return family
+
+
+def _window(config: Mapping[str, Any], name: str) -> Any:
+    """Qwen's configs give a window's size even when they switch it off."""
+    family, layers, size = config["model_type"], config["num_hidden_layers"], config.get("sliding_window")
+    if not (size and family in _WINDOWED and (family == "mistral" or config.get("use_sliding_window"))):
+        return 0
+    if isinstance(kinds := config.get("layer_types"), list):
+        whole = kinds.count("full_attention")
+    else:
+        whole = 0 if family == "mistral" else config["max_window_layers"]
+    if isinstance(whole, int) and whole >= layers:
+        return 0
+    if whole:
+        raise _refusal(name, "a sliding window in only some of its layers")
+    return size
+
+
+def _rotary(config: Mapping[str, Any], name: str) -> dict[str, Any]:
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if not isinstance(rope, dict) or any(isinstance(value, dict) for value in rope.values()):
+        raise _refusal(name, f"the rotary settings {rope!r}")
+    if rope.get("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):
+        raise _refusal(name, "rotary positions in only part of each head")
+    spec = {"rope_base": rope.get("rope_theta", config.get("rope_theta"))}
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind == "llama3":
         spec["rope_scaling"] = {ours: rope.get(theirs) for ours, theirs in _SCALING_KEYS.items()}
-    elif rope_type != "default":
-        raise refuse(f"rotary scaling of type '{rope_type}'")
-    spec["rope_base"] = rope.get("rope_theta", config.get("rope_theta", 10_000.0))
-    return ModelSpec.parse({"norm_eps": 1e-6, "qk_norm": family == "qwen3"} | spec, "model.")
+    elif kind != "default":
+        raise _refusal(name, f"rotary scaling of type '{kind}'")
+    return spec

@@ -1,12 +1,13 @@
 """Open any kind of MODEL, and export it."""
 
+import difflib
 import os
-import re
 from pathlib import Path
 
 from stoker.corpus import Source, local_path
 from stoker.errors import StokerError
-from stoker.interop import huggingface
+from stoker.interop import hub, huggingface
+from stoker.interop.records import CONFIG
 from stoker.messages import log
 from stoker.store.bundle import Bundle, load_bundle
 from stoker.store.folder import MANIFEST, DamageError, holds, require_vacant
@@ -20,17 +21,18 @@ def open_model(model: Source) -> Bundle:
     run = RunFolder(path)
     if run.exists():
         return _open_run(run)
-    if (path / huggingface.CONFIG).is_file():
+    if (path / CONFIG).is_file():
         return huggingface.read_folder(path, name)
     manifest = path / MANIFEST  # if it is damaged, the weights beside it tell that this is a checkpoint
     if holds(manifest, "stoker-model") or (manifest.is_file() and any(path.glob("model*.safetensors"))):
         return load_bundle(path)
     if path.exists():
         raise StokerError(f"{path} is not a model. Give a run folder, a checkpoint or a Hugging Face folder.")
-    # A mistyped folder should not be sent to the hub, so only owner/name is looked up there.
-    if isinstance(model, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not path.parent.exists():
-        return huggingface.read_folder(huggingface.download(name), name)
-    raise StokerError(f"The model {path} does not exist. Give a run folder, or a hub name as owner/name.")
+    if isinstance(model, str) and (repository := hub.repository(name)):
+        return huggingface.read_folder(hub.download(repository), name)
+    near = difflib.get_close_matches(path.name, [folder.name for folder in path.parent.glob("*/")], 1)
+    hint = "".join(f"Did you mean {path.with_name(folder)}? " for folder in near)
+    raise StokerError(f"The model {path} does not exist. {hint}Give a run folder, or a hub name as owner/name.")
 
 
 def _open_run(run: RunFolder) -> Bundle:

@@ -1,12 +1,19 @@
 """Weights under transformers' names and layouts, and back."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
 
-from stoker.errors import StokerError
+from stoker.interop.families import absent_biases
+from stoker.interop.records import Record
+from stoker.interop.shards import Shards
+from stoker.messages import log
 from stoker.model import ModelSpec, parameter_table
+from stoker.model.parameters import ParameterInfo
+
+_HEAD = "lm_head.weight"
+_BUFFERS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")  # which older releases saved with the weights
 
 # Each of Stoker's modules, and the modules that hold its segments in transformers.
 _GPT2 = {
@@ -35,7 +42,7 @@ _LLAMA = {
 
 def _their_names(name: str, spec: ModelSpec) -> list[str]:
     if name == "head.weight":
-        return ["lm_head.weight"]
+        return [_HEAD]
     gpt2 = spec.positions == "learned"
     prefix, modules = ("transformer.", _GPT2) if gpt2 else ("model.", _LLAMA)
     if name.startswith("blocks."):
@@ -46,47 +53,100 @@ def _their_names(name: str, spec: ModelSpec) -> list[str]:
     return [f"{prefix}{each}.{kind}" for each in theirs]
 
 
-def to_transformers(spec: ModelSpec, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    gpt2, converted = spec.positions == "learned", dict[str, Tensor]()
-    if gpt2:
-        spec, weights = _as_plain_gpt2(spec, weights)
-    for name, info in parameter_table(spec).items():
-        if gpt2:  # its matrices are fused as Stoker's are, but stored as (inputs, outputs)
-            parts = [weights[name].T if info.role == "matrix" else weights[name]]
+def to_transformers(spec: ModelSpec, weights: Mapping[str, Tensor], family: str) -> Iterator[tuple[str, Tensor]]:
+    """Biases that the class has and the model lacks become zeros."""
+    theirs = spec
+    if family == "gpt2":
+        theirs = spec.model_copy(update={"bias": True, "kv_heads": spec.heads})
+    elif spec.qkv_bias and family != "qwen2":
+        theirs = spec.model_copy(update={"bias": True})
+    dtype = weights["norm.weight"].dtype
+    for name, info in parameter_table(theirs).items():
+        if name not in weights and family != "gpt2" and ".feed_forward." in name:
+            continue  # `mlp_bias` is a key of its own
+        weight = weights[name] if name in weights else torch.zeros(info.shape, dtype=dtype)
+        if weight.shape != info.shape:
+            weight = _ungrouped(weight, spec)
+        if family == "gpt2":  # its matrices are fused as Stoker's are, but stored as (inputs, outputs)
+            parts = [weight.T if info.role == "matrix" else weight]
         else:
-            parts = list(weights[name] if name.endswith("qk_norm") else weights[name].split(info.segments))
-        converted |= dict(zip(_their_names(name, spec), parts, strict=True))
-    return converted
+            parts = list(weight if name.endswith("qk_norm") else weight.split(info.segments))
+        yield from zip(_their_names(name, spec), parts, strict=True)
 
 
-def _as_plain_gpt2(spec: ModelSpec, weights: Mapping[str, Tensor]) -> tuple[ModelSpec, dict[str, Tensor]]:
-    """The same function with zeros for missing biases, and a copy of the shared K and V for each head."""
-    plain, filled = spec.model_copy(update={"bias": True, "kv_heads": spec.heads}), {}
-    for name, info in parameter_table(plain).items():
-        if name not in weights:
-            filled[name] = weights["embedding.weight"].new_zeros(info.shape)
-        elif ".qkv." in name:
-            q, *shared = (part.unflatten(0, (-1, spec.head_size)) for part in weights[name].split(spec.qkv_widths))
-            copies = [part.repeat_interleave(spec.heads // spec.kv_heads, dim=0) for part in shared]
-            filled[name] = torch.cat([q, *copies]).flatten(0, 1)
-        else:
-            filled[name] = weights[name]
-    return plain, filled
+def _ungrouped(qkv: Tensor, spec: ModelSpec) -> Tensor:
+    """With a copy of the shared K and V for each head."""
+    q, *shared = (part.unflatten(0, (-1, spec.head_size)) for part in qkv.split(spec.qkv_widths))
+    copies = [part.repeat_interleave(spec.heads // spec.kv_heads, dim=0) for part in shared]
+    return torch.cat([q, *copies]).flatten(0, 1)
 
 
-def from_transformers(spec: ModelSpec, theirs: Mapping[str, Tensor], source: str) -> dict[str, Tensor]:
-    weights = {}
+def from_transformers(
+    spec: ModelSpec, shards: Shards, config: Record, source: str
+) -> tuple[ModelSpec, Mapping[str, Tensor]]:
+    """The spec, corrected where the tensors know better than the config, and its weights."""
+    embedding = _stored_name(_their_names("embedding.weight", spec)[0], shards)
+    if spec.tied_head and _HEAD in shards and embedding in shards and not _same(shards[_HEAD], shards[embedding]):
+        log.warning("%s ties its head to its embedding, but the two differ. Using both.", source)
+        spec = spec.model_copy(update={"tied_head": False})
+    absent = absent_biases(config)
+    outputs = [key for key in shards if key.endswith("o_proj.bias")]
+    if absent == ".feed_forward." and outputs and not any(shards[key].any() for key in outputs):
+        spec = spec.model_copy(update={"bias": False, "qkv_bias": True})
+
+    sources: dict[str, list[str]] = {}
     for name, info in parameter_table(spec).items():
-        parts = []
-        for key in _their_names(name, spec):
-            # A model that was saved without its head, as the original GPT-2 was, has no outer prefix.
-            part = theirs.get(key, theirs.get(key.split(".", 1)[1]))
-            if part is None:
-                raise StokerError(f"{source} has no tensor '{key}'. It is incomplete, or quantised.")
-            part = part[None] if name.endswith("qk_norm") else part
-            parts.append(part.T if spec.positions == "learned" and info.role == "matrix" else part)
-        fits = sum(map(len, parts)) == info.shape[0] and all(p.shape[1:] == info.shape[1:] for p in parts)
-        if not fits:
-            raise StokerError(f"In {source}, the shape of '{key}' does not agree with config.json.")
-        weights[name] = torch.cat(parts)
-    return weights
+        sources[name] = keys = [_stored_name(key, shards) for key in _their_names(name, spec)]
+        if name == "embedding.weight" and spec.tied_head and embedding not in shards and _HEAD in shards:
+            keys[0] = _HEAD  # safetensors keeps either one of two tied tensors
+        if absent and absent in name and info.role == "bias":
+            keys.clear()
+        for key, shape in zip(keys, _their_shapes(name, info, spec), strict=False):
+            shards.require(key, shape)
+    used = {_HEAD, *(outputs if absent else []), *(key for keys in sources.values() for key in keys)}
+    if unused := [key for key in shards if key not in used and not key.endswith(_BUFFERS)]:
+        log.warning("%s has %d tensors that its config.json leaves out, such as %s.", source, len(unused), unused[0])
+    return spec, _Weights(spec, shards, sources)
+
+
+def _stored_name(key: str, shards: Shards) -> str:
+    """A model that was saved without its head, as the original GPT-2 was, has no outer prefix."""
+    bare = key.split(".", 1)[1]
+    return bare if key not in shards and bare in shards else key
+
+
+def _same(head: Tensor, embedding: Tensor) -> bool:
+    return torch.equal(head.to(embedding.dtype), embedding)
+
+
+def _their_shapes(name: str, info: ParameterInfo, spec: ModelSpec) -> list[tuple[int, ...]]:
+    if name.endswith("qk_norm"):
+        return [info.shape[1:]] * 2
+    if spec.positions == "learned":
+        return [info.shape[::-1] if info.role == "matrix" else info.shape]
+    return [(rows, *info.shape[1:]) for rows in info.segments]
+
+
+class _Weights(Mapping[str, Tensor]):
+    """Each is put together when it is asked for, so that a caller who converts them holds the model only once."""
+
+    def __init__(self, spec: ModelSpec, shards: Shards, sources: Mapping[str, list[str]]) -> None:
+        self._shards, self._sources, self._table = shards, sources, parameter_table(spec)
+        self._transposed = spec.positions == "learned"
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._sources)
+
+    def __len__(self) -> int:
+        return len(self._sources)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._sources
+
+    def __getitem__(self, name: str) -> Tensor:
+        info, parts = self._table[name], [self._shards[key] for key in self._sources[name]]
+        if not parts:
+            return self["norm.weight"].new_zeros(info.shape)
+        if self._transposed and info.role == "matrix":
+            return parts[0].T.clone(memory_format=torch.contiguous_format)
+        return torch.cat(parts).view(info.shape)  # always a copy, which outlives any change to the file

@@ -1,4 +1,4 @@
-"""Fused operations for training language models, usable in any PyTorch model.
+"""Fused operations for training and running language models, usable in any PyTorch model.
 
 Each op is one function with a PyTorch reference of the same signature in the same module. On a CUDA
 device it runs a Triton kernel from `stoker.kernels.gpu`; `use` changes that choice.
@@ -9,20 +9,24 @@ from stoker.kernels.attention import attend, visible_from
 from stoker.kernels.backend import use
 from stoker.kernels.cross_entropy import linear_cross_entropy
 from stoker.kernels.dense import feed_forward, linear, matmul
+from stoker.kernels.drawing import draw
 from stoker.kernels.embedding import embed
 from stoker.kernels.fp8 import Fp8Scales
 from stoker.kernels.norm import add_norm
+from stoker.kernels.paged import Pages, paged_attend
 from stoker.kernels.probabilities import softmax
 from stoker.kernels.rotary import rotate
 from stoker.kernels.update import adamw_update, clip_scale, muon_apply, muon_momentum
 
 __all__ = [
     "Fp8Scales",
+    "Pages",
     "activate",
     "adamw_update",
     "add_norm",
     "attend",
     "clip_scale",
+    "draw",
     "embed",
     "feed_forward",
     "linear",
@@ -30,6 +34,7 @@ __all__ = [
     "matmul",
     "muon_apply",
     "muon_momentum",
+    "paged_attend",
     "rotate",
     "softmax",
     "use",

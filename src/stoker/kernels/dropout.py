@@ -16,7 +16,7 @@ _UNMIX_1, _UNMIX_2 = (pow(word, -1, 2**32) for word in (MIX_1, MIX_2))
 Word = TypeVar("Word", Tensor, int)  # of a Python integer, only the low 32 bits count
 
 
-def _mix(x: Word) -> Word:
+def mix(x: Word) -> Word:
     # PyTorch has no arithmetic on uint32. Products wrap alike; the masks make the shifts logical.
     x = (x ^ ((x >> 16) & 0xFFFF)) * MIX_1
     x = (x ^ ((x >> 13) & 0x7FFFF)) * MIX_2
@@ -24,7 +24,7 @@ def _mix(x: Word) -> Word:
 
 
 def _unmix(x: int) -> int:
-    """The inverse of `_mix`."""
+    """The inverse of `mix`."""
     x = (x ^ ((x >> 16) & 0xFFFF)) * _UNMIX_2
     x = (x ^ ((x >> 13) & 0x7FFFF) ^ ((x >> 26) & 0x3F)) * _UNMIX_1
     return x ^ ((x >> 16) & 0xFFFF)
@@ -38,8 +38,8 @@ def threshold(rate: float) -> int:
 def keep_mask(keys: Tensor, salt: int, width: int, rate: float) -> Tensor:
     """keys: (...) int32. Returns (..., width) bool. `salt` tells apart sites that share keys."""
     columns = torch.arange(width, device=keys.device, dtype=torch.int32)
-    row = _mix(_mix(keys) + salt)
-    return _mix(row[..., None] + columns * GOLDEN) >= threshold(rate)
+    row = mix(mix(keys) + salt)
+    return mix(row[..., None] + columns * GOLDEN) >= threshold(rate)
 
 
 def attention_keep_mask(keys: Tensor, salt: int, heads: int, positions: int, rate: float) -> Tensor:
@@ -49,14 +49,14 @@ def attention_keep_mask(keys: Tensor, salt: int, heads: int, positions: int, rat
     and an odd word for its position. That is multiply-shift hashing (Dietzfelbinger et al. 1997).
     """
     head, position = (torch.arange(size, device=keys.device, dtype=torch.int32) for size in (heads, positions))
-    site = _mix(_mix(head.new_full((1,), ~salt)) + head)
-    query_word = _mix(keys[:, None, :] + site[:, None]) | 1
-    return query_word[..., None] * (_mix(position + GOLDEN) | 1) >= threshold(rate)
+    site = mix(mix(head.new_full((1,), ~salt)) + head)
+    query_word = mix(keys[:, None, :] + site[:, None]) | 1
+    return query_word[..., None] * (mix(position + GOLDEN) | 1) >= threshold(rate)
 
 
 def salt_from_head(salt: int, first_head: int) -> int:
     """The salt with which the heads from `first_head` on, numbered from 0, drop what they do among all heads."""
-    shifted = ~_unmix(_mix(~salt) + first_head)
+    shifted = ~_unmix(mix(~salt) + first_head)
     return (shifted + 2**31) % 2**32 - 2**31
 
 

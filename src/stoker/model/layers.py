@@ -77,7 +77,7 @@ class Attention(nn.Module):
         super().__init__()
         self.spec, self.site = spec, site
         self.qk_norm = nn.Parameter(torch.empty(2, spec.head_size)) if spec.qk_norm else None  # Q's and K's gain
-        self.qkv = Linear(spec.width, sum(spec.qkv_widths), bias=spec.bias)
+        self.qkv = Linear(spec.width, sum(spec.qkv_widths), bias=spec.bias or spec.qkv_bias)
         self.out = Linear(spec.qkv_widths[0], spec.width, bias=spec.bias)
 
     def forward(self, x: Tensor, view: SequenceView, rotation: Rotation | None, keys: Tensor | None) -> Tensor:

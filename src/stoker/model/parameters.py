@@ -41,13 +41,13 @@ def parameter_table(spec: ModelSpec) -> dict[str, ParameterInfo]:
     def add(name: str, role: Role, rows: tuple[int, ...], *columns: int, **more: Any) -> None:
         table[name] = ParameterInfo(role, (sum(rows), *columns), rows, **more)
 
-    def linear(name: str, rows: tuple[int, ...], inputs: int, into_stream: bool = False) -> None:
+    def linear(name: str, rows: tuple[int, ...], inputs: int, into_stream: bool = False, bias: bool = False) -> None:
         if classic:
             std = GPT2_STD / math.sqrt(2 * spec.layers) if into_stream else GPT2_STD
         else:
             std = 0.0 if into_stream else inputs**-0.5
         add(f"{name}.weight", "matrix", rows, inputs, std=std, split="columns" if into_stream else "rows")
-        if spec.bias:
+        if spec.bias or bias:
             add(f"{name}.bias", "bias", rows, split="first" if into_stream else "rows")
 
     def norm(name: str) -> None:
@@ -65,7 +65,7 @@ def parameter_table(spec: ModelSpec) -> dict[str, ParameterInfo]:
         norm(f"{block}.mixer_norm")
         if spec.qk_norm:
             add(f"{block}.mixer.qk_norm", "gain", (1, 1), spec.head_size)
-        linear(f"{block}.mixer.qkv", spec.qkv_widths, spec.width)
+        linear(f"{block}.mixer.qkv", spec.qkv_widths, spec.width, bias=spec.qkv_bias)
         table[f"{block}.mixer.qkv.weight"] = replace(table[f"{block}.mixer.qkv.weight"], head_size=spec.head_size)
         linear(f"{block}.mixer.out", (spec.width,), spec.qkv_widths[0], into_stream=True)
         norm(f"{block}.feed_forward_norm")

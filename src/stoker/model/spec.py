@@ -43,6 +43,7 @@ class ModelSpec(Section):
     activation: Activation = "swiglu"
     qk_norm: bool = False
     bias: bool = False
+    qkv_bias: bool = False  # biases on Q, K and V even without `bias`, as in Qwen2
     tied_head: bool = False
     logit_cap: float = Field(0.0, ge=0)  # logits become cap * tanh(logits / cap); 0: no cap
     dropout: float = Field(0.0, ge=0, lt=1)

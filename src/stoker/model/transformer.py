@@ -67,6 +67,7 @@ class Transformer(nn.Module):
         opens_document: Tensor | None = None,
         dropout_keys: Tensor | None = None,
         last_only: bool = False,
+        only: Tensor | None = None,
         z_loss: float = 0.0,
         stream: Tensor | None = None,
     ) -> Tensor:
@@ -75,8 +76,8 @@ class Transformer(nn.Module):
         tokens, targets: (batch, length); a negative target is not scored. positions: (length,) or
         (batch, length), by default from 0. views: one for each layer. opens_document: (batch, length) bool;
         without views, attention stops at each true. dropout_keys: (batch,) int32,
-        which fix each row's masks. `last_only` keeps only the last position's logits. A pipeline's
-        stage takes the `stream` that the stage before returned.
+        which fix each row's masks. `last_only` keeps only the last position's logits, and `only`
+        those at the given indices. A pipeline's stage takes the `stream` that the stage before returned.
         """
         length = tokens.shape[1]
         if positions is None:
@@ -105,6 +106,8 @@ class Transformer(nn.Module):
         assert head is not None
         if targets is not None:
             return self.loss(hidden, head.weight, targets, z_loss)
+        if only is not None:
+            hidden = hidden.index_select(1, only)
         logits, cap = self.logits(hidden, head.weight, last_only), self.spec.logit_cap
         return cap * torch.tanh(logits / cap) if cap else logits
 

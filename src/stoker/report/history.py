@@ -55,11 +55,14 @@ class History:
         return min(scored, key=lambda event: event.loss, default=None)
 
     def tokens_at(self, steps: Any) -> Array:
-        """Every step of a run has as many tokens, so this also holds for steps that the metrics lack."""
-        step, tokens = self.metrics["step"], self.metrics["tokens"]
-        known = np.flatnonzero(np.isfinite(tokens) & (step > 0))
+        """A batch may grow during a run. Past the end of the metrics, it keeps its last size."""
+        known = np.isfinite(self.metrics["tokens"]) & (self.metrics["step"] > 0)
+        step, first = np.unique(self.metrics["step"][known], return_index=True)
+        step, tokens = np.append(0, step), np.append(0, self.metrics["tokens"][known][first])
         planned = self.settings.get("train.batch_size", np.nan) * self.settings.get("model.context", np.nan)
-        return np.asarray(steps, float) * (tokens[known[-1]] / step[known[-1]] if len(known) else planned)
+        size = (tokens[-1] - tokens[-2]) / (step[-1] - step[-2]) if len(step) > 1 else planned
+        wanted = np.asarray(steps, float)
+        return np.asarray(np.interp(wanted, step, tokens) + size * (wanted - step[-1]).clip(min=0))
 
     def _status(self) -> tuple[str, str]:
         latest = self.last("start", "extend", *timeline.ENDINGS)

@@ -1,6 +1,6 @@
 """A model as Stoker stores it: spec, weights and tokenizer. A checkpoint adds the optimizer's state."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,8 @@ WEIGHTS, MOMENTS = "model.safetensors", "optimizer.safetensors"
 
 @dataclass(frozen=True)
 class Bundle:
+    """A stored model's `weights` are read anew each time that one is asked for."""
+
     spec: ModelSpec
     weights: Mapping[str, Tensor]
     tokenizer: Tokenizer
@@ -33,9 +35,10 @@ def file_names(rank: int, ranks: int) -> tuple[str, str]:
     return f"model-{rank:05d}.safetensors", f"optimizer-{rank:05d}.safetensors"
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    # Copies, because safetensors refuses views of one buffer.
-    owned = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+def write_tensors(path: Path, tensors: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]) -> None:
+    # Copies, because safetensors refuses views of one buffer. Tensors that come one at a time are held only once.
+    pairs = tensors.items() if isinstance(tensors, Mapping) else tensors
+    owned = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in pairs}
     try:
         save_file(owned, path, metadata={"format": "pt"})
     except SafetensorError as error:

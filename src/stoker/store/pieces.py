@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -92,6 +92,12 @@ class StoredTensors(Mapping[str, Tensor]):
             )
         for index, part in parts:
             sources[index].copy(part, piece)
+
+    def trusted(self) -> Self:
+        """For files that have been verified a moment ago, which spares reading them once more."""
+        for file in self._files:
+            file.trust()
+        return self
 
     def verify(self) -> None:
         """Check every file now, instead of at its first use."""

@@ -45,7 +45,7 @@ def require_space(path: Path, needed: int) -> None:
     if (free := shutil.disk_usage(nearest).free) < needed:
         raise StokerError(
             f"The checkpoints need {_size(needed)}, and the disk of {path} has {_size(free)} free. "
-            "Free some space, or choose an --out on another disk."
+            "Free some space, lower checkpoint.keep, or choose an --out on another disk."
         )
 
 

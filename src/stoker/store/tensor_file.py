@@ -79,6 +79,9 @@ class TensorFile:
             raise damaged(path) from None
         weakref.finalize(self, self._stream.close)
 
+    def trust(self) -> None:
+        self._verified = True
+
     def verify(self) -> None:
         with self._lock:
             if not self._verified:

@@ -35,12 +35,8 @@ def open_tokenizer(name: str, several_documents: bool) -> Tokenizer:
     also ends generation, as it is the only one that the model sees after a document.
     """
     files = _find(name)
-    backend, declared = _load(files)
+    backend, declared = read_backend(files, advice=f" {_CHOICES}")
     backend.post_processor = None
-    backend.no_truncation()
-    backend.no_padding()
-    if isinstance(backend.model, models.BPE):
-        backend.model.dropout = None
     settings = [_read_settings(files[0].parent / file) for file in _SETTINGS]
     begin, end = (declared.get(role) or _special(backend, role, settings) for role in ("bos", "eos"))
     if several_documents:
@@ -101,12 +97,12 @@ def _download(name: str) -> list[Path]:
         ) from None
 
 
-def _load(files: list[Path]) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
+def read_backend(files: list[Path], advice: str = "") -> tuple[tokenizers.Tokenizer, dict[str, str]]:
     """The tokenizer, and the begin and end tokens that its own file declares."""
     path = files[0]
     try:
         if path.stat().st_size > _LARGEST_FILE:
-            raise StokerError(f"{path} is over {_LARGEST_FILE // 2**20} MiB, too large for a tokenizer. {_CHOICES}")
+            raise StokerError(f"{path} is over {_LARGEST_FILE // 2**20} MiB, too large for a tokenizer.{advice}")
         if len(files) == 2:
             backend = tokenizers.Tokenizer(models.BPE.from_file(*map(str, files)))
             if backend.token_to_id("Ġ") is None:
@@ -122,7 +118,11 @@ def _load(files: list[Path]) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
     except StokerError:
         raise
     except Exception as error:  # tokenizers raises nothing narrower
-        raise StokerError(f"Cannot read {path} as a tokenizer: {error}. {_CHOICES}") from None
+        raise StokerError(f"Cannot read {path} as a tokenizer: {error}.{advice}") from None
+    backend.no_truncation()
+    backend.no_padding()
+    if isinstance(backend.model, models.BPE):
+        backend.model.dropout = None
     return backend, {}
 
 

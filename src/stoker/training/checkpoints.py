@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from stoker.training.trainer import Hook, State, Trainer
 
 _FIRST_SAVE = 60.0  # seconds; it measures what a save costs
 _SOONEST = 30.0
+_SHORT_RUN = 200  # steps, which a rollback may as well take again from the first
 
 
 def daly_interval(cost: float, between_failures: float) -> float:
@@ -26,20 +28,32 @@ def daly_interval(cost: float, between_failures: float) -> float:
     return math.sqrt(2 * cost * between_failures) * (1 + math.sqrt(ratio) / 3 + ratio / 9) - cost
 
 
+def _keeps_fallbacks(settings: RunSettings, steps: int | None) -> bool:
+    return settings.guard.enabled and settings.guard.retries > 0 and (steps is None or steps > _SHORT_RUN)
+
+
+def fallbacks(saved: Sequence[int], earliest: int) -> list[int]:
+    """The checkpoint that a return to step `earliest` needs, and the next, which takes its place as that step moves."""
+    return [step for step in saved if step <= earliest][-1:] + [step for step in saved if step > earliest][:1]
+
+
 def require_disk(settings: RunSettings, steps: int | None, run: RunFolder, written: int) -> None:
-    """Room for the latest checkpoints, the best, the one before the cool-down, the pinned and the one being written."""
+    """Room for the latest, the best, the one before the cool-down, the guard's, the pinned and the one in writing."""
     kept = settings.checkpoint
     if kept.save:
         pinned = steps // kept.keep_every if steps and kept.keep_every else 0
-        most = min(kept.keep + 3 + pinned, steps or math.inf)
+        most = min(kept.keep + 3 + 2 * _keeps_fallbacks(settings, steps) + pinned, steps or math.inf)
         require_space(run.path, int(max(1, most - written)) * checkpoint_bytes(settings))
 
 
 class Checkpoints(Hook):
     """Saves on schedule, after each validation, before the cool-down and on a stop. It must follow those hooks."""
 
-    def __init__(self, saver: Saver, settings: RunSettings, steps: int, run: RunFolder) -> None:
-        self._saver, self._settings, self._run = saver, settings.checkpoint, run
+    def __init__(
+        self, saver: Saver, settings: RunSettings, steps: int, run: RunFolder, earliest_return: Callable[[], int]
+    ) -> None:
+        self._saver, self._settings, self._steps, self._run = saver, settings.checkpoint, steps, run
+        self._earliest_return = earliest_return if _keeps_fallbacks(settings, steps) else None
         self._between_failures = self._settings.failure_time / settings.parallel.devices
         self._plateau_end = settings.schedule.plateau_end(steps)
         self._saved_at, self._interval = time.monotonic(), self._settings.every_time or _FIRST_SAVE
@@ -59,11 +73,14 @@ class Checkpoints(Hook):
             return
         step, start, released = state.step, time.monotonic(), None
         pinned = {"pinned": True} if settings.keep_every and step % settings.keep_every == 0 else {}
+        earliest = self._earliest_return() if self._earliest_return and step < self._steps else None
 
         def written(seconds: float) -> None:
             held = (released or time.monotonic()) - start  # a save that is not in the background still holds it
             self._run.event("save", step=step, held_seconds=round(held, 3), seconds=round(seconds, 3))
-            self._run.prune(settings.keep, [self._plateau_end])
+            saved = [each["step"] for each in self._run.checkpoints().values()]
+            spared = [] if earliest is None else fallbacks(saved, earliest)
+            self._run.prune(settings.keep, [self._plateau_end, *spared])
             self._cost = min(self._cost, held)
             best = daly_interval(self._cost, self._between_failures)
             self._interval = settings.every_time or max(best, 2 * seconds, _SOONEST)
@@ -92,5 +109,6 @@ def restore(trainer: Trainer, run: RunFolder, at_most: int | None = None) -> boo
         run.discard_after(step)
         run.rewind_logs(step)
     if found := trainer.ranks.share(found):
-        trainer.restore(*open_checkpoint(Path(found[0])), read_state(found[1]))
+        weights, moments = open_checkpoint(Path(found[0]))
+        trainer.restore(weights.trusted(), moments.trusted(), read_state(found[1]))  # `sound` has just verified them
     return bool(found)

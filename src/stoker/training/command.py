@@ -108,11 +108,12 @@ def train(
 
 def _lead(plan: Plan, run: RunFolder, ranks: Ranks) -> None:
     """The part of the process that holds the run's lock: the first rank, or the one that starts them all."""
-    settings, parallel, latest = plan.settings, plan.settings.parallel, run.sound()
-    if latest and run.checkpoints()[latest]["step"] == plan.steps:
+    settings, parallel = plan.settings, plan.settings.parallel
+    # Verifying reads the whole checkpoint, and the job does so itself if it continues.
+    if plan.steps and run.latest() == (last := run.checkpoint(plan.steps)) and run.sound() == last:
         log.info("The run in %s is already finished.", run.path)
         ranks.share(None)
-        run.prune(settings.checkpoint.keep, [settings.schedule.plateau_end(plan.steps or 0)])
+        run.prune(settings.checkpoint.keep, [settings.schedule.plateau_end(plan.steps)])
         if _last_word(run) != "finish":  # a kill came after the last save
             run.event("finish", step=plan.steps)
             _report(run)

@@ -44,6 +44,11 @@ def _noise(values: list[float]) -> float:
     return max(middle / _NORMAL_MAD, tail / _NORMAL_95) / math.sqrt(2)
 
 
+def _cliff(loss: float, reach: float) -> float:
+    """How low the loss after this one may be. Learning can be fast, but it is never a cliff."""
+    return max(0.0, loss - max(reach, 0.4 * loss, 0.5))
+
+
 def _float32(value: float) -> float:
     """As the device will see it."""
     return float(struct.unpack("f", struct.pack("f", min(value, 1e38)))[0])
@@ -70,6 +75,12 @@ class Detector:
         """The gradient norm from which the update of one of the next LAG steps is skipped."""
         return self.limits[min(step - self.step, LAG) - 1] or math.inf
 
+    def surely_sound(self) -> int:
+        """No later alarm will suspect the weights of this step."""
+        sudden = int(self.episode[0][0]) if self.episode else self.step
+        slow = self.step if self.best is None else self.last_good
+        return min(sudden, slow - _RECENT) - 1 - _LEAD
+
     def unusual(self, loss: float, norm: float | None) -> bool:
         """Whether a batch stands out. A loss that collapses is as suspect as one that jumps."""
         usual_loss = self.low <= loss < (self.high or math.inf)
@@ -93,6 +104,9 @@ class Detector:
                 alarm = self._slow_alarm(tolerance, norm)
             elif self.high is None:
                 self.high = 1.5 * loss + 1  # a new model guesses evenly, and no healthy one does much worse
+            # An easy text is learnt faster than the estimates follow.
+            fall = self.losses[-2] - loss if len(self.losses) > 1 else 0.0
+            self.low = min(self.low, _cliff(loss, 2 * fall))
         self.limits = [*self.limits[1:], self.norm_limit]
         return alarm
 
@@ -114,8 +128,7 @@ class Detector:
         self.level = level = median(self.losses[-_RECENT:])
         reach = tolerance * _noise(self.losses)
         self.high = level + max(reach, 0.1 * level, 0.2)
-        latest = min(level, median(self.losses[-3:]))  # learning can be fast, but it is never a cliff
-        self.low = max(0.0, latest - max(reach, 0.4 * latest, 0.5))
+        self.low = _cliff(min(level, median(self.losses[-3:])), reach)
         if len(self.log_norms) >= _FEWEST:
             usual = median(self.log_norms[-_RECENT:])
             known = min(max(self.log_norms) + math.log(2) - usual, math.log(20))  # a rare source must not lose updates

@@ -66,6 +66,11 @@ class Guard(Pilot):
         self._alarm = self._deadline = state.detector = None
         state.retries = len(self._ledger.retries)
 
+    def earliest_return(self) -> int:
+        """How far back the coming rollbacks may go. The deepest are rare, so a tenth of the run limits them."""
+        deepest = _depth(self._settings.retries - 1)
+        return self._detector.surely_sound() - min(deepest, self._steps // 10)
+
     def steer(self, state: State) -> tuple[int, float, float]:
         step = state.step + 1
         return self._ledger.first_sample(step), self._ledger.lr_factor(step), self._detector.limit(step)
@@ -118,7 +123,7 @@ class Guard(Pilot):
         failed = [each for each in ledger.retries if alarm.step <= each.step + (0 if each.bad_data else probation)]
         if len(failed) >= self._settings.retries:
             self._stop(alarm, failed)
-        kept = max(0, alarm.sound - _FURTHER * 2 ** (len(failed) - 1)) if failed else alarm.sound
+        kept = max(0, alarm.sound - _depth(len(failed)))
         factor = self._cut(alarm) if failed else 1.0
         first, end = ledger.samples(alarm.sound + 1, alarm.step)
         lower = f", and from step {kept + 1} the rate is multiplied by {factor:.3g}" * (factor != 1)
@@ -184,6 +189,11 @@ class Guard(Pilot):
             f"Training diverged. {_seen(alarm)} {tried} Read the batches in {self._run.blamed}. If they are "
             f"bad, clean the data. If not, {cure}. To keep trying, run this command with a higher guard.retries."
         )
+
+
+def _depth(failed: int) -> int:
+    """The steps that a rollback goes back beyond the last sound one, after this many have not helped."""
+    return _FURTHER << (failed - 1) if failed > 0 else 0
 
 
 def _seen(alarm: Alarm) -> str:

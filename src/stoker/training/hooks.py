@@ -1,4 +1,4 @@
-"""What happens around the steps: logs, validation, samples and stopping."""
+"""What happens around the steps: logs, validation and stopping."""
 
 import json
 import math
@@ -10,24 +10,15 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any, TextIO
 
-import torch
-from torch import Tensor
-
-from stoker import kernels
-from stoker.engine import LanguageModel
-from stoker.engine.cache import KeyValueCache
-from stoker.errors import StokerError
 from stoker.messages import log
-from stoker.parallel.assembly import Assembly
 from stoker.report.trackers import Tracker
 from stoker.scoring import Windows
 from stoker.store.run import RunFolder
-from stoker.tokenizer import Tokenizer
 from stoker.training.settings import RunSettings
 from stoker.training.trainer import Hook, StepRecord, Trainer
 
 
-def _spread(times: int, steps: int) -> set[int]:
+def spread(times: int, steps: int) -> set[int]:
     """Steps at equal distances, the last of them the run's last."""
     return {round(steps * turn / times) for turn in range(1, times + 1)}
 
@@ -66,7 +57,7 @@ class Validation(Hook):
         self._windows, self._journal, self._every = windows, journal, settings.eval.every_steps
         # Scoring a token costs a third of training on it, so this keeps validation near 5% of the work.
         affordable = int(0.15 * settings.tokens_by(steps) / windows.tokens)
-        self._at = {steps} if self._every else _spread(max(1, min(10, affordable)), steps)
+        self._at = {steps} if self._every else spread(max(1, min(10, affordable)), steps)
 
     def wants_pause(self, step: int) -> bool:
         return step in self._at or bool(self._every and step % self._every == 0)
@@ -80,41 +71,6 @@ class Validation(Hook):
             scalars = {"validation/loss": val.loss, "validation/bits_per_byte": val.bits_per_byte}
             self._journal.tracker.scalars(state.step, scalars)
             log.info("step %d: validation loss %.4f, %.4f bits per byte", state.step, val.loss, val.bits_per_byte)
-
-
-class _SharedWriter(LanguageModel):
-    """All ranks write one sample together, without a cache."""
-
-    network: Any
-
-    @torch.no_grad()
-    def _next_logits(self, window: list[int], caches: list[KeyValueCache]) -> Tensor:
-        with kernels.use(self.kernels):
-            return self.network.next_logits(window)[: self.tokenizer.vocab_size].cpu()
-
-
-class Samples(Hook):
-    def __init__(self, tokenizer: Tokenizer, times: int, steps: int, journal: Journal) -> None:
-        self._tokenizer, self._journal = tokenizer, journal
-        self._at = _spread(min(times, steps), steps)
-
-    def wants_pause(self, step: int) -> bool:
-        return step in self._at
-
-    def paused(self, trainer: Trainer) -> None:
-        step = trainer.state.step
-        if self.wants_pause(step):
-            kind = _SharedWriter if isinstance(trainer.model, Assembly) else LanguageModel
-            writer = kind(trainer.model, self._tokenizer, "reference")  # type: ignore[arg-type]  # too few tokens to repay compiling
-            try:
-                text = writer.generate(max_tokens=160 if self._tokenizer.kind == "char" else 64, seed=step)
-            except StokerError as error:
-                if "not finite" in str(error):
-                    trainer.require_finite(math.nan, step)
-                raise
-            self._journal.event("sample", step=step, text=text)
-            self._journal.tracker.text(step, "sample", text)
-            log.info("step %d: sample\n%s", step, "\n".join(f"  | {line}" for line in text.strip().split("\n")))
 
 
 class Interruption(Hook):

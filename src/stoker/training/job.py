@@ -30,6 +30,7 @@ from stoker.training.objective import NextToken
 from stoker.training.plan import rank_device, text_tokens
 from stoker.training.profile import as_table, profile_step
 from stoker.training.progress import Progress
+from stoker.training.samples import Samples
 from stoker.training.settings import RunSettings
 from stoker.training.trainer import Hook, Trainer
 from stoker.training.vitals import Vitals
@@ -101,23 +102,28 @@ def _train(settings: RunSettings, data: Dataset, run: RunFolder, device: torch.d
             around = [
                 *logs,
                 interruption,
-                Vitals(settings, journal),
+                Vitals(trainer, steps, journal),
                 hooks.Validation(windows, settings, steps, journal),
-                Checkpoints(saver, settings, steps, run),
-                hooks.Samples(tokenizer, settings.eval.samples, steps, journal),
+                Checkpoints(saver, settings, steps, run, guard.earliest_return),
+                Samples(tokenizer, settings.eval.samples, steps, journal),
                 *progress,
             ]
             trainer.run(steps, around, guard)
-    except (StokerError, OSError, torch.OutOfMemoryError) as failure:
-        with suppress(OSError):  # a full disk may be the failure
-            journal.event("failure", step=trainer.state.step, message=str(failure))
+    except Exception as failure:
+        expected = isinstance(failure, StokerError | OSError | torch.OutOfMemoryError)
+        if expected or ranks.size == 1:  # among several ranks, any other error may be the echo of another's death
+            message = str(failure) if expected else f"{type(failure).__name__}: {failure}"
+            with suppress(OSError):  # a full disk may be the failure
+                journal.event("failure", step=trainer.state.step, message=message)
         raise
     if trainer.state.step == steps:
         journal.event("finish", step=steps)
         return
     journal.event("stop", step=trainer.state.step, reason=interruption.reason)
-    saved = " and saved" * settings.checkpoint.save
-    log.info("Stopped%s at step %d. The same command continues the run.", saved, trainer.state.step)
+    if settings.checkpoint.save:
+        log.info("Stopped and saved at step %d. The same command continues the run.", trainer.state.step)
+    else:
+        log.info("Stopped at step %d. Nothing was saved, because checkpoint.save is false.", trainer.state.step)
     ranks.barrier()
     raise KeyboardInterrupt
 

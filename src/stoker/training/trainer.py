@@ -33,6 +33,7 @@ from stoker.training.step import GraphedStep, OffloadedStep, SharedStep, Step
 __all__ = ["Hook", "State", "StepRecord", "Trainer"]
 
 _IN_FLIGHT = LAG - 1  # steps that the CPU may queue ahead of the GPU
+_ADAPTING = (".fp8", "loss_scale", ".neurons")  # state that changes even when the update is skipped
 
 
 class Trainer:
@@ -42,7 +43,7 @@ class Trainer:
         self, settings: RunSettings, sampler: Sampler, device: torch.device, objective: Objective,
         ranks: Ranks | None = None,
     ) -> None:  # fmt: skip
-        self.settings, self.device, self._sampler, self.ranks = settings, device, sampler, ranks or Ranks()
+        self.settings, self.device, self.sampler, self.ranks = settings, device, sampler, ranks or Ranks()
         spec, train, parallel = settings.model, settings.train, settings.parallel
         self.dtype, self.fp8 = hardware.pick_dtype(train.precision, device), train.precision == "fp8"
         room = memory.require_room(settings, device, self.dtype, self.ranks.local_size)
@@ -87,8 +88,8 @@ class Trainer:
             self.model.zero.publish()
 
     def _batch(self, first: int, size: int) -> Batch:
-        windows = torch.from_numpy(self._sampler.windows(first, size))
-        return Batch(windows[:, :-1], windows[:, 1:], torch.from_numpy(self._sampler.dropout_keys(first, size)))
+        windows = torch.from_numpy(self.sampler.windows(first, size))
+        return Batch(windows[:, :-1], windows[:, 1:], torch.from_numpy(self.sampler.dropout_keys(first, size)))
 
     def _own_rows(self, first: int, size: int) -> Batch:
         rows = size // self.settings.parallel.data
@@ -106,9 +107,9 @@ class Trainer:
     def try_batch(self, first: int, size: int) -> tuple[float, float | None]:
         """The loss and the gradient norm of some samples. It leaves no trace."""
         moments = self.optimizer.moments.items()
-        scales = [(scale, scale.clone()) for name, scale in moments if name.endswith((".fp8", "loss_scale"))]
+        scales = [(scale, scale.clone()) for name, scale in moments if name.endswith(_ADAPTING)]
         result = self._read(self._step(self._own_rows(first, size), 0.0, self.state.step + 1, limit=0.0))
-        for scale, before in scales:  # these adapt even when the update is skipped
+        for scale, before in scales:
             scale.copy_(before)
         return result
 
@@ -173,9 +174,8 @@ class Trainer:
         """The mean seconds of some steps that are no part of the run. Call `initialise` afterwards."""
         start = time.perf_counter()
         for _ in range(steps):
-            self._advance(
-                0.1, self.settings.train.batch_size
-            )  # real updates, because matmuls of a new model's zeros run faster
+            # Real updates, because matmuls of a new model's zeros run faster.
+            self._advance(0.1, self.settings.train.batch_size)
         hardware.synchronize(self.device)
         return max(self.ranks.gather([time.perf_counter() - start]))[0] / steps
 

@@ -46,9 +46,13 @@ def _rounded(value: Any) -> Any:
 class Vitals(Hook):
     """Every rank has one. It pauses before and after a step that it measures, and after the job's first step."""
 
-    def __init__(self, settings: RunSettings, journal: Journal) -> None:
-        self._settings, self._journal = settings, journal
-        self._steps = self._every = 0  # until the first pause
+    def __init__(self, trainer: Trainer, steps: int, journal: Journal) -> None:
+        self._settings = settings = trainer.settings
+        self._steps, self._every, self._journal = steps, interval(settings, steps), journal
+        self._sample, self._stragglers = WeightSample(trainer), Stragglers(trainer.device)
+        self._meter: EnergyMeter | None = None  # until the job's first step is over, with its one-off costs
+        length = min(settings.model.context, _PROBE_TOKENS - _PROBE_TOKENS % settings.parallel.tensor)
+        self._ids = trainer.sampler.windows(0, 1)[0, :length].tolist()  # always the same, so that a trend shows
         self._record: StepRecord | None = None
         self._before: dict[int, Array] = {}  # a sample of the weights, under the step that will change them
         self._mark = (0, math.inf)  # the step and the training time at the last line
@@ -61,28 +65,19 @@ class Vitals(Hook):
         return step % self._every == 0 or step == self._steps
 
     def wants_pause(self, step: int) -> bool:
-        return not self._every or self._due(step) or self._due(step + 1)
+        return not self._meter or self._due(step) or self._due(step + 1)
 
     def paused(self, trainer: Trainer) -> None:
-        if not self._every:
-            self._begin(trainer)
+        if not self._meter:
+            self._meter = EnergyMeter(trainer.device)
+            self._speed(trainer)
         step, record, self._record = trainer.state.step, self._record, None
         if record and record.step == step and (self._due(step) or trainer.stopping):  # not after a rollback
             with np.errstate(all="ignore"):  # what is not finite becomes null
-                self._write(step, self._measure(trainer, record))
+                self._write(step, self._measure(trainer, record, self._meter))
             if trainer.ranks.size > 1:
                 self._name_slow_ranks(trainer)
         self._before = {step + 1: self._sample.take()} if self._due(step + 1) else {}
-
-    def _begin(self, trainer: Trainer) -> None:
-        settings, run = self._settings, self._journal.run
-        self._steps = trainer.ranks.share(run.read()["steps"] if run else None)  # a time budget's are known only there
-        self._every = interval(settings, self._steps)
-        self._sample, self._meter = WeightSample(trainer), EnergyMeter(trainer.device)
-        self._stragglers = Stragglers(trainer.device)
-        length = min(settings.model.context, _PROBE_TOKENS - _PROBE_TOKENS % settings.parallel.tensor)
-        self._ids = trainer._sampler.windows(0, 1)[0, :length].tolist()  # always the same, so that a trend shows
-        self._speed(trainer)
 
     def _speed(self, trainer: Trainer) -> float:
         """Tokens per second of training since the last call. NaN across a rollback."""
@@ -94,14 +89,14 @@ class Vitals(Hook):
         tokens = self._settings.tokens_by(state.step) - self._settings.tokens_by(step)
         return float(tokens / (state.train_seconds - seconds))
 
-    def _measure(self, trainer: Trainer, record: StepRecord) -> dict[str, Any]:
+    def _measure(self, trainer: Trainer, record: StepRecord, meter: EnergyMeter) -> dict[str, Any]:
         def of_all_ranks(values: Any) -> Array:
             return np.array(trainer.ranks.gather(list(values)))
 
         unknown = np.full(self._settings.model.layers, np.nan)
         gradient = update = unknown
         with ThreadPoolExecutor(1) as aside:  # the driver can take as long to answer as all the rest
-            joules = aside.submit(self._meter.joules)
+            joules = aside.submit(meter.joules)
             if record.grad_norm is not None and not self._settings.parallel.offload:  # its update overwrites them
                 squares = of_all_ranks(gradient_squares(trainer)).sum(0)
                 gradient = record.grad_norm * np.sqrt(squares[:-1] / squares.sum())

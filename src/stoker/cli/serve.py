@@ -1,0 +1,95 @@
+"""`stoker serve`."""
+
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from stoker.cli import options as shared
+from stoker.errors import StokerError
+from stoker.messages import log, printable
+
+
+def serve(
+    model: shared.Model,
+    host: Annotated[str, Option(metavar="ADDRESS", help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
+    port: Annotated[int, Option(metavar="N", help="0 takes any free port.")] = 8000,
+    api_key: Annotated[
+        str | None, Option(metavar="KEY", envvar="STOKER_API_KEY", help="The key that clients must send.")
+    ] = None,
+    name: Annotated[
+        str | None, Option("--name", metavar="NAME", help="The model's name. Requests for another are then refused.")
+    ] = None,
+    draft: Annotated[
+        str | None, Option(metavar="MODEL|lookup", help="Speculate with a small model, or by looking up the prompt.")
+    ] = None,
+    chat_template: Annotated[
+        str | None, Option(metavar="FILE", help="A Jinja template to use in place of the model's.")
+    ] = None,
+    max_queue: Annotated[str | None, Option(metavar="N", help="How many sequences may wait (1024).")] = None,
+    max_body: Annotated[str | None, Option(metavar="BYTES", help="The size of the largest request (8M).")] = None,
+    allow_origin: Annotated[
+        list[str] | None, Option(metavar="URL", help="A site whose pages may call the server from a browser.")
+    ] = None,
+    device: shared.Device = None,
+    precision: shared.Precision = None,
+    kernels: shared.Kernels = None,
+    assignments: shared.Assignments = None,
+) -> None:
+    """Serve a model through OpenAI's HTTP API, with a playground page."""
+    from stoker.config import parse_assignment
+    from stoker.engine import Engine
+    from stoker.server import Server, ServerSettings, bind, check_key, is_loopback
+
+    assigned = dict(map(parse_assignment, assignments or []))
+    own = {key.removeprefix("server."): assigned.pop(key) for key in list(assigned) if key.startswith("server.")}
+    flags = {"name": name, "max_queue": max_queue, "max_body": max_body, "allow_origins": allow_origin or None}
+    settings = ServerSettings.parse({key: value for key, value in flags.items() if value is not None} | own, "server.")
+    check_key(api_key)
+    template = None if chat_template is None else _read_template(chat_template)
+
+    # Ctrl-C is named too, because a shell starts its background jobs with it ignored.
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.default_int_handler)
+    with bind(host, port) as listener, suppress(KeyboardInterrupt):
+        if api_key is None and not is_loopback(listener):
+            log.warning("Anyone who can reach this machine can use the model. Set --api-key or STOKER_API_KEY.")
+        placement = {"device": device or "auto", "precision": precision or "auto", "kernels": kernels or "auto"}
+        engine = Engine(model, draft=draft, settings=assigned, **placement)
+        if template is not None:
+            engine.tokenizer = engine.tokenizer.with_chat_template(template)
+        if engine.tokenizer.chat_template is None:
+            log.warning("%s is not a chat model: it has no chat template. Chats reach it as a plain transcript.", model)
+        _allow_many_connections()
+        with Server(engine, listener, settings, name=_default_name(model), api_key=api_key) as server:
+            print(printable(f"Serving {server.name} at {server.url}"), flush=True)
+            log.info("Open that address for the playground, or give %s/v1 to a client. Ctrl-C stops.", server.url)
+            server.wait()
+            raise RuntimeError("The HTTP server ended by itself.")
+
+
+def _read_template(file: str) -> str:
+    try:
+        return Path(file).expanduser().read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise StokerError(f"The chat template {file} is not UTF-8 text.") from None
+
+
+def _default_name(model: str) -> str:
+    """A hub name in full, and a folder without the path to it, which is no business of the clients."""
+    path = Path(model).expanduser()
+    return path.resolve().name.encode(errors="replace").decode() if path.exists() else model
+
+
+def _allow_many_connections() -> None:
+    """Each takes a file descriptor, and the usual soft limit is no larger than the queue."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError, OSError):
+            wanted = 2**16 if hard == resource.RLIM_INFINITY else min(hard, 2**16)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

@@ -1,0 +1,304 @@
+"""The engine: `add`, `abort` and `step`."""
+
+import collections.abc
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+import xxhash
+
+from stoker import config, hardware
+from stoker.config import Section
+from stoker.corpus import Source
+from stoker.engine.executor import Executor, Launched
+from stoker.engine.loading import Loaded, Prompt, open_on, prompt_ids, read_to
+from stoker.engine.output import Delta, Finish, Logprob, TextStream, join
+from stoker.engine.sampling import Sampling
+from stoker.engine.scheduler import Piece, Scheduler, Sequence
+from stoker.engine.settings import EngineSettings
+from stoker.errors import StokerError
+from stoker.model import Transformer
+
+LOOKUP = "lookup"
+NOT_FINITE = "The model's logits are not finite: its training diverged, or fp16 is too narrow for it."
+
+
+class ContextError(StokerError):
+    """A prompt and its completion do not fit the context."""
+
+
+class _Settings(Section):
+    engine: EngineSettings = EngineSettings()
+
+
+@dataclass(frozen=True)
+class EngineStats:
+    """The first four are the present state, and the others count from the engine's start."""
+
+    running: int
+    waiting: int
+    blocks: int
+    blocks_used: int
+    prompt_tokens: int
+    cached_tokens: int
+    generated_tokens: int
+    preemptions: int
+    drafted: int
+    accepted: int
+    flops: int  # of the matmuls in the model and its draft
+
+
+@dataclass(slots=True)
+class _Choice:
+    request: int
+    index: int
+    text: TextStream
+    end_ids: frozenset[int]
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
+
+
+class Engine:
+    """Generates for many prompts at once. `encode` and `check` are safe on any thread, and the rest on one at a time.
+
+    `model` is any MODEL, or one that is loaded already. `draft` is another of those, or "lookup".
+    """
+
+    def __init__(
+        self,
+        model: Source | Loaded,
+        *,
+        draft: Source | Loaded | None = None,
+        device: str = "auto",
+        precision: str = "auto",
+        kernels: str = "auto",
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.settings = _Settings.parse(config.nest(settings or {})).engine
+        if draft is not None and self.settings.overlap:
+            raise StokerError("engine.overlap cannot go with a draft, since a step's length depends on the last one.")
+        if isinstance(model, Loaded) and (device, precision, kernels) != ("auto",) * 3:
+            raise StokerError("A model that is loaded has its device, precision and kernels. Give them to `load`.")
+        self.model = model if isinstance(model, Loaded) else open_on(model, device, precision, kernels)
+        self.tokenizer, on_gpu = self.model.tokenizer, self.model.device.type == "cuda"
+        network = None if draft is None or draft == LOOKUP else _draft_network(draft, self.model)
+        self._executor = Executor(self.model, network, draft == LOOKUP, self.settings)
+        self.context = self._executor.context
+        self._overlaps = on_gpu and draft is None if self.settings.overlap is None else self.settings.overlap
+        self._step_tokens = self.settings.step_tokens or (8192 if on_gpu else 512)
+        self._ids, self._counts = count(), defaultdict[str, int](int)
+        self._mail: dict[int, list[Delta]] = {}  # for each request that `stream` reads
+        self._reset()
+        if self.model.device.type == "cpu":
+            hardware.keep_freed_memory()
+
+    def _reset(self) -> None:
+        settings, drafter = self.settings, self._executor.drafter
+        self._scheduler = Scheduler(
+            self._executor.blocks, settings.block_size, settings.max_sequences, self._step_tokens,
+            drafter.count if drafter else None,
+        )  # fmt: skip
+        self._choices: dict[Sequence, _Choice] = {}
+        self._requests: dict[int, list[Sequence]] = {}
+        self._in_flight: Launched | None = None
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        return prompt_ids(self.tokenizer, prompt)
+
+    def check(self, ids: collections.abc.Sequence[int], sampling: Sampling) -> None:
+        """Raise what `add` would."""
+        wanted = 1 if sampling.max_tokens is None else sampling.max_tokens
+        if len(ids) + wanted > self.context:
+            raise ContextError(
+                f"The prompt's {len(ids):,} tokens and {wanted:,} more do not fit the context of {self.context:,}. "
+                "Shorten the prompt, or lower max_tokens."
+            )
+        if (token := max(sampling.logit_bias, default=0)) >= self.tokenizer.vocab_size:
+            raise StokerError(f"logit_bias has the token {token}, and the last one is {self.tokenizer.vocab_size - 1}.")
+
+    def add(self, prompt: Prompt, sampling: Sampling | None = None, **options: Any) -> int:
+        """Queue a request, and return its id. `options` are fields of `Sampling`."""
+        sampling, ids = _sampling(sampling, options), self.encode(prompt)
+        self.check(ids, sampling)
+        request, length = next(self._ids), len(ids)
+        # With max_tokens=0 a token is drawn all the same, and dropped.
+        limit = self.context if sampling.max_tokens is None else length + max(1, sampling.max_tokens)
+        seed = os.urandom(8).hex() if sampling.seed is None else sampling.seed
+        salt = b"" if self.settings.prefix_cache else request.to_bytes(8) if sampling.n > 1 else None
+        wanted = 0 if sampling.prompt_logprobs else length - 1
+        self._requests[request] = []
+        for index in range(sampling.n):
+            own_seed = xxhash.xxh3_64_intdigest(f"{seed}:{index}".encode())
+            sequence = Sequence(list(ids), length, limit, sampling, own_seed, salt, length, wanted, sampling.reshapes)
+            text = TextStream(self.tokenizer, ids, sampling.stop)
+            self._choices[sequence] = _Choice(request, index, text, frozenset() if sampling.ignore_end else self.tokenizer.stop_ids)
+            self._requests[request].append(sequence)
+            self._scheduler.waiting.append(sequence)
+        return request
+
+    def abort(self, request: int) -> None:
+        for sequence in list(self._requests.get(request, ())):
+            self._end(sequence)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._requests)
+
+    def step(self) -> list[Delta]:
+        """Run one batch, and return what is new. If it raises, every request is dropped and the engine starts afresh.
+
+        With `engine.overlap` the results are those of the batch before, which ran while this one was planned.
+        """
+        try:
+            plan = self._scheduler.plan()
+            launched = self._executor.launch(plan) if plan.pieces else None
+            if self._overlaps:
+                launched, self._in_flight = self._in_flight, launched
+            deltas = self._collect(launched) if launched else []
+        except BaseException:
+            self._counts["preemptions"] += self._scheduler.preemptions
+            self._reset()
+            raise
+        for delta in deltas if self._mail else ():
+            self._mail.get(delta.request, []).append(delta)
+        return deltas
+
+    def stats(self) -> EngineStats:
+        scheduler, counts = self._scheduler, self._counts
+        return EngineStats(
+            len(scheduler.running), len(scheduler.waiting), scheduler.pool.count,
+            scheduler.pool.count - scheduler.pool.free, counts["prompt"], counts["cached"], counts["generated"],
+            counts["preemptions"] + scheduler.preemptions, counts["drafted"], counts["accepted"], self._executor.flops,
+        )  # fmt: skip
+
+    def stream(self, prompt: Prompt, sampling: Sampling | None = None, **options: Any) -> Iterator[Delta]:
+        """One request's deltas as they come. Leaving early aborts it."""
+        sampling, ids = _sampling(sampling, options), self.encode(prompt)
+        self.check(ids, sampling)
+        return self._serve([(ids, sampling)])
+
+    def generate(
+        self,
+        prompts: str | collections.abc.Sequence[Prompt],
+        sampling: Sampling | collections.abc.Sequence[Sampling] | None = None,
+        **options: Any,
+    ) -> list[Delta]:
+        """Whole completions, `n` for each prompt, in order. `sampling` is for all prompts, or a list for each."""
+        prompts = [prompts] if isinstance(prompts, str) else prompts
+        each = sampling if isinstance(sampling, collections.abc.Sequence) else [sampling] * len(prompts)
+        if len(each) != len(prompts):
+            raise StokerError(f"There are {len(prompts)} prompts and {len(each)} samplings.")
+        parts = defaultdict[tuple[int, int], list[Delta]](list)
+        for delta in self._serve([(prompt, _sampling(own, options)) for prompt, own in zip(prompts, each, strict=True)]):
+            parts[delta.request, delta.index].append(delta)
+        return [join(parts[key]) for key in sorted(parts)]
+
+    def _serve(self, orders: collections.abc.Sequence[tuple[Prompt, Sampling]]) -> Iterator[Delta]:
+        """Other streams may step the engine too, so a request's deltas wait in its mail."""
+        requests, mail, unfinished = list[int](), list[Delta](), sum(sampling.n for _, sampling in orders)
+        try:
+            for order in orders:
+                requests.append(self.add(*order))
+                self._mail[requests[-1]] = mail
+            while unfinished:
+                if not (mail or any(request in self._requests for request in reversed(requests))):
+                    raise StokerError("The request was aborted, or dropped by a step that failed.")
+                if not mail:
+                    self.step()
+                arrived, mail[:] = mail[:], []
+                for delta in arrived:
+                    if delta.finish == "error":
+                        raise StokerError(NOT_FINITE)
+                    unfinished -= delta.finish is not None
+                    yield delta
+        finally:
+            for request in requests:
+                self.abort(request)
+                del self._mail[request]
+
+    def _collect(self, launched: Launched) -> list[Delta]:
+        drawn, following, logprobs, alternatives = launched.wait()
+
+        def scored(pick: int, token: int, top: int | None) -> Logprob:
+            mine, *others = logprobs[pick]
+            return Logprob(token, mine, list(zip(alternatives[pick], others[: top or 0], strict=False)))
+
+        deltas, stop = [], 0
+        for piece in launched.pieces:
+            sequence, start, stop = piece.sequence, stop, stop + piece.wanted
+            if (choice := self._choices.get(sequence)) is None:  # it ended while this step ran
+                continue
+            top, first = sequence.sampling.logprobs, stop - max(0, piece.stop - piece.known + 1)
+            if start < first:
+                choice.prompt_logprobs += [scored(pick, following[pick], top) for pick in range(start, first)]
+            if first == stop:
+                continue
+            last = first
+            while last < stop - 1 and drawn[last] == following[last]:
+                last += 1
+            delta = self._extend(piece, choice, drawn[first : last + 1])
+            if top is not None:
+                delta.logprobs = [scored(first + at, token, top) for at, token in enumerate(delta.tokens)]
+            deltas.append(delta)
+        return deltas
+
+    def _extend(self, piece: Piece, choice: _Choice, drawn: list[int]) -> Delta:
+        sequence, counts = piece.sequence, self._counts
+        delta = Delta(choice.request, choice.index, [], "", cached=sequence.cached or 0)
+        if piece.known == sequence.prompt_length:
+            delta.prompt_logprobs = choice.prompt_logprobs if sequence.sampling.prompt_logprobs else None
+            if not choice.index:
+                counts["prompt"] += sequence.prompt_length
+                counts["cached"] += delta.cached
+        if piece.drafts:
+            counts["drafted"] += piece.drafts
+            counts["accepted"] += len(drawn) - 1
+            self._scheduler.accept(sequence, len(drawn) - 1)
+        for token in drawn:
+            if delta.finish is None:
+                delta.finish = self._take(sequence, choice, token, delta)
+        counts["generated"] += len(delta.tokens)
+        if delta.finish:
+            delta.text += choice.text.rest()
+            delta.finish = "stop" if choice.text.stopped else delta.finish
+            self._end(sequence)
+        return delta
+
+    def _take(self, sequence: Sequence, choice: _Choice, token: int, delta: Delta) -> Finish | None:
+        if token < 0 or sequence.sampling.max_tokens == 0:
+            return "error" if token < 0 else "length"
+        sequence.tokens.append(token)
+        delta.tokens.append(token)
+        if token in choice.end_ids:
+            return "stop"
+        delta.text += choice.text.push(token)
+        return "stop" if choice.text.stopped else "length" if len(sequence.tokens) >= sequence.limit else None
+
+    def _end(self, sequence: Sequence) -> None:
+        request = self._choices.pop(sequence).request
+        self._scheduler.remove(sequence)
+        self._requests[request].remove(sequence)
+        if not self._requests[request]:
+            del self._requests[request]
+
+
+def _sampling(sampling: Sampling | None, options: Mapping[str, Any]) -> Sampling:
+    return sampling if sampling and not options else Sampling.parse(dict(sampling or {}) | dict(options))
+
+
+def _draft_network(draft: Source | Loaded, target: Loaded) -> Transformer:
+    if isinstance(draft, Loaded):
+        network, tokenizer = draft.network, draft.tokenizer
+    else:
+        network, tokenizer = read_to(draft, target.device, next(target.network.parameters()).dtype)
+    if network.device != target.device:
+        raise StokerError(f"The draft is on {network.device} and the model on {target.device}. Load both on one device.")
+    tokens = range(target.tokenizer.vocab_size)
+    if network.spec.vocab_size < len(tokens) or any(tokenizer.spelling(t) != target.tokenizer.spelling(t) for t in tokens):
+        raise StokerError(
+            "The draft has another vocabulary than the model. Train both on the same prepared data, "
+            f"or use the draft '{LOOKUP}', which needs no model."
+        )
+    return network

@@ -1,0 +1,125 @@
+"""The engine's side on the device: its memory, its models, and steps that the host does not wait for."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+
+from stoker import hardware, kernels
+from stoker.engine.batch import Batch, Tables
+from stoker.engine.loading import Loaded
+from stoker.engine.runner import Picked, Runner, cache_bytes_per_token
+from stoker.engine.scheduler import Piece, Plan
+from stoker.engine.settings import EngineSettings
+from stoker.engine.speculation import Drafter, DraftModel, PromptLookup
+from stoker.errors import StokerError
+from stoker.kernels.backend import wants_triton
+from stoker.messages import log
+from stoker.model import Transformer
+
+_GPU_SHARE, _HOST_SHARE, _HOST_BYTES = 0.8, 0.25, 2**32  # of the free memory that the cache takes by default
+_PROMPT_ROWS = 256  # a short prompt fits a graph even when few sequences run
+
+
+@dataclass
+class Launched:
+    """A step that may still be running."""
+
+    pieces: list[Piece]
+    picked: list[torch.Tensor | None]
+    done: torch.cuda.Event | None
+
+    def wait(self) -> list[Any]:
+        """The fields of `Picked`, as lists."""
+        if self.done:
+            self.done.synchronize()
+        return [None if part is None else part.tolist() for part in self.picked]
+
+
+class Executor:
+    def __init__(self, model: Loaded, draft: Transformer | None, lookup: bool, settings: EngineSettings) -> None:
+        self._device, self._kernels = model.device, model.kernels
+        networks = [model.network, *([draft] if draft else [])]
+        self.context, self.blocks = _size(networks, settings)
+        with self._working():
+            try:
+                self._tables = Tables(settings.max_sequences, self.context, self.blocks, settings.block_size, self._device)
+                self._runners = [Runner(each, model.tokenizer.vocab_size, self.blocks, self._tables) for each in networks]
+                self.drafter: Drafter | None = PromptLookup(settings.draft_tokens) if lookup else None
+                if draft:
+                    self.drafter = DraftModel(settings.draft_tokens, self._runners[1], self._tables)
+                if self._device.type == "cuda" and wants_triton(self._device):
+                    self._warm_up(settings)
+            except torch.OutOfMemoryError:
+                raise StokerError(
+                    f"A cache of {self.blocks * settings.block_size:,} tokens does not fit on "
+                    f"{hardware.describe(self._device)} beside the model. Lower engine.cache_tokens."
+                ) from None
+
+    @property
+    def flops(self) -> int:
+        return sum(runner.flops for runner in self._runners)
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        with torch.inference_mode(), hardware.current(self._device), kernels.use(self._kernels):
+            yield
+
+    def _warm_up(self, settings: EngineSettings) -> None:
+        from stoker.kernels.gpu.common import compiling_ahead
+
+        with compiling_ahead():
+            for runner in self._runners:
+                runner.rehearse()
+        rows = settings.max_sequences * (1 + settings.draft_tokens * (self.drafter is not None))
+        for runner in self._runners:
+            runner.rehearse()
+            if settings.cuda_graphs:
+                runner.record(max(rows, _PROMPT_ROWS))
+
+    def launch(self, plan: Plan) -> Launched:
+        with self._working():
+            self._tables.update(plan, self.drafter.from_host() if self.drafter else {})
+            if self.drafter:
+                self.drafter.run(plan.pieces)
+            batch, on_gpu = Batch(plan.pieces, self._tables), self._device.type == "cuda"
+            picked: Picked = self._runners[0].run(batch)
+            copies = [None if part is None else part.to("cpu", non_blocking=on_gpu) for part in picked]
+            return Launched(batch.pieces, copies, torch.cuda.current_stream().record_event() if on_gpu else None)
+
+
+def _size(networks: list[Transformer], settings: EngineSettings) -> tuple[int, int]:
+    """The context, and the cache's blocks. A sequence that fills the context always fits the cache alone."""
+    spec, device, block_size = networks[0].spec, networks[0].device, settings.block_size
+    context = settings.context or spec.context
+    if context > spec.context or context < 2:
+        raise StokerError(f"engine.context must be from 2 to the model's context, {spec.context:,}.")
+    if device.type == "cuda":
+        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        free = torch.cuda.mem_get_info(device)[0] + idle
+        share = _GPU_SHARE * free
+    else:
+        free = psutil.virtual_memory().available
+        share = min(_HOST_SHARE * free, _HOST_BYTES)
+    block_bytes = block_size * sum(map(cache_bytes_per_token, networks))
+    blocks = -(-settings.cache_tokens // block_size)
+    if blocks * block_bytes > free:
+        raise StokerError(
+            f"engine.cache_tokens={settings.cache_tokens:,} needs {blocks * block_bytes / 2**30:,.1f} GiB, "
+            f"and {hardware.describe(device)} has {free / 2**30:.1f} GiB free."
+        )
+    # A block more for each sequence, because the scheduler keeps one free for each that runs.
+    blocks = blocks or max(1, min(settings.max_sequences * (-(-context // block_size) + 1), int(share // block_bytes)))
+    if blocks * block_size < context:
+        if settings.context:
+            raise StokerError(f"The cache holds {blocks * block_size:,} tokens, fewer than engine.context. Raise engine.cache_tokens.")
+        context = blocks * block_size
+        log.warning("The cache holds %s tokens, so that is the context. engine.cache_tokens sets its size.", f"{context:,}")
+    if 2 * (settings.max_sequences + 1) * (context + 1) >= 2**31:
+        raise StokerError("engine.max_sequences times engine.context must be below 2**30. Lower one of them.")
+    if networks[-1].spec.positions == "learned" and networks[-1].spec.context < context:
+        raise StokerError(f"The draft model knows only {networks[-1].spec.context:,} positions. Set engine.context to that.")
+    return context, blocks

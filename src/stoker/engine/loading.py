@@ -1,0 +1,60 @@
+"""A model on its device, with its tokenizer."""
+
+from collections.abc import Sequence
+from numbers import Integral
+
+import torch
+
+from stoker import hardware
+from stoker.corpus import Source
+from stoker.errors import StokerError
+from stoker.interop import open_model
+from stoker.kernels.backend import Backend, check
+from stoker.model import Transformer, build
+from stoker.tokenizer import Tokenizer
+
+Prompt = str | Sequence[int]
+
+
+class Loaded:
+    """`network` is the PyTorch module, from token ids to logits, and `tokenizer` makes the ids."""
+
+    def __init__(self, network: Transformer, tokenizer: Tokenizer, kernels: Backend = "auto") -> None:
+        self.network, self.tokenizer, self.kernels = network, tokenizer, kernels
+        self.device = network.device
+
+
+def open_on(model: Source, device: str, precision: str, kernels: str) -> Loaded:
+    where = hardware.pick_device(device)
+    if precision == "fp8":
+        raise StokerError("The precision fp8 is for training. Load the model in auto, fp32, bf16 or fp16.")
+    dtype, backend = hardware.pick_dtype(precision, where), check(kernels, where)
+    return Loaded(*read_to(model, where, dtype), backend)
+
+
+def read_to(model: Source, device: torch.device, dtype: torch.dtype) -> tuple[Transformer, Tokenizer]:
+    bundle = open_model(model)
+    weights = {name: weight.to(device, dtype) for name, weight in bundle.weights.items()}
+    return build(bundle.spec, weights).eval(), bundle.tokenizer
+
+
+def prompt_ids(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
+    """Ids stay as they are. Text gets the begin token if the model expects one."""
+    if isinstance(prompt, str):
+        return [*tokenizer.prompt_prefix, *tokenizer.encode(prompt)] or _opening(tokenizer)
+    ids = prompt.tolist() if hasattr(prompt, "tolist") else list(prompt)
+    if not (ids and all(issubclass(kind, Integral) and kind is not bool for kind in set(map(type, ids)))):
+        raise StokerError("A prompt is text, or a list of one or more token ids.")
+    if not 0 <= min(ids) <= max(ids) < tokenizer.vocab_size:
+        raise StokerError(f"The prompt's token ids must be from 0 to {tokenizer.vocab_size - 1}.")
+    return list(map(int, ids))
+
+
+def _opening(tokenizer: Tokenizer) -> list[int]:
+    """What stands in for an empty prompt: the start of a document, or else of a line."""
+    if tokenizer.begin_id is not None:
+        return [tokenizer.begin_id]
+    try:
+        return tokenizer.encode("\n")
+    except StokerError:
+        return [0]

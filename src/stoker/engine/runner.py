@@ -1,0 +1,158 @@
+"""Runs batches through one model. It owns that model's cache and CUDA graphs."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from stoker import kernels
+from stoker.engine import shaping
+from stoker.engine.batch import DRAWN_AT, POSITION, ROW, SEED_LOW, SLOT, SOURCE, TARGET, TEMPERATURE, Batch, Tables
+from stoker.model import ModelSpec, Transformer, parameter_table
+from stoker.pinning import upload
+
+GRAPH_ROWS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+# In a graph each row reads its own keys. That is cheaper than launching a prompt's kernels from Python only while
+# the prompt's rows read fewer keys than this.
+_GRAPH_KEYS = 2**16
+
+
+@dataclass(frozen=True)
+class PagedView:
+    """The engine's sequence view: one layer's cache, and where this step's rows belong in it."""
+
+    cache: Tensor
+    pages: kernels.Pages
+
+    def attend(self, qkv: Tensor, kv_heads: int, dropout: float, keys: Tensor | None, salt: int) -> Tensor:
+        return kernels.paged_attend(qkv[0], self.cache, self.pages)[None]
+
+
+class Picked(NamedTuple):
+    """For each of a batch's picks. What no sequence in it needs is None."""
+
+    drawn: Tensor
+    following: Tensor | None = None  # the prompt's next token, or the guess at the drawn one
+    logprobs: Tensor | None = None  # (picks, 1 + alternatives): the model's own, before any shaping
+    alternatives: Tensor | None = None
+
+
+def cache_bytes_per_token(network: Transformer) -> int:
+    spec = network.spec
+    return spec.layers * 2 * spec.kv_heads * spec.head_size * next(network.parameters()).element_size()
+
+
+def _flops(spec: ModelSpec) -> tuple[int, int, int]:
+    """Matmul FLOPs for a row, for each key that it sees, and for its logits."""
+    matrices = sum(info.size for info in parameter_table(spec).values() if info.role == "matrix")
+    return 2 * matrices, 4 * spec.layers * spec.qkv_widths[0], 2 * spec.vocab_size * spec.width
+
+
+class Runner:
+    def __init__(self, network: Transformer, vocab_size: int, blocks: int, tables: Tables) -> None:
+        """`vocab_size` is the tokenizer's, which a preset's model may exceed."""
+        self._network, self._vocab_size, self._tables = network, vocab_size, tables
+        spec, cells = network.spec, (blocks + 1) * tables.block_size
+        self._caches = next(network.parameters()).new_empty(spec.layers, cells, 2 * spec.kv_heads, spec.head_size)
+        self._graphs: list[tuple[torch.cuda.CUDAGraph, Tensor, tuple[Tensor, Tensor]]] = []
+        self._costs, self.flops = _flops(spec), 0
+
+    def rehearse(self) -> None:
+        """Launch every variant of every kernel, on padding."""
+        for rows, runs in [(1, ()), (2, ()), (GRAPH_ROWS[-1] * 2, ()), (3, (2,)), (16, (16,))]:
+            self._compute(self._padding(rows), rows, rows, runs)
+
+    def record(self, most_rows: int) -> None:
+        """A graph for each size of batch up to this one. They share their memory, so the largest comes first."""
+        stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            for rows in reversed(GRAPH_ROWS[: bisect_left(GRAPH_ROWS, most_rows) + 1]):
+                graph, packed = torch.cuda.CUDAGraph(), self._padding(rows)
+                self._compute(packed, rows, rows, ())  # cuBLAS sets itself up for the shape
+                stream.synchronize()
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+                try:
+                    outputs = self._compute(packed, rows, rows, ())
+                finally:
+                    graph.capture_end()
+                self._graphs.insert(0, (graph, packed, outputs))
+        torch.cuda.current_stream().wait_stream(stream)
+
+    def _padding(self, rows: int) -> Tensor:
+        return upload(torch.from_numpy(self._tables.padding(_aligned(rows))), self._caches.device)
+
+    def run(self, batch: Batch) -> Picked:
+        """Queue the batch. Its draws go into the tables, and the result holds until the next batch."""
+        rows, picks = len(batch.slots), len(batch.picks)
+        size, in_runs = bisect_left(GRAPH_ROWS, rows), batch.positions[rows - sum(batch.runs) :]
+        if size < len(self._graphs) and (in_runs.sum() <= _GRAPH_KEYS or picks == rows):
+            graph, packed, (logits, drawn) = self._graphs[size]
+            packed.copy_(torch.from_numpy(batch.pack(packed.shape[1])).pin_memory(), non_blocking=True)
+            graph.replay()
+        else:
+            packed = upload(torch.from_numpy(batch.pack(_aligned(rows))), self._caches.device)
+            logits, drawn = self._compute(packed, rows, picks, batch.runs)
+        keys = (batch.positions + 1).clip(max=self._network.spec.window or None).sum()
+        self.flops += sum(cost * count for cost, count in zip(self._costs, (rows, int(keys), picks), strict=True))
+
+        picked = self._finish(batch, packed, logits[:picks], drawn[:picks])
+        self._tables.flat[packed[TARGET, :picks]] = picked.drawn.clamp(min=0)
+        return picked
+
+    def _compute(self, packed: Tensor, rows: int, picks: int, runs: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+        tables, positions = self._tables, packed[POSITION, :rows]
+        window = self._network.spec.window
+        pages = kernels.Pages(tables.blocks, packed[SLOT, :rows], positions, tables.block_size, runs, window)
+        tokens = tables.flat.index_select(0, packed[SOURCE, :rows])[None]
+        views = [PagedView(cache, pages) for cache in self._caches]
+        logits = self._network(tokens, positions=positions, views=views, only=packed[ROW, :picks])
+        logits = logits[0, :, : self._vocab_size]
+        return logits, _draw(logits, packed[:, :picks])
+
+    def _finish(self, batch: Batch, packed: Tensor, logits: Tensor, drawn: Tensor) -> Picked:
+        """What only some requests ask for, and so no graph holds."""
+        pieces, device = [piece for piece in batch.pieces if piece.wanted], logits.device
+        if shaped := [pick for pick, owner in enumerate(batch.owners.tolist()) if batch.pieces[owner].sequence.shaped]:
+            index = upload(torch.tensor(shaped), device)
+            drawn = drawn.index_put((index,), _draw(self._shape(batch, shaped, logits[index].float()), packed[:, index]))
+        scores = not batch.draws.all()
+        following = None
+        if scores or any(piece.drafts for piece in pieces):
+            following = self._tables.flat[packed[SOURCE][packed[ROW, : len(drawn)]] + 1]
+        asked = [count for piece in pieces if (count := piece.sequence.sampling.logprobs) is not None]
+        if not (asked or scores):
+            return Picked(drawn, following)
+        tokens = drawn.clamp(min=0)
+        if scores:
+            assert following is not None
+            tokens = torch.where(upload(torch.from_numpy(batch.draws), device), tokens, following)
+        logprobs = logits.log_softmax(1, dtype=torch.float32)
+        best = logprobs.topk(min(max(asked, default=0), self._vocab_size))
+        return Picked(drawn, following, torch.cat([logprobs.gather(1, tokens.long()[:, None]), best.values], 1), best.indices)
+
+    def _shape(self, batch: Batch, picks: list[int], logits: Tensor) -> Tensor:
+        sequences = [batch.pieces[owner].sequence for owner in batch.owners[picks].tolist()]
+        samplings = [sequence.sampling for sequence in sequences]
+        if any(sampling.penalises for sampling in samplings):
+            rows = batch.picks[picks]
+            limits = [batch.slots[rows].tolist(), batch.positions[rows].tolist(), [s.prompt_length for s in sequences]]
+            slots, last, first = upload(torch.tensor(limits), logits.device)
+            tokens = self._tables.tokens[:, : max(limits[1]) + 1][slots].long()
+            position = torch.arange(tokens.shape[1], device=logits.device)
+            seen = position <= last[:, None]
+            logits = shaping.penalise(logits, samplings, seen, seen & (position >= first[:, None]), tokens)
+        if any(sampling.logit_bias for sampling in samplings):
+            logits = shaping.bias(logits, samplings)
+        return shaping.truncate(logits, samplings) if any(sampling.truncates for sampling in samplings) else logits
+
+
+def _draw(logits: Tensor, packed: Tensor) -> Tensor:
+    return kernels.draw(logits, packed[TEMPERATURE].view(torch.float32), packed[SEED_LOW:TEMPERATURE], packed[DRAWN_AT])
+
+
+def _aligned(rows: int) -> int:
+    """Each line of a packed batch starts on a multiple of 16 bytes, or Triton would compile variants for the rest."""
+    return -(-rows // 4) * 4

@@ -1,0 +1,75 @@
+"""Speculative decoding (Leviathan et al. 2023): guess some tokens cheaply, and check them all in one step.
+
+The target draws at every guessed position with the noise that it would have used anyway, and keeps its draws as far
+as the guesses before them were right. So the output is the same as without a draft, token for token.
+"""
+
+import collections.abc
+from weakref import WeakKeyDictionary
+
+from stoker.engine.batch import Batch, Tables
+from stoker.engine.runner import Runner
+from stoker.engine.scheduler import Piece, Sequence
+
+
+class Drafter:
+    """A kind of guessing. The scheduler asks `count`, and the guesses must be in the tables before the target runs."""
+
+    def __init__(self, tokens: int) -> None:
+        self._tokens = tokens
+
+    def count(self, sequence: Sequence, most: int) -> int:
+        return min(self._tokens, most)
+
+    def from_host(self) -> collections.abc.Mapping[Sequence, list[int]]:
+        return {}
+
+    def run(self, pieces: list[Piece]) -> None:
+        pass
+
+
+class DraftModel(Drafter):
+    """A small model that draws with the target's noise. Its own cache has the same blocks as the target's."""
+
+    def __init__(self, tokens: int, runner: Runner, tables: Tables) -> None:
+        super().__init__(tokens)
+        self._runner, self._tables = runner, tables
+
+    def run(self, pieces: list[Piece]) -> None:
+        self._runner.run(Batch([_catch_up(piece) for piece in pieces], self._tables))
+        for guess in range(1, max(piece.drafts for piece in pieces)):
+            rest = [Piece(p.sequence, p.start + guess, p.start + guess + 1, 1, 0, p.known) for p in pieces if p.drafts > guess]
+            self._runner.run(Batch(rest, self._tables))
+
+
+def _catch_up(piece: Piece) -> Piece:
+    """The piece without its guesses. The draft never computed its last guess, so it starts a position earlier."""
+    start = piece.start - (piece.start >= piece.sequence.prompt_length)
+    return Piece(piece.sequence, start, piece.stop - piece.drafts, min(1, piece.drafts), 0, piece.known)
+
+
+class PromptLookup(Drafter):
+    """Guesses that the last few tokens go on as they did the last time that they came (Saxena 2023)."""
+
+    _LENGTHS = (4, 3, 2)
+
+    def __init__(self, tokens: int) -> None:
+        super().__init__(tokens)
+        self._seen: WeakKeyDictionary[Sequence, tuple[int, dict[tuple[int, ...], int]]] = WeakKeyDictionary()
+        self._guesses: dict[Sequence, list[int]] = {}
+
+    def count(self, sequence: Sequence, most: int) -> int:
+        tokens, (indexed, follows) = sequence.tokens, self._seen.get(sequence, (0, {}))
+        for end in range(indexed, len(tokens)):
+            follows.update({tuple(tokens[end - length : end]): end for length in self._LENGTHS if length <= end})
+        self._seen[sequence] = len(tokens), follows
+        start = next(filter(None, (follows.get(tuple(tokens[-length:])) for length in self._LENGTHS)), None)
+        if start is None or not most:
+            return 0
+        period = len(tokens) - start  # a match that reaches the end repeats
+        self._guesses[sequence] = [tokens[start + at % period] for at in range(super().count(sequence, most))]
+        return len(self._guesses[sequence])
+
+    def from_host(self) -> collections.abc.Mapping[Sequence, list[int]]:
+        guesses, self._guesses = self._guesses, {}
+        return {sequence: tokens for sequence, tokens in guesses.items() if sequence.slot is not None}

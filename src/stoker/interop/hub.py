@@ -1,0 +1,68 @@
+"""Fetch a model from the Hugging Face hub, in an order that refuses it before its weights download."""
+
+import glob
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from stoker.errors import StokerError
+from stoker.interop.families import from_config
+from stoker.interop.records import CONFIG, GENERATION, read_json
+from stoker.interop.shards import INDEX, shard_names
+from stoker.interop.tokenizer_files import OLDER_FILES, USUAL_FILES, require_vocabulary
+from stoker.store.tokenizer_file import TOKENIZER
+
+# The hub gives no new names without an owner, so these are all that a family Stoker loads will ever have.
+_BARE_NAMES = {name: f"openai-community/{name}" for name in ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")}
+_BARE_NAMES["distilgpt2"] = "distilbert/distilgpt2"
+
+
+def repository(name: str) -> str | None:
+    """The hub's repository, if `name` can be one. Any other word is a mistyped folder, and needs no network."""
+    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII) and not Path(name).parent.exists():
+        return name
+    return _BARE_NAMES.get(name)
+
+
+def download(name: str) -> Path:
+    """The model's folder in the Hugging Face cache, fetched if need be."""
+    from huggingface_hub import hf_hub_download, snapshot_download
+
+    def fetch(files: Sequence[str]) -> Path:
+        return Path(snapshot_download(name, allow_patterns=[glob.escape(file) for file in files]))
+
+    try:
+        from_config(read_json(Path(hf_hub_download(name, CONFIG))), name)
+        files = [CONFIG, GENERATION, INDEX, *USUAL_FILES]
+        folder = fetch(files)
+        if not (folder / TOKENIZER).is_file():
+            folder = fetch(files := [*files, *OLDER_FILES])
+        require_vocabulary(folder, name)
+        shards = shard_names(folder)
+        return folder if all((folder / file).is_file() for file in shards) else fetch([*files, *shards])
+    except StokerError:
+        raise
+    except Exception as error:  # the hub's HTTP client, and so its errors, differ between releases
+        raise StokerError(_refusal(name, error)) from None
+
+
+def _refusal(name: str, error: BaseException) -> str:
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+
+    login = "run `hf auth login` or set HF_TOKEN"
+    causes = list(_causes(error))
+    if any(isinstance(cause, GatedRepoError) for cause in causes):
+        return f"{name} needs a login. Accept its terms at https://huggingface.co/{name}, and then {login}."
+    if any(isinstance(cause, RepositoryNotFoundError) for cause in causes):
+        reason = f"it has no public model of that name. For a private one, {login}."
+    else:
+        # The outer errors speak only of the cache, whatever went wrong.
+        answered = next((cause for cause in causes if getattr(cause, "response", None) is not None), error)
+        reason = (str(answered).strip() or type(answered).__name__).splitlines()[0]
+    return f"{name} is not a folder here, and the Hugging Face hub did not give it: {reason}"
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__

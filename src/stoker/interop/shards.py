@@ -1,0 +1,91 @@
+"""The safetensors files of a Hugging Face folder, read one tensor at a time."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from stoker.errors import StokerError
+from stoker.interop.records import read_json
+from stoker.store.bundle import WEIGHTS
+
+INDEX = f"{WEIGHTS}.index.json"
+_PLAIN = ("F64", "F32", "F16", "BF16")
+
+
+def shard_names(folder: Path) -> list[str]:
+    """As in transformers, a whole file comes before an index."""
+    return sorted(set(_weight_map(folder).values())) or [WEIGHTS]
+
+
+def _weight_map(folder: Path) -> dict[str, str]:
+    if (folder / WEIGHTS).is_file() or not (folder / INDEX).exists():
+        return {}
+    files = read_json(folder / INDEX).get("weight_map")
+    if not (isinstance(files, dict) and files and all(isinstance(file, str) for file in files.values())):
+        raise StokerError(f"{folder / INDEX} has no 'weight_map' from tensors' names to files' names.")
+    for file in files.values():
+        # Judged by the name, since the hub's cache links every file to elsewhere. Windows' rules cover both kinds.
+        path = PureWindowsPath(file)
+        if path.anchor or ".." in path.parts:
+            raise StokerError(f"{folder / INDEX} names {file!r}, which is outside the model's folder.")
+    return files
+
+
+class Shards(Mapping[str, Tensor]):
+    """Only headers are read at first. A tensor maps its file for as long as it lives, and nothing is cached."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self._source, self._files = name, dict[str, Path]()
+        self._headers: dict[str, tuple[tuple[int, ...], str]] = {}
+        listed = _weight_map(folder)
+        for file in shard_names(folder):
+            if not (folder / file).is_file():
+                raise StokerError(f"{name} has no {file}. Stoker reads weights only as safetensors.")
+            with _opened(folder / file) as stored:
+                for key in stored.keys():  # noqa: SIM118  (it is no mapping)
+                    if listed.get(key, file) == file:
+                        header = stored.get_slice(key)
+                        self._files[key] = folder / file
+                        self._headers[key] = tuple(header.get_shape()), header.get_dtype()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._files
+
+    def __getitem__(self, key: str) -> Tensor:
+        with _opened(self._files[key]) as stored:
+            return stored.get_tensor(key)
+
+    def require(self, key: str, shape: tuple[int, ...]) -> None:
+        if key not in self:
+            raise StokerError(f"{self._source} has no tensor '{key}'. It is incomplete, or quantised.")
+        found, dtype = self._headers[key]
+        if dtype not in _PLAIN:
+            raise StokerError(f"{self._source} is quantised: '{key}' is {dtype}. Give the model that it was made from.")
+        if found != shape:
+            raise StokerError(
+                f"In {self._source}, the shape of '{key}' does not agree with config.json: it is {found}, not {shape}."
+            )
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, framework="pt") as stored:
+            yield stored
+    except OSError as error:
+        raise StokerError(f"Cannot read {path}: {error}.") from None
+    except SafetensorError as error:
+        with path.open("rb") as file:
+            if file.read(24) == b"version https://git-lfs.":
+                raise StokerError(f"{path} is only a Git LFS pointer. Run `git lfs pull` in its folder.") from None
+        raise StokerError(f"{path} is damaged: {error}.") from None

@@ -1,0 +1,154 @@
+"""Paged attention: the online softmax of `flash.py`, with each key's address read from a block table.
+
+A program takes one key and value head, and a tile of rows times the query heads that share it. In decoding a
+tile is one row, and a few rows would leave most of the GPU idle. Their keys are then split among several programs
+(Dao et al. 2023, Flash-Decoding), whose outputs o and log-sum-exps l a second kernel joins:
+
+    O = Σ 2^l o / Σ 2^l
+
+No launch depends on how long a sequence is, so one CUDA graph serves every length.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from stoker.kernels.gpu.attention import MAX_HEAD_SIZE
+from stoker.kernels.gpu.common import LOG2_E, Pointer, Scalar, launch, multiprocessors
+from stoker.kernels.paged import Pages
+from stoker.pinning import upload
+
+MAX_SPLITS = 32
+PROGRAMS_PER_MULTIPROCESSOR = 4  # keys are split until there are this many
+
+
+@triton.jit(do_not_specialize=["blocks"])
+def _store(
+    cache: Pointer, qkv: Pointer, table: Pointer, slots: Pointer, positions: Pointer, blocks: Scalar,
+    Q: tl.constexpr, KV: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Q and KV are a row's elements of each."""
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
+    position = tl.load(positions + row)
+    block = tl.load(table + tl.load(slots + row) * blocks + position // BLOCK)
+    cell = block.to(tl.int64) * BLOCK + position % BLOCK
+    tl.store(cache + cell * KV + column, tl.load(qkv + row * (Q + KV) + Q + column, column < KV), column < KV)
+
+
+@triton.jit(do_not_specialize=["blocks", "splits"])
+def _attend(
+    out: Pointer, lses: Pointer, qkv: Pointer, cache: Pointer, table: Pointer, slots: Pointer, positions: Pointer,
+    tiles: Pointer, blocks: Scalar, splits: Scalar, scale: Scalar,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
+    BLOCK: tl.constexpr, WINDOW: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+) -> None:  # fmt: skip
+    """out: (rows, heads, splits, size). tiles: each one's first row and its count; without it, each row is one."""
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    kv_head, part = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
+    first, count, split = part // splits, 1, part % splits
+    if tiles is not None:
+        first, count = tl.load(tiles + 2 * first), tl.load(tiles + 2 * first + 1)
+    opening, my_blocks = tl.load(positions + first), table + tl.load(slots + first) * blocks
+
+    lane, element = tl.arange(0, M), tl.arange(0, PADDED)[None, :]
+    token, head = lane // GROUP, kv_head * GROUP + lane % GROUP
+    row, position = (first + token).to(tl.int64), opening + token
+    mine = (token < count)[:, None] & (element < SIZE)
+    q = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * SIZE + element, mine, other=0.0)
+
+    low = 0
+    if WINDOW:
+        low = tl.maximum(opening + 1 - WINDOW, 0)
+    span = tl.cdiv(opening + count - low, splits * N) * N
+    begin = low + split * span
+    end = tl.minimum(begin + span, opening + count)
+
+    top = tl.full((M,), -1e30, tl.float32)  # finite, because a row may see nothing in its first tile
+    total = tl.zeros((M,), tl.float32)
+    mixed = tl.zeros((M, PADDED), tl.float32)
+    for at in range(begin, end, N):
+        column = at + tl.arange(0, N)
+        cell = tl.load(my_blocks + column // BLOCK, column < end, other=0).to(tl.int64) * BLOCK + column % BLOCK
+        keys = cache + (cell * (2 * KV_HEADS) + kv_head)[:, None] * SIZE + element
+        stored = (column < end)[:, None] & (element < SIZE)
+        s = tl.dot(q, tl.load(keys, stored, other=0.0).T, input_precision="ieee")
+        visible = column[None, :] <= position[:, None]
+        if WINDOW:
+            visible &= column[None, :] > position[:, None] - WINDOW
+        s = tl.where(visible, s * (scale * LOG2_E), float("-inf"))
+        new_top = tl.maximum(top, tl.max(s, 1))
+        p, fade = tl.exp2(s - new_top[:, None]), tl.exp2(top - new_top)
+        top, total = new_top, total * fade + tl.sum(p, 1)
+        v = tl.load(keys + KV_HEADS * SIZE, stored, other=0.0)
+        mixed = tl.dot(p.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
+
+    total = tl.where(total == 0, 1.0, total)  # a split past the sequence's end
+    result = (row * HEADS + head) * splits + split
+    tl.store(out + result[:, None] * SIZE + element, mixed / total[:, None], mine)
+    if lses is not None:
+        tl.store(lses + result, top + tl.log2(total), token < count)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _join(
+    out: Pointer, parts: Pointer, lses: Pointer, splits: Scalar,
+    SIZE: tl.constexpr, PADDED: tl.constexpr, SPLITS: tl.constexpr,
+) -> None:  # fmt: skip
+    head, split, element = tl.program_id(0), tl.arange(0, SPLITS)[:, None], tl.arange(0, PADDED)[None, :]
+    part = head * splits + split
+    lse = tl.load(lses + part, split < splits, other=float("-inf"))
+    o = tl.load(parts + part * SIZE + element, (split < splits) & (element < SIZE), other=0.0)
+    weight = tl.exp2(lse - tl.max(lse))
+    tl.store(out + head * SIZE + element, tl.sum(o * weight, 0, keep_dims=True) / tl.sum(weight), element < SIZE)
+
+
+def _tiles(pages: Pages, size: int) -> Tensor:
+    """The runs in tiles of at most `size` rows. A run's last tile has the most keys, so it starts first."""
+    if size not in pages.tiles:
+        tiles, first = [], pages.singles
+        for run in pages.runs:
+            tiles += [(first + at, min(size, run - at)) for at in range(0, run, size)]
+            first += run
+        pages.tiles[size] = upload(torch.tensor(tiles[::-1], dtype=torch.int32), pages.table.device)
+    return pages.tiles[size]
+
+
+def attend(qkv: Tensor, cache: Tensor, pages: Pages) -> Tensor:
+    qkv, (rows, fused, size), kv_heads = qkv.contiguous(), qkv.shape, cache.shape[1] // 2
+    if size > MAX_HEAD_SIZE:
+        raise ValueError(f"heads of {size} are past the attention kernel's limit of {MAX_HEAD_SIZE}")
+    heads, padded = fused - 2 * kv_heads, max(16, triton.next_power_of_2(size))
+    out, group = qkv.new_empty(rows, heads, size), heads // kv_heads
+    where, blocks = (pages.table, pages.slots, pages.positions), pages.table.shape[1]
+    launch(
+        _store, rows, cache, qkv, *where, blocks, Q=heads * size, KV=2 * kv_heads * size,
+        COLUMNS=triton.next_power_of_2(2 * kv_heads * size), BLOCK=pages.block_size,
+    )  # fmt: skip
+
+    head_bytes = padded * qkv.element_size()
+    side = min(64, max(16, 16384 // head_bytes))  # these fit the 99 KiB of shared memory of any supported card
+    constants = {
+        "HEADS": heads, "KV_HEADS": kv_heads, "SIZE": size, "PADDED": padded, "BLOCK": pages.block_size,
+        "WINDOW": pages.window, "N": side, "num_warps": 4, "num_stages": 3 if head_bytes <= 256 else 2,
+    }  # fmt: skip
+    if pairs := pages.singles * kv_heads:
+        splits = max(1, min(MAX_SPLITS, PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(qkv) // pairs))
+        parts, lses = out, None
+        if splits > 1:
+            parts = qkv.new_empty(pages.singles, heads, splits, size, dtype=torch.float32)
+            lses = parts.new_empty(parts.shape[:-1])
+        launch(
+            _attend, pairs * splits, parts, lses, qkv, cache, *where, None, blocks, splits, size**-0.5,
+            M=max(16, triton.next_power_of_2(group)), **constants,
+        )  # fmt: skip
+        if splits > 1:
+            launch(_join, pages.singles * heads, out, parts, lses, splits, SIZE=size, PADDED=padded, SPLITS=MAX_SPLITS)
+    if pages.runs:
+        lanes = max(side, triton.next_power_of_2(group))
+        tiles = _tiles(pages, lanes // group)
+        launch(
+            _attend, len(tiles) * kv_heads, out, None, qkv, cache, *where, tiles, blocks, 1, size**-0.5,
+            M=lanes, **constants,
+        )  # fmt: skip
+    return out

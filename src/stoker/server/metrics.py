@@ -1,0 +1,73 @@
+"""What /metrics reports. Only the event loop writes here, so nothing needs a lock."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from stoker.engine import EngineStats
+
+_BOUNDS = [float(f"{digit}e{power}") for power in range(-3, 3) for digit in (1, 1.5, 2, 3, 5, 7)]  # seconds
+_GAUGES = {
+    "running": ("sequences_running", "Sequences in the batch."),
+    "waiting": ("sequences_waiting", "Sequences that wait for a place in the batch."),
+    "blocks": ("cache_blocks", "Blocks in the key and value cache."),
+    "blocks_used": ("cache_blocks_used", "Blocks that sequences hold."),
+}
+_COUNTERS = {
+    "prompt_tokens": ("prompt_tokens", "Tokens of prompts."),
+    "cached_tokens": ("cached_tokens", "Tokens of prompts that came from the prefix cache."),
+    "generated_tokens": ("generated_tokens", "Tokens generated."),
+    "preemptions": ("preemptions", "Times that a sequence gave up its blocks."),
+    "drafted": ("drafted_tokens", "Tokens proposed by speculation."),
+    "accepted": ("accepted_tokens", "Proposed tokens that were kept."),
+    "flops": ("flops", "Floating-point operations spent."),
+}
+
+
+class Histogram:
+    """The library's own takes two locks and a linear search for each value, and this is called for each token."""
+
+    def __init__(self, name: str, meaning: str) -> None:
+        self._name, self._meaning = name, meaning
+        self._counts, self._sum = [0] * (len(_BOUNDS) + 1), 0.0
+
+    def observe(self, seconds: float, shared_by: int = 1) -> None:
+        self._counts[bisect_left(_BOUNDS, seconds / shared_by)] += shared_by
+        self._sum += seconds
+
+    def family(self) -> Metric:
+        buckets = list(zip([*map(str, _BOUNDS), "+Inf"], accumulate(self._counts), strict=True))
+        return HistogramMetricFamily(self._name, self._meaning, buckets, self._sum)
+
+
+class Metrics(Collector):
+    def __init__(self, stats: EngineStats) -> None:
+        self.stats = stats  # as of the engine's latest step
+        self.requests: Counter[int] = Counter()  # by status
+        self.first_token = Histogram("stoker_time_to_first_token_seconds", "From arrival to a choice's first token.")
+        self.between_tokens = Histogram("stoker_time_between_tokens_seconds", "From one token to the next.")
+        self.duration = Histogram("stoker_request_seconds", "From arrival to the end of a successful reply.")
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self.stats
+        for field, (name, meaning) in _GAUGES.items():
+            yield GaugeMetricFamily(f"stoker_{name}", meaning, getattr(stats, field))
+        yield GaugeMetricFamily("stoker_cache_usage_ratio", "The share in use.", stats.blocks_used / stats.blocks)
+        for field, (name, meaning) in _COUNTERS.items():
+            yield CounterMetricFamily(f"stoker_{name}", meaning, getattr(stats, field))
+        requests = CounterMetricFamily("stoker_requests", "Requests for text. 499: the client left.", labels=["status"])
+        for status, number in sorted(self.requests.items()):
+            requests.add_metric([str(status)], number)
+        yield requests
+        yield from (histogram.family() for histogram in (self.first_token, self.between_tokens, self.duration))
+
+    def exposition(self) -> bytes:
+        return generate_latest(self._registry)

@@ -1,0 +1,71 @@
+"""Text that the model writes during its run."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from stoker import kernels
+from stoker.errors import StokerError
+from stoker.messages import log
+from stoker.model import Transformer
+from stoker.parallel.assembly import Assembly
+from stoker.tokenizer import Tokenizer
+from stoker.training.hooks import Journal, spread
+from stoker.training.trainer import Hook, Trainer
+
+_TEMPERATURE = 0.8
+_LENGTH_MULTIPLE = 32  # a GPU's libraries plan anew for each shape
+
+
+@torch.no_grad()
+def _next_logits(model: Transformer | Assembly, ids: Sequence[int]) -> Tensor:
+    """Without a cache, which a split model does not have, and which so few tokens hardly need."""
+    with kernels.use("reference"):  # nor would they repay compiling
+        if isinstance(model, Assembly):
+            return model.next_logits(ids)
+        padding = min(-len(ids) % _LENGTH_MULTIPLE, model.spec.context - len(ids)) * (model.device.type != "cpu")
+        logits = model(torch.tensor([[*ids, *[0] * padding]], device=model.device), last_only=not padding)
+        return logits[0, -1 - padding]
+
+
+def _opening(tokenizer: Tokenizer) -> list[int]:
+    """The start of a document, or else of a line."""
+    if tokenizer.begin_id is not None:
+        return [tokenizer.begin_id]
+    with suppress(StokerError):  # a text of characters may have no line feed
+        return tokenizer.encode("\n")
+    return [0]
+
+
+class Samples(Hook):
+    """All ranks write the same sample together."""
+
+    def __init__(self, tokenizer: Tokenizer, times: int, steps: int, journal: Journal) -> None:
+        self._tokenizer, self._journal = tokenizer, journal
+        self._at = spread(min(times, steps), steps)
+
+    def wants_pause(self, step: int) -> bool:
+        return step in self._at
+
+    def paused(self, trainer: Trainer) -> None:
+        step = trainer.state.step
+        if self.wants_pause(step):
+            text = self._write(trainer)
+            self._journal.event("sample", step=step, text=text)
+            self._journal.tracker.text(step, "sample", text)
+            log.info("step %d: sample\n%s", step, "\n".join(f"  | {line}" for line in text.strip().split("\n")))
+
+    def _write(self, trainer: Trainer) -> str:
+        tokenizer, step, context = self._tokenizer, trainer.state.step, trainer.settings.model.context
+        opening, written, generator = _opening(tokenizer), list[int](), torch.Generator().manual_seed(step)
+        for _ in range(160 if tokenizer.kind == "char" else 64):
+            logits = _next_logits(trainer.model, [*opening, *written][-context:])
+            logits = logits[: tokenizer.vocab_size].cpu().double()  # a preset's vocabulary may be larger
+            trainer.require_finite(logits.sum().item(), step)
+            token = int(torch.multinomial((logits / _TEMPERATURE).softmax(0), 1, generator=generator))
+            if token == tokenizer.end_id:
+                break
+            written.append(token)
+        return tokenizer.decode(written)

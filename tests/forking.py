@@ -1,0 +1,126 @@
+"""Processes that start with PyTorch and Stoker imported, which saves each of them three seconds.
+
+A fork gets the caller's environment, folder and streams as they are when it starts. It shares the hash seed and
+whatever was read at import time with all other forks, and it skips `atexit`, so a test of those needs `subprocess`.
+"""
+
+import multiprocessing
+import os
+import runpy
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack, suppress
+from multiprocessing.reduction import DupFd
+from pathlib import Path
+from tempfile import TemporaryFile
+from types import SimpleNamespace
+from unittest.mock import patch
+
+from stoker.parallel.board import LAUNCHER
+
+# None of these may touch CUDA, which does not survive a fork.
+_IMPORTED = ["stoker.training", "stoker.cli", "stoker.compiled", "pytest"]
+
+
+def forks():
+    """A `multiprocessing` context. A process has only one fork server, so all tests must ask for it here."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_IMPORTED)
+    return context
+
+
+class Fork:
+    """`subprocess.Popen` for `python -m MODULE`, `python -c CODE` or `python SCRIPT`. Streams are files, not PIPE."""
+
+    def __init__(self, command, env=None, cwd=None, stdin=None, stdout=None, stderr=None, start_new_session=False):
+        assert command[0] == sys.executable
+        self.args = [str(word) for word in command]
+        with ExitStack() as stack:
+            streams = []
+            for number, stream in enumerate((stdin, stdout, stderr)):
+                if stream == subprocess.DEVNULL:
+                    stream = stack.enter_context(Path(os.devnull).open("r+b"))
+                streams.append(_Descriptor(number if stream is None else stream.fileno()))
+            state = (dict(os.environ if env is None else env), cwd or Path.cwd(), streams, start_new_session)
+            self._process = forks().Process(target=_become, args=(self.args[1:], *state))
+            self._process.start()
+        self.pid = self._process.pid
+
+    @property
+    def returncode(self):
+        return self._process.exitcode
+
+    def poll(self):
+        return self.returncode
+
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+        if self.returncode is None:
+            raise subprocess.TimeoutExpired(self.args, timeout)
+        return self.returncode
+
+    def send_signal(self, number):
+        if self.returncode is None:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def terminate(self):
+        self._process.terminate()
+
+    def kill(self):
+        self._process.kill()
+
+
+def run_forked(command, timeout=600, **options):
+    """`subprocess.run` with `capture_output` and `text`."""
+    with TemporaryFile("w+") as stdout, TemporaryFile("w+") as stderr:
+        process = Fork(command, stdout=stdout, stderr=stderr, **options)
+        try:
+            process.wait(timeout)
+        finally:
+            process.kill()
+        stdout.seek(0)
+        stderr.seek(0)
+        return subprocess.CompletedProcess(command, process.returncode, stdout.read(), stderr.read())
+
+
+def forked_ranks():
+    """A context in which `launch`, and so `train(devices=...)`, starts its ranks as forks."""
+    return patch("stoker.parallel.launch.subprocess", SimpleNamespace(Popen=Fork, DEVNULL=subprocess.DEVNULL))
+
+
+class _Descriptor:
+    """The server can hand a descriptor on only while the process is being pickled."""
+
+    def __init__(self, number):
+        self.number = number
+
+    def __reduce__(self):
+        return tuple, ([DupFd(self.number)],)
+
+
+def _become(words, environment, folder, streams, new_session):
+    if new_session:
+        os.setsid()
+    for number, (stream,) in enumerate(streams):
+        os.dup2(received := stream.detach(), number)
+        os.close(received)
+    sys.stdin = sys.__stdin__ = os.fdopen(0, closefd=False)
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(environment)
+    if LAUNCHER in environment:  # a rank ends when this is not its parent
+        os.environ[LAUNCHER] = str(os.getppid())
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts deaf to it
+    sys.path[:0] = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
+    match words[words[0] == "-P" :]:
+        case ["-m", module, *arguments]:
+            sys.argv = [module, *arguments]
+            runpy.run_module(module, run_name="__main__", alter_sys=True)
+        case ["-c", code, *arguments]:
+            sys.argv = ["-c", *arguments]
+            exec(code, {"__name__": "__main__"})
+        case arguments:
+            sys.argv = arguments
+            runpy.run_path(arguments[0], run_name="__main__")

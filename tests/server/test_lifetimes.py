@@ -1,0 +1,130 @@
+"""Clients that leave or stall, an engine that fails, and a server that stops."""
+
+import asyncio
+import copy
+import json
+import socket
+import threading
+from contextlib import closing
+
+import aiohttp
+import openai
+import pytest
+
+from stoker import LanguageModel
+from stoker.bench.latency import measure_latency
+from stoker.engine import Engine
+
+PATH = "/v1/completions"
+ENDLESS = {"prompt": "The stoker", "max_tokens": 500, "ignore_eos": True}
+SHORT = ENDLESS | {"max_tokens": 3}
+
+
+def test_200_clients_of_whom_a_third_leave_mid_stream(served):
+    async def client(session, i):
+        leaves, length = i % 3 == 0, 2 + i % 9
+        body = ENDLESS | {"prompt": [7] * 20 + [i] * (i % 40), "n": 1 + i % 2, "stream": leaves or i % 5 > 0}
+        body |= {} if leaves else {"max_tokens": length, "stream_options": {"include_usage": True}}
+        async with session.post(served.url + PATH, json=body) as response:
+            assert response.status == 200
+            if leaves:
+                assert b'"finish_reason":null' in await response.content.readline()
+                return response.close()
+            text = await response.text()
+        last = text.split("\n\n")[-3].removeprefix("data: ") if body["stream"] else text
+        assert json.loads(last)["usage"]["completion_tokens"] == length * body["n"]
+
+    async def crowd():
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+            clients = asyncio.gather(*(client(session, i) for i in range(200)))
+            await asyncio.to_thread(served.wait_for_sequences, 300)  # all are there at once
+            served.allow(None)
+            await clients
+
+    before = served.metrics()
+    served.allow(0)
+    asyncio.run(crowd())
+    after = served.wait_for_sequences(0)
+    assert after["cache_blocks_used"] == 0
+    assert [after[name] - before.get(name, 0) for name in ("requests_total:200", "requests_total:499")] == [133, 67]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("steps", [0, 2], ids=["queued", "running"])
+def test_a_client_that_leaves_frees_its_blocks(served, stream, steps):
+    served.allow(0)
+    with closing(served.send(PATH, ENDLESS | {"prompt": ["a", "b"], "n": 2, "stream": stream})):
+        served.wait_for_sequences(4)
+        served.allow(steps)
+        served.wait_until(lambda now: bool(now["cache_blocks_used"]) == bool(steps))
+    assert served.wait_for_sequences(0)["cache_blocks_used"] == 0  # with the engine held, so nothing ran to its end
+
+
+@pytest.mark.parametrize("patience", [0.1, 600])
+def test_a_client_that_stops_reading_holds_up_nobody_and_is_dropped_in_the_end(start, patience):
+    served = start(patience=patience)
+    body = json.dumps(ENDLESS | {"n": 16, "max_tokens": 24, "logprobs": 20, "stream": True}).encode()
+    with socket.socket() as connection:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**12)
+        connection.connect(("127.0.0.1", served.port))
+        connection.sendall(b"POST /v1/completions HTTP/1.0\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
+        if patience < 1:
+            served.wait_until(lambda now: "requests_total:499" in now)
+        else:
+            served.wait_until(lambda now: now["generated_tokens_total"] == 16 * 24 and not now["cache_blocks_used"])
+            assert served.fetch(PATH, SHORT).status == 200
+            assert connection.makefile("rb").read().count(b"data: ") == 16 * 24 + 1
+
+
+def test_tokenising_does_not_hold_up_other_requests(start):
+    served = start()
+    begun, allowed, encode = threading.Event(), threading.Event(), served.engine.encode
+    served.engine.encode = lambda prompt: (prompt == "slow" and (begun.set(), allowed.wait(60)), encode(prompt))[1]
+    with closing(served.send(PATH, SHORT | {"prompt": "slow"})) as slow:
+        assert begun.wait(60)
+        assert served.fetch(PATH, SHORT).status == 200
+        allowed.set()
+        assert slow.getresponse().status == 200
+
+
+def test_the_server_outlives_failures_of_the_engine(start, capsys):
+    served = start()
+    step, served.step = served.step, lambda: 1 / 0
+    with pytest.raises(openai.APIError, match="engine failed"):
+        list(served.client.completions.create(model="any", prompt="a", stream=True))
+    for health in (200, 503):
+        assert served.refusal(PATH, SHORT) == (500, "engine_error", None)
+        assert served.fetch("/health").status == health
+    assert "ZeroDivisionError" in capsys.readouterr().err
+    served.step = step
+    assert served.fetch(PATH, SHORT).status == served.fetch("/health").status == 200
+    assert served.wait_for_sequences(0)["cache_blocks_used"] == 0
+
+
+def test_a_diverged_model_is_an_error_and_not_text(start, tiny_model):
+    network = copy.deepcopy(tiny_model.network)
+    for weight in network.parameters():
+        weight.data.fill_(float("nan"))
+    served = start(LanguageModel(network, tiny_model.tokenizer))
+    assert served.refusal(PATH, SHORT | {"logprobs": 1}) == (500, "model_diverged", None)
+
+
+def test_stopping_tells_the_clients_and_leaves_the_engine_idle(start):
+    served = start(grace=0.01)
+    served.allow(2)
+    with closing(served.send(PATH, ENDLESS)) as whole, closing(served.send(PATH, ENDLESS | {"stream": True})) as stream:
+        served.wait_for_sequences(2)
+        start.stop()
+        assert whole.getresponse().status == 503
+        assert b"shutting_down" in stream.getresponse().read().split(b"data: ")[-1]
+    assert not served.engine.busy
+
+
+def test_the_latency_report(tiny_model):
+    engine = Engine(tiny_model, device="cpu", settings={"engine.context": 128, "engine.cache_tokens": 1024})
+    report = measure_latency(engine, requests=12, concurrency=4)
+    assert 2 * 4 <= engine.stats().generated_tokens - report["output_tokens"] <= 4 * 4  # the warm-up
+    assert report["output_tokens_per_second"] == report["output_tokens"] / report["seconds"]
+    for name in ("first_token", "between_tokens"):
+        assert 0 <= report[f"{name}_median_ms"] <= report[f"{name}_p99_ms"] <= 1000 * report["seconds"]
+    assert not engine.busy
