@@ -15,8 +15,10 @@ from stoker import LanguageModel
 from stoker.bench.latency import measure_latency
 from stoker.engine import Engine
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
+
 PATH = "/v1/completions"
-ENDLESS = {"prompt": "The stoker", "max_tokens": 500, "ignore_eos": True}
+ENDLESS = {"prompt": "The stoker", "max_tokens": 450, "ignore_eos": True}
 SHORT = ENDLESS | {"max_tokens": 3}
 
 
@@ -121,7 +123,7 @@ def test_stopping_tells_the_clients_and_leaves_the_engine_idle(start):
 
 
 def test_the_latency_report(tiny_model):
-    engine = Engine(tiny_model, device="cpu", settings={"engine.context": 128, "engine.cache_tokens": 1024})
+    engine = Engine(tiny_model, settings={"engine.context": 128, "engine.cache_tokens": 1024})
     report = measure_latency(engine, requests=12, concurrency=4)
     assert 2 * 4 <= engine.stats().generated_tokens - report["output_tokens"] <= 4 * 4  # the warm-up
     assert report["output_tokens_per_second"] == report["output_tokens"] / report["seconds"]

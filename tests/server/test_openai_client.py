@@ -10,6 +10,8 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from stoker import LanguageModel
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
+
 HELLO = [{"role": "user", "content": "Hello, Zoë"}]
 LONG = {"max_tokens": 24, "seed": 1, "extra_body": {"ignore_eos": True}}
 
@@ -101,10 +103,12 @@ def test_a_streamed_chat_joins_to_the_whole(served):
         assert "".join(part.delta.content for part in own) == choice.message.content
         scores = choice.logprobs.content
         assert [score.bytes for part in own for score in part.logprobs.content] == [score.bytes for score in scores]
-        assert bytes(byte for score in scores for byte in score.bytes).decode(errors="replace") == choice.message.content
+        spelt = bytes(byte for score in scores for byte in score.bytes)
+        assert spelt.decode(errors="replace") == choice.message.content
         assert {len(score.top_logprobs) for score in scores} == {3}
     with served.client.chat.completions.stream(model="any", messages=HELLO, **LONG) as stream:
-        assert stream.get_final_completion().choices[0].message.content == chat(served).choices[0].message.content
+        (choice,) = stream.until_done().current_completion_snapshot.choices
+    assert choice.message.content == chat(served).choices[0].message.content
 
 
 def test_the_stream_on_the_wire(served):

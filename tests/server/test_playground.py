@@ -11,6 +11,8 @@ from dataclasses import replace
 
 import pytest
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
+
 MARKUP = "<img src=x onerror=document.title=1><b>&amp;"
 
 

@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 
 from stoker.server.parameters import ChatParameters, CompletionParameters
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
+
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 GOOD = {
     COMPLETIONS: {"prompt": "a", "max_tokens": 2},

@@ -82,7 +82,7 @@ async def _shaped(request: Request, error: Exception) -> Response:
 
 def _policy(page: str) -> str:
     """Lets the page run its own script and style, call this server, and nothing else."""
-    rules = ["default-src 'none'", "connect-src 'self'", "img-src data:", "form-action 'none'", "frame-ancestors 'none'"]
+    rules = ["default-src 'none'; connect-src 'self'; img-src data:; form-action 'none'; frame-ancestors 'none'"]
     for tag, source in re.findall(r"<(script|style)>(.*?)</\1>", page, re.DOTALL):
         rules.append(f"{tag}-src 'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'")
     return "; ".join(rules)

@@ -3,6 +3,8 @@
 import errno
 import ipaddress
 import socket
+import sys
+from typing import Any
 
 from stoker.errors import StokerError
 
@@ -17,21 +19,32 @@ def bind(host: str, port: int) -> socket.socket:
         raise StokerError(f"Cannot find the host '{host}'. Give --host an address such as 127.0.0.1.") from None
     family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)  # every client tries IPv4
     listener = socket.socket(family)
-    # Reuse lets a restarted server take its port at once. Left on, it would let a second server bind it too.
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
     try:
-        listener.bind(address)
+        _claim(listener, address)
     except OSError as error:
         listener.close()
         if error.errno == errno.EADDRINUSE:
             raise StokerError(f"Port {port} on {host} is already in use. Choose another with --port.") from None
         raise StokerError(f"Cannot listen on {host}, port {port}: {error.strerror}. Check --host and --port.") from None
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, False)
     return listener
 
 
+def _claim(listener: socket.socket, address: tuple[Any, ...]) -> None:
+    """Reuse lets a restarted server take its port at once. It comes second, as it lets two that load share a port."""
+    try:
+        listener.bind(address)
+    except OSError:
+        _allow_reuse(listener)
+        listener.bind(address)
+
+
+def _allow_reuse(listener: socket.socket) -> None:
+    if sys.platform != "win32":  # where it would take the port from a live server
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+
+
 def listen(listener: socket.socket) -> None:
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+    _allow_reuse(listener)
     listener.listen(socket.SOMAXCONN)
 
 

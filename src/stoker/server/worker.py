@@ -6,6 +6,7 @@ The loop sends commands through a queue. The thread answers with one callback fo
 import asyncio
 import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -164,8 +165,8 @@ class Worker:
                         return self._drop_all(_closing())
                     command()
                 self._step()
-            except Exception as error:
-                log.warning("The engine failed, and its requests were dropped.", exc_info=error)
+            except Exception:
+                log.warning("The engine failed, and its requests were dropped.\n%s", traceback.format_exc())
                 self._failures += 1
                 self._drop_all(ApiError(500, "The engine failed. The server's log has the cause.", code="engine_error"))
 
