@@ -47,12 +47,19 @@ def download(name: str) -> Path:
 
 
 def _refusal(name: str, error: BaseException) -> str:
-    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+    from huggingface_hub.errors import (
+        EntryNotFoundError,
+        GatedRepoError,
+        LocalEntryNotFoundError,
+        RepositoryNotFoundError,
+    )
 
     login = "run `hf auth login` or set HF_TOKEN"
     causes = list(_causes(error))
     if any(isinstance(cause, GatedRepoError) for cause in causes):
         return f"{name} needs a login. Accept its terms at https://huggingface.co/{name}, and then {login}."
+    if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
+        return f"{name} has no {CONFIG} on the Hugging Face hub. Give a whole model, in transformers' format."
     if any(isinstance(cause, RepositoryNotFoundError) for cause in causes):
         reason = f"it has no public model of that name. For a private one, {login}."
     else:

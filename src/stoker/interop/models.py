@@ -27,12 +27,22 @@ def open_model(model: Source) -> Bundle:
     if holds(manifest, "stoker-model") or (manifest.is_file() and any(path.glob("model*.safetensors"))):
         return load_bundle(path)
     if path.exists():
-        raise StokerError(f"{path} is not a model. Give a run folder, a checkpoint or a Hugging Face folder.")
+        raise StokerError(f"{path} is not a model. {_advice(path)}")
     if isinstance(model, str) and (repository := hub.repository(name)):
         return huggingface.read_folder(hub.download(repository), name)
     near = difflib.get_close_matches(path.name, [folder.name for folder in path.parent.glob("*/")], 1)
     hint = "".join(f"Did you mean {path.with_name(folder)}? " for folder in near)
     raise StokerError(f"The model {path} does not exist. {hint}Give a run folder, or a hub name as owner/name.")
+
+
+def _advice(path: Path) -> str:
+    if (path / "adapter_config.json").is_file():
+        return "It is an adapter: merge it into its base model first."
+    if path.is_file() and path.with_name(CONFIG).is_file():
+        return f"Give its folder, {path.parent}."
+    if any(path.glob("*.safetensors")):
+        return f"It has weights, but it has no {CONFIG}."
+    return "Give a run folder, a checkpoint or a Hugging Face folder."
 
 
 def _open_run(run: RunFolder) -> Bundle:

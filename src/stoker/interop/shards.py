@@ -11,6 +11,7 @@ from torch import Tensor
 from stoker.errors import StokerError
 from stoker.interop.records import read_json
 from stoker.store.bundle import WEIGHTS
+from stoker.tokenizer.opening import refuse_pointer
 
 INDEX = f"{WEIGHTS}.index.json"
 _PLAIN = ("F64", "F32", "F16", "BF16")
@@ -44,7 +45,8 @@ class Shards(Mapping[str, Tensor]):
         listed = _weight_map(folder)
         for file in shard_names(folder):
             if not (folder / file).is_file():
-                raise StokerError(f"{name} has no {file}. Stoker reads weights only as safetensors.")
+                why = "The folder is incomplete" if listed else "Stoker reads weights only as safetensors"
+                raise StokerError(f"{name} has no {file}. {why}.")
             with _opened(folder / file) as stored:
                 for key in stored.keys():  # noqa: SIM118  (it is no mapping)
                     if listed.get(key, file) == file:
@@ -85,7 +87,5 @@ def _opened(path: Path) -> Iterator[Any]:
     except OSError as error:
         raise StokerError(f"Cannot read {path}: {error}.") from None
     except SafetensorError as error:
-        with path.open("rb") as file:
-            if file.read(24) == b"version https://git-lfs.":
-                raise StokerError(f"{path} is only a Git LFS pointer. Run `git lfs pull` in its folder.") from None
+        refuse_pointer(path)
         raise StokerError(f"{path} is damaged: {error}.") from None

@@ -1,5 +1,6 @@
 """The tokenizer of a Hugging Face model, with its stop tokens and chat template, from the files that share them."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -57,7 +58,10 @@ def read_model_tokenizer(folder: Path, name: str, config: Record, vocab_size: in
     begins = [token for token in backend.encode("").ids[:1] if token in begins] + begins
     begin, end = next(iter(begins), None), next(iter(ends), None)
     template = _template(folder, settings)
-    tokenizer = Tokenizer(backend.to_str(), begin, end, stop_ids=ends, chat_template=template, named_tokens=named)
+    written = [template or "", *(token for key, token in named.items() if key in (template or ""))]
+    definition, dropped = _within(backend, vocab_size, " ".join([*written, *backend.encode("").tokens]))
+    named = {key: token for key, token in named.items() if token not in dropped}
+    tokenizer = Tokenizer(definition, begin, end, stop_ids=ends, chat_template=template, named_tokens=named)
     if tokenizer.vocab_size > vocab_size:
         raise StokerError(f"The tokenizer of {name} has more tokens than its model's {vocab_size:,}.")
     return tokenizer
@@ -127,6 +131,16 @@ def _mark_special(backend: tokenizers.Tokenizer, settings: Record, named: list[s
     added = {token.content: token for token in backend.get_added_tokens_decoder().values()}
     tokens = [added.get(token, token) for token in [*named, *more] if _id(backend, token) is not None]
     backend.add_special_tokens([token for token in tokens if not getattr(token, "special", False)])
+
+
+def _within(backend: tokenizers.Tokenizer, vocab_size: int, written: str) -> tuple[str, set[str]]:
+    """The definition without the special tokens, often <pad>, that the model has no row for and nothing writes."""
+    beyond = (token for i, token in backend.get_added_tokens_decoder().items() if i >= vocab_size)
+    if not (dropped := {token.content for token in beyond if token.special and token.content not in written}):
+        return backend.to_str(), dropped
+    parts = json.loads(backend.to_str())
+    parts["added_tokens"] = [token for token in parts["added_tokens"] if token["content"] not in dropped]
+    return json.dumps(parts), dropped
 
 
 def _is_qwen(config: Record, settings: Record) -> bool:

@@ -7,7 +7,7 @@ lone surrogates, which no valid message holds.
 
 import re
 import secrets
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import tokenizers
 from tokenizers import AddedToken
@@ -26,8 +26,14 @@ class ChatEncoder:
     """It does not change once built, so threads may share it. The `reserved` ids count as special."""
 
     def __init__(
-        self, backend: tokenizers.Tokenizer, source: str, named_tokens: Mapping[str, str], reserved: Collection[int]
+        self,
+        backend: tokenizers.Tokenizer,
+        source: str,
+        named_tokens: Mapping[str, str],
+        reserved: Collection[int],
+        encode_text: Callable[[str], object],
     ) -> None:
+        self._encode_text = encode_text
         added: dict[int, AddedToken] = backend.get_added_tokens_decoder()
         frame = _frame(Template(source, named_tokens))
         controls = {
@@ -52,12 +58,15 @@ class ChatEncoder:
         self._ids = _respellings(backend, controls) | {self._twin.token_to_id(t.content): [i] for i, t in twins.items()}
 
     def encode(self, messages: Sequence[Mapping[str, str]], reply: bool) -> list[int]:
-        text = self._render(checked(messages, self._template.roles), reply)
-        text = _MARKED.sub(lambda mark: self._aliases.get(mark[1], mark[1]), text)
         try:
-            # Unlike `encode`, this lets other threads run.
-            (encoding,) = self._twin.encode_batch_fast([text.replace(_OPEN, "").replace(_CLOSE, "")])
+            text = self._render(checked(messages, self._template.roles), reply)
+        except StokerError as error:  # a template's complaint may quote marked or hidden text
+            raise StokerError(_show(_without_marks(str(error)))) from None
+        aliased = _without_marks(_MARKED.sub(lambda mark: self._aliases.get(mark[1], mark[1]), text))
+        try:
+            (encoding,) = self._twin.encode_batch_fast([aliased])  # unlike `encode`, this lets other threads run
         except Exception as error:  # tokenizers raises nothing narrower
+            self._encode_text(_without_marks(_MARKED.sub("", text)))  # which may know the cause better
             raise StokerError(f"The tokenizer cannot encode this chat: {error}.") from None
         if not len(encoding):
             raise StokerError("The chat template wrote nothing for these messages.")
@@ -116,6 +125,10 @@ def _unknown_id(model: tokenizers.models.Model) -> int | None:
 
 def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
+
+
+def _without_marks(text: str) -> str:
+    return text.replace(_OPEN, "").replace(_CLOSE, "")
 
 
 def _hide(text: str) -> str:

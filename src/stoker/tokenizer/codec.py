@@ -177,7 +177,7 @@ class Tokenizer:
         usual = {"bos_token": self.begin_id, "eos_token": self.end_id}
         named = self.named_tokens or {name: self.spelling(i) for name, i in usual.items() if i is not None}
         reserved = self.stop_ids | {self._backend.token_to_id(token) for token in named.values()}
-        return ChatEncoder(self._backend, self.chat_template, named, reserved)
+        return ChatEncoder(self._backend, self.chat_template, named, reserved, self.encode)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=False)

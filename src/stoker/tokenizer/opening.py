@@ -103,6 +103,7 @@ def read_backend(files: list[Path], advice: str = "") -> tuple[tokenizers.Tokeni
     try:
         if path.stat().st_size > _LARGEST_FILE:
             raise StokerError(f"{path} is over {_LARGEST_FILE // 2**20} MiB, too large for a tokenizer.{advice}")
+        refuse_pointer(path)
         if len(files) == 2:
             backend = tokenizers.Tokenizer(models.BPE.from_file(*map(str, files)))
             if backend.token_to_id("Ġ") is None:
@@ -124,6 +125,13 @@ def read_backend(files: list[Path], advice: str = "") -> tuple[tokenizers.Tokeni
     if isinstance(backend.model, models.BPE):
         backend.model.dropout = None
     return backend, {}
+
+
+def refuse_pointer(path: Path) -> None:
+    """A clone that was made without Git LFS has a few lines of text in place of each large file."""
+    with path.open("rb") as file:
+        if file.read(24) == b"version https://git-lfs.":
+            raise StokerError(f"{path} is only a Git LFS pointer. Run `git lfs pull` in its folder.")
 
 
 def _read_settings(path: Path) -> dict[str, Any]:

@@ -69,4 +69,4 @@ class Template:
         except StokerError:
             raise
         except Exception as error:  # a template can raise whatever Python's operators do
-            raise StokerError(f"The chat template failed: {error or type(error).__name__}.") from None
+            raise StokerError(f"The chat template failed: {str(error) or type(error).__name__}.") from None

@@ -1,0 +1,181 @@
+"""Small random models of each family, with that family's kind of tokenizer, as transformers saves them."""
+
+import json
+import shutil
+from functools import cache
+
+import pytest
+import sentencepiece
+import torch
+import transformers
+from tokenizers import Tokenizer, processors
+
+from stoker.tokenizer import train_bpe
+from support import prose
+
+SIZES = {
+    "vocab_size": 420,  # more than the tokenizers have, as in Qwen
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 128,
+}
+GPT2_SIZES = {"vocab_size": 420, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 128}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500_000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+WINDOW = {"use_sliding_window": True, "sliding_window": 5}
+# The model's type, the style of its tokenizer and template, and its settings.
+MODELS = {
+    "gpt2": ("gpt2", "gpt2", {}),
+    "llama2": ("llama", "llama2", {"num_key_value_heads": 4}),
+    "llama3": ("llama", "llama3", {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True, "head_dim": 16}),
+    "llama-attention-bias": ("llama", "llama3", {"attention_bias": True}),
+    "llama-mlp-bias": ("llama", "llama3", {"mlp_bias": True}),
+    "mistral": ("mistral", "mistral", {"sliding_window": None, "head_dim": 16}),
+    "mistral-window": ("mistral", "llama2", {"sliding_window": 5}),
+    "qwen2": ("qwen2", "qwen", {"sliding_window": 5, "tie_word_embeddings": True}),  # which is not switched on
+    "qwen2-window": ("qwen2", "qwen", WINDOW | {"max_window_layers": 0}),
+    "qwen3": ("qwen3", "qwen", {"head_dim": 16}),
+}
+
+# Each template uses what the published ones of its family use.
+LLAMA2 = """\
+{% set briefed = messages[0]['role'] == 'system' %}
+{% for turn in (messages[1:] if briefed else messages) %}
+  {% set brief = '<<SYS>>\\n' ~ messages[0]['content'] ~ '\\n<</SYS>>\\n\\n' if briefed and loop.first else '' %}
+  {% if turn['role'] == 'user' %}
+    {{- bos_token + '[INST] ' + (brief + turn['content']).strip() + ' [/INST]' -}}
+  {% else %}
+    {{- ' ' + turn['content'].strip() + ' ' + eos_token -}}
+  {% endif %}
+{% endfor %}"""
+LLAMA3 = """\
+{{ bos_token }}
+{%- if tools is not none %}Tools: {{ tools | tojson(indent=4) }}{% endif %}
+{%- for turn in messages %}
+<|start_header_id|>{{ turn.role }}<|end_header_id|>
+
+{{ turn.content | trim }}<|eot_id|>
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|start_header_id|>assistant<|end_header_id|>\\n\\n' }}{% endif %}"""
+MISTRAL = """\
+{%- set brief = messages | selectattr('role', 'equalto', 'system') | map(attribute='content') | join %}
+{{- bos_token }}
+{%- for turn in messages | rejectattr('role', 'equalto', 'system') %}
+  {%- if (turn.role == 'user') != (loop.index is odd) %}{{ raise_exception('Roles must alternate.') }}{% endif %}
+  {%- if turn.role == 'user' %}
+    {{- '[INST] ' + (brief + '\\n\\n' if brief and loop.last else '') + turn.content + '[/INST]' }}
+  {%- else %}
+    {{- ' ' + turn.content | trim + eos_token }}
+  {%- endif %}
+{%- endfor %}"""
+QWEN = """\
+{%- set seen = namespace(question=-1) %}
+{%- for turn in messages %}{% if turn.role == 'user' %}{% set seen.question = loop.index0 %}{% endif %}{% endfor %}
+{%- for turn in messages %}
+  {{- '<|im_start|>' + turn.role + '\\n' }}
+  {%- if turn.role == 'assistant' %}
+    {%- if loop.index0 > seen.question %}{{ '<think>\\n\\n</think>\\n\\n' }}{% endif %}
+    {%- generation %}{{ turn.content.split('</think>')[-1].lstrip('\\n') }}{% endgeneration %}
+  {%- else %}
+    {{- turn.content }}
+  {%- endif %}
+  {{- '<|im_end|>\\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}
+  {{- '<|im_start|>assistant\\n' }}
+  {%- if enable_thinking is defined and not enable_thinking %}{{ '<think></think>' }}{% endif %}
+{%- endif %}"""
+
+
+@pytest.fixture(scope="session")
+def pieces(tmp_path_factory):
+    """A SentencePiece model in Llama 2's manner."""
+    prefix = tmp_path_factory.mktemp("pieces") / "tokenizer"
+    options = {"byte_fallback": True, "normalization_rule_name": "identity", "remove_extra_whitespaces": False}
+    options |= {"model_type": "bpe", "vocab_size": 400, "minloglevel": 2, "num_threads": 1}
+    lines = iter(prose(0, 300).splitlines())
+    sentencepiece.SentencePieceTrainer.Train(sentence_iterator=lines, model_prefix=prefix, **options)
+    return prefix.with_suffix(".model")
+
+
+@pytest.fixture(scope="session")
+def their_tokenizer(pieces):
+    ours = train_bpe([prose(0, 99)], 320, True)
+    model = ours.parts()["model"]
+    bpe = {"vocab": model["vocab"], "merges": [tuple(pair) for pair in model["merges"]]}
+
+    @cache
+    def make(style):
+        if style == "gpt2":
+            return transformers.GPT2Tokenizer(**bpe)
+        if style == "qwen":
+            tokenizer = transformers.Qwen2Tokenizer(**bpe, chat_template=QWEN)
+            tokenizer.add_special_tokens({"eos_token": "<|im_end|>", "extra_special_tokens": ["<|im_start|>"]})
+            tokenizer.add_tokens(["<think>", "</think>"])
+        elif style == "llama3":
+            backend = Tokenizer.from_str(ours.definition)
+            backend.add_special_tokens(["<|begin|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"])
+            backend.post_processor = processors.TemplateProcessing("<|begin|> $A", None, [("<|begin|>", 320)])
+            named = {"bos_token": "<|begin|>", "eos_token": "<|eot_id|>"}
+            tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=LLAMA3, **named)
+        else:
+            options = {"add_bos_token": True, "chat_template": LLAMA2 if style == "llama2" else MISTRAL}
+            tokenizer = transformers.LlamaTokenizer.from_pretrained(pieces.parent, **options)
+            if style == "mistral":
+                tokenizer.add_special_tokens({"extra_special_tokens": ["[INST]", "[/INST]"]})
+        return tokenizer
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def saved(their_tokenizer, tmp_path_factory):
+    """The folder of one of MODELS. Tests must not change it."""
+
+    @cache
+    def save(name, sharded=False):
+        family, style, settings = MODELS[name]
+        tokenizer, folder = their_tokenizer(style), tmp_path_factory.mktemp(name)
+        ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
+        sizes = GPT2_SIZES if family == "gpt2" else SIZES
+        config = transformers.AutoConfig.for_model(family, **sizes | ids | settings)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        generator = torch.Generator().manual_seed(0)
+        for weight in model.parameters():  # zeros and ones would hide a misplaced tensor
+            weight.data += 0.2 * torch.randn(weight.shape, generator=generator)
+        if style in ("qwen", "llama3"):
+            model.generation_config.eos_token_id = [tokenizer.eos_token_id, 0]
+        model.save_pretrained(folder, max_shard_size="20KB" if sharded else "1GB")
+        tokenizer.save_pretrained(folder)
+        return folder
+
+    return save
+
+
+@pytest.fixture
+def edited(saved, tmp_path):
+    """A copy of a saved model. Each keyword names a JSON file and gives changes to it; None removes a key."""
+
+    def edit(name, sharded=False, **files):
+        folder = shutil.copytree(saved(name, sharded), tmp_path / "edited")
+        for stem, changes in files.items():
+            path = folder / f"{stem}.json"
+            record = (json.loads(path.read_text()) if path.exists() else {}) | changes
+            path.write_text(json.dumps({k: v for k, v in record.items() if v is not None or k not in changes}))
+        return folder
+
+    return edit
+
+
+@pytest.fixture(params=MODELS)
+def each_model(request):
+    return request.param

@@ -1,0 +1,111 @@
+"""Hub names, through the real client and a stand-in for the hub on loopback."""
+
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import torch
+from huggingface_hub import constants
+
+from stoker import StokerError
+from stoker.interop import open_model
+
+COMMIT = "a" * 40
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        api, name, rest = re.match(r"(/api/models)?/([^/]+/[^/?]+)/?([^?]*)", self.path).groups()
+        folder = self.server.models.get(name)
+        if name == "owner/gated":
+            return self.reply(401, headers={"X-Error-Code": "GatedRepo"})
+        if folder is None:
+            return self.reply(404, headers={"X-Error-Code": "RepoNotFound"})
+        files = {path.name: path.read_bytes() for path in folder.iterdir()}
+        tags = {file: hashlib.sha1(data).hexdigest() for file, data in files.items()}
+        if api:
+            tree = [{"type": "file", "path": file, "size": len(files[file]), "oid": tags[file]} for file in files]
+            info = {"id": name, "sha": COMMIT, "siblings": [{"rfilename": file} for file in files]}
+            return self.reply(200, json.dumps(tree if rest.startswith("tree") else info).encode())
+        if (file := rest.split("/")[-1]) not in files:
+            return self.reply(404, headers={"X-Error-Code": "EntryNotFound"})
+        self.server.asked.add(file)
+        return self.reply(200, files[file], {"ETag": tags[file]})
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body=b"", headers=()):
+        self.send_response(status)
+        for key, value in {"Content-Length": len(body), "X-Repo-Commit": COMMIT, **dict(headers)}.items():
+            self.send_header(key, value)
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.models, server.asked = {}, set()
+        address = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize(("name", "sharded"), [("owner/model", True), ("gpt2", False)])
+def test_a_download_takes_only_what_it_needs_and_serves_offline(name, sharded, hub, edited, monkeypatch):
+    folder = hub.models["owner/model"] = hub.models["openai-community/gpt2"] = edited("qwen3", sharded)
+    needed, local = {path.name for path in folder.iterdir()}, open_model(folder)
+    for file in ("pytorch_model.bin", "consolidated.safetensors", "modeling.py", "vocab.json"):
+        (folder / file).write_text(file)
+    for offline in (False, True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        fetched = open_model(name)
+        torch.testing.assert_close(dict(fetched.weights), dict(local.weights), atol=0, rtol=0)
+        assert fetched.tokenizer.chat_template == local.tokenizer.chat_template
+        assert fetched.tokenizer.stop_ids == local.tokenizer.stop_ids
+    assert hub.asked == needed
+
+
+def test_another_architecture_is_refused_before_its_weights_download(hub, edited):
+    hub.models["owner/model"] = edited("llama2", config={"model_type": "phi3"})
+    with pytest.raises(StokerError, match="owner/model is a model of type 'phi3'"):
+        open_model("owner/model")
+    assert hub.asked == {"config.json"}
+
+
+def test_models_that_the_hub_does_not_give(hub, edited, tmp_path, monkeypatch):
+    folder = hub.models["owner/pickled"] = edited("llama2")
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    hub.models["owner/gguf"] = tmp_path / "gguf"
+    hub.models["owner/gguf"].mkdir()
+    for name, cause in [
+        ("owner/gated", "owner/gated needs a login"),
+        ("owner/absent", "no public model of that name"),
+        ("owner/pickled", "only as safetensors"),
+        ("owner/gguf", "owner/gguf has no config.json"),
+    ]:
+        with pytest.raises(StokerError, match=cause):
+            open_model(name)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(StokerError, match="owner/other is not a folder here, and the Hugging Face hub did not give it"):
+        open_model("owner/other")
+
+
+def test_a_mistyped_folder_is_not_sought_on_the_hub(hub, tmp_path, monkeypatch):
+    (tmp_path / "runs" / "story").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(StokerError, match=r"does not exist\. Did you mean runs.story"):
+        open_model("runs/stroy")
