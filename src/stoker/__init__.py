@@ -12,13 +12,24 @@ from stoker.errors import StokerError
 
 if TYPE_CHECKING:
     from stoker.data import prepare
-    from stoker.engine import Engine, LanguageModel, load
+    from stoker.engine import Engine, LanguageModel, load, search
     from stoker.interop import export
     from stoker.scoring import evaluate
     from stoker.training import doctor, train
 
 __version__ = "0.1.0"
-__all__ = ["Engine", "LanguageModel", "StokerError", "doctor", "evaluate", "export", "load", "prepare", "train"]
+__all__ = [
+    "Engine",
+    "LanguageModel",
+    "StokerError",
+    "doctor",
+    "evaluate",
+    "export",
+    "load",
+    "prepare",
+    "search",
+    "train",
+]
 
 _HOMES = {
     "Engine": "engine",
@@ -28,6 +39,7 @@ _HOMES = {
     "export": "interop",
     "load": "engine",
     "prepare": "data",
+    "search": "engine",
     "train": "training",
 }
 

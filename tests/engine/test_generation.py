@@ -1,30 +1,15 @@
+"""`LanguageModel`, which writes one text."""
+
 import pytest
-import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import stoker
-from stoker import LanguageModel, StokerError
-from stoker.engine.sampling import Sampling, distribution
-from stoker.tokenizer import train_char
-from support import assert_near, random_model, small_spec
-
-ALPHABET = "".join(map(chr, range(40, 100)))
+from engine.small import ALPHABET, small_model
+from stoker import StokerError
 
 
 @pytest.fixture(scope="module")
 def model(trained):
     return stoker.load(trained, precision="fp32")
-
-
-@given(st.floats(0.1, 3), st.integers(1, 60), st.floats(0.01, 1), st.integers(0, 999))
-def test_the_distribution_is_that_of_transformers(temperature, top_k, top_p, seed):
-    scores = logits = 2 * torch.randn(1, 50, generator=torch.Generator().manual_seed(seed)).double()
-    for warp in (TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k), TopPLogitsWarper(top_p)):
-        scores = warp(None, scores)
-    sampling = Sampling(max_tokens=1, temperature=temperature, top_k=top_k, top_p=top_p, seed=None)
-    assert_near(distribution(logits[0], sampling), scores[0].softmax(0), 1e-9)
 
 
 def test_cached_greedy_decoding_equals_recomputation(model):
@@ -43,13 +28,15 @@ def test_seeds_and_streams(model):
 
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
 def test_writing_past_the_context_and_never_past_the_tokenizer(name, capsys):
-    model = LanguageModel(random_model(small_spec(name)), train_char([ALPHABET], False))  # 60 of 67 ids
-    assert len(model.generate(ALPHABET, max_tokens=200, temperature=50, seed=0)) == 200
-    assert "sees only the last 24" in capsys.readouterr().err
+    model = small_model(name, context=24)
+    text = model.generate(ALPHABET, max_tokens=200, temperature=50, seed=0)
+    assert len(text) == 200 and text.count(text[-6:]) == 1
+    assert "sees only the last 23" in capsys.readouterr().err
+    assert model.generate(ALPHABET, max_tokens=200, temperature=50, seed=0, stop=text[30:60]) == text[:30]
 
 
 def test_the_end_token_stops_generation():
-    model = LanguageModel(random_model(small_spec("llama")), train_char([ALPHABET], True))
+    model = small_model(ends=True)
     text = model.generate(max_tokens=5000, temperature=50, seed=0)
     assert 0 < len(text) < 1000
     assert "endoftext" not in text

@@ -2,8 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from stoker import config
-from stoker.engine.cache import KeyValueCache
+from stoker import config, kernels
+from stoker.engine.runner import PagedView
 from stoker.model import ModelSpec, Transformer, build, initial_weights, parameter_count, parameter_table
 from stoker.model.layers import rotation_at
 from support import DEVICE, SPECS, assert_near, random_model, small_spec
@@ -30,10 +30,13 @@ def test_the_table_describes_the_modules(name):
 @pytest.mark.parametrize("chunks", [[24], [7, 1, 11, 5], [1] * 24], ids=["prefill", "chunked", "token by token"])
 @torch.no_grad()
 def test_every_view_gives_the_logits_of_the_whole_sequence(name, chunks):
-    model, tokens = random_model(small_spec(name), DEVICE), torch.randint(67, (2, 24), device=DEVICE)
-    caches = [KeyValueCache(model.spec.window) for _ in model.blocks]
-    pieces = zip(tokens.split(chunks, 1), torch.arange(24, device=DEVICE).split(chunks), strict=True)
-    cached = torch.cat([model(piece, positions=at, views=caches) for piece, at in pieces], dim=1)
+    model, tokens = random_model(small_spec(name), DEVICE), torch.randint(67, (1, 24), device=DEVICE)
+    spec, table, logits = model.spec, torch.randperm(6, device=DEVICE).int()[None], []
+    caches = torch.empty(spec.layers, 24, 2 * spec.kv_heads, spec.head_size, device=DEVICE)
+    for piece, at in zip(tokens.split(chunks, 1), torch.arange(24, device=DEVICE).int().split(chunks), strict=True):
+        pages = kernels.Pages(table, torch.zeros_like(at), at, 4, (len(at),), spec.window)
+        logits.append(model(piece, positions=at, views=[PagedView(cache, pages) for cache in caches]))
+    cached = torch.cat(logits, dim=1)
     assert_near(cached, model(tokens), 1e-5)
 
 

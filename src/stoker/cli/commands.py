@@ -3,7 +3,6 @@
 import json
 import shlex
 import sys
-from collections.abc import Iterable
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,7 +11,9 @@ from typer import Option
 
 import stoker
 from stoker.cli import options as shared
-from stoker.messages import count, log, plural, printable
+from stoker.cli.inference import chat, generate, write_out
+from stoker.cli.serve import serve
+from stoker.messages import count, log, plural
 
 if TYPE_CHECKING:
     from stoker.training import TrainResult
@@ -54,13 +55,6 @@ def _refuse_expanded(sources: list[str]) -> None:
             )
 
 
-def _write(pieces: Iterable[str]) -> None:
-    """Stream a model's text: exactly into a pipe, and with control characters spelt out on a terminal."""
-    for piece in pieces:
-        print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
-    print()
-
-
 def _summary(result: "TrainResult") -> str:
     return (
         f"Trained {result.parameters:,} parameters on {count(result.tokens)} tokens in {result.train_seconds:.1f} s "
@@ -85,7 +79,7 @@ def demo(
         print(json.dumps(asdict(result) | {"sample": model.generate(seed=0)}))
     else:
         log.info("%s\n", _summary(result))
-        _write(model.stream(seed=0))
+        write_out(model.stream(seed=0))
 
 
 @app.command()
@@ -232,27 +226,8 @@ def show(
     sys.stdout.buffer.flush()
 
 
-@app.command()
-def generate(
-    model: shared.Model,
-    prompt: Annotated[str, Option(metavar="TEXT", help="The text to continue.")] = "",
-    max_tokens: Annotated[int, Option(metavar="N", help="Stop after this many tokens.")] = 200,
-    temperature: Annotated[float, Option(metavar="T", help="0 always takes the likeliest token.")] = 0.8,
-    top_k: Annotated[int | None, Option(metavar="K", help="Draw from the K likeliest tokens.")] = None,
-    top_p: Annotated[float, Option(metavar="P", help="Draw from the likeliest tokens that add up to P.")] = 1.0,
-    seed: shared.Seed = None,
-    device: shared.Device = None,
-    precision: shared.Precision = None,
-    kernels: shared.Kernels = None,
-    as_json: shared.Json = False,
-) -> None:
-    """Continue a prompt, and print the continuation."""
-    loaded = stoker.load(model, **_given(device=device, precision=precision, kernels=kernels))
-    pieces = loaded.stream(prompt, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
-    if as_json:
-        print(json.dumps({"prompt": prompt, "text": "".join(pieces)}))
-    else:
-        _write(pieces)
+for command in (generate, chat, serve):
+    app.command()(command)
 
 
 @app.command("eval")

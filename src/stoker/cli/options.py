@@ -39,6 +39,10 @@ Kernels = Annotated[
     str | None,
     Option(metavar="auto|own|reference", help="The fastest, Stoker's own throughout, or PyTorch's."),
 ]
+Draft = Annotated[
+    str | None, Option(metavar="MODEL|lookup", help="Speculate with a small model, or by looking up the prompt.")
+]
+ChatTemplate = Annotated[str | None, Option(metavar="FILE", help="A Jinja template to use in place of the model's.")]
 Assignments = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="One setting, as in optimizer.lr=0.01.")
 ]

@@ -133,7 +133,9 @@ class Engine:
             own_seed = xxhash.xxh3_64_intdigest(f"{seed}:{index}".encode())
             sequence = Sequence(list(ids), length, limit, sampling, own_seed, salt, length, wanted, sampling.reshapes)
             text = TextStream(self.tokenizer, ids, sampling.stop)
-            self._choices[sequence] = _Choice(request, index, text, frozenset() if sampling.ignore_end else self.tokenizer.stop_ids)
+            self._choices[sequence] = _Choice(
+                request, index, text, frozenset() if sampling.ignore_end else self.tokenizer.stop_ids
+            )
             self._requests[request].append(sequence)
             self._scheduler.waiting.append(sequence)
         return request
@@ -191,7 +193,9 @@ class Engine:
         if len(each) != len(prompts):
             raise StokerError(f"There are {len(prompts)} prompts and {len(each)} samplings.")
         parts = defaultdict[tuple[int, int], list[Delta]](list)
-        for delta in self._serve([(prompt, _sampling(own, options)) for prompt, own in zip(prompts, each, strict=True)]):
+        for delta in self._serve(
+            [(prompt, _sampling(own, options)) for prompt, own in zip(prompts, each, strict=True)]
+        ):
             parts[delta.request, delta.index].append(delta)
         return [join(parts[key]) for key in sorted(parts)]
 
@@ -294,9 +298,13 @@ def _draft_network(draft: Source | Loaded, target: Loaded) -> Transformer:
     else:
         network, tokenizer = read_to(draft, target.device, next(target.network.parameters()).dtype)
     if network.device != target.device:
-        raise StokerError(f"The draft is on {network.device} and the model on {target.device}. Load both on one device.")
+        raise StokerError(
+            f"The draft is on {network.device} and the model on {target.device}. Load both on one device."
+        )
     tokens = range(target.tokenizer.vocab_size)
-    if network.spec.vocab_size < len(tokens) or any(tokenizer.spelling(t) != target.tokenizer.spelling(t) for t in tokens):
+    if network.spec.vocab_size < len(tokens) or any(
+        tokenizer.spelling(t) != target.tokenizer.spelling(t) for t in tokens
+    ):
         raise StokerError(
             "The draft has another vocabulary than the model. Train both on the same prepared data, "
             f"or use the draft '{LOOKUP}', which needs no model."

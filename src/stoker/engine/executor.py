@@ -46,8 +46,12 @@ class Executor:
         self.context, self.blocks = _size(networks, settings)
         with self._working():
             try:
-                self._tables = Tables(settings.max_sequences, self.context, self.blocks, settings.block_size, self._device)
-                self._runners = [Runner(each, model.tokenizer.vocab_size, self.blocks, self._tables) for each in networks]
+                self._tables = Tables(
+                    settings.max_sequences, self.context, self.blocks, settings.block_size, self._device
+                )
+                self._runners = [
+                    Runner(each, model.tokenizer.vocab_size, self.blocks, self._tables) for each in networks
+                ]
                 self.drafter: Drafter | None = PromptLookup(settings.draft_tokens) if lookup else None
                 if draft:
                     self.drafter = DraftModel(settings.draft_tokens, self._runners[1], self._tables)
@@ -115,11 +119,17 @@ def _size(networks: list[Transformer], settings: EngineSettings) -> tuple[int, i
     blocks = blocks or max(1, min(settings.max_sequences * (-(-context // block_size) + 1), int(share // block_bytes)))
     if blocks * block_size < context:
         if settings.context:
-            raise StokerError(f"The cache holds {blocks * block_size:,} tokens, fewer than engine.context. Raise engine.cache_tokens.")
+            raise StokerError(
+                f"The cache holds {blocks * block_size:,} tokens, fewer than engine.context. Raise engine.cache_tokens."
+            )
         context = blocks * block_size
-        log.warning("The cache holds %s tokens, so that is the context. engine.cache_tokens sets its size.", f"{context:,}")
+        log.warning(
+            "The cache holds %s tokens, so that is the context. engine.cache_tokens sets its size.", f"{context:,}"
+        )
     if 2 * (settings.max_sequences + 1) * (context + 1) >= 2**31:
         raise StokerError("engine.max_sequences times engine.context must be below 2**30. Lower one of them.")
     if networks[-1].spec.positions == "learned" and networks[-1].spec.context < context:
-        raise StokerError(f"The draft model knows only {networks[-1].spec.context:,} positions. Set engine.context to that.")
+        raise StokerError(
+            f"The draft model knows only {networks[-1].spec.context:,} positions. Set engine.context to that."
+        )
     return context, blocks

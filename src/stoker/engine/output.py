@@ -33,7 +33,9 @@ def join(deltas: Sequence[Delta]) -> Delta:
     first = deltas[0]
     tokens, text = [token for delta in deltas for token in delta.tokens], "".join(delta.text for delta in deltas)
     logprobs = None if first.logprobs is None else [each for delta in deltas for each in delta.logprobs or ()]
-    return Delta(first.request, first.index, tokens, text, deltas[-1].finish, logprobs, first.prompt_logprobs, first.cached)
+    return Delta(
+        first.request, first.index, tokens, text, deltas[-1].finish, logprobs, first.prompt_logprobs, first.cached
+    )
 
 
 class TextStream:

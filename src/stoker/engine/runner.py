@@ -117,7 +117,9 @@ class Runner:
         pieces, device = [piece for piece in batch.pieces if piece.wanted], logits.device
         if shaped := [pick for pick, owner in enumerate(batch.owners.tolist()) if batch.pieces[owner].sequence.shaped]:
             index = upload(torch.tensor(shaped), device)
-            drawn = drawn.index_put((index,), _draw(self._shape(batch, shaped, logits[index].float()), packed[:, index]))
+            drawn = drawn.index_put(
+                (index,), _draw(self._shape(batch, shaped, logits[index].float()), packed[:, index])
+            )
         scores = not batch.draws.all()
         following = None
         if scores or any(piece.drafts for piece in pieces):
@@ -131,7 +133,9 @@ class Runner:
             tokens = torch.where(upload(torch.from_numpy(batch.draws), device), tokens, following)
         logprobs = logits.log_softmax(1, dtype=torch.float32)
         best = logprobs.topk(min(max(asked, default=0), self._vocab_size))
-        return Picked(drawn, following, torch.cat([logprobs.gather(1, tokens.long()[:, None]), best.values], 1), best.indices)
+        return Picked(
+            drawn, following, torch.cat([logprobs.gather(1, tokens.long()[:, None]), best.values], 1), best.indices
+        )
 
     def _shape(self, batch: Batch, picks: list[int], logits: Tensor) -> Tensor:
         sequences = [batch.pieces[owner].sequence for owner in batch.owners[picks].tolist()]

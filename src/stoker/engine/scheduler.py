@@ -34,7 +34,7 @@ class Sequence:
 
 
 class Piece(NamedTuple):
-    """Consecutive positions of a sequence to compute. The last `wanted` need logits, and the last `drafts` are guesses."""
+    """Consecutive positions to compute. The last `wanted` need logits, and the last `drafts` are guesses."""
 
     sequence: Sequence
     start: int
@@ -66,7 +66,9 @@ class Scheduler:
     def plan(self) -> Plan:
         plan, budget, scored, preemptions = Plan(), self._step_tokens, SCORED_ROWS, self.preemptions
         index = 0
-        while budget and scored and (index < len(self.running) or (preemptions == self.preemptions and self._admit(plan))):
+        while (
+            budget and scored and (index < len(self.running) or (preemptions == self.preemptions and self._admit(plan)))
+        ):
             sequence, index = self.running[index], index + 1
             start, known = sequence.computed, sequence.length
             if known >= sequence.limit:  # its last token is on its way back

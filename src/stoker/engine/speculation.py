@@ -38,7 +38,11 @@ class DraftModel(Drafter):
     def run(self, pieces: list[Piece]) -> None:
         self._runner.run(Batch([_catch_up(piece) for piece in pieces], self._tables))
         for guess in range(1, max(piece.drafts for piece in pieces)):
-            rest = [Piece(p.sequence, p.start + guess, p.start + guess + 1, 1, 0, p.known) for p in pieces if p.drafts > guess]
+            rest = [
+                Piece(p.sequence, p.start + guess, p.start + guess + 1, 1, 0, p.known)
+                for p in pieces
+                if p.drafts > guess
+            ]
             self._runner.run(Batch(rest, self._tables))
 
 

@@ -38,7 +38,9 @@ class Pages:
     tiles: dict[int, Tensor] = field(default_factory=dict, repr=False)  # the kernel's cuts of the runs, by size
 
     def __post_init__(self) -> None:
-        if any(part.dtype != torch.int32 or not part.is_contiguous() for part in (self.table, self.slots, self.positions)):
+        if any(
+            part.dtype != torch.int32 or not part.is_contiguous() for part in (self.table, self.slots, self.positions)
+        ):
             raise ValueError("table, slots and positions must be contiguous int32")
         if self.slots.shape != self.positions.shape or self.singles < 0 or min(self.runs, default=1) < 1:
             raise ValueError("slots and positions must have an entry for each row, and runs must lie within the rows")

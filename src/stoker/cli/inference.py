@@ -1,0 +1,212 @@
+"""`stoker generate` and `stoker chat`."""
+
+import json
+import runpy
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from stoker.cli import options as shared
+from stoker.errors import StokerError
+from stoker.messages import log, printable
+
+if TYPE_CHECKING:
+    from stoker.engine import Engine
+
+Temperature = Annotated[float, Option(metavar="T", help="0 always takes the likeliest token.")]
+TopK = Annotated[int | None, Option(metavar="K", help="Draw from the K likeliest tokens.")]
+TopP = Annotated[float, Option(metavar="P", help="Draw from the likeliest tokens that add up to P.")]
+Repetition = Annotated[float, Option(metavar="R", help="Above 1, tokens that came before become less likely.")]
+
+
+def write_out(pieces: Iterable[str]) -> None:
+    """Stream a model's text: exactly into a pipe, and with control characters spelt out on a terminal."""
+    for piece in pieces:
+        print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+    print(flush=True)
+
+
+def open_engine(
+    model: str, draft: str | None, settings: dict[str, Any], chat: bool, template_file: str | None, **where: str | None
+) -> "Engine":
+    from stoker.engine import Engine
+
+    try:
+        template = template_file and Path(template_file).expanduser().read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise StokerError(f"The chat template {template_file} is not UTF-8 text.") from None
+    placement = {name: "auto" if value is None else value for name, value in where.items()}
+    engine = Engine(model, draft=draft, settings=settings, **placement)
+    if template is not None:
+        engine.tokenizer = engine.tokenizer.with_chat_template(template)
+    if chat and engine.tokenizer.chat_template is None:
+        log.warning("%s is not a chat model: it has no chat template. Chats reach it as a plain transcript.", model)
+    return engine
+
+
+def _settings(sequences: int, assignments: list[str] | None) -> dict[str, Any]:
+    from stoker.config import parse_assignment
+
+    return {"engine.max_sequences": sequences} | dict(map(parse_assignment, assignments or []))
+
+
+def generate(
+    model: shared.Model,
+    prompt: Annotated[str, Option(metavar="TEXT", help="The text to continue.")] = "",
+    max_tokens: Annotated[int, Option(metavar="N", help="Stop after this many tokens.")] = 200,
+    temperature: Temperature = 0.8,
+    top_k: TopK = None,
+    top_p: TopP = 1.0,
+    repetition_penalty: Repetition = 1.0,
+    stop: Annotated[list[str] | None, Option(metavar="TEXT", help="Stop before this text. May be repeated.")] = None,
+    seed: shared.Seed = None,
+    chat: Annotated[bool, Option("--chat", help="Answer the prompt as a user's message.")] = False,
+    chat_template: shared.ChatTemplate = None,
+    draft: shared.Draft = None,
+    best_of: Annotated[int | None, Option(metavar="N", help="Take the best-scored of N samples.")] = None,
+    vote: Annotated[int | None, Option(metavar="N", help="Take the commonest answer of N samples.")] = None,
+    beam: Annotated[int | None, Option(metavar="N", help="Search step by step, with N samples of each step.")] = None,
+    scorer: Annotated[
+        str | None,
+        Option(metavar="FILE.py:NAME", help="A function of a prompt and a completion. By default, likelihood."),
+    ] = None,
+    answer: Annotated[
+        str | None, Option(metavar="REGEX", help="Its last match is a sample's answer. By default, the last line.")
+    ] = None,
+    keep: Annotated[int | None, Option(metavar="K", help="The beams to keep (N/4).")] = None,
+    step: Annotated[str | None, Option(metavar="TEXT", help="What ends a step (a line feed).")] = None,
+    device: shared.Device = None,
+    precision: shared.Precision = None,
+    kernels: shared.Kernels = None,
+    assignments: shared.Assignments = None,
+    as_json: shared.Json = False,
+) -> None:
+    """Continue a prompt, and print the continuation."""
+    from stoker.engine import Sampling, search
+    from stoker.engine.language_model import write
+    from stoker.engine.strategies import Strategy
+
+    asked = {kind: n for kind, n in {"best-of": best_of, "vote": vote, "beam": beam}.items() if n is not None}
+    if len(asked) > 1:
+        raise StokerError("Give only one of --best-of, --vote and --beam.")
+    if not asked and (scorer, answer, keep, step) != (None,) * 4:
+        raise StokerError("--scorer, --answer, --keep and --step go with --best-of, --vote or --beam.")
+    if chat_template is not None and not chat:
+        raise StokerError("--chat-template goes with --chat.")
+    options: dict[str, Any] = {
+        "max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p,
+        "repetition_penalty": repetition_penalty, "seed": seed, "stop": stop or [],
+    }  # fmt: skip
+    details: dict[str, Any] = {"answer": answer, "keep": keep, "step": step}
+    kind, samples = next(iter(asked.items()), ("best-of", 1))
+    Sampling.parse(options), Strategy.parse({"kind": kind, "samples": samples} | details)  # before the model loads
+    function = None if scorer in (None, "likelihood") else _read_scorer(str(scorer))
+
+    settings = _settings(samples, assignments)
+    engine = open_engine(
+        model, draft, settings, chat, chat_template, device=device, precision=precision, kernels=kernels
+    )
+    given = engine.tokenizer.encode_chat([{"role": "user", "content": prompt}]) if chat else prompt
+    options["stop"] += engine.tokenizer.chat_stops * chat
+    result: dict[str, Any] = {"prompt": prompt}
+    if asked:
+        judge = function and (lambda _, completion: function(prompt, completion))
+        result |= asdict(search(engine, given, kind, samples, scorer=judge, **details, **options))
+    pieces = [result["text"]] if asked else write(engine, given, Sampling.parse(options))
+    if as_json:
+        result["text"] = "".join(pieces)
+    else:
+        write_out(pieces)
+    _report(engine, result if as_json else None, searched=bool(asked))
+
+
+def _report(engine: "Engine", result: dict[str, Any] | None, searched: bool) -> None:
+    stats = engine.stats()
+    if result is not None:
+        for candidate in result.get("candidates", ()):  # JSON has no infinity
+            candidate["score"] = max(-sys.float_info.max, min(candidate["score"], sys.float_info.max))
+        spent = {"tokens": stats.generated_tokens, "flops": stats.flops}
+        print(json.dumps(result | spent | {"drafted": stats.drafted, "accepted": stats.accepted}))
+        return
+    if searched:
+        log.info("The search wrote %s tokens, with %.3g FLOPs.", f"{stats.generated_tokens:,}", stats.flops)
+    if stats.drafted:
+        log.info(
+            "%d of %d guesses were right (%.0f%%).", stats.accepted, stats.drafted, 100 * stats.accepted / stats.drafted
+        )
+
+
+def _read_scorer(address: str) -> Callable[[str, str], float]:
+    """Whatever the user's code raises is their mistake, and is reported as one."""
+    file, _, name = address.rpartition(":")
+    if not (file and name.isidentifier() and (path := Path(file).expanduser()).is_file()):
+        raise StokerError(f"--scorer takes FILE.py:NAME, a function in a file that exists, and not {address}.")
+    sys.path.append(str(path.resolve().parent))  # for the modules beside it
+
+    def guarded(function: Callable[..., Any], *arguments: str) -> Any:
+        try:
+            return function(*arguments)
+        except Exception as error:
+            raise StokerError(f"The scorer {address} failed with {type(error).__name__}: {error}") from None
+
+    if not callable(function := guarded(runpy.run_path, str(path)).get(name)):
+        raise StokerError(f"{file} has no function {name}.")
+    return lambda prompt, completion: guarded(function, prompt, completion)
+
+
+def chat(
+    model: shared.Model,
+    system: Annotated[str | None, Option(metavar="TEXT", help="A system message.")] = None,
+    max_tokens: Annotated[int, Option(min=1, metavar="N", help="The longest reply.")] = 1024,
+    temperature: Temperature = 0.8,
+    top_k: TopK = None,
+    top_p: TopP = 1.0,
+    repetition_penalty: Repetition = 1.0,
+    seed: shared.Seed = None,
+    chat_template: shared.ChatTemplate = None,
+    draft: shared.Draft = None,
+    device: shared.Device = None,
+    precision: shared.Precision = None,
+    kernels: shared.Kernels = None,
+    assignments: shared.Assignments = None,
+) -> None:
+    """Talk with a model, a line at a time.
+
+    Ctrl-C cuts a reply short, /new forgets the conversation, and Ctrl-D ends it.
+    """
+    from stoker.engine.conversation import Conversation
+
+    settings, typed = _settings(1, assignments), sys.stdin.isatty()
+    engine = open_engine(
+        model, draft, settings, True, chat_template, device=device, precision=precision, kernels=kernels
+    )
+    conversation = Conversation(
+        engine, system, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p,
+        repetition_penalty=repetition_penalty, seed=seed,
+    )  # fmt: skip
+    if typed:
+        with suppress(ImportError):
+            import readline  # noqa: F401  (gives `input` editing and a history)
+        log.info("Ctrl-C cuts a reply short, /new forgets the conversation, and Ctrl-D ends it.")
+    for message in _messages(typed):
+        try:
+            if message == "/new":
+                conversation.turns.clear()
+            elif message:
+                write_out(conversation.reply(message))
+        except (KeyboardInterrupt, StokerError) as error:
+            if not typed:
+                raise
+            print(printable(f"error: {error}") if isinstance(error, StokerError) else "", file=sys.stderr)
+
+
+def _messages(typed: bool) -> Iterable[str]:
+    sys.stdin.reconfigure(errors="replace")  # type: ignore[union-attr]
+    with suppress(EOFError):
+        while True:
+            yield input("> " if typed and sys.stdout.isatty() else "").removeprefix("\ufeff").strip()

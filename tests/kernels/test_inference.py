@@ -1,0 +1,110 @@
+"""Paged attention and the draw."""
+
+import pytest
+import torch
+
+from kernel_checks import dtypes, large, make
+from stoker import kernels
+from support import DEVICE, GPU, TOLERANCE, assert_near
+
+backends = pytest.mark.parametrize("backend", ["reference", pytest.param("own", marks=pytest.mark.triton)])
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
+
+
+def attention_in_float64(qkv, kv_heads, window):
+    q, k, v = qkv.double().split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
+    k, v = (each.repeat_interleave(q.shape[1] // kv_heads, 1) for each in (k, v))
+    at = torch.arange(len(qkv), device=DEVICE)
+    distance = at[:, None] - at
+    scores = torch.einsum("ihd,jhd->hij", q, k) / q.shape[2] ** 0.5
+    scores = scores.masked_fill((distance < 0) | (distance >= (window or len(qkv))), -torch.inf)
+    return torch.einsum("hij,jhd->ihd", scores.softmax(2), v)
+
+
+def check_paged(backend, dtype, heads, kv_heads, size, block, window, spans, unused_blocks=0):
+    """spans: each sequence's first new position and its length. What is not theirs in the cache is NaN."""
+    most = -(-max(length for _, length in spans) // block)
+    table = (unused_blocks + torch.randperm(len(spans) * most, device=DEVICE)).int().view(len(spans), most)
+    cells = (unused_blocks + table.numel()) * block
+    cache = torch.full((cells, 2 * kv_heads, size), torch.nan, dtype=dtype, device=DEVICE)
+    whole, rows, expected = [make((length, heads + 2 * kv_heads, size), dtype) for _, length in spans], [], []
+    for slot, (qkv, (start, length)) in enumerate(zip(whole, spans, strict=True)):
+        at = torch.arange(start, device=DEVICE)
+        cache[table[slot, at // block].long() * block + at % block] = qkv[:start, heads:]
+        rows += [(slot, position) for position in range(start, length)]
+        expected.append(attention_in_float64(qkv, kv_heads, window)[start:])
+    runs = tuple(length - start for start, length in spans if length - start > 1)
+    new = torch.cat([qkv[start:] for qkv, (start, _) in zip(whole, spans, strict=True)])
+    for told in {runs, ()}:  # a CUDA graph takes every row alone
+        pages = kernels.Pages(table, *map(ints, zip(*rows, strict=True)), block, told, window)
+        with kernels.use(backend):
+            assert_near(kernels.paged_attend(new, cache.clone(), pages), torch.cat(expected), TOLERANCE[dtype])
+
+
+@backends
+@dtypes
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "block", "window", "spans"),
+    [
+        (2, 1, 16, 16, 0, [(0, 1)]),
+        (2, 1, 16, 16, 0, [(199, 200)]),
+        (6, 2, 24, 5, 0, [(70, 71), (3, 4), (66, 69), (0, 5)]),
+        (3, 1, 8, 4, 7, [(40, 41), (2, 3), (0, 25)]),
+        large(32, 8, 64, 16, 0, [*((n, n + 1) for n in range(0, 3000, 37)), (1000, 1700), (0, 513)]),
+        large(32, 8, 64, 16, 0, [(4000, 4001)]),
+        large(9, 3, 128, 32, 300, [(900, 901), (17, 18), (100, 800)]),
+        large(4, 4, 256, 1, 0, [(300, 301), (0, 200)]),
+        large(71, 1, 64, 16, 0, [(300, 301), (0, 100)]),
+    ],
+)
+def test_paged_attention(backend, dtype, heads, kv_heads, size, block, window, spans):
+    check_paged(backend, dtype, heads, kv_heads, size, block, window, spans)
+
+
+@pytest.mark.gpu
+def test_a_cache_of_more_elements_than_an_int32_counts():
+    check_paged("own", torch.bfloat16, 32, 8, 64, 16, 0, [(99, 100), (30, 90)], unused_blocks=2**17)
+
+
+def draw(backend, logits, temperature, seeds=None, positions=None):
+    rows = len(logits)
+    seeds = torch.zeros(2, rows, dtype=torch.int32, device=DEVICE) if seeds is None else seeds
+    positions = ints(range(rows)) if positions is None else positions
+    with kernels.use(backend):
+        return kernels.draw(logits, torch.full((rows,), float(temperature), device=DEVICE), seeds, positions)
+
+
+@pytest.mark.parametrize("varied", ["position", "seed", "high half of the seed"])
+def test_draws_follow_the_softmax(varied):
+    rows, logits = 40_000, torch.linspace(-4, 2, 30, device=DEVICE)
+    counter = torch.zeros(3, rows, dtype=torch.int32, device=DEVICE)
+    counter[["seed", "high half of the seed", "position"].index(varied)] = ints(range(rows))
+    drawn = draw("own" if GPU else "reference", logits.expand(rows, -1).contiguous(), 1.5, counter[:2], counter[2])
+    chances = (logits.double() / 1.5).softmax(0)
+    assert ((drawn.bincount(minlength=30) - rows * chances) ** 2 / (rows * chances)).sum() < 58.3  # χ²(29), p=0.001
+    pairs, chances = (drawn[::2] // 10 * 3 + drawn[1::2] // 10).bincount(), chances.view(3, 10).sum(1)
+    expected = rows / 2 * chances.outer(chances).flatten()
+    assert ((pairs - expected) ** 2 / expected).sum() < 26.1  # neighbours are independent: χ²(8)
+
+
+@pytest.mark.triton
+@dtypes
+@pytest.mark.parametrize("vocabulary", [1, 67, 5000, large(128_256)])
+@pytest.mark.parametrize("temperature", [0, 0.7])
+def test_the_kernel_draws_as_the_reference(dtype, vocabulary, temperature):
+    logits = make((6, vocabulary), dtype, "sliced")
+    seeds = torch.randint(-(2**31), 2**31, (2, 6), dtype=torch.int32, device=DEVICE)
+    expected = draw("reference", logits.double(), temperature, seeds)
+    assert torch.equal(draw("own", logits, temperature, seeds), expected)
+
+
+@backends
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_rows_without_an_answer(backend, temperature):
+    logits = torch.full((4, 3000), -torch.inf, device=DEVICE)
+    logits[1:, 2500] = 0
+    logits[2, 7], logits[3, 7] = torch.nan, torch.inf
+    assert draw(backend, logits, temperature).tolist() == [-1, 2500, -1, -1]
