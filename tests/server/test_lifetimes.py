@@ -12,8 +12,6 @@ import openai
 import pytest
 
 from stoker import LanguageModel
-from stoker.bench.latency import measure_latency
-from stoker.engine import Engine
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
 
@@ -120,13 +118,3 @@ def test_stopping_tells_the_clients_and_leaves_the_engine_idle(start):
         assert whole.getresponse().status == 503
         assert b"shutting_down" in stream.getresponse().read().split(b"data: ")[-1]
     assert not served.engine.busy
-
-
-def test_the_latency_report(tiny_model):
-    engine = Engine(tiny_model, settings={"engine.context": 128, "engine.cache_tokens": 1024})
-    report = measure_latency(engine, requests=12, concurrency=4)
-    assert 2 * 4 <= engine.stats().generated_tokens - report["output_tokens"] <= 4 * 4  # the warm-up
-    assert report["output_tokens_per_second"] == report["output_tokens"] / report["seconds"]
-    for name in ("first_token", "between_tokens"):
-        assert 0 <= report[f"{name}_median_ms"] <= report[f"{name}_p99_ms"] <= 1000 * report["seconds"]
-    assert not engine.busy

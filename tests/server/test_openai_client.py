@@ -184,8 +184,8 @@ def test_a_model_with_no_template_stops_at_the_next_turn(start, tiny_model):
     served = start(LanguageModel(tiny_model.network, tokenizer))
     added, add = [], served.engine.add
     served.engine.add = lambda ids, sampling: added.append((ids, sampling.stop)) or add(ids, sampling)
-    chat(served, stop="!")
-    assert added == [(tokenizer.encode_chat(HELLO), ("!", *tokenizer.chat_stops))]
+    chat(served, stop=["!"] * 32)
+    assert added == [(tokenizer.encode_chat(HELLO), (*"!" * 32, *tokenizer.chat_stops))]
 
 
 def test_health_and_metrics(served):

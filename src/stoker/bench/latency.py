@@ -21,7 +21,8 @@ def measure_latency(engine: Engine, requests: int = 256, concurrency: int = 32, 
     """Each of `concurrency` clients sends its next streaming request as soon as its last one ends.
 
     Lengths are log-uniform, and shrink to fit a short context. Prompts are random ids, so none shares a prefix,
-    and the end token is ignored. A few requests go first, uncounted, to warm up.
+    and the end token is ignored. A few requests go first, uncounted, to warm up. Tokens that arrive together share
+    the time since the one before them, and `between_reads` is that time unshared.
     """
     if requests < 1 or concurrency < 1:
         raise StokerError("Measuring latency needs at least one request and one client.")
@@ -31,7 +32,7 @@ def measure_latency(engine: Engine, requests: int = 256, concurrency: int = 32, 
     bodies = [_request(engine, pick) for _ in range(requests)]
     # The clients have a process of their own, so they take none of the server's GIL. Run by path, they skip PyTorch.
     command = [sys.executable, "-I", str(Path(__file__).with_name("latency_client.py"))]
-    with Server(engine, settings=ServerSettings(max_queue=concurrency)) as server:
+    with Server(engine, settings=ServerSettings(max_queue=concurrency, patience=3600)) as server:
         plan = {"url": server.url, "concurrency": concurrency, "warm_up": warm_up, "bodies": bodies}
         clients = subprocess.run(command, input=json.dumps(plan), capture_output=True, text=True)
     if clients.returncode:
@@ -46,6 +47,7 @@ def measure_latency(engine: Engine, requests: int = 256, concurrency: int = 32, 
         "output_tokens_per_second": seen["tokens"] / seen["seconds"],
         **_percentiles("first_token", seen["first"]),
         **_percentiles("between_tokens", seen["between"]),
+        **_percentiles("between_reads", seen["pauses"]),
     }
 
 

@@ -1,58 +1,92 @@
 """The clients of `latency.py`: a script that reads a plan on stdin and prints what it timed.
 
-It parses as little as it can, so that one process keeps up with a GPU.
+While the clock runs it only notes what arrives and when, so that one process keeps up with a GPU.
 """
 
-import asyncio
 import json
+import re
+import socket
 import sys
 import time
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
-from itertools import pairwise
+from bisect import bisect_left
+from collections import Counter
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+from selectors import EVENT_READ, DefaultSelector
 from typing import Any
 from urllib.parse import urlsplit
 
+_OK, _END = b"HTTP/1.1 200", b"\r\n0\r\n\r\n"
+
 
 @dataclass
-class Timings:
-    first: list[float] = field(default_factory=list)
-    between: list[float] = field(default_factory=list)
-    tokens: int = 0
-    seconds: float = 0.0
+class Exchange:
+    request: bytes
+    sent: float = 0.0
+    times: list[float] = field(default_factory=list)
+    reads: list[bytes] = field(default_factory=list)
+
+    def hear(self, connection: socket.socket) -> bool:
+        """Whether the reply is now complete."""
+        self.reads.append(connection.recv(2**16))
+        self.times.append(time.perf_counter())
+        if not self.reads[-1] or not _OK.startswith(self.reads[0][: len(_OK)]):
+            connection.shutdown(socket.SHUT_WR)
+            sys.exit((b"".join(self.reads) + connection.makefile("rb").read()).decode() or "The server hung up.")
+        return b"".join(self.reads[-len(_END) :]).endswith(_END)
+
+    def arrivals(self) -> Counter[float]:
+        """How many events with tokens came at each time."""
+        ends, events = list(accumulate(map(len, self.reads))), re.finditer(b'"finish_reason":', b"".join(self.reads))
+        return Counter(self.times[bisect_left(ends, event.end())] for event in events)
+
+    def tokens(self) -> int:
+        reply = b"".join(self.reads)
+        if not (usage := re.search(rb'"completion_tokens":(\d+)', reply)):
+            sys.exit(reply.rpartition(b"data: ")[2].decode())
+        return int(usage[1])
 
 
-async def _client(url: str, bodies: Iterator[bytes], timings: Timings) -> None:
-    address = urlsplit(url)
-    reader, writer = await asyncio.open_connection(address.hostname, address.port)
-    for body in bodies:
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: {address.netloc}\r\nContent-Length: {len(body)}\r\n\r\n"
-        sent = time.perf_counter()
-        writer.write(head.encode() + body)
-        if not (await reader.readuntil(b"\r\n\r\n")).startswith(b"HTTP/1.1 200"):
-            sys.exit((await reader.read(4096)).decode())
-        arrivals, last = [], b""
-        while size := int(await reader.readline(), 16):  # HTTP's chunks, each of whole events
-            last = await reader.readexactly(size + 2)
-            arrivals += [time.perf_counter()] * last.count(b'"finish_reason":')
-        await reader.readline()
-        if b"data: [DONE]" not in last:
-            sys.exit(last.decode())
-        timings.tokens += json.loads(last.split(b"\n")[0].removeprefix(b"data: "))["usage"]["completion_tokens"]
-        timings.first.append(arrivals[0] - sent)
-        timings.between += [later - earlier for earlier, later in pairwise(arrivals)]
-    writer.close()
+def _drive(connections: list[socket.socket], bodies: list[Any]) -> list[Exchange]:
+    head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s"
+    exchanges = [Exchange((head % (len(body), body)).encode()) for body in map(json.dumps, bodies)]
+    unsent, selector = iter(exchanges), DefaultSelector()
+
+    def send_next(connection: socket.socket) -> None:
+        if exchange := next(unsent, None):
+            exchange.sent = time.perf_counter()
+            connection.sendall(exchange.request)
+            selector.register(connection, EVENT_READ, (connection, exchange))
+
+    for connection in connections:
+        send_next(connection)
+    while selector.get_map():
+        for key, _ in selector.select():
+            connection, exchange = key.data
+            if exchange.hear(connection):
+                selector.unregister(connection)
+                send_next(connection)
+    return exchanges
 
 
-async def _drive(url: str, bodies: list[Any], concurrency: int) -> Timings:
-    timings, shared = Timings(), iter([json.dumps(body).encode() for body in bodies])
-    start = time.perf_counter()
-    await asyncio.gather(*(_client(url, shared, timings) for _ in range(concurrency)))
-    timings.seconds = time.perf_counter() - start
-    return timings
+def timings(exchanges: list[Exchange]) -> dict[str, Any]:
+    tokens, first, between, pauses = 0, [], [], []
+    for exchange in exchanges:
+        tokens += exchange.tokens()
+        arrivals = exchange.arrivals()
+        first.append(min(arrivals) - exchange.sent)
+        for earlier, later in pairwise(arrivals):
+            pauses.append(later - earlier)
+            between += [(later - earlier) / arrivals[later]] * arrivals[later]
+    seconds = max(exchange.times[-1] for exchange in exchanges) - exchanges[0].sent
+    return {"tokens": tokens, "seconds": seconds, "first": first, "between": between, "pauses": pauses}
 
 
 if __name__ == "__main__":
     plan = json.load(sys.stdin)
-    asyncio.run(_drive(plan["url"], plan["warm_up"], plan["concurrency"]))
-    print(json.dumps(asdict(asyncio.run(_drive(plan["url"], plan["bodies"], plan["concurrency"])))))
+    address = urlsplit(plan["url"])
+    clients = [socket.create_connection((address.hostname, address.port or 80)) for _ in range(plan["concurrency"])]
+    for client in clients:
+        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    _drive(clients[::-1], plan["warm_up"])  # once the last is answered, all have been accepted
+    print(json.dumps(timings(_drive(clients, plan["bodies"]))))

@@ -11,10 +11,11 @@ from starlette.types import Receive, Scope, Send
 
 from stoker.server.body import read_body
 from stoker.server.errors import ApiError
+from stoker.server.jobs import Job
 from stoker.server.orders import Order
 from stoker.server.replies import Reply
 from stoker.server.settings import ServerSettings
-from stoker.server.worker import Job, Worker
+from stoker.server.worker import Worker
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),

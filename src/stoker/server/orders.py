@@ -79,8 +79,8 @@ class Desk:
             prompts=1,
             max_tokens=asked.max_completion_tokens or asked.max_tokens,
             logprobs=asked.top_logprobs if asked.logprobs else None,
-            stop=[*asked.stop, *tokenizer.chat_stops],
         )
+        sampling = sampling.model_copy(update={"stop": (*sampling.stop, *tokenizer.chat_stops)})
         messages = [{"role": one.role, "content": one.content} for one in asked.messages]
         with _blaming("messages"):
             for message in messages:

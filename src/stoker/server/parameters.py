@@ -44,7 +44,7 @@ class Common(_Strict):
     top_p: float = 1.0
     n: int = 1
     seed: int | None = None
-    stop: Annotated[list[Annotated[str, Field(max_length=1024)]], Field(max_length=64)] = []
+    stop: Annotated[list[str], Field(fail_fast=True)] = []
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Annotated[dict[str, Any], Field(max_length=1024)] = {}

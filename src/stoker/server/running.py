@@ -1,6 +1,7 @@
 """Starting and stopping: one thread for HTTP and one for the engine, which leaves the caller's free."""
 
 import asyncio
+import gc
 import socket
 import sys
 import threading
@@ -20,6 +21,7 @@ from stoker.server.settings import ServerSettings
 from stoker.server.worker import Worker
 
 _KEEP_ALIVE = 75  # seconds: longer than clients and proxies keep a connection, so they never reuse a closed one
+_YOUNG_OBJECTS = 20_000  # at Python's default, collecting takes a fifth of the server's time
 _LAST_WORDS = 1.0  # seconds for clients to read that the server is stopping
 
 
@@ -61,11 +63,13 @@ class Server:
             server_header=False,
             timeout_keep_alive=_KEEP_ALIVE,
         )
-        self._http = uvicorn.Server(config)
+        self._http, self._thresholds = uvicorn.Server(config), gc.get_threshold()
         self._thread = threading.Thread(target=self._serve, name="stoker-http", daemon=True)
         self._ended = threading.Event()  # an interrupted `join` would take the thread for dead
 
     def __enter__(self) -> Self:
+        gc.freeze()  # a full collection would walk all of PyTorch, and pause every stream
+        gc.set_threshold(_YOUNG_OBJECTS)
         listening.listen(self._listener)  # from here on, connections wait for the loop
         self._worker.start()
         self._thread.start()
@@ -81,6 +85,8 @@ class Server:
         self._thread.join()
         self._worker.stop()
         self._loop.close()
+        gc.unfreeze()
+        gc.set_threshold(*self._thresholds)
 
     def wait(self, seconds: float | None = None) -> None:
         """Blocks while the server runs."""

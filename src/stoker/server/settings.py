@@ -13,7 +13,6 @@ class ServerSettings(Section):
     max_queue: Annotated[Size, Field(ge=0)] = 1024  # sequences that may wait, beyond those that the engine runs
     max_body: Count = 8_000_000  # bytes
     allow_origins: tuple[str, ...] = ()
-    writes_per_second: Count = 20_000  # over all streams; beyond it, a write carries several tokens
     patience: Seconds = 60.0  # with a client that has stopped sending or reading
     grace: Seconds = 5.0  # for running requests, once the server is told to stop
 

@@ -1,4 +1,4 @@
-"""The engine's thread, and the jobs through which the event loop hears from it.
+"""The engine's thread.
 
 The loop sends commands through a queue. The thread answers with one callback for each step.
 """
@@ -7,7 +7,6 @@ import asyncio
 import threading
 import time
 import traceback
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -17,57 +16,11 @@ from stoker.engine import Delta, Engine, EngineStats
 from stoker.errors import StokerError
 from stoker.messages import log
 from stoker.server.errors import ApiError
+from stoker.server.jobs import Job, Pacer
 from stoker.server.metrics import Metrics
-from stoker.server.orders import Order
 from stoker.server.settings import ServerSettings
 
 _FAILURES_UNTIL_UNHEALTHY = 3  # in a row: a lost GPU fails every step
-
-
-class Job:
-    """An order in progress. It belongs to the event loop."""
-
-    def __init__(self, order: Order, arrived: float) -> None:
-        self.order, self.arrived = order, arrived
-        self.unread: deque[tuple[int, Delta]] = deque()  # each with the index of its choice
-        self.unfinished = order.choices
-        self.heard = [0.0] * order.choices  # when each choice last got a token
-        self.error: ApiError | None = None
-        self.waiter: asyncio.Future[None] | None = None
-
-    def fail(self, error: ApiError) -> None:
-        self.error = self.error or error
-        self.wake()
-
-    def wake(self) -> None:
-        if self.waiter and not self.waiter.done():
-            self.waiter.set_result(None)
-
-
-class _Pacer:
-    """Wakes streams no faster than a set rate. Those that have to wait then send several tokens in one write.
-
-    A write costs several times as much as a token's JSON, and holds the GIL that the engine needs.
-    """
-
-    def __init__(self, loop: asyncio.AbstractEventLoop, rate: int) -> None:
-        self.due: set[Job] = set()
-        self._loop, self._rate = loop, rate
-        self._resting = False
-
-    def wake(self) -> None:
-        if self._resting:
-            return
-        for job in self.due:
-            job.wake()
-        if (rest := len(self.due) / self._rate) > 1e-3:  # the loop's timers are no finer
-            self._resting = True
-            self._loop.call_later(rest, self._resume)
-        self.due.clear()
-
-    def _resume(self) -> None:
-        self._resting = False
-        self.wake()
 
 
 class Worker:
@@ -79,7 +32,7 @@ class Worker:
         self._thread = threading.Thread(target=self._work, name="stoker-engine", daemon=True)
         # The loop's:
         self._jobs: set[Job] = set()
-        self._pacer = _Pacer(loop, settings.writes_per_second)
+        self._pacer = Pacer(loop)
         self._places_taken = 0
         self._closed = False
         # The thread's:
