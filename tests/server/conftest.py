@@ -26,7 +26,7 @@ class Served:
         self.engine = Engine(model, settings=limits)
         self.step, self.engine.step = self.engine.step, self._gated_step
         self._steps = None
-        listener = bind("127.0.0.1", 0)
+        self.listener = listener = bind("127.0.0.1", 0)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**14)  # so that a client can fill it
         self.server = Server(self.engine, listener, ServerSettings.parse(settings), name="owner/tiny", api_key=key)
         self.url, self.port = stack.enter_context(self.server).url, listener.getsockname()[1]

@@ -8,6 +8,7 @@ import socket
 import time
 import urllib.request
 from urllib.error import HTTPError
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -38,6 +39,7 @@ def test_it_prints_its_address_serves_and_stops_cleanly(trained, tmp_path, stop)
     with_template = stop == signal.SIGTERM
     arguments = ["--chat-template", template, "--draft", "lookup"] * with_template
     arguments += ["--port", 0, "--device", "cpu", "--set", "engine.context=32", "--set", "server.name=mine"]
+    arguments += ["--set", "server.grace=600"]
     with out.open("w") as stdout, err.open("w") as stderr:
         environment = os.environ | {"STOKER_API_KEY": "sesame"}
         process = Fork(command("serve", trained.path, *arguments), environment, stdout=stdout, stderr=stderr)
@@ -54,8 +56,19 @@ def test_it_prints_its_address_serves_and_stops_cleanly(trained, tmp_path, stop)
         key = {"Authorization": "Bearer sesame"}
         with fetch(urllib.request.Request(f"{found[1]}/v1{path}/completions", json.dumps(body).encode(), key)) as reply:
             assert json.load(reply)["usage"]["total_tokens"] == 32
-        os.kill(process.pid, stop)
-        assert process.wait(120) == 0
+        with socket.create_connection(("127.0.0.1", urlsplit(found[1]).port), timeout=60) as slow:
+            if stop == signal.SIGINT:  # a request whose body never comes, so that only a second signal ends the wait
+                head = "POST /v1/completions HTTP/1.1\r\nAuthorization: Bearer sesame\r\nContent-Length: 9\r\n"
+                slow.sendall(f"{head}Expect: 100-continue\r\n\r\n".encode())
+                assert b"100 Continue" in slow.recv(100)
+            process.send_signal(stop)
+            while "Stopping" not in err.read_text():
+                assert time.monotonic() < deadline, err.read_text()
+                time.sleep(0.05)
+            if stop == signal.SIGINT:
+                assert process.poll() is None
+                process.send_signal(stop)
+            assert process.wait(50) == 0
     finally:
         process.kill()
     assert err.read_text().count("not a chat model") == (not with_template)

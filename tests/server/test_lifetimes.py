@@ -12,6 +12,7 @@ import openai
 import pytest
 
 from stoker import LanguageModel
+from stoker.server import bind
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
 
@@ -107,6 +108,21 @@ def test_a_diverged_model_is_an_error_and_not_text(start, tiny_model):
         weight.data.fill_(float("nan"))
     served = start(LanguageModel(network, tiny_model.tokenizer))
     assert served.refusal(PATH, SHORT | {"logprobs": 1}) == (500, "model_diverged", None)
+
+
+def test_stopping_lets_requests_finish_and_frees_the_port(start):
+    served = start(grace=600)
+    served.allow(0)
+    with closing(served.send(PATH, SHORT)) as running:
+        served.wait_for_sequences(1)
+        stopping = threading.Thread(target=start.stop)
+        stopping.start()
+        while served.listener.fileno() >= 0:
+            stopping.join(0.01)
+        served.allow(None)
+        assert json.load(running.getresponse())["usage"]["completion_tokens"] == 3
+        stopping.join()
+    bind("127.0.0.1", served.port).close()
 
 
 def test_stopping_tells_the_clients_and_leaves_the_engine_idle(start):

@@ -137,6 +137,12 @@ def test_no_value_is_an_internal_error(served, field, value):
     assert served.fetch(path, GOOD[path] | {name: value}).status in (200, 400)
 
 
+def test_a_huge_chat_is_refused_before_it_is_tokenised(served):
+    response = served.fetch(CHAT, {"messages": says("#" * 500)["messages"] * 1000})
+    assert response.status == 400
+    assert "far longer" in response.text
+
+
 def test_routes_methods_and_bodies(disturbed):
     assert disturbed.refusal("/v1/embeddings", {}) == (404, "unknown_url", None)
     assert disturbed.refusal("/docs")[0] == disturbed.refusal("/%ff%00")[0] == 404

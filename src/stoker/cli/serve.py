@@ -1,10 +1,12 @@
 """`stoker serve`."""
 
+import os
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 from typer import Option
 
@@ -51,9 +53,7 @@ def serve(
     check_key(api_key)
     template = None if chat_template is None else _read_template(chat_template)
 
-    # Ctrl-C is named too, because a shell starts its background jobs with it ignored.
-    for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, signal.default_int_handler)
+    _on_signals(_begin_to_stop)
     with bind(host, port) as listener, suppress(KeyboardInterrupt):
         if api_key is None and not is_loopback(listener):
             log.warning("Anyone who can reach this machine can use the model. Set --api-key or STOKER_API_KEY.")
@@ -67,8 +67,23 @@ def serve(
         with Server(engine, listener, settings, name=_default_name(model), api_key=api_key) as server:
             print(printable(f"Serving {server.name} at {server.url}"), flush=True)
             log.info("Open that address for the playground, or give %s/v1 to a client. Ctrl-C stops.", server.url)
-            server.wait()
-            raise RuntimeError("The HTTP server ended by itself.")
+            try:
+                server.wait()
+            except KeyboardInterrupt:
+                log.info("Stopping. Running requests have %g s, and Ctrl-C again ends them now.", settings.grace)
+            else:
+                raise RuntimeError("The HTTP server ended by itself.")
+
+
+def _on_signals(act: Callable[[], NoReturn]) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):  # a shell starts its background jobs with the first ignored
+        signal.signal(number, lambda *_: act())
+
+
+def _begin_to_stop() -> NoReturn:
+    """A second signal skips Python's own exit, which would abort while the engine's thread is inside PyTorch."""
+    _on_signals(lambda: os._exit(0))
+    raise KeyboardInterrupt
 
 
 def _read_template(file: str) -> str:

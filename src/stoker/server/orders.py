@@ -83,8 +83,7 @@ class Desk:
         sampling = sampling.model_copy(update={"stop": (*sampling.stop, *tokenizer.chat_stops)})
         messages = [{"role": one.role, "content": one.content} for one in asked.messages]
         with _blaming("messages"):
-            for message in messages:
-                self._refuse_if_huge(message["content"])
+            self._refuse_if_huge("".join(message.content for message in asked.messages))
             ids = tokenizer.encode_chat(messages)
             self._engine.check(ids, sampling)
         return self._order(asked, [Prompt(ids, sampling)])
