@@ -65,7 +65,7 @@ def hub(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "sharded"), [("owner/model", True), ("gpt2", False)])
-def test_a_download_takes_only_what_it_needs_and_serves_offline(name, sharded, hub, edited, monkeypatch):
+def test_a_download_takes_only_what_it_needs_and_serves_offline(name, sharded, hub, edited, monkeypatch, capsys):
     folder = hub.models["owner/model"] = hub.models["openai-community/gpt2"] = edited("qwen3", sharded)
     needed, local = {path.name for path in folder.iterdir()}, open_model(folder)
     for file in ("pytorch_model.bin", "consolidated.safetensors", "modeling.py", "vocab.json"):
@@ -77,6 +77,10 @@ def test_a_download_takes_only_what_it_needs_and_serves_offline(name, sharded, h
         assert fetched.tokenizer.chat_template == local.tokenizer.chat_template
         assert fetched.tokenizer.stop_ids == local.tokenizer.stop_ids
     assert hub.asked == needed
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    capsys.readouterr()
+    open_model(name)
+    assert "Fetching" not in capsys.readouterr().err
 
 
 def test_another_architecture_is_refused_before_its_weights_download(hub, edited):

@@ -52,6 +52,8 @@ def test_a_config_that_stoker_cannot_run(name, config, cause, edited):
         ("tokenizer.json", None, "has no tokenizer.json"),
         ("tokenizer.json", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("chat_template.jinja", b"\xff", "as UTF-8 text"),
+        ("chat_template.jinja", b"", "is empty"),
+        ("generation_config.json", b'{"eos_token_id": [320, "0"]}', "has '0' as a bos_token_id or eos_token_id"),
         (INDEX, "cut", "Cannot read .*index.json"),
         (INDEX, b"{}", "has no 'weight_map'"),
         (INDEX, b'{"weight_map": {"lm_head.weight": "../model.safetensors"}}', "outside the model's folder"),

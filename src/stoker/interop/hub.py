@@ -4,6 +4,7 @@ import glob
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from stoker.errors import StokerError
 from stoker.interop.families import from_config
@@ -27,9 +28,15 @@ def repository(name: str) -> str | None:
 def download(name: str) -> Path:
     """The model's folder in the Hugging Face cache, fetched if need be."""
     from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
 
-    def fetch(files: Sequence[str]) -> Path:
-        return Path(snapshot_download(name, allow_patterns=[glob.escape(file) for file in files]))
+    class Silent(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"disable": True})
+
+    def fetch(files: Sequence[str], progress: type[tqdm] = Silent) -> Path:
+        patterns = [glob.escape(file) for file in files]
+        return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=progress))
 
     try:
         from_config(read_json(Path(hf_hub_download(name, CONFIG))), name)
@@ -39,7 +46,7 @@ def download(name: str) -> Path:
             folder = fetch(files := [*files, *OLDER_FILES])
         require_vocabulary(folder, name)
         shards = shard_names(folder)
-        return folder if all((folder / file).is_file() for file in shards) else fetch([*files, *shards])
+        return folder if all((folder / file).is_file() for file in shards) else fetch([*files, *shards], tqdm)
     except StokerError:
         raise
     except Exception as error:  # the hub's HTTP client, and so its errors, differ between releases

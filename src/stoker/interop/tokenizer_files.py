@@ -1,7 +1,6 @@
 """The tokenizer of a Hugging Face model, with its stop tokens and chat template, from the files that share them."""
 
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,7 @@ import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
 from stoker.errors import StokerError
-from stoker.interop.records import GENERATION, Record, read_json
+from stoker.interop.records import CONFIG, GENERATION, Record, read_json
 from stoker.store.tokenizer_file import TOKENIZER
 from stoker.tokenizer import Tokenizer
 from stoker.tokenizer.definition import WORD_PATTERN, steps
@@ -51,7 +50,7 @@ def read_model_tokenizer(folder: Path, name: str, config: Record, vocab_size: in
 
     generation = read_json(folder / GENERATION, optional=True)
     begins, ends = (
-        [*_ids([config.get(f"{key}_id"), generation.get(f"{key}_id"), _id(backend, named.get(key))], vocab_size)]
+        _ids([config.get(f"{key}_id"), generation.get(f"{key}_id"), _id(backend, named.get(key))], vocab_size, name)
         for key in ("bos_token", "eos_token")
     )
     # The token that the tokenizer puts before a text outranks a config that kept its class's default.
@@ -99,12 +98,14 @@ def _id(backend: tokenizers.Tokenizer, spelling: str | None) -> int | None:
     return backend.token_to_id(spelling) if spelling else None
 
 
-def _ids(entries: list[Any], vocab_size: int) -> Iterator[int]:
+def _ids(entries: list[Any], vocab_size: int, name: str) -> list[int]:
     """A home-made model often keeps its class's default ids, which lie outside its vocabulary."""
-    for entry in entries:
-        for token in entry if isinstance(entry, list) else [entry]:
-            if type(token) is int and 0 <= token < vocab_size:
-                yield token
+    ids = [i for entry in entries for i in (entry if isinstance(entry, list) else [entry]) if i is not None]
+    if wrong := [i for i in ids if type(i) is not int]:
+        raise StokerError(
+            f"{name} has {wrong[0]!r} as a bos_token_id or eos_token_id, in {CONFIG} or {GENERATION}. Give an integer."
+        )
+    return [i for i in ids if 0 <= i < vocab_size]
 
 
 def _add_tokens(backend: tokenizers.Tokenizer, settings: Record, older: Record, name: str) -> None:
@@ -129,7 +130,7 @@ def _mark_special(backend: tokenizers.Tokenizer, settings: Record, named: list[s
     lists = [settings.get(key) for key in ("additional_special_tokens", "extra_special_tokens")]
     more = [_spelling(entry) for entries in lists if isinstance(entries, list) for entry in entries]
     added = {token.content: token for token in backend.get_added_tokens_decoder().values()}
-    tokens = [added.get(token, token) for token in [*named, *more] if _id(backend, token) is not None]
+    tokens = [added.get(token, token) for token in [*named, *more] if token and _id(backend, token) is not None]
     backend.add_special_tokens([token for token in tokens if not getattr(token, "special", False)])
 
 
@@ -175,9 +176,12 @@ def _follow_class(backend: tokenizers.Tokenizer, file: str, config: Record, sett
 def _template(folder: Path, settings: Record) -> str | None:
     if (path := folder / _TEMPLATE).is_file():
         try:
-            return path.read_text(encoding="utf-8-sig") or None
+            source = path.read_text(encoding="utf-8-sig")
         except (OSError, ValueError) as error:
             raise StokerError(f"Cannot read {path} as UTF-8 text: {getattr(error, 'strerror', error)}.") from None
+        if not source:
+            raise StokerError(f"{path} is empty. Restore it, or delete it if the model has no chat template.")
+        return source
     found = read_json(folder / _TEMPLATE_RECORD, optional=True).get("chat_template") or settings.get("chat_template")
     if isinstance(found, list) and all(isinstance(entry, dict) for entry in found):
         found = {str(entry.get("name")): entry.get("template") for entry in found}

@@ -30,7 +30,7 @@ class ChatEncoder:
         backend: tokenizers.Tokenizer,
         source: str,
         named_tokens: Mapping[str, str],
-        reserved: Collection[int],
+        reserved: Collection[int | None],
         encode_text: Callable[[str], object],
     ) -> None:
         self._encode_text = encode_text
