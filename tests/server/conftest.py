@@ -21,9 +21,9 @@ TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{
 
 
 class Served:
-    def __init__(self, model, stack, key=None, **settings):
+    def __init__(self, model, stack, key=None, overlap=False, **settings):
         limits = {"engine.max_sequences": 16, "engine.cache_tokens": 2048, "engine.block_size": 16}
-        self.engine = Engine(model, settings=limits)
+        self.engine = Engine(model, settings=limits | {"engine.overlap": overlap})
         self.step, self.engine.step = self.engine.step, self._gated_step
         self._steps = None
         self.listener = listener = bind("127.0.0.1", 0)

@@ -21,7 +21,8 @@ ENDLESS = {"prompt": "The stoker", "max_tokens": 450, "ignore_eos": True}
 SHORT = ENDLESS | {"max_tokens": 3}
 
 
-def test_200_clients_of_whom_a_third_leave_mid_stream(served):
+@pytest.mark.parametrize("overlap", [False, True], ids=["in turn", "overlapped as on a GPU"])
+def test_200_clients_of_whom_a_third_leave_mid_stream(start, overlap):
     async def client(session, i):
         leaves, length = i % 3 == 0, 2 + i % 9
         body = ENDLESS | {"prompt": [7] * 20 + [i] * (i % 40), "n": 1 + i % 2, "stream": leaves or i % 5 > 0}
@@ -42,12 +43,13 @@ def test_200_clients_of_whom_a_third_leave_mid_stream(served):
             served.allow(None)
             await clients
 
-    before = served.metrics()
+    served = start(overlap=overlap)
     served.allow(0)
     asyncio.run(crowd())
     after = served.wait_for_sequences(0)
     assert after["cache_blocks_used"] == 0
-    assert [after[name] - before.get(name, 0) for name in ("requests_total:200", "requests_total:499")] == [133, 67]
+    statuses = {name[-3:]: number for name, number in after.items() if name.startswith("requests_total")}
+    assert statuses == {"200": 133, "499": 67}
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -75,6 +77,16 @@ def test_a_client_that_stops_reading_holds_up_nobody_and_is_dropped_in_the_end(s
             served.wait_until(lambda now: now["generated_tokens_total"] == 16 * 24 and not now["cache_blocks_used"])
             assert served.fetch(PATH, SHORT).status == 200
             assert connection.makefile("rb").read().count(b"data: ") == 16 * 24 + 1
+
+
+def test_a_stream_that_must_wait_to_write_loses_nothing(start, monkeypatch):
+    monkeypatch.setattr("stoker.server.jobs._WRITING_SHARE", 1e-9)
+    monkeypatch.setattr("stoker.server.jobs._LONGEST_REST", 600)
+    served = start()
+    with closing(served.send(PATH, ENDLESS | {"max_tokens": 40, "stream": True})) as connection:
+        writes = list(iter(connection.getresponse().read1, b""))
+    assert b"".join(writes).count(b'"finish_reason"') == 40
+    assert len(writes) < 10
 
 
 def test_tokenising_does_not_hold_up_other_requests(start):
