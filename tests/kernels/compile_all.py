@@ -75,6 +75,15 @@ def attend_with_any_salt():
     assert len(counts) == 1, "attention compiled again for a salt"
 
 
+def generate(dtype, heads, kv_heads, size, window):
+    """Rows alone, with their keys split and whole, and in a run."""
+    cache, zeros = torch.zeros(16, 2 * kv_heads, size, dtype=dtype), torch.zeros(16, dtype=torch.int32)
+    for runs in [(), (15,)]:
+        pages = kernels.Pages(zeros[None], zeros, zeros, 16, runs, window)
+        kernels.paged_attend(cache.new_zeros(16, heads + 2 * kv_heads, size), cache, pages)
+    kernels.draw(cache.new_zeros(16, 5000), zeros.float(), zeros.repeat(2, 1), zeros)
+
+
 if __name__ == "__main__":
     pretend_to_have_the_gpu()
     GPT2 = {"norm": "layernorm", "positions": "learned", "bias": True, "activation": "gelu", "dropout": 0.1}
@@ -90,6 +99,7 @@ if __name__ == "__main__":
         x = kernels.activate(x, "gelu") + kernels.activate(x, "swiglu").repeat(1, 1, 2)
         kernels.linear_cross_entropy(x, model.head.weight, tokens, "none").sum().backward()
         attend_with_any_salt()
+        generate(torch.bfloat16, 8, 2, 64, 0)
     take_losses(torch.bfloat16, 65, cap=30.0, z_loss=1e-4)
     take_losses(torch.float16, 65, cap=30.0)
     take_losses(torch.float32, 65, z_loss=1e-4)

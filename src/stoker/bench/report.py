@@ -8,6 +8,12 @@ from stoker.bench.measure import Result, Roofline
 from stoker.bench.peers import STOKER
 from stoker.messages import count, plural
 
+_SERVING = """\
+The engine was ready in {ready_seconds:.1f} s. Through HTTP, {requests} requests of mixed lengths from \
+{concurrency} clients: {output_tokens_per_second:,.0f} tokens/s.
+To the first token: median {first_token_median_ms:.1f} ms, 99th percentile {first_token_p99_ms:.1f} ms.
+Between tokens: median {between_tokens_median_ms:.1f} ms, 99th percentile {between_tokens_p99_ms:.1f} ms."""
+
 
 @dataclass(frozen=True)
 class Untimed:
@@ -23,6 +29,7 @@ class Report:
     roofline: Roofline | None = None  # only on a CUDA GPU
     results: list[Result] = field(default_factory=list)
     untimed: list[Untimed] = field(default_factory=list)
+    serving: dict[str, Any] | None = None  # what `measure_latency` found, and `ready_seconds`
 
     @property
     def title(self) -> str:
@@ -50,7 +57,7 @@ class Report:
         return "  ".join(cells)
 
     def _notes(self) -> list[str]:
-        notes = []
+        notes = [_SERVING.format(**self.serving)] if self.serving else []
         if any(result.waits_for_gpu for result in self.results):
             notes.append("* It waits for the GPU, so no CUDA graph can hold it. The time is the sum of its kernels'.")
         groups: dict[tuple[str, str], list[str]] = {}

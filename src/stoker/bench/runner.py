@@ -8,7 +8,9 @@ from functools import partial
 import torch
 
 from stoker import hardware
+from stoker.bench.generation import Generation, Load
 from stoker.bench.kernel_cases import GROUPS, Case
+from stoker.bench.latency import measure_latency
 from stoker.bench.measure import Result, measure, measure_roofline
 from stoker.bench.peers import COMPILE, EVERYWHERE, LIGER, STOKER, TRANSFORMERS, choose, not_installed
 from stoker.bench.report import Report, Untimed
@@ -19,6 +21,7 @@ from stoker.kernels import backend
 from stoker.messages import log
 
 Run = Callable[[], Result | Untimed]
+GENERATE = "generate"
 
 _WHY_ABSENT = {
     COMPILE: "it calls the kernels of the other peers",
@@ -33,18 +36,50 @@ def bench(
     peers: Sequence[str] | None = None,
     seconds: float = 10.0,
     needs_roofline: bool = False,
+    model: str | None = None,
 ) -> Report:
-    """`name` is a preset's workload, which `overrides` may change, or a group of kernels. By default all peers run."""
+    """`name` is a preset's step, a group of kernels, or "generate" with a `model`. By default all peers run."""
+    if name == GENERATE:
+        chosen, generation = choose(peers, [TRANSFORMERS]), Generation(model or "llama-1b", overrides, seconds)
+        _require_roofline(needs_roofline, generation.device)
+        return _generation(generation, chosen)
+    if model is not None:
+        raise StokerError(f"--model goes with the benchmark '{GENERATE}'.")
     if name in GROUPS:
         if overrides:
             raise StokerError("--set changes a training workload. The kernels' sizes are fixed.")
         return _kernels(name, peers)
     if name not in WORKLOADS:
-        raise StokerError(f"There is no benchmark '{name}'. Choose from: {', '.join([*WORKLOADS, *GROUPS])}.")
+        raise StokerError(f"There is no benchmark '{name}'. Choose from: {', '.join([*WORKLOADS, *GROUPS, GENERATE])}.")
     chosen, workload = choose(peers, EVERYWHERE), Workload(name, overrides, seconds)
-    if needs_roofline and workload.device.type != "cuda":
-        raise StokerError("A roofline is measured only on a CUDA GPU. Leave out --chart.")
+    _require_roofline(needs_roofline, workload.device)
     return _steps(workload, chosen)
+
+
+def _require_roofline(needed: bool, device: torch.device) -> None:
+    if needed and device.type != "cuda":
+        raise StokerError("A roofline is measured only on a CUDA GPU. Leave out --chart.")
+
+
+def _generation(generation: Generation, peers: list[str]) -> Report:
+    def peer(load: Load) -> Result | Untimed:
+        reason = generation.obstacle()
+        return Untimed(str(load), TRANSFORMERS, reason) if reason else generation.transformers(load)
+
+    report = Report(hardware.describe(generation.device))
+    with hardware.current(generation.device):
+        for load in generation.loads:
+            _record(report, str(load), STOKER, partial(generation.stoker, load))
+        traffic = (256, 32) if generation.on_gpu else (16, 4)
+        report.serving = {"ready_seconds": generation.ready_seconds} | measure_latency(generation.engine, *traffic)
+        del generation.engine  # its cache would crowd the peer
+        if generation.on_gpu:
+            _clear()
+            report.roofline = measure_roofline()
+        for load in generation.loads * len(peers):
+            _record(report, str(load), TRANSFORMERS, partial(peer, load))
+    report.results.sort(key=lambda result: list(map(str, generation.loads)).index(result.case))
+    return report
 
 
 def _steps(workload: Workload, peers: list[str]) -> Report:

@@ -267,14 +267,17 @@ def export(
 @app.command()
 def bench(
     workload: Annotated[
-        str, typer.Argument(help="A step of a preset, such as gpt2-124m; or attention, matmul or memory.")
+        str, typer.Argument(help="A step of a preset, such as gpt2-124m; or attention, matmul, memory or generate.")
     ],
+    model: Annotated[
+        str | None, Option("--model", metavar="MODEL", help="For generate: a model, or a preset (llama-1b).")
+    ] = None,
     peer: Annotated[
         list[str] | None, Option(metavar="NAME", help="Time only this peer, such as liger. May be repeated.")
     ] = None,
     peers: Annotated[bool, Option(help="Also time other implementations.")] = True,
     chart: Annotated[str | None, Option(metavar="FILE", help="Draw the roofline into an .svg or .png file.")] = None,
-    seconds: Annotated[float, Option(min=0, max=3600, metavar="S", help="How long to time training steps.")] = 10.0,
+    seconds: Annotated[float, Option(min=0, max=3600, metavar="S", help="How long to time each workload.")] = 10.0,
     assignments: shared.Assignments = None,
     as_json: shared.Json = False,
 ) -> None:
@@ -286,7 +289,7 @@ def bench(
         raise stoker.StokerError("Give only one of --peer and --no-peers.")
     drawing = Chart(chart) if chart is not None else None
     overrides = nest(dict(map(parse_assignment, assignments or [])))
-    report = bench(workload, overrides, (peer or None) if peers else [], seconds, needs_roofline=bool(drawing))
+    report = bench(workload, overrides, (peer or None) if peers else [], seconds, bool(drawing), model)
     print(json.dumps(report.as_json()) if as_json else report.as_table(), flush=True)
     if drawing:
         drawing.write(report)

@@ -10,7 +10,7 @@ from stoker.engine.scheduler import Piece, Plan, Sequence
 from stoker.pinning import upload
 
 # The lines of a packed batch. The first three describe each row, and the others each row that needs logits.
-SLOT, POSITION, SOURCE, ROW, DRAWN_AT, SEED_LOW, SEED_HIGH, TEMPERATURE, TARGET = range(LINES := 9)
+SLOT, POSITION, SOURCE, DRAWN_AT, TARGET, ROW, SEED_LOW, SEED_HIGH, TEMPERATURE = range(LINES := 9)
 
 
 class Tables:
@@ -83,8 +83,8 @@ class Batch:
     def pack(self, rows: int) -> NDArray[np.int32]:
         tables, count, picks = self._tables, len(self.slots), len(self.picks)
         packed, sources = tables.padding(rows), self.slots * tables.width + self.positions
-        packed[:ROW, :count] = self.slots, self.positions, sources
+        packed[:DRAWN_AT, :count] = self.slots, self.positions, sources
         packed[ROW, :picks], packed[DRAWN_AT, :picks] = self.picks, self.positions[self.picks]
-        packed[SEED_LOW:TARGET, :picks] = tables.draw_settings[:, self.slots[self.picks]]
+        packed[SEED_LOW:, :picks] = tables.draw_settings[:, self.slots[self.picks]]
         np.copyto(packed[TARGET, :picks], sources[self.picks] + 1, where=self.draws)
         return packed

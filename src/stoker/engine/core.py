@@ -1,14 +1,11 @@
 """The engine: `add`, `abort` and `step`."""
 
 import collections.abc
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
-
-import xxhash
 
 from stoker import config, hardware
 from stoker.config import Section
@@ -16,7 +13,7 @@ from stoker.corpus import Source
 from stoker.engine.executor import Executor, Launched
 from stoker.engine.loading import Loaded, Prompt, open_on, prompt_ids, read_to
 from stoker.engine.output import Delta, Finish, Logprob, TextStream, join
-from stoker.engine.sampling import Sampling
+from stoker.engine.sampling import Sampling, child_seed
 from stoker.engine.scheduler import Piece, Scheduler, Sequence
 from stoker.engine.settings import EngineSettings
 from stoker.errors import StokerError
@@ -125,17 +122,14 @@ class Engine:
         request, length = next(self._ids), len(ids)
         # With max_tokens=0 a token is drawn all the same, and dropped.
         limit = self.context if sampling.max_tokens is None else length + max(1, sampling.max_tokens)
-        seed = os.urandom(8).hex() if sampling.seed is None else sampling.seed
         salt = b"" if self.settings.prefix_cache else request.to_bytes(8) if sampling.n > 1 else None
         wanted = 0 if sampling.prompt_logprobs else length - 1
         self._requests[request] = []
         for index in range(sampling.n):
-            own_seed = xxhash.xxh3_64_intdigest(f"{seed}:{index}".encode())
+            own_seed = child_seed(sampling.seed, index)
             sequence = Sequence(list(ids), length, limit, sampling, own_seed, salt, length, wanted, sampling.reshapes)
             text = TextStream(self.tokenizer, ids, sampling.stop)
-            self._choices[sequence] = _Choice(
-                request, index, text, frozenset() if sampling.ignore_end else self.tokenizer.stop_ids
-            )
+            self._choices[sequence] = _Choice(request, index, text, sampling.end_ids(self.tokenizer))
             self._requests[request].append(sequence)
             self._scheduler.waiting.append(sequence)
         return request

@@ -64,7 +64,7 @@ def write(engine: Engine, prompt: Prompt, sampling: Sampling) -> Iterator[str]:
 
 def _pieces(engine: Engine, window: list[int], sampling: Sampling) -> Iterator[str]:
     text, seed = TextStream(engine.tokenizer, window, sampling.stop), sampling.seed
-    ends = () if sampling.ignore_end else engine.tokenizer.stop_ids
+    ends = sampling.end_ids(engine.tokenizer)
     left = engine.context - len(window) if sampling.max_tokens is None else sampling.max_tokens
     for turn in count():
         left -= (wanted := min(left, engine.context - len(window)))

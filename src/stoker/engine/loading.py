@@ -24,11 +24,15 @@ class Loaded:
         self.device = network.device
 
 
-def open_on(model: Source, device: str, precision: str, kernels: str) -> Loaded:
+def placement(device: str, precision: str, kernels: str) -> tuple[torch.device, torch.dtype, Backend]:
     where = hardware.pick_device(device)
     if precision == "fp8":
         raise StokerError("The precision fp8 is for training. Load the model in auto, fp32, bf16 or fp16.")
-    dtype, backend = hardware.pick_dtype(precision, where), check(kernels, where)
+    return where, hardware.pick_dtype(precision, where), check(kernels, where)
+
+
+def open_on(model: Source, device: str, precision: str, kernels: str) -> Loaded:
+    where, dtype, backend = placement(device, precision, kernels)
     return Loaded(*read_to(model, where, dtype), backend)
 
 
@@ -43,7 +47,7 @@ def prompt_ids(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
     if isinstance(prompt, str):
         return [*tokenizer.prompt_prefix, *tokenizer.encode(prompt)] or _opening(tokenizer)
     ids = prompt.tolist() if hasattr(prompt, "tolist") else list(prompt)
-    if not (ids and all(issubclass(kind, Integral) and kind is not bool for kind in set(map(type, ids)))):
+    if not (ids and all(kind is not bool and issubclass(kind, Integral) for kind in set(map(type, ids)))):
         raise StokerError("A prompt is text, or a list of one or more token ids.")
     if not 0 <= min(ids) <= max(ids) < tokenizer.vocab_size:
         raise StokerError(f"The prompt's token ids must be from 0 to {tokenizer.vocab_size - 1}.")

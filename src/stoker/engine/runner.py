@@ -1,9 +1,12 @@
 """Runs batches through one model. It owns that model's cache and CUDA graphs."""
 
 from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +20,8 @@ GRAPH_ROWS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384,
 # In a graph each row reads its own keys. That is cheaper than launching a prompt's kernels from Python only while
 # the prompt's rows read fewer keys than this.
 _GRAPH_KEYS = 2**16
+
+Compute = Callable[[], tuple[Tensor, Tensor]]  # gives the logits and the draws of a batch's picks
 
 
 @dataclass(frozen=True)
@@ -86,21 +91,50 @@ class Runner:
 
     def run(self, batch: Batch) -> Picked:
         """Queue the batch. Its draws go into the tables, and the result holds until the next batch."""
+        packed, compute = self._send(batch)
+        logits, drawn = self._sample(batch, packed, compute)
+        picked = self._report(batch, packed, logits, drawn)
+        self._tables.flat[packed[TARGET, : len(drawn)]] = drawn.clamp(min=0)
+        return picked
+
+    def guess(self, batch: Batch, steps: int = 1) -> None:
+        """Only draw into the tables. A batch of one row for each sequence can go on for several steps."""
+        packed, compute = self._send(batch)
+        targets, moving = packed[TARGET, : len(batch.picks)], packed[POSITION : TARGET + 1, : len(batch.slots)]
+        for step in range(steps):
+            if step:
+                moving += 1
+                batch.positions += 1
+            self._tables.flat[targets] = self._sample(batch, packed, compute)[1].clamp(min=0)
+
+    def _send(self, batch: Batch) -> tuple[Tensor, Compute]:
         rows, picks = len(batch.slots), len(batch.picks)
         size, in_runs = bisect_left(GRAPH_ROWS, rows), batch.positions[rows - sum(batch.runs) :]
-        if size < len(self._graphs) and (in_runs.sum() <= _GRAPH_KEYS or picks == rows):
-            graph, packed, (logits, drawn) = self._graphs[size]
-            packed.copy_(torch.from_numpy(batch.pack(packed.shape[1])).pin_memory(), non_blocking=True)
-            graph.replay()
-        else:
+        if size >= len(self._graphs) or (in_runs.sum() > _GRAPH_KEYS and picks < rows):
             packed = upload(torch.from_numpy(batch.pack(_aligned(rows))), self._caches.device)
-            logits, drawn = self._compute(packed, rows, picks, batch.runs)
-        keys = (batch.positions + 1).clip(max=self._network.spec.window or None).sum()
-        self.flops += sum(cost * count for cost, count in zip(self._costs, (rows, int(keys), picks), strict=True))
+            return packed, partial(self._compute, packed, rows, picks, batch.runs)
+        graph, packed, (logits, drawn) = self._graphs[size]
+        packed.copy_(torch.from_numpy(batch.pack(packed.shape[1])).pin_memory(), non_blocking=True)
+        outputs = logits[:picks], drawn[:picks]
 
-        picked = self._finish(batch, packed, logits[:picks], drawn[:picks])
-        self._tables.flat[packed[TARGET, :picks]] = picked.drawn.clamp(min=0)
-        return picked
+        def replay() -> tuple[Tensor, Tensor]:
+            graph.replay()
+            return outputs
+
+        return packed, replay
+
+    def _sample(self, batch: Batch, packed: Tensor, compute: Compute) -> tuple[Tensor, Tensor]:
+        """Few requests ask for shaping, so no graph holds it, and their rows are drawn again."""
+        logits, drawn = compute()
+        spec = self._network.spec
+        keys = np.minimum(batch.positions + 1, spec.window or self._tables.width).sum()
+        counts = len(batch.slots), int(keys), len(batch.picks)
+        self.flops += sum(cost * count for cost, count in zip(self._costs, counts, strict=True))
+        if shaped := [pick for pick, owner in enumerate(batch.owners.tolist()) if batch.pieces[owner].sequence.shaped]:
+            index = upload(torch.tensor(shaped), logits.device)
+            again = _draw(self._shape(batch, shaped, logits[index].float()), packed[:, index])
+            drawn = drawn.index_put((index,), again)
+        return logits, drawn
 
     def _compute(self, packed: Tensor, rows: int, picks: int, runs: tuple[int, ...]) -> tuple[Tensor, Tensor]:
         tables, positions = self._tables, packed[POSITION, :rows]
@@ -112,14 +146,8 @@ class Runner:
         logits = logits[0, :, : self._vocab_size]
         return logits, _draw(logits, packed[:, :picks])
 
-    def _finish(self, batch: Batch, packed: Tensor, logits: Tensor, drawn: Tensor) -> Picked:
-        """What only some requests ask for, and so no graph holds."""
+    def _report(self, batch: Batch, packed: Tensor, logits: Tensor, drawn: Tensor) -> Picked:
         pieces, device = [piece for piece in batch.pieces if piece.wanted], logits.device
-        if shaped := [pick for pick, owner in enumerate(batch.owners.tolist()) if batch.pieces[owner].sequence.shaped]:
-            index = upload(torch.tensor(shaped), device)
-            drawn = drawn.index_put(
-                (index,), _draw(self._shape(batch, shaped, logits[index].float()), packed[:, index])
-            )
         scores = not batch.draws.all()
         following = None
         if scores or any(piece.drafts for piece in pieces):

@@ -1,11 +1,13 @@
 """What a request asks of its tokens."""
 
+import secrets
 from typing import Annotated, Any
 
 import xxhash
 from pydantic import Field, field_validator
 
 from stoker.config import Section
+from stoker.tokenizer import Tokenizer
 
 MAX_CHOICES, MAX_STOPS, MAX_STOP_LENGTH, MAX_LOGPROBS = 128, 32, 256, 20
 
@@ -33,6 +35,9 @@ class Sampling(Section):
     def _one_string_is_a_list(cls, stop: Any) -> Any:
         return (stop,) if isinstance(stop, str) else stop
 
+    def end_ids(self, tokenizer: Tokenizer) -> frozenset[int]:
+        return frozenset() if self.ignore_end else tokenizer.stop_ids
+
     @property
     def penalises(self) -> bool:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
@@ -47,6 +52,6 @@ class Sampling(Section):
         return self.penalises or self.truncates or bool(self.logit_bias)
 
 
-def child_seed(seed: int | None, *labels: int) -> int | None:
-    """A seed for a part of the work, unrelated to those of the other parts."""
-    return None if seed is None else xxhash.xxh3_64_intdigest(repr((seed, *labels)).encode()) >> 1
+def child_seed(seed: int | None, *labels: int) -> int:
+    """A seed for a part of the work, unrelated to those of the other parts. Without a seed, a random one."""
+    return secrets.randbits(63) if seed is None else xxhash.xxh3_64_intdigest(repr((seed, *labels)).encode()) >> 1

@@ -5,6 +5,7 @@ as the guesses before them were right. So the output is the same as without a dr
 """
 
 import collections.abc
+from itertools import pairwise
 from weakref import WeakKeyDictionary
 
 from stoker.engine.batch import Batch, Tables
@@ -36,14 +37,11 @@ class DraftModel(Drafter):
         self._runner, self._tables = runner, tables
 
     def run(self, pieces: list[Piece]) -> None:
-        self._runner.run(Batch([_catch_up(piece) for piece in pieces], self._tables))
-        for guess in range(1, max(piece.drafts for piece in pieces)):
-            rest = [
-                Piece(p.sequence, p.start + guess, p.start + guess + 1, 1, 0, p.known)
-                for p in pieces
-                if p.drafts > guess
-            ]
-            self._runner.run(Batch(rest, self._tables))
+        self._runner.guess(Batch([_catch_up(piece) for piece in pieces], self._tables))
+        for made, wanted in pairwise(sorted({1} | {piece.drafts for piece in pieces if piece.drafts})):
+            going = [piece for piece in pieces if piece.drafts >= wanted]
+            rows = [Piece(p.sequence, p.start + made, p.start + made + 1, 1, 0, p.known) for p in going]
+            self._runner.guess(Batch(rows, self._tables), wanted - made)
 
 
 def _catch_up(piece: Piece) -> Piece:

@@ -122,13 +122,16 @@ class _Tree:
         return sorted((replace(child, score=scores[child.tokens]) for child in children), key=lambda c: -c.score)
 
     def _child(self, parent: Candidate, delta: Delta) -> Candidate:
-        tokenizer, tokens = self._engine.tokenizer, (*parent.tokens, *delta.tokens)
-        ended = not self._sampling.ignore_end and tokens[-1] in tokenizer.stop_ids
-        stream = TextStream(tokenizer, self._ids, self._sampling.stop)
-        text = "".join(stream.push(token) for token in tokens[: len(tokens) - ended] if not stream.stopped)
+        tokenizer, tokens, text = self._engine.tokenizer, (*parent.tokens, *delta.tokens), ""
+        stream, ends = TextStream(tokenizer, self._ids, self._sampling.stop), self._sampling.end_ids(tokenizer)
+        for length, token in enumerate(tokens, 1):
+            text += "" if token in ends else stream.push(token)
+            if stream.stopped:  # the engine misses a stop string that spans two steps
+                tokens = tokens[:length]
+                break
         text += stream.rest()
-        logprob = parent.logprob + sum(each.logprob for each in delta.logprobs or ())
-        finished = ended or stream.stopped or len(tokens) == self._most
+        logprob = parent.logprob + sum(each.logprob for each in (delta.logprobs or [])[: length - len(parent.tokens)])
+        finished = tokens[-1] in ends or stream.stopped or len(tokens) == self._most
         return Candidate(text, tokens, logprob, 0.0, finished, _answer(text, self._answer))
 
     def _score(self, candidate: Candidate) -> float:

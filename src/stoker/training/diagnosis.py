@@ -37,6 +37,7 @@ def doctor() -> Diagnosis:
         remedy = " Until then, commands need --kernels reference." if device.type == "cuda" else ""
         notes.append(f"Stoker's Triton kernels will not run: {obstacle}.{remedy}")
     runs = dict.fromkeys(_FUSED, "Triton") | {"attention": "Triton or cuDNN, by shape", "matmul": "cuBLAS or Triton"}
+    runs |= dict.fromkeys(("paged attention", "sampling"), "Triton")
     return Diagnosis(
         python=platform.python_version(),
         packages={name: _version(name) for name in _PACKAGES},
