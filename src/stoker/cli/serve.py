@@ -11,7 +11,7 @@ from typing import Annotated, NoReturn
 from typer import Option
 
 from stoker.cli import options as shared
-from stoker.errors import StokerError
+from stoker.cli.inference import open_engine
 from stoker.messages import log, printable
 
 
@@ -25,12 +25,8 @@ def serve(
     name: Annotated[
         str | None, Option("--name", metavar="NAME", help="The model's name. Requests for another are then refused.")
     ] = None,
-    draft: Annotated[
-        str | None, Option(metavar="MODEL|lookup", help="Speculate with a small model, or by looking up the prompt.")
-    ] = None,
-    chat_template: Annotated[
-        str | None, Option(metavar="FILE", help="A Jinja template to use in place of the model's.")
-    ] = None,
+    draft: shared.Draft = None,
+    chat_template: shared.ChatTemplate = None,
     max_queue: Annotated[str | None, Option(metavar="N", help="How many sequences may wait (1024).")] = None,
     max_body: Annotated[str | None, Option(metavar="BYTES", help="The size of the largest request (8M).")] = None,
     allow_origin: Annotated[
@@ -43,7 +39,6 @@ def serve(
 ) -> None:
     """Serve a model through OpenAI's HTTP API, with a playground page."""
     from stoker.config import parse_assignment
-    from stoker.engine import Engine
     from stoker.server import Server, ServerSettings, bind, check_key, is_loopback
 
     assigned = dict(map(parse_assignment, assignments or []))
@@ -51,18 +46,13 @@ def serve(
     flags = {"name": name, "max_queue": max_queue, "max_body": max_body, "allow_origins": allow_origin or None}
     settings = ServerSettings.parse({key: value for key, value in flags.items() if value is not None} | own, "server.")
     check_key(api_key)
-    template = None if chat_template is None else _read_template(chat_template)
 
     _on_signals(_begin_to_stop)
     with bind(host, port) as listener, suppress(KeyboardInterrupt):
         if api_key is None and not is_loopback(listener):
             log.warning("Anyone who can reach this machine can use the model. Set --api-key or STOKER_API_KEY.")
-        placement = {"device": device or "auto", "precision": precision or "auto", "kernels": kernels or "auto"}
-        engine = Engine(model, draft=draft, settings=assigned, **placement)
-        if template is not None:
-            engine.tokenizer = engine.tokenizer.with_chat_template(template)
-        if engine.tokenizer.chat_template is None:
-            log.warning("%s is not a chat model: it has no chat template. Chats reach it as a plain transcript.", model)
+        where = {"device": device, "precision": precision, "kernels": kernels}
+        engine = open_engine(model, draft, assigned, True, chat_template, **where)
         _allow_many_connections()
         with Server(engine, listener, settings, name=_default_name(model), api_key=api_key) as server:
             print(printable(f"Serving {server.name} at {server.url}"), flush=True)
@@ -84,13 +74,6 @@ def _begin_to_stop() -> NoReturn:
     """A second signal skips Python's own exit, which would abort while the engine's thread is inside PyTorch."""
     _on_signals(lambda: os._exit(0))
     raise KeyboardInterrupt
-
-
-def _read_template(file: str) -> str:
-    try:
-        return Path(file).expanduser().read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise StokerError(f"The chat template {file} is not UTF-8 text.") from None
 
 
 def _default_name(model: str) -> str:

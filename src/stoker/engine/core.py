@@ -12,7 +12,7 @@ from stoker.config import Section
 from stoker.corpus import Source
 from stoker.engine.executor import Executor, Launched
 from stoker.engine.loading import Loaded, Prompt, open_on, prompt_ids, read_to
-from stoker.engine.output import Delta, Finish, Logprob, TextStream, join
+from stoker.engine.output import Delta, Finish, Logprob, TextStream
 from stoker.engine.sampling import Sampling, child_seed
 from stoker.engine.scheduler import Piece, Scheduler, Sequence
 from stoker.engine.settings import EngineSettings
@@ -186,12 +186,12 @@ class Engine:
         each = sampling if isinstance(sampling, collections.abc.Sequence) else [sampling] * len(prompts)
         if len(each) != len(prompts):
             raise StokerError(f"There are {len(prompts)} prompts and {len(each)} samplings.")
-        parts = defaultdict[tuple[int, int], list[Delta]](list)
-        for delta in self._serve(
-            [(prompt, _sampling(own, options)) for prompt, own in zip(prompts, each, strict=True)]
-        ):
-            parts[delta.request, delta.index].append(delta)
-        return [join(parts[key]) for key in sorted(parts)]
+        orders = [(prompt, _sampling(own, options)) for prompt, own in zip(prompts, each, strict=True)]
+        wholes: dict[tuple[int, int], Delta] = {}
+        for delta in self._serve(orders):
+            if (whole := wholes.setdefault((delta.request, delta.index), delta)) is not delta:
+                whole.absorb(delta)
+        return [wholes[key] for key in sorted(wholes)]
 
     def _serve(self, orders: collections.abc.Sequence[tuple[Prompt, Sampling]]) -> Iterator[Delta]:
         """Other streams may step the engine too, so a request's deltas wait in its mail."""

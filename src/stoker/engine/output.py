@@ -28,14 +28,12 @@ class Delta:
     prompt_logprobs: list[Logprob] | None = None  # in the first delta, from the prompt's second token on
     cached: int = 0  # the prompt's tokens that were in the cache already
 
-
-def join(deltas: Sequence[Delta]) -> Delta:
-    first = deltas[0]
-    tokens, text = [token for delta in deltas for token in delta.tokens], "".join(delta.text for delta in deltas)
-    logprobs = None if first.logprobs is None else [each for delta in deltas for each in delta.logprobs or ()]
-    return Delta(
-        first.request, first.index, tokens, text, deltas[-1].finish, logprobs, first.prompt_logprobs, first.cached
-    )
+    def absorb(self, later: "Delta") -> None:
+        self.tokens += later.tokens
+        self.text += later.text
+        self.finish = later.finish
+        if self.logprobs is not None:
+            self.logprobs += later.logprobs or ()
 
 
 class TextStream:

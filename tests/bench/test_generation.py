@@ -1,0 +1,24 @@
+import json
+
+import pytest
+
+from stoker import StokerError
+from stoker.bench import bench
+from support import run_cli
+
+
+def test_both_sides_write_every_token_that_is_counted():
+    report = json.loads(
+        run_cli("bench", "generate", "--model", "tiny", "--seconds", 0, "--set", "device=cpu", "--json").stdout
+    )
+    tokens = [(r["case"], r["by"], round(r["tokens_per_second"] * r["milliseconds"] / 1000)) for r in report["results"]]
+    cases = {"1 × (32 in, 32 out)": 32, "16 × (51 in, 12 out)": 192}  # shortened to the preset's context
+    assert tokens == [(case, by, count) for case, count in cases.items() for by in ("stoker", "transformers")]
+    assert 0 < report["serving"]["first_token_median_ms"] <= report["serving"]["first_token_p99_ms"]
+
+
+def test_refusals():
+    with pytest.raises(StokerError, match="--model goes with"):
+        bench("tiny", {}, model="gpt2")
+    with pytest.raises(StokerError, match=r"engine\.block_size"):
+        bench("generate", {"block_size": 8}, model="tiny")
