@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-all lint
 
 demo: .venv/installed
 	$(BIN)/stoker demo
 
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2
+
+test-all: .venv/installed-dev
+	STOKER_TEST_ALL=1 $(BIN)/pytest -n 2
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

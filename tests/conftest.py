@@ -11,9 +11,9 @@ from support import GPU, ROOT, prose
 # Triton reads this when a kernel is defined. Only a test that asks for `own` kernels runs one on a CPU.
 if not GPU:
     os.environ["TRITON_INTERPRET"] = "1"
-if "PYTEST_XDIST_WORKER" in os.environ:
-    os.environ["OMP_NUM_THREADS"] = "1"
-    torch.set_num_threads(1)
+# More threads only spin on models this small, and runs in two processes must round alike.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)

@@ -1,4 +1,4 @@
-"""Processes that start with PyTorch and Stoker imported, which saves each of them three seconds.
+"""Processes that start with PyTorch and Stoker imported, which saves each of them up to five seconds.
 
 A fork gets the caller's environment, folder and streams as they are when it starts. It shares the hash seed and
 whatever was read at import time with all other forks, and it skips `atexit`, so a test of those needs `subprocess`.
@@ -17,10 +17,14 @@ from tempfile import TemporaryFile
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import torch
+
 from stoker.parallel.board import LAUNCHER
 
 # None of these may touch CUDA, which does not survive a fork.
 _IMPORTED = ["stoker.training", "stoker.cli", "stoker.compiled", "pytest"]
+if not torch.cuda.is_available():
+    _IMPORTED += ["torch._dynamo", "torch.distributed.fsdp"]  # which sharding and recomputation import late
 
 
 def forks():
@@ -85,6 +89,15 @@ def run_forked(command, timeout=600, **options):
         return subprocess.CompletedProcess(command, process.returncode, stdout.read(), stderr.read())
 
 
+def call_forked(function, *arguments):
+    """The exit status of a fork that calls `function`, which is in a module that it can import."""
+    process = forks().Process(target=function, args=arguments)
+    process.start()
+    process.join(600)
+    process.kill()
+    return process.exitcode
+
+
 def forked_ranks():
     """A context in which `launch`, and so `train(devices=...)`, starts its ranks as forks."""
     return patch("stoker.parallel.launch.subprocess", SimpleNamespace(Popen=Fork, DEVNULL=subprocess.DEVNULL))
@@ -110,6 +123,8 @@ def _become(words, environment, folder, streams, new_session):
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
+    if threads := environment.get("OMP_NUM_THREADS"):
+        torch.set_num_threads(int(threads))
     if LAUNCHER in environment:  # a rank ends when this is not its parent
         os.environ[LAUNCHER] = str(os.getppid())
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts deaf to it

@@ -3,7 +3,6 @@
 import json
 import os
 import random
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +10,6 @@ from pathlib import Path
 import pytest
 import torch
 
-import stoker
 from forking import run_forked
 from stoker.model import ModelSpec, build, parameter_table
 
@@ -97,6 +95,16 @@ def snapshot(folder):
     return {str(p.relative_to(folder)): p.read_bytes() for p in sorted(folder.rglob("*")) if p.is_file()}
 
 
+def outcome(run, *more):
+    """The files that a run must end with, however often it was interrupted."""
+    names = ["latest/model.safetensors", "latest/optimizer.safetensors", "metrics.jsonl", *more]
+    return [(run / name).read_bytes() for name in names]
+
+
+def events(run, kind):
+    return [event for event in read_jsonl(run / "events.jsonl") if event["event"] == kind]
+
+
 def command(*arguments):
     return [sys.executable, "-m", "stoker", *map(str, arguments)]
 
@@ -106,19 +114,3 @@ def run_cli(*arguments, fresh=False, **options):
     if not (fresh or options or EXHAUSTIVE or GPU):
         return run_forked(command(*arguments))
     return subprocess.run(command(*arguments), capture_output=True, text=True, timeout=600, **options)
-
-
-def train_until_killed(source, out, options, changes_allowed):
-    """Dies without any clean-up, just before its next change to the run folder."""
-
-    def audit(event, arguments):
-        nonlocal changes_allowed
-        writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
-        if writes or event in ("os.rename", "os.mkdir", "os.remove", "os.rmdir", "os.symlink", "os.truncate"):
-            if changes_allowed == 0:
-                os.kill(os.getpid(), signal.SIGKILL)
-            changes_allowed -= 1
-
-    torch.set_num_threads(1)
-    sys.addaudithook(audit)
-    stoker.train(source, out, **options)

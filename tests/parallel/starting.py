@@ -1,4 +1,4 @@
-"""Runs a function of a module in this folder on real ranks, and brings back what each rank returns."""
+"""Runs a function of a module under tests/ on real ranks, and brings back what each rank returns."""
 
 import json
 import os
@@ -8,18 +8,20 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
+from forking import forked_ranks
 from stoker.parallel.launch import launch, run_rank
 
-HERE = Path(__file__).parent
+TESTS = Path(__file__).resolve().parent.parent
 
 
 def on_ranks(count, function, *arguments):
     """`function(ranks, *arguments)` on each rank. Arguments and results are JSON."""
-    path = os.pathsep.join(map(str, [HERE, HERE.parent, HERE.parent.parent / "src"]))
+    path = os.pathsep.join(map(str, [TESTS, TESTS.parent / "src"]))
     environment = {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    with TemporaryDirectory() as folder, patch.dict(os.environ, environment):
-        call = [Path(function.__code__.co_filename).stem, function.__name__, arguments, folder]
-        launch("starting", [json.dumps(call, default=str)], count, 0, print, patience=300)
+    with TemporaryDirectory() as folder, patch.dict(os.environ, environment), forked_ranks():
+        module = ".".join(Path(function.__code__.co_filename).resolve().relative_to(TESTS).with_suffix("").parts)
+        call = [module, function.__name__, arguments, folder]
+        launch("parallel.starting", [json.dumps(call, default=str)], count, 0, print, patience=300)
         return [json.loads(Path(folder, str(rank)).read_text()) for rank in range(count)]
 
 

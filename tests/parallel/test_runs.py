@@ -21,7 +21,7 @@ from stoker.config import parse_assignment
 from stoker.parallel.board import LOOPBACK
 from stoker.store.run import RunFolder
 from stoker.training.objective import NextToken
-from support import assert_near, prose, read_jsonl, run_cli
+from support import assert_near, events, prose, read_jsonl, run_cli
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 
@@ -72,18 +72,11 @@ def folder(tmp_path_factory):
         (folder / f"{name}.txt").write_text(prose(seed, sentences), encoding="utf-8")
     options = {"val": folder / "val.txt", "vocab_size": 301, "workers": 1, "clean": "none"}
     stoker.prepare(folder / "text.txt", folder / "data", **options)
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # more only spin, on a model this small
-    yield folder
-    torch.set_num_threads(threads)
+    return folder
 
 
 def column(run, key):
     return [line[key] for line in read_jsonl(run / "metrics.jsonl")]
-
-
-def events(run, kind):
-    return [event for event in read_jsonl(run / "events.jsonl") if event["event"] == kind]
 
 
 def assert_alike(run, reference):

@@ -9,7 +9,7 @@ import stoker
 from stoker import StokerError
 from stoker.report import write_report
 from stoker.store.run import RunFolder
-from support import read_jsonl, snapshot
+from support import events, outcome, snapshot
 
 SETTINGS = {
     "model.dropout": 0.1,
@@ -28,15 +28,8 @@ def options(changes=None, **budget):
     return {"preset": "tiny", "tokenizer": "char", "settings": SETTINGS | (changes or {}), **budget}
 
 
-def outcome(run):
-    return [
-        (run / name).read_bytes()
-        for name in ("latest/model.safetensors", "latest/optimizer.safetensors", "metrics.jsonl")
-    ]
-
-
 def extensions(run):
-    return [(event["step"], event["steps"]) for event in read_jsonl(run / "events.jsonl") if event["event"] == "extend"]
+    return [(event["step"], event["steps"]) for event in events(run, "extend")]
 
 
 @pytest.fixture(scope="module")

@@ -3,12 +3,9 @@
 import hashlib
 import json
 import math
-import multiprocessing
 import os
 import shutil
 import signal
-import subprocess
-import sys
 from importlib import import_module
 from unittest.mock import patch
 
@@ -16,6 +13,8 @@ import pytest
 import torch
 
 import stoker
+from forking import call_forked
+from parallel.starting import on_ranks
 from stoker.config import nest
 from stoker.data import Dataset, Sampler
 from stoker.errors import StokerError
@@ -26,7 +25,7 @@ from stoker.training.ledger import Ledger
 from stoker.training.objective import NextToken
 from stoker.training.settings import RunSettings
 from stoker.training.trainer import Trainer
-from support import ROOT, prose, read_jsonl
+from support import events, outcome, prose, read_jsonl
 from training.measure_guard import corrupted
 
 STEPS, BATCH = 70, 8
@@ -55,15 +54,6 @@ def data(tmp_path_factory):
 def train(data, out, changes=None, block=BLOCK, steps=STEPS):
     with corrupted("random", *block, vocabulary=30):
         return stoker.train(data, out, preset="tiny", steps=steps, settings=SETTINGS | (changes or {}))
-
-
-def events(run, name):
-    return [event for event in read_jsonl(run / "events.jsonl") if event["event"] == name]
-
-
-def outcome(run):
-    files = ["latest/model.safetensors", "latest/optimizer.safetensors", "metrics.jsonl", "guard.json"]
-    return [(run / name).read_bytes() for name in files]
 
 
 def assert_passed_the_block(run):
@@ -136,30 +126,24 @@ def train_until_a_decision(data, out):
         store(self, retries)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    torch.set_num_threads(1)
     with patch.object(Ledger, "store", store_and_die):
         train(data, out, {"checkpoint.every_steps": 7})
 
 
 def test_a_rollback_survives_kills(unbroken, data, tmp_path):
-    processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["stoker.training"])
     target = import_module("training.test_guard").train_until_a_decision  # by a name that a child can import
     for _ in range(2):  # before the rollback, and once the end of the block is known
-        process = processes.Process(target=target, args=(data, tmp_path))
-        process.start()
-        process.join()
-        assert process.exitcode == -signal.SIGKILL
+        assert call_forked(target, data, tmp_path) == -signal.SIGKILL
     train(data, tmp_path)
-    assert outcome(tmp_path) == outcome(unbroken)
+    assert outcome(tmp_path, "guard.json") == outcome(unbroken, "guard.json")
+
+
+def train_together(ranks, data, out):
+    train(data, out)
 
 
 def test_a_rollback_on_two_ranks(unbroken, data, tmp_path):
-    paths = os.pathsep.join([str(ROOT / "tests"), os.environ["PYTHONPATH"]])
-    program = "import sys; from training import test_guard; test_guard.train(*sys.argv[1:])"
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    ranks = ["--nproc-per-node=2", "--no-python", sys.executable, "-c", program, data, tmp_path / "run"]
-    subprocess.run([*torchrun, *ranks], env=os.environ | {"PYTHONPATH": paths}, check=True, timeout=300)
+    on_ranks(2, train_together, data, tmp_path / "run")
     assert events(tmp_path / "run", "start")[0]["devices"] == 2 and len(events(tmp_path / "run", "rollback")) == 1
     assert (tmp_path / "run" / "guard.json").read_bytes() == (unbroken / "guard.json").read_bytes()
     assert_passed_the_block(tmp_path / "run")

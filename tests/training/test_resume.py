@@ -1,104 +1,60 @@
 """A killed run, started again with the same command, ends as an unbroken one does."""
 
-import multiprocessing
+import json
 import os
-import resource
 import shutil
 import signal
 import subprocess
 import sys
 import time
-from functools import partial
-from runpy import run_path
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from stoker.cli import main
+import support
+from forking import Fork, run_forked
 from stoker.store.run import RunFolder
 from stoker.training.checkpoints import daly_interval
-from support import command, read_jsonl, run_cli, snapshot, train_until_killed
+from support import command, exhaustive, read_jsonl, run_cli, snapshot
 
 SETTINGS = {
+    "model.layers": 1,
     "model.dropout": 0.1,
     "model.context": 16,
     "train.batch_size": 8,
-    "train.micro_batch_size": 3,
+    "train.micro_batch_size": 5,
     "train.device": "cpu",
     "schedule.warmup": 0.3,
-    "checkpoint.every_steps": 4,
-    "eval.every_steps": 6,
+    "checkpoint.every_steps": 7,
     "eval.samples": 1,
     "data.val_max_bytes": 200,
 }
 
 
-def forks():
-    """Processes that start with PyTorch imported."""
-    processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["stoker.training", "stoker.cli", "pytest"])
-    return processes
-
-
-def outcome(run):
-    files = ["latest/model.safetensors", "latest/optimizer.safetensors", "best/model.safetensors", "metrics.jsonl"]
-    return [(run / name).read_bytes() for name in files]
-
-
-def test_a_kill_before_any_change_on_disk(tmp_path, story):
-    source = tmp_path / "short.txt"
-    source.write_text(story.read_text(encoding="utf-8")[:2500], encoding="utf-8")  # so that epochs turn over
-    options = {"preset": "tiny", "steps": 12, "tokenizer": "char", "settings": SETTINGS}
-
-    def attempt(out, changes_allowed):
-        process = forks().Process(target=train_until_killed, args=(source, out, options, changes_allowed))
-        process.start()
-        process.join()
-        return process.exitcode
-
-    assert attempt(tmp_path / "unbroken", -1) == 0
-    moment = 0
-    while (code := attempt(tmp_path / str(moment), moment)) != 0:
-        assert code == -signal.SIGKILL
-        assert attempt(tmp_path / str(moment), -1) == 0
-        assert outcome(tmp_path / str(moment)) == outcome(tmp_path / "unbroken"), moment
-        moment += 1
-    assert moment > 50
-
-
 def arguments(source, out, *more):
-    flags = [f"--set={key}={value}" for key, value in SETTINGS.items() if "every" not in key]
+    flags = [f"--set={key}={value}" for key, value in SETTINGS.items()]
     run = ["--out", out, "--preset", "tiny", "--tokenizer", "char", "--steps", 60]
-    return [str(each) for each in ("train", source, *run, "--set=checkpoint.every_steps=7", *flags, *more)]
-
-
-def command_line(arguments, errors, largest_file):
-    """`stoker`, in a fork. A limit on the size of files fails a write part of the way, as a full disk does."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts deaf to it
-    os.dup2(os.open(errors, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
-    if largest_file:
-        resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
-    sys.argv[1:] = arguments
-    main()
+    return [str(each) for each in ("train", source, *run, *flags, *more)]
 
 
 def await_step(step, run, alive):
     metrics = run / "metrics.jsonl"
     while alive() and not (metrics.exists() and metrics.read_bytes().count(b"\n") >= step):
-        time.sleep(0.002)
+        time.sleep(0.01)
 
 
-def train(source, run, *more, send=None, at=0, largest_file=None):
-    """The exit status and the messages of the command, which gets the signal `send` after step `at`."""
-    errors = run.with_suffix(".txt")
-    line = (arguments(source, run, *more), errors, largest_file)
-    process = forks().Process(target=partial(run_path, __file__, {"LINE": line}, "__command__"))
-    process.start()
-    if send:
-        await_step(at, run, process.is_alive)
-        os.kill(process.pid, send)
-    process.join()
-    return process.exitcode, errors.read_text()
+def troubled(source, run, *more, **mishap):
+    return [sys.executable, Path(__file__).with_name("troubled.py"), json.dumps(mishap), *arguments(source, run, *more)]
+
+
+def train(source, run, *more, **mishap):
+    done = run_forked(troubled(source, run, *more, **mishap))
+    return done.returncode, done.stderr
+
+
+def outcome(run):
+    return support.outcome(run, "best/model.safetensors")
 
 
 def last(kind, run):
@@ -118,15 +74,23 @@ def test_signals_in_the_middle_of_steps(tmp_path, story, unbroken):
     for step, number in ((16, signal.SIGINT), (24, signal.SIGTERM), (32, signal.SIGUSR1)):
         status, messages = train(story, run, send=number, at=step)
         stop = last("stop", run)
-        assert (status, stop["reason"], RunFolder(run).latest().name) == (130, number.name, f"step-{stop['step']:07d}")
+        assert (status, stop["reason"], RunFolder(run).latest().name) == (130, number.name, f"step-{step:07d}")
         assert f"Stopped and saved at step {stop['step']}" in messages
     assert f"Continuing from step {stop['step']}" in train(story, run)[1]
     assert outcome(run) == outcome(unbroken)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+@pytest.mark.parametrize("number", [signal.SIGTERM, exhaustive(signal.SIGUSR1)])
 def test_a_signal_saves_and_stops_two_ranks(number, tmp_path, story):
-    status, messages = train(story, run := tmp_path / "run", "--devices=2", "--steps=5000", send=number, at=2)
+    run, errors = tmp_path / "run", tmp_path / "errors.txt"
+    with errors.open("w") as stream:
+        process = Fork(troubled(story, run, "--devices=2", "--steps=5000"), stderr=stream)
+    try:
+        await_step(2, run, lambda: process.poll() is None)
+        process.send_signal(number)
+        status, messages = process.wait(300), errors.read_text()
+    finally:
+        process.kill()
     step = last("stop", run)["step"]
     assert status == 130 and f"Stopped and saved at step {step}" in messages
     assert RunFolder(run).sound().name == f"step-{step:07d}"
@@ -151,7 +115,7 @@ def test_too_little_disk_is_refused_before_training(tmp_path, story):
 def test_a_write_that_fails_leaves_the_last_checkpoint_whole(tmp_path, story, unbroken):
     train(story, run := tmp_path / "run", send=signal.SIGTERM, at=20)
     before = snapshot(run / "checkpoints")
-    status, messages = train(story, run, largest_file=300_000)
+    status, messages = train(story, run, largest_file=150_000)
     assert status == 2 and "error: Cannot save step" in messages and "Earlier checkpoints are unharmed" in messages
     assert snapshot(run / "checkpoints") == before
     assert read_jsonl(run / "events.jsonl")[-1]["event"] == "failure"
@@ -203,7 +167,3 @@ def test_a_graphed_run_continues_after_a_kill(tmp_path, story):
     assert process.returncode == -signal.SIGKILL
     assert "Continuing from step" in run_cli(*line("broken")).stderr
     assert outcome(tmp_path / "broken") == outcome(tmp_path / "unbroken")
-
-
-if __name__ == "__command__":  # a fork cannot import a test module by its name
-    command_line(*globals()["LINE"])

@@ -5,7 +5,7 @@ import torch
 
 import stoker
 from stoker.optim.muon import orthogonalize
-from support import GPT2, read_jsonl
+from support import GPT2, exhaustive, read_jsonl
 
 pytestmark = pytest.mark.triton
 MODELS = {"gpt2": GPT2 | {"init": "gpt2"}, "llama": {"qk_norm": True}}
@@ -17,10 +17,11 @@ def losses(text, out, model, steps, **settings):
     return torch.tensor([line["loss"] for line in read_jsonl(out / "metrics.jsonl")])
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_a_few_steps_in_fp32(name, story, tmp_path):
+@pytest.mark.parametrize(("name", "optimizer"), [("gpt2", "adamw"), ("llama", "muon"), exhaustive("gpt2", "muon")])
+def test_a_few_steps_in_fp32(name, optimizer, story, tmp_path):
     model = MODELS[name] | {"context": 16, "width": 32, "layers": 1, "dropout": 0.1}
     small = {
+        "optimizer__kind": optimizer,
         "train__batch_size": 3,
         "train__micro_batch_size": 2,
         "train__precision": "fp32",

@@ -3,21 +3,18 @@
 import ctypes
 import json
 import math
-import os
-import sys
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import patch
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import stoker
+from parallel.starting import on_ranks
 from stoker import kernels
 from stoker.model import layer_of
 from stoker.optim import Optimizer
-from stoker.parallel.launch import launch, run_rank
 from stoker.training import energy, vitals
 from stoker.training.layer_sizes import attention_logits
 from stoker.training.settings import RunSettings
@@ -92,9 +89,8 @@ def test_the_largest_attention_logit_is_among_the_visible_pairs(name, monkeypatc
     assert_near(torch.from_numpy(found), torch.stack(expected), 1e-3)
 
 
-def every_layout(ranks):
+def every_layout(ranks, source, out):
     """On each of two ranks. The second seems ten times slower in the last run."""
-    source, out = sys.argv[1:]
     for index, layout in enumerate(LAYOUTS):
         if layout is LAYOUTS[-1] and ranks.rank:
             vitals.probe_seconds = lambda *arguments: 10 * probe_seconds(*arguments)
@@ -103,10 +99,7 @@ def every_layout(ranks):
 
 def test_every_layout_gives_the_same_lines_and_a_slow_rank_is_named(story, tmp_path):
     alone = train(story, tmp_path / "alone", {"train.device": "cpu"})
-    here = Path(__file__).parent
-    path = os.pathsep.join([str(here), str(here.parent), os.environ["PYTHONPATH"]])
-    with patch.dict(os.environ, {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}):
-        launch("test_vitals", [str(story), str(tmp_path)], 2, 0, print)
+    on_ranks(2, every_layout, story, tmp_path)
     for index, layout in enumerate(LAYOUTS):
         for ours, true in zip(read_jsonl(tmp_path / f"{index}/vitals.jsonl"), alone, strict=True):
             for name, tolerance in zip(LAYERS, (1e-3, 0.05, 1e-3), strict=True):
@@ -159,7 +152,3 @@ def test_a_gpu_reports_its_energy_and_its_speed():
     meter, seconds = energy.EnergyMeter(DEVICE), [probe_seconds(DEVICE, torch.float16) for _ in range(400)]
     assert 1 < meter.joules() < 10**4
     assert 0 < min(seconds) < sorted(seconds)[300] < 1.5 * min(seconds)
-
-
-if __name__ == "__main__":
-    run_rank(every_layout)
