@@ -7,10 +7,10 @@ demo: .venv/installed
 	$(BIN)/stoker demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 test-all: .venv/installed-dev
-	STOKER_TEST_ALL=1 $(BIN)/pytest -n 2
+	STOKER_TEST_ALL=1 $(BIN)/pytest -n 2 --dist worksteal
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

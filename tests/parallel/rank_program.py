@@ -148,7 +148,7 @@ def tour():
 if __name__ == "__main__":
     notes = FOLDER / f"{RANK}.jsonl"
     scene = sys.argv[2 + (notes.read_text().count('"pid"') if notes.exists() else 0)]
-    note(pid=os.getpid(), threads=os.environ.get("OMP_NUM_THREADS"))
+    note(pid=os.getpid(), born=psutil.Process().create_time(), threads=os.environ.get("OMP_NUM_THREADS"))
     if scene == "deaf":
         signal.signal(signal.SIGINT, lambda *_: note(heard=True))
         idle()

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from forking import Fork, forked_ranks
 from stoker.errors import StokerError
 from stoker.parallel.board import LOOPBACK, FolderBoard, Member, StoreBoard, meet
 from stoker.parallel.launch import launch
@@ -41,12 +42,12 @@ class Job:
     def __init__(self, folder):
         self.folder, self.processes = folder, []
 
-    def start(self, *arguments):
-        self.processes.append(subprocess.Popen([sys.executable, *map(str, arguments)], start_new_session=True))
+    def start(self, *arguments, kind=subprocess.Popen):
+        self.processes.append(kind([sys.executable, *map(str, arguments)], start_new_session=True))
         return self.processes[-1]
 
     def launcher(self, devices, scene):
-        process = self.start("-c", LAUNCHER, devices, self.folder, scene)
+        process = self.start("-c", LAUNCHER, devices, self.folder, scene, kind=Fork)
         self.wait_for("ready", devices)
         return process
 
@@ -60,10 +61,12 @@ class Job:
 
     def living(self):
         found = []
-        for pid in [pid for rank in range(3) for pid in self.notes(rank, "pid")]:
-            with suppress(psutil.Error):
-                if str(self.folder) in psutil.Process(pid).cmdline():
-                    found.append(psutil.Process(pid))
+        for rank in range(3):
+            for pid, born in zip(self.notes(rank, "pid"), self.notes(rank, "born"), strict=False):
+                with suppress(psutil.Error):
+                    process = psutil.Process(pid)
+                    if abs(process.create_time() - born) < 5 and process.status() != psutil.STATUS_ZOMBIE:
+                        found.append(process)
         return found
 
 
@@ -172,7 +175,7 @@ def test_launch_restarts_after_a_kill_and_a_freeze(job, monkeypatch, capfd):
 
 
 def test_a_users_error_ends_a_stuck_rank_and_is_not_retried(job, capfd):
-    with ThreadPoolExecutor(1) as pool:
+    with forked_ranks(), ThreadPoolExecutor(1) as pool:
         error = pool.submit(launch, "rank_program", [str(job.folder), "refuse"], 2, 3, pytest.fail).exception()
     assert isinstance(error, StokerError) and str(error) == f"rank 1 on {HOST}: Bad shard."
     printed = capfd.readouterr().err
@@ -181,9 +184,16 @@ def test_a_users_error_ends_a_stuck_rank_and_is_not_retried(job, capfd):
 
 def test_launch_gives_up_on_ranks_that_never_join(job):
     causes = []
-    with pytest.raises(StokerError, match=r"rank 1 on .*: exited with status 7"):
+    with forked_ranks(), pytest.raises(StokerError, match=r"rank 1 on .*: exited with status 7"):
         launch("rank_program", [str(job.folder), "freeze at once", "exit", "exit"], 2, 1, causes.append, patience=1)
     assert causes == [f"rank 1 on {HOST}: frozen."] and not job.living()
+
+
+def test_progress_renews_the_restarts(job):
+    causes, saved = [], iter([0, 0, 10, 20, 5])
+    with forked_ranks(), pytest.raises(StokerError, match="exited with status 7"):
+        launch("rank_program", [str(job.folder), *["exit"] * 9], 1, 1, causes.append, progress=saved.__next__)
+    assert len(causes) == 3
 
 
 def test_a_suspended_job_goes_on_and_each_signal_arrives_once(job):

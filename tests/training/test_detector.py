@@ -59,6 +59,11 @@ def test_overflows_in_fp16_raise_no_alarm(seed):
     assert first_alarm(records) is None
 
 
+def test_overflows_that_never_end_raise_the_alarm():
+    alarm = first_alarm([(loss, None if step >= 100 else norm) for step, (loss, norm) in enumerate(curve(0))])
+    assert alarm.kind == "non-finite" and alarm.step < 150
+
+
 @given(seeds, st.integers(100, 400), st.sampled_from([(9.0, 1.0), (0.01, 1.0), (3.2, 100.0), (math.nan, math.inf)]))
 def test_lasting_trouble_is_dated_and_a_single_bad_step_passes(seed, start, bad):
     records = curve(seed)

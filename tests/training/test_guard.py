@@ -182,6 +182,30 @@ def test_a_checkpoint_without_the_detector_continues(unbroken, data, tmp_path):
     assert_passed_the_block(run.path)
 
 
+def test_a_guard_that_is_turned_off_forgets_its_limit(unbroken, data, tmp_path):
+    run, objective = RunFolder(shutil.copytree(unbroken, tmp_path / "run", symlinks=True)), NextToken.__call__
+    run.discard_after(STEPS - 1)
+
+    def steep(self, model, batch):
+        loss, count = objective(self, model, batch)
+        return 1000 * loss, count
+
+    with patch.object(NextToken, "__call__", steep):
+        train(data, run.path, {"guard.enabled": False})
+    last = read_jsonl(run.metrics)[-1]
+    assert last["grad_norm"] > 100 and "skipped" not in last
+    assert run.read()["settings"]["guard"]["enabled"] is False
+
+
+def test_a_rollback_goes_no_further_than_the_start_of_an_extension(data, tmp_path):
+    changes = {"schedule.cooldown": 0.25, "schedule.warmup": 0, "checkpoint.every_steps": 1000}
+    changes["eval.every_steps"] = 1000
+    train(data, tmp_path, changes, block=(0, 0), steps=60)
+    train(data, tmp_path, changes, block=(46 * BATCH, 56 * BATCH), steps=STEPS)
+    assert [event["to_step"] for event in events(tmp_path, "rollback")] == [45]
+    assert read_jsonl(tmp_path / "metrics.jsonl")[:45] == read_jsonl(tmp_path / "finished-0000060/metrics.jsonl")[:45]
+
+
 @pytest.mark.gpu
 def test_a_rollback_with_the_graphed_step(data, tmp_path, capsys):
     train(data, tmp_path, {"train.device": "cuda", "model.width": 128, "optimizer.lr": 0.01})

@@ -17,22 +17,22 @@ SETTINGS = {
     "model.dropout": 0.1,
     "model.context": 16,
     "train.batch_size": 8,
-    "train.micro_batch_size": 5,
     "train.device": "cpu",
     "schedule.warmup": 0.3,
-    "checkpoint.every_steps": 4,
-    "eval.every_steps": 6,
+    "checkpoint.every_steps": 3,
+    "eval.every_steps": 4,
     "eval.samples": 0,
+    "report.vitals_every": 4,
     "data.val_max_bytes": 200,
 }
-OPTIONS = {"preset": "tiny", "steps": 12, "tokenizer": "char", "settings": SETTINGS}
+OPTIONS = {"preset": "tiny", "steps": 8, "tokenizer": "char", "settings": SETTINGS}
 BEST = "best/model.safetensors"
 
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     path = tmp_path_factory.mktemp("kills") / "short.txt"
-    path.write_text(prose(0, 50)[:1200], encoding="utf-8")  # so that an epoch turns over
+    path.write_text(prose(0, 50)[:900], encoding="utf-8")  # so that an epoch turns over
     return path
 
 

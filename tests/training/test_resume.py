@@ -131,6 +131,21 @@ def test_a_kill_after_the_last_save_still_ends_the_log(tmp_path, story, unbroken
     assert last("finish", run)["step"] == 60 and (run / "report.html").exists()
 
 
+def test_repeating_a_finished_run_deletes_nothing(tmp_path, story, unbroken):
+    run = shutil.copytree(unbroken, tmp_path / "run", symlinks=True)
+    before = snapshot(run)
+    assert "already finished" in train(story, run, "--set=checkpoint.keep=1")[1]
+    assert snapshot(run) == before
+
+
+def test_torchrun_may_start_a_single_rank(tmp_path, story, unbroken):
+    given = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1", "TORCHELASTIC_RUN_ID": "none"}
+    given |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    done = run_forked(command(*arguments(story, tmp_path / "run")), env=os.environ | given)
+    assert done.returncode == 0, done.stderr
+    assert outcome(tmp_path / "run") == outcome(unbroken)
+
+
 def test_a_run_that_went_back_to_its_start_continues(tmp_path, story, unbroken):
     run = shutil.copytree(unbroken, tmp_path / "run", symlinks=True)
     RunFolder(run).discard_after(0)

@@ -50,7 +50,10 @@ class Matrices:
                 state[kind] = moment
 
     def direction(self, index: int, grad: Tensor, scale: Tensor, step: Tensor) -> Tensor:
-        """For `groups[index]`, from its flat gradient times `scale`. A `scale` of NaN leaves the state alone."""
+        """For `groups[index]`, from its flat gradient times `scale`.
+
+        A `scale` of NaN leaves the state alone, but for the sizes of the neurons, which follow the momentum.
+        """
         settings, state, shape = self._settings, self._states[index], self.groups[index].rule.matrix or ()
         grad = grad.to(self._home)
         if settings.kind == "shampoo":  # finding roots waits for the device anyway

@@ -36,25 +36,30 @@ def launch(
     restarts: int,
     on_restart: Callable[[str], None],
     patience: float = 60.0,
+    progress: Callable[[], int] = lambda: 0,
 ) -> None:
     """Run `python -m module *arguments` once for each device, until all succeed. The module calls `run_rank`.
 
     Raises StokerError for a user's error or when the restarts are used up, and KeyboardInterrupt after a signal.
     `patience` is for a stopped rank that no other watches: one that is alone, starting or exiting.
+    The restarts are counted anew whenever `progress` has reached a new high.
     """
     if os.name != "posix":
         raise StokerError("Training on several devices needs Linux or macOS. On Windows, use WSL.")
     command = [sys.executable, "-P", "-m", module, *arguments]  # -P keeps the current directory off sys.path
-    job = _Job()
+    job, remaining, reached = _Job(), restarts, progress()
     with job.signals_caught():
-        for remaining in range(restarts, -1, -1):
+        while True:
             status, cause = job.run(command, devices, patience)
             if status == INTERRUPT or (status == 0 and job.signals):
                 raise KeyboardInterrupt
             if status == 0:
                 return
+            if (now := progress()) > reached:
+                remaining, reached = restarts, now
             if status == USER_ERROR or job.signals or not remaining:
                 raise RankFailure(cause, status)
+            remaining -= 1
             on_restart(cause)
 
 

@@ -167,7 +167,7 @@ def joined(patience: float = 60.0) -> Iterator[Ranks]:
     A rank counts as dead after `patience` seconds without a heartbeat. An inner block belongs to the outer one.
     """
     size = world_size()
-    if _active or size is None:
+    if _active or size is None or (size == 1 and FOLDER not in os.environ):  # alone, unless `launch` watches it
         yield _active[0] if _active else Ranks()
         return
     rank = dist.get_rank() if groups.initialized() else int(os.environ["RANK"])

@@ -24,7 +24,7 @@ class ParallelSettings(Section):
     schedule: Literal["gpipe", "1f1b", "interleaved"] = "1f1b"
     chunks: int = Field(2, ge=1)  # the stages on each device when they are interleaved
     offload: bool = False
-    restarts: int = Field(3, ge=0)  # after a crash, of ranks that --devices started
+    restarts: int = Field(3, ge=0)  # after crashes with no new checkpoint between them, under --devices
     timeout: Seconds = 1800.0  # for which a rank waits for another
     patience: Seconds = 60.0  # without a heartbeat, after which a rank counts as dead
 

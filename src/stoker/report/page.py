@@ -5,6 +5,7 @@ import hashlib
 import os
 import time
 from collections.abc import Sequence
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -88,7 +89,8 @@ def _visible(value: Any) -> Any:
     return printable(value) if type(value) is str else value
 
 
-def _render(template: str, **values: Any) -> str:
+@cache
+def _environment() -> Environment:
     environment = Environment(
         loader=PackageLoader("stoker.report"),
         autoescape=True,
@@ -102,12 +104,15 @@ def _render(template: str, **values: Any) -> str:
         "style": Markup(style),
         "style_hash": base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
         "version": stoker.__version__,
-        "now": time.time(),
         "moment": words.moment,
         "mark_names": curves.MARKS,
         "grid": plot.GRID,
     }
-    return environment.get_template(template).render(values)
+    return environment
+
+
+def _render(template: str, **values: Any) -> str:
+    return _environment().get_template(template).render(values, now=time.time())
 
 
 def _write(out: Path, page: str) -> None:

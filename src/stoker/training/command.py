@@ -113,21 +113,26 @@ def _lead(plan: Plan, run: RunFolder, ranks: Ranks) -> None:
     if plan.steps and run.latest() == (last := run.checkpoint(plan.steps)) and run.sound() == last:
         log.info("The run in %s is already finished.", run.path)
         ranks.share(None)
-        run.prune(settings.checkpoint.keep, [settings.schedule.plateau_end(plan.steps)])
         if _last_word(run) != "finish":  # a kill came after the last save
+            run.prune(settings.checkpoint.keep, [settings.schedule.plateau_end(plan.steps)])
             run.event("finish", step=plan.steps)
             _report(run)
         return
     require_disk(settings, plan.steps, run, written=len(run.folders()))
+    if RunSettings.parse((record := run.read())["settings"]) != settings:  # some may change as a run continues
+        run.write(record | {"settings": settings.model_dump()})
     job = Job(str(run.path), str(plan.data.folder), settings.model_dump(), log.level)
 
     def restarting(cause: str) -> None:
         log.warning("%s Restarting from the last checkpoint.", cause)
         _note_failure(run, cause)
 
+    def saved_step() -> int:
+        return max((state["step"] for state in run.checkpoints().values()), default=0)
+
     try:
         if parallel.devices > ranks.size:
-            arguments = (parallel.devices, parallel.restarts, restarting, parallel.patience)
+            arguments = (parallel.devices, parallel.restarts, restarting, parallel.patience, saved_step)
             launch("stoker.training.rank", [job.as_argument()], *arguments)
         else:
             ranks.share(asdict(job))

@@ -14,6 +14,7 @@ _RECENT = 24  # those of them that say where the loss stands
 _REFRESH = 4  # steps between estimates
 _FEWEST = 12  # steps that an estimate needs
 _LEAD = 4  # a step's loss shows the harm of the updates before it
+_OVERFLOWS = 32  # in a row, each of which halves fp16's loss scale: beyond them, no scale helps
 _NORMAL_MAD = 0.6745
 _NORMAL_95 = 1.96
 
@@ -70,6 +71,7 @@ class Detector:
     best: float | None = None  # the lowest level so far
     best_noise: float = 0.0
     last_good: int = 0  # the last step at which the level was near the best
+    overflows: int = 0  # in a row
 
     def limit(self, step: int) -> float:
         """The gradient norm from which the update of one of the next LAG steps is skipped."""
@@ -87,8 +89,11 @@ class Detector:
         return not (usual_loss and (norm is None or norm < (self.norm_limit or math.inf)))
 
     def observe(self, loss: float, norm: float | None, tolerance: float, patience: int) -> Alarm | None:
-        """Take the next step. `norm` is None after an overflow in fp16, which is routine."""
+        """Take the next step. `norm` is None after an overflow in fp16, which is routine until it lasts."""
         self.step += 1
+        self.overflows = self.overflows + 1 if norm is None else 0
+        if self.overflows > _OVERFLOWS:
+            norm = math.inf
         alarm = None
         if self.unusual(loss, norm):
             self.episode.append([self.step, *(x if math.isfinite(x) else -1 for x in (loss, norm or 0))])

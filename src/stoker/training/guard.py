@@ -1,5 +1,6 @@
 """Answers trouble: skip the update, roll back and skip the batches, go further back at a lower rate, or stop."""
 
+import math
 from dataclasses import asdict, replace
 from typing import NoReturn
 
@@ -34,6 +35,8 @@ class Guard(Pilot):
         self._detector = Detector()
         self._alarm: Alarm | None = None
         self._deadline: int | None = None  # by which the records must show that the weights are not finite
+        # A run was finished from the step at which it was extended, and may have kept no checkpoint before it.
+        self._floor: int = trainer.ranks.share(run.last_event("extend").get("step", 0) if trainer.ranks.first else None)
 
     def resume(self) -> None:
         """Go to the latest checkpoint that no retry has undone. A kill may have cut a rollback short."""
@@ -73,7 +76,8 @@ class Guard(Pilot):
 
     def steer(self, state: State) -> tuple[int, float, float]:
         step = state.step + 1
-        return self._ledger.first_sample(step), self._ledger.lr_factor(step), self._detector.limit(step)
+        limit = self._detector.limit(step) if self._settings.enabled else math.inf
+        return self._ledger.first_sample(step), self._ledger.lr_factor(step), limit
 
     def observe(self, record: StepRecord) -> bool:
         if not self._settings.enabled:
@@ -123,15 +127,19 @@ class Guard(Pilot):
         failed = [each for each in ledger.retries if alarm.step <= each.step + (0 if each.bad_data else probation)]
         if len(failed) >= self._settings.retries:
             self._stop(alarm, failed)
-        kept = max(0, alarm.sound - _depth(len(failed)))
+        sound = self._sound(alarm)
+        kept = max(self._floor, sound - _depth(len(failed)))
         factor = self._cut(alarm) if failed else 1.0
-        first, end = ledger.samples(alarm.sound + 1, alarm.step)
+        first, end = ledger.samples(sound + 1, alarm.step)
         lower = f", and from step {kept + 1} the rate is multiplied by {factor:.3g}" * (factor != 1)
         self._tell(alarm, "rollback", f"Rolling back: samples {first:,} to {end - 1:,} are left out{lower}.")
-        ledger.store([*ledger.retries, Retry(alarm.kind, alarm.step, kept, factor, alarm.sound, first, end)])
+        ledger.store([*ledger.retries, Retry(alarm.kind, alarm.step, kept, factor, sound, first, end)])
         self._roll_back(kept)
         self._take_over()
         log.info("Continuing from step %d.", trainer.state.step)
+
+    def _sound(self, alarm: Alarm) -> int:
+        return max(alarm.sound, self._floor)
 
     def _cut(self, alarm: Alarm) -> float:
         """The best rate is several times below the one that just holds. A warm-up that fails shows where that is."""
@@ -172,12 +180,12 @@ class Guard(Pilot):
         log.warning("%s %s The text is in %s.", _seen(alarm), outcome, path)
 
     def _stop(self, alarm: Alarm, failed: list[Retry]) -> NoReturn:
-        trainer, factor = self._trainer, self._ledger.lr_factor(alarm.step)
+        trainer, factor, sound = self._trainer, self._ledger.lr_factor(alarm.step), self._sound(alarm)
         self._tell(alarm, "stop", "Stopping.")
         self._saver.wait()
-        if trainer.ranks.first and any(state["step"] > alarm.sound for state in self._run.checkpoints().values()):
-            self._log_rollback(alarm.step, alarm.sound, [])
-            self._run.discard_after(alarm.sound)
+        if trainer.ranks.first and any(state["step"] > sound for state in self._run.checkpoints().values()):
+            self._log_rollback(alarm.step, sound, [])
+            self._run.discard_after(sound)
         tried = "guard.retries=0 allows no rollback."
         if failed:
             lower = f" and at {factor:.3g} times the rate" * (factor != 1)
