@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from stoker import hardware
 from stoker.kernels.overlap import overlapping
 from stoker.model import Transformer
 from stoker.optim import Optimizer
@@ -135,7 +136,7 @@ class GraphedStep(Step):
         with torch.cuda.stream(side):  # libraries make their workspaces for each stream, so warm up on this one
             first = self._compute(*self._buffers)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=side):
+        with hardware.no_collection(), torch.cuda.graph(graph, stream=side):
             self._result = self._compute(*self._buffers)
         self._graph = graph
         return first
