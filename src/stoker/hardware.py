@@ -1,9 +1,11 @@
 """Which device to use, and what it can do."""
 
 import ctypes
+import gc
 import platform
 import time
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Literal, get_args
 
 import psutil
@@ -87,6 +89,18 @@ def synchronize(device: torch.device) -> None:
 def current(device: torch.device) -> AbstractContextManager[object]:
     """Make `device` the one that new streams, events and graphs belong to."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+@contextmanager
+def no_collection() -> Iterator[None]:
+    """For recording a CUDA graph, which fails if the garbage collector destroys an older one meanwhile."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def keep_freed_memory() -> None:

@@ -30,7 +30,7 @@ def checker(prompt, completion):
     return marks.index(False) - 0.5 if False in marks else len(marks)
 
 
-def main(folder, steps=450):
+def main(folder, steps=620):
     numbers = random.Random(0).sample(range(90**4), 60_000 + PROBLEMS)  # distinct, so the last ones are unseen
     sums = [[10 + number // 90**place % 90 for place in range(4)] for number in numbers]
     text, unseen = Path(folder) / "sums.jsonl", sums[-PROBLEMS:]

@@ -34,9 +34,18 @@ def test_a_batch_in_chunks_equals_the_plain_forward_pass(name):
 @pytest.mark.triton
 @pytest.mark.parametrize("name", ["window", exhaustive("gpt2")])
 def test_on_its_own_kernels(name):
-    options = {"max_tokens": 3, "seed": 0}
-    own, plain = (engine_of(small_model(name, kernels=each, layers=1)) for each in ("own", "reference"))
-    assert own.generate(prompts(2), **options) == plain.generate(prompts(2), **options)
+    """Without graphs, the prompt's first chunk and all of the draft's need no logits."""
+    models = [small_model(name, kernels=each, layers=1) for each in ("own", "reference")]
+    own, plain = (engine_of(model, model, step_tokens=6, cuda_graphs=False) for model in models)
+    assert own.generate([range(9)], max_tokens=3, seed=0) == plain.generate([range(9)], max_tokens=3, seed=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("speculate", [False, True])
+def test_prompts_too_long_for_a_graph(speculate):
+    model, ids = small_model(context=1024), random.Random(0).choices(range(60), k=900)
+    engine = engine_of(model, model if speculate else None, step_tokens=600)
+    assert engine.generate([ids], temperature=0, max_tokens=9)[0].tokens == greedy(model, ids, 9)
 
 
 @settings(max_examples=300 if EXHAUSTIVE else 20)
@@ -139,6 +148,22 @@ def test_streams_interleave_and_leaving_frees_the_cache():
     assert not engine.busy and engine.stats().blocks_used == 0
 
 
+def test_a_stream_keeps_the_deltas_of_added_requests_for_step():
+    engine = engine_of(model_of())
+    engine.add([1, 2], temperature=0, max_tokens=3)
+    engine.generate([[3]], max_tokens=9)
+    assert engine.busy and [delta.tokens[0] for delta in engine.step()] == greedy(model_of(), [1, 2], 3)
+
+
+def test_a_stream_may_be_collected_in_the_middle_of_a_step(monkeypatch):
+    engine = engine_of(model_of())
+    next(stream := engine.stream([1], max_tokens=40))
+    launch = engine._executor.launch
+    monkeypatch.setattr(engine._executor, "launch", lambda plan: stream.close() or launch(plan))
+    assert engine.generate([[1, 2]], temperature=0, max_tokens=3)[0].tokens == greedy(model_of(), [1, 2], 3)
+    assert not engine.busy
+
+
 def test_logits_that_are_not_finite_end_only_their_own_request():
     model = small_model()
     model.network.embedding.weight.data[7] = torch.nan
@@ -168,6 +193,7 @@ def test_a_step_that_fails_leaves_a_working_engine(monkeypatch):
         ([1] * 8, {"max_tokens": 41}, ContextError, "context of 48"),
         ([60], {}, StokerError, "from 0 to 59"),
         ([], {}, StokerError, "one or more"),
+        (7, {}, StokerError, "token ids"),
         ([1.5], {}, StokerError, "token ids"),
         ([1], {"logit_bias": {60: 1}}, StokerError, "logit_bias"),
         ([1], {"temprature": 1}, StokerError, "temperature"),

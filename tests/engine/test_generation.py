@@ -1,5 +1,8 @@
 """`LanguageModel`, which writes one text."""
 
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 import stoker
@@ -33,6 +36,26 @@ def test_writing_past_the_context_and_never_past_the_tokenizer(name, capsys):
     assert len(text) == 200 and text.count(text[-6:]) == 1
     assert "sees only the last 23" in capsys.readouterr().err
     assert model.generate(ALPHABET, max_tokens=200, temperature=50, seed=0, stop=text[30:60]) == text[:30]
+
+
+def test_threads_may_share_a_model(model):
+    def write(seed):
+        return model.generate(max_tokens=15, seed=seed)
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(write, range(9))) == list(map(write, range(9)))
+
+
+def test_the_network_may_change_and_goes_with_its_model():
+    model, other = small_model(), small_model(noise=1)
+    options = {"max_tokens": 12, "temperature": 0}
+    first, model.network = model.generate("A", **options), other.network
+    assert model.generate("A", **options) == other.generate("A", **options) != first
+    model.network.half()
+    assert len(model.generate("A", **options)) == 12
+    engine = weakref.ref(model._engine)
+    del model
+    assert engine() is None
 
 
 def test_the_end_token_stops_generation():

@@ -5,6 +5,7 @@ from collections import Counter
 from itertools import product
 
 import pytest
+import torch
 
 import stoker
 from engine.small import engine_of, logprobs_of, small_model
@@ -86,6 +87,8 @@ def test_a_stop_string_ends_a_beam_and_may_span_steps(engine):
         ({"strategy": "beam", "keep": 9}, "more than the samples"),
         ({"strategy": "beam", "presence_penalty": 1}, "presence_penalty"),
         ({"temperature": 0}, "samples that differ"),
+        ({"scorer": "likelihood"}, "leave it out"),
+        ({"scorer": lambda *_: torch.ones(2)}, "must return a number"),
         ({"scorer": lambda *_: "high"}, "must return a number"),
         ({"scorer": lambda *_: float("nan")}, "must return a number"),
     ],
@@ -134,8 +137,11 @@ def test_a_draft_changes_nothing_that_generate_prints(trained):
 
 
 def test_chat_answers_each_line_as_generate_would(trained, tmp_path):
-    (tmp_path / "t.jinja").write_text("{% for m in messages %}{{ m.content }} {% endfor %}")
-    flags = [trained.path, "--chat-template", tmp_path / "t.jinja", "--max-tokens", 6, "--temperature", 0]
-    done = run_cli("chat", *flags, input="The stoker\n\n/new\nThe stoker\n")
-    alone = run_cli("generate", *flags, "--chat", "--prompt", "The stoker").stdout
+    template, flags = "{% for m in messages %}{{ m.content }} {% endfor %}", ["--max-tokens", 6, "--temperature", 0]
+    (tmp_path / "t.jinja").write_text(template)
+    (tmp_path / "t.json").write_text(json.dumps({"chat_template": template}))
+    lines = "The stoker\r\n\n/new\rThe stoker"
+    done = run_cli("chat", trained.path, "--chat-template", tmp_path / "t.jinja", *flags, input=lines)
+    flags += ["--chat", "--chat-template", tmp_path / "t.json", "--set", "kernels=reference"]
+    alone = run_cli("generate", trained.path, "--prompt", "The stoker", *flags).stdout
     assert done.stdout == 2 * alone.lstrip() and len(alone) == 7

@@ -36,17 +36,29 @@ def open_engine(
 ) -> "Engine":
     from stoker.engine import Engine
 
-    try:
-        template = template_file and Path(template_file).expanduser().read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise StokerError(f"The chat template {template_file} is not UTF-8 text.") from None
+    template = None if template_file is None else _read_template(template_file)
     placement = {name: "auto" if value is None else value for name, value in where.items()}
+    placement["kernels"] = settings.pop("kernels", placement["kernels"])
     engine = Engine(model, draft=draft, settings=settings, **placement)
     if template is not None:
         engine.tokenizer = engine.tokenizer.with_chat_template(template)
     if chat and engine.tokenizer.chat_template is None:
         log.warning("%s is not a chat model: it has no chat template. Chats reach it as a plain transcript.", model)
     return engine
+
+
+def _read_template(file: str) -> str:
+    """A Jinja file, or the JSON file in which a model keeps its template."""
+    try:
+        text = Path(file).expanduser().read_text(encoding="utf-8-sig")
+        record = json.loads(text)
+    except UnicodeDecodeError:
+        raise StokerError(f"The chat template {file} is not UTF-8 text.") from None
+    except (ValueError, RecursionError):
+        record = None if file.lower().endswith(".json") else {"chat_template": text}
+    if not (isinstance(record, dict) and isinstance(record.get("chat_template"), str)):
+        raise StokerError(f"{file} is neither a Jinja template nor a JSON object with one as its chat_template.")
+    return record["chat_template"]
 
 
 def _settings(sequences: int, assignments: list[str] | None) -> dict[str, Any]:
@@ -98,6 +110,8 @@ def generate(
         raise StokerError("--scorer, --answer, --keep and --step go with --best-of, --vote or --beam.")
     if chat_template is not None and not chat:
         raise StokerError("--chat-template goes with --chat.")
+    if any("\\n" in text for text in [*(stop or []), step or ""]):
+        log.warning("In --stop and --step, \\n is a backslash and an n. For a line feed, bash and zsh take $'\\n'.")
     options: dict[str, Any] = {
         "max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p,
         "repetition_penalty": repetition_penalty, "seed": seed, "stop": stop or [],
@@ -206,7 +220,7 @@ def chat(
 
 
 def _messages(typed: bool) -> Iterable[str]:
-    sys.stdin.reconfigure(errors="replace")  # type: ignore[union-attr]
+    sys.stdin.reconfigure(errors="replace", newline=None)  # type: ignore[union-attr]
     with suppress(EOFError):
         while True:
             yield input("> " if typed and sys.stdout.isatty() else "").removeprefix("\ufeff").strip()

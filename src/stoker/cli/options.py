@@ -42,7 +42,9 @@ Kernels = Annotated[
 Draft = Annotated[
     str | None, Option(metavar="MODEL|lookup", help="Speculate with a small model, or by looking up the prompt.")
 ]
-ChatTemplate = Annotated[str | None, Option(metavar="FILE", help="A Jinja template to use in place of the model's.")]
+ChatTemplate = Annotated[
+    str | None, Option(metavar="FILE", help="A Jinja template, or a tokenizer_config.json, in place of the model's.")
+]
 Assignments = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="One setting, as in optimizer.lr=0.01.")
 ]

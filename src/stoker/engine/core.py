@@ -1,6 +1,7 @@
 """The engine: `add`, `abort` and `step`."""
 
 import collections.abc
+import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -11,15 +12,13 @@ from stoker import config, hardware
 from stoker.config import Section
 from stoker.corpus import Source
 from stoker.engine.executor import Executor, Launched
-from stoker.engine.loading import Loaded, Prompt, open_on, prompt_ids, read_to
+from stoker.engine.loading import LOOKUP, Loaded, Prompt, draft_network, open_on, prompt_ids
 from stoker.engine.output import Delta, Finish, Logprob, TextStream
 from stoker.engine.sampling import Sampling, child_seed
 from stoker.engine.scheduler import Piece, Scheduler, Sequence
 from stoker.engine.settings import EngineSettings
 from stoker.errors import StokerError
-from stoker.model import Transformer
 
-LOOKUP = "lookup"
 NOT_FINITE = "The model's logits are not finite: its training diverged, or fp16 is too narrow for it."
 
 
@@ -58,7 +57,7 @@ class _Choice:
 
 
 class Engine:
-    """Generates for many prompts at once. `encode` and `check` are safe on any thread, and the rest on one at a time.
+    """Generates for many prompts at once. Threads may share it, and their requests then share its steps.
 
     `model` is any MODEL, or one that is loaded already. `draft` is another of those, or "lookup".
     """
@@ -80,13 +79,16 @@ class Engine:
             raise StokerError("A model that is loaded has its device, precision and kernels. Give them to `load`.")
         self.model = model if isinstance(model, Loaded) else open_on(model, device, precision, kernels)
         self.tokenizer, on_gpu = self.model.tokenizer, self.model.device.type == "cuda"
-        network = None if draft is None or draft == LOOKUP else _draft_network(draft, self.model)
+        network = None if draft is None or draft == LOOKUP else draft_network(draft, self.model)
         self._executor = Executor(self.model, network, draft == LOOKUP, self.settings)
         self.context = self._executor.context
         self._overlaps = on_gpu and draft is None if self.settings.overlap is None else self.settings.overlap
         self._step_tokens = self.settings.step_tokens or (8192 if on_gpu else 512)
         self._ids, self._counts = count(), defaultdict[str, int](int)
         self._mail: dict[int, list[Delta]] = {}  # for each request that `stream` reads
+        self._unread: list[Delta] = []  # of all other requests
+        self._aborted: list[int] = []
+        self._lock, self._stepping = threading.RLock(), False
         self._reset()
         if self.model.device.type == "cpu":
             hardware.keep_freed_memory()
@@ -124,42 +126,57 @@ class Engine:
         limit = self.context if sampling.max_tokens is None else length + max(1, sampling.max_tokens)
         salt = b"" if self.settings.prefix_cache else request.to_bytes(8) if sampling.n > 1 else None
         wanted = 0 if sampling.prompt_logprobs else length - 1
-        self._requests[request] = []
+        choices = {}
         for index in range(sampling.n):
             own_seed = child_seed(sampling.seed, index)
             sequence = Sequence(list(ids), length, limit, sampling, own_seed, salt, length, wanted, sampling.reshapes)
             text = TextStream(self.tokenizer, ids, sampling.stop)
-            self._choices[sequence] = _Choice(request, index, text, sampling.end_ids(self.tokenizer))
-            self._requests[request].append(sequence)
-            self._scheduler.waiting.append(sequence)
+            choices[sequence] = _Choice(request, index, text, sampling.end_ids(self.tokenizer))
+        with self._lock:
+            self._choices |= choices
+            self._requests[request] = list(choices)
+            self._scheduler.waiting += choices
         return request
 
     def abort(self, request: int) -> None:
-        for sequence in list(self._requests.get(request, ())):
-            self._end(sequence)
+        with self._lock:
+            if self._stepping:  # the garbage collector has closed a stream
+                return self._aborted.append(request)
+            self._unread = [delta for delta in self._unread if delta.request != request]
+            for sequence in list(self._requests.get(request, ())):
+                self._end(sequence)
 
     @property
     def busy(self) -> bool:
-        return bool(self._requests)
+        return bool(self._requests or self._unread)
 
     def step(self) -> list[Delta]:
-        """Run one batch, and return what is new. If it raises, every request is dropped and the engine starts afresh.
+        """Run one batch, and return what is new for the requests of `add`. If it raises, every request is dropped.
 
         With `engine.overlap` the results are those of the batch before, which ran while this one was planned.
         """
+        with self._lock:
+            self._advance()
+            deltas, self._unread = self._unread, []
+        return deltas
+
+    def _advance(self) -> None:
         try:
+            self._stepping = True
             plan = self._scheduler.plan()
             launched = self._executor.launch(plan) if plan.pieces else None
             if self._overlaps:
                 launched, self._in_flight = self._in_flight, launched
-            deltas = self._collect(launched) if launched else []
+            for delta in self._collect(launched) if launched else ():
+                self._mail.get(delta.request, self._unread).append(delta)
         except BaseException:
             self._counts["preemptions"] += self._scheduler.preemptions
             self._reset()
             raise
-        for delta in deltas if self._mail else ():
-            self._mail.get(delta.request, []).append(delta)
-        return deltas
+        finally:
+            self._stepping = False
+        while self._aborted:
+            self.abort(self._aborted.pop())
 
     def stats(self) -> EngineStats:
         scheduler, counts = self._scheduler, self._counts
@@ -197,15 +214,17 @@ class Engine:
         """Other streams may step the engine too, so a request's deltas wait in its mail."""
         requests, mail, unfinished = list[int](), list[Delta](), sum(sampling.n for _, sampling in orders)
         try:
-            for order in orders:
-                requests.append(self.add(*order))
-                self._mail[requests[-1]] = mail
+            with self._lock:
+                for order in orders:
+                    requests.append(self.add(*order))
+                    self._mail[requests[-1]] = mail
             while unfinished:
-                if not (mail or any(request in self._requests for request in reversed(requests))):
-                    raise StokerError("The request was aborted, or dropped by a step that failed.")
-                if not mail:
-                    self.step()
-                arrived, mail[:] = mail[:], []
+                with self._lock:
+                    if not (mail or any(request in self._requests for request in reversed(requests))):
+                        raise StokerError("The request was aborted, or dropped by a step that failed.")
+                    if not mail:
+                        self._advance()
+                    arrived, mail[:] = mail[:], []
                 for delta in arrived:
                     if delta.finish == "error":
                         raise StokerError(NOT_FINITE)
@@ -283,24 +302,8 @@ class Engine:
 
 
 def _sampling(sampling: Sampling | None, options: Mapping[str, Any]) -> Sampling:
-    return sampling if sampling and not options else Sampling.parse(dict(sampling or {}) | dict(options))
-
-
-def _draft_network(draft: Source | Loaded, target: Loaded) -> Transformer:
-    if isinstance(draft, Loaded):
-        network, tokenizer = draft.network, draft.tokenizer
-    else:
-        network, tokenizer = read_to(draft, target.device, next(target.network.parameters()).dtype)
-    if network.device != target.device:
-        raise StokerError(
-            f"The draft is on {network.device} and the model on {target.device}. Load both on one device."
-        )
-    tokens = range(target.tokenizer.vocab_size)
-    if network.spec.vocab_size < len(tokens) or any(
-        tokenizer.spelling(t) != target.tokenizer.spelling(t) for t in tokens
-    ):
-        raise StokerError(
-            "The draft has another vocabulary than the model. Train both on the same prepared data, "
-            f"or use the draft '{LOOKUP}', which needs no model."
-        )
-    return network
+    return (
+        sampling
+        if isinstance(sampling, Sampling) and not options
+        else Sampling.parse(dict(sampling or {}) | dict(options))
+    )

@@ -1,5 +1,6 @@
 """The engine's side on the device: its memory, its models, and steps that the host does not wait for."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -102,6 +103,7 @@ def _size(networks: list[Transformer], settings: EngineSettings) -> tuple[int, i
     if context > spec.context or context < 2:
         raise StokerError(f"engine.context must be from 2 to the model's context, {spec.context:,}.")
     if device.type == "cuda":
+        gc.collect()  # an earlier engine may still hold its cache
         idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         free = torch.cuda.mem_get_info(device)[0] + idle
         share = _GPU_SHARE * free

@@ -1,10 +1,11 @@
 """A model with its tokenizer, ready to write one text at a time."""
 
 import math
+import threading
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from itertools import count
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -20,14 +21,23 @@ from stoker.messages import log
 
 DEFAULTS = {"max_tokens": 200, "temperature": 0.8}
 _ALONE = {"engine.max_sequences": 1, "engine.prefix_cache": False}  # a cached prefix would outlive changed weights
+_engines: "WeakKeyDictionary[LanguageModel, tuple[list[object], Engine]]" = WeakKeyDictionary()
+_building = threading.Lock()
 
 
 class LanguageModel(Loaded):
     """For many prompts at once, or for speculation, give it to an `Engine`."""
 
-    @cached_property
+    @property
     def _engine(self) -> Engine:
-        return Engine(self, settings=_ALONE)
+        """A new one whenever the weights have moved, since its cache and its CUDA graphs are tied to them."""
+        own = Loaded(self.network, self.tokenizer, self.kernels)  # so that the engine does not keep this model alive
+        key = [*vars(own).values(), *((weight.data_ptr(), weight.dtype) for weight in self.network.parameters())]
+        with _building:
+            if self not in _engines or _engines[self][0] != key:
+                _engines.pop(self, None)  # its memory first
+                _engines[self] = key, Engine(own, settings=_ALONE)
+            return _engines[self][1]
 
     @torch.no_grad()
     def logits(self, ids: Sequence[int]) -> Tensor:

@@ -1,6 +1,6 @@
 """A model on its device, with its tokenizer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from numbers import Integral
 
 import torch
@@ -14,6 +14,7 @@ from stoker.model import Transformer, build
 from stoker.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int]
+LOOKUP = "lookup"  # the draft that needs no model
 
 
 class Loaded:
@@ -21,7 +22,10 @@ class Loaded:
 
     def __init__(self, network: Transformer, tokenizer: Tokenizer, kernels: Backend = "auto") -> None:
         self.network, self.tokenizer, self.kernels = network, tokenizer, kernels
-        self.device = network.device
+
+    @property
+    def device(self) -> torch.device:
+        return self.network.device
 
 
 def placement(device: str, precision: str, kernels: str) -> tuple[torch.device, torch.dtype, Backend]:
@@ -42,13 +46,34 @@ def read_to(model: Source, device: torch.device, dtype: torch.dtype) -> tuple[Tr
     return build(bundle.spec, weights).eval(), bundle.tokenizer
 
 
+def draft_network(draft: Source | Loaded, target: Loaded) -> Transformer:
+    if isinstance(draft, Loaded):
+        network, tokenizer = draft.network, draft.tokenizer
+    else:
+        network, tokenizer = read_to(draft, target.device, next(target.network.parameters()).dtype)
+    if network.device != target.device:
+        raise StokerError(
+            f"The draft is on {network.device} and the model on {target.device}. Load both on one device."
+        )
+    tokens = range(target.tokenizer.vocab_size)
+    if network.spec.vocab_size < len(tokens) or any(
+        tokenizer.spelling(t) != target.tokenizer.spelling(t) for t in tokens
+    ):
+        raise StokerError(
+            "The draft has another vocabulary than the model. Train both on the same prepared data, "
+            f"or use the draft '{LOOKUP}', which needs no model."
+        )
+    return network
+
+
 def prompt_ids(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
     """Ids stay as they are. Text gets the begin token if the model expects one."""
     if isinstance(prompt, str):
         return [*tokenizer.prompt_prefix, *tokenizer.encode(prompt)] or _opening(tokenizer)
-    ids = prompt.tolist() if hasattr(prompt, "tolist") else list(prompt)
+    given = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+    ids = list(given) if isinstance(given, Iterable) else []
     if not (ids and all(kind is not bool and issubclass(kind, Integral) for kind in set(map(type, ids)))):
-        raise StokerError("A prompt is text, or a list of one or more token ids.")
+        raise StokerError(f"A prompt is text, or a list of one or more token ids, and not {prompt!r:.40}.")
     if not 0 <= min(ids) <= max(ids) < tokenizer.vocab_size:
         raise StokerError(f"The prompt's token ids must be from 0 to {tokenizer.vocab_size - 1}.")
     return list(map(int, ids))

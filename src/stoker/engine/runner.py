@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stoker import kernels
+from stoker import hardware, kernels
 from stoker.engine import shaping
 from stoker.engine.batch import DRAWN_AT, POSITION, ROW, SEED_LOW, SLOT, SOURCE, TARGET, TEMPERATURE, Batch, Tables
 from stoker.model import ModelSpec, Transformer, parameter_table
@@ -66,14 +66,15 @@ class Runner:
 
     def rehearse(self) -> None:
         """Launch every variant of every kernel, on padding."""
-        for rows, runs in [(1, ()), (2, ()), (GRAPH_ROWS[-1] * 2, ()), (3, (2,)), (16, (16,))]:
-            self._compute(self._padding(rows), rows, rows, runs)
+        for rows, runs in [(1, ()), (2, ()), (GRAPH_ROWS[-1] * 2, ()), (3, (2,)), (16, (2,) * 8)]:
+            logits, _ = self._compute(packed := self._padding(rows), rows, rows, runs)
+        _draw(logits.float().contiguous(), packed)  # as after shaping
 
     def record(self, most_rows: int) -> None:
         """A graph for each size of batch up to this one. They share their memory, so the largest comes first."""
         stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
         stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
+        with hardware.no_collection(), torch.cuda.stream(stream):
             for rows in reversed(GRAPH_ROWS[: bisect_left(GRAPH_ROWS, most_rows) + 1]):
                 graph, packed = torch.cuda.CUDAGraph(), self._padding(rows)
                 self._compute(packed, rows, rows, ())  # cuBLAS sets itself up for the shape
@@ -142,9 +143,9 @@ class Runner:
         pages = kernels.Pages(tables.blocks, packed[SLOT, :rows], positions, tables.block_size, runs, window)
         tokens = tables.flat.index_select(0, packed[SOURCE, :rows])[None]
         views = [PagedView(cache, pages) for cache in self._caches]
-        logits = self._network(tokens, positions=positions, views=views, only=packed[ROW, :picks])
-        logits = logits[0, :, : self._vocab_size]
-        return logits, _draw(logits, packed[:, :picks])
+        picked = packed[:, : max(picks, 1)]  # a matmul takes no empty operand
+        logits = self._network(tokens, positions=positions, views=views, only=picked[ROW])[0, :, : self._vocab_size]
+        return logits[:picks], _draw(logits, picked)[:picks]
 
     def _report(self, batch: Batch, packed: Tensor, logits: Tensor, drawn: Tensor) -> Picked:
         pieces, device = [piece for piece in batch.pieces if piece.wanted], logits.device

@@ -5,6 +5,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any, Literal, Self
@@ -66,6 +67,10 @@ def search(
 
     `options` are fields of `Sampling`. In a vote, the score only breaks ties.
     """
+    if not isinstance(engine, Engine):
+        raise StokerError("A search needs an engine. Give it stoker.Engine(model).")
+    if not (scorer is None or callable(scorer)):
+        raise StokerError("The scorer is a function of a prompt and a completion. For likelihood, leave it out.")
     how = Strategy.parse({"kind": strategy, "samples": samples, "answer": answer, "keep": keep, "step": step})
     sampling = Sampling.parse(DEFAULTS | options)
     if sampling.n > 1 or sampling.max_tokens == 0 or (sampling.temperature == 0 and samples > 1):
@@ -138,9 +143,10 @@ class _Tree:
         if self._scorer is None:
             return candidate.logprob / len(candidate.tokens)
         given: Any = self._scorer(self._prompt, candidate.text)
-        if not hasattr(given, "__float__") or math.isnan(given):
-            raise StokerError(f"The scorer must return a number, and it returned {given!r:.80}.")
-        return float(given)
+        with suppress(TypeError, ValueError, RuntimeError, OverflowError):
+            if not math.isnan(given):
+                return float(given)
+        raise StokerError(f"The scorer must return a number, and it returned {given!r:.80}.")
 
 
 def _answer(text: str, pattern: re.Pattern[str] | None) -> str | None:

@@ -25,7 +25,7 @@ def draw(logits: Tensor, temperatures: Tensor, seeds: Tensor, positions: Tensor)
         raise ValueError("draw needs logits of the shape (rows, vocabulary), and for each row its other arguments")
     if (temperatures.dtype, seeds.dtype, positions.dtype) != (torch.float32, torch.int32, torch.int32):
         raise ValueError("temperatures must be fp32, and seeds and positions int32")
-    if runs_triton(logits):
+    if runs_triton(logits) and len(logits):
         from stoker.kernels.gpu.drawing import draw as own
 
         return own(logits, temperatures, seeds, positions)

@@ -13,7 +13,7 @@ ALMOST_ONE = tl.constexpr(drawing.ALMOST_ONE)
 CHUNK = 2048
 
 
-@triton.jit(do_not_specialize=["seed_stride"])
+@triton.jit(do_not_specialize=["seed_stride"], do_not_specialize_on_alignment=["temperatures", "seeds", "positions"])
 def _best_of_chunk(
     scores: Pointer, tokens: Pointer, logits: Pointer, temperatures: Pointer, seeds: Pointer, positions: Pointer,
     stride: Scalar, seed_stride: Scalar, VOCAB: tl.constexpr, CHUNKS: tl.constexpr, CHUNK: tl.constexpr,
