@@ -7,8 +7,8 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from datetime import timedelta
+from functools import cache
 
 from rich import progress
 from rich.console import Console
