@@ -12,6 +12,7 @@ import psutil
 import torch
 
 from stoker.errors import StokerError
+from stoker.messages import plural
 
 Precision = Literal["auto", "fp32", "bf16", "fp16", "fp8"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -72,7 +73,7 @@ def precision_of(dtype: torch.dtype) -> str:
 def describe(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    return "Apple GPU" if device.type == "mps" else f"CPU ({torch.get_num_threads()} threads)"
+    return "Apple GPU" if device.type == "mps" else f"CPU ({plural(torch.get_num_threads(), 'thread')})"
 
 
 def memory_bytes(device: torch.device) -> int:

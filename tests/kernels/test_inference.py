@@ -1,10 +1,11 @@
-"""Paged attention and the draw."""
+"""The ops that only inference uses."""
 
 import pytest
 import torch
 
-from kernel_checks import dtypes, large, make
+from kernel_checks import LAYOUTS, dtypes, large, make
 from stoker import kernels
+from stoker.kernels import onednn
 from support import DEVICE, GPU, TOLERANCE, assert_near
 
 backends = pytest.mark.parametrize("backend", ["reference", pytest.param("own", marks=pytest.mark.triton)])
@@ -108,3 +109,13 @@ def test_rows_without_an_answer(backend, temperature):
     logits[1:, 2500] = 0
     logits[2, 7], logits[3, 7] = torch.nan, torch.inf
     assert draw(backend, logits, temperature).tolist() == [-1, 2500, -1, -1]
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs a PyTorch with oneDNN")
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_linear_layers_through_onednn(layout, monkeypatch):
+    monkeypatch.setattr(onednn, "_suits_the_processor", lambda: True)
+    x, weight, bias = (make(shape, torch.float32, layout).cpu() for shape in [(2, 3, 300), (250, 300), (250,)])
+    with torch.inference_mode():
+        assert onednn.is_faster(x, weight)
+        assert_near(kernels.linear(x, weight, bias), x.double() @ weight.double().T + bias, 1e-5)

@@ -23,7 +23,7 @@ _backend: Backend = "auto"
 def use(backend: Backend) -> Iterator[None]:
     """Choose the kernels for this process until the block ends.
 
-    On CUDA, `auto` runs the faster of Stoker's kernel and cuBLAS or cuDNN; elsewhere it runs the references.
+    On CUDA, `auto` runs the faster of Stoker's kernel and cuBLAS or cuDNN; elsewhere it runs PyTorch's ops.
     `own` insists on Stoker's kernels. `reference` runs anywhere. Where Triton is wanted and cannot run, an op
     raises: it never falls back.
     """
@@ -44,6 +44,10 @@ def wants_triton(device: torch.device) -> bool:
 def insists() -> bool:
     """Whether Stoker's kernels must run even where a vendor's library is faster."""
     return _backend == "own"
+
+
+def is_free_to_choose() -> bool:
+    return _backend == "auto"
 
 
 @cache

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stoker.kernels import fp8 as eight_bit
+from stoker.kernels import onednn
 from stoker.kernels.activation import Activation, activate, activate_reference, check_kind
 from stoker.kernels.backend import insists, runs_triton
 
@@ -54,7 +55,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, fp8: Tensor
         from stoker.kernels.gpu.linear import Linear
 
         return _on_rows(Linear, x, weight, bias, insists())
-    return linear_reference(x, weight, bias)
+    return (onednn.linear if onednn.is_faster(x, weight) else linear_reference)(x, weight, bias)
 
 
 def linear_reference(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -76,9 +77,9 @@ def feed_forward(
         eight_bit.check(x, up, fp8[0])
         eight_bit.check(x, down, fp8[1])
         return _on_rows(eight_bit.FeedForward, x, up, up_bias, down, down_bias, kind, *fp8)
-    if not runs_triton(x):
+    if not (runs_triton(x) or onednn.is_faster(x, up)):
         return feed_forward_reference(x, up, up_bias, down, down_bias, kind)
-    if down.shape[1] % 8 == 0 and (insists() or _fusing_is_faster(x)):
+    if runs_triton(x) and down.shape[1] % 8 == 0 and (insists() or _fusing_is_faster(x)):
         from stoker.kernels.gpu.linear import FeedForward
 
         return _on_rows(FeedForward, x, up, up_bias, down, down_bias, kind, insists())
