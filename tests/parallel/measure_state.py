@@ -41,9 +41,12 @@ class Census(TorchDispatchMode):
         if DTensor in types:
             return NotImplemented  # it comes back as operations on the local shard
         result = function(*arguments, **options or {})
-        self.made.update(storages(result))
         if "reduce_scatter" in function.name():
             self.scattered.update(storages(arguments))
+        elif function is torch.ops.aten.split.Tensor:
+            # Gloo reduces a copy, which first shows when it is cut into shards. Its own thread frees that, maybe late.
+            self.scattered.update(storage for storage in storages(result) if storage not in self.made)
+        self.made.update(storages(result))
         return result
 
     def live(self):
