@@ -4,5 +4,7 @@
 class StokerError(Exception):
     """A problem that the user can fix. The message names the cause and the remedy.
 
-    The command line prints it without a traceback and exits with status 2.
+    The command line prints it without a traceback and exits with `status`.
     """
+
+    status = 2

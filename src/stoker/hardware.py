@@ -6,6 +6,7 @@ import platform
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from typing import Literal, get_args
 
 import psutil
@@ -121,6 +122,7 @@ def _listed_peak(device: torch.device, dtype: torch.dtype) -> float | None:
     return next((rate * 1e12 for card, rate in _PEAK_TFLOPS.items() if card in describe(device)), None)
 
 
+@cache
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """The data sheet's FLOP/s for a known card; otherwise the best of a few timed matmuls."""
     if listed := _listed_peak(device, dtype):

@@ -10,7 +10,6 @@ import torch
 from stoker import hardware
 from stoker.bench.generation import Generation, Load
 from stoker.bench.kernel_cases import GROUPS, Case
-from stoker.bench.latency import measure_latency
 from stoker.bench.measure import Result, measure, measure_roofline
 from stoker.bench.peers import COMPILE, EVERYWHERE, LIGER, STOKER, TRANSFORMERS, choose, not_installed
 from stoker.bench.report import Report, Untimed
@@ -62,6 +61,8 @@ def _require_roofline(needed: bool, device: torch.device) -> None:
 
 
 def _generation(generation: Generation, peers: list[str]) -> Report:
+    from stoker.bench.latency import measure_latency  # no other benchmark needs the server's packages
+
     def peer(load: Load) -> Result | Untimed:
         reason = generation.obstacle()
         return Untimed(str(load), TRANSFORMERS, reason) if reason else generation.transformers(load)

@@ -21,4 +21,4 @@ def main() -> None:
         if isinstance(error, OSError) and error.strerror:
             message = f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
         print(printable(f"error: {message}"), file=sys.stderr)
-        sys.exit(getattr(error, "status", 2) if isinstance(error, StokerError) else 2)  # a rank's crash has its own
+        sys.exit(error.status if isinstance(error, StokerError) else StokerError.status)

@@ -4,7 +4,7 @@ import json
 import shlex
 import sys
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
@@ -39,10 +39,6 @@ def _options(
     version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     pass
-
-
-def _given(**values: Any) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value is not None}
 
 
 def _refuse_expanded(sources: list[str]) -> None:
@@ -142,7 +138,7 @@ def train(
         workers=workers,
         cluster=cluster,
         config=config,
-        settings=_given(**how) | dict(map(parse_assignment, assignments or [])),
+        settings=shared.given(**how) | dict(map(parse_assignment, assignments or [])),
     )
     from stoker.parallel.ranks import is_first
 
@@ -243,7 +239,7 @@ def evaluate(
     as_json: shared.Json = False,
 ) -> None:
     """Measure loss, perplexity and bits per byte on a text."""
-    loaded = stoker.load(model, **_given(device=device, precision=precision, kernels=kernels))
+    loaded = stoker.load(model, **shared.given(device=device, precision=precision, kernels=kernels))
     score = stoker.evaluate(loaded, text, context=context, limit=limit, text_field=text_field)
     summary = (
         f"loss {score.loss:.4f}, perplexity {score.perplexity:.2f}, {score.bits_per_byte:.4f} bits per byte "

@@ -37,8 +37,8 @@ def open_engine(
     from stoker.engine import Engine
 
     template = None if template_file is None else _read_template(template_file)
-    placement = {name: "auto" if value is None else value for name, value in where.items()}
-    placement["kernels"] = settings.pop("kernels", placement["kernels"])
+    placement = shared.given(**where)
+    placement["kernels"] = settings.pop("kernels", placement.get("kernels", "auto"))
     engine = Engine(model, draft=draft, settings=settings, **placement)
     if template is not None:
         engine.tokenizer = engine.tokenizer.with_chat_template(template)

@@ -1,6 +1,6 @@
 """Arguments and options that several commands share."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -50,3 +50,8 @@ Assignments = Annotated[
 ]
 Seed = Annotated[int | None, Option(metavar="N", help="Fixes the random choices.")]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
+
+
+def given(**values: Any) -> dict[str, Any]:
+    """The flags that the user set, so that the Python API's defaults hold for the rest."""
+    return {name: value for name, value in values.items() if value is not None}

@@ -43,8 +43,8 @@ def serve(
 
     assigned = dict(map(parse_assignment, assignments or []))
     own = {key.removeprefix("server."): assigned.pop(key) for key in list(assigned) if key.startswith("server.")}
-    flags = {"name": name, "max_queue": max_queue, "max_body": max_body, "allow_origins": allow_origin or None}
-    settings = ServerSettings.parse({key: value for key, value in flags.items() if value is not None} | own, "server.")
+    flags = shared.given(name=name, max_queue=max_queue, max_body=max_body, allow_origins=allow_origin or None)
+    settings = ServerSettings.parse(flags | own, "server.")
     check_key(api_key)
 
     _on_signals(_begin_to_stop)

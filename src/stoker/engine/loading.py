@@ -69,7 +69,7 @@ def draft_network(draft: Source | Loaded, target: Loaded) -> Transformer:
 def prompt_ids(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
     """Ids stay as they are. Text gets the begin token if the model expects one."""
     if isinstance(prompt, str):
-        return [*tokenizer.prompt_prefix, *tokenizer.encode(prompt)] or _opening(tokenizer)
+        return [*tokenizer.prompt_prefix, *tokenizer.encode(prompt)] or tokenizer.opening()
     given = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     ids = list(given) if isinstance(given, Iterable) else []
     if not (ids and all(kind is not bool and issubclass(kind, Integral) for kind in set(map(type, ids)))):
@@ -77,13 +77,3 @@ def prompt_ids(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
     if not 0 <= min(ids) <= max(ids) < tokenizer.vocab_size:
         raise StokerError(f"The prompt's token ids must be from 0 to {tokenizer.vocab_size - 1}.")
     return list(map(int, ids))
-
-
-def _opening(tokenizer: Tokenizer) -> list[int]:
-    """What stands in for an empty prompt: the start of a document, or else of a line."""
-    if tokenizer.begin_id is not None:
-        return [tokenizer.begin_id]
-    try:
-        return tokenizer.encode("\n")
-    except StokerError:
-        return [0]

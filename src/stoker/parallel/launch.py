@@ -73,7 +73,7 @@ def run_rank(main: Callable[["Ranks"], None], patience: float = 60.0) -> NoRetur
     except KeyboardInterrupt:
         sys.exit(INTERRUPT)
     except (StokerError, OSError) as error:
-        status = error.status if isinstance(error, RankFailure) else USER_ERROR
+        status = error.status if isinstance(error, StokerError) else USER_ERROR
         announce(classify(error)[1])
     except Exception:
         status = CRASH

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from stoker.errors import StokerError
 
-CRASH, USER_ERROR, INTERRUPT = 1, 2, 130  # exit statuses
+CRASH, USER_ERROR, INTERRUPT = 1, StokerError.status, 130  # exit statuses
 
 # `refused` is an error that the user can fix. `cut off` is a failed collective, which is rarely the cause.
 Ending = Literal["finished", "interrupted", "refused", "crashed", "cut off"]

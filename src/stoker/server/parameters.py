@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from stoker.engine.sampling import MAX_LOGPROBS
 from stoker.server.errors import ApiError
 
 _ANYTHING = object()
@@ -128,7 +129,7 @@ class ChatParameters(Common):
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
-    top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
+    top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
 
 
 def validate(kind: type[Model], values: dict[str, Any]) -> Model:

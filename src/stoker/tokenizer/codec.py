@@ -83,6 +83,15 @@ class Tokenizer:
         """The begin token, if the tokenizer's own file puts it before every text, as Llama's does."""
         return [token for token in self._backend.encode("").ids[:1] if token == self.begin_id]
 
+    def opening(self) -> list[int]:
+        """What stands in for an empty prompt: the start of a document, or else of a line."""
+        if self.begin_id is not None:
+            return [self.begin_id]
+        try:
+            return self.encode("\n")
+        except StokerError:  # a text of characters may have no line feed
+            return [0]
+
     def expect(self, characters: int) -> None:
         """Says that this much text is coming, so that a faster encoder is loaded at once if it will pay."""
         self._workload += characters

@@ -78,8 +78,9 @@ class Checkpoints(Hook):
         def written(seconds: float) -> None:
             held = (released or time.monotonic()) - start  # a save that is not in the background still holds it
             self._run.event("save", step=step, held_seconds=round(held, 3), seconds=round(seconds, 3))
-            saved = [each["step"] for each in self._run.checkpoints().values()]
-            spared = [] if earliest is None else fallbacks(saved, earliest)
+            spared = []
+            if earliest is not None:
+                spared = fallbacks([each["step"] for each in self._run.checkpoints().values()], earliest)
             self._run.prune(settings.keep, [self._plateau_end, *spared])
             self._cost = min(self._cost, held)
             best = daly_interval(self._cost, self._between_failures)

@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import cache
 
 from rich import progress
 from rich.console import Console
@@ -21,15 +20,13 @@ from stoker.training.trainer import Hook, StepRecord, Trainer
 
 _BAR_SECONDS, _LINE_SECONDS = 0.25, 5.0
 
-_peak_flops = cache(hardware.peak_flops)  # on most devices it is measured
-
 
 class Progress(Hook):
     """It must be the last hook, so that the others' pauses stay out of its rate."""
 
     def __init__(self, trainer: Trainer, steps: int) -> None:
         self._steps, self._settings = steps, trainer.settings
-        peak_flops = _peak_flops(trainer.device, trainer.dtype) * trainer.ranks.size
+        peak_flops = hardware.peak_flops(trainer.device, trainer.dtype) * trainer.ranks.size
         self._peak_rate = peak_flops / flops_per_token(trainer.settings.model)  # tokens each second
         self._recent: deque[tuple[float, float]] = deque(maxlen=50)  # each step's loss and seconds
         self._last_step = self._last_shown = time.perf_counter()

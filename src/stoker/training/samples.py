@@ -1,13 +1,11 @@
 """Text that the model writes during its run."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 
 import torch
 from torch import Tensor
 
 from stoker import kernels
-from stoker.errors import StokerError
 from stoker.messages import log
 from stoker.model import Transformer
 from stoker.parallel.assembly import Assembly
@@ -30,15 +28,6 @@ def _next_logits(model: Transformer | Assembly, ids: Sequence[int]) -> Tensor:
         return logits[0, -1 - padding]
 
 
-def _opening(tokenizer: Tokenizer) -> list[int]:
-    """The start of a document, or else of a line."""
-    if tokenizer.begin_id is not None:
-        return [tokenizer.begin_id]
-    with suppress(StokerError):  # a text of characters may have no line feed
-        return tokenizer.encode("\n")
-    return [0]
-
-
 class Samples(Hook):
     """All ranks write the same sample together."""
 
@@ -59,7 +48,7 @@ class Samples(Hook):
 
     def _write(self, trainer: Trainer) -> str:
         tokenizer, step, context = self._tokenizer, trainer.state.step, trainer.settings.model.context
-        opening, written, generator = _opening(tokenizer), list[int](), torch.Generator().manual_seed(step)
+        opening, written, generator = tokenizer.opening(), list[int](), torch.Generator().manual_seed(step)
         for _ in range(160 if tokenizer.kind == "char" else 64):
             logits = _next_logits(trainer.model, [*opening, *written][-context:])
             logits = logits[: tokenizer.vocab_size].cpu().double()  # a preset's vocabulary may be larger
