@@ -11,6 +11,7 @@ from typer import Option
 import stoker
 from stoker.cli import options as shared
 from stoker.cli.evaluate import evaluate, harness
+from stoker.cli.export import export
 from stoker.cli.inference import chat, generate
 from stoker.cli.planning import fit, plan, sweep, trends
 from stoker.cli.serve import serve
@@ -74,26 +75,7 @@ for command in (generate, chat, serve):
     app.command()(command)
 app.command("eval")(evaluate)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(harness)
-
-
-@app.command()
-def export(
-    model: shared.Model,
-    out: Annotated[str, Option(metavar="PATH", help="The folder to write.")],
-    file_format: Annotated[
-        str,
-        Option(
-            "--format",
-            metavar="hf|peft|stoker",
-            help="A Hugging Face folder, an adapter in peft's format, or Stoker's own folder.",
-        ),
-    ] = "hf",
-    as_json: shared.Json = False,
-) -> None:
-    """Write a model as a folder that transformers loads."""
-    path = stoker.export(model, out, format=file_format)
-    print(json.dumps({"path": str(path), "format": file_format}) if as_json else f"Exported to {path}.")
-
+app.command()(export)
 
 for planning in (plan, sweep, fit, trends):
     app.command()(planning)
