@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from importlib.resources import files
 from itertools import islice
 from pathlib import Path
 
@@ -117,6 +118,12 @@ def read_text(text: Sources, limit: int | None, text_field: str | None) -> list[
     if prepared := [path for path in paths if isinstance(path, Path) and is_prepared(path)]:
         raise StokerError(f"{prepared[0]} is prepared data. --text takes the text files themselves.")
     return list(map("".join, islice(corpus.read_documents(corpus.find_files(paths), text_field), limit)))
+
+
+def english_sample(tokenizer: Tokenizer) -> list[str]:
+    """The paragraphs of a page that a model wrote. A character model gets only those that it can write."""
+    paragraphs = (files("stoker.scoring") / "general.txt").read_text(encoding="utf-8").strip().split("\n\n")
+    return list(filter(tokenizer.round_trips, paragraphs)) if tokenizer.kind == "char" else paragraphs
 
 
 def text_windows(tokenizer: Tokenizer, documents: Sequence[str], context: int) -> Windows:

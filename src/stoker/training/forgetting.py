@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from importlib.resources import files
 
 import torch
 
@@ -12,6 +11,7 @@ from stoker.errors import StokerError
 from stoker.messages import log
 from stoker.model import build
 from stoker.scoring import Score, Windows
+from stoker.scoring.text import english_sample
 from stoker.store.bundle import Bundle
 from stoker.tokenizer import Tokenizer
 from stoker.training.hooks import Journal
@@ -22,9 +22,9 @@ DOMAIN, REPLAY, GENERAL, SAMPLE = "validation", "replay", "general", "English sa
 
 
 def general_text(settings: RunSettings) -> list[str]:
-    """The start of `--general`, as long as validation text may be; or else a page of English that a model wrote."""
+    """The start of `--general`, as long as validation text may be."""
     if settings.base.general is None:
-        return (files("stoker.training") / "general.txt").read_text(encoding="utf-8").strip().split("\n\n")
+        return []
     (source,) = corpus.as_paths(settings.base.general)
     if isinstance(source, str) and corpus.shown(source) != source:
         raise StokerError("A run stores the address of --general, so it can have no password or query. Download it.")
@@ -39,10 +39,8 @@ def general_text(settings: RunSettings) -> list[str]:
 
 
 def general_windows(settings: RunSettings, tokenizer: Tokenizer, context: int) -> dict[str, Windows]:
-    """Of the sample, a character model is scored only on the paragraphs that it can write."""
-    documents, given = general_text(settings), settings.base.general
-    if not given and tokenizer.kind == "char":
-        documents = list(filter(tokenizer.round_trips, documents))
+    given = settings.base.general
+    documents = general_text(settings) if given else english_sample(tokenizer)
     if (windows := Windows.of_texts(documents, tokenizer, context)).tokens:
         return {GENERAL if given else SAMPLE: windows}
     if given:
