@@ -1,37 +1,69 @@
-"""The best rate at each width, with muP and without: `measure_mup.py DATA [KEY=VALUE...]`.
+"""AdamW's best rate across 16 times the width, with muP and without: `measure_mup.py DATA [KEY=VALUE...]`.
 
-Rates are a factor of 2 apart, and the search goes on until the best has a worse one on each side.
+Each rate is a power of two, and is scored by the mean validation loss of some seeds. The search widens until the best
+has two worse ones on each side. The result is the bottom of a parabola through the best and its two neighbours.
 """
 
 import argparse
+import gc
+import math
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 from trials import Trials
 
 from stoker.config import parse_assignment
+from stoker.data import Sampler
+from stoker.training.loop import NotFiniteError
 
 parser = argparse.ArgumentParser()
 parser.add_argument("data")
 parser.add_argument("assignments", nargs="*", metavar="KEY=VALUE")
-parser.add_argument("--widths", type=int, nargs="+", default=[32, 128, 512])
-parser.add_argument("--steps", type=int, default=200)
+parser.add_argument("--widths", type=int, nargs="+", default=[128, 512, 2048])
+parser.add_argument("--steps", type=int, default=400)
+parser.add_argument("--seeds", type=int, default=2)
+parser.add_argument("--processes", type=int, default=5)
 asked = parser.parse_args()
-widths, steps = asked.widths, asked.steps
-model = {"model.layers": 2, "model.head_size": 16, "model.context": 32}
-training = {"train.batch_size": 16, "optimizer.kind": "adamw", "schedule.warmup": 0.1}
-trials = Trials(asked.data, model | training | dict(map(parse_assignment, asked.assignments)))
 
-start = -7
-for name, base in (("muP", widths[0]), ("plain", 0)):
-    power = start
-    for width in widths if base else widths[1:]:  # at the base width the two are the same
-        tried = {}
-        while untried := [each for each in (power, power - 1, power + 1) if each not in tried]:
-            changes = {"model.width": width, "model.base_width": base, "optimizer.lr": 2.0 ** untried[0]}
-            tried[untried[0]] = np.mean(trials.losses(changes, steps)[-steps // 5 :])
-            power = min(tried, key=tried.get)
-        start = power if width == widths[0] else start
-        below, at, above = (tried[power + step] for step in (-1, 0, 1))
-        vertex = power + (below - above) / (2 * (below - 2 * at + above))
-        losses = ", ".join(f"{2.0**each:.2g}: {tried[each]:.3f}" for each in sorted(tried))
-        print(f"{name}, width {width}: best rate {2.0**vertex:.2g} ({losses})", flush=True)
+MODEL = {"model.layers": 2, "model.head_size": 64, "model.context": 128}
+TRAINING = {"train.batch_size": 32, "optimizer.kind": "adamw", "schedule.warmup": 0.1, "schedule.cooldown": 0.7}
+FIRST_POWER, POWERS, SCORED_BATCHES = -8, range(-16, 1), 16
+
+
+def validation_loss(trials, changes):
+    gc.collect()
+    trainer = trials.trainer(changes)
+    try:
+        trainer.run(asked.steps, [])
+    except NotFiniteError:
+        return math.inf
+    trainer.sampler, size = Sampler(trials.data.val, trainer.settings.context, 0), trainer.settings.train.batch_size
+    return np.mean([trainer.try_batch(batch * size, size)[0] for batch in range(SCORED_BATCHES)])
+
+
+def bottom(losses):
+    best = min(losses, key=losses.get)
+    below, at, above = (losses.get(best + step, math.inf) for step in (-1, 0, 1))
+    return 2 ** (best + (below - above) / (2 * (below - 2 * at + above)) if math.isfinite(below + above) else best)
+
+
+def search(width, mup):
+    name, base = f"{'muP' if mup else 'plain'}, width {width}", asked.widths[0]
+    shape = {"model.width": width, "model.hidden": 3 * width, "model.base_width": base * mup}
+    trials = Trials(asked.data, MODEL | TRAINING | shape | dict(map(parse_assignment, asked.assignments)))
+    best, tried = FIRST_POWER - (0 if mup else round(math.log2(width / base))), {}
+    while untried := [best + step for step in (0, -1, 1, -2, 2) if best + step in set(POWERS) - set(tried)]:
+        changes = ({"optimizer.lr": 2.0 ** untried[0], "train.seed": seed} for seed in range(asked.seeds))
+        tried[untried[0]] = losses = [validation_loss(trials, each) for each in changes]
+        print(f"{name}, rate 2^{untried[0]}:", *(f"{loss:.4f}" for loss in losses), flush=True)
+        best = min(tried, key=lambda power: np.mean(tried[power]))
+    seeds = (f"{bottom({power: tried[power][seed] for power in tried}):.2g}" for seed in range(asked.seeds))
+    mean = bottom({power: np.mean(losses) for power, losses in tried.items()})
+    return f"{name}: best rate {mean:.3g} (by seed: {', '.join(seeds)}), loss {np.mean(tried[best]):.4f}"
+
+
+if __name__ == "__main__":
+    cases = [(width, True) for width in asked.widths] + [(width, False) for width in asked.widths[1:]]
+    with ProcessPoolExecutor(asked.processes, multiprocessing.get_context("spawn")) as pool:
+        print(*pool.map(search, *zip(*cases, strict=True)), sep="\n")

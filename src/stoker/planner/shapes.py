@@ -1,6 +1,7 @@
 """A model of a given size in the usual proportions, and the batch and the rate that suit a budget."""
 
 import math
+from contextlib import suppress
 
 from stoker.config import Table
 from stoker.errors import StokerError
@@ -26,6 +27,10 @@ def _nearest(value: float, multiple: int) -> int:
     return multiple * max(1, round(value / multiple))
 
 
+def _hidden(about: float, width: int) -> int:
+    return _nearest(about, 128 if width >= 2048 else 64 if width >= 384 else 16)
+
+
 def _proportions(width: int, fixed: Table) -> Table:
     """Large models have layers and heads that pipelines and tensor ranks divide."""
     layers = width / min(128, 6 * width**0.37)
@@ -40,6 +45,16 @@ def _count(model: Table) -> int:
     """From the tables of one layer and of two, which are quick to make."""
     one, two = (parameter_count(ModelSpec.parse(model | {"layers": layers}, "model.")) for layers in (1, 2))
     return one + (two - one) * (ModelSpec.parse(model, "model.").layers - 1)
+
+
+def usual_sizes(fixed: Table) -> list[int]:
+    """The sizes that `shape` gives without a wider or narrower feed-forward. `fixed` has the vocabulary and context."""
+    sizes = []
+    for width in [] if fixed.get("width") else _WIDTHS:
+        usual = {"hidden": _hidden(_HIDDEN_RATIO * width, width), "tied_head": False}
+        with suppress(StokerError):  # such as heads that do not divide this width
+            sizes.append(_count(usual | _proportions(width, fixed) | fixed))
+    return sizes
 
 
 def shape(parameters: float, fixed: Table) -> Table:
@@ -58,9 +73,7 @@ def shape(parameters: float, fixed: Table) -> Table:
             refusals.append(refusal)
             continue
         exact = (parameters - narrow) / (wider - narrow) + 1
-        hidden = fixed.get("hidden") or _nearest(
-            max(exact, width), 128 if width >= 2048 else 64 if width >= 384 else 16
-        )
+        hidden = fixed.get("hidden") or _hidden(max(exact, width), width)
         model["hidden"] = ModelSpec.parse(model | {"hidden": hidden}, "model.").hidden
         missed = abs(math.log((narrow + (wider - narrow) * (model["hidden"] - 1)) / parameters))
         found.append((10 * missed + abs(math.log(model["hidden"] / (_HIDDEN_RATIO * width))), model))

@@ -2,7 +2,8 @@
 
 import math
 import shlex
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -22,6 +23,7 @@ SIZES, _SIZE_STEP = 4, 1.8  # on each curve, and the factor between them
 _LONGEST = 80  # tokens for each parameter of a curve's smallest model, so that its largest has 2.4
 _MOST_PASSES = 2  # the law is for text that is as good as fresh
 _FEWEST_STEPS = 8
+_TRIES = 6  # at a ladder that spends the budget. The nearest is then stretched to it
 _CHECKED = 10  # times the largest budget
 
 
@@ -47,32 +49,61 @@ def described(designer: Designer, name: str, size: float | None, flops: float, t
     }
 
 
+def _nearest_usual(size: float, usual: Sequence[int], above: float = 0) -> float:
+    """The loss is a smooth function of the size only among models of the same proportions."""
+    near = (each for each in usual if max(above, size / 1.6) < each < size * 1.6)
+    return min(near, key=lambda each: abs(math.log(each / size)), default=max(size, 1.3 * above))
+
+
 def _rungs(designer: Designer, largest: float) -> list[Table]:
-    floor, runs = 1.2 * designer.draft(shapes.SMALLEST, 1e6).parameters, []
+    middle = middle_size(largest)  # losses can be compared only with one vocabulary and one context
+    shared = {"vocab_size": designer.vocab_size or shapes.vocab_for(middle), "context": shapes.context_for(middle)}
+    designer = replace(designer, asked=stack([{"model": shared}, designer.asked]))
+    floor, runs = designer.draft(shapes.SMALLEST, 1e6).parameters, []
+    usual = shapes.usual_sizes(designer.asked["model"])
     for curve, share in enumerate(BUDGETS, 1):
-        smallest = max(floor, math.sqrt(share * largest / (6 * _LONGEST)))
-        sizes = (smallest * _SIZE_STEP**index for index in range(SIZES))
-        runs += [described(designer, f"{curve}{'abcd'[i]}", size, share * largest) for i, size in enumerate(sizes)]
+        smallest, size = max(floor, math.sqrt(share * largest / (6 * _LONGEST))), 0.0
+        for index in range(SIZES):
+            size = _nearest_usual(smallest * _SIZE_STEP**index, usual, above=size)
+            runs.append(described(designer, f"{curve}{'abcd'[index]}", size, share * largest))
     return runs
 
 
-def design(designer: Designer, largest: float, seconds: float | None) -> list[Table]:
-    """With `seconds`, `largest` is only a first guess at the FLOPs of the largest runs."""
-    runs = _rungs(designer, largest)
-    for _ in range(3 if seconds else 0):
-        largest *= (seconds or 0) / sum(run["seconds"] for run in runs)
+def _scaled(run: Table, factor: float) -> Table:
+    steps = max(1, round(factor * run["steps"]))
+    tokens = run["tokens"] // run["steps"] * steps
+    longer = {key: run[key] * steps / run["steps"] for key in ("flops", "seconds")}
+    return stack([run, longer, {"steps": steps, "tokens": tokens, "settings": {"train": {"tokens": tokens}}}])
+
+
+def _passes(runs: list[Table], designer: Designer) -> float:
+    return float(max(run["tokens"] for run in runs) / designer.unique)
+
+
+def design(designer: Designer, flops: float | None, seconds: float | None) -> list[Table]:
+    """The largest ladder that the text allows, with `flops` in its largest runs or `seconds` in all."""
+    largest, slope = flops or (seconds or 0) * 0.1 * designer.card.flops / (SIZES * sum(BUDGETS)), 0.6
+    tried: list[tuple[float, float, list[Table]]] = []
+    while not tried or (len(tried) < _TRIES and abs(tried[-1][1]) > 0.15):
         runs = _rungs(designer, largest)
-    if (passes := max(run["tokens"] for run in runs) / designer.unique) > _MOST_PASSES:
-        while passes > _MOST_PASSES and max(run["steps"] for run in runs) > 1:
-            runs = _rungs(designer, largest := largest * max(0.1, min(0.8, _MOST_PASSES / passes)))
-            passes = max(run["tokens"] for run in runs) / designer.unique
-        log.warning("The text is small for this budget, so the sweep is shorter: no run repeats it more than twice.")
+        spent = sum(run["seconds"] for run in runs) / seconds if seconds else largest / (flops or 1)
+        excess = math.log(max(spent, _passes(runs, designer) / _MOST_PASSES))
+        if tried:  # small models cannot fill a GPU, so the time grows much more slowly than their FLOPs
+            slope = min(1.0, max(0.3, (excess - tried[-1][1]) / math.log(largest / tried[-1][0])))
+        tried.append((largest, excess, runs))
+        largest *= math.exp(-excess / slope)
+    _, excess, runs = min(tried, key=lambda each: abs(each[1]))
+    return [_scaled(run, math.exp(-excess)) for run in runs]
+
+
+def require_sound(runs: list[Table], designer: Designer) -> None:
     if min(run["steps"] for run in runs) < _FEWEST_STEPS:
         raise StokerError(
             f"The sweep's smallest runs would have fewer than {_FEWEST_STEPS} steps. "
             "Raise --time or --flops, add text, or use a smaller --vocab-size."
         )
-    return runs
+    if _passes(runs, designer) > 0.99 * _MOST_PASSES:
+        log.warning("The text is small for this budget, so the sweep is shorter: no run repeats it more than twice.")
 
 
 @dataclass(frozen=True)
@@ -108,6 +139,7 @@ def climb(runs: Runs, designer: Designer, check: bool) -> Ladder:
         if "check" not in runs.design:
             size = outlook.size_within(_CHECKED * 6 * max(points.parameters * points.tokens))
             size = min(max(size, points.parameters.min()), 4 * points.parameters.max())
+            size = _nearest_usual(size, shapes.usual_sizes(designer.asked["model"]))
             runs.store(check=described(designer, "check", size, _CHECKED * points.flops.max()))
         run = runs.design["check"]
         predicted = outlook.loss(run["parameters"], run["tokens"])

@@ -38,10 +38,11 @@ def _at_width(spec: ModelSpec, width: int) -> Table:
 
 
 def design(
-    designer: Designer, rates: Sequence[float], widths: Sequence[int], flops: float, seconds: float | None,
+    designer: Designer, rates: Sequence[float], widths: Sequence[int], flops: float | None, seconds: float | None,
     tokens: float | None,
 ) -> list[Table]:  # fmt: skip
     """Every run has the same tokens: `tokens`, or what `seconds` buy in all, or what `flops` buy the first model."""
+    flops = flops or (seconds or 0) * 0.2 * designer.card.flops / (len(rates or USUAL) * len(widths or [0]))
     given = designer.preset or {"layers", "width"} <= section(designer.asked, "model").keys()
     size = None if given else tokens / 20 if tokens else middle_size(flops)
     first = described(designer, "", size, flops, tokens)

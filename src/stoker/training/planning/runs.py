@@ -19,6 +19,7 @@ from stoker.messages import count, log
 from stoker.store import folder
 from stoker.training.command import train
 from stoker.training.loop import NotFiniteError
+from stoker.training.material import text_tokens
 from stoker.training.settings import is_changeable, section, stack
 
 DESIGN = "sweep.json"
@@ -80,22 +81,32 @@ class Runs:
         self.design |= fields
         folder.replace_text(self.path / DESIGN, json.dumps(self.design, indent=1) + "\n")
 
-    def data(self, sources: Sources, val: Sources | None, settings: Table, vocab_size: Callable[[], int]) -> Dataset:
-        """Prepared once for all runs. `vocab_size` is asked only if the settings leave it open."""
+    def data(
+        self, sources: Sources, val: Sources | None, settings: Table, vocab_size: Callable[[float], int]
+    ) -> Dataset:
+        """Prepared for all runs. If the settings leave it open, `vocab_size` gives that for a text of some tokens."""
         if prepared := only_prepared(sources, val):
             if settings:
                 raise StokerError(f"{prepared} is already prepared, so data.{next(iter(settings))} cannot change.")
             check_apart(self.path, [prepared])
+        elif settings.get("tokenizer", "bpe") in ("bpe", "unigram") and not settings.get("vocab_size"):
+            first = self._prepare(sources, val, settings, self.design.get("vocab_size") or vocab_size(math.inf))
+            if "runs" not in self.design and (size := vocab_size(text_tokens(first))) < first.tokenizer.vocab_size:
+                log.info("The text is too small for models that suit this vocabulary, so it gets one of %d.", size)
+                folder.remove(self.path / "data")
+                self._prepare(sources, val, settings, size)
         else:
-            if settings.get("tokenizer", "bpe") in ("bpe", "unigram") and not settings.get("vocab_size"):
-                self.store(vocab_size=self.design.get("vocab_size") or vocab_size())
-                settings = settings | {"vocab_size": self.design["vocab_size"]}
             prepare(sources, self.path / "data", val=val, settings={"data": settings})
         data = Dataset(prepared or self.path / "data")
         if self.design["losses"] and self.design["identity"] != data.identity:
             raise StokerError(f"--out {self.path} holds a sweep on other data. Choose another --out.")
         self.store(data=str(prepared.resolve()) if prepared else "data", identity=data.identity)
         return data
+
+    def _prepare(self, sources: Sources, val: Sources | None, settings: Table, vocab_size: int) -> Dataset:
+        self.store(vocab_size=vocab_size)
+        prepare(sources, self.path / "data", val=val, settings={"data": settings | {"vocab_size": vocab_size}})
+        return Dataset(self.path / "data")
 
     def loss(self, run: Table, place: str, preset: str | None = None) -> float:
         """The validation loss at the end of a run of the design. NaN if it diverged."""

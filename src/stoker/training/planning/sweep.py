@@ -58,36 +58,35 @@ def sweep(
     def card() -> Card:
         return measured_card(device, dtype) if train.time else hardware.nominal_card(device, dtype)
 
-    def largest() -> float:
-        """With a time budget, a first guess."""
-        shares = sum(ladder.BUDGETS) * ladder.SIZES if lr is None else (len(tried) or 7) * len(wide or [0])
-        return most or (6 * length**2 / 20 if length else (train.time or 0) * 0.2 * card().flops / shares)
+    def design(designer: Designer) -> list[Table]:
+        if lr is None:
+            return ladder.design(replace(designer, card=card()), most, train.time)
+        return rates.design(replace(designer, card=card()), tried, wide, most, train.time, length)
 
     request = {"--time": train.time, "--flops": most, "--tokens": length, "--lr": tried or lr, "--widths": wide}
     runs = Runs(local_path(out), asked, request | {"--preset": preset})
+    common = stack([{} if preset else {"model": {"dropout": 0.0}}, asked])
+    common.pop("data", None)
+    nominal = hardware.nominal_card(device, dtype)
+    blank = Designer(preset, common, nominal, itemsize=dtype.itemsize, fused=wants_triton(device))
+
+    def vocab_size(tokens: float) -> int:
+        first = design(replace(blank, unique=tokens))[0]
+        return int(section(first["settings"], "model").get("vocab_size") or shapes.vocab_for(first["parameters"]))
+
     with runs.claim():
         named = layers.preset(preset) if preset else {}
         for_data = section(asked if only_prepared(listed(sources), listed(val)) else stack([named, asked]), "data")
-        data = runs.data(
-            listed(sources), listed(val), for_data, lambda: shapes.vocab_for(ladder.middle_size(largest()))
-        )
-        if "shared" not in runs.design:
-            model = {
-                "vocab_size": data.tokenizer.vocab_size,
-                "context": shapes.context_for(ladder.middle_size(largest())),
-            }
-            chosen = {key: value for key, value in asked.items() if key in ("model", "optimizer", "schedule")}
-            runs.store(shared=stack([{} if preset else {"model": model}, chosen]))
-        common = stack([{} if preset else {"model": {"dropout": 0.0}}, runs.design["shared"], asked])
-        common.pop("data", None)
-        text = (data.tokenizer.vocab_size, text_tokens(data), dtype.itemsize, wants_triton(device))
-        designer = Designer(preset, common, hardware.nominal_card(device, dtype), *text)
+        data = runs.data(listed(sources), listed(val), for_data, vocab_size)
+        designer = replace(blank, vocab_size=data.tokenizer.vocab_size, unique=text_tokens(data))
         if "runs" not in runs.design:
-            designer = replace(designer, card=card())
+            designed = design(designer)
             if lr is None:
-                runs.store(runs=ladder.design(designer, largest(), train.time))
-            else:
-                runs.store(runs=rates.design(designer, tried, wide, largest(), train.time, length))
+                ladder.require_sound(designed, designer)
+            model = {} if preset else {key: designed[0]["settings"]["model"][key] for key in ("vocab_size", "context")}
+            chosen = {key: value for key, value in asked.items() if key in ("model", "optimizer", "schedule")}
+            runs.store(shared=stack([{"model": model}, chosen]), runs=designed)
+        designer = replace(designer, asked=stack([runs.design["shared"], common]))
         left = [run["seconds"] for run in runs.design["runs"] if run["name"] not in runs.design["losses"]]
         log.info(
             "Runs to train: %d of %d, in about %s of steps.", len(left), len(runs.design["runs"]), duration(sum(left))
