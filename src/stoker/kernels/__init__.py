@@ -7,6 +7,7 @@ device it runs a Triton kernel from `stoker.kernels.gpu`; `use` changes that cho
 from stoker.kernels.activation import activate
 from stoker.kernels.attention import attend, visible_from
 from stoker.kernels.backend import use
+from stoker.kernels.convolution import causal_conv
 from stoker.kernels.cross_entropy import linear_cross_entropy
 from stoker.kernels.dense import feed_forward, linear, matmul
 from stoker.kernels.distillation import SoftTargets, linear_distillation
@@ -14,24 +15,32 @@ from stoker.kernels.drawing import draw
 from stoker.kernels.embedding import embed
 from stoker.kernels.fp8 import Fp8Scales
 from stoker.kernels.frozen import Frozen, frozen_feed_forward, frozen_linear
+from stoker.kernels.linear_attention import linear_scan
 from stoker.kernels.norm import add_norm
 from stoker.kernels.paged import Pages, paged_attend
 from stoker.kernels.prefix import attend_after
 from stoker.kernels.probabilities import softmax
+from stoker.kernels.recurrence import Carried, Stretches
 from stoker.kernels.rotary import rotate
+from stoker.kernels.rwkv import wkv
+from stoker.kernels.state_space import diagonal_scan, selective_scan
 from stoker.kernels.update import adamw_update, clip_scale, muon_apply, muon_momentum
 
 __all__ = [
+    "Carried",
     "Fp8Scales",
     "Frozen",
     "Pages",
     "SoftTargets",
+    "Stretches",
     "activate",
     "adamw_update",
     "add_norm",
     "attend",
     "attend_after",
+    "causal_conv",
     "clip_scale",
+    "diagonal_scan",
     "draw",
     "embed",
     "feed_forward",
@@ -40,12 +49,15 @@ __all__ = [
     "linear",
     "linear_cross_entropy",
     "linear_distillation",
+    "linear_scan",
     "matmul",
     "muon_apply",
     "muon_momentum",
     "paged_attend",
     "rotate",
+    "selective_scan",
     "softmax",
     "use",
     "visible_from",
+    "wkv",
 ]
