@@ -30,9 +30,9 @@ def test_a_ladder_continues_fits_and_plans(story, tmp_path, monkeypatch):
         monkeypatch.setattr(ladder, name, fewer)
     monkeypatch.setattr(fitting, "fit", partial(fitting.fit, bootstrap=20))
     with pytest.raises(KeyboardInterrupt):
-        sweep(story, out, flops=1.5e9, settings=SMALL)
+        sweep(story, out, flops=2e9, settings=SMALL)
     assert len((out / "runs.csv").read_text().splitlines()) == 1 + 3
-    found = sweep(story, out, flops=1.5e9, check=True, settings=SMALL)
+    found = sweep(story, out, flops=2e9, check=True, settings=SMALL)
     assert len(started) == len(set(started)) == 1 + 9 + 1
 
     rows = list(csv.DictReader((out / "runs.csv").read_text().splitlines()))
@@ -40,9 +40,9 @@ def test_a_ladder_continues_fits_and_plans(story, tmp_path, monkeypatch):
         run = out / "runs" / row["name"]
         assert events(run, "start")[0]["parameters"] == int(row["parameters"])
         assert events(run, "validation")[-1]["loss"] == float(row["loss"])
-    assert [float(row["flops"]) for row in rows[-3:]] == pytest.approx([1.5e9] * 3, rel=0.02)
+    assert [float(row["flops"]) for row in rows[-3:]] == pytest.approx([2e9] * 3, rel=0.02)
     assert "check" not in [row["name"] for row in rows]
-    assert found.check["flops"] == pytest.approx(1.5 * 1.5e9, rel=0.03)
+    assert found.check["flops"] == pytest.approx(1.5 * 2e9, rel=0.03)
     assert found.check["loss"] == events(out / "runs" / "check", "validation")[-1]["loss"]
 
     planned = stoker.plan(fit=out, flops=1e10)
@@ -51,7 +51,7 @@ def test_a_ladder_continues_fits_and_plans(story, tmp_path, monkeypatch):
     assert str(out / "data") in planned.command and "model.context=16" in planned.command
 
     before = snapshot(out)
-    with pytest.raises(StokerError, match="holds a sweep with --flops = 15"):
+    with pytest.raises(StokerError, match="holds a sweep with --flops = 2"):
         sweep(story, out, flops=8e9, settings=SMALL)
     assert snapshot(out) == before
 

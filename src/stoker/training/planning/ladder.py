@@ -51,8 +51,7 @@ def described(designer: Designer, name: str, size: float | None, flops: float, t
 
 def _nearest_usual(size: float, usual: Sequence[int], above: float = 0) -> float:
     """The loss is a smooth function of the size only among models of the same proportions."""
-    near = (each for each in usual if max(above, size / 1.6) < each < size * 1.6)
-    return min(near, key=lambda each: abs(math.log(each / size)), default=max(size, 1.3 * above))
+    return min((each for each in usual if each > above), key=lambda each: abs(math.log(each / size)), default=size)
 
 
 def _rungs(designer: Designer, largest: float) -> list[Table]:
