@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from stoker import kernels
 from stoker.kernels.packed import Layout
-from stoker.model.adapter import AdapterSettings
+from stoker.kernels.quantized import Packed, packed_feed_forward, packed_linear
 from stoker.model.spec import ModelSpec
 from stoker.model.view import SequenceView
 
@@ -21,9 +21,15 @@ class Linear(nn.Linear):
     layout: Layout | None = None  # if the weight is packed
     spans: tuple[tuple[int, int], ...] = ()  # the rows that have a low-rank update
     scale = 1.0  # of that update
+    rounds = False  # whether its inputs are rounded to 8 bits
+    outliers: Tensor | None  # a mark for each input, if some stay in 16 bits
 
-    def adapt(self, adapter: AdapterSettings, matrix: str, segments: tuple[int, ...]) -> None:
-        if packing := adapter.packing:
+    def adapt(self, spec: ModelSpec, matrix: str, segments: tuple[int, ...]) -> None:
+        """Make it what the spec's quantisation and adapter ask of a block's `matrix`."""
+        adapter, self.rounds = spec.adapter, spec.quantization.activations
+        if packing := spec.quantization.packing or adapter.packing:
+            marks = torch.empty(self.in_features, dtype=torch.uint8) if packing.outliers else None
+            self.register_buffer("outliers", marks)
             packed = torch.empty(packing.shape(self.out_features, self.in_features), dtype=torch.uint8)
             self.weight, self.layout = nn.Parameter(packed, requires_grad=False), packing.layout(self.in_features)
         if spans := adapter.spans(matrix, segments):
@@ -41,6 +47,13 @@ class Linear(nn.Linear):
         return kernels.Frozen(self.weight, a, b, self.spans, self.scale, self.layout)
 
     @property
+    def packed(self) -> Packed | None:
+        """The weight, if it is packed and nothing needs a gradient through it."""
+        if not self.layout or self.spans or (torch.is_grad_enabled() and not self.rounds):
+            return None
+        return Packed(self.weight, self.layout, self.rounds, self.outliers)
+
+    @property
     def fp8(self) -> Tensor | None:
         return self.scales if self.training else None
 
@@ -50,6 +63,8 @@ class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         if self.plain:
             return kernels.linear(x, self.weight, self.bias, fp8=self.fp8)
+        if packed := self.packed:
+            return packed_linear(x, packed, self.bias)
         return kernels.frozen_linear(x, self.frozen, self.bias)
 
 
@@ -104,8 +119,8 @@ class Attention(nn.Module):
         self.qk_norm = nn.Parameter(torch.empty(2, spec.head_size)) if spec.qk_norm else None  # Q's and K's gain
         self.qkv = Linear(spec.width, sum(spec.qkv_widths), bias=spec.bias or spec.qkv_bias)
         self.out = Linear(spec.qkv_widths[0], spec.width, bias=spec.bias)
-        self.qkv.adapt(spec.adapter, "mixer.qkv", spec.qkv_widths)
-        self.out.adapt(spec.adapter, "mixer.out", (spec.width,))
+        self.qkv.adapt(spec, "mixer.qkv", spec.qkv_widths)
+        self.out.adapt(spec, "mixer.out", (spec.width,))
         length = spec.adapter.length  # keys above values, with a column for each position
         self.prefix = nn.Parameter(torch.empty(sum(spec.qkv_widths[1:]), length)) if length else None
 
@@ -125,11 +140,13 @@ class FeedForward(nn.Module):
         self.activation = spec.activation
         self.up = Linear(spec.width, sum(spec.up_widths), bias=spec.bias)
         self.down = Linear(spec.hidden, spec.width, bias=spec.bias)
-        self.up.adapt(spec.adapter, "feed_forward.up", spec.up_widths)
-        self.down.adapt(spec.adapter, "feed_forward.down", (spec.width,))
+        self.up.adapt(spec, "feed_forward.up", spec.up_widths)
+        self.down.adapt(spec, "feed_forward.down", (spec.width,))
 
     def forward(self, x: Tensor) -> Tensor:
         up, down = self.up, self.down
+        if (first := up.packed) and (second := down.packed):
+            return packed_feed_forward(x, first, up.bias, second, down.bias, self.activation)
         if not (up.plain and down.plain):
             return kernels.frozen_feed_forward(x, up.frozen, up.bias, down.frozen, down.bias, self.activation)
         fp8 = None if up.fp8 is None or down.fp8 is None else (up.fp8, down.fp8)

@@ -92,11 +92,13 @@ def parameter_table(spec: ModelSpec) -> dict[str, ParameterInfo]:
     if not spec.tied_head:
         add("head.weight", "head", (spec.vocab_size,), spec.width, std=GPT2_STD if classic else 0.001, split="rows")
     table = widened(table, spec)
-    return _frozen(table, spec) | _adapter_table(table, spec) if spec.adapter else table
+    if spec.adapter or spec.quantization:
+        return _frozen(table, spec) | _adapter_table(table, spec)
+    return table
 
 
 def _frozen(table: dict[str, ParameterInfo], spec: ModelSpec) -> dict[str, ParameterInfo]:
-    packing = {"matrix": spec.adapter.packing}
+    packing = {"matrix": spec.quantization.packing or spec.adapter.packing}
     return {name: replace(info, frozen=True, packing=packing.get(info.role)) for name, info in table.items()}
 
 

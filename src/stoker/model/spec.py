@@ -7,6 +7,7 @@ from pydantic import Field, PrivateAttr, model_validator
 from stoker.config import Section, Size
 from stoker.kernels.activation import Activation
 from stoker.model.adapter import AdapterSettings
+from stoker.quant import Quantization
 
 
 class RopeScaling(Section):
@@ -51,6 +52,7 @@ class ModelSpec(Section):
     init: Literal["fan_in", "gpt2"] = "fan_in"
     base_width: int = Field(0, ge=0)  # muP: the width that the rates were tuned at; 0: no muP
     _adapter: AdapterSettings = PrivateAttr(AdapterSettings())  # it is a section of its own, so no dump has it
+    _quantization: Quantization = PrivateAttr(Quantization())
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -78,6 +80,8 @@ class ModelSpec(Section):
 
     def adapted(self, adapter: AdapterSettings) -> Self:
         """With this adapter in place of its own. Raises ValueError if the two do not go together."""
+        if adapter.low_rank and self.quantization:
+            raise ValueError("A LoRA does not go on a quantised model. Merge it into the original, and quantise that.")
         if adapter.kind == "prefix" and self.window:
             raise ValueError(
                 f"A prefix would fall out of this model's sliding window of {self.window:,} tokens. "
@@ -88,6 +92,16 @@ class ModelSpec(Section):
         spec = self.model_copy()
         spec._adapter = adapter
         return spec
+
+    @property
+    def quantization(self) -> Quantization:
+        return self._quantization
+
+    def quantized(self, quantization: Quantization) -> Self:
+        """With this quantisation in place of its own. Raises ValueError if it has a LoRA."""
+        spec = self.model_copy()
+        spec._quantization = quantization
+        return spec.adapted(self.adapter)
 
     @property
     def qkv_widths(self) -> tuple[int, int, int]:

@@ -111,7 +111,9 @@ class Transformer(nn.Module):
             rotation = rotation_at(positions, self.spec)
         elif self.spec.qk_norm:  # it is part of the rotary kernel, so it turns by no angle
             rotation = rotation_at(torch.zeros_like(positions), self.spec)
-        views = views or [WholeSequence.of(tokens, self.spec.window, opens_document)] * len(self.blocks)
+        views = views or [
+            WholeSequence.of(tokens, self.spec.window, opens_document, self.spec.quantization.cache_bits)
+        ] * len(self.blocks)
 
         x = self.embed(tokens, positions) if stream is None else None  # (batch, length, width)
         for block, view in zip(self.blocks, views, strict=True):
@@ -154,7 +156,7 @@ def build(spec: ModelSpec, weights: Mapping[str, Tensor], fp8: Mapping[str, Tens
 
 def materialise(model: Transformer, weights: Mapping[str, Tensor], fp8: Mapping[str, Tensor]) -> Transformer:
     """Give a model on the meta device those of `weights` and `fp8` that are its own."""
-    names = [name for name, _ in model.named_parameters()]
+    names = list(model.state_dict())
     model.load_state_dict({name: weights[name] for name in names}, assign=True)
     for name in fp8.keys() & names:
         model.get_submodule(name.removesuffix(".weight")).scales = fp8[name]

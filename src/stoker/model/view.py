@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from stoker import kernels
+from stoker.kernels.packed import round_rows
 
 
 class SequenceView(Protocol):
@@ -28,15 +29,24 @@ class WholeSequence:
     """The view for training and scoring: each row is complete, and nothing is remembered."""
 
     starts: Tensor | None  # the first position that each token sees; None: the first of its row
+    cache_bits: int = 16  # with 8, keys and values are rounded as the engine's cache would round them
 
     @classmethod
-    def of(cls, tokens: Tensor, window: int, opens_document: Tensor | None) -> Self:
+    def of(cls, tokens: Tensor, window: int, opens_document: Tensor | None, cache_bits: int = 16) -> Self:
         if opens_document is None and 0 < window < tokens.shape[1]:
             opens_document = torch.zeros_like(tokens, dtype=torch.bool)
-        return cls(None if opens_document is None else kernels.visible_from(opens_document, window))
+        return cls(None if opens_document is None else kernels.visible_from(opens_document, window), cache_bits)
 
     def attend(
         self, qkv: Tensor, kv_heads: int, dropout: float, keys: Tensor | None, salt: int, prefix: Tensor | None = None
     ) -> Tensor:
+        if self.cache_bits == 8:
+            qkv = torch.cat([qkv[:, :, : -2 * kv_heads], _rounded(qkv[:, :, -2 * kv_heads :])], 2)
+            prefix = None if prefix is None else _rounded(prefix)
         attend = kernels.attend if prefix is None else partial(kernels.attend_after, prefix)
         return attend(qkv, kv_heads, starts=self.starts, dropout=dropout, keys=keys, salt=salt)
+
+
+def _rounded(heads: Tensor) -> Tensor:
+    levels, scales = round_rows(heads)
+    return (levels * scales).to(heads.dtype)

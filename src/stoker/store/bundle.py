@@ -11,6 +11,7 @@ from torch import Tensor
 
 from stoker.errors import StokerError
 from stoker.model import AdapterSettings, ModelSpec
+from stoker.quant import Quantization
 from stoker.store.folder import MANIFEST, read_record, seal, staged, verify
 from stoker.store.pieces import StoredTensors
 from stoker.store.tokenizer_file import TOKENIZER, read_tokenizer, write_tokenizer
@@ -66,12 +67,15 @@ def load_bundle(folder: Path) -> Bundle:
     tokenizer = read_tokenizer(folder, manifest["tokenizer"])
     weights.verify()
     spec = ModelSpec.parse(manifest["spec"], "model.").adapted(AdapterSettings.parse(manifest.get("adapter", {})))
+    spec = spec.quantized(Quantization.parse(manifest.get("quantization", {})))
     return Bundle(spec, weights, tokenizer, Origin(**manifest["origin"]) if manifest.get("origin") else None)
 
 
 def spec_fields(spec: ModelSpec) -> dict[str, Any]:
     """For a manifest."""
-    return {"spec": spec.model_dump()} | ({"adapter": spec.adapter.model_dump()} if spec.adapter else {})
+    fields = {"spec": spec.model_dump()} | ({"adapter": spec.adapter.model_dump()} if spec.adapter else {})
+    quantization = spec.quantization.model_dump()
+    return fields | ({"quantization": quantization} if quantization != Quantization().model_dump() else {})
 
 
 def write_bundle(bundle: Bundle, out: Path) -> None:
