@@ -38,10 +38,10 @@ def number(text: str, mark: str = ".") -> float:
     return float(f"{match[1]}e{int(match[2] or 0) + _POWERS[match[3]]}")
 
 
-def amount(flag: str, value: str | float, least: float = 0.0, most: float = 1e40) -> float:
-    """The value of a flag, which must be above 0."""
+def amount(flag: str, value: str | float, least: float = 0.0, most: float = 1e40, or_zero: bool = False) -> float:
+    """The value of a flag."""
     found = number(value) if isinstance(value, str) else float(value)
-    if not found > 0:
+    if not (found > 0 or (or_zero and found == 0)):
         raise StokerError(f"{flag} needs a number above 0, such as 500, 7B, 7e9 or 7,000,000,000, and not '{value}'.")
     if not least <= found <= most:
         raise StokerError(f"{flag} must be between {least:g} and {most:g}, and is {value}.")

@@ -81,7 +81,9 @@ def fit(
         raise StokerError(f"{folder} has no {RUNS}. Give a table, or a folder in which `sweep` has finished runs.")
     sheet = Sheet(runs)
     points = _read(sheet, params_column, tokens_column, flops_column, loss_column)
-    points = points.take(np.sort(np.argsort(points.loss, kind="stable")[: max(0, len(points.loss) - drop_worst)]))
+    if (left := len(points.loss) - drop_worst) < _FEWEST <= len(points.loss):
+        raise StokerError(f"--drop-worst {drop_worst} leaves fewer than {_FEWEST} of the {len(points.loss)} runs.")
+    points = points.take(np.sort(np.argsort(points.loss, kind="stable")[: max(0, left)]))
     return fit_points(points, sheet.label, bootstrap, seed)
 
 

@@ -55,15 +55,19 @@ class Forecast:
         host = f"; {self.host_memory_gb:.0f} GB on the host" * bool(self.host_memory_gb)
         recompute = f", {self.recompute} recomputation" * (self.recompute != "none")
         laws = "; ".join(f"{n}: {count(c['parameters'])} on {count(c['tokens'])} tokens" for n, c in self.laws.items())
+        step = f"{self.step_seconds:.3g} s" if self.step_seconds < 100 else duration(self.step_seconds)
+        each = self.tokens / self.parameters
         rows = {
             "Model": f"{count(self.parameters)} parameters: {self.model}",
-            "Tokens": f"{count(self.tokens)}, or {self.tokens / self.parameters:,.1f} for each parameter",
+            "Tokens": f"{count(self.tokens)}, or {each:{'.2g' if each < 1 else ',.1f'}} for each parameter",
             "Compute": f"{self.flops:.2e} FLOPs. {laws}",
-            "Loss": ranged("predicted_loss", "{:.2f}".format),
+            "Loss": ranged("predicted_loss", "{:.2f}".format)
+            if self.ranges["predicted_loss"][0]
+            else f"Unknown: the law does not hold for so small a run. Guessing would give {self.predicted_loss:.2f}",
             "Layout": f"{self.gpus:,} × {self.gpu}{self.layout and ': '}{self.layout}",
             "Batch": f"{plural(self.batch_size, 'sequence')}, {self.micro_batch_size} at a time{recompute}",
             "Memory": f"{ranged('memory_gb', '{:.1f}'.format)} GB of {self.gpu_memory_gb:.0f}: {parts}{host}",
-            "Step": f"{self.step_seconds:.3g} s, {count(self.tokens_per_second)} tokens/s, {self.utilisation:.0%} of "
+            "Step": f"{step}, {count(self.tokens_per_second)} tokens/s, {self.utilisation:.0%} of "
             f"the peak FLOP/s; pipeline bubble {self.bubble:.0%}, communication {self.communication:.0%}",
             "Time": ranged("hours", lambda hours: duration(3600 * hours)),
             "Cost": ranged("dollars", dollars),
@@ -81,5 +85,5 @@ class Forecast:
         blocks = ["\n".join(wrapped(text, f"{name:<10}") for name, text in rows.items())]
         blocks += [self.command] if self.command else []
         blocks.append("\n".join(wrapped(note, "- ") for note in self.notes))
-        blocks.append("\n".join(["Assumptions:", *(wrapped(each, "- ") for each in self.assumptions)]))
+        blocks.append("\n".join(["Assumptions:", *(wrapped(text, "- ") for text in self.assumptions)]))
         return "\n\n".join(blocks)

@@ -1,6 +1,5 @@
 """Well-known models: to place a run among them, and to say when continuing one is the better buy."""
 
-from stoker.messages import count
 from stoker.planner.law import CHINCHILLA, Outlook
 
 # Training FLOPs, as Epoch AI's table of notable models gives them. GPT-4's is its estimate.
@@ -29,13 +28,17 @@ _LEAST_TOKENS = 1e6  # of continuing, which the budget has to buy
 
 
 def _times(ratio: float) -> str:
-    return f"{ratio:.2g}" if ratio < 10 else count(float(f"{ratio:.2g}"))
+    return f"{ratio:.2g}" if ratio < 10 else f"{float(f'{ratio:.2g}'):,.0f}"
 
 
 def placing(flops: float) -> str:
-    below = [f"{_times(flops / used)} times that of {name}" for name, used in KNOWN.items() if used <= flops]
-    above = [f"1/{_times(used / flops)} of that of {name}" for name, used in KNOWN.items() if used > flops]
-    return f"Its compute is {', and '.join(below[-1:] + above[:1])}."
+    def beside(name: str) -> str:
+        if 0.9 < (ratio := flops / KNOWN[name]) < 1.1:
+            return f"about that of {name}"
+        return f"{_times(ratio)} times that of {name}" if ratio > 1 else f"1/{_times(1 / ratio)} of that of {name}"
+
+    below = [name for name, used in KNOWN.items() if used <= flops]
+    return f"Its compute is {', and '.join(map(beside, below[-1:] + list(KNOWN)[len(below) :][:1]))}."
 
 
 def better_start(parameters: float, tokens: float, unique: float) -> str | None:

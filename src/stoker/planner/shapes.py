@@ -1,7 +1,8 @@
 """A model of a given size in the usual proportions, and the batch and the rate that suit a budget."""
 
 import math
-from contextlib import suppress
+from collections.abc import Iterator
+from itertools import product
 
 from stoker.config import Table
 from stoker.errors import StokerError
@@ -12,6 +13,7 @@ _WIDTHS = [*range(16, 128, 16), *range(128, 384, 32), *range(384, 2048, 128), *r
 _WIDTHS += range(4096, 32769, 1024)
 _CONTEXTS = [(3e5, 64), (1e6, 128), (1e7, 256), (2e8, 1024), (3e9, 2048), (math.inf, 4096)]
 _HIDDEN_RATIO, _DEEPEST = 3.3, 256
+_OTHER_DEPTH = 0.15  # is as unusual as a feed-forward that is this much too wide
 
 
 def vocab_for(parameters: float) -> int:
@@ -31,10 +33,11 @@ def _hidden(about: float, width: int) -> int:
     return _nearest(about, 128 if width >= 2048 else 64 if width >= 384 else 16)
 
 
-def _proportions(width: int, fixed: Table) -> Table:
+def _proportions(width: int, fixed: Table, deeper: int = 0) -> Table:
     """Large models have layers and heads that pipelines and tensor ranks divide."""
     layers = width / min(128, 6 * width**0.37)
-    model = {"layers": max(2, _nearest(layers, 8 if layers > 40 else 4 if layers > 14 else 1)), "width": width}
+    multiple = 8 if layers > 40 else 4 if layers > 14 else 1
+    model = {"layers": max(2, _nearest(layers, multiple) + deeper * multiple), "width": width}
     if not fixed.keys() & {"heads", "kv_heads", "head_size"} and width in _WIDTHS:
         model["head_size"] = 128 if width >= 384 else 32 if width >= 128 else 16
         model |= {"kv_heads": 8} if width >= 4096 else {}
@@ -47,40 +50,50 @@ def _count(model: Table) -> int:
     return one + (two - one) * (ModelSpec.parse(model, "model.").layers - 1)
 
 
+def _usual(common: Table, fixed: Table) -> Iterator[tuple[int, int]]:
+    """Each width that `fixed` allows, with the size of its model in the usual proportions."""
+    refusals = []
+    for width in _WIDTHS:
+        model = common | {"hidden": _hidden(_HIDDEN_RATIO * width, width)} | _proportions(width, fixed) | fixed
+        try:
+            yield width, _count(model)
+        except StokerError as refusal:  # such as heads that do not divide this width
+            refusals.append(refusal)
+    if len(refusals) == len(_WIDTHS):
+        raise refusals[0]
+
+
 def usual_sizes(fixed: Table) -> list[int]:
-    """The sizes that `shape` gives without a wider or narrower feed-forward. `fixed` has the vocabulary and context."""
-    sizes = []
-    for width in [] if fixed.get("width") else _WIDTHS:
-        usual = {"hidden": _hidden(_HIDDEN_RATIO * width, width), "tied_head": False}
-        with suppress(StokerError):  # such as heads that do not divide this width
-            sizes.append(_count(usual | _proportions(width, fixed) | fixed))
-    return sizes
+    """Those that `shape` gives in the usual proportions. `fixed` has the vocabulary and the context."""
+    return [] if fixed.get("width") else [size for _, size in _usual({"tied_head": False}, fixed)]
+
+
+def _filled(parameters: float, model: Table) -> tuple[float, Table]:
+    """With the feed-forward that comes nearest to this size, and how odd a model that makes."""
+    width, (narrow, wider) = model["width"], (_count(model | {"hidden": hidden}) for hidden in (1, 2))
+    exact = (parameters - narrow) / (wider - narrow) + 1
+    hidden = model.get("hidden") or _hidden(max(exact, width), width)
+    hidden = ModelSpec.parse(model | {"hidden": hidden}, "model.").hidden
+    missed = abs(math.log((narrow + (wider - narrow) * (hidden - 1)) / parameters))
+    return 10 * missed + abs(math.log(hidden / (_HIDDEN_RATIO * width))), model | {"hidden": hidden}
 
 
 def shape(parameters: float, fixed: Table) -> Table:
-    """The `model` settings of about this size. The feed-forward's width makes up the difference."""
+    """The `model` settings of about this size. The depth and the feed-forward's width make up the difference."""
     common = {"vocab_size": vocab_for(parameters), "context": context_for(parameters), "tied_head": False}
-    widths = [fixed["width"]] if isinstance(fixed.get("width"), int) and fixed["width"] > 0 else _WIDTHS
-    found, refusals = [], []
-    for width in widths:
-        model = common | _proportions(width, fixed) | fixed
-        if len(widths) == 1 and "layers" not in fixed:  # the depth then has to give the size
-            blocks = parameters - 2 * vocab_for(parameters) * width
-            model["layers"] = min(_DEEPEST, max(2, round(blocks / ((4 + 3 * _HIDDEN_RATIO) * width**2))))
-        try:
-            narrow, wider = (_count(model | {"hidden": hidden}) for hidden in (1, 2))
-        except StokerError as refusal:  # such as heads that do not divide this width
-            refusals.append(refusal)
-            continue
-        exact = (parameters - narrow) / (wider - narrow) + 1
-        hidden = fixed.get("hidden") or _hidden(max(exact, width), width)
-        model["hidden"] = ModelSpec.parse(model | {"hidden": hidden}, "model.").hidden
-        missed = abs(math.log((narrow + (wider - narrow) * (model["hidden"] - 1)) / parameters))
-        found.append((10 * missed + abs(math.log(model["hidden"] / (_HIDDEN_RATIO * width))), model))
-        if narrow > parameters:
+    if isinstance(width := fixed.get("width"), int) and width > 0:  # the depth then has to give the size
+        layers = (parameters - 2 * vocab_for(parameters) * width) / ((4 + 3 * _HIDDEN_RATIO) * width**2)
+        depth = {"layers": min(_DEEPEST, max(2, round(layers)))}
+        return _filled(parameters, common | _proportions(width, fixed) | depth | fixed)[1]
+    widths = []
+    for width, size in _usual(common, fixed):
+        widths.append(width)
+        if size > parameters:
             break
-    if not found:
-        raise refusals[0]
+    found = []
+    for width, deeper in product(widths[-2:], (0, 1, -1)):
+        odd, model = _filled(parameters, common | _proportions(width, fixed, deeper) | fixed)
+        found.append((odd + _OTHER_DEPTH * abs(deeper), model))
     return min(found, key=lambda pair: pair[0])[1]
 
 

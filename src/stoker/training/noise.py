@@ -43,14 +43,16 @@ def _inverse_size(distinct: int, size: int) -> float:
 
 def measure(trainer: Trainer, first: int, size: int) -> Measurement | None:
     """From a batch and its two halves, at the cost of three steps. None if a gradient overflowed."""
-    rows, half, squares = trainer.sampler, size // 2, []
+    rows, half, squares, training = trainer.sampler, size // 2, [], trainer.model.training
     try:
+        trainer.model.train()  # dropout is part of the noise
         for start, distinct in ((first, half), (first + half, half), (first, 2 * half)):
             trainer.sampler = _Repeated(rows, start, distinct)
             norm = trainer.try_batch(0, size)[1]
             squares.append(math.nan if norm is None else norm**2)
     finally:
         trainer.sampler = rows
+        trainer.model.train(training)
     small, large = _inverse_size(half, size), _inverse_size(2 * half, size)
     noise = ((squares[0] + squares[1]) / 2 - squares[2]) / (small - large)
     return Measurement(squares[2] - noise * large, noise) if math.isfinite(noise) else None

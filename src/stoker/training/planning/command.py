@@ -79,9 +79,7 @@ def plan(
 
     checkpoint = section(asked, "checkpoint")
     failure_time = CheckpointSettings.parse({"failure_time": FAILURE_TIME} | checkpoint, "checkpoint.").failure_time
-    inference = (
-        0.0 if inference_tokens in (None, 0, "0") else amount("--inference-tokens", inference_tokens or 0, 0, 1e24)
-    )
+    inference = amount("--inference-tokens", inference_tokens or 0, 0, 1e24, or_zero=True)
     buyer = Buyer(designer, Outlook(evidence.law, text.tokens, inference), budget, devices, failure_time)
     purchase = buyer.given(size) if has_model else buyer.chosen()
     seconds = wishes.time
@@ -96,7 +94,7 @@ def plan(
 
 def _budget(tokens: Amount, flops: Amount, dollars: Amount, card: Card) -> Budget:
     if dollars is not None and not card.price:
-        raise StokerError(f"--dollars needs a price for {card.name}. Give --price, in dollars an hour.")
+        raise StokerError(f"--dollars needs a price above 0 for {card.name}. Give --price, in dollars an hour.")
     return Budget(
         None if tokens is None else amount("--tokens", tokens, 1, 1e18),
         None if flops is None else amount("--flops", flops, 1, 1e32),
@@ -130,5 +128,5 @@ def _designer(preset: str | None, asked: Table, gpu: str, price: Amount, train: 
             raise StokerError("The listed rates are for 16 and 8 bits. To plan for fp32, measure it with --gpu local.")
         if train.precision == "fp8" and not card.fp8:
             raise StokerError(f"{card.name} has no FP8 arithmetic. Use the precision auto.")
-    card = card if price is None else replace(card, price=amount("--price", price, 0, 1e6))
+    card = card if price is None else replace(card, price=amount("--price", price, 0, 1e6, or_zero=True))
     return Designer(preset, asked, card, text.vocab_size, text.tokens, itemsize, fused)

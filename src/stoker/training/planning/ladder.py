@@ -41,6 +41,8 @@ def described(designer: Designer, name: str, size: float | None, flops: float, t
     return {
         "name": name,
         "parameters": draft.parameters,
+        "vocab_size": work.spec.vocab_size,
+        "context": work.spec.context,
         "tokens": tokens,
         "flops": float(tokens * flops_per_token(work.spec)),
         "steps": steps,
@@ -68,7 +70,7 @@ def _rungs(designer: Designer, largest: float) -> list[Table]:
     return runs
 
 
-def _scaled(run: Table, factor: float) -> Table:
+def stretched(run: Table, factor: float) -> Table:
     steps = max(1, round(factor * run["steps"]))
     tokens = run["tokens"] // run["steps"] * steps
     longer = {key: run[key] * steps / run["steps"] for key in ("flops", "seconds")}
@@ -92,7 +94,7 @@ def design(designer: Designer, flops: float | None, seconds: float | None) -> li
         tried.append((largest, excess, runs))
         largest *= math.exp(-excess / slope)
     _, excess, runs = min(tried, key=lambda each: abs(each[1]))
-    return [_scaled(run, math.exp(-excess)) for run in runs]
+    return [stretched(run, math.exp(-excess)) for run in runs]
 
 
 def require_sound(runs: list[Table], designer: Designer) -> None:

@@ -10,9 +10,11 @@ from stoker.planner import landmarks, memory, speed
 from stoker.planner.forecast import Forecast
 from stoker.planner.law import CHINCHILLA, kaplan_size
 from stoker.training.planning.bill import Bill
-from stoker.training.planning.budget import Buyer, Purchase
+from stoker.training.planning.budget import LONGEST, Buyer, Purchase
 from stoker.training.planning.evidence import Evidence, Text
 from stoker.training.settings import section, stack
+
+_WASTEFUL = 0.3
 
 
 def _spread(card: Card, devices: int) -> tuple[float, float, str]:
@@ -40,6 +42,10 @@ def forecast(buyer: Buyer, purchase: Purchase, evidence: Evidence, text: Text, s
         table = stack([table, {"checkpoint": {"every_time": f"{bill.interval:.0f}s"}}])
     designer.settings(table, tokens)  # refuses whatever `train` would
     notes = [*purchase.notes, *_notes(buyer, parameters, tokens), *evidence.notes(parameters, tokens)]
+    if (lost := 1 - (step.compute + step.update) / sum(step) / bill.stretch) > _WASTEFUL:
+        notes.append(f"Messages, waiting and failures take {lost:.0%} of the time. Fewer --gpus may cost less.")
+    if not buyer.devices and 3600 * hours > LONGEST:
+        notes.append(f"No number of these cards ends this run within {LONGEST // 86400} days.")
     if not (runs := "TPU" not in card.name):
         notes.append("Stoker does not run on TPUs. The figures are those of a trainer as efficient.")
 
@@ -47,11 +53,10 @@ def forecast(buyer: Buyer, purchase: Purchase, evidence: Evidence, text: Text, s
     chance = math.log(spec.vocab_size)  # far below its runs, a law can exceed the loss of guessing
     sizes = {"Chinchilla": CHINCHILLA.best_size(flops), "Kaplan": kaplan_size(flops)}
     sizes[evidence.name] = evidence.law.best_size(flops)
-    gigabytes, kwh, sure = (
-        sum(parts) / 1e9,
-        bill.kwh(hours),
-        0.1 if work.fused and not work.parallel.distributed else 0.2,
-    )
+    gigabytes, kwh = sum(parts) / 1e9, bill.kwh(hours)
+    sure = 0.1 if work.fused and not work.parallel.distributed else 0.2
+    if sum(parts) * (1 + sure) > card.memory:
+        notes.append("The memory is tight. If it runs out, lower train.micro_batch_size or set train.recompute=full.")
     blocks = f"{spec.layers} layers of {spec.width}, {plural(spec.heads, 'head')}"
     blocks += f" ({spec.kv_heads} for keys and values)" * (spec.kv_heads < spec.heads)
     return Forecast(
@@ -61,7 +66,7 @@ def forecast(buyer: Buyer, purchase: Purchase, evidence: Evidence, text: Text, s
             "hours": (hours * fast, hours * slow),
             "dollars": (bill.dollars(hours * fast), bill.dollars(hours * slow)),
             "kwh": (kwh * fast * 0.6, kwh * slow * 1.25),
-            "predicted_loss": (min(low, chance / 2) if loss > chance else low, min(high, chance)),
+            "predicted_loss": (0.0 if loss > chance else low, min(high, chance)),
         },
         memory_parts_gb={name: size / 1e9 for name, size in parts._asdict().items()},
         host_memory_gb=memory.state(work)[1] / 1e9,

@@ -14,9 +14,9 @@ from stoker.errors import StokerError
 from stoker.messages import log
 from stoker.model import ModelSpec
 from stoker.outputs import ChartFile
-from stoker.planner import charts, regression
+from stoker.planner import charts, regression, shapes
 from stoker.training.planning.design import Designer
-from stoker.training.planning.ladder import described, middle_size
+from stoker.training.planning.ladder import described, middle_size, stretched
 from stoker.training.planning.runs import Runs
 from stoker.training.settings import section, stack
 
@@ -64,7 +64,13 @@ def design(
         if not seconds or abs(math.log(scale := seconds / sum(run["seconds"] for run in runs))) < 0.05:
             break
         first = described(designer, "", size, 0, first["tokens"] * scale)
-    return runs
+    return [stretched(run, scale) for run in runs] if seconds else runs
+
+
+def vocab_size(run: Table) -> int:
+    """One that suits the blocks of a run that was designed without data."""
+    embeddings = run["vocab_size"] * run["width"] * (2 - run["settings"]["model"]["tied_head"])
+    return min(int(run["vocab_size"]), shapes.vocab_for(1.5 * (run["parameters"] - embeddings)))
 
 
 @dataclass(frozen=True)

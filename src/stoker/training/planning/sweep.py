@@ -16,7 +16,6 @@ from stoker.hardware.cards import Card
 from stoker.kernels.backend import wants_triton
 from stoker.messages import log
 from stoker.parallel.ranks import world_size
-from stoker.planner import shapes
 from stoker.planner.amounts import amount
 from stoker.report.words import duration
 from stoker.training.material import text_tokens
@@ -72,7 +71,7 @@ def sweep(
 
     def vocab_size(tokens: float) -> int:
         first = design(replace(blank, unique=tokens))[0]
-        return int(section(first["settings"], "model").get("vocab_size") or shapes.vocab_for(first["parameters"]))
+        return int(first["vocab_size"]) if lr is None else rates.vocab_size(first)
 
     with runs.claim():
         named = layers.preset(preset) if preset else {}
@@ -83,7 +82,7 @@ def sweep(
             designed = design(designer)
             if lr is None:
                 ladder.require_sound(designed, designer)
-            model = {} if preset else {key: designed[0]["settings"]["model"][key] for key in ("vocab_size", "context")}
+            model = {} if preset else {key: designed[0][key] for key in ("vocab_size", "context")}
             chosen = {key: value for key, value in asked.items() if key in ("model", "optimizer", "schedule")}
             runs.store(shared=stack([{"model": model}, chosen]), runs=designed)
         designer = replace(designer, asked=stack([runs.design["shared"], common]))
