@@ -36,5 +36,16 @@ def compare(op, inputs, dtype, layout="dense", backend="own"):
         assert_near(actual, expected, TOLERANCE[dtype], f"result {index}")
 
 
+def in_8_bits(x, dtype):
+    """Each row on the grid that its largest value spans, in float64. The level is chosen in fp32, as ties need."""
+    top = 127 if dtype == torch.int8 else 448
+    step = x.float().abs().amax(-1, keepdim=True).clamp(min=1e-30) * (1 / top)
+    every = torch.arange(256, dtype=torch.uint8).view(dtype).double().to(x.device)
+    levels, wanted = every[every.isfinite()].unique(), (x.float() * step.reciprocal()).double().contiguous()
+    above = torch.bucketize(wanted, levels).clamp(1, len(levels) - 1)
+    low, high, even = levels[above - 1], levels[above], (above - (levels < 0).sum()) % 2 == 0
+    return torch.where((wanted - low > high - wanted) | ((wanted - low == high - wanted) & even), high, low) * step
+
+
 def large(*case):
     return pytest.param(*case, marks=pytest.mark.gpu)

@@ -17,7 +17,16 @@ def test_both_sides_write_every_token_that_is_counted():
     assert 0 < report["serving"]["first_token_median_ms"] <= report["serving"]["first_token_p99_ms"]
 
 
+def test_packed_forms_are_timed_beside_the_plain_model():
+    report = bench("quantized", {"device": "cpu"}, ["4-bit", "llm-int8"], 0, model="tiny")
+    assert [result.by for result in report.results] == ["stoker", "4-bit", "llm-int8"] * 3
+    plain, four, eight = (result.memory_gib for result in report.results[:3])
+    assert four < eight < plain
+
+
 def test_refusals():
+    with pytest.raises(StokerError, match="a model of your own"):
+        bench("quantized", {}, model="gpt2")
     with pytest.raises(StokerError, match="--model goes with"):
         bench("tiny", {}, model="gpt2")
     with pytest.raises(StokerError, match=r"engine\.block_size"):

@@ -17,9 +17,11 @@ from triton.runtime.jit import create_function_from_signature
 
 from stoker import kernels
 from stoker.kernels.distillation import SoftTargets, linear_distillation
+from stoker.kernels.gpu.quantized import packed_layer
 from stoker.kernels.split_loss import split_cross_entropy
 from stoker.model import AdapterSettings, ModelSpec, build, parameter_table
 from stoker.optim import Optimizer, OptimizerSettings
+from stoker.quant import Quantization
 
 ARCHITECTURE = int(sys.argv[1])
 TARGET = GPUTarget("cuda", ARCHITECTURE, 32)
@@ -64,6 +66,15 @@ def adapt(dtype, **adapter):
     table = parameter_table(spec)
     weights = {name: info.stored(torch.zeros(info.shape, dtype=dtype), "cpu") for name, info in table.items()}
     build(spec, weights).blocks[0].mixer.qkv(torch.zeros(32, 256, dtype=dtype))
+
+
+def multiply_packed(method, bits, *rows):
+    quantization = Quantization(method=method, bits=bits)
+    packing, marks = quantization.packing, torch.zeros(256, dtype=torch.uint8) if method == "llm-int8" else None
+    values = torch.zeros(packing.shape(512, 256), dtype=torch.uint8)
+    for count in rows:
+        x, layout = torch.zeros(count, 256, dtype=torch.bfloat16), [*packing.layout(256)]
+        packed_layer(x, values, layout, quantization.activations, marks, x.new_zeros(512), "swiglu", False)
 
 
 def take_losses(dtype, vocab, **options):
@@ -113,6 +124,9 @@ if __name__ == "__main__":
         generate(torch.bfloat16, 8, 2, 64, 0)
     for kind in ("lora", "qlora"):
         adapt(torch.bfloat16, kind=kind, targets="q,v")
+    multiply_packed("rtn", 4, 1, 2)
+    multiply_packed("llm-int8", 8, 2)
+    multiply_packed("fp8" if ARCHITECTURE >= 89 else "smoothquant", 8, 1000)
     adapt(torch.float32, kind="qlora", rank=40)
     take_losses(torch.bfloat16, 65, cap=30.0, z_loss=1e-4)
     take_losses(torch.float16, 65, cap=30.0)

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kernel_checks import LAYOUTS, dtypes, large, make
+from kernel_checks import LAYOUTS, dtypes, in_8_bits, large, make
 from stoker import kernels
 from stoker.kernels import onednn
-from stoker.kernels.paged import cut
+from stoker.kernels.paged import cut, store
 from support import DEVICE, GPU, TOLERANCE, assert_near
 
 backends = pytest.mark.parametrize("backend", ["reference", pytest.param("own", marks=pytest.mark.triton)])
@@ -28,16 +28,21 @@ def attention_in_float64(qkv, kv_heads, window, start):
     return torch.einsum("hij,jhd->ihd", scores.softmax(2), v)
 
 
-def check_paged(backend, dtype, heads, kv_heads, size, block, window, spans, unused_blocks=0):
+def check_paged(backend, dtype, heads, kv_heads, size, block, window, spans, unused_blocks=0, narrow=False):
     """spans: each sequence's first new position and its length. What is not theirs in the cache is NaN."""
     most = -(-max(length for _, length in spans) // block)
     table = (unused_blocks + torch.randperm(len(spans) * most, device=DEVICE)).int().view(len(spans), most)
     cells = (unused_blocks + table.numel()) * block
     cache = torch.full((cells, 2 * kv_heads, size), torch.nan, dtype=dtype, device=DEVICE)
+    scales = None
+    if narrow:
+        cache, scales = torch.zeros_like(cache, dtype=torch.int8), cache[..., 0].float().contiguous()
     whole, rows, expected = [make((length, heads + 2 * kv_heads, size), dtype) for _, length in spans], [], []
     for slot, (qkv, (start, length)) in enumerate(zip(whole, spans, strict=True)):
         at = torch.arange(start, device=DEVICE)
-        cache[table[slot, at // block].long() * block + at % block] = qkv[:start, heads:]
+        store(cache, scales, table[slot, at // block].long() * block + at % block, qkv[:start, heads:])
+        if narrow:
+            qkv = torch.cat([qkv[:, :heads].double(), in_8_bits(qkv[:, heads:], torch.int8)], 1)
         rows += [(slot, position) for position in range(start, length)]
         expected.append(attention_in_float64(qkv, kv_heads, window, start))
     runs = tuple(length - start for start, length in spans if length - start > 1)
@@ -45,14 +50,15 @@ def check_paged(backend, dtype, heads, kv_heads, size, block, window, spans, unu
     for told in {runs, ()}:  # a CUDA graph takes every row alone
         pages = kernels.Pages(table, *map(ints, zip(*rows, strict=True)), block, told, window)
         with kernels.use(backend):
-            assert_near(kernels.paged_attend(new, cache.clone(), pages), torch.cat(expected), TOLERANCE[dtype])
+            mixed = kernels.paged_attend(new, cache.clone(), pages, scales.clone() if narrow else None)
+        assert_near(mixed, torch.cat(expected), TOLERANCE[dtype])
     if backend == "own":  # or all of them in tiles, with some empty ones
         from stoker.kernels.gpu.paged import tile_rows
 
-        size = tile_rows(heads, cache)
+        size = tile_rows(heads // kv_heads, size, dtype)
         tiles = {size: ints([*cut(0, (length - start for start, length in spans), size), (0, 0)])}
         with kernels.use(backend):
-            mixed = kernels.paged_attend(new, cache, replace(pages, runs=(len(new),), tiles=tiles))
+            mixed = kernels.paged_attend(new, cache, replace(pages, runs=(len(new),), tiles=tiles), scales)
         assert_near(mixed, torch.cat(expected), TOLERANCE[dtype])
 
 
@@ -74,6 +80,20 @@ def check_paged(backend, dtype, heads, kv_heads, size, block, window, spans, unu
 )
 def test_paged_attention(backend, dtype, heads, kv_heads, size, block, window, spans):
     check_paged(backend, dtype, heads, kv_heads, size, block, window, spans)
+
+
+@backends
+@dtypes
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "block", "window", "spans"),
+    [
+        (6, 3, 24, 5, 0, [(70, 71), (0, 3)]),
+        large(32, 8, 128, 16, 300, [(2000, 2001), (17, 18), (100, 800)]),
+        large(4, 4, 256, 1, 0, [(300, 301), (0, 200)]),
+    ],
+)
+def test_an_8_bit_cache(backend, dtype, heads, kv_heads, size, block, window, spans):
+    check_paged(backend, dtype, heads, kv_heads, size, block, window, spans, narrow=True)
 
 
 @pytest.mark.gpu

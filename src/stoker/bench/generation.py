@@ -20,7 +20,8 @@ from stoker.engine.loading import Loaded, open_on, placement
 from stoker.engine.runner import cache_bytes_per_token
 from stoker.engine.settings import EngineSettings
 from stoker.interop.families import export_obstacle, to_config
-from stoker.model import build, initial_weights
+from stoker.model import build, initial_weights, parameter_table
+from stoker.quant import Quantization, mark_outliers
 from stoker.tokenizer import Tokenizer
 from stoker.training.settings import RunSettings, stack
 
@@ -35,6 +36,11 @@ class Load(NamedTuple):
 
 
 _GPU_LOADS, _CPU_LOADS = [Load(1, 128, 256), Load(256, 512, 256)], [Load(1, 128, 128), Load(16, 128, 32)]
+PACKED_LOADS = [Load(1, 128, 256), Load(16, 128, 64), Load(8, 2048, 1)]  # decoding alone, decoding a batch, prefill
+# GPTQ and AWQ choose other levels than rounding does, and store and multiply them in the same way.
+FORMS = {f"{bits}-bit": Quantization.parse({"method": "rtn", "bits": bits}) for bits in (4, 8)} | {
+    method: Quantization.parse({"method": method}) for method in ("nf4", "smoothquant", "llm-int8", "fp8")
+}
 
 
 class _Settings(Section):
@@ -47,30 +53,43 @@ class _Settings(Section):
 class Generation:
     """Greedy output for distinct prompts of random ids, with prefill, no prefix cache, and the end token ignored."""
 
-    def __init__(self, model: str, overrides: Table, seconds: float) -> None:
+    def __init__(self, model: str, overrides: Table, seconds: float, form: str | None = None) -> None:
+        """`form` is one of `FORMS`, for a preset."""
         settings, start = _Settings.parse(overrides), time.perf_counter()
         where = settings.device, settings.precision, settings.kernels
-        self._model = _untrained(model, *where) if model in WORKLOADS else open_on(model, *where)
+        self._model = _untrained(model, form, *where) if model in WORKLOADS else open_on(model, *where)
         self.device, self._seconds, self._random = self._model.device, seconds, random.Random(0)
         own = {"prefix_cache": False} | settings.engine.model_dump(exclude_unset=True)
         self.engine = Engine(self._model, settings={f"engine.{key}": value for key, value in own.items()})
         self.ready_seconds, self._costs = time.perf_counter() - start, dict[Load, tuple[float, float]]()
-        self.loads = [_fitted(load, self.engine.context) for load in (_GPU_LOADS if self.on_gpu else _CPU_LOADS)]
+        self.loads = self.fitted(_GPU_LOADS if self.on_gpu else _CPU_LOADS)
 
     @property
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
 
-    def stoker(self, load: Load) -> Result:
+    @property
+    def weight_bytes(self) -> int:
+        return sum(weight.nbytes for weight in self._model.network.state_dict().values())
+
+    def fitted(self, loads: list[Load]) -> list[Load]:
+        """Shortened to the context."""
+        shares = (min(1.0, self.engine.context / (load.prompt + load.output)) for load in loads)
+        return [
+            Load(requests, max(1, int(share * prompt)), max(1, int(share * output)))
+            for (requests, prompt, output), share in zip(loads, shares, strict=True)
+        ]
+
+    def stoker(self, load: Load, by: str = STOKER) -> Result:
         def generate(prompts: list[list[int]], tokens: int) -> int:
             before, network = self.engine.stats().flops, self._model.network
             written = self.engine.generate(prompts, temperature=0, max_tokens=tokens, ignore_end=True)
-            weights = sum(weight.nbytes for weight in network.parameters())
-            cached = load.requests * (load.prompt + tokens / 2) * cache_bytes_per_token(network)
-            self._costs[load] = self.engine.stats().flops - before, tokens * (weights + cached)
+            per_token = cache_bytes_per_token(network, self.engine.settings.cache_bits)
+            cached = load.requests * (load.prompt + tokens / 2) * per_token
+            self._costs[load] = self.engine.stats().flops - before, tokens * (self.weight_bytes + cached)
             return sum(len(each.tokens) for each in written)
 
-        return self._time(load, STOKER, generate)
+        return self._time(load, by, generate)
 
     def obstacle(self) -> str | None:
         reason = export_obstacle(self._model.network.spec)
@@ -83,7 +102,7 @@ class Generation:
         network = self._model.network
         shape = transformers.AutoConfig.for_model(**to_config(network.spec) | {"bos_token_id": 0, "eos_token_id": None})
         with self.device:
-            model: Any = transformers.AutoModelForCausalLM.from_config(shape, dtype=next(network.parameters()).dtype)
+            model: Any = transformers.AutoModelForCausalLM.from_config(shape, dtype=network.dtype)
 
         def generate(prompts: list[list[int]], tokens: int) -> int:
             ids = torch.tensor(prompts, device=self.device)
@@ -102,20 +121,23 @@ class Generation:
             hardware.synchronize(self.device)
             times.append(time.perf_counter() - start)
         seconds = sorted(times[1:])[(len(times) - 1) // 2]
+        tokens = tokens if load.output > 1 else load.requests * load.prompt  # of a prefill
         return Result(str(load), by, 1000 * seconds, *self._costs[load], tokens_per_second=tokens / seconds)
 
 
-def _fitted(load: Load, context: int) -> Load:
-    share = min(1.0, context / (load.prompt + load.output))
-    return Load(load.requests, max(1, int(share * load.prompt)), max(1, int(share * load.output)))
-
-
-def _untrained(preset: str, device: str, precision: str, kernels: str) -> Loaded:
+def _untrained(preset: str, form: str | None, device: str, precision: str, kernels: str) -> Loaded:
     """A preset with random weights, and a tokenizer whose every id is a word of three letters."""
     spec = RunSettings.parse(stack([config.preset(preset), WORKLOADS[preset]])).model
     where, dtype, backend = placement(device, precision, kernels)
     words = islice(map("".join, product(ascii_letters, repeat=3)), spec.vocab_size)
     definition = tokenizers.Tokenizer(tokenizers.models.BPE({word: id for id, word in enumerate(words)}, []))
     definition.decoder = tokenizers.decoders.Fuse()
-    weights = {name: weight.to(dtype) for name, weight in initial_weights(spec, 0, where)}
-    return Loaded(build(spec, weights).eval(), Tokenizer(definition.to_str()), backend)
+    packed, weights = spec.quantized(FORMS[form] if form else Quantization()), {}
+    table = parameter_table(packed)
+    for name, weight in initial_weights(spec, 0, where):
+        marks, packing = None, table[name].packing
+        if packing and packing.outliers:
+            marks = mark_outliers(torch.arange(packing.layout(weight.shape[1]).outliers, device=where), weight.shape[1])
+            weights[f"{name.removesuffix('.weight')}.outliers"] = marks
+        weights[name] = packing.pack(weight, marks=marks) if packing else weight.to(dtype)
+    return Loaded(build(packed, weights).eval(), Tokenizer(definition.to_str()), backend)

@@ -3,12 +3,13 @@
 import gc
 import textwrap
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
 
 from stoker import hardware
-from stoker.bench.generation import Generation, Load
+from stoker.bench.generation import FORMS, PACKED_LOADS, Generation, Load
 from stoker.bench.kernel_cases import GROUPS, Case
 from stoker.bench.measure import Result, measure, measure_roofline
 from stoker.bench.peers import COMPILE, EVERYWHERE, LIGER, STOKER, TRANSFORMERS, choose, not_installed
@@ -18,9 +19,10 @@ from stoker.config import Table
 from stoker.errors import StokerError
 from stoker.kernels import backend
 from stoker.messages import log
+from stoker.training.settings import stack
 
 Run = Callable[[], Result | Untimed]
-GENERATE = "generate"
+GENERATE, QUANTIZED = "generate", "quantized"
 
 _WHY_ABSENT = {
     COMPILE: "it calls the kernels of the other peers",
@@ -37,19 +39,25 @@ def bench(
     needs_roofline: bool = False,
     model: str | None = None,
 ) -> Report:
-    """`name` is a preset's step, a group of kernels, or "generate" with a `model`. By default all peers run."""
+    """`name` is a preset's step, a group of kernels, or "generate" or "quantized" with a `model`.
+
+    By default all peers run.
+    """
+    if name == QUANTIZED:
+        return _quantized(model or "llama-8b", overrides, choose(peers, list(FORMS)), seconds, needs_roofline)
     if name == GENERATE:
         chosen, generation = choose(peers, [TRANSFORMERS]), Generation(model or "llama-1b", overrides, seconds)
         _require_roofline(needs_roofline, generation.device)
         return _generation(generation, chosen)
     if model is not None:
-        raise StokerError(f"--model goes with the benchmark '{GENERATE}'.")
+        raise StokerError(f"--model goes with the benchmarks '{GENERATE}' and '{QUANTIZED}'.")
     if name in GROUPS:
         if overrides:
             raise StokerError("--set changes a training workload. The kernels' sizes are fixed.")
         return _kernels(name, peers)
     if name not in WORKLOADS:
-        raise StokerError(f"There is no benchmark '{name}'. Choose from: {', '.join([*WORKLOADS, *GROUPS, GENERATE])}.")
+        known = ", ".join([*WORKLOADS, *GROUPS, GENERATE, QUANTIZED])
+        raise StokerError(f"There is no benchmark '{name}'. Choose from: {known}.")
     chosen, workload = choose(peers, EVERYWHERE), Workload(name, overrides, seconds)
     _require_roofline(needs_roofline, workload.device)
     return _steps(workload, chosen)
@@ -80,6 +88,38 @@ def _generation(generation: Generation, peers: list[str]) -> Report:
         for load in generation.loads * len(peers):
             _record(report, str(load), TRANSFORMERS, partial(peer, load))
     report.results.sort(key=lambda result: list(map(str, generation.loads)).index(result.case))
+    return report
+
+
+def _quantized(preset: str, overrides: Table, forms: list[str], seconds: float, needs_roofline: bool) -> Report:
+    """The peers are the same model in each packed form. The memory is that of the weights."""
+    if preset not in WORKLOADS:
+        raise StokerError(
+            f"This benchmark packs a preset's random weights: {', '.join(WORKLOADS)}. "
+            f"To time a model of your own, quantised or not, use: stoker bench {GENERATE} --model MODEL"
+        )
+    device = hardware.pick_device(str(overrides.get("device", "auto")))
+    _require_roofline(needs_roofline, device)
+    report = Report(hardware.describe(device))
+    overrides = stack([{"engine": {"max_sequences": max(load.requests for load in PACKED_LOADS)}}, overrides])
+
+    def run(form: str | None) -> None:
+        generation = Generation(preset, overrides, seconds, form)
+        for load in generation.fitted(PACKED_LOADS):
+            result = generation.stoker(load, form or STOKER)
+            log.info("%s, %s: %.3f ms", load, result.by, result.milliseconds)
+            report.results.append(replace(result, memory_gib=generation.weight_bytes / 2**30))
+
+    with hardware.current(device):
+        report.roofline = measure_roofline() if device.type == "cuda" else None
+        for form in (None, *forms):
+            _clear()
+            if form == "fp8" and report.roofline and not hardware.has_fp8(device):
+                report.untimed.append(Untimed(preset, form, "this card has no FP8 arithmetic"))
+            else:
+                run(form)
+    cases = [result.case for result in report.results]
+    report.results.sort(key=lambda result: cases.index(result.case))
     return report
 
 

@@ -51,7 +51,7 @@ class Executor:
                     settings.max_sequences, self.context, self.blocks, settings.block_size, self._device
                 )
                 self._runners = [
-                    Runner(each, model.tokenizer.vocab_size, self.blocks, self._tables, guesses=index > 0)
+                    Runner(each, model.tokenizer.vocab_size, self.blocks, self._tables, index > 0, settings.cache_bits)
                     for index, each in enumerate(networks)
                 ]
                 self.drafter: Drafter | None = PromptLookup(settings.draft_tokens) if lookup else None
@@ -111,7 +111,7 @@ def _size(networks: list[Transformer], settings: EngineSettings) -> tuple[int, i
     else:
         free = psutil.virtual_memory().available
         share = min(_HOST_SHARE * free, _HOST_BYTES)
-    block_bytes = block_size * sum(map(cache_bytes_per_token, networks))
+    block_bytes = block_size * sum(cache_bytes_per_token(each, settings.cache_bits) for each in networks)
     blocks = -(-settings.cache_tokens // block_size)
     if blocks * block_bytes > free:
         raise StokerError(

@@ -59,7 +59,7 @@ def draft_network(draft: Source | Loaded, target: Loaded) -> Transformer:
     if isinstance(draft, Loaded):
         network, tokenizer = draft.network, draft.tokenizer
     else:
-        network, tokenizer = read_to(draft, target.device, next(target.network.parameters()).dtype)
+        network, tokenizer = read_to(draft, target.device, target.network.dtype)
     if network.device != target.device:
         raise StokerError(
             f"The draft is on {network.device} and the model on {target.device}. Load both on one device."

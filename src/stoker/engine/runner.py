@@ -13,6 +13,7 @@ from stoker import kernels
 from stoker.engine import shaping
 from stoker.engine.batch import DRAWN_AT, POSITION, ROW, SEED_LOW, SLOT, SOURCE, TARGET, TEMPERATURE, Batch, Tables
 from stoker.engine.graphs import Graphs
+from stoker.kernels.paged import store
 from stoker.model import ModelSpec, Transformer, parameter_table
 from stoker.pinning import upload
 
@@ -25,13 +26,14 @@ class PagedView:
 
     cache: Tensor
     pages: kernels.Pages
+    scales: Tensor | None = None  # of a cache in 8 bits
 
     def attend(
         self, qkv: Tensor, kv_heads: int, dropout: float, keys: Tensor | None, salt: int, prefix: Tensor | None = None
     ) -> Tensor:
         if prefix is not None:  # in every step, because it may be in training
-            self.cache[-len(prefix) :] = prefix
-        return kernels.paged_attend(qkv[0], self.cache, self.pages)[None]
+            store(self.cache, self.scales, slice(-len(prefix), None), prefix)
+        return kernels.paged_attend(qkv[0], self.cache, self.pages, self.scales)[None]
 
 
 class Picked(NamedTuple):
@@ -43,9 +45,15 @@ class Picked(NamedTuple):
     alternatives: Tensor | None = None
 
 
-def cache_bytes_per_token(network: Transformer) -> int:
+def _in_8_bits(spec: ModelSpec, bits: int) -> bool:
+    return (bits or spec.quantization.cache_bits) == 8
+
+
+def cache_bytes_per_token(network: Transformer, bits: int = 0) -> int:
+    """`bits` is `engine.cache_bits`."""
     spec = network.spec
-    return spec.layers * 2 * spec.kv_heads * spec.head_size * next(network.parameters()).element_size()
+    head = spec.head_size + 4 if _in_8_bits(spec, bits) else spec.head_size * network.dtype.itemsize
+    return spec.layers * 2 * spec.kv_heads * head
 
 
 def _flops(spec: ModelSpec) -> tuple[int, int, int]:
@@ -55,11 +63,16 @@ def _flops(spec: ModelSpec) -> tuple[int, int, int]:
 
 
 class Runner:
-    def __init__(self, network: Transformer, vocab_size: int, blocks: int, tables: Tables, guesses: bool) -> None:
+    def __init__(
+        self, network: Transformer, vocab_size: int, blocks: int, tables: Tables, guesses: bool, cache_bits: int = 0
+    ) -> None:
         """`vocab_size` is the tokenizer's, which a preset's model may exceed. A runner that `guesses` is a draft's."""
         self._network, self._vocab_size, self._tables, self._guesses = network, vocab_size, tables, guesses
         spec, cells = network.spec, (blocks + 1) * tables.block_size + network.spec.adapter.length
-        self._caches = next(network.parameters()).new_empty(spec.layers, cells, 2 * spec.kv_heads, spec.head_size)
+        heads, narrow = (spec.layers, cells, 2 * spec.kv_heads), _in_8_bits(spec, cache_bits)
+        dtype = torch.int8 if narrow else network.dtype
+        self._caches = torch.empty(*heads, spec.head_size, dtype=dtype, device=network.device)
+        self._scales = list(self._caches.new_empty(heads, dtype=torch.float32)) if narrow else [None] * spec.layers
         self._graphs = Graphs()
         self._costs, self.flops = _flops(spec), 0
 
@@ -73,9 +86,9 @@ class Runner:
         """Graphs for the batches of up to this many rows, of which this many need logits."""
         from stoker.kernels.gpu.paged import tile_rows
 
-        self._graphs.record(
-            self._compute, self._padding, most_picks, most_rows, tile_rows(self._network.spec.heads, self._caches[0])
-        )
+        spec = self._network.spec
+        tile = tile_rows(spec.heads // spec.kv_heads, spec.head_size, self._network.dtype)
+        self._graphs.record(self._compute, self._padding, most_picks, most_rows, tile)
 
     def _padding(self, rows: int) -> Tensor:
         return upload(torch.from_numpy(self._tables.padding(_aligned(rows))), self._caches.device)
@@ -135,7 +148,7 @@ class Runner:
         if length := self._network.spec.adapter.length:
             pages = pages.after(self._caches.shape[1] - length, length)
         tokens = tables.flat.index_select(0, packed[SOURCE, :rows])[None]
-        views = [PagedView(cache, pages) for cache in self._caches]
+        views = [PagedView(cache, pages, scales) for cache, scales in zip(self._caches, self._scales, strict=True)]
         picked = packed[:, : max(picks, 1)]  # a matmul takes no empty operand
         logits = self._network(tokens, positions=positions, views=views, only=picked[ROW])[0, :, : self._vocab_size]
         drawn = _draw(logits, picked)[:picks]

@@ -67,6 +67,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, fp8: Tensor
         if is_one_row(x, weight):
             return times_vector(x, weight, bias, "")
         return on_rows(Linear, x, weight, bias, insists())
+    return pytorch_linear(x, weight, bias)
+
+
+def pytorch_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return (onednn.linear if onednn.is_faster(x, weight) else linear_reference)(x, weight, bias)
 
 

@@ -18,6 +18,7 @@ from stoker.kernels.backend import insists, runs_triton, widen
 from stoker.kernels.dense import fuses, linear, on_rows, times
 from stoker.kernels.overlap import aside
 from stoker.kernels.packed import Layout, unpack_reference
+from stoker.kernels.quantized import Packed, packed_linear
 
 _FEW_ROWS = 256  # up to here, as in decoding, the update is cheaper on the activations than on the weight
 
@@ -116,7 +117,11 @@ def frozen_linear(x: Tensor, weight: Frozen, bias: Tensor | None = None) -> Tens
     bias = None if bias is None else bias.to(x.dtype)
     if torch.is_grad_enabled() or x.numel() > _FEW_ROWS * x.shape[-1]:
         return on_rows(_Linear, x, bias, runs_triton(x) and insists(), weight[3:], *weight[:3])
-    y = linear(x, expand(Frozen(weight.values, layout=weight.layout), x.dtype), bias)
+    y = (
+        packed_linear(x, Packed(weight.values, weight.layout), bias)
+        if weight.layout
+        else linear(x, weight.values, bias)
+    )
     for rows, a, b in weight.updates():
         y[..., rows].add_(linear(linear(x, a), b), alpha=weight.scale)
     return y

@@ -108,4 +108,4 @@ def round_rows(x: Tensor, code: int = INT8) -> tuple[Tensor, Tensor]:
     """The levels of 8 bits that are nearest to x, and the scale of each row, both in fp32 or x's wider dtype."""
     x = x.to(torch.promote_types(x.dtype, torch.float32))
     scales = x.abs().amax(-1, keepdim=True).clamp(min=1e-30) * (1 / LARGEST[code])
-    return nearest_level(x / scales, code), scales
+    return nearest_level(x * scales.reciprocal(), code), scales

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stoker.kernels.backend import runs_triton
+from stoker.kernels.packed import round_rows
 
 _GATHERED = 2**14  # the reference copies about this many tokens out of the cache at a time
 
@@ -95,14 +96,17 @@ def cut(first: int, runs: Iterable[int], size: int) -> list[tuple[int, int]]:
     return tiles[::-1]
 
 
-def paged_attend(qkv: Tensor, cache: Tensor, pages: Pages) -> Tensor:
+def paged_attend(qkv: Tensor, cache: Tensor, pages: Pages, scales: Tensor | None = None) -> Tensor:
     """Store the rows' keys and values in `cache`, and then attend each row over its sequence up to itself.
 
     qkv: (rows, heads + 2 kv_heads, size). cache: (cells, 2 kv_heads, size), keys before values. Returns
-    (rows, heads, size). It has no gradient.
+    (rows, heads, size). It has no gradient. A cache of int8 has `scales`: (cells, 2 kv_heads) in fp32.
     """
-    if qkv.dim() != 3 or cache.dim() != 3 or (cache.shape[2], cache.dtype) != (qkv.shape[2], qkv.dtype):
-        raise ValueError("qkv and cache must have three dimensions, one head size and one dtype")
+    dtype = qkv.dtype if scales is None else torch.int8
+    if qkv.dim() != 3 or cache.dim() != 3 or (cache.shape[2], cache.dtype) != (qkv.shape[2], dtype):
+        raise ValueError("qkv and cache must have three dimensions, one head size and one dtype, or int8 with scales")
+    if scales is not None and (scales.shape, scales.dtype, scales.is_contiguous()) != (cache.shape[:2], torch.float, 1):
+        raise ValueError("scales must be contiguous fp32, with one for each head of each cell")
     heads, kv_heads = qkv.shape[1] - cache.shape[1], cache.shape[1] // 2
     if heads < 1 or cache.shape[1] % 2 or heads % kv_heads or not cache.is_contiguous():
         raise ValueError(f"a cache of the shape {tuple(cache.shape)} does not fit {qkv.shape[1]} fused heads")
@@ -111,17 +115,25 @@ def paged_attend(qkv: Tensor, cache: Tensor, pages: Pages) -> Tensor:
     if runs_triton(qkv):
         from stoker.kernels.gpu.paged import attend
 
-        return attend(qkv, cache, pages)
-    return paged_attend_reference(qkv, cache, pages)
+        return attend(qkv, cache, pages, scales)
+    return paged_attend_reference(qkv, cache, pages, scales)
 
 
-def paged_attend_reference(qkv: Tensor, cache: Tensor, pages: Pages) -> Tensor:
+def store(cache: Tensor, scales: Tensor | None, cells: Tensor | slice, heads: Tensor) -> None:
+    if scales is not None:
+        heads, units = round_rows(heads)
+        scales[cells] = units[..., 0].float()
+    cache[cells] = heads.to(cache.dtype)
+
+
+def paged_attend_reference(qkv: Tensor, cache: Tensor, pages: Pages, scales: Tensor | None = None) -> Tensor:
     heads, size = qkv.shape[1] - cache.shape[1], qkv.shape[2]
-    cache.index_copy_(0, pages.new_cells, qkv[:, heads:])
+    store(cache, scales, pages.new_cells, qkv[:, heads:])
     mixed = []
     for rows, cells, visible in pages.groups:
         q = qkv[rows, :heads].view(len(cells), -1, heads, size).transpose(1, 2)
-        k, v = cache.index_select(0, cells.view(-1)).view(*cells.shape, -1, size).transpose(1, 2).chunk(2, dim=1)
+        kv = cache.index_select(0, cells.view(-1)).view(*cells.shape, -1, size)
+        k, v = (kv if scales is None else (kv * scales[cells][..., None]).to(q.dtype)).transpose(1, 2).chunk(2, dim=1)
         if q.shape[2] == 1:  # the heads that share keys pass as queries of one head, which reads them once
             mixed.append(F.scaled_dot_product_attention(q.view(*k.shape[:2], -1, size), k, v, visible).flatten(1, 2))
         else:

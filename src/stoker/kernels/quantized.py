@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stoker.kernels.activation import Activation, activate_reference, check_kind
-from stoker.kernels.backend import runs_triton, widen
-from stoker.kernels.packed import LARGEST, Layout, round_rows, unpack_reference
+from stoker.kernels.backend import insists, runs_triton, widen
+from stoker.kernels.dense import pytorch_linear
+from stoker.kernels.packed import FP8, LARGEST, Layout, round_rows, unpack_reference
 
 
 class Packed(NamedTuple):
@@ -29,6 +30,8 @@ def _check(weight: Packed, inputs: int, bias: Tensor | None) -> None:
         raise ValueError(f"a weight of the shape {len(values), layout.columns} does not fit its input or its bias")
     if rounds and not (layout.code in LARGEST and layout.groups == 1):
         raise ValueError("rounded inputs need 8-bit weights with one scale for each row")
+    if layout.code == FP8 and not rounds:
+        raise ValueError("FP8 weights need rounded inputs")
     if bool(layout.outliers) != (marks is not None) or (
         marks is not None and (marks.shape, rounds) != ((inputs,), True)
     ):
@@ -56,7 +59,7 @@ def _layer(x: Tensor, weight: Packed, bias: Tensor | None, kind: Activation | Li
     if runs_triton(x):
         from stoker.kernels.gpu.quantized import packed_layer
 
-        return packed_layer(x, weight.values, [*weight.layout], weight.rounds, weight.marks, bias, kind)
+        return packed_layer(x, weight.values, [*weight.layout], weight.rounds, weight.marks, bias, kind, insists())
     y = packed_linear_reference(x, weight, bias)
     return activate_reference(y, kind) if kind else y
 
@@ -64,9 +67,9 @@ def _layer(x: Tensor, weight: Packed, bias: Tensor | None, kind: Activation | Li
 def packed_linear_reference(x: Tensor, weight: Packed, bias: Tensor | None = None) -> Tensor:
     values, layout, rounds, marks = weight
     if not rounds:
-        return F.linear(x, unpack_reference(values, layout, x.dtype), bias)
+        return pytorch_linear(x, unpack_reference(values, layout, x.dtype), bias)
     levels, scales = round_rows(x if marks is None else x.masked_fill(marks > 0, 0), layout.code)
-    y = F.linear(levels, unpack_reference(values, layout, levels.dtype)) * scales
+    y = pytorch_linear(levels, unpack_reference(values, layout, levels.dtype), None) * scales
     if marks is not None:
         y += F.linear(widen(x[..., marks > 0]), layout.sections(values)[2].to(y.dtype))
     return (y if bias is None else y + bias).to(x.dtype)

@@ -73,6 +73,11 @@ class Transformer(nn.Module):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of its activations."""
+        return next(weight.dtype for weight in self.parameters() if weight.is_floating_point())
+
     def forward(
         self,
         tokens: Tensor,

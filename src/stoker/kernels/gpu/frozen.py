@@ -12,35 +12,33 @@ from stoker.kernels.dense import times
 from stoker.kernels.frozen import Frozen, factor_gradients
 from stoker.kernels.gpu.common import Pointer, Scalar, as_rows, dense, launch
 from stoker.kernels.gpu.fused_activation import down_gradient, up_and_activate
+from stoker.kernels.gpu.unpacking import described, unpack_tile
 from stoker.kernels.overlap import aside
-from stoker.kernels.packed import SCALE_STEPS, Layout, normal_floats
+from stoker.kernels.packed import Layout
 
-SCALE_UNIT = tl.constexpr(SCALE_STEPS**-2)
-_TILE = 4096  # weights
+_TILE, _COLUMNS = 4096, 128  # a packed tile is at most one group wide
+_UNPACKED = dict.fromkeys(["scales", "rest", "levels", "CODE", "GROUP"])
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _expand(
-    out: Pointer, values: Pointer, scales: Pointer, peaks: Pointer, levels: Pointer, a: Pointer, b: Pointer,
-    rows: Scalar, stride: Scalar, scale: Scalar,
-    WIDTH: tl.constexpr, RANK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    out: Pointer, a: Pointer, b: Pointer, rows: Scalar, scale: Scalar,
+    codes: Pointer, scales: Pointer, rest: Pointer, levels: Pointer,
+    CODE: tl.constexpr, WIDTH: tl.constexpr, GROUP: tl.constexpr, STRIDE: tl.constexpr,
+    RANK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With `scales`, the values are codes, `stride` is in bytes, and a tile is one group wide."""
+    """Without `scales`, the codes are the weights themselves."""
     ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    row = (tl.program_id(0) // ACROSS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    across = tl.program_id(0) % ACROSS
-    column = across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    mine = (tl.program_id(0) // ACROSS).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    left_edge = tl.program_id(0) % ACROSS * COLUMNS
+    row, column = mine[:, None], left_edge + tl.arange(0, COLUMNS)[None, :]
     inside = (row < rows) & (column < WIDTH)
 
     if scales is None:
-        w = tl.load(values + row * stride + column, inside, other=0.0).to(tl.float32)
+        w = tl.load(codes + row * STRIDE + column, inside, other=0.0).to(tl.float32)
     else:
-        pair = across * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
-        codes = tl.load(values + row * stride + pair, (row < rows) & (pair < (WIDTH + 1) // 2), other=0).to(tl.int32)
-        step = tl.load(scales + row * stride + across, row < rows, other=0).to(tl.float32)
-        peak = tl.load(peaks + row * (stride // 4), row < rows, other=0.0)
-        w = tl.interleave(tl.load(levels + (codes & 15)), tl.load(levels + (codes >> 4)))
-        w *= step * step * (peak * SCALE_UNIT)
+        mine = tl.minimum(mine, rows - 1)
+        w = unpack_tile(codes, scales, rest, levels, mine, left_edge, COLUMNS, CODE, WIDTH, GROUP, STRIDE)
     if a is not None:
         update = tl.zeros((ROWS, COLUMNS), tl.float32)
         for first in range(0, RANK, 16):
@@ -59,17 +57,16 @@ def expand(
 ) -> Tensor:  # fmt: skip
     """`spans` and `layout` are those of a `Frozen`, as flat lists."""
     out, values = _fake_expand(values, a, b, spans, scale, layout, dtype), as_rows(values)
-    packing, width = Layout(*layout) if layout else None, out.shape[1]
-    columns = packing.group if packing else 128
+    across = min(_COLUMNS, Layout(*layout).group) if layout else _COLUMNS
+    width, down = out.shape[1], _TILE // across
 
     def run(rows: slice, a: Tensor | None = None, b: Tensor | None = None) -> None:
         if count := rows.stop - rows.start:
-            sources = (values[rows], None, None, None)
-            source, *rest = (*packing.sections(values[rows]), normal_floats(out.device)) if packing else sources
+            plain = _UNPACKED | {"codes": values[rows], "WIDTH": width, "STRIDE": values.stride(0)}
             launch(
-                _expand, triton.cdiv(count, _TILE // columns) * triton.cdiv(width, columns),
-                out[rows], source, *rest, dense(a), dense(b), count, source.stride(0), scale,
-                WIDTH=width, RANK=0 if a is None else len(a), ROWS=_TILE // columns, COLUMNS=columns,
+                _expand, triton.cdiv(count, down) * triton.cdiv(width, across), out[rows], dense(a), dense(b), count,
+                scale, **(described(values[rows], Layout(*layout)) if layout else plain),
+                RANK=0 if a is None else len(a), ROWS=down, COLUMNS=across,
             )  # fmt: skip
 
     done = 0

@@ -6,7 +6,8 @@ tile is one row, and a few rows would leave most of the GPU idle. Their keys are
 
     O = Σ 2^l o / Σ 2^l
 
-No launch depends on how long a sequence is, so one CUDA graph serves every length.
+An 8-bit cache has a scale for each head of each token. Those of the keys go on the scores, and those of the values on
+the probabilities. No launch depends on how long a sequence is, so one CUDA graph serves every length.
 """
 
 import torch
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from stoker.kernels.gpu.attention import MAX_HEAD_SIZE
 from stoker.kernels.gpu.common import LOG2_E, Pointer, Scalar, launch, multiprocessors
+from stoker.kernels.gpu.rounding import INT8_STEP, magnitude, to_levels, unit_of
 from stoker.kernels.paged import Pages, cut
 from stoker.pinning import upload
 
@@ -25,21 +27,28 @@ PROGRAMS_PER_MULTIPROCESSOR = 4  # keys are split until there are this many
 
 @triton.jit(do_not_specialize=["blocks"])
 def _store(
-    cache: Pointer, qkv: Pointer, table: Pointer, slots: Pointer, positions: Pointer, blocks: Scalar,
-    Q: tl.constexpr, KV: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
+    cache: Pointer, scales: Pointer, qkv: Pointer, table: Pointer, slots: Pointer, positions: Pointer, blocks: Scalar,
+    Q: tl.constexpr, KV: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, PADDED: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Q and KV are a row's elements of each."""
-    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
+    """Q and KV are a row's heads of each."""
+    row, head, element = tl.program_id(0).to(tl.int64), tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
     position = tl.load(positions + row)
     block = tl.load(table + tl.load(slots + row) * blocks + position // BLOCK)
     cell = block.to(tl.int64) * BLOCK + position % BLOCK
-    tl.store(cache + cell * KV + column, tl.load(qkv + row * (Q + KV) + Q + column, column < KV), column < KV)
+    inside = (head < KV) & (element < SIZE)
+    values = tl.load(qkv + (row * (Q + KV) + Q + head) * SIZE + element, inside, other=0.0)
+    if scales is not None:
+        unit = unit_of(tl.max(magnitude(values.to(tl.float32)), 1, keep_dims=True), tl.int8)
+        tl.store(scales + cell * KV + head, unit, head < KV)
+        values = to_levels(values.to(tl.float32), unit, tl.int8)
+    tl.store(cache + (cell * KV + head) * SIZE + element, values, inside)
 
 
 @triton.jit(do_not_specialize=["blocks", "splits"])
 def _attend(
-    out: Pointer, lses: Pointer, qkv: Pointer, cache: Pointer, table: Pointer, slots: Pointer, positions: Pointer,
-    tiles: Pointer, blocks: Scalar, splits: Scalar, scale: Scalar,
+    out: Pointer, lses: Pointer, qkv: Pointer, cache: Pointer, scales: Pointer, table: Pointer, slots: Pointer,
+    positions: Pointer, tiles: Pointer, blocks: Scalar, splits: Scalar, scale: Scalar,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
     BLOCK: tl.constexpr, WINDOW: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -72,9 +81,11 @@ def _attend(
     for at in range(begin, end, N):
         column = at + tl.arange(0, N)
         cell = tl.load(my_blocks + column // BLOCK, column < end, other=0).to(tl.int64) * BLOCK + column % BLOCK
-        keys = cache + (cell * (2 * KV_HEADS) + kv_head)[:, None] * SIZE + element
-        stored = (column < end)[:, None] & (element < SIZE)
-        s = tl.dot(q, tl.load(keys, stored, other=0.0).T, input_precision="ieee")
+        key = cell * (2 * KV_HEADS) + kv_head
+        keys, stored = cache + key[:, None] * SIZE + element, (column < end)[:, None] & (element < SIZE)
+        s = tl.dot(q, tl.load(keys, stored, other=0.0).to(q.dtype).T, input_precision="ieee")
+        if scales is not None:
+            s *= tl.load(scales + key, column < end, other=0.0)[None, :]
         visible = column[None, :] <= position[:, None]
         if WINDOW:
             visible &= column[None, :] > position[:, None] - WINDOW
@@ -82,9 +93,13 @@ def _attend(
         new_top = tl.maximum(top, tl.max(s, 1))
         p, fade = tl.exp2(s - new_top[:, None]), tl.exp2(top - new_top)
         top, total = new_top, total * fade + tl.sum(p, 1)
-        v = tl.load(keys + KV_HEADS * SIZE, stored, other=0.0)
+        v = tl.load(keys + KV_HEADS * SIZE, stored, other=0.0).to(q.dtype)
+        if scales is not None:  # the values' peaks, since times the scales themselves p would underflow in fp16
+            p *= tl.load(scales + key + KV_HEADS, column < end, other=0.0)[None, :] * (1 / INT8_STEP)
         mixed = tl.dot(p.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
 
+    if scales is not None:
+        mixed *= INT8_STEP
     total = tl.where(total == 0, 1.0, total)  # a split past the sequence's end
     result = (row * HEADS + head) * splits + split
     tl.store(out + result[:, None] * SIZE + element, mixed / total[:, None], mine)
@@ -109,15 +124,14 @@ def _padded(size: int) -> int:
     return max(16, triton.next_power_of_2(size))
 
 
-def _side(cache: Tensor) -> int:
+def _side(size: int, dtype: torch.dtype) -> int:
     """These fit the 99 KiB of shared memory of any supported card."""
-    return min(64, max(16, 16384 // (_padded(cache.shape[2]) * cache.element_size())))
+    return min(64, max(16, 16384 // (_padded(size) * dtype.itemsize)))
 
 
-def tile_rows(heads: int, cache: Tensor) -> int:
-    """The rows of a run that one program takes."""
-    group = heads // (cache.shape[1] // 2)
-    return max(_side(cache), triton.next_power_of_2(group)) // group
+def tile_rows(group: int, size: int, dtype: torch.dtype) -> int:
+    """The rows of a run that one program takes, if `group` heads share their keys."""
+    return max(_side(size, dtype), triton.next_power_of_2(group)) // group
 
 
 def _tiles(pages: Pages, size: int) -> Tensor:
@@ -127,7 +141,7 @@ def _tiles(pages: Pages, size: int) -> Tensor:
     return pages.tiles[size]
 
 
-def attend(qkv: Tensor, cache: Tensor, pages: Pages) -> Tensor:
+def attend(qkv: Tensor, cache: Tensor, pages: Pages, scales: Tensor | None) -> Tensor:
     qkv, (rows, fused, size), kv_heads = qkv.contiguous(), qkv.shape, cache.shape[1] // 2
     if size > MAX_HEAD_SIZE:
         raise ValueError(f"heads of {size} are past the attention kernel's limit of {MAX_HEAD_SIZE}")
@@ -135,11 +149,11 @@ def attend(qkv: Tensor, cache: Tensor, pages: Pages) -> Tensor:
     out, group = qkv.new_empty(rows, heads, size), heads // kv_heads
     where, blocks = (pages.table, pages.slots, pages.positions), pages.table.shape[1]
     launch(
-        _store, rows, cache, qkv, *where, blocks, Q=heads * size, KV=2 * kv_heads * size,
-        COLUMNS=triton.next_power_of_2(2 * kv_heads * size), BLOCK=pages.block_size,
+        _store, rows, cache, scales, qkv, *where, blocks, Q=heads, KV=2 * kv_heads, SIZE=size,
+        ROWS=triton.next_power_of_2(2 * kv_heads), PADDED=padded, BLOCK=pages.block_size,
     )  # fmt: skip
 
-    head_bytes, side = padded * qkv.element_size(), _side(cache)
+    head_bytes, side = padded * qkv.element_size(), _side(size, qkv.dtype)
     constants = {
         "HEADS": heads, "KV_HEADS": kv_heads, "SIZE": size, "PADDED": padded, "BLOCK": pages.block_size,
         "WINDOW": pages.window, "N": side, "num_warps": 4, "num_stages": 3 if head_bytes <= 256 else 2,
@@ -151,15 +165,15 @@ def attend(qkv: Tensor, cache: Tensor, pages: Pages) -> Tensor:
             parts = qkv.new_empty(pages.singles, heads, splits, size, dtype=torch.float32)
             lses = parts.new_empty(parts.shape[:-1])
         launch(
-            _attend, pairs * splits, parts, lses, qkv, cache, *where, None, blocks, splits, size**-0.5,
+            _attend, pairs * splits, parts, lses, qkv, cache, scales, *where, None, blocks, splits, size**-0.5,
             M=max(16, triton.next_power_of_2(group)), **constants,
         )  # fmt: skip
         if splits > 1:
             launch(_join, pages.singles * heads, out, parts, lses, splits, SIZE=size, PADDED=padded, SPLITS=MAX_SPLITS)
     if pages.runs:
-        tiles = _tiles(pages, tile_rows(heads, cache))
+        tiles = _tiles(pages, tile_rows(group, size, qkv.dtype))
         launch(
-            _attend, len(tiles) * kv_heads, out, None, qkv, cache, *where, tiles, blocks, 1, size**-0.5,
+            _attend, len(tiles) * kv_heads, out, None, qkv, cache, scales, *where, tiles, blocks, 1, size**-0.5,
             M=max(side, triton.next_power_of_2(group)), **constants,
         )  # fmt: skip
     return out
