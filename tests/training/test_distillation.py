@@ -16,7 +16,7 @@ from stoker.store.run import RunFolder
 from stoker.training.distill.layers import spaced, thinned
 from stoker.training.distill.objective import Distillation
 from stoker.training.objective import Batch, NextToken
-from support import assert_near, exhaustive, outcome, random_model, read_jsonl, run_cli, small_spec
+from support import assert_near, exhaustive, outcome, random_model, read_jsonl, run_cli, small_spec, write_jsonl
 
 QUICK = {"train.device": "cpu", "train.batch_size": 4, "eval.samples": 0, "report.tensorboard": False}
 QUICK |= {"data.val_max_bytes": 400, "checkpoint.keep_every": 2, "distill.temperature": 2}
@@ -142,9 +142,15 @@ def test_refusals_leave_nothing(story, trained, tmp_path, options, more, message
 
 
 @pytest.mark.gpu
-def test_a_graphed_step_is_the_eager_one_and_the_references(story, trained, tmp_path, capsys):
+@pytest.mark.parametrize("learned", [False, True], ids=["rotary", "learned positions in packed documents"])
+def test_a_graphed_step_is_the_eager_one_and_the_references(story, trained, tmp_path, capsys, learned):
     ways = {"graph": {}, "eager": {"train.cuda_graph": False}, "reference": {"kernels": "reference"}}
     on_gpu = {"train.device": "cuda", "train.micro_batch_size": 2, "model.width": 64, "model.dropout": 0.0}
+    if learned:
+        story = write_jsonl(tmp_path / "lines.jsonl", story.read_text().splitlines())
+        settings = {"train.device": "cpu", "model.positions": "learned", "eval.samples": 0}
+        trained = stoker.train(story, tmp_path / "teacher", preset="tiny", steps=10, settings=settings)
+        on_gpu["train.mask_documents"] = True
     runs = {name: losses(distil(story, tmp_path / name, trained, on_gpu | way, steps=8)) for name, way in ways.items()}
     assert "in a CUDA graph" in capsys.readouterr().err
     assert_near(runs["graph"], runs["eager"], 1e-3)
