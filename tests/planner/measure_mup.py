@@ -1,7 +1,7 @@
 """AdamW's best rate across 16 times the width, with muP and without: `measure_mup.py DATA [KEY=VALUE...]`.
 
-Each rate is a power of two, and is scored by the mean validation loss of some seeds. The search widens until the best
-has two worse ones on each side. The result is the bottom of a parabola through the best and its two neighbours.
+Each rate is a power of two, and is scored by the mean validation loss of some seeds (one without muP). The search
+widens until the best has two worse ones on each side. The result is the bottom of a parabola through the best three.
 """
 
 import argparse
@@ -21,14 +21,14 @@ parser = argparse.ArgumentParser()
 parser.add_argument("data")
 parser.add_argument("assignments", nargs="*", metavar="KEY=VALUE")
 parser.add_argument("--widths", type=int, nargs="+", default=[128, 512, 2048])
-parser.add_argument("--steps", type=int, default=400)
+parser.add_argument("--steps", type=int, default=300)
 parser.add_argument("--seeds", type=int, default=2)
 parser.add_argument("--processes", type=int, default=5)
 asked = parser.parse_args()
 
 MODEL = {"model.layers": 2, "model.head_size": 64, "model.context": 128}
 TRAINING = {"train.batch_size": 32, "optimizer.kind": "adamw", "schedule.warmup": 0.1, "schedule.cooldown": 0.7}
-FIRST_POWER, POWERS, SCORED_BATCHES = -8, range(-16, 1), 16
+FIRST_POWER, POWERS, SCORED_BATCHES = -7, range(-16, 1), 16
 
 
 def validation_loss(trials, changes):
@@ -52,18 +52,19 @@ def search(width, mup):
     name, base = f"{'muP' if mup else 'plain'}, width {width}", asked.widths[0]
     shape = {"model.width": width, "model.hidden": 3 * width, "model.base_width": base * mup}
     trials = Trials(asked.data, MODEL | TRAINING | shape | dict(map(parse_assignment, asked.assignments)))
+    seeds = range(asked.seeds if mup else 1)
     best, tried = FIRST_POWER - (0 if mup else round(math.log2(width / base))), {}
     while untried := [best + step for step in (0, -1, 1, -2, 2) if best + step in set(POWERS) - set(tried)]:
-        changes = ({"optimizer.lr": 2.0 ** untried[0], "train.seed": seed} for seed in range(asked.seeds))
+        changes = ({"optimizer.lr": 2.0 ** untried[0], "train.seed": seed} for seed in seeds)
         tried[untried[0]] = losses = [validation_loss(trials, each) for each in changes]
         print(f"{name}, rate 2^{untried[0]}:", *(f"{loss:.4f}" for loss in losses), flush=True)
         best = min(tried, key=lambda power: np.mean(tried[power]))
-    seeds = (f"{bottom({power: tried[power][seed] for power in tried}):.2g}" for seed in range(asked.seeds))
+    each = (f"{bottom({power: tried[power][seed] for power in tried}):.2g}" for seed in seeds)
     mean = bottom({power: np.mean(losses) for power, losses in tried.items()})
-    return f"{name}: best rate {mean:.3g} (by seed: {', '.join(seeds)}), loss {np.mean(tried[best]):.4f}"
+    print(f"{name}: best rate {mean:.3g} (by seed: {', '.join(each)}), loss {np.mean(tried[best]):.4f}", flush=True)
 
 
 if __name__ == "__main__":
     cases = [(width, True) for width in asked.widths] + [(width, False) for width in asked.widths[1:]]
     with ProcessPoolExecutor(asked.processes, multiprocessing.get_context("spawn")) as pool:
-        print(*pool.map(search, *zip(*cases, strict=True)), sep="\n")
+        list(pool.map(search, *zip(*cases, strict=True)))

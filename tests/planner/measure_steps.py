@@ -30,8 +30,8 @@ def step(preset, batch, micro=None, optimizer=None, parallel=None, precision="au
     return stack([config.preset(preset) if preset else {}, changes])
 
 
-def recipe(layers, width, hidden, batch, context=1024):
-    shape = {"vocab_size": 32768, "head_size": 128, "qk_norm": True, "context": context}
+def recipe(layers, width, hidden, batch, **changes):
+    shape = {"vocab_size": 32768, "head_size": 128, "qk_norm": True, "context": 1024} | changes
     return step(None, batch, optimizer=MUON, layers=layers, width=width, hidden=hidden, **shape)
 
 
@@ -57,6 +57,8 @@ HELD_OUT = {
     "llama-8b, 8 layers": step("llama-8b", 2, 1, layers=8),
     "llama-8b, 6 layers, fp8": step("llama-8b", 4, precision="fp8", layers=6, context=4096),
     "llama-1b, ZeRO 2 on one rank": step("llama-1b", 8, 4, parallel={"zero": 2}),
+    "a sweep's 2 × 64": recipe(2, 64, 208, 32, vocab_size=1024, head_size=16, context=128),
+    "a sweep's 5 × 192": recipe(5, 192, 640, 96, vocab_size=1024, head_size=32, context=128),
 }
 TABLES = (
     HELD_OUT | {name: table for name, (table, *_) in CALIBRATION.items()} | {"smoke": step("tiny", 4, vocab_size=512)}
@@ -67,7 +69,7 @@ def run(name):
     from stoker import hardware
     from stoker.bench.workloads import Workload
 
-    bench = Workload("tiny", TABLES[name] | {"model": RunSettings.parse(TABLES[name]).model.model_dump()}, seconds=1.5)
+    bench = Workload("tiny", TABLES[name] | {"model": RunSettings.parse(TABLES[name]).model.model_dump()}, seconds=1.0)
     bench.settings = RunSettings.parse(TABLES[name])
     gc.collect()
     if bench.device.type == "cuda":
@@ -108,11 +110,10 @@ def refit(found):
         show(name, figures)
 
 
-out, names = Path(sys.argv[1]), sys.argv[2:] or list(HELD_OUT)
-found = json.loads(out.read_text()) if out.exists() else {}
-if names == ["--refit"]:
-    refit(found)
-else:
+def measure(out, names):
+    found = json.loads(out.read_text()) if out.exists() else {}
+    if names == ["--refit"]:
+        return refit(found)
     for name in names:
         try:
             found[name] = found.get(name) or run(name)
@@ -121,3 +122,7 @@ else:
             continue
         out.write_text(json.dumps(found, indent=1))
         show(name, found[name])
+
+
+if __name__ == "__main__":
+    measure(Path(sys.argv[1]), sys.argv[2:] or list(HELD_OUT))

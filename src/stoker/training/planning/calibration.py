@@ -1,6 +1,8 @@
 """This machine's device as a card, by measuring it."""
 
 from dataclasses import replace
+from functools import cache
+from statistics import mean
 from typing import Any
 
 import numpy as np
@@ -8,19 +10,21 @@ import torch
 from numpy.typing import NDArray
 
 from stoker import hardware, kernels
+from stoker.config import Table
 from stoker.hardware.cards import Card
 from stoker.kernels.backend import wants_triton
 from stoker.messages import log
 from stoker.planner import speed
 from stoker.training.objective import NextToken
-from stoker.training.settings import RunSettings
+from stoker.training.planning.design import Designer
+from stoker.training.settings import RunSettings, stack
 from stoker.training.sizing import workload
 from stoker.training.trainer import Trainer
 
 # A model that is large enough to fill the device, and its batch.
 _ON_A_GPU = {"vocab_size": 16384, "layers": 4, "width": 768, "context": 1024}, 16
 _ELSEWHERE = {"vocab_size": 1024, "layers": 2, "width": 128, "context": 128}, 8
-_SECONDS = 1.0
+_SECONDS, _TIMED_RUNS = 1.0, 5
 _WATTS = {"cuda": 300.0, "mps": 40.0, "cpu": 100.0}  # of a device that is not listed
 
 
@@ -46,8 +50,34 @@ def measured_card(device: torch.device, dtype: torch.dtype) -> Card:
     model, batch = _ON_A_GPU if fused else _ELSEWHERE
     train = {"batch_size": batch, "precision": hardware.precision_of(dtype)}
     settings = RunSettings.parse({"model": model, "train": train})
-    with kernels.use("auto"), hardware.current(device), torch.enable_grad():
-        trainer = Trainer(settings, _RandomRows(model["vocab_size"], model["context"]), device, NextToken())
-        seconds = trainer.warm_up(_SECONDS)
-    work = replace(workload(settings, dtype.itemsize, fused), micro_batch_size=trainer.micro_batch_size)
+    seconds, micro_batch_size = _timed_step(settings, device, _SECONDS)
+    work = replace(workload(settings, dtype.itemsize, fused), micro_batch_size=micro_batch_size)
     return replace(card, pace=seconds / sum(speed.step_time(work, card)))
+
+
+def _timed_step(settings: RunSettings, device: torch.device, seconds: float) -> tuple[float, int]:
+    """Its seconds, and the micro-batch that it had."""
+    if device.type == "cpu":
+        hardware.keep_freed_memory()  # as a run does
+    with kernels.use(settings.kernels), hardware.current(device), torch.enable_grad():
+        trainer = Trainer(settings, _RandomRows(settings.model.vocab_size, settings.context), device, NextToken())
+        return trainer.warm_up(seconds), trainer.micro_batch_size
+
+
+def retimed(runs: list[Table], designer: Designer, device: torch.device) -> list[Table]:
+    """A sweep's runs, with their seconds corrected by real steps of those that are under way at even intervals.
+
+    A model of large kernels says little about small ones, whose time goes to launches and to Python.
+    """
+
+    @cache
+    def slowness(index: int) -> float:
+        run = runs[index]
+        table = stack([run["settings"], {"model": {"vocab_size": run["vocab_size"]}}])
+        settings = designer.settings(table, run["tokens"])
+        return float(_timed_step(settings, device, _SECONDS / 2)[0] * run["steps"] / run["seconds"])
+
+    ends = np.cumsum([run["seconds"] for run in runs])
+    moments = ends[-1] * (np.arange(_TIMED_RUNS) + 0.5) / _TIMED_RUNS
+    pace = mean(map(slowness, np.searchsorted(ends, moments).tolist()))
+    return [run | {"seconds": pace * run["seconds"]} for run in runs]

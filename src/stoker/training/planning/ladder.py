@@ -70,7 +70,7 @@ def _rungs(designer: Designer, largest: float) -> list[Table]:
     return runs
 
 
-def stretched(run: Table, factor: float) -> Table:
+def _stretched(run: Table, factor: float) -> Table:
     steps = max(1, round(factor * run["steps"]))
     tokens = run["tokens"] // run["steps"] * steps
     longer = {key: run[key] * steps / run["steps"] for key in ("flops", "seconds")}
@@ -79,6 +79,13 @@ def stretched(run: Table, factor: float) -> Table:
 
 def _passes(runs: list[Table], designer: Designer) -> float:
     return float(max(run["tokens"] for run in runs) / designer.unique)
+
+
+def within(runs: list[Table], seconds: float, designer: Designer | None = None) -> list[Table]:
+    """Stretched alike to take `seconds` in all. With a `designer`, no further than its text allows."""
+    factor = seconds / sum(run["seconds"] for run in runs)
+    factor = min(factor, _MOST_PASSES / _passes(runs, designer)) if designer else factor
+    return [_stretched(run, factor) for run in runs]
 
 
 def design(designer: Designer, flops: float | None, seconds: float | None) -> list[Table]:
@@ -94,7 +101,7 @@ def design(designer: Designer, flops: float | None, seconds: float | None) -> li
         tried.append((largest, excess, runs))
         largest *= math.exp(-excess / slope)
     _, excess, runs = min(tried, key=lambda each: abs(each[1]))
-    return [stretched(run, math.exp(-excess)) for run in runs]
+    return [_stretched(run, math.exp(-excess)) for run in runs]
 
 
 def require_sound(runs: list[Table], designer: Designer) -> None:

@@ -16,7 +16,7 @@ from stoker.model import ModelSpec
 from stoker.outputs import ChartFile
 from stoker.planner import charts, regression, shapes
 from stoker.training.planning.design import Designer
-from stoker.training.planning.ladder import described, middle_size, stretched
+from stoker.training.planning.ladder import described, middle_size
 from stoker.training.planning.runs import Runs
 from stoker.training.settings import section, stack
 
@@ -64,7 +64,7 @@ def design(
         if not seconds or abs(math.log(scale := seconds / sum(run["seconds"] for run in runs))) < 0.05:
             break
         first = described(designer, "", size, 0, first["tokens"] * scale)
-    return [stretched(run, scale) for run in runs] if seconds else runs
+    return runs
 
 
 def vocab_size(run: Table) -> int:

@@ -20,7 +20,7 @@ from stoker.planner.amounts import amount
 from stoker.report.words import duration
 from stoker.training.material import text_tokens
 from stoker.training.planning import ladder, rates
-from stoker.training.planning.calibration import measured_card
+from stoker.training.planning.calibration import measured_card, retimed
 from stoker.training.planning.design import Designer
 from stoker.training.planning.runs import Runs, only_pretraining
 from stoker.training.settings import BUDGETS, TrainSettings, section, stack
@@ -80,6 +80,8 @@ def sweep(
         designer = replace(blank, vocab_size=data.tokenizer.vocab_size, unique=text_tokens(data))
         if "runs" not in runs.design:
             designed = design(designer)
+            if train.time:
+                designed = ladder.within(retimed(designed, designer, device), train.time, None if lr else designer)
             if lr is None:
                 ladder.require_sound(designed, designer)
             model = {} if preset else {key: designed[0][key] for key in ("vocab_size", "context")}
