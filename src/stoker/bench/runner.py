@@ -151,7 +151,7 @@ def _kernels(name: str, asked: Sequence[str] | None) -> Report:
         return Result(case.name, by, time, case.flops, case.bytes, memory, waits_for_gpu=waits)
 
     group = GROUPS[name]
-    peers, device = choose(asked, (*group.libraries, *EVERYWHERE)), hardware.pick_device("cuda")
+    peers, device = choose(asked, (*group.libraries, *group.common)), hardware.pick_device("cuda")
     backend.require_triton(device)
     hardware.pick_dtype("bf16", device)
     with device:
@@ -159,7 +159,7 @@ def _kernels(name: str, asked: Sequence[str] | None) -> Report:
     report = Report(hardware.describe(device), measure_roofline())
     for case in cases:
         for by in (STOKER, *peers):
-            if by in case.ways or by in EVERYWHERE:
+            if by in case.ways or by in group.common:
                 _record(report, case.name, by, partial(run, case, by))
     return report
 
