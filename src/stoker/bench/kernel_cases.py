@@ -17,7 +17,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from stoker import hardware, kernels
 from stoker.bench import liger, stock
 from stoker.bench.measure import Work
-from stoker.bench.peers import COMPILE, CUBLAS, CUDNN, FLASH, FLEX, LIGER, STOKER, TRANSFORMERS
+from stoker.bench.peers import COMPILE, CUBLAS, CUDNN, EVERYWHERE, FLA, FLASH, FLEX, LIGER, STOKER, TRANSFORMERS
 from stoker.kernels import activation, cross_entropy, embedding, fp8, norm, probabilities, rotary, update
 from stoker.kernels.backend import Backend
 
@@ -207,13 +207,73 @@ def _block_mask(starts: Tensor) -> Any:
     )
 
 
+def fla_scan(q: Tensor, k: Tensor, v: Tensor, decay: Tensor | None = None) -> Tensor:
+    """flash-linear-attention's `linear_scan`. Normalising would give it more to do."""
+    from fla.ops import chunk_linear_attn, chunk_simple_gla
+
+    return (chunk_linear_attn(q, k, v, normalize=False) if decay is None else chunk_simple_gla(q, k, v, decay))[0]
+
+
+def scans() -> Iterator[Case]:
+    """FLOPs are roughly those of the recurrence, token by token. Packed documents have about 512 tokens."""
+    batch, length = 4, ROWS // 4
+    q, k, v = (_random(batch, length, 16, 128) for _ in range(3))
+    decay = -F.softplus(_random(batch, length, 16, dtype=torch.float32) - 3)
+    softmax = _there_and_back(partial(_sdpa, SDPBackend.CUDNN_ATTENTION), *(x.transpose(1, 2) for x in (q, k, v)))
+    for name, inputs in (("linear attention", (q, k, v)), ("Mamba-2", (q, k, v, decay))):
+        ways = {STOKER: _there_and_back(kernels.linear_scan, *inputs), FLA: _there_and_back(fla_scan, *inputs)}
+        yield Case(
+            f"{name}, {batch} × 16 × {length} × 128", 12 * 128 * v.numel(), 11 * v.nbytes, ways | {CUDNN: softmax}
+        )
+    for length in (min(ROWS, 1024), ROWS // 8):
+        opens = torch.rand(ROWS // length, length) < 1 / 512
+        for scan in _scan_layers(*opens.shape):
+            work = _there_and_back(partial(scan.op, opens_document=opens), *scan.inputs)
+            yield Case(f"{scan.name}, {len(opens)} × {length} packed", 3 * scan.flops, scan.traffic, {STOKER: work})
+    slots = torch.arange(ROWS // 256, dtype=torch.int32)
+    stretches = kernels.Stretches(kernels.Pages(slots[:, None], slots, slots + 1, 16))
+    for scan in _scan_layers(1, len(slots)):
+        carried = kernels.Carried(torch.rand(len(slots), *scan.state), stretches)
+        work = partial(scan.op, *scan.inputs, carried=carried)
+        yield Case(f"{scan.name}, decoding {len(slots)}", scan.flops, 2 * carried.state.nbytes, {STOKER: work})
+
+
+class _Scan(NamedTuple):
+    name: str
+    op: Callable[..., Tensor]
+    inputs: tuple[Tensor, ...]
+    state: tuple[int, ...]
+    flops: int  # forward
+    traffic: int  # forward and backward
+
+
+def _scan_layers(batch: int, length: int) -> Iterator[_Scan]:
+    """Each as in a model 768 wide."""
+
+    def rates(*shape: int) -> Tensor:
+        return -torch.rand(shape)
+
+    x, step, gate, k, v, b, c = (_random(batch, length, width) for width in (1536, 1536, 1536, 768, 768, 128, 128))
+    heads = c[:, :, None], b[:, :, None], x.unflatten(2, (24, 64)), rates(batch, length, 24) / 8
+    yield _Scan("Mamba-2", kernels.linear_scan, heads, (24, 128, 64), 512 * x.numel(), 5 * x.nbytes + 6 * b.nbytes)
+    mamba = x, step, rates(1536, 16), b[..., :16], c[..., :16], rates(1536), gate
+    yield _Scan("selective scan", kernels.selective_scan, mamba, (1536, 16), 112 * x.numel(), 11 * x.nbytes)
+    s4 = v, *(torch.complex(rates(768, 32), rates(768, 32)) for _ in range(2))
+    yield _Scan("diagonal scan", kernels.diagonal_scan, s4, (768, 32, 2), 352 * v.numel(), 5 * v.nbytes)
+    yield _Scan("WKV", kernels.wkv, (k, v, rates(768), rates(768)), (3, 768), 24 * v.numel(), 8 * v.nbytes)
+    convolve, taps = partial(kernels.causal_conv, silu=True), (x, rates(1536, 4), rates(1536))
+    yield _Scan("convolution", convolve, taps, (3, 1536), 12 * x.numel(), 5 * x.nbytes)
+
+
 class Group(NamedTuple):
     cases: Callable[[], Iterator[Case]]
-    libraries: tuple[str, ...]  # its peers besides those of every benchmark
+    libraries: tuple[str, ...]  # its own peers
+    common: tuple[str, ...] = EVERYWHERE  # and those that it shares with the training steps
 
 
 GROUPS = {
     "attention": Group(attention, (FLASH, CUDNN, FLEX)),
     "matmul": Group(matmuls, (CUBLAS,)),
     "memory": Group(memory_bound, ()),
+    "scan": Group(scans, (FLA, CUDNN), ()),
 }

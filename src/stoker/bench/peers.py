@@ -8,15 +8,17 @@ from stoker.errors import StokerError
 STOKER = "stoker"
 COMPILE, TRANSFORMERS, LIGER = "torch.compile", "transformers", "Liger"
 CUBLAS, CUDNN, FLASH, FLEX = "cuBLAS", "cuDNN", "FlashAttention-2", "FlexAttention"
+FLA = "flash-linear-attention"
 PEFT = "peft"  # it joins each of the peers in a step with a LoRA
 EVERYWHERE = (COMPILE, TRANSFORMERS, LIGER)
 
 # Liger's ops are imported through its package for transformers.
-_PACKAGES = {PEFT: ["peft"], TRANSFORMERS: ["transformers"], LIGER: ["liger_kernel", "transformers"]}
+_PACKAGES = {FLA: ["fla"], PEFT: ["peft"], TRANSFORMERS: ["transformers"], LIGER: ["liger_kernel", "transformers"]}
+_NAMES_ON_PYPI = {"fla": "fla-core", "liger_kernel": "liger-kernel"}
 
 
 def not_installed(peer: str) -> str | None:
-    absent = [package.replace("_", "-") for package in _PACKAGES.get(peer, []) if not find_spec(package)]
+    absent = [_NAMES_ON_PYPI.get(package, package) for package in _PACKAGES.get(peer, []) if not find_spec(package)]
     return f"not installed (pip install {' '.join(absent)})" if absent else None
 
 
