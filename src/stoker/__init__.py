@@ -11,6 +11,7 @@ from stoker import messages as _messages  # noqa: F401  (sets up the logger befo
 from stoker.errors import StokerError
 
 if TYPE_CHECKING:
+    from stoker.compress import quantize
     from stoker.data import prepare
     from stoker.engine import Engine, LanguageModel, load, search
     from stoker.interop import export
@@ -29,6 +30,7 @@ __all__ = [
     "load",
     "plan",
     "prepare",
+    "quantize",
     "search",
     "train",
 ]
@@ -42,6 +44,7 @@ _HOMES = {
     "load": "engine",
     "plan": "training.planning",
     "prepare": "data",
+    "quantize": "compress",
     "search": "engine",
     "train": "training",
 }

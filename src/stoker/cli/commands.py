@@ -14,6 +14,7 @@ from stoker.cli.evaluate import evaluate, harness
 from stoker.cli.export import export
 from stoker.cli.inference import chat, generate
 from stoker.cli.planning import fit, plan, sweep, trends
+from stoker.cli.quantize import quantize
 from stoker.cli.serve import serve
 from stoker.cli.train import demo, prepare, train
 
@@ -75,7 +76,8 @@ for command in (generate, chat, serve):
     app.command()(command)
 app.command("eval")(evaluate)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(harness)
-app.command()(export)
+for converting in (export, quantize):
+    app.command()(converting)
 
 for planning in (plan, sweep, fit, trends):
     app.command()(planning)

@@ -134,6 +134,7 @@ def score_batch(network: Transformer, requests: Sequence[Request]) -> list[Likel
         parts = zip(hidden[:, scored].split(step, 1), targets.split(step), strict=True)
         return torch.cat([judge(network.logits(x, head, False)[0], ids, spec.logit_cap) for x, ids in parts])
 
-    views = [_Tree(WholeSequence.of(table, spec.window, None), table, cells)] * len(network.blocks)
+    whole = WholeSequence.of(table, spec.window, None, spec.quantization.cache_bits)
+    views = [_Tree(whole, table, cells)] * len(network.blocks)
     found = rows.results(network(tokens[None], positions=positions.contiguous()[None], views=views, score=score))
     return [found[at] for at in np.argsort(order)]

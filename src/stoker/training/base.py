@@ -17,6 +17,7 @@ from stoker.corpus import Source, local_path
 from stoker.data import Dataset
 from stoker.errors import StokerError
 from stoker.interop import as_start, merged, open_model
+from stoker.messages import log
 from stoker.model import AdapterSettings, ModelSpec
 from stoker.model.parameters import GPT2_STD
 from stoker.store.bundle import Bundle
@@ -36,6 +37,12 @@ class Base:
     def __init__(self, model: Source, adapter: AdapterSettings | None = None) -> None:
         """`adapter` is the one that a run will train on it."""
         self.name, self._stored = os.fspath(model), open_model(model, merge=False)
+        if adapter is not None and (quantization := self._stored.spec.quantization):
+            raise StokerError(
+                f"{self.name} is quantised, by {quantization.method} to {quantization.bits} bits, and packed weights "
+                "cannot be trained. Start from the model that it was made from, and quantise the result. "
+                "To train with a base in 4 bits, give that model --set adapter.kind=qlora."
+            )
         self.bundle = merged(self._stored) if adapter is None else as_start(self._stored, model, adapter)
         path = local_path(model)
         self.folder = path.resolve() if path.exists() else None  # None: it is on the hub
@@ -46,6 +53,7 @@ class Base:
         bundle, tokenizer = self._stored, self._stored.tokenizer
         described = [bundle.spec.model_dump(exclude_defaults=True), tokenizer.definition, tokenizer.chat_template]
         described += [bundle.spec.adapter.model_dump()] if bundle.spec.adapter else []
+        described += filter(None, [bundle.spec.quantization.model_dump(exclude_defaults=True)])
         digest = xxhash.xxh3_128(json.dumps(described, sort_keys=True).encode())
         for name in sorted(bundle.weights):
             digest.update(bundle.weights[name].contiguous().flatten().view(torch.uint8).numpy().data)
@@ -118,6 +126,8 @@ def requested_base(table: Table, has_preset: bool, out: Path) -> Base | None:
             f"--from {name} and --out {out} overlap. Choose another --out: the base stays as it is. "
             "To continue a run, repeat the command that started it."
         )
+    if base.bundle.spec.quantization.cache_bits == 8:
+        log.info("Training leaves out the 8-bit cache of %s. `stoker quantize` gives the result one again.", name)
     table["base"] = table["base"] | {"model": str(base.folder or name)}
     return base
 
