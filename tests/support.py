@@ -39,6 +39,15 @@ SPECS = {
     "relu2": {"activation": "relu2"},
     "mixed": {"positions": "learned", "qk_norm": True, "bias": True},  # which no transformers class computes
 }
+KINDS = {  # the layers beyond a dense transformer's
+    "latent": {"mixers": "latent", "latent": {"q_rank": 12, "kv_rank": 10}},
+    "linear": {"mixers": "linear"},
+    "s4": {"mixers": "s4", "ssm": {"modes": 4}},
+    "mamba": {"mixers": "mamba", "feed_forwards": "none", "positions": "none", "ssm": {"modes": 4}},
+    "mamba2": {"mixers": "mamba2", "feed_forwards": "none", "positions": "none", "ssm": {"modes": 4, "groups": 2}},
+    "rwkv": {"mixers": "rwkv", "feed_forwards": "rwkv", "embedding_norm": True} | GPT2 | {"positions": "none"},
+    "hybrid": {"layers": 4, "mixers": "mamba2,attention,latent", "feed_forwards": "none,dense", "ssm": {"modes": 4}},
+}
 
 
 def exhaustive(*case):
@@ -48,7 +57,7 @@ def exhaustive(*case):
 
 def small_spec(name, **changes):
     sizes = {"vocab_size": 67, "context": 24, "layers": 2, "width": 32, "heads": 4}
-    return ModelSpec.parse(sizes | SPECS[name] | changes)
+    return ModelSpec.parse(sizes | (SPECS | KINDS)[name] | changes)
 
 
 def random_weights(spec, seed=0):

@@ -14,7 +14,7 @@ from engine.small import ALPHABET, engine_of, greedy, logprobs_of, small_model
 from stoker import Engine, StokerError
 from stoker.engine import ContextError, Sampling
 from stoker.tokenizer import train_char
-from support import EXHAUSTIVE, SPECS, exhaustive
+from support import EXHAUSTIVE, KINDS, SPECS, exhaustive
 
 model_of = cache(small_model)
 
@@ -24,7 +24,7 @@ def prompts(count, seed=0):
     return [pick.choices(range(60), k=pick.randint(1, 20)) for _ in range(count)]
 
 
-@pytest.mark.parametrize("name", SPECS)
+@pytest.mark.parametrize("name", SPECS | KINDS)
 def test_a_batch_in_chunks_equals_the_plain_forward_pass(name):
     model = small_model(name)
     written = engine_of(model, step_tokens=7).generate(prompts(3), temperature=0, max_tokens=8)

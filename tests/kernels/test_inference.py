@@ -55,7 +55,7 @@ def check_paged(backend, dtype, heads, kv_heads, size, block, window, spans, unu
     if backend == "own":  # or all of them in tiles, with some empty ones
         from stoker.kernels.gpu.paged import tile_rows
 
-        size = tile_rows(heads // kv_heads, size, dtype)
+        size = tile_rows(heads, 2 * kv_heads, size, dtype)
         tiles = {size: ints([*cut(0, (length - start for start, length in spans), size), (0, 0)])}
         with kernels.use(backend):
             mixed = kernels.paged_attend(new, cache, replace(pages, runs=(len(new),), tiles=tiles), scales)
@@ -94,6 +94,19 @@ def test_paged_attention(backend, dtype, heads, kv_heads, size, block, window, s
 )
 def test_an_8_bit_cache(backend, dtype, heads, kv_heads, size, block, window, spans):
     check_paged(backend, dtype, heads, kv_heads, size, block, window, spans, narrow=True)
+
+
+@backends
+@dtypes
+@pytest.mark.parametrize(("heads", "size", "length"), [(3, 20, 9), large(12, 288, 500), large(128, 576, 200)])
+def test_one_vector_can_be_every_heads_key_and_value(backend, dtype, heads, size, length):
+    rows, at = make((length, heads + 1, size), dtype), ints(range(length))
+    expected = attention_in_float64(torch.cat([2 * rows[:, :-1].double(), rows[:, -1:], rows[:, -1:]], 1), 1, 0, 0)
+    for runs in [(), (length,)]:
+        pages = kernels.Pages(at.flip(0)[None].contiguous(), 0 * at, at, 1, runs)
+        with kernels.use(backend):
+            mixed = kernels.paged_attend(rows, rows.new_empty(length, 1, size), pages, scale=2 * size**-0.5)
+        assert_near(mixed, expected, TOLERANCE[dtype])
 
 
 @pytest.mark.gpu

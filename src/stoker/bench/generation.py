@@ -17,7 +17,7 @@ from stoker.bench.workloads import WORKLOADS
 from stoker.config import Section, Table
 from stoker.engine import Engine
 from stoker.engine.loading import Loaded, open_on, placement
-from stoker.engine.runner import cache_bytes_per_token
+from stoker.engine.memory import cache_bytes_per_token, state_bytes_per_sequence
 from stoker.engine.settings import EngineSettings
 from stoker.interop.families import export_obstacle, to_config
 from stoker.model import build, initial_weights, parameter_table
@@ -85,7 +85,9 @@ class Generation:
             before, network = self.engine.stats().flops, self._model.network
             written = self.engine.generate(prompts, temperature=0, max_tokens=tokens, ignore_end=True)
             per_token = cache_bytes_per_token(network, self.engine.settings.cache_bits)
-            cached = load.requests * (load.prompt + tokens / 2) * per_token
+            cached = load.requests * (
+                (load.prompt + tokens / 2) * per_token + 2 * state_bytes_per_sequence(network.spec)
+            )
             self._costs[load] = self.engine.stats().flops - before, tokens * (self.weight_bytes + cached)
             return sum(len(each.tokens) for each in written)
 

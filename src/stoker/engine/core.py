@@ -83,7 +83,7 @@ class Engine:
         self.tokenizer, on_gpu = self.model.tokenizer, self.model.device.type == "cuda"
         network = None if draft is None or draft == LOOKUP else draft_network(draft, self.model)
         self._executor = Executor(self.model, network, draft == LOOKUP, self.settings)
-        self.context = self._executor.context
+        self.context, self.settings = self._executor.context, self._executor.settings
         self._overlaps = on_gpu and draft is None if self.settings.overlap is None else self.settings.overlap
         self._ids, self._counts = count(), defaultdict[str, int](int)
         self._mail: dict[int, list[Delta]] = {}  # for each request that `stream` reads
@@ -125,7 +125,8 @@ class Engine:
         request, length = next(self._ids), len(ids)
         # With max_tokens=0 a token is drawn all the same, and dropped.
         limit = self.context if sampling.max_tokens is None else length + max(1, sampling.max_tokens)
-        salt = b"" if self.settings.prefix_cache else request.to_bytes(8) if sampling.n > 1 else None
+        shared = sampling.n > 1 and not self.model.network.spec.recurrent
+        salt = b"" if self.settings.prefix_cache else request.to_bytes(8) if shared else None
         wanted = 0 if sampling.prompt_logprobs else length - 1
         choices = {}
         for index in range(sampling.n):

@@ -12,7 +12,8 @@ import torch
 from stoker import hardware, kernels
 from stoker.engine.batch import Batch, Tables
 from stoker.engine.loading import Loaded
-from stoker.engine.runner import Picked, Runner, cache_bytes_per_token
+from stoker.engine.memory import cache_bytes_per_token, state_bytes_per_sequence
+from stoker.engine.runner import Picked, Runner
 from stoker.engine.scheduler import Piece, Plan
 from stoker.engine.settings import EngineSettings
 from stoker.engine.speculation import Drafter, DraftModel, PromptLookup
@@ -43,6 +44,7 @@ class Executor:
     def __init__(self, model: Loaded, draft: Transformer | None, lookup: bool, settings: EngineSettings) -> None:
         self._device, self._kernels = model.device, model.kernels
         networks = [model.network, *([draft] if draft else [])]
+        self.settings = settings = _suited(networks, lookup, settings)
         self.context, self.blocks = _size(networks, settings)
         self.step_tokens = settings.step_tokens or (8192 if self._device.type == "cuda" else 2048)
         with self._working():
@@ -97,20 +99,50 @@ class Executor:
             return Launched(batch.pieces, copies, torch.cuda.current_stream().record_event() if on_gpu else None)
 
 
+def _memory(device: torch.device) -> tuple[float, float]:
+    """The bytes that are free, and those that the engine takes by default."""
+    if device.type != "cuda":
+        free = psutil.virtual_memory().available
+        return free, min(_HOST_SHARE * free, _HOST_BYTES)
+    gc.collect()  # an earlier engine may still hold its cache
+    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return free, _GPU_SHARE * free
+
+
+def _suited(networks: list[Transformer], lookup: bool, settings: EngineSettings) -> EngineSettings:
+    """A recurrent state is that of a sequence's last token alone, so nothing can go back to an earlier one."""
+    if not any(network.spec.recurrent for network in networks):
+        return settings
+    if lookup or len(networks) > 1:
+        raise StokerError("A recurrent state cannot take back a wrong guess, so such a model takes and is no --draft.")
+    asked, device = settings.model_fields_set, networks[0].device
+    if settings.prefix_cache and "prefix_cache" in asked:
+        raise StokerError("A recurrent state holds no earlier prefix to reuse. Leave engine.prefix_cache out.")
+    if settings.prefix_cache:
+        log.info("The prefix cache is off, since a recurrent state holds no earlier prefix to reuse.")
+    (free, share), each = _memory(device), state_bytes_per_sequence(networks[0].spec)
+    most = settings.max_sequences
+    if "max_sequences" not in asked and most > (fitting := max(1, int(share / 2 // each))):
+        log.info(
+            "%d sequences run at once, as each has %.0f MiB of state. See engine.max_sequences.", fitting, each / 2**20
+        )
+        most = fitting
+    if (most + 1) * each > free:
+        raise StokerError(
+            f"engine.max_sequences={most:,} needs {(most + 1) * each / 2**30:,.1f} GiB for the recurrent states, "
+            f"and {hardware.describe(device)} has {free / 2**30:.1f} GiB free."
+        )
+    return settings.model_copy(update={"prefix_cache": False, "max_sequences": most})
+
+
 def _size(networks: list[Transformer], settings: EngineSettings) -> tuple[int, int]:
     """The context, and the cache's blocks. A sequence that fills the context always fits the cache alone."""
     spec, device, block_size = networks[0].spec, networks[0].device, settings.block_size
     context = settings.context or spec.context
-    if context > spec.context or context < 2:
+    if (context > spec.context and (spec.attends or spec.positions == "learned")) or context < 2:
         raise StokerError(f"engine.context must be from 2 to the model's context, {spec.context:,}.")
-    if device.type == "cuda":
-        gc.collect()  # an earlier engine may still hold its cache
-        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        free = torch.cuda.mem_get_info(device)[0] + idle
-        share = _GPU_SHARE * free
-    else:
-        free = psutil.virtual_memory().available
-        share = min(_HOST_SHARE * free, _HOST_BYTES)
+    states = (settings.max_sequences + 1) * state_bytes_per_sequence(spec)
+    free, share = (size - states for size in _memory(device))
     block_bytes = block_size * sum(cache_bytes_per_token(each, settings.cache_bits) for each in networks)
     blocks = -(-settings.cache_tokens // block_size)
     if blocks * block_bytes > free:
@@ -119,7 +151,8 @@ def _size(networks: list[Transformer], settings: EngineSettings) -> tuple[int, i
             f"and {hardware.describe(device)} has {free / 2**30:.1f} GiB free."
         )
     # A block more for each sequence, because the scheduler keeps one free for each that runs.
-    blocks = blocks or max(1, min(settings.max_sequences * (-(-context // block_size) + 1), int(share // block_bytes)))
+    whole = settings.max_sequences * (-(-context // block_size) + 1)
+    blocks = blocks or (max(1, min(whole, int(share // block_bytes))) if block_bytes else whole)
     if blocks * block_size < context:
         if settings.context:
             raise StokerError(

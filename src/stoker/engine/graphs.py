@@ -48,15 +48,15 @@ class Graphs:
         self._tiled: list[Graph] = []
 
     def record(
-        self, compute: Compute, padding: Callable[[int], Tensor], most_picks: int, most_rows: int, tile_rows: int
+        self, compute: Compute, padding: Callable[[int], Tensor], most_picks: int, most_rows: int, tile_rows: set[int]
     ) -> None:
         """They share their memory, so the largest comes first."""
         stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
 
-        def recorded(rows: int, picks: int, tiles: int) -> Graph:
+        def recorded(rows: int, picks: int, tiled: bool) -> Graph:
             graph, packed = torch.cuda.CUDAGraph(), padding(rows)
-            tables = {tile_rows: packed.new_zeros(tiles, 2)} if tiles else {}
-            arguments = packed, rows, picks, (rows,) if tiles else (), tables
+            tables = {size: packed.new_zeros(rows // size + picks + 1, 2) for size in tile_rows if tiled}
+            arguments = packed, rows, picks, (rows,) if tiled else (), tables
             compute(*arguments)  # cuBLAS sets itself up for the shape
             stream.synchronize()
             graph.capture_begin(pool, capture_error_mode="thread_local")
@@ -69,9 +69,9 @@ class Graphs:
         with hardware.no_collection(), torch.cuda.stream(stream):
             for rows in _up_to(_TILED, most_rows):
                 picks = min(rows, most_picks, _TILED_PICKS)
-                self._tiled.insert(0, recorded(rows, picks, tiles=rows // tile_rows + picks + 1))
+                self._tiled.insert(0, recorded(rows, picks, tiled=True))
             for rows in _up_to(_APART, most_picks):
-                self._apart.insert(0, recorded(rows, rows, tiles=0))
+                self._apart.insert(0, recorded(rows, rows, tiled=False))
         torch.cuda.current_stream().wait_stream(stream)
 
     def fitting(self, batch: Batch) -> Graph | None:

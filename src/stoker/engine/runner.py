@@ -1,7 +1,6 @@
 """Runs batches through one model. It owns that model's cache and CUDA graphs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -13,27 +12,12 @@ from stoker import kernels
 from stoker.engine import shaping
 from stoker.engine.batch import DRAWN_AT, POSITION, ROW, SEED_LOW, SLOT, SOURCE, TARGET, TEMPERATURE, Batch, Tables
 from stoker.engine.graphs import Graphs
-from stoker.kernels.paged import store
+from stoker.engine.memory import Memory
 from stoker.model import ModelSpec, Transformer, parameter_table
+from stoker.model.parameters import mixing_flops
 from stoker.pinning import upload
 
 Compute = Callable[[], tuple[Tensor, Tensor]]  # gives the logits and the draws of a batch's picks
-
-
-@dataclass(frozen=True)
-class PagedView:
-    """The engine's sequence view: one layer's cache, and where this step's rows belong in it."""
-
-    cache: Tensor
-    pages: kernels.Pages
-    scales: Tensor | None = None  # of a cache in 8 bits
-
-    def attend(
-        self, qkv: Tensor, kv_heads: int, dropout: float, keys: Tensor | None, salt: int, prefix: Tensor | None = None
-    ) -> Tensor:
-        if prefix is not None:  # in every step, because it may be in training
-            store(self.cache, self.scales, slice(-len(prefix), None), prefix)
-        return kernels.paged_attend(qkv[0], self.cache, self.pages, self.scales)[None]
 
 
 class Picked(NamedTuple):
@@ -45,21 +29,11 @@ class Picked(NamedTuple):
     alternatives: Tensor | None = None
 
 
-def _in_8_bits(spec: ModelSpec, bits: int) -> bool:
-    return (bits or spec.quantization.cache_bits) == 8
-
-
-def cache_bytes_per_token(network: Transformer, bits: int = 0) -> int:
-    """`bits` is `engine.cache_bits`."""
-    spec = network.spec
-    head = spec.head_size + 4 if _in_8_bits(spec, bits) else spec.head_size * network.dtype.itemsize
-    return spec.layers * 2 * spec.kv_heads * head
-
-
 def _flops(spec: ModelSpec) -> tuple[int, int, int]:
     """Matmul FLOPs for a row, for each key that it sees, and for its logits."""
     matrices = sum(info.size for info in parameter_table(spec).values() if info.role == "matrix")
-    return 2 * matrices, 4 * spec.layers * spec.qkv_widths[0], 2 * spec.vocab_size * spec.width
+    for_key, for_scans = mixing_flops(spec)
+    return 2 * matrices + for_scans, for_key, 2 * spec.vocab_size * spec.width
 
 
 class Runner:
@@ -69,10 +43,7 @@ class Runner:
         """`vocab_size` is the tokenizer's, which a preset's model may exceed. A runner that `guesses` is a draft's."""
         self._network, self._vocab_size, self._tables, self._guesses = network, vocab_size, tables, guesses
         spec, cells = network.spec, (blocks + 1) * tables.block_size + network.spec.adapter.length
-        heads, narrow = (spec.layers, cells, 2 * spec.kv_heads), _in_8_bits(spec, cache_bits)
-        dtype = torch.int8 if narrow else network.dtype
-        self._caches = torch.empty(*heads, spec.head_size, dtype=dtype, device=network.device)
-        self._scales = list(self._caches.new_empty(heads, dtype=torch.float32)) if narrow else [None] * spec.layers
+        self._memory = Memory(network, cells, tables.spare_slot + 1, cache_bits)
         self._graphs = Graphs()
         self._costs, self.flops = _flops(spec), 0
 
@@ -87,11 +58,12 @@ class Runner:
         from stoker.kernels.gpu.paged import tile_rows
 
         spec = self._network.spec
-        tile = tile_rows(spec.heads // spec.kv_heads, spec.head_size, self._network.dtype)
-        self._graphs.record(self._compute, self._padding, most_picks, most_rows, tile)
+        cached = {spec.cached_heads(layer) for layer in range(spec.layers)} - {(0, 0)}
+        tiles = {tile_rows(spec.heads, *heads, self._network.dtype) for heads in cached}
+        self._graphs.record(self._compute, self._padding, most_picks, most_rows, tiles)
 
     def _padding(self, rows: int) -> Tensor:
-        return upload(torch.from_numpy(self._tables.padding(_aligned(rows))), self._caches.device)
+        return upload(torch.from_numpy(self._tables.padding(_aligned(rows))), self._network.device)
 
     def run(self, batch: Batch) -> Picked:
         """Queue the batch. Its draws go into the tables, and the result holds until the next batch."""
@@ -130,7 +102,7 @@ class Runner:
         if graph := self._graphs.fitting(batch):
             graph.load(batch)
             return graph.packed, partial(graph.replay, len(batch.picks))
-        packed = upload(torch.from_numpy(batch.pack(_aligned(len(batch.slots)))), self._caches.device)
+        packed = upload(torch.from_numpy(batch.pack(_aligned(len(batch.slots)))), self._network.device)
         return packed, partial(self._compute, packed, len(batch.slots), len(batch.picks), batch.runs, {})
 
     def _redraw(self, batch: Batch, packed: Tensor, logits: Tensor, drawn: Tensor) -> Tensor:
@@ -146,9 +118,9 @@ class Runner:
         window = self._network.spec.window
         pages = kernels.Pages(tables.blocks, packed[SLOT, :rows], positions, tables.block_size, runs, window, tiles)
         if length := self._network.spec.adapter.length:
-            pages = pages.after(self._caches.shape[1] - length, length)
+            pages = pages.after(self._memory.cells - length, length)
         tokens = tables.flat.index_select(0, packed[SOURCE, :rows])[None]
-        views = [PagedView(cache, pages, scales) for cache, scales in zip(self._caches, self._scales, strict=True)]
+        views = self._memory.views(pages)
         picked = packed[:, : max(picks, 1)]  # a matmul takes no empty operand
         logits = self._network(tokens, positions=positions, views=views, only=picked[ROW])[0, :, : self._vocab_size]
         drawn = _draw(logits, picked)[:picks]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -96,27 +96,30 @@ def cut(first: int, runs: Iterable[int], size: int) -> list[tuple[int, int]]:
     return tiles[::-1]
 
 
-def paged_attend(qkv: Tensor, cache: Tensor, pages: Pages, scales: Tensor | None = None) -> Tensor:
+def paged_attend(
+    qkv: Tensor, cache: Tensor, pages: Pages, scales: Tensor | None = None, scale: float | None = None
+) -> Tensor:
     """Store the rows' keys and values in `cache`, and then attend each row over its sequence up to itself.
 
     qkv: (rows, heads + 2 kv_heads, size). cache: (cells, 2 kv_heads, size), keys before values. Returns
     (rows, heads, size). It has no gradient. A cache of int8 has `scales`: (cells, 2 kv_heads) in fp32.
+    In a cache of (cells, 1, size), that one vector is every head's key and value. `scale` is the scores'.
     """
     dtype = qkv.dtype if scales is None else torch.int8
     if qkv.dim() != 3 or cache.dim() != 3 or (cache.shape[2], cache.dtype) != (qkv.shape[2], dtype):
         raise ValueError("qkv and cache must have three dimensions, one head size and one dtype, or int8 with scales")
     if scales is not None and (scales.shape, scales.dtype, scales.is_contiguous()) != (cache.shape[:2], torch.float, 1):
         raise ValueError("scales must be contiguous fp32, with one for each head of each cell")
-    heads, kv_heads = qkv.shape[1] - cache.shape[1], cache.shape[1] // 2
-    if heads < 1 or cache.shape[1] % 2 or heads % kv_heads or not cache.is_contiguous():
+    heads, kv_heads = qkv.shape[1] - cache.shape[1], max(1, cache.shape[1] // 2)
+    if heads < 1 or cache.shape[1] not in (1, 2 * kv_heads) or heads % kv_heads or not cache.is_contiguous():
         raise ValueError(f"a cache of the shape {tuple(cache.shape)} does not fit {qkv.shape[1]} fused heads")
     if len(qkv) != len(pages.slots):
         raise ValueError(f"pages describes {len(pages.slots)} rows, and qkv has {len(qkv)}")
     if runs_triton(qkv):
         from stoker.kernels.gpu.paged import attend
 
-        return attend(qkv, cache, pages, scales)
-    return paged_attend_reference(qkv, cache, pages, scales)
+        return attend(qkv, cache, pages, scales, scale or qkv.shape[2] ** -0.5)
+    return paged_attend_reference(qkv, cache, pages, scales, scale)
 
 
 def store(cache: Tensor, scales: Tensor | None, cells: Tensor | slice, heads: Tensor) -> None:
@@ -126,16 +129,19 @@ def store(cache: Tensor, scales: Tensor | None, cells: Tensor | slice, heads: Te
     cache[cells] = heads.to(cache.dtype)
 
 
-def paged_attend_reference(qkv: Tensor, cache: Tensor, pages: Pages, scales: Tensor | None = None) -> Tensor:
+def paged_attend_reference(
+    qkv: Tensor, cache: Tensor, pages: Pages, scales: Tensor | None = None, scale: float | None = None
+) -> Tensor:
     heads, size = qkv.shape[1] - cache.shape[1], qkv.shape[2]
     store(cache, scales, pages.new_cells, qkv[:, heads:])
-    mixed = []
+    mixed, attend = [], partial(F.scaled_dot_product_attention, scale=scale)
     for rows, cells, visible in pages.groups:
         q = qkv[rows, :heads].view(len(cells), -1, heads, size).transpose(1, 2)
         kv = cache.index_select(0, cells.view(-1)).view(*cells.shape, -1, size)
-        k, v = (kv if scales is None else (kv * scales[cells][..., None]).to(q.dtype)).transpose(1, 2).chunk(2, dim=1)
+        kv = (kv if scales is None else (kv * scales[cells][..., None]).to(q.dtype)).transpose(1, 2)
+        k, v = kv.chunk(2, dim=1) if kv.shape[1] > 1 else (kv, kv)
         if q.shape[2] == 1:  # the heads that share keys pass as queries of one head, which reads them once
-            mixed.append(F.scaled_dot_product_attention(q.view(*k.shape[:2], -1, size), k, v, visible).flatten(1, 2))
+            mixed.append(attend(q.view(*k.shape[:2], -1, size), k, v, visible).flatten(1, 2))
         else:
-            mixed.append(F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)[0].transpose(0, 1))
+            mixed.append(attend(q, k, v, visible, enable_gqa=True)[0].transpose(0, 1))
     return mixed[0] if len(mixed) == 1 else torch.cat(mixed)

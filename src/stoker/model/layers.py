@@ -165,10 +165,11 @@ class Bottleneck(nn.Module):
         return x + kernels.feed_forward(x, narrow.weight, narrow.bias, widen.weight, widen.bias, "gelu")
 
 
-def rotation_at(positions: Tensor, spec: ModelSpec) -> Rotation:
+def rotation_at(positions: Tensor, spec: ModelSpec, size: int = 0) -> Rotation:
     """Computed on each call. A stored table would be rounded whenever the model is cast to bf16."""
-    pairs = torch.arange(0, spec.head_size, 2, device=positions.device, dtype=torch.float32)
-    frequency = 1.0 / spec.rope_base ** (pairs / spec.head_size)
+    size = size or spec.head_size
+    pairs = torch.arange(0, size, 2, device=positions.device, dtype=torch.float32)
+    frequency = 1.0 / spec.rope_base ** (pairs / size)
     scaling = spec.rope_scaling
     if scaling.factor != 1:
         turns = frequency * (scaling.original_context / (2 * math.pi))

@@ -13,7 +13,9 @@ from torch import Tensor
 
 from stoker.model.adapter import TARGETS
 from stoker.model.mup import widened
+from stoker.model.recurrent import state_shapes
 from stoker.model.spec import ModelSpec
+from stoker.model.starts import Start
 from stoker.quant import Packing
 
 Role = Literal["embedding", "head", "matrix", "gain", "bias"]
@@ -33,6 +35,7 @@ class ParameterInfo:
     head_size: int = 0  # the rows of each head, if the rows are attention's heads
     split: Split = "every"
     widening: float = 1.0  # under muP, Adam's steps and a gain's first value are this many times smaller
+    start: Start | None = None  # its first values, if they are not random
     frozen: bool = False
     packing: Packing | None = None
 
@@ -49,49 +52,113 @@ class ParameterInfo:
         return self.packing.pack(weight, device) if self.packing and weight.is_floating_point() else weight
 
 
-def parameter_table(spec: ModelSpec) -> dict[str, ParameterInfo]:
+class _Table(dict[str, ParameterInfo]):
     """`gpt2` initialisation follows Radford et al. 2019. `fan_in` keeps activations at unit size, and
     starts each sublayer's output at zero, so that a new block changes nothing."""
-    table: dict[str, ParameterInfo] = {}
-    classic = spec.init == "gpt2"
 
-    def add(name: str, role: Role, rows: tuple[int, ...], *columns: int, **more: Any) -> None:
-        table[name] = ParameterInfo(role, (sum(rows), *columns), rows, **more)
+    def __init__(self, spec: ModelSpec) -> None:
+        self.spec, self.prefix = spec, ""
 
-    def linear(name: str, rows: tuple[int, ...], inputs: int, into_stream: bool = False, bias: bool = False) -> None:
-        if classic:
-            std = GPT2_STD / math.sqrt(2 * spec.layers) if into_stream else GPT2_STD
+    def add(self, name: str, role: Role, rows: tuple[int, ...], *columns: int, **more: Any) -> None:
+        self[self.prefix + name] = ParameterInfo(role, (sum(rows), *columns), rows, **more)
+
+    def linear(self, name: str, rows: tuple[int, ...], inputs: int, bias: bool = False, **more: Any) -> None:
+        into_stream = name in ("out", "down")
+        if self.spec.init == "gpt2":
+            std = GPT2_STD / math.sqrt(2 * self.spec.layers) if into_stream else GPT2_STD
         else:
             std = 0.0 if into_stream else inputs**-0.5
-        add(f"{name}.weight", "matrix", rows, inputs, std=std, split="columns" if into_stream else "rows")
-        if spec.bias or bias:
-            add(f"{name}.bias", "bias", rows, split="first" if into_stream else "rows")
+        self.add(f"{name}.weight", "matrix", rows, inputs, std=std, split="columns" if into_stream else "rows", **more)
+        if bias:
+            self.add(f"{name}.bias", "bias", rows, split="first" if into_stream else "rows")
 
-    def norm(name: str) -> None:
-        add(f"{name}.weight", "gain", (spec.width,))
-        if spec.bias and spec.norm == "layernorm":
-            add(f"{name}.bias", "bias", (spec.width,))
+    def norm(self, name: str) -> None:
+        self.add(f"{name}.weight", "gain", (self.spec.width,))
+        if self.spec.bias and self.spec.norm == "layernorm":
+            self.add(f"{name}.bias", "bias", (self.spec.width,))
 
+    def mixer(self, kind: str) -> None:
+        """What sets a time scale has the role of a bias, which keeps it from weight decay."""
+        spec, ssm, width = self.spec, self.spec.ssm, self.spec.width
+        channels = {"s4": width, "rwkv": width, "mamba": ssm.expand * width, "mamba2": ssm.expand * width}
+        inner = channels.get(kind, spec.heads * spec.head_size)
+        if kind not in ("attention", "rwkv"):
+            self.linear("input", spec.input_widths(kind), width)
+        if kind in ("mamba", "mamba2"):
+            convolved = (inner,) if kind == "mamba" else spec.input_widths(kind)[1:-1]
+            self.add("conv", "bias", convolved, ssm.taps, std=(3 * ssm.taps) ** -0.5)
+            self.add("conv_bias", "bias", convolved)
+
+        if kind == "attention":
+            if spec.qk_norm:
+                self.add("qk_norm", "gain", (1, 1), spec.head_size)
+            self.linear("qkv", spec.qkv_widths, width, spec.bias or spec.qkv_bias, head_size=spec.head_size)
+        elif kind == "latent":
+            if rank := spec.latent.q_rank:
+                self.add("q_norm", "gain", (rank,))
+                self.linear("q", (spec.heads * (spec.head_size + spec.latent.rope_size),), rank)
+            self.add("kv_norm", "gain", (spec.latent.kv_rank,))
+            self.linear("kv", (inner, inner), spec.latent.kv_rank)
+        elif kind == "linear":
+            self.add("norm", "gain", (spec.head_size,))
+        elif kind == "s4":
+            self.add("step", "bias", (width,))
+            self.add("skip", "gain", (width,))
+            self.add("poles", "bias", (width,), 2 * ssm.modes_of(kind))
+            self.add("readout", "bias", (width,), 2 * ssm.modes_of(kind), std=0.5**0.5)
+        elif kind == "mamba":
+            self.linear("select", (spec.step_rank, *[ssm.modes_of(kind)] * 2), inner)
+            self.linear("step", (inner,), spec.step_rank)
+            self.add("step.bias", "bias", (inner,), start="steps")
+            self.add("log_rate", "bias", (inner,), ssm.modes_of(kind), start="mode_rates")
+            self.add("skip", "gain", (inner,))
+        elif kind == "mamba2":
+            heads = spec.input_widths(kind)[-1:]
+            self.add("step_bias", "bias", heads, start="steps")
+            self.add("log_rate", "bias", heads, start="head_rates")
+            self.add("skip", "gain", heads)
+            self.add("norm", "gain", (inner,))
+        else:
+            self.add("mixes", "bias", (1, 1, 1), width, start="mixes")
+            self.add("log_decay", "bias", (width,), start="decays")
+            self.add("bonus", "bias", (width,), start="bonuses")
+            for name in ("key", "value", "gate"):
+                self.linear(name, (width,), width)
+        self.linear("out", (width,), inner, spec.bias and kind == "attention")
+
+    def feed_forward(self, kind: str) -> None:
+        spec, bias = self.spec, self.spec.bias and kind == "dense"
+        if kind == "rwkv":
+            self.add("mixes", "bias", (1, 1), spec.width, start="mixes")
+            self.linear("gate", (spec.width,), spec.width)
+        self.linear("up", spec.up_widths, spec.width, bias)
+        self.linear("down", (spec.width,), spec.hidden, bias)
+
+
+def parameter_table(spec: ModelSpec) -> dict[str, ParameterInfo]:
+    own, classic = _Table(spec), spec.init == "gpt2"
     # An embedding that is also the head has to start small, or the first logits are huge.
     embedding_std = GPT2_STD if classic or spec.tied_head else 1.0
-    add("embedding.weight", "embedding", (spec.vocab_size,), spec.width, std=embedding_std, split="rows")
+    own.add("embedding.weight", "embedding", (spec.vocab_size,), spec.width, std=embedding_std, split="rows")
     if spec.positions == "learned":
-        add("positions.weight", "embedding", (spec.context,), spec.width, std=embedding_std, split="first")
+        own.add("positions.weight", "embedding", (spec.context,), spec.width, std=embedding_std, split="first")
+    if spec.embedding_norm:
+        own.norm("embedding_norm")
     for layer in range(spec.layers):
-        block = f"blocks.{layer}"
-        norm(f"{block}.mixer_norm")
-        if spec.qk_norm:
-            add(f"{block}.mixer.qk_norm", "gain", (1, 1), spec.head_size)
-        linear(f"{block}.mixer.qkv", spec.qkv_widths, spec.width, bias=spec.qkv_bias)
-        table[f"{block}.mixer.qkv.weight"] = replace(table[f"{block}.mixer.qkv.weight"], head_size=spec.head_size)
-        linear(f"{block}.mixer.out", (spec.width,), spec.qkv_widths[0], into_stream=True)
-        norm(f"{block}.feed_forward_norm")
-        linear(f"{block}.feed_forward.up", spec.up_widths, spec.width)
-        linear(f"{block}.feed_forward.down", (spec.width,), spec.hidden, into_stream=True)
-    norm("norm")
+        for name, describe, kind in (
+            ("mixer", own.mixer, spec.mixer_of(layer)),
+            ("feed_forward", own.feed_forward, spec.feed_forward_of(layer)),
+        ):
+            if kind != "none":
+                own.prefix = f"blocks.{layer}."
+                own.norm(f"{name}_norm")
+                own.prefix += f"{name}."
+                describe(kind)
+    own.prefix = ""
+    own.norm("norm")
     if not spec.tied_head:
-        add("head.weight", "head", (spec.vocab_size,), spec.width, std=GPT2_STD if classic else 0.001, split="rows")
-    table = widened(table, spec)
+        own.add("head.weight", "head", (spec.vocab_size,), spec.width, std=GPT2_STD if classic else 0.001, split="rows")
+    table = widened(dict(own), spec)
     if spec.adapter or spec.quantization:
         return _frozen(table, spec) | _adapter_table(table, spec)
     return table
@@ -109,7 +176,7 @@ def _adapter_table(base: dict[str, ParameterInfo], spec: ModelSpec) -> dict[str,
     def add(name: str, role: Role, rows: tuple[int, ...], *columns: int, **more: Any) -> None:
         block[name] = ParameterInfo(role, (sum(rows), *columns), rows, **more)
 
-    for matrix in TARGETS:
+    for matrix in TARGETS if adapter.low_rank else ():
         info = base[f"blocks.0.{matrix}.weight"]
         if rows := tuple(stop - start for start, stop in adapter.spans(matrix, info.segments)):
             inputs, (of_a, of_b) = info.shape[1], ("every", "rows") if info.split == "rows" else ("columns", "every")
@@ -121,7 +188,12 @@ def _adapter_table(base: dict[str, ParameterInfo], spec: ModelSpec) -> dict[str,
             add(f"{sublayer}_adapter.{name}.bias", "bias", (outputs,))
     if adapter.length:
         add("mixer.prefix", "bias", spec.qkv_widths[1:], adapter.length, std=GPT2_STD, split="rows")
-    return {f"blocks.{layer}.{name}": info for layer in range(spec.layers) for name, info in block.items()}
+    return {
+        f"blocks.{layer}.{name}": info
+        for layer in range(spec.layers)
+        for name, info in block.items()
+        if name.startswith("mixer") or spec.feed_forward_of(layer) != "none"
+    }
 
 
 def trained_table(spec: ModelSpec) -> dict[str, ParameterInfo]:
@@ -145,10 +217,20 @@ def trained_count(spec: ModelSpec) -> int:
     return sum(info.size for info in trained_table(spec).values())
 
 
+def mixing_flops(spec: ModelSpec) -> tuple[int, int]:
+    """In a token's forward pass through all layers: for each key that it sees, and for writing and reading states."""
+    sizes = {"attention": 2 * spec.head_size, "latent": 2 * spec.head_size + spec.latent.rope_size}
+    layers = range(spec.layers)
+    states = sum(math.prod(state_shapes(spec, layer).get("scan", (0,))) for layer in layers)
+    return 2 * spec.heads * sum(sizes.get(spec.mixer_of(layer), 0) for layer in layers), 4 * states
+
+
 def flops_per_token(spec: ModelSpec) -> int:
     """Matmul FLOPs to train on one token: 6 for a weight or 4 if it is frozen, and attention over a full context."""
     table = parameter_table(spec)
     multiplied = [table.get("head.weight") or table["embedding.weight"]]
     multiplied += [info for info in table.values() if info.role == "matrix"]
-    attention = spec.layers * spec.qkv_widths[0] * spec.context
-    return sum((4 if info.frozen else 6) * info.size for info in multiplied) + 6 * attention
+    for_key, for_scans = mixing_flops(spec)
+    return sum((4 if info.frozen else 6) * info.size for info in multiplied) + 3 * (
+        for_key * spec.context // 2 + for_scans
+    )

@@ -33,6 +33,6 @@ def recompute(model: Transformer, what: Recompute) -> Transformer:
     for block in (module for module in model.modules() if isinstance(module, Block)):
         if what == "full":
             block.forward = partial(_block_again, block)  # type: ignore[method-assign]
-        elif what == "selective":
+        elif what == "selective" and block.feed_forward is not None:
             block.feed_forward.forward = partial(_again, block.feed_forward.forward)  # type: ignore[method-assign]
     return model

@@ -1,12 +1,14 @@
 """What a model is, apart from its weights."""
 
-from typing import Literal, Self
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
-from pydantic import Field, PrivateAttr, model_validator
+from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from stoker.config import Section, Size
 from stoker.kernels.activation import Activation
 from stoker.model.adapter import AdapterSettings
+from stoker.model.kinds import ATTENDING, FeedForwardKind, Latent, Mixer, StateSpace, pattern
 from stoker.quant import Quantization
 
 
@@ -39,7 +41,7 @@ class ModelSpec(Section):
     hidden: int = Field(0, ge=0)  # the feed-forward's inner width
     norm: Literal["rmsnorm", "layernorm"] = "rmsnorm"
     norm_eps: float = Field(1e-5, gt=0)
-    positions: Literal["rotary", "learned"] = "rotary"
+    positions: Literal["rotary", "learned", "none"] = "rotary"
     rope_base: float = Field(10_000.0, gt=1)
     rope_scaling: RopeScaling = RopeScaling()
     activation: Activation = "swiglu"
@@ -51,8 +53,24 @@ class ModelSpec(Section):
     dropout: float = Field(0.0, ge=0, lt=1)
     init: Literal["fan_in", "gpt2"] = "fan_in"
     base_width: int = Field(0, ge=0)  # muP: the width that the rates were tuned at; 0: no muP
+    mixers: tuple[Mixer, ...] = Field(("attention",), min_length=1)  # a pattern, which repeats through the layers
+    feed_forwards: tuple[FeedForwardKind, ...] = Field(("dense",), min_length=1)  # likewise
+    embedding_norm: bool = False  # a norm before the first block, as in RWKV
+    latent: Latent = Latent()
+    ssm: StateSpace = StateSpace()
     _adapter: AdapterSettings = PrivateAttr(AdapterSettings())  # it is a section of its own, so no dump has it
     _quantization: Quantization = PrivateAttr(Quantization())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _none_is_a_feed_forward(cls, values: Any) -> Any:
+        absent = isinstance(values, Mapping) and values.get("feed_forwards", "") is None
+        return {**values, "feed_forwards": "none"} if absent else values
+
+    @field_validator("mixers", "feed_forwards", mode="before")
+    @classmethod
+    def _as_pattern(cls, given: Any, info: ValidationInfo) -> Any:
+        return pattern(given, Mixer if info.field_name == "mixers" else FeedForwardKind)
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -74,6 +92,49 @@ class ModelSpec(Section):
             raise ValueError(f"Rotary positions and QK-norm need an even model.head_size, not {self.head_size}.")
         return self
 
+    @model_validator(mode="after")
+    def _suits_its_layers(self) -> Self:
+        for key in ("mixers", "feed_forwards"):
+            if (length := len(getattr(self, key))) > self.layers:
+                raise ValueError(f"model.{key} names {length} layers, and model.layers is {self.layers}.")
+        if "latent" in self.mixers:
+            usual = {
+                "kv_rank": min(4 * self.head_size, max(1, self.width // 2)),
+                "rope_size": -(-self.head_size // 4) * 2,
+            }
+            sizes = {key: getattr(self.latent, key) or size for key, size in usual.items()}
+            self.__dict__["latent"] = self.latent.model_copy(update=sizes)
+        if "mamba2" in self.mixers and self.ssm.expand * self.width % (self.head_size * self.ssm.groups):
+            raise ValueError(
+                f"mamba2 has model.ssm.expand × model.width = {self.ssm.expand * self.width} channels, which do not "
+                f"divide into model.ssm.groups={self.ssm.groups} of heads of model.head_size={self.head_size}."
+            )
+        if self.window and not self.attends:
+            raise ValueError("model.window limits attention, and model.mixers has none. Leave it out.")
+        return self
+
+    def mixer_of(self, layer: int) -> Mixer:
+        return self.mixers[layer % len(self.mixers)]
+
+    def feed_forward_of(self, layer: int) -> FeedForwardKind:
+        return self.feed_forwards[layer % len(self.feed_forwards)]
+
+    @property
+    def attends(self) -> bool:
+        return any(kind in ATTENDING for kind in self.mixers)
+
+    @property
+    def recurrent(self) -> bool:
+        """Whether any layer carries a state from token to token."""
+        return "rwkv" in self.feed_forwards or any(kind not in ATTENDING for kind in self.mixers)
+
+    @property
+    def novelty(self) -> str | None:
+        """The first setting that makes it more than a dense transformer, for a feature that needs one to name."""
+        others = [f"model.mixers={kind}" for kind in self.mixers if kind != "attention"]
+        others += [f"model.feed_forwards={kind}" for kind in self.feed_forwards if kind != "dense"]
+        return next(iter(others + ["model.embedding_norm"] * self.embedding_norm), None)
+
     @property
     def adapter(self) -> AdapterSettings:
         return self._adapter
@@ -82,6 +143,11 @@ class ModelSpec(Section):
         """With this adapter in place of its own. Raises ValueError if the two do not go together."""
         if adapter.low_rank and self.quantization:
             raise ValueError("A LoRA does not go on a quantised model. Merge it into the original, and quantise that.")
+        if self.novelty and adapter and adapter.kind != "bottleneck":
+            raise ValueError(
+                f"adapter.kind={adapter.kind} is for dense transformers, and this model has {self.novelty}. "
+                "Use adapter.kind=bottleneck, or train all the weights."
+            )
         if adapter.kind == "prefix" and self.window:
             raise ValueError(
                 f"A prefix would fall out of this model's sliding window of {self.window:,} tokens. "
@@ -98,7 +164,9 @@ class ModelSpec(Section):
         return self._quantization
 
     def quantized(self, quantization: Quantization) -> Self:
-        """With this quantisation in place of its own. Raises ValueError if it has a LoRA."""
+        """With this quantisation in place of its own. Raises ValueError if it has a LoRA, or layers of other kinds."""
+        if self.novelty and quantization:
+            raise ValueError(f"Only dense transformers can be quantised, and this model has {self.novelty}.")
         spec = self.model_copy()
         spec._quantization = quantization
         return spec.adapted(self.adapter)
@@ -106,6 +174,25 @@ class ModelSpec(Section):
     @property
     def qkv_widths(self) -> tuple[int, int, int]:
         return self.heads * self.head_size, self.kv_heads * self.head_size, self.kv_heads * self.head_size
+
+    @property
+    def step_rank(self) -> int:
+        return self.ssm.step_rank or -(-self.width // 16)
+
+    def input_widths(self, mixer: str) -> tuple[int, ...]:
+        """The segments of a mixer's first projection."""
+        latent, channels = self.latent, self.ssm.expand * self.width
+        if mixer == "latent":
+            return latent.q_rank or self.heads * (self.head_size + latent.rope_size), latent.kv_rank, latent.rope_size
+        if mixer == "mamba2":  # the gate, x, B, C and the steps
+            shared = self.ssm.groups * self.ssm.modes_of(mixer)
+            return channels, channels, shared, shared, channels // self.head_size
+        return {"linear": (self.heads * self.head_size,) * 3, "s4": (self.width,) * 2, "mamba": (channels,) * 2}[mixer]
+
+    def cached_heads(self, layer: int) -> tuple[int, int]:
+        """How many vectors a layer keeps for each token, and their size."""
+        latent = (1, self.latent.kv_rank + self.latent.rope_size)
+        return {"attention": (2 * self.kv_heads, self.head_size), "latent": latent}.get(self.mixer_of(layer), (0, 0))
 
     @property
     def up_widths(self) -> tuple[int, ...]:

@@ -1,12 +1,14 @@
 """The decoder-only transformer that training, scoring and generation all run."""
 
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 import xxhash
 from torch import Tensor, nn
 
 from stoker import kernels
+from stoker.model.latent import LatentAttention
 from stoker.model.layers import (
     Add,
     AddNorm,
@@ -18,9 +20,22 @@ from stoker.model.layers import (
     Rotation,
     rotation_at,
 )
-from stoker.model.parameters import frozen_table, parameter_table
+from stoker.model.parameters import frozen_table, layer_of, parameter_table
+from stoker.model.recurrent import ChannelMix, DiagonalS4, LinearAttention, Mamba, Mamba2, TimeMix
 from stoker.model.spec import ModelSpec
+from stoker.model.starts import first_values
 from stoker.model.view import SequenceView, WholeSequence
+
+_MIXERS: dict[str, Callable[[ModelSpec, int], nn.Module]] = {
+    "attention": Attention,
+    "latent": LatentAttention,
+    "linear": LinearAttention,
+    "s4": DiagonalS4,
+    "mamba": Mamba,
+    "mamba2": Mamba2,
+    "rwkv": TimeMix,
+}
+_FEED_FORWARDS: dict[str, Callable[[ModelSpec], nn.Module]] = {"dense": FeedForward, "rwkv": ChannelMix}
 
 
 class Block(nn.Module):
@@ -29,11 +44,13 @@ class Block(nn.Module):
     def __init__(self, spec: ModelSpec, layer: int) -> None:
         super().__init__()
         self.mixer_norm = AddNorm(spec, site=2 * layer)
-        self.mixer = Attention(spec, site=layer)
-        self.feed_forward_norm = AddNorm(spec, site=2 * layer + 1)
-        self.feed_forward = FeedForward(spec)
-        adapters = (Bottleneck(spec) if spec.adapter.kind == "bottleneck" else None for _ in range(2))
-        self.mixer_adapter, self.feed_forward_adapter = adapters
+        self.mixer = _MIXERS[spec.mixer_of(layer)](spec, layer)
+        self.rotary_size = spec.latent.rope_size if spec.mixer_of(layer) == "latent" else spec.head_size
+        kind, adapted = _FEED_FORWARDS.get(spec.feed_forward_of(layer)), spec.adapter.kind == "bottleneck"
+        self.feed_forward_norm = AddNorm(spec, site=2 * layer + 1) if kind else None
+        self.feed_forward = kind(spec) if kind else None
+        self.mixer_adapter = Bottleneck(spec) if adapted else None
+        self.feed_forward_adapter = Bottleneck(spec) if adapted and kind else None
 
     def forward(
         self,
@@ -45,8 +62,11 @@ class Block(nn.Module):
     ) -> tuple[Tensor, Tensor | None]:
         x, stream = self.mixer_norm(x, stream, keys)
         x = self.mixer(x, view, rotation, keys)
-        x, stream = self.feed_forward_norm(self.mixer_adapter(x) if self.mixer_adapter else x, stream, keys)
-        x = self.feed_forward(x)
+        x = self.mixer_adapter(x) if self.mixer_adapter else x
+        if self.feed_forward is None or self.feed_forward_norm is None:
+            return x, stream
+        x, stream = self.feed_forward_norm(x, stream, keys)
+        x = self.feed_forward(x, view) if isinstance(self.feed_forward, ChannelMix) else self.feed_forward(x)
         return self.feed_forward_adapter(x) if self.feed_forward_adapter else x, stream
 
 
@@ -59,6 +79,7 @@ class Transformer(nn.Module):
         first, self.last = layers.start == 0, layers.stop == spec.layers
         self.embedding = Embedding(spec.vocab_size, spec.width) if first or (self.last and spec.tied_head) else None
         self.positions = Embedding(spec.context, spec.width) if first and spec.positions == "learned" else None
+        self.embedding_norm = AddNorm(spec, site=0) if first and spec.embedding_norm else None
         self.blocks = nn.ModuleList()
         for layer in layers:
             self.blocks.add_module(str(layer), Block(spec, layer))
@@ -111,18 +132,16 @@ class Transformer(nn.Module):
         if dropout_keys is not None and self.spec.dropout:
             keys = dropout_keys[:, None] + positions.int()
 
-        rotation = None
-        if self.spec.positions == "rotary":
-            rotation = rotation_at(positions, self.spec)
-        elif self.spec.qk_norm:  # it is part of the rotary kernel, so it turns by no angle
-            rotation = rotation_at(torch.zeros_like(positions), self.spec)
+        rotations = self._rotations(positions)
         views = views or [
             WholeSequence.of(tokens, self.spec.window, opens_document, self.spec.quantization.cache_bits)
         ] * len(self.blocks)
 
         x = self.embed(tokens, positions) if stream is None else None  # (batch, length, width)
+        if x is not None and self.embedding_norm:
+            x, _ = self.embedding_norm(None, x, None)
         for block, view in zip(self.blocks, views, strict=True):
-            x, stream = block(x, stream, view, rotation, keys)
+            x, stream = block(x, stream, view, rotations.get(block.rotary_size), keys)
         if not self.last:
             return self.norm.add(x, stream, keys)
         hidden, _ = self.norm(x, stream, keys)
@@ -137,6 +156,15 @@ class Transformer(nn.Module):
             hidden = hidden.index_select(1, only)
         logits, cap = self.logits(hidden, head.weight, last_only), self.spec.logit_cap
         return cap * torch.tanh(logits / cap) if cap else logits
+
+    def _rotations(self, positions: Tensor) -> dict[Any, Rotation]:
+        """By the size that turns."""
+        spec = self.spec
+        sizes = {"attention": spec.head_size, "linear": spec.head_size, "latent": spec.latent.rope_size}
+        if spec.positions == "rotary":
+            return {size: rotation_at(positions, spec, size) for size in {sizes[m] for m in spec.mixers if m in sizes}}
+        # QK-norm is part of the rotary kernel, so it turns by no angle.
+        return {spec.head_size: rotation_at(torch.zeros_like(positions), spec)} if spec.qk_norm else {}
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         assert self.embedding is not None
@@ -178,6 +206,8 @@ def initial_weights(
             continue
         generator.manual_seed(xxhash.xxh3_64_intdigest(f"{seed}:{name}".encode()))
         weight = torch.full(info.shape, (info.role == "gain") / info.widening, device=generator.device)
-        if info.std:
+        if info.start:
+            weight.copy_(first_values(info.start, info.shape, (layer_of(name) or 0) / spec.layers))
+        elif info.std:
             weight.normal_(0, info.std, generator=generator)
         yield name, weight.to(device)

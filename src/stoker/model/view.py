@@ -1,8 +1,9 @@
 """How a mixer sees the rest of the sequence."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol, Self
+from typing import Any, ClassVar, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -14,6 +15,8 @@ from stoker.kernels.packed import round_rows
 class SequenceView(Protocol):
     """One layer's access to other positions. The view owns any state; the mixer owns only weights."""
 
+    remembers: ClassVar[bool]  # whether it holds earlier calls' tokens
+
     def attend(
         self, qkv: Tensor, kv_heads: int, dropout: float, keys: Tensor | None, salt: int, prefix: Tensor | None = None
     ) -> Tensor:
@@ -23,6 +26,14 @@ class SequenceView(Protocol):
         """
         ...
 
+    def attend_shared(self, rows: Tensor, scale: float) -> Tensor:
+        """If it `remembers`. rows: (batch, length, heads + 1, size), whose last is every head's key and value."""
+        ...
+
+    def scan(self, name: str, op: Callable[..., Tensor], *operands: Any) -> Tensor:
+        """One of the kernels' scans or their convolution, whose state goes by `name` in this layer."""
+        ...
+
 
 @dataclass(frozen=True)
 class WholeSequence:
@@ -30,12 +41,15 @@ class WholeSequence:
 
     starts: Tensor | None  # the first position that each token sees; None: the first of its row
     cache_bits: int = 16  # with 8, keys and values are rounded as the engine's cache would round them
+    opens_document: Tensor | None = None
+    remembers: ClassVar[bool] = False
 
     @classmethod
     def of(cls, tokens: Tensor, window: int, opens_document: Tensor | None, cache_bits: int = 16) -> Self:
         if opens_document is None and 0 < window < tokens.shape[1]:
             opens_document = torch.zeros_like(tokens, dtype=torch.bool)
-        return cls(None if opens_document is None else kernels.visible_from(opens_document, window), cache_bits)
+        starts = None if opens_document is None else kernels.visible_from(opens_document, window)
+        return cls(starts, cache_bits, opens_document)
 
     def attend(
         self, qkv: Tensor, kv_heads: int, dropout: float, keys: Tensor | None, salt: int, prefix: Tensor | None = None
@@ -45,6 +59,12 @@ class WholeSequence:
             prefix = None if prefix is None else _rounded(prefix)
         attend = kernels.attend if prefix is None else partial(kernels.attend_after, prefix)
         return attend(qkv, kv_heads, starts=self.starts, dropout=dropout, keys=keys, salt=salt)
+
+    def attend_shared(self, rows: Tensor, scale: float) -> Tensor:
+        raise TypeError("a whole sequence takes each head's own keys and values")
+
+    def scan(self, name: str, op: Callable[..., Tensor], *operands: Any) -> Tensor:
+        return op(*operands, opens_document=self.opens_document)
 
 
 def _rounded(heads: Tensor) -> Tensor:

@@ -103,7 +103,7 @@ def model_parts(spec: ModelSpec, settings: ParallelSettings, place: Place) -> di
     first, last, parts = 0 in layers, spec.layers - 1 in layers, {}
     for name, info in parameter_table(spec).items():
         layer, part = layer_of(name), _tensor_part(info, place.tensor, settings.tensor)
-        here = layer in layers if layer is not None else first if info.role == "embedding" else last
+        here = layer in layers if layer is not None else first if name.startswith(("embedding", "positions")) else last
         if name == "embedding.weight" and spec.tied_head and last and not first:
             here, part = True, replace(part, twin=True)
         if here and not (info.split == "first" and place.tensor):

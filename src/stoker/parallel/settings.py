@@ -94,6 +94,8 @@ class ParallelSettings(Section):
         if self.devices % (self.tensor * self.pipeline * self.replicas):
             asked = " × ".join(f"parallel.{key}={degree}" for key, degree in degrees.items() if degree > 1)
             yield f"{asked} does not divide --devices {self.devices}"
+        if self.tensor > 1 and spec.novelty:
+            yield f"parallel.tensor={self.tensor} does not divide a model with {spec.novelty}"
         for key in ("heads", "kv_heads", "hidden", "context"):
             if getattr(spec, key) % self.tensor:
                 yield f"parallel.tensor={self.tensor} does not divide model.{key}={getattr(spec, key)}"

@@ -200,6 +200,8 @@ class RunSettings(Section):
     @model_validator(mode="after")
     def _fits_fp8(self) -> Self:
         spec = self.model
+        if self.train.precision == "fp8" and spec.novelty:
+            raise ValueError(f"The precision fp8 is for dense transformers, and this model has {spec.novelty}.")
         widths = {"width": spec.width, "hidden": spec.hidden, "heads × model.head_size": spec.qkv_widths[0]}
         widths["kv_heads × 2 × model.head_size"] = 2 * spec.qkv_widths[1]
         for name, width in widths.items():

@@ -21,6 +21,7 @@ from stoker.kernels.gpu.rounding import INT8_STEP, magnitude, to_levels, unit_of
 from stoker.kernels.paged import Pages, cut
 from stoker.pinning import upload
 
+MAX_SHARED_SIZE = 1024
 MAX_SPLITS = 32
 PROGRAMS_PER_MULTIPROCESSOR = 4  # keys are split until there are this many
 
@@ -49,10 +50,13 @@ def _store(
 def _attend(
     out: Pointer, lses: Pointer, qkv: Pointer, cache: Pointer, scales: Pointer, table: Pointer, slots: Pointer,
     positions: Pointer, tiles: Pointer, blocks: Scalar, splits: Scalar, scale: Scalar,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, CACHED: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
     BLOCK: tl.constexpr, WINDOW: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
 ) -> None:  # fmt: skip
-    """out: (rows, heads, splits, size). tiles: each one's first row and its count; without it, each row is one."""
+    """out: (rows, heads, splits, size). tiles: each one's first row and its count; without it, each row is one.
+
+    With only one vector CACHED for each token, KV_HEADS is the number of programs that share a row's heads.
+    """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     kv_head, part = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
     first, count, split = part // splits, 1, part % splits
@@ -66,7 +70,7 @@ def _attend(
     token, head = lane // GROUP, kv_head * GROUP + lane % GROUP
     row, position = (first + token).to(tl.int64), opening + token
     mine = (token < count)[:, None] & (element < SIZE)
-    q = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * SIZE + element, mine, other=0.0)
+    q = tl.load(qkv + (row * (HEADS + CACHED) + head)[:, None] * SIZE + element, mine, other=0.0)
 
     low = 0
     if WINDOW:
@@ -81,9 +85,10 @@ def _attend(
     for at in range(begin, end, N):
         column = at + tl.arange(0, N)
         cell = tl.load(my_blocks + column // BLOCK, column < end, other=0).to(tl.int64) * BLOCK + column % BLOCK
-        key = cell * (2 * KV_HEADS) + kv_head
+        key, to_value = cell * CACHED + kv_head * (CACHED > 1), CACHED // 2
         keys, stored = cache + key[:, None] * SIZE + element, (column < end)[:, None] & (element < SIZE)
-        s = tl.dot(q, tl.load(keys, stored, other=0.0).to(q.dtype).T, input_precision="ieee")
+        k = tl.load(keys, stored, other=0.0).to(q.dtype)
+        s = tl.dot(q, k.T, input_precision="ieee")
         if scales is not None:
             s *= tl.load(scales + key, column < end, other=0.0)[None, :]
         visible = column[None, :] <= position[:, None]
@@ -93,9 +98,9 @@ def _attend(
         new_top = tl.maximum(top, tl.max(s, 1))
         p, fade = tl.exp2(s - new_top[:, None]), tl.exp2(top - new_top)
         top, total = new_top, total * fade + tl.sum(p, 1)
-        v = tl.load(keys + KV_HEADS * SIZE, stored, other=0.0).to(q.dtype)
+        v = tl.load(keys + to_value * SIZE, stored, other=0.0).to(q.dtype) if CACHED > 1 else k
         if scales is not None:  # the values' peaks, since times the scales themselves p would underflow in fp16
-            p *= tl.load(scales + key + KV_HEADS, column < end, other=0.0)[None, :] * (1 / INT8_STEP)
+            p *= tl.load(scales + key + to_value, column < end, other=0.0)[None, :] * (1 / INT8_STEP)
         mixed = tl.dot(p.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
 
     if scales is not None:
@@ -129,8 +134,14 @@ def _side(size: int, dtype: torch.dtype) -> int:
     return min(64, max(16, 16384 // (_padded(size) * dtype.itemsize)))
 
 
-def tile_rows(group: int, size: int, dtype: torch.dtype) -> int:
-    """The rows of a run that one program takes, if `group` heads share their keys."""
+def _group(heads: int, cached: int) -> int:
+    """The query heads that one program takes."""
+    return heads // (cached // 2) if cached > 1 else max(count for count in range(1, 17) if heads % count == 0)
+
+
+def tile_rows(heads: int, cached: int, size: int, dtype: torch.dtype) -> int:
+    """The rows of a run that one program takes."""
+    group = _group(heads, cached)
     return max(_side(size, dtype), triton.next_power_of_2(group)) // group
 
 
@@ -141,22 +152,23 @@ def _tiles(pages: Pages, size: int) -> Tensor:
     return pages.tiles[size]
 
 
-def attend(qkv: Tensor, cache: Tensor, pages: Pages, scales: Tensor | None) -> Tensor:
-    qkv, (rows, fused, size), kv_heads = qkv.contiguous(), qkv.shape, cache.shape[1] // 2
-    if size > MAX_HEAD_SIZE:
-        raise ValueError(f"heads of {size} are past the attention kernel's limit of {MAX_HEAD_SIZE}")
-    heads, padded = fused - 2 * kv_heads, _padded(size)
-    out, group = qkv.new_empty(rows, heads, size), heads // kv_heads
+def attend(qkv: Tensor, cache: Tensor, pages: Pages, scales: Tensor | None, scale: float) -> Tensor:
+    qkv, (rows, fused, size), cached = qkv.contiguous(), qkv.shape, cache.shape[1]
+    if size > (limit := MAX_HEAD_SIZE if cached > 1 else MAX_SHARED_SIZE):
+        raise ValueError(f"heads of {size} are past the attention kernel's limit of {limit}")
+    heads, padded, group = fused - cached, _padded(size), _group(fused - cached, cached)
+    out, kv_heads = qkv.new_empty(rows, heads, size), heads // group
     where, blocks = (pages.table, pages.slots, pages.positions), pages.table.shape[1]
     launch(
-        _store, rows, cache, scales, qkv, *where, blocks, Q=heads, KV=2 * kv_heads, SIZE=size,
-        ROWS=triton.next_power_of_2(2 * kv_heads), PADDED=padded, BLOCK=pages.block_size,
+        _store, rows, cache, scales, qkv, *where, blocks, Q=heads, KV=cached, SIZE=size,
+        ROWS=triton.next_power_of_2(cached), PADDED=padded, BLOCK=pages.block_size,
     )  # fmt: skip
 
     head_bytes, side = padded * qkv.element_size(), _side(size, qkv.dtype)
     constants = {
-        "HEADS": heads, "KV_HEADS": kv_heads, "SIZE": size, "PADDED": padded, "BLOCK": pages.block_size,
-        "WINDOW": pages.window, "N": side, "num_warps": 4, "num_stages": 3 if head_bytes <= 256 else 2,
+        "HEADS": heads, "KV_HEADS": kv_heads, "CACHED": cached, "SIZE": size, "PADDED": padded,
+        "BLOCK": pages.block_size, "WINDOW": pages.window, "N": side, "num_warps": 4 if padded <= 512 else 8,
+        "num_stages": 3 if head_bytes <= 256 else 2,
     }  # fmt: skip
     if pairs := pages.singles * kv_heads:
         splits = max(1, min(MAX_SPLITS, PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(qkv) // pairs))
@@ -165,15 +177,15 @@ def attend(qkv: Tensor, cache: Tensor, pages: Pages, scales: Tensor | None) -> T
             parts = qkv.new_empty(pages.singles, heads, splits, size, dtype=torch.float32)
             lses = parts.new_empty(parts.shape[:-1])
         launch(
-            _attend, pairs * splits, parts, lses, qkv, cache, scales, *where, None, blocks, splits, size**-0.5,
+            _attend, pairs * splits, parts, lses, qkv, cache, scales, *where, None, blocks, splits, scale,
             M=max(16, triton.next_power_of_2(group)), **constants,
         )  # fmt: skip
         if splits > 1:
             launch(_join, pages.singles * heads, out, parts, lses, splits, SIZE=size, PADDED=padded, SPLITS=MAX_SPLITS)
     if pages.runs:
-        tiles = _tiles(pages, tile_rows(group, size, qkv.dtype))
+        tiles = _tiles(pages, tile_rows(heads, cached, size, qkv.dtype))
         launch(
-            _attend, len(tiles) * kv_heads, out, None, qkv, cache, scales, *where, tiles, blocks, 1, size**-0.5,
+            _attend, len(tiles) * kv_heads, out, None, qkv, cache, scales, *where, tiles, blocks, 1, scale,
             M=max(side, triton.next_power_of_2(group)), **constants,
         )  # fmt: skip
     return out

@@ -17,7 +17,7 @@ from stoker.engine import Engine
 from stoker.engine.core import NOT_FINITE
 from stoker.engine.loading import Loaded
 from stoker.engine.output import Delta
-from stoker.engine.runner import cache_bytes_per_token
+from stoker.engine.memory import cache_bytes_per_token
 from stoker.engine.sampling import Sampling, child_seed
 from stoker.errors import StokerError
 from stoker.messages import log
@@ -48,7 +48,7 @@ class Policy:
         assert isinstance(network, Transformer)
         self.network = network
         sequences = min(_MOST_SEQUENCES, max(64, settings.train.batch_size // settings.parallel.data))
-        room = int(_CACHE_SHARE * hardware.memory_bytes(trainer.device)) // cache_bytes_per_token(network)
+        room = int(_CACHE_SHARE * hardware.memory_bytes(trainer.device)) // max(1, cache_bytes_per_token(network))
         each = settings.context + 2 * LENGTH_MULTIPLE  # in whole blocks, with one to spare
         engine = {"max_sequences": sequences, "context": settings.context, "cuda_graphs": settings.train.cuda_graph}
         engine["cache_tokens"] = max(each, min(sequences * each, room))
