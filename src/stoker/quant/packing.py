@@ -47,18 +47,19 @@ class Packing:
     def layout(self, columns: int) -> Layout:
         code, whole = CODES.index(self.code), max(SMALLEST_GROUP, 1 << (columns - 1).bit_length())
         # These counts fill the padding of a row whose width is a multiple of 32.
-        outliers = min(14 if columns < 2048 else 30, max(1, columns // 4)) * self.outliers
+        outliers = min(6 if columns < 512 else 14 if columns < 2048 else 30, max(1, columns // 4)) * self.outliers
         sizes = Layout(columns, self.group or whole, 0, 0, code, outliers)
         scales_at = _up_to(-(-columns * sizes.bits // 8), 4)
         rest_at = _up_to(scales_at + sizes.groups * (1 if self.code == "nf4" else 2), 4)
         return sizes._replace(scales_at=scales_at, rest_at=rest_at)
 
     def shape(self, rows: int, columns: int) -> tuple[int, int]:
-        """Of the bytes. A GPU reads its memory 32 at a time."""
+        """Of the bytes. A GPU reads its memory 32 at a time, which is too much padding for a short row."""
         layout = self.layout(columns)
         if self.code == "nf4":
             return rows, _up_to(layout.rest_at + 4, 16)
-        return rows, _up_to(layout.rest_at + (layout.groups if self.code == "int4" else 2 * layout.outliers), 32)
+        size = layout.rest_at + (layout.groups if self.code == "int4" else 2 * layout.outliers)
+        return rows, _up_to(size, 32 if columns >= 512 else 16)
 
     def fit(self, weight: Tensor) -> Grid:
         """The finest grid that spans each group."""
