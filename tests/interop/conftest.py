@@ -3,6 +3,7 @@
 import json
 import shutil
 from functools import cache
+from itertools import count
 
 import pytest
 import sentencepiece
@@ -10,8 +11,11 @@ import torch
 import transformers
 from tokenizers import Tokenizer, processors
 
+from stoker.model import parameter_table
+from stoker.quant import Quantization, mark_outliers
+from stoker.store.bundle import Bundle, write_bundle
 from stoker.tokenizer import train_bpe
-from support import prose
+from support import prose, random_weights, small_spec
 
 SIZES = {
     "vocab_size": 420,  # more than the tokenizers have, as in Qwen
@@ -179,3 +183,32 @@ def edited(saved, tmp_path):
 @pytest.fixture(params=MODELS)
 def each_model(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def usual_tokenizer():
+    return train_bpe([prose(0, 99)], 320, True)
+
+
+@pytest.fixture
+def made(usual_tokenizer, tmp_path):
+    """The folder of a random model of one of SPECS, rounded as `quantization` says. No group divides its `hidden`."""
+    numbers = count()
+
+    def make(name="qk-norm", tokenizer=usual_tokenizer, quantization=None, **changes):
+        sizes = {"vocab_size": tokenizer.vocab_size, "context": 64, "width": 64, "hidden": 160}
+        spec = small_spec(name, **sizes | changes).quantized(Quantization.parse(quantization or {}))
+        weights = random_weights(spec)
+        for key, info in parameter_table(spec).items():
+            weights[key] *= 0.5 if info.role == "matrix" else 1
+            if info.packing:
+                marks, columns = None, info.shape[1]
+                if info.packing.outliers:
+                    marks = mark_outliers(2 * torch.arange(info.packing.layout(columns).outliers), columns)
+                    weights[key.replace(".weight", ".outliers")] = marks
+                weights[key] = info.packing.pack(weights[key], marks=marks)
+        folder = tmp_path / f"model-{next(numbers)}"
+        write_bundle(Bundle(spec, weights, tokenizer), folder)
+        return folder
+
+    return make

@@ -13,15 +13,27 @@ def export(
     model: shared.Model,
     out: Annotated[str, Option(metavar="PATH", help="The folder or .gguf file to write.")],
     file_format: Annotated[
-        str,
+        str | None,
         Option(
             "--format",
-            metavar="hf|peft|stoker",
-            help="A Hugging Face folder, an adapter in peft's format, or Stoker's own folder.",
+            metavar="hf|gguf|peft|stoker",
+            help="A Hugging Face folder, a file for llama.cpp, an adapter in peft's format, or Stoker's own folder. "
+            "By default gguf if PATH ends in .gguf, and otherwise hf.",
         ),
-    ] = "hf",
+    ] = None,
+    matrices: Annotated[
+        str | None,
+        Option(
+            "--type",
+            metavar="f16|q8_0|q4_0",
+            help="For gguf: the type of the matrices. By default f16, and a quantised model keeps its own codes.",
+        ),
+    ] = None,
     as_json: shared.Json = False,
 ) -> None:
-    """Write a model as a folder that transformers loads."""
-    path = stoker.export(model, out, format=file_format)
+    """Write a model for transformers and vLLM, or for llama.cpp and Ollama."""
+    from stoker.interop.exporting import format_of
+
+    file_format = format_of(out, file_format)
+    path = stoker.export(model, out, format=file_format, type=matrices)
     print(json.dumps({"path": str(path), "format": file_format}) if as_json else f"Exported to {path}.")

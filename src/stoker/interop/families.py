@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from stoker.errors import StokerError
+from stoker.interop.compressed.scheme import scheme_in, unreadable
 from stoker.model import ModelSpec
 
 ARCHITECTURES = {
@@ -121,6 +122,8 @@ def to_config(spec: ModelSpec, family: str | None = None) -> dict[str, Any]:
 
 def from_config(config: Mapping[str, Any], name: str) -> ModelSpec:
     family = _supported_family(config, name)
+    if (scheme := scheme_in(config, name)) and family == "gpt2":
+        raise unreadable(name, "by a format that cannot hold GPT-2's Conv1D layers")
     keys = _GPT2_KEYS if family == "gpt2" else _LLAMA_KEYS
     sizes = ["vocab_size", "context", "layers", "width", "heads", *([] if family == "gpt2" else ["hidden"])]
     for key in (keys[size] for size in sizes):
@@ -144,9 +147,10 @@ def from_config(config: Mapping[str, Any], name: str) -> ModelSpec:
         spec |= {"qk_norm": family == "qwen3", "qkv_bias": family == "qwen2", "window": _window(config, name)}
         spec |= {"bias": any(config.get(key) for key in _BIAS_KEYS.get(family, []))} | _rotary(config, name)
     try:
-        return ModelSpec.parse(spec, "model.")
+        plain = ModelSpec.parse(spec, "model.")
     except StokerError as error:
         raise StokerError(f"The config.json of {name} describes no valid model. {error}") from None
+    return plain.quantized(scheme.quantization) if scheme else plain
 
 
 def absent_biases(config: Mapping[str, Any]) -> str | None:
@@ -173,8 +177,6 @@ def _supported_family(config: Mapping[str, Any], name: str) -> str:
         raise StokerError(f"{name} is a model of type '{family}'. {known}")
     if isinstance(classes, list) and classes and all(re.search("For(?!CausalLM)[A-Z]", str(c)) for c in classes):
         raise StokerError(f"{name} is a {classes[0]}, which does not generate text. Give a {ARCHITECTURES[family]}.")
-    if config.get("quantization_config"):
-        raise StokerError(f"{name} is quantised. Give the model that it was made from.")
     return family
 
 

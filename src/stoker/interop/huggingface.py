@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from stoker.interop.compressed import PackedShards, scheme_for, scheme_in
 from stoker.interop.families import family_of, from_config, to_config
 from stoker.interop.shards import Shards
 from stoker.interop.weights import from_transformers, to_transformers
@@ -16,6 +17,10 @@ from stoker.store.tokenizer_file import write_tokenizer
 def write_folder(bundle: Bundle, out: Path) -> None:
     family, dtype = _family(bundle), str(bundle.weights["embedding.weight"].dtype).removeprefix("torch.")
     config = to_config(bundle.spec, family) | _ids(bundle) | {"torch_dtype": dtype}
+    if scheme := scheme_for(bundle.spec):
+        config |= scheme.as_config()
+        if (group := scheme.weights.group_size) and group != scheme.packing.group:
+            log.info("The export has groups of %d, which its readers need. The weights are the same.", group)
     with staged(out) as scratch:
         write_tensors(scratch / WEIGHTS, to_transformers(bundle.spec, bundle.weights, family))
         write_json(scratch / CONFIG, config)
@@ -53,4 +58,6 @@ def read_folder(folder: Path, name: str) -> Bundle:
     config = read_json(folder / CONFIG)
     spec = from_config(config, name)
     tokenizer = read_model_tokenizer(folder, name, config, spec.vocab_size)
-    return Bundle(*from_transformers(spec, Shards(folder, name), config, name), tokenizer)
+    scheme = scheme_in(config, name)
+    shards = PackedShards(folder, name, scheme) if scheme else Shards(folder, name)
+    return Bundle(*from_transformers(spec, shards, config, name), tokenizer)

@@ -93,11 +93,17 @@ def _open_folder(folder: Path, name: str, as_base: bool) -> Bundle:
         ) from None
     if base.spec.adapter:
         raise StokerError(f"{name} is an adapter, and its base {source} has a {base.spec.adapter.kind} of its own.")
+    if base.spec.quantization:
+        raise StokerError(
+            f"{name} is an adapter, and its base {source} is quantised. Name the original in its {ADAPTER_CONFIG}."
+        )
     path = local_path(source)
     return peft_reading.read_folder(folder, name, config, base, str(path.resolve()) if path.exists() else source)
 
 
 def _advice(path: Path) -> str:
+    if path.suffix.lower() == ".gguf":
+        return "Stoker writes GGUF files, but does not read them. Give the model that it was made from."
     if path.is_file() and path.with_name(CONFIG).is_file():
         return f"Give its folder, {path.parent}."
     if any(path.glob("*.safetensors")):

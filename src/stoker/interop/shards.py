@@ -1,6 +1,6 @@
 """The safetensors files of a Hugging Face folder, read one tensor at a time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -14,7 +14,7 @@ from stoker.store.hf_records import read_json
 from stoker.tokenizer.opening import refuse_pointer
 
 INDEX = f"{WEIGHTS}.index.json"
-_PLAIN = ("F64", "F32", "F16", "BF16")
+FLOATS = ("F64", "F32", "F16", "BF16")
 
 
 def shard_names(folder: Path) -> list[str]:
@@ -68,12 +68,17 @@ class Shards(Mapping[str, Tensor]):
             return stored.get_tensor(key)
 
     def require(self, key: str, shape: tuple[int, ...]) -> None:
-        if key not in self:
-            raise StokerError(f"{self._source} has no tensor '{key}'. It is incomplete, or quantised.")
-        found, dtype = self._headers[key]
-        if dtype not in _PLAIN:
+        if key in self and (dtype := self._headers[key][1]) not in FLOATS:
             raise StokerError(f"{self._source} is quantised: '{key}' is {dtype}. Give the model that it was made from.")
-        if found != shape:
+        self._require(key, shape, FLOATS)
+
+    def _require(self, key: str, shape: tuple[int, ...], dtypes: Collection[str]) -> None:
+        if key not in self:
+            raise StokerError(f"{self._source} has no tensor '{key}'. It is incomplete, or not as config.json says.")
+        found, dtype = self._headers[key]
+        if dtype not in dtypes:
+            raise StokerError(f"In {self._source}, the type of '{key}' does not agree with config.json: it is {dtype}.")
+        if (found or (1,)) != shape:
             raise StokerError(
                 f"In {self._source}, the shape of '{key}' does not agree with config.json: it is {found}, not {shape}."
             )

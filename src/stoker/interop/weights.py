@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
+from stoker.interop.compressed import scheme_for, their_tensors
 from stoker.interop.families import absent_biases
 from stoker.interop.shards import Shards
 from stoker.messages import log
@@ -60,11 +61,15 @@ def to_transformers(spec: ModelSpec, weights: Mapping[str, Tensor], family: str)
         theirs = spec.model_copy(update={"bias": True, "kv_heads": spec.heads})
     elif spec.qkv_bias and family != "qwen2":
         theirs = spec.model_copy(update={"bias": True})
-    dtype = weights["norm.weight"].dtype
+    dtype, scheme = weights["norm.weight"].dtype, scheme_for(spec)
     for name, info in parameter_table(theirs).items():
         if name not in weights and family != "gpt2" and ".feed_forward." in name:
             continue  # `mlp_bias` is a key of its own
         weight = weights[name] if name in weights else torch.zeros(info.shape, dtype=dtype)
+        if scheme and info.packing:
+            for key, rows in zip(their_names(name, spec), weight.split(info.segments), strict=True):
+                yield from their_tensors(key, rows, info.shape[1], scheme)
+            continue
         if weight.shape != info.shape:
             weight = ungrouped(weight, spec)
         if family == "gpt2":  # its matrices are fused as Stoker's are, but stored as (inputs, outputs)
@@ -149,4 +154,4 @@ class _Weights(Mapping[str, Tensor]):
             return self["norm.weight"].new_zeros(info.shape)
         if self._transposed and info.role == "matrix":
             return parts[0].T.clone(memory_format=torch.contiguous_format)
-        return torch.cat(parts).view(info.shape)  # always a copy, which outlives any change to the file
+        return torch.cat(parts).view(info.stored_shape)  # always a copy, which outlives any change to the file

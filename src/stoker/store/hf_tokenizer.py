@@ -11,7 +11,7 @@ from stoker.errors import StokerError
 from stoker.store.hf_records import CONFIG, GENERATION, Record, read_json
 from stoker.store.tokenizer_file import TOKENIZER
 from stoker.tokenizer import Tokenizer
-from stoker.tokenizer.definition import WORD_PATTERN, steps
+from stoker.tokenizer.definition import QWEN_PATTERN, steps
 from stoker.tokenizer.opening import read_backend
 
 SETTINGS = "tokenizer_config.json"
@@ -21,7 +21,6 @@ _VOCABULARIES = [[TOKENIZER], ["tokenizer.model"], ["vocab.json", "merges.txt"]]
 USUAL_FILES = [TOKENIZER, SETTINGS, _SPECIAL, _ADDED, _TEMPLATE, _TEMPLATE_RECORD]
 OLDER_FILES = [file for files in _VOCABULARIES[1:] for file in files]
 
-_QWEN_WORDS = WORD_PATTERN.replace(r"\p{N}{1,3}", r"\p{N}")
 _FLAGS = ("special", "lstrip", "rstrip", "single_word", "normalized")
 
 
@@ -90,7 +89,7 @@ def tokenizer_settings(tokenizer: Tokenizer, context: int) -> Record:
 def splits_as_qwen(tokenizer: Tokenizer) -> bool:
     parts = tokenizer.parts()
     patterns = [step.get("pattern") for step in steps(parts["pre_tokenizer"])]
-    return parts["normalizer"] == {"type": "NFC"} and patterns == [{"Regex": _QWEN_WORDS}, None]
+    return parts["normalizer"] == {"type": "NFC"} and patterns == [{"Regex": QWEN_PATTERN}, None]
 
 
 def _spelling(entry: Any) -> str | None:
@@ -158,7 +157,7 @@ def _follow_class(backend: tokenizers.Tokenizer, file: str, config: Record, sett
         spaced, qwen = bool(settings.get("add_prefix_space")), _is_qwen(config, settings)
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=spaced, use_regex=not qwen)
         if qwen:
-            words = pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated")
+            words = pre_tokenizers.Split(Regex(QWEN_PATTERN), "isolated")
             backend.normalizer = normalizers.NFC()
             backend.pre_tokenizer = pre_tokenizers.Sequence([words, backend.pre_tokenizer])
     llama = str(settings.get("tokenizer_class")).startswith("LlamaTokenizer")

@@ -188,12 +188,17 @@ class Tokenizer:
         """Built at the first chat, so that a model whose template is broken still completes text."""
         return self._compile_chat()
 
+    @property
+    def template_tokens(self) -> dict[str, str]:
+        """What a template reads as `bos_token` and so on."""
+        usual = {"bos_token": self.begin_id, "eos_token": self.end_id}
+        return self.named_tokens or {name: self.spelling(i) for name, i in usual.items() if i is not None}
+
     def _compile_chat(self) -> "ChatEncoder":
         from stoker.tokenizer.chat import ChatEncoder
 
         assert self.chat_template is not None
-        usual = {"bos_token": self.begin_id, "eos_token": self.end_id}
-        named = self.named_tokens or {name: self.spelling(i) for name, i in usual.items() if i is not None}
+        named = self.template_tokens
         reserved = self.stop_ids | {self._backend.token_to_id(token) for token in named.values()}
         return ChatEncoder(self._backend, self.chat_template, named, reserved, self.encode)
 

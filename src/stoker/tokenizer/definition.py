@@ -12,6 +12,7 @@ WORD_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+QWEN_PATTERN = WORD_PATTERN.replace(r"\p{N}{1,3}", r"\p{N}")
 FALLBACK_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 
 # Byte-level vocabularies spell each byte as a visible character: itself, or else one from U+0100 on.
@@ -20,14 +21,21 @@ _UNSPELL = {0x100 + i: byte for i, byte in enumerate(b for b in range(256) if b 
 _SPELL = {byte: point for point, byte in _UNSPELL.items()}
 _SPELLING = re.compile("[!-~\xa1-\xac\xae-\u0143]+")
 
-_SPLIT = {"type": "Split", "pattern": {"Regex": WORD_PATTERN}, "behavior": "Isolated", "invert": False}
 _BYTES = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}
-_GPT2 = _BYTES | {"use_regex": True}
+GPT2_CUTS = [_BYTES | {"use_regex": True}]
+DIGIT_CUTS = [{"type": "Digits", "individual_digits": True}, *GPT2_CUTS]
+
+
+def split_by(pattern: str) -> list[Parts]:
+    """The steps of a byte-level pre-tokenizer with a pattern of its own."""
+    return [{"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}, _BYTES]
+
+
 _WORD_RULES: list[tuple[str, list[Parts], WordRule]] = [
-    ("BPE", [_SPLIT, _BYTES], "llama3"),
-    ("BPE", [_GPT2], "gpt2"),
-    ("BPE", [{"type": "Digits", "individual_digits": True}, _GPT2], "gpt2-digits"),
-    ("Unigram", [_SPLIT], "llama3"),
+    ("BPE", split_by(WORD_PATTERN), "llama3"),
+    ("BPE", GPT2_CUTS, "gpt2"),
+    ("BPE", DIGIT_CUTS, "gpt2-digits"),
+    ("Unigram", split_by(WORD_PATTERN)[:1], "llama3"),
 ]
 
 
@@ -41,12 +49,18 @@ def unspell(spelling: str) -> bytes | None:
 
 
 def steps(part: Parts | None) -> list[Parts]:
-    """The steps of a pre-tokenizer or a decoder, in order."""
+    """The steps of a normaliser, a pre-tokenizer or a decoder, in order."""
     if part is None:
         return []
     if part["type"] != "Sequence":
         return [part]
-    return [step for inner in part.get("pretokenizers") or part.get("decoders") or [] for step in steps(inner)]
+    members = part.get("normalizers") or part.get("pretokenizers") or part.get("decoders") or []
+    return [step for member in members for step in steps(member)]
+
+
+def cuts(parts: Parts) -> list[Parts]:
+    """The steps of the pre-tokenizer, without what changes no id."""
+    return [{key: step[key] for key in step if key != "trim_offsets"} for step in steps(parts["pre_tokenizer"])]
 
 
 def decodes_by_token(parts: Parts) -> bool:
@@ -72,8 +86,7 @@ def word_rule(parts: Parts) -> WordRule | None:
         map(model.get, ("dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback"))
     ):
         return None
-    cuts = [{key: step[key] for key in step if key != "trim_offsets"} for step in steps(parts["pre_tokenizer"])]
-    return next((rule for kind, known, rule in _WORD_RULES if (kind, known) == (model["type"], cuts)), None)
+    return next((rule for kind, known, rule in _WORD_RULES if (kind, known) == (model["type"], cuts(parts))), None)
 
 
 def kind_of(parts: Parts) -> str:

@@ -1,0 +1,74 @@
+"""Write a model as one GGUF file, a tensor at a time."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+from gguf import GGML_QUANT_VERSION, GGUFWriter, LlamaFileType
+
+from stoker.errors import StokerError
+from stoker.interop.gguf.architecture import add_settings, architecture_of, entries, source_tensor
+from stoker.interop.gguf.blocks import BLOCK, Type, encoded, matrix_type, size_of, type_of
+from stoker.interop.gguf.vocabulary import add_vocabulary
+from stoker.messages import log
+from stoker.store.bundle import Bundle
+from stoker.store.folder import PARTIAL, sync, take_lock
+
+
+def write_file(bundle: Bundle, out: Path, asked: str | None) -> None:
+    spec, vocab_size = bundle.spec, bundle.tokenizer.vocab_size
+    writer, matrices = GGUFWriter(None, architecture_of(spec)), matrix_type(spec.quantization, asked)
+    writer.add_type("model")
+    writer.add_name(out.stem.encode(errors="replace").decode())
+    writer.add_file_type(LlamaFileType[f"MOSTLY_{matrices.name}"])
+    writer.add_quantization_version(GGML_QUANT_VERSION)
+    writer.add_vocab_size(vocab_size)
+    add_vocabulary(writer, bundle.tokenizer)
+    add_settings(writer, spec)
+
+    plan = [(entry, type_of(entry, matrices)) for entry in entries(spec, vocab_size)]
+    for entry, kind in plan:  # with the shape of the values, whatever their type
+        writer.add_tensor_info(entry.name, entry.shape, np.dtype(np.float32), size_of(entry, kind), kind)
+    if matrices != Type.F16 and (odd := [entry.shape[1] for entry, kind in plan if kind == Type.F16]):
+        log.warning("%d matrices stay in F16, since a block of %d does not divide %d columns.", len(odd), BLOCK, odd[0])
+
+    with _staged(out) as scratch, closing(writer):
+        writer.write_header_to_file(scratch)
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for source, group in groupby(plan, lambda planned: planned[0].source):
+            segments = list(group)
+            tensor = source_tensor(segments[0][0], spec, bundle.weights)
+            marks = bundle.weights.get(source.removesuffix("weight") + "outliers")
+            for entry, kind in segments:
+                writer.write_tensor_data(encoded(entry, tensor[entry.rows], kind, marks))
+
+
+def require_free(out: Path) -> None:
+    if out.exists() or out.is_symlink():
+        what = "is a folder" if out.is_dir() else "exists already"
+        raise StokerError(f"--out {out} {what}. Nothing was changed. Give the name of a new file, such as model.gguf.")
+
+
+@contextmanager
+def _staged(out: Path) -> Iterator[Path]:
+    """Yields a scratch file's name. It becomes `out` if the block succeeds."""
+    scratch, lock = (out.with_name(f".{prefix}{out.name}{PARTIAL}") for prefix in ("", "lock."))
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with take_lock(lock, f"Another job is writing {out}. Wait for it, or choose another --out."):
+            try:
+                yield scratch
+                sync(scratch)
+                require_free(out)
+                scratch.rename(out)
+                sync(out.parent)
+            finally:
+                scratch.unlink(missing_ok=True)
+                lock.unlink(missing_ok=True)
+    except OSError as error:
+        raise StokerError(
+            f"Cannot write {out}: {error.strerror or error}. Choose a folder that you may write in, with enough space."
+        ) from None
