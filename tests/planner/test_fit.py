@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import stoker
 from stoker import StokerError
 from stoker.planner import amounts
 from stoker.planner.fitting import fit
@@ -111,6 +112,25 @@ def test_a_doubtful_fit_says_so(tmp_path, rows, warning):
     assert warning in " ".join(fit(table(tmp_path, rows), bootstrap=0).warnings)
 
 
+def test_a_floor_that_the_runs_do_not_show_has_a_wide_interval(tmp_path):
+    random = np.random.default_rng(3)
+    rows = [(n, d, TRUE._replace(E=-0.2, alpha=0.25, beta=0.25).loss(n, d) * random.normal(1, 0.02)) for n, d in GRID]
+    found = fit(table(tmp_path, rows), bootstrap=20)
+    assert found.law.E < 0.01 and found.intervals["E"][1] > 0.1 and "no floor" in " ".join(found.warnings)
+
+
+def test_a_plan_takes_a_fit_whose_table_needed_flags(tmp_path):
+    path, saved = table(tmp_path, RUNS, "weights,tokens,loss"), tmp_path / "fit.json"
+    with pytest.raises(StokerError, match="what it prints with --json"):
+        stoker.plan(fit=path, flops=1e20)
+    saved.write_text(json.dumps(fit(path, params_column="weights", bootstrap=0).as_json()), encoding="utf-16")
+    planned = stoker.plan(fit=saved, flops=1e20)
+    assert planned.predicted_loss == pytest.approx(TRUE.loss(planned.parameters, planned.tokens), rel=1e-3)
+    saved.write_text('{"points": {"parameters": [1], "tokens": [[2]], "loss": "x", "flops": null}}')
+    with pytest.raises(StokerError, match="is not what `stoker fit --json` prints"):
+        stoker.plan(fit=saved, flops=1e20)
+
+
 def test_an_unknown_column_lists_those_that_there_are(tmp_path):
     path = table(tmp_path, RUNS, "weights,tokens,loss")
     with pytest.raises(StokerError, match=r"--params-column\. Give it one of: 'weights', 'tokens', 'loss'"):
@@ -128,6 +148,7 @@ def test_compute_grew_as_epoch_found(shared_data, tmp_path):
     assert "parameters" in (tmp_path / "t.svg").read_text()
     hardware = trends(shared_data / "scaling" / "ml_hardware.csv").series
     assert {"FLOP/s", "FLOP/s per dollar", "FLOP/s per watt", "bandwidth"} <= hardware.keys()
+    assert hardware["FLOP/s per watt"].column == "Max performance / TDP (W)"
 
 
 @pytest.mark.parametrize("date", ["{}-03-20", "20/03/{}", "3/20/{}", "20.03.{}", "20 Mar {}", "{}"])

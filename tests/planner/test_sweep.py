@@ -7,9 +7,12 @@ import pytest
 
 import stoker
 from stoker import StokerError
-from stoker.planner import fitting
-from stoker.training.planning import ladder, runs
+from stoker.hardware.cards import CARDS
+from stoker.planner import fitting, speed
+from stoker.training.planning import calibration, ladder, runs
+from stoker.training.planning.design import Designer
 from stoker.training.planning.sweep import sweep
+from stoker.training.sizing import workload
 from support import events, run_cli, snapshot
 
 SMALL = {"data.tokenizer": "char", "train.device": "cpu", "model.context": 16, "train.batch_size": 8}
@@ -48,12 +51,30 @@ def test_a_ladder_continues_fits_and_plans(story, tmp_path, monkeypatch):
     planned = stoker.plan(fit=out, flops=1e10)
     assert planned.predicted_loss < max(float(row["loss"]) for row in rows)
     assert planned.laws["Your fit"]["parameters"] == pytest.approx(found.fit.law.best_size(planned.flops))
+    assert ("missed its sweep's check" in planned.as_text()) == (abs(found.check["error"]) > 0.03)
     assert str(out / "data") in planned.command and "model.context=16" in planned.command
 
     before = snapshot(out)
     with pytest.raises(StokerError, match="holds a sweep with --flops = 2"):
         sweep(story, out, flops=8e9, settings=SMALL)
     assert snapshot(out) == before
+
+
+@pytest.mark.parametrize(("slowness", "unique"), [(3, math.inf), (0.1, 2e7)])
+def test_a_ladder_keeps_to_its_time_at_the_speed_of_its_own_models(monkeypatch, slowness, unique):
+    designer = Designer(None, {}, CARDS["h100"], 1024, unique)
+
+    def step_seconds(settings, *_):
+        return slowness * sum(speed.step_time(workload(settings), designer.card)), None
+
+    monkeypatch.setattr(calibration, "_timed_step", step_seconds)
+    designed = ladder.within(calibration.retimed(ladder.design(designer, 3e13, None), designer, None), 20, designer)
+    real = sum(run["steps"] * step_seconds(designer.settings(run["settings"], run["tokens"]))[0] for run in designed)
+    assert [run["flops"] for run in designed[-4:]] == pytest.approx([designed[-1]["flops"]] * 4, rel=0.02)
+    if math.isinf(unique):
+        assert real == pytest.approx(20, rel=0.01)
+    else:
+        assert real < 20 and max(run["tokens"] for run in designed) == pytest.approx(2 * unique, rel=0.01)
 
 
 def test_rates_at_two_widths(story, tmp_path):

@@ -42,7 +42,9 @@ def plan(
     inference_tokens: Annotated[
         str | None, Option(metavar="1T", help="The tokens that the model will serve, which favour a smaller one.")
     ] = None,
-    fit: Annotated[str | None, Option(metavar="DIR|RUNS.csv", help="Runs whose law replaces Chinchilla's.")] = None,
+    fit: Annotated[
+        str | None, Option(metavar="DIR|RUNS.csv|FIT.json", help="Runs, or a fit, whose law replaces Chinchilla's.")
+    ] = None,
     precision: shared.Precision = None,
     config: Config = None,
     assignments: shared.Assignments = None,

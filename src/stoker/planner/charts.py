@@ -82,6 +82,7 @@ def draw_trends(trends: Trends, picture: ChartFile) -> None:
             ends, label = np.array([each.first, each.last]), f"{each.era}: {each.slope:.2f} orders of magnitude a year"
             axes.plot(ends, 10 ** (each.intercept + each.slope * ends), linewidth=2, label=label)
         axes.set_title(name, parse_math=False)  # a column's name may hold dollar signs
+        axes.set_ylabel(series.column, parse_math=False)
         axes.set(yscale="log", xlabel="Year")
         axes.locator_params(axis="x", integer=True)
         axes.legend(fontsize=8, loc="upper left")

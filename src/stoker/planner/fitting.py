@@ -1,5 +1,6 @@
 """`stoker fit`: a scaling law from a table of runs, and how far to trust it."""
 
+import json
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from stoker.messages import count, log, plural
 from stoker.planner import regression
 from stoker.planner.law import Law
 from stoker.planner.regression import Points, Valley, interval
-from stoker.planner.sheet import Sheet
+from stoker.planner.sheet import Sheet, whole_text
 
 RUNS = "runs.csv"  # in a sweep's folder
 RESAMPLES = 200
@@ -49,6 +50,7 @@ class Fit:
             "scatter": self.scatter,
             "isoflop": curves | {"interval": self.isoflop_interval},
             "warnings": self.warnings,
+            "points": {name: column.tolist() for name, column in self.points._asdict().items()},
         }
 
     def as_text(self) -> str:
@@ -85,6 +87,19 @@ def fit(
         raise StokerError(f"--drop-worst {drop_worst} leaves fewer than {_FEWEST} of the {len(points.loss)} runs.")
     points = points.take(np.sort(np.argsort(points.loss, kind="stable")[: max(0, left)]))
     return fit_points(points, sheet.label, bootstrap, seed)
+
+
+def saved_fit(path: Source) -> Fit:
+    """From what `fit --json` printed. It is fitted again, for the resamples."""
+    label, text = whole_text(path)
+    try:
+        stored = json.loads(text)["points"]
+        table = np.array([stored[name] for name in Points._fields], dtype=np.float64)
+    except (ValueError, KeyError, TypeError, RecursionError):
+        table = np.empty(0)
+    if table.ndim != 2 or table.shape[1] > MOST_RUNS or not ((table > 0) & (table < 1e99)).all():
+        raise StokerError(f"{label} is not what `stoker fit --json` prints. Save that again.")
+    return fit_points(Points(*table), label)
 
 
 def _read(sheet: Sheet, params: str | None, tokens: str | None, flops: str | None, loss: str | None) -> Points:
@@ -170,7 +185,7 @@ def _doubts(points: Points, law: Law, resampled: list[Law], scatter: float) -> l
         doubts.append("The tokens nearly follow from the sizes, so alpha and beta may be wrong. Vary them apart.")
     if scatter > 0.03:
         doubts.append(f"The runs lie {scatter:.0%} off the law, which is a poor fit. Try --drop-worst.")
-    if 0.05 * points.loss.min() > law.E:
+    if not regression.has_floor(law, points):
         doubts.append("These runs show no floor to the loss, so E is unknown, and far predictions will be too low.")
     terms = {"alpha": ("size", points.parameters, law.A), "beta": ("tokens", points.tokens, law.B)}
     for name, (noun, values, scale) in terms.items():

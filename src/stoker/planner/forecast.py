@@ -32,7 +32,7 @@ class Forecast:
     recompute: str
     step_seconds: float
     tokens_per_second: float
-    utilisation: float  # of the peak FLOP/s
+    utilisation: float  # of the peak FLOP/s, which is that of 16 bits even in FP8
     bubble: float  # shares of a step
     communication: float
     failures: float
@@ -49,9 +49,13 @@ class Forecast:
             return "{} ({} to {})".format(*map(spell, (getattr(self, key), *self.ranges[key])))
 
         def dollars(amount: float) -> str:
+            if 0 < self.dollars < 0.1:
+                return f"${amount:.4f}"
             return f"${amount:.2f}" if amount < 100 else f"${float(f'{amount:.3g}'):,.0f}"
 
-        parts = ", ".join(f"{name} {size:.1f}" for name, size in self.memory_parts_gb.items())
+        gigabytes = ("{:.1f}" if self.memory_gb >= 1 else "{:.3f}").format
+        parts = ", ".join(f"{name} {gigabytes(size)}" for name, size in self.memory_parts_gb.items())
+        parts += " (the peak is in the optimizer's update)" * (not self.memory_parts_gb["activations"])
         host = f"; {self.host_memory_gb:.0f} GB on the host" * bool(self.host_memory_gb)
         recompute = f", {self.recompute} recomputation" * (self.recompute != "none")
         laws = "; ".join(f"{n}: {count(c['parameters'])} on {count(c['tokens'])} tokens" for n, c in self.laws.items())
@@ -66,7 +70,7 @@ class Forecast:
             else f"Unknown: the law does not hold for so small a run. Guessing would give {self.predicted_loss:.2f}",
             "Layout": f"{self.gpus:,} × {self.gpu}{self.layout and ': '}{self.layout}",
             "Batch": f"{plural(self.batch_size, 'sequence')}, {self.micro_batch_size} at a time{recompute}",
-            "Memory": f"{ranged('memory_gb', '{:.1f}'.format)} GB of {self.gpu_memory_gb:.0f}: {parts}{host}",
+            "Memory": f"{ranged('memory_gb', gigabytes)} GB of {self.gpu_memory_gb:.0f}: {parts}{host}",
             "Step": f"{step}, {count(self.tokens_per_second)} tokens/s, {self.utilisation:.0%} of "
             f"the peak FLOP/s; pipeline bubble {self.bubble:.0%}, communication {self.communication:.0%}",
             "Time": ranged("hours", lambda hours: duration(3600 * hours)),

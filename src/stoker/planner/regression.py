@@ -72,9 +72,15 @@ def fit_law(points: Points) -> Law:
 
 
 def resampled_laws(points: Points, law: Law, count: int, seed: int) -> list[Law]:
+    """Each starts from `law`. A floor near 0 has no gradient to leave by, so then each also tries a fresh start."""
     random, size = np.random.default_rng(seed), len(points.loss)
     problems = (_Problem(points.take(random.integers(size, size=size))) for _ in range(count))
-    return [problem.solve([problem.start_at(law)]) for problem in problems]
+    fresh = not has_floor(law, points)
+    return [problem.solve([problem.start_at(law), *(problem.starts(1) if fresh else [])]) for problem in problems]
+
+
+def has_floor(law: Law, points: Points) -> bool:
+    return bool(0.05 * points.loss.min() < law.E)
 
 
 def vertex(x: Array, y: Array) -> tuple[float, float] | None:

@@ -39,7 +39,8 @@ def folded(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.lower())
 
 
-def _text(source: Source) -> tuple[str, str]:
+def whole_text(source: Source) -> tuple[str, str]:
+    """The name of one file, for messages, and its text."""
     first, *others = find_files(as_paths([source]))
     if others:
         raise StokerError(f"{source} holds several files. Name the one table.")
@@ -71,7 +72,7 @@ def _rows(text: str, delimiter: str) -> list[Row]:
 
 class Sheet:
     def __init__(self, source: Source) -> None:
-        self.label, text = _text(source)
+        self.label, text = whole_text(source)
         if not text.strip():
             raise empty(self.label)
         csv.field_size_limit(max(csv.field_size_limit(), MOST_TEXT))

@@ -1,6 +1,7 @@
 """`stoker trends`: growth in orders of magnitude a year, by era (Sevilla et al. 2022), from Epoch AI's tables."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -47,6 +48,7 @@ class Trend(NamedTuple):
 
 
 class Series(NamedTuple):
+    column: str  # or one over another
     years: Array
     values: Array
     trends: list[Trend]
@@ -59,7 +61,8 @@ class Trends:
 
     def as_json(self) -> dict[str, Any]:
         rows = [
-            {"quantity": name, "era": each.era, "points": each.points, "orders_of_magnitude_per_year": each.slope}
+            {"quantity": name, "column": series.column, "era": each.era, "points": each.points}
+            | {"orders_of_magnitude_per_year": each.slope}
             | {"interval": each.interval, "factor_per_year": 10**each.slope, "doubling_months": each.doubling_months}
             for name, series in self.series.items()
             for each in series.trends
@@ -75,7 +78,9 @@ class Trends:
                 doubling = f"{each.doubling_months:.1f} months" if each.doubling_months else "no clear growth"
                 factor = f"×{10**each.slope:.3g}"
                 lines.append(f"{name:<{width}}{each.era:<14}{each.points:>6}  {slope:<28}{factor:<8}{doubling}")
-        return "\n".join([*lines, "", "In brackets: the 95% interval, from resampling the rows."])
+        lines += ["", "In brackets: the 95% interval, from resampling the rows."]
+        lines += [f"{name:<{width}}is {each.column}" for name, each in self.series.items() if each.column != name]
+        return "\n".join(lines)
 
 
 def trends(
@@ -92,17 +97,17 @@ def trends(
         sheet.rows = [row for row, cell in zip(sheet.rows, cells, strict=True) if text.lower() in cell.lower()]
     years = sheet.years(sheet.choose("--date-column", date_column, _DATES))
     edges = [-math.inf, *sorted(set(splits or [DEEP_LEARNING])), math.inf]
-    found, warnings = {}, []
-    for name, values in _quantities(sheet, columns).items():
+    found, lacking = {}, defaultdict(list)
+    for name, (column, values) in _quantities(sheet, columns).items():
         known = np.isfinite(years + values) & (values > 0)
-        series = Series(years[known], values[known], [])
+        series = Series(column, years[known], values[known], [])
         for start, end in pairwise(edges):
             inside, era = (series.years >= start) & (series.years < end), _era(start, end)
             x, y = series.years[inside], np.log10(series.values[inside])
             if len(x) >= _FEWEST and np.ptp(x) >= 1 and len(np.unique(x)) >= 3:
                 series.trends.append(_trend(era, x, y))
             elif len(x):
-                warnings.append(f"No trend in {name} {era}: its {plural(len(x), 'row')} cannot give one.")
+                lacking[era].append(name)
         if series.trends:
             found[name] = series
     if not found:
@@ -111,19 +116,21 @@ def trends(
             f"on at least 3 dates over a year or more. "
             f"It has {plural(len(sheet.rows), 'row')}{' that match' * bool(where)}."
         )
+    warnings = [f"Too few rows or dates {era} for a trend in {', '.join(names)}." for era, names in lacking.items()]
     for warning in warnings:
         log.warning("%s", warning)
     return Trends(found, warnings)
 
 
-def _quantities(sheet: Sheet, columns: Sequence[str]) -> dict[str, Array]:
-    found = {name: sheet.numbers(name) for name in (sheet.choose("--column", each) for each in columns)}
+def _quantities(sheet: Sheet, columns: Sequence[str]) -> dict[str, tuple[str, Array]]:
+    """Where each comes from, and its values."""
+    found = {name: (name, sheet.numbers(name)) for name in (sheet.choose("--column", each) for each in columns)}
     for quantity, (usual, divisors) in {} if columns else _QUANTITIES.items():
         if (name := sheet.find(usual)) and not divisors:
-            found[quantity] = sheet.numbers(name)
+            found[quantity] = name, sheet.numbers(name)
         elif name and (divisor := sheet.find(divisors)):
             below = sheet.numbers(divisor)
-            found[quantity] = sheet.numbers(name) / np.where(below > 0, below, np.nan)
+            found[quantity] = f"{name} / {divisor}", sheet.numbers(name) / np.where(below > 0, below, np.nan)
     if not found:
         sheet.choose("--column", None)  # refuses, with the names that there are
     return found

@@ -39,7 +39,7 @@ def plan(
 
     `gpu` is a card's name, or 'local' to measure this machine's. `price` is one card's dollars an hour. `data` is
     prepared data or its number of tokens, which may have to repeat. `inference_tokens` is how many the model will read
-    and write in its life. `fit` is a sweep or a table of runs, whose law replaces Chinchilla's.
+    and write in its life. `fit` is a sweep, a table of runs or a fit's JSON, whose law replaces Chinchilla's.
     `config` and `settings` are as in `train`: the plan keeps whatever they fix.
     """
     evidence = Evidence(fit)
@@ -86,7 +86,8 @@ def plan(
     if not budget.tokens and purchase.tokens > (enough := MAX_EPOCHS * text.tokens):
         buyer, seconds = replace(buyer, budget=Budget(enough)), None
         purchase = buyer.given(size) if has_model else buyer.chosen()
-        purchase.notes.append(f"The plan stops at {MAX_EPOCHS} passes over the text, so it leaves some of the budget.")
+        left = ", so it leaves some of the budget" * any(vars(budget).values())
+        purchase.notes.append(f"The plan stops at {MAX_EPOCHS} passes over the text{left}.")
     if wishes.time and devices == 1 and not (has_model or evidence.fit):
         purchase.notes.append(_recipes_choice(designer, wishes.time))
     return forecast(buyer, purchase, evidence, text, seconds)

@@ -1,6 +1,7 @@
 """The law that a plan goes by, and what is known of the text."""
 
 import math
+import re
 from dataclasses import dataclass, replace
 
 from stoker.config import Table
@@ -13,6 +14,7 @@ from stoker.planner import amounts, fitting
 from stoker.planner.law import CHINCHILLA, HOFFMANN, Law, Outlook
 from stoker.planner.regression import interval
 from stoker.training.material import text_tokens
+from stoker.training.planning.ladder import GOOD_CHECK
 from stoker.training.planning.runs import read_design
 
 _CHINCHILLA_SIZES = (7e7, 1.6e10)
@@ -41,26 +43,42 @@ class Text:
         return Text(tokens=amounts.amount("--data", data, least=1))
 
 
+def _fitted(source: Source) -> fitting.Fit:
+    if local_path(source).suffix.lower() == ".json":
+        return fitting.saved_fit(source)
+    try:
+        return fitting.fit(source)
+    except StokerError as refusal:
+        if not re.search(r"--\w+-column|--drop-worst", str(refusal)):
+            raise
+        hint = "Those flags are `stoker fit`'s: save what it prints with --json as fit.json, and give --fit that."
+        raise StokerError(f"{refusal} {hint}") from None
+
+
 class Evidence:
     """Chinchilla's law, or the user's fit. A sweep also brings its data, and the settings that its runs shared."""
 
     def __init__(self, fit: Source | None) -> None:
-        self.fit = None if fit is None else fitting.fit(fit)
+        self.fit = None if fit is None else _fitted(fit)
         self.law: Law = self.fit.law if self.fit else CHINCHILLA
         self.name = "Your fit" if self.fit else "Chinchilla"
         design = read_design(local_path(fit)) if fit is not None else {}
         self.data: str | None = design.get("data") and str(local_path(fit or "") / design["data"])
         self.shared: Table = design.get("shared", {})
+        self._missed: float = design.get("check_error", 0.0)  # by the law, at ten times the sweep's compute
 
     def loss_range(self, outlook: Outlook, parameters: float, tokens: float) -> tuple[float, float]:
         laws = self.fit.resampled if self.fit else [CHINCHILLA, HOFFMANN]
         low, high = interval([replace(outlook, law=law).loss(parameters, tokens) for law in laws])
         loss, scatter = outlook.loss(parameters, tokens), self.fit.scatter if self.fit else _SCATTER
-        return min(low, loss) * math.exp(-2 * scatter), max(high, loss) * math.exp(2 * scatter)
+        margin = math.exp(max(2 * scatter, abs(math.log1p(self._missed))))
+        return min(low, loss) / margin, max(high, loss) * margin
 
     def notes(self, parameters: float, tokens: float) -> list[str]:
         sizes = self.fit.points.parameters if self.fit else _CHINCHILLA_SIZES
         notes = list(self.fit.warnings) if self.fit else []
+        if abs(self._missed) > GOOD_CHECK:
+            notes.append(f"The law missed its sweep's check by {abs(self._missed):.0%}. Sweep for longer.")
         if self.fit and (times := parameters * tokens / max(self.fit.points.parameters * self.fit.points.tokens)) > 30:
             notes.append(f"This is {count(times)} times the compute of the fit's largest run, so the loss is a guess.")
         elif not min(sizes) / 3 < parameters < 10 * max(sizes):

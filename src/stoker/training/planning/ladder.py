@@ -25,6 +25,7 @@ _MOST_PASSES = 2  # the law is for text that is as good as fresh
 _FEWEST_STEPS = 8
 _TRIES = 6  # at a ladder that spends the budget. The nearest is then stretched to it
 _CHECKED = 10  # times the largest budget
+GOOD_CHECK = 0.03  # the most that a law worth planning with is off by there
 
 
 def middle_size(flops: float) -> float:
@@ -84,7 +85,7 @@ def _passes(runs: list[Table], designer: Designer) -> float:
 def within(runs: list[Table], seconds: float, designer: Designer | None = None) -> list[Table]:
     """Stretched alike to take `seconds` in all. With a `designer`, no further than its text allows."""
     factor = seconds / sum(run["seconds"] for run in runs)
-    factor = min(factor, _MOST_PASSES / _passes(runs, designer)) if designer else factor
+    factor = factor / max(1, factor * _passes(runs, designer) / _MOST_PASSES) if designer else factor
     return [_stretched(run, factor) for run in runs]
 
 
@@ -156,4 +157,7 @@ def climb(runs: Runs, designer: Designer, check: bool) -> Ladder:
             raise StokerError(f"The check diverged. `stoker fit {runs.path}` still gives the law.")
         checked = {key: run[key] for key in ("parameters", "tokens", "flops")}
         checked |= {"predicted_loss": predicted, "loss": loss, "error": predicted / loss - 1}
+        runs.store(check_error=checked["error"])
+        if abs(checked["error"]) > GOOD_CHECK:
+            log.warning("The law missed the check, so do not rely on it. Sweep for longer, or on more text.")
     return Ladder(str(runs.path), fit, checked)

@@ -21,7 +21,8 @@ def _spread(card: Card, devices: int) -> tuple[float, float, str]:
     """The range of a time, as factors, and why."""
     if devices == 1 and (card.name == CARDS["h100"].name or card.pace != 1):
         measured = f" Here a small model's step took {card.pace:.2f} times what that predicts." * (card.pace != 1)
-        return 0.85, 1.15, f"The step's time is by a model of each kernel, fitted to Stoker on an H100.{measured}"
+        fast, slow = (0.85, 1.15) if card.name == CARDS["h100"].name else (0.7, 1.4)
+        return fast, slow, f"The step's time is by a model of each kernel, fitted to Stoker on an H100.{measured}"
     basis = "published runs of other trainers" if devices > 1 else "the data sheet"
     return (
         0.85,
@@ -41,7 +42,8 @@ def forecast(buyer: Buyer, purchase: Purchase, evidence: Evidence, text: Text, s
     if bill.interval < 3600 * hours and "every_time" not in section(table, "checkpoint"):
         table = stack([table, {"checkpoint": {"every_time": f"{bill.interval:.0f}s"}}])
     designer.settings(table, tokens)  # refuses whatever `train` would
-    notes = [*purchase.notes, *_notes(buyer, parameters, tokens), *evidence.notes(parameters, tokens)]
+    chance = math.log(spec.vocab_size)  # far below its runs, a law can exceed the loss of guessing
+    notes = [*purchase.notes, *_notes(buyer, parameters, tokens, chance), *evidence.notes(parameters, tokens)]
     if (lost := 1 - (step.compute + step.update) / sum(step) / bill.stretch) > _WASTEFUL:
         notes.append(f"Messages, waiting and failures take {lost:.0%} of the time. Fewer --gpus may cost less.")
     if not buyer.devices and 3600 * hours > LONGEST:
@@ -50,7 +52,6 @@ def forecast(buyer: Buyer, purchase: Purchase, evidence: Evidence, text: Text, s
         notes.append("Stoker does not run on TPUs. The figures are those of a trainer as efficient.")
 
     loss, (low, high) = outlook.loss(parameters, tokens), evidence.loss_range(outlook, parameters, tokens)
-    chance = math.log(spec.vocab_size)  # far below its runs, a law can exceed the loss of guessing
     sizes = {"Chinchilla": CHINCHILLA.best_size(flops), "Kaplan": kaplan_size(flops)}
     sizes[evidence.name] = evidence.law.best_size(flops)
     gigabytes, kwh = sum(parts) / 1e9, bill.kwh(hours)
@@ -84,12 +85,13 @@ def forecast(buyer: Buyer, purchase: Purchase, evidence: Evidence, text: Text, s
     )  # fmt: skip
 
 
-def _notes(buyer: Buyer, parameters: int, tokens: int) -> list[str]:
+def _notes(buyer: Buyer, parameters: int, tokens: int, chance: float) -> list[str]:
     outlook, notes = buyer.outlook, []
     if (passes := tokens / outlook.unique) > 1:
         fresh = replace(outlook, unique=math.inf).loss(parameters, tokens)
         waste = " Passes beyond about 16 add little, so add text or spend less." * (passes > 16)
-        notes.append(f"The text repeats, in {passes:,.1f} passes. Fresh text would give a loss of {fresh:.2f}.{waste}")
+        instead = f" Fresh text would give a loss of {fresh:.2f}." * (fresh < chance)
+        notes.append(f"The text repeats, in {passes:,.1f} passes.{instead}{waste}")
     elif math.isinf(outlook.unique):
         notes.append(f"It needs {count(tokens)} tokens of different text. If you have fewer, say how many with --data.")
     if outlook.inference:
