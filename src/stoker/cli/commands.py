@@ -86,10 +86,18 @@ for planning in (plan, sweep, fit, trends):
 @app.command()
 def bench(
     workload: Annotated[
-        str, typer.Argument(help="A step of a preset, such as gpt2-124m; or attention, matmul, memory or generate.")
+        str,
+        typer.Argument(
+            help="A step of a preset, such as gpt2-124m; or attention, matmul, memory, scan, generate or quantized."
+        ),
     ],
     model: Annotated[
-        str | None, Option("--model", metavar="MODEL", help="For generate: a model, or a preset (llama-1b).")
+        str | None,
+        Option(
+            "--model",
+            metavar="MODEL",
+            help="For generate: a model, or a preset (llama-1b). For quantized: a preset (llama-8b).",
+        ),
     ] = None,
     peer: Annotated[
         list[str] | None, Option(metavar="NAME", help="Time only this peer, such as liger. May be repeated.")

@@ -40,6 +40,11 @@ def clipped_grid(weight: Tensor, moments: Tensor, packing: Packing) -> Grid:
     for grid in grids:
         change = _change(weight, packing, grid).transpose(0, 1)  # (groups, rows, group)
         errors.append((change @ blocks).mul_(change).sum(2).T)
+    return best_grid(grids, errors)
+
+
+def best_grid(grids: list[Grid], errors: list[Tensor]) -> Grid:
+    """For each group, the one with the least error. The errors are (rows, groups)."""
     best = torch.stack(errors).argmin(0, keepdim=True)
     return Grid(*(torch.stack(parts).gather(0, best)[0] for parts in zip(*grids, strict=True)))
 

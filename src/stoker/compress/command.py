@@ -54,6 +54,8 @@ def quantize(
             f"{os.fspath(model)} is already quantised, by {before.method} to {before.bits} bits, and rounding it again "
             "would add to the error. Give the model that it was made from."
         )
+    if novelty := stored.spec.novelty:
+        raise StokerError(f"Only dense transformers can be quantised, and {os.fspath(model)} has {novelty}.")
     if stored.spec.adapter.low_rank:
         log.info("Merging the LoRA into its %s first.", "4-bit base" if stored.spec.adapter.packing else "base")
     texts = choose_texts(merged(stored), home, method, calibration, text, settings)

@@ -74,6 +74,6 @@ class Predictions:
 def _summary(windows: np.ndarray) -> Fidelity:
     tokens, nats_before, nats_after = windows.T[:3]
     before, after, divergence, agreement = (windows.sum(0)[1:] / tokens.sum()).tolist()
-    perplexities = [math.exp(min(loss, 700)) for loss in (before, after)]
+    first, second = (math.exp(min(loss, 700)) for loss in (before, after))
     error = ratio_error(nats_after - nats_before, tokens)
-    return Fidelity(int(tokens.sum()), before, after, error, *perplexities, max(divergence, 0.0), agreement)
+    return Fidelity(int(tokens.sum()), before, after, error, first, second, max(divergence, 0.0), agreement)

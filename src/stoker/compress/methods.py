@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from stoker.compress import awq, gptq, outliers
+from stoker.compress import awq, floats, gptq, outliers
 from stoker.compress.folding import Block, fold, foldable, sharers
 from stoker.compress.inputs import Inputs, observe
 from stoker.compress.settings import Calibration
@@ -64,7 +64,7 @@ def pack_block(block: Block, seen: dict[str, Inputs], spec: ModelSpec, settings:
     method, packing = spec.quantization.method, spec.quantization.packing
     if packing is None:
         return block
-    if method in ("awq", "smoothquant"):
+    if seen and method in ("awq", "smoothquant"):
         # A fold changes the rows of the matrix before, so it comes before the search for that one's columns.
         for matrix in (each for each in reversed(TARGETS) if foldable(each, spec)):
             scales = _scales(block[f"{matrix}.weight"], seen[matrix], matrix, spec, settings)
@@ -72,13 +72,16 @@ def pack_block(block: Block, seen: dict[str, Inputs], spec: ModelSpec, settings:
             seen[matrix].divide(scales)
     for matrix in TARGETS:
         weight, inputs, grid, marks = block[f"{matrix}.weight"], seen.pop(matrix, None), None, None
+        moments = inputs.moments if inputs else None
+        if method == "fp8":
+            grid = floats.shifted_grid(weight, moments, packing)
         if inputs and method == "llm-int8":
             block[f"{matrix}.outliers"] = marks = outliers.outlier_marks(inputs.peaks, packing)
-        elif inputs and inputs.moments is not None and method == "awq":
-            grid = awq.clipped_grid(weight, inputs.moments, packing)
-        elif inputs and inputs.moments is not None:
-            grid = packing.fit(weight)
-            weight = gptq.compensated(weight, inputs.moments, packing, grid, settings.damping, prefix + matrix)
+        elif moments is not None and method == "awq":
+            grid = awq.clipped_grid(weight, moments, packing)
+        elif moments is not None:
+            grid = grid or packing.fit(weight)
+            weight = gptq.compensated(weight, moments, packing, grid, settings.damping, prefix + matrix)
         block[f"{matrix}.weight"] = packing.pack(weight, grid=grid, marks=marks)
     return block
 

@@ -31,8 +31,7 @@ def opening(sources: Sequence[Location], field: str | None, tokenizer: Tokenizer
             yield from (_without_begin(ids, tokenizer) for ids in data.val.documents())
             continue
         for document in _documents(*_files(source, field)):
-            start = document if isinstance(document, Example) else next(_cut(document, _LONGEST_TOKEN * tokens))
-            yield _encode(start, tokenizer)
+            yield _encode(next(_cut_text(document, _LONGEST_TOKEN * tokens)), tokenizer)
 
 
 def shuffled(
@@ -88,11 +87,15 @@ def _passages(
         parts = [files[first::count] for first in range(count)]
     for part in parts:
         left = _MOST_READ // len(parts)
-        cut = ([each] if isinstance(each, Example) else _cut(each, length) for each in _documents(part, field, chats))
-        for passage in chain.from_iterable(cut):
+        for passage in chain.from_iterable(_cut_text(each, length) for each in _documents(part, field, chats)):
             yield passage
             if (left := left - _size(passage)) <= 0:
                 break
+
+
+def _cut_text(document: Document, length: int) -> Iterator[str | Example]:
+    """A chat stays whole."""
+    return iter([document]) if isinstance(document, Example) else _cut(document, length)
 
 
 def _cut(blocks: Iterable[str], length: int) -> Iterator[str]:

@@ -74,10 +74,6 @@ def _bytes(size: int) -> str:
 
 
 def describe(quantization: Quantization) -> str:
-    parts = [quantization.method]
-    if quantization:
-        what = "weights and activations" if quantization.activations else f"weights in groups of {quantization.group}"
-        parts.append(f"{quantization.bits}-bit {what}")
-    else:
-        parts = ["weights in 16 bits"]
-    return ", ".join(parts + ["an 8-bit cache"] * (quantization.cache_bits == 8))
+    what = "weights and activations" if quantization.activations else f"weights in groups of {quantization.group}"
+    weights = f"{quantization.method}, {quantization.bits}-bit {what}" if quantization else "16-bit weights"
+    return weights + ", an 8-bit cache" * (quantization.cache_bits == 8)

@@ -53,23 +53,21 @@ def choose_texts(
         log.warning("--text is also the calibration text, so the model will look better than it is.")
 
     sources, most, held = calibration or own, settings.text_tokens or _SCORED_TOKENS, 0
+    free = int(tokenizer.begin_id is None)  # then nothing predicts a document's first token
     if text or _has_validation(sources, tokenizer):
-        most += tokenizer.begin_id is None  # a first token, which nothing predicts
-        scored = _first(passages.opening(text or sources, field, tokenizer, most), most)
+        scored = _first(passages.opening(text or sources, field, tokenizer, most + free), most, free)
         name = _named(text) or f"the validation text of {_named(sources)}"
     elif sources:
         scored, name, held = [], f"a held-out part of {_named(sources)}", settings.text_tokens or _HELD_OUT_TOKENS
     else:
-        scored, name = (
-            _first(map(tokenizer.encode_array, english_sample(tokenizer)), most),
-            "a built-in page of English",
-        )
+        scored = _first(map(tokenizer.encode_array, english_sample(tokenizer)), most, free)
+        name = "a built-in page of English"
     drawn: list[Tokens] = []
     if sources and (total := wanted + held):
-        drawn = _first(passages.shuffled(sources, field, tokenizer, context, total, settings.seed), total)
+        drawn = _first(passages.shuffled(sources, field, tokenizer, context, total, settings.seed), total, free)
     if held:
-        found = sum(map(len, drawn))
-        scored, drawn = _split(drawn, min(held, max(found - wanted, int(_HELD_OUT_SHARE * found))))
+        found = sum(len(ids) - free for ids in drawn)
+        scored, drawn = _split(drawn, min(held, max(found - wanted, int(_HELD_OUT_SHARE * found))), free)
 
     calibrating, scoring = (Windows(each, 0, tokenizer, context) for each in (drawn, scored))
     if wanted and sources:
@@ -101,19 +99,19 @@ def _named(sources: Sequence[Location]) -> str:
     return ", ".join(map(corpus.shown, sources))
 
 
-def _first(documents: Iterable[Tokens], tokens: int) -> list[Tokens]:
-    """It reads no further than it must."""
+def _first(documents: Iterable[Tokens], tokens: int, free: int) -> list[Tokens]:
+    """It reads no further than it must. The first `free` tokens of each document do not count."""
     taken: list[Tokens] = []
-    for ids in documents:
-        taken.append(ids[:tokens])
-        if (tokens := tokens - len(ids)) <= 0:
+    for ids in filter(len, documents):
+        taken.append(ids[: tokens + free])
+        if (tokens := tokens + free - len(ids)) <= 0:
             break
     return taken
 
 
-def _split(documents: list[Tokens], tokens: int) -> tuple[list[Tokens], list[Tokens]]:
-    first = _first(documents, tokens)
-    ends = [ids[len(start) :] for ids, start in zip(documents, first, strict=False)]
+def _split(documents: list[Tokens], tokens: int, free: int) -> tuple[list[Tokens], list[Tokens]]:
+    first = _first(documents, tokens, free)
+    ends = [ids[len(start) - free :] for ids, start in zip(documents, first, strict=False)]
     return first, ends + documents[len(first) :]
 
 
