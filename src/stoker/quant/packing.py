@@ -54,12 +54,12 @@ class Packing:
         return sizes._replace(scales_at=scales_at, rest_at=rest_at)
 
     def shape(self, rows: int, columns: int) -> tuple[int, int]:
-        """Of the bytes. A GPU reads its memory 32 at a time, which is too much padding for a short row."""
+        """Of the bytes. A GPU reads its memory 32 at a time and its copy engine 128, where a row can afford that."""
         layout = self.layout(columns)
         if self.code == "nf4":
             return rows, _up_to(layout.rest_at + 4, 16)
         size = layout.rest_at + (layout.groups if self.code == "int4" else 2 * layout.outliers)
-        return rows, _up_to(size, 32 if columns >= 512 else 16)
+        return rows, _up_to(size, 16 if columns < 512 else 32 if columns < 4096 or self.group else 128)
 
     def fit(self, weight: Tensor) -> Grid:
         """The finest grid that spans each group."""

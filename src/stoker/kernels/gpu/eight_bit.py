@@ -20,7 +20,12 @@ from stoker.kernels.packed import FP8, Layout
 
 PORTABLE = Tiling(64, 64, 128, 4, 3, 2)
 # Tuned on Hopper, by the most rows that each is for. For SwiGLU, `columns` counts gate and up together.
-TILINGS = {64: Tiling(64, 32, 256, 4, 4, 2), 512: Tiling(128, 128, 128, 8, 4, 1), None: Tiling(128, 256, 128, 8, 4, 1)}
+TILINGS = {
+    16: Tiling(16, 32, 256, 2, 4, 4),
+    64: Tiling(64, 32, 256, 4, 4, 2),
+    512: Tiling(128, 64, 128, 4, 4, 2),
+    None: Tiling(128, 128, 128, 4, 3, 2),
+}
 
 
 @triton.jit
@@ -77,7 +82,7 @@ def _eight_bit(
             put(out, 0, row, first, y)
 
 
-def _tiling(x: Tensor, outputs: int) -> Tiling:
+def _tiling(x: Tensor) -> Tiling:
     if not has_large_tiles(x):
         return PORTABLE
     return next(tiling for most, tiling in TILINGS.items() if most is None or len(x) <= most)
@@ -92,9 +97,9 @@ def rounded_times(
             f"This model is quantised to FP8, and {hardware.describe(x.device)} has no FP8 arithmetic. "
             "Quantise the original with smoothquant, or pass --kernels reference, which is slow."
         )
-    levels, units, x_outliers = round_rows(x, layout, marks)
     (codes, scales, outliers), (rows, outputs) = layout.sections(values), out.shape
-    tiling, parts = _tiling(x, len(values)), len(values) // outputs
+    tiling, parts = _tiling(x), len(values) // outputs
+    levels, units, x_outliers = round_rows(x, layout, marks, tiling.rows)
     columns = max(32, tiling.columns // parts)
     tiles = triton.cdiv(rows, tiling.rows) * triton.cdiv(outputs, columns)
     aside = (tiled(x_outliers[None], (tiling.rows, 32)), outliers) if layout.outliers else (None, None)

@@ -13,12 +13,18 @@ import triton.language as tl
 from torch import Tensor
 
 from stoker.kernels.gpu.activation import value_and_slope
-from stoker.kernels.gpu.common import Pointer, dense, launch
-from stoker.kernels.gpu.unpacking import INT8, NF4, UNSIGNED, described, grid_at, nth
+from stoker.kernels.gpu.common import Block, Pointer, dense, launch
+from stoker.kernels.gpu.unpacking import INT8, NF4, UNSIGNED, described, grid_at
 from stoker.kernels.packed import Layout
 
 LIFT = tl.constexpr(2.0**80)  # of x, which leaves it the range from 2^-57 to 2^47
 UNLIFT = tl.constexpr(2.0 ** (149 - 80))
+
+
+@triton.jit
+def _nth(integers: Block, N: tl.constexpr) -> Block:
+    """Along the last dimension. One thread holds all of that, so this compiles to nothing."""
+    return tl.sum(tl.where(tl.arange(0, integers.shape[-1]) == N, integers, 0), -1)
 
 
 @triton.jit
@@ -45,10 +51,10 @@ def _packed_times_vector(
             words ^= UNSIGNED
         products, inputs = tl.zeros((THREADS, ROWS), tl.float32), tl.zeros((THREADS, 1), tl.float32)
         for w in tl.static_range(4):
-            word, column = nth(words, w), (4 * chunk + w)[:, None, None] * PER_WORD + tl.arange(0, PER_WORD)
+            word, column = _nth(words, w), (4 * chunk + w)[:, None, None] * PER_WORD + tl.arange(0, PER_WORD)
             values = tl.load(x + column, column < WIDTH, other=0.0).to(tl.float32).to(tl.int32, bitcast=True)
             for c in tl.static_range(PER_WORD):
-                value = nth(values, c).to(tl.float32, bitcast=True)
+                value = _nth(values, c).to(tl.float32, bitcast=True)
                 if CODE == NF4:
                     products += tl.load(levels + ((word >> 4 * c) & 15)) * value
                 else:  # a subnormal has 23 bits, so the word's upper half moves down
@@ -69,14 +75,14 @@ def _packed_times_vector(
     tl.store(out + mine, y, mine < OUTPUTS)
 
 
-def _tile(rows: int, layout: Layout) -> tuple[int, int]:
-    """A program's rows and warps."""
+def _tile(layout: Layout) -> tuple[int, int]:
+    """A program's rows and warps, tuned on Hopper."""
     chunks = triton.cdiv(layout.columns * layout.bits, 128)
-    return 4, min(2, triton.cdiv(chunks, 32))
+    return 4, min(layout.bits // 2, triton.next_power_of_2(triton.cdiv(chunks, 64)))
 
 
 def packed_times_vector(out: Tensor, x: Tensor, values: Tensor, layout: Layout, bias: Tensor | None, kind: str) -> None:
-    rows, warps = _tile(len(values), layout)
+    rows, warps = _tile(layout)
     launch(
         _packed_times_vector, triton.cdiv(len(values), rows), out, x.contiguous(), dense(bias),
         **described(values, layout), OUTPUTS=out.shape[-1], KIND=kind, ROWS=rows, THREADS=32 * warps, num_warps=warps,

@@ -11,7 +11,7 @@ from stoker.kernels.gpu.common import as_rows, empty_aligned
 from stoker.kernels.gpu.eight_bit import rounded_times
 from stoker.kernels.gpu.frozen import expand
 from stoker.kernels.gpu.packed_vector import packed_times_vector
-from stoker.kernels.packed import Layout
+from stoker.kernels.packed import NF4, Layout
 
 
 @torch.library.custom_op("stoker::packed_layer", mutates_args=())
@@ -29,7 +29,7 @@ def packed_layer(
     if len(rows) == 1:
         packed_times_vector(out := x.new_empty(shape), rows, values, packing, bias, kind)
         return out
-    if len(rows) <= packed_rows.MOST_ROWS:
+    if len(rows) <= packed_rows.MOST_ROWS and packing.code != NF4:  # looking up its levels would starve tensor cores
         out = packed_rows.packed_times_rows(rows, values, packing, bias)
     else:
         out = times(rows, expand(values, None, None, [], 1.0, layout, x.dtype).T, own, bias)

@@ -71,11 +71,14 @@ def _round_rows(
         tl.store(out + first + column, levels, first + column < WIDTH)
 
 
-def round_rows(x: Tensor, layout: Layout, marks: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """The levels in the weights' own code, each row's scale, and the columns that are marked as outliers."""
+def round_rows(x: Tensor, layout: Layout, marks: Tensor | None, multiple: int = 1) -> tuple[Tensor, Tensor, Tensor]:
+    """The levels in the weights' own code, each row's scale, and the columns that are marked as outliers.
+
+    The levels have a `multiple` of rows, since the copy engine is slow on a tile that hangs over the end.
+    """
     (rows, width), columns = x.shape, min(_WHOLE, triton.next_power_of_2(x.shape[1]))
-    levels, units = empty_aligned(x, rows, width, dtype=DTYPES[layout.code]), x.new_empty(rows, dtype=torch.float32)
-    outliers = empty_aligned(x, rows, layout.outliers)
+    levels = empty_aligned(x, rows + -rows % multiple, width, dtype=DTYPES[layout.code])
+    units, outliers = x.new_empty(rows, dtype=torch.float32), empty_aligned(x, rows, layout.outliers)
     launch(
         _round_rows, rows, levels, units, None if marks is None else outliers, x.contiguous(), marks, WIDTH=width,
         STRIDE=levels.stride(0), OUTLIERS=outliers.stride(0), COLUMNS=columns,

@@ -61,12 +61,6 @@ def level_of(words: Block, shift: Block, zero: Block, levels: Pointer, CODE: tl.
 
 
 @triton.jit
-def nth(integers: Block, N: tl.constexpr) -> Block:
-    """Along the last dimension. Where one thread holds all of that, this compiles to nothing."""
-    return tl.sum(tl.where(tl.arange(0, integers.shape[-1]) == N, integers, 0), -1)
-
-
-@triton.jit
 def unpack_tile(
     codes: Pointer, scales: Pointer, rest: Pointer, levels: Pointer, row: Block, first: Scalar, COLUMNS: tl.constexpr,
     CODE: tl.constexpr, WIDTH: tl.constexpr, GROUP: tl.constexpr, STRIDE: tl.constexpr,
