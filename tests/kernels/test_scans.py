@@ -98,8 +98,8 @@ def test_rows_of_one_document(name, backend, dtype, rows, layout):
 @pytest.mark.parametrize(("name", "sizes"), [large(*case) for case in LARGE], ids=str)
 @pytest.mark.parametrize(("dtype", "packed"), [(torch.bfloat16, False), (torch.bfloat16, True), (torch.float32, True)])
 def test_long_rows(name, sizes, dtype, packed):
-    opens = documents(2, 601, every=200) if packed else None
-    check_whole(scan(name, (2, 601), sizes, dtype), opens, "own")
+    rows = (2, 601 if packed else 640)
+    check_whole(scan(name, rows, sizes, dtype), documents(*rows, every=200) if packed else None, "own")
 
 
 @pytest.mark.parametrize(("name", "sizes"), [large(*case) for case in LARGE[:6]], ids=str)

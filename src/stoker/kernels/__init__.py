@@ -20,6 +20,7 @@ from stoker.kernels.norm import add_norm
 from stoker.kernels.paged import Pages, paged_attend
 from stoker.kernels.prefix import attend_after
 from stoker.kernels.probabilities import softmax
+from stoker.kernels.quantized import Packed, packed_feed_forward, packed_linear
 from stoker.kernels.recurrence import Carried, Stretches
 from stoker.kernels.rotary import rotate
 from stoker.kernels.rwkv import wkv
@@ -30,6 +31,7 @@ __all__ = [
     "Carried",
     "Fp8Scales",
     "Frozen",
+    "Packed",
     "Pages",
     "SoftTargets",
     "Stretches",
@@ -53,6 +55,8 @@ __all__ = [
     "matmul",
     "muon_apply",
     "muon_momentum",
+    "packed_feed_forward",
+    "packed_linear",
     "paged_attend",
     "rotate",
     "selective_scan",

@@ -31,9 +31,10 @@ from stoker.kernels.gpu.walking import (
 from stoker.kernels.recurrence import Carried
 
 MAX_TAPS = 16
-FORWARD = {"ROWS": 8, "COLUMNS": 128, "num_warps": 4}
+FORWARD = {"ROWS": MAX_TAPS, "COLUMNS": 128, "num_warps": 4}  # so only a stretch's first tile reaches into the state
+DECODING = {"ROWS": 1, "COLUMNS": 512}
 BACKWARD = {"COLUMNS": 128, "STEPS": 4, "STAGES": 3, "num_warps": 1}
-WAVES = 16  # programs for each multiprocessor
+WAVES = 32  # programs for each multiprocessor
 
 
 @triton.jit
@@ -171,7 +172,7 @@ def _lanes(x: Tensor, programs: int, rows: int) -> int:
 
 def resume(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, context: Tensor | Carried | None) -> Tensor:
     out, walk, tile = fresh(x), Walk.of(x, context), FORWARD | _shape(weight)
-    tile["ROWS"] = max(tile["ROWS"], triton.next_power_of_2(tile["TAPS"]))  # so only one tile reaches into the state
+    tile |= DECODING if walk.decoding else {}
     programs = walk.stretches * triton.cdiv(len(weight), tile["COLUMNS"])
     lanes = _lanes(x, programs, tile["ROWS"])
     if isinstance(context, Carried):  # most stretches are short or empty, and a few may be long

@@ -41,13 +41,14 @@ FORWARD, BACKWARD = Warp(16, 1, 8, 3), Warp(8, 1, 8, 3)
 
 @triton.jit
 def _get_complex(z: Pointer, cell: Block, inside: Block) -> Block:
-    return tl.load(z + 2 * cell, inside, other=0.0)[None], tl.load(z + 2 * cell + 1, inside, other=0.0)[None]
+    real, imaginary = tl.split(tl.load(z + 2 * cell[:, :, :, None] + tl.arange(0, 2), inside[:, :, :, None], other=0.0))
+    return real[None], imaginary[None]
 
 
 @triton.jit
 def _put_complex(z: Pointer, cell: Block, inside: Block, real: Block, imaginary: Block) -> None:
-    tl.store(z + 2 * cell, tl.sum(real, 0), inside)
-    tl.store(z + 2 * cell + 1, tl.sum(imaginary, 0), inside)
+    pair = tl.join(tl.sum(real, 0), tl.sum(imaginary, 0))
+    tl.store(z + 2 * cell[:, :, :, None] + tl.arange(0, 2), pair, inside[:, :, :, None])
 
 
 @triton.jit

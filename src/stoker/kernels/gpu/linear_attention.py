@@ -26,7 +26,7 @@ from stoker.kernels.gpu.walking import Walk, fresh, my_slot, my_stretch, registe
 from stoker.kernels.recurrence import Carried
 
 MAX_SIZE = 256
-# The lines of a head's table of fades. A level is the sum of decays since the chunk or the document began, in base 2.
+# The lines of a chunk's table of fades. A level is the sum of decays since the chunk or the document began, in base 2.
 LEVEL, DOCUMENT, ENTERING, LEAVING, LINES = map(tl.constexpr, range(5))
 FORGOTTEN = tl.constexpr(-40.0)  # a stronger decay changes nothing in fp32, but would cost the levels their digits
 
@@ -43,13 +43,21 @@ def _add_within_document(level: Block, document: Block, later_level: Block, late
     return tl.where(later_document > 0, later_level, level + later_level), document + later_document
 
 
+@triton.jit
+def _my_fades(
+    table: Pointer, stretch: Scalar, row: Scalar, head: Scalar, HEADS: tl.constexpr, CHUNK: tl.constexpr
+) -> Pointer:
+    """The table is (chunks, heads, LINES, CHUNK), with a spare chunk for each stretch, since they end anywhere."""
+    return table + ((row // CHUNK + stretch) * HEADS + head) * (LINES * CHUNK)
+
+
 @triton.jit(do_not_specialize=["length", "lanes"])
 def _fades(
-    table: Pointer, line: Scalar, decay: Pointer, decay_stride: Scalar, opens: Pointer, bounds: Pointer,
+    table: Pointer, decay: Pointer, decay_stride: Scalar, opens: Pointer, bounds: Pointer,
     length: Scalar, lanes: Scalar, HEADS: tl.constexpr, CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes the table, (heads, LINES, rows). `lanes` programs share the chunks of a head."""
-    _, mine, begin, length = my_stretch(bounds, length, lanes * HEADS)
+    """Writes the table. `lanes` programs share the chunks of a head."""
+    stretch, mine, begin, length = my_stretch(bounds, length, lanes * HEADS)
     head, token = mine % HEADS, tl.arange(0, CHUNK)
     for first in range(mine // HEADS * CHUNK, length, lanes * CHUNK):
         row, inside = begin + first + token, first + token < length
@@ -61,15 +69,16 @@ def _fades(
             document = tl.load(opens + row, inside, other=False).to(tl.float32)
         level, document = tl.associative_scan((tl.where(document > 0, 0.0, level), document), 0, _add_within_document)
         last = tl.sum(tl.where(token == CHUNK - 1, level, 0.0))
-        at = table + head.to(tl.int64) * LINES * line + row
-        tl.store(at + LEVEL * line, level, inside)
-        tl.store(at + DOCUMENT * line, document, inside)
-        tl.store(at + ENTERING * line, tl.where(document == 0, tl.exp2(level), 0.0), inside)
-        tl.store(at + LEAVING * line, tl.where(document == tl.max(document), tl.exp2(last - level), 0.0), inside)
+        at = _my_fades(table, stretch, begin + first, head, HEADS, CHUNK) + token
+        tl.store(at + LEVEL * CHUNK, level)
+        tl.store(at + DOCUMENT * CHUNK, document)
+        tl.store(at + ENTERING * CHUNK, tl.where(document == 0, tl.exp2(level), 0.0))
+        tl.store(at + LEAVING * CHUNK, tl.where(document == tl.max(document), tl.exp2(last - level), 0.0))
 
 
 @triton.jit
-def _tile(x: Pointer, stride: Scalar, row: Scalar, token: Block, column: Block) -> Pointer:
+def _tile(x: Pointer, stride: tl.constexpr, row: Scalar, token: Block, column: Block) -> Pointer:
+    """With a constant stride, a thread's addresses share one register."""
     return x + row * stride + (token[:, None].to(tl.int64) * stride + column[None, :])
 
 
@@ -80,12 +89,13 @@ def _dot(a: Block, b: Block, total: Block = None) -> Block:
 
 @triton.jit(do_not_specialize=["length"])
 def _scan_chunks(
-    out: Pointer, q: Pointer, q_stride: Scalar, k: Pointer, k_stride: Scalar, v: Pointer, v_stride: Scalar,
-    table: Pointer, line: Scalar, opens: Pointer, bounds: Pointer, length: Scalar,
+    out: Pointer, q: Pointer, q_stride: tl.constexpr, k: Pointer, k_stride: tl.constexpr,
+    v: Pointer, v_stride: tl.constexpr, table: Pointer, opens: Pointer, bounds: Pointer, length: Scalar,
     state: Pointer, slots: Pointer, slot_stride: Scalar,
-    dots: Pointer, states: Pointer, partner: Pointer, partner_stride: Scalar,
+    dots: Pointer, states: Pointer, partner: Pointer, partner_stride: tl.constexpr,
     HEADS: tl.constexpr, QK_SHARE: tl.constexpr, V_SHARE: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr,
-    REVERSED: tl.constexpr, CHUNK: tl.constexpr, INNER: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
+    REVERSED: tl.constexpr, RAGGED: tl.constexpr,
+    CHUNK: tl.constexpr, INNER: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program has some columns of one head. QK_SHARE and V_SHARE heads share one of those operands' heads.
 
@@ -93,7 +103,7 @@ def _scan_chunks(
     scan then writes `states`, and a reversed one reads them.
     """
     ACROSS: tl.constexpr = (VALUES + COLUMNS - 1) // COLUMNS
-    _, mine, begin, length = my_stretch(bounds, length, HEADS * ACROSS)
+    stretch, mine, begin, length = my_stretch(bounds, length, HEADS * ACROSS)
     if length == 0:
         return
     head, chunks = mine // ACROSS, tl.cdiv(length, CHUNK)
@@ -109,7 +119,7 @@ def _scan_chunks(
     for turn in tl.range(chunks, num_stages=STAGES):
         chunk = chunks - 1 - turn if REVERSED else turn
         row, left = begin + chunk * CHUNK, length - chunk * CHUNK
-        inside = token < left
+        inside = token < (left if RAGGED else CHUNK)
         has_key, has_value = inside[:, None] & (key[None, :] < KEYS), inside[:, None] & (column[None, :] < VALUES)
         q_tile = tl.load(_tile(q, q_stride, row, token, qk_column), has_key, other=0.0)
         k_tile = tl.load(_tile(k, k_stride, row, token, qk_column), has_key, other=0.0)
@@ -119,16 +129,16 @@ def _scan_chunks(
         visible = token[:, None] <= token[None, :] if REVERSED else token[:, None] >= token[None, :]
         written = v_tile
         if table is not None:
-            fades = table + head.to(tl.int64) * LINES * line + row
-            at = fades + tl.minimum(token, left - 1)
-            level = tl.load(at + LEVEL * line)
+            fades = _my_fades(table, stretch, row, head, HEADS, CHUNK)
+            at = fades + token
+            level = tl.load(at + LEVEL * CHUNK)
             scores *= tl.exp2(level[None, :] - level[:, None] if REVERSED else level[:, None] - level[None, :])
             if opens is not None:
-                document = tl.load(at + DOCUMENT * line)
+                document = tl.load(at + DOCUMENT * CHUNK)
                 visible &= document[:, None] == document[None, :]
-            mixed *= tl.load(at + (LEAVING if REVERSED else ENTERING) * line)[:, None]
-            written = (v_tile * tl.load(at + (ENTERING if REVERSED else LEAVING) * line)[:, None]).to(v_tile.dtype)
-            s *= tl.load(fades + ENTERING * line + tl.minimum(CHUNK, left) - 1)
+            mixed *= tl.load(at + (LEAVING if REVERSED else ENTERING) * CHUNK)[:, None]
+            written = (v_tile * tl.load(at + (ENTERING if REVERSED else LEAVING) * CHUNK)[:, None]).to(v_tile.dtype)
+            s *= tl.load(fades + ENTERING * CHUNK + CHUNK - 1)
         if dots is not None:
             other = tl.load(_tile(partner, partner_stride, row, token, v_column), has_value, other=0.0).to(tl.float32)
             place = tl.program_id(0).to(tl.int64) * chunks + chunk
@@ -168,14 +178,15 @@ class _Call:
     def __init__(self, q: Tensor, v: Tensor, decay: Tensor | None, context: Tensor | Carried | None) -> None:
         self.walk, self.heads = Walk.of(v, context), v.shape[2]
         self.chunk = _tiling(self.walk, q, v, self.heads).chunk
-        self.chunks, self.table, self.line = triton.cdiv(v.shape[1], self.chunk), None, 0
+        self.chunks, self.table = triton.cdiv(v.shape[1], self.chunk), None
+        self.ragged = isinstance(context, Carried) or v.shape[1] % self.chunk > 0
         if decay is not None or context is not None:
-            self.line = triton.cdiv(v.shape[0] * v.shape[1], 16) * 16
-            self.table = v.new_empty(self.heads, LINES.value, self.line, dtype=torch.float32)
+            entries = v.shape[0] * v.shape[1] // self.chunk + self.walk.stretches
+            self.table = v.new_empty(entries, self.heads, LINES.value, self.chunk, dtype=torch.float32)
             lanes = min(self.chunks, triton.cdiv(32 * multiprocessors(v), self.walk.stretches * self.heads))
             launch(
                 _fades, self.walk.stretches * self.heads * lanes,
-                self.table, self.line, *((None, 0) if decay is None else strided(decay)), *self.walk.where, lanes,
+                self.table, *((None, 0) if decay is None else strided(decay)), *self.walk.where, lanes,
                 HEADS=self.heads, CHUNK=self.chunk, num_warps=1,
             )  # fmt: skip
 
@@ -191,10 +202,10 @@ class _Call:
         out, (tiling, across, inner) = v.new_empty(*v.shape[:2], self.heads, v.shape[3]), self.shape(q, v)
         launch(
             _scan_chunks, self.walk.stretches * self.heads * across,
-            out, *strided(q, k, v), self.table, self.line, *self.walk.where, *self.walk.memory,
+            out, *strided(q, k, v), self.table, *self.walk.where, *self.walk.memory,
             *((None, None, None, 0) if extra is None else (*extra[:2], *strided(extra[2]))),
             HEADS=self.heads, QK_SHARE=self.heads // q.shape[2], V_SHARE=self.heads // v.shape[2],
-            KEYS=q.shape[3], VALUES=v.shape[3], REVERSED=reverse,
+            KEYS=q.shape[3], VALUES=v.shape[3], REVERSED=reverse, RAGGED=self.ragged,
             CHUNK=self.chunk, INNER=inner, COLUMNS=tiling.columns, STAGES=tiling.num_stages, num_warps=tiling.num_warps,
         )  # fmt: skip
         return out

@@ -42,7 +42,7 @@ from stoker.kernels.gpu.walking import (
 from stoker.kernels.recurrence import Carried
 
 SPAN = 64
-FORWARD, BACKWARD = Warp(16, 1, 4, 3), Warp(4, 4, 4, 3)
+FORWARD, BACKWARD = Warp(16, 1, 4, 3), Warp(4, 4, 2, 4)
 # Where a document opens, the state fades as over this much time, and no rate is slow enough to outlast it.
 FOREVER, SLOWEST = tl.constexpr(1e30), tl.constexpr(1e-25)
 
