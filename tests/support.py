@@ -39,6 +39,8 @@ SPECS = {
     "relu2": {"activation": "relu2"},
     "mixed": {"positions": "learned", "qk_norm": True, "bias": True},  # which no transformers class computes
 }
+SWITCH = {"count": 4, "active": 1, "capacity": 1.0}
+DEEPSEEK = {"count": 8, "active": 3, "hidden": 16, "shared": 2, "scores": "sigmoid", "scale": 2.5, "bias_step": 0.01}
 KINDS = {  # the layers beyond a dense transformer's
     "latent": {"mixers": "latent", "latent": {"q_rank": 12, "kv_rank": 10}},
     "linear": {"mixers": "linear"},
@@ -46,6 +48,9 @@ KINDS = {  # the layers beyond a dense transformer's
     "mamba": {"mixers": "mamba", "feed_forwards": "none", "positions": "none", "ssm": {"modes": 4}},
     "mamba2": {"mixers": "mamba2", "feed_forwards": "none", "positions": "none", "ssm": {"modes": 4, "groups": 2}},
     "rwkv": {"mixers": "rwkv", "feed_forwards": "rwkv", "embedding_norm": True} | GPT2 | {"positions": "none"},
+    "mixtral": {"kv_heads": 2, "experts": {"count": 4, "hidden": 24}},
+    "switch": {"activation": "relu2", "feed_forwards": "dense,experts", "experts": SWITCH},
+    "deepseek": {"mixers": "latent", "latent": {"q_rank": 12, "kv_rank": 10}, "experts": DEEPSEEK},
     "hybrid": {"layers": 4, "mixers": "mamba2,attention,latent", "feed_forwards": "none,dense", "ssm": {"modes": 4}},
 }
 

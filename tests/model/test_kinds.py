@@ -33,6 +33,10 @@ DEEPSEEK = {
     "feed_forward_norm": "post_attention_layernorm", "mixer": "self_attn", "feed_forward": "mlp", "down": "down_proj",
     r"\.out\.": ".o_proj.", "(q|kv)_norm": r"\1_a_layernorm.weight", r"\.(q|kv)\.": r".\1_b_proj.",
 }  # fmt: skip
+EXPERTS = {
+    "router": "gate", "balance": "gate.e_score_correction_bias", "shared": "shared_experts",
+    r"mlp\.up": "mlp.experts.gate_up_proj", r"mlp\.down": "mlp.experts.down",
+}  # fmt: skip
 
 
 def renamed(weights, names):
@@ -51,7 +55,7 @@ def as_theirs(name, weights):
     if name == "mamba2":
         sizes = {"state_size": 4, "num_heads": 8, "head_dim": 8, "n_groups": 2, "chunk_size": 8}
         return "mamba2", sizes, renamed(weights, MAMBA)
-    theirs = renamed(weights, RWKV if name == "rwkv" else DEEPSEEK)
+    theirs = renamed(weights, {"rwkv": RWKV, "latent": DEEPSEEK, "deepseek": DEEPSEEK | EXPERTS}[name])
     for key in list(theirs):
         stem, parts = key.removesuffix(".weight").rsplit(".", 1)[0], {}
         if key.endswith("mixes"):
@@ -59,6 +63,8 @@ def as_theirs(name, weights):
             parts = {f"time_mix_{use}": mix for use, mix in zip(uses, theirs.pop(key), strict=True)}
         elif ".input." in key:
             parts = {"q_a_proj.weight": theirs[key][:12], "kv_a_proj_with_mqa.weight": theirs.pop(key)[12:]}
+        elif ".experts." in key:
+            theirs[key.removesuffix(".weight")] = theirs.pop(key)
         elif ".up." in key:
             parts = dict(zip(["gate_proj.weight", "up_proj.weight"], theirs.pop(key).chunk(2), strict=True))
         elif "kv_b_proj" in key:
@@ -68,10 +74,13 @@ def as_theirs(name, weights):
         return "rwkv", {"rescale_every": 0}, theirs
     sizes = {"num_attention_heads": 4, "num_key_value_heads": 4, "q_lora_rank": 12, "kv_lora_rank": 10}
     sizes |= {"qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 8, "intermediate_size": 128}
+    if name == "deepseek":
+        sizes |= {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 16, "n_shared_experts": 2}
+        sizes |= {"first_k_dense_replace": 0, "n_group": 1, "topk_group": 1}
     return "deepseek_v3", sizes | {"rope_interleave": False, "rms_norm_eps": 1e-5}, theirs
 
 
-@pytest.mark.parametrize("name", ["mamba", "mamba2", "rwkv", "latent"])
+@pytest.mark.parametrize("name", ["mamba", "mamba2", "rwkv", "latent", "deepseek"])
 @torch.no_grad()
 def test_logits_are_those_of_transformers(name):
     transformers = pytest.importorskip("transformers")
@@ -127,7 +136,7 @@ def test_the_kernels_give_the_references_gradients(name):
         model = random_model(small_spec(name), DEVICE, dtype)
         with kernels.use(backend):
             loss = model(tokens, tokens.roll(1), opens_document=tokens < 6)
-            results.append(torch.autograd.grad(loss, list(model.parameters())))
+            results.append(torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True))
     for key, *pair in zip(parameter_table(model.spec), *results, strict=True):
         assert_near(*pair, 2e-4, key)
 
@@ -138,7 +147,7 @@ def test_requests_that_share_slots_and_are_preempted_get_their_own_state(name):
     engine = engine_of(model, max_sequences=3, step_tokens=5, cache_tokens=48)
     written = engine.generate(prompts, temperature=0, max_tokens=14, n=2)
     assert [each.tokens for each in written[1::2]] == [greedy(model, ids, 14) for ids in prompts]
-    assert engine.stats().preemptions and (engine.stats().cached_tokens == 0 or name == "latent")
+    assert engine.stats().preemptions and (engine.stats().cached_tokens == 0 or not model.network.spec.recurrent)
 
 
 def test_what_a_state_cannot_do_is_refused_or_switched_off():

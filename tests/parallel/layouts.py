@@ -110,7 +110,7 @@ def compare(case, ranks):
     true_steps, true_weights, true_records = train(RunSettings.parse(plain), None)
     pairs = list(zip(records, true_records, strict=True))
     by_paper = {}
-    if settings.optimizer.kind in PAPERS and not settings.adapter:
+    if settings.optimizer.kind in PAPERS and not (settings.adapter or settings.model.experts.bias_step):
         oracle = PAPERS[settings.optimizer.kind](settings.model, settings.optimizer)
         for grads, rate, _, labels in steps:
             oracle.step({name: grad / labels for name, grad in joined(grads, oracle.weights).items()}, rate)

@@ -16,7 +16,7 @@ from stoker.config import parse_assignment
 from stoker.parallel.launch import launch
 from support import EXHAUSTIVE
 
-ALIASES = {"zero", "tensor", "pipeline", "schedule", "replicas", "offload"}
+ALIASES = {"zero", "tensor", "pipeline", "schedule", "replicas", "offload", "expert"}
 # The models between them have tied and untied heads, biases, learned positions, QK-norm, windows and dropout.
 # The gradient of the keys' bias is zero but for rounding, which the usual epsilon would make into whole steps.
 ADAMW = "spec=gpt2 optimizer.kind=adamw optimizer.eps=1e-4 model.dropout=0.1"
@@ -51,7 +51,21 @@ LORA, QLORA = "adapter.kind=lora adapter.alpha=2 adapter.targets=q,v,out,up,down
 BOTTLENECK, PREFIX = "adapter.kind=bottleneck adapter.rank=8", "adapter.kind=prefix"
 CASES += [(2, f"{layout} {adapter}", "adamw") for layout in LAYOUTS[2] for adapter in (LORA, BOTTLENECK, PREFIX)]
 CASES += [(2, f"{layout} {QLORA}", "muon") for layout in LAYOUTS[2] if "tensor" not in layout]
+DEEPSEEK, SWITCH = "spec=deepseek", "spec=switch"
+CASES += [(2, f"{layout} {DEEPSEEK}", "muon") for layout in LAYOUTS[2] if "tensor" not in layout]
+CASES += [(2, f"expert=2 {layout} {SWITCH}", "adamw") for layout in ZEROS[1:]]
+CASES += [
+    (2, f"expert=2 offload=true {DEEPSEEK}", "muon"),
+    (2, f"expert=2 {BOTTLENECK} {DEEPSEEK}", "adamw"),
+    (2, f"expert=2 zero=3 {BOTTLENECK} {SWITCH}", "adamw"),
+    (2, f"expert=2 train.recompute=selective {DEEPSEEK}", "lamb"),
+    (2, f"expert=2 {SWITCH}", "shampoo"),
+    (4, f"expert=2 zero=2 {DEEPSEEK}", "muon"),
+    (4, f"expert=2 pipeline=2 schedule=interleaved {DEEPSEEK}", "muon"),
+]
 FEW = [
+    (2, f"expert=2 {DEEPSEEK}", "muon"),
+    (4, f"expert=4 zero=3 train.recompute=full {SWITCH}", "adamw"),
     (2, f"zero=3 train.recompute=full {QLORA}", "adamw"),
     (2, f"tensor=2 {LORA}", "muon"),
     (2, f"zero=1 {PREFIX}", "adamw"),

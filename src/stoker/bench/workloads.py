@@ -34,6 +34,7 @@ WORKLOADS: dict[str, Table] = {
     "shakespeare": {"model": {"vocab_size": 65}},
     "gpt2-124m": {"train": {"micro_batch_size": 64}},
     "llama-1b": {"train": {"batch_size": 8, "micro_batch_size": 8}},
+    "mixtral": {"model": {"vocab_size": 32000}, "train": {"batch_size": 16, "micro_batch_size": 16}},
     "llama-8b": {"train": {"batch_size": 16, "micro_batch_size": 1}, "parallel": {"devices": 8, "zero": 3}},
 }
 # With an adapter, in place of those.

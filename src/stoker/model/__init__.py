@@ -3,6 +3,7 @@
 from stoker.model.adapter import AdapterSettings
 from stoker.model.parameters import (
     ParameterInfo,
+    active_count,
     flops_per_token,
     frozen_table,
     layer_of,
@@ -22,6 +23,7 @@ __all__ = [
     "RopeScaling",
     "SequenceView",
     "Transformer",
+    "active_count",
     "build",
     "flops_per_token",
     "frozen_table",

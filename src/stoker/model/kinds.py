@@ -6,9 +6,10 @@ from typing import Any, Literal, get_args
 from pydantic import Field
 
 from stoker.config import Section
+from stoker.kernels.experts import MOST_EXPERTS, Gating
 
 Mixer = Literal["attention", "latent", "linear", "s4", "mamba", "mamba2", "rwkv"]
-FeedForwardKind = Literal["dense", "rwkv", "none"]
+FeedForwardKind = Literal["dense", "experts", "rwkv", "none"]
 ATTENDING = ("attention", "latent")  # these keep something for each token, and the others a state of one size
 _LONGEST = 4096
 
@@ -49,3 +50,23 @@ class StateSpace(Section):
 
     def modes_of(self, mixer: str) -> int:
         return self.modes or {"s4": 32, "mamba": 16, "mamba2": 128}[mixer]
+
+
+class Experts(Section):
+    """A mixture of experts. With a `count`, and no `experts` in the pattern, it replaces each dense feed-forward."""
+
+    count: int = Field(0, ge=0, le=MOST_EXPERTS)
+    active: int = Field(0, ge=0)  # for each token; 0: two
+    hidden: int = Field(0, ge=0)  # of each expert; 0: `model.hidden`
+    shared: int = Field(0, ge=0, le=MOST_EXPERTS)  # more experts, which every token uses
+    scores: Literal["softmax", "sigmoid"] = "softmax"
+    normalize: bool = True  # a token's gates add up to 1, if it has several: a lone gate of 1 would learn nothing
+    scale: float = Field(1.0, gt=0)  # of the gates
+    capacity: float = Field(0.0, ge=0, le=MOST_EXPERTS)  # in training, times its fair share of a sequence; 0: no limit
+    balance_loss: float = Field(0.01, ge=0)
+    z_loss: float = Field(0.001, ge=0)
+    bias_step: float = Field(0.0, ge=0)  # by which a bias on each score moves against that expert's load; 0: no bias
+
+    @property
+    def gating(self) -> Gating:
+        return Gating(self.active, self.scores == "sigmoid", self.normalize and self.active > 1, self.scale)

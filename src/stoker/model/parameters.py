@@ -18,7 +18,7 @@ from stoker.model.spec import ModelSpec
 from stoker.model.starts import Start
 from stoker.quant import Packing
 
-Role = Literal["embedding", "head", "matrix", "gain", "bias"]
+Role = Literal["embedding", "head", "matrix", "gain", "bias", "balance"]
 # Under tensor parallelism: each rank has a part of each segment's rows, or of the columns; or the first rank has it
 # all, because it is added to a sum over the ranks; or every rank has it all.
 Split = Literal["rows", "columns", "first", "every"]
@@ -36,12 +36,19 @@ class ParameterInfo:
     split: Split = "every"
     widening: float = 1.0  # under muP, Adam's steps and a gain's first value are this many times smaller
     start: Start | None = None  # its first values, if they are not random
+    experts: int = 1  # whose matrices lie one above another in it
+    active: int = 1  # how many of them a token uses
+    sign_step: float = 0.0  # of a `balance`, which moves this far against its gradient's sign
     frozen: bool = False
     packing: Packing | None = None
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def active_size(self) -> int:
+        return self.size // self.experts * self.active
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
@@ -63,7 +70,7 @@ class _Table(dict[str, ParameterInfo]):
         self[self.prefix + name] = ParameterInfo(role, (sum(rows), *columns), rows, **more)
 
     def linear(self, name: str, rows: tuple[int, ...], inputs: int, bias: bool = False, **more: Any) -> None:
-        into_stream = name in ("out", "down")
+        into_stream = name in ("out", "down", "shared.down")
         if self.spec.init == "gpt2":
             std = GPT2_STD / math.sqrt(2 * self.spec.layers) if into_stream else GPT2_STD
         else:
@@ -128,11 +135,25 @@ class _Table(dict[str, ParameterInfo]):
 
     def feed_forward(self, kind: str) -> None:
         spec, bias = self.spec, self.spec.bias and kind == "dense"
+        if kind == "experts":
+            return self.mixture()
         if kind == "rwkv":
             self.add("mixes", "bias", (1, 1), spec.width, start="mixes")
             self.linear("gate", (spec.width,), spec.width)
         self.linear("up", spec.up_widths, spec.width, bias)
         self.linear("down", (spec.width,), spec.hidden, bias)
+
+    def mixture(self) -> None:
+        """Each expert's matrices are segments, so Muon and Shampoo take them one by one."""
+        spec, experts, width = self.spec, self.spec.experts, self.spec.width
+        if experts.bias_step:
+            self.add("balance", "balance", (experts.count,), sign_step=experts.bias_step)
+        self.linear("router", (experts.count,), width)
+        for name, rows, inputs in (("up", spec.expert(1).up_widths, width), ("down", (width,), experts.hidden)):
+            self.linear(name, rows * experts.count, inputs, experts=experts.count, active=experts.active)
+        if experts.shared:
+            self.linear("shared.up", spec.expert(experts.shared).up_widths, width)
+            self.linear("shared.down", (width,), experts.shared * experts.hidden)
 
 
 def parameter_table(spec: ModelSpec) -> dict[str, ParameterInfo]:
@@ -213,6 +234,11 @@ def parameter_count(spec: ModelSpec) -> int:
     return sum(info.size for info in parameter_table(spec).values())
 
 
+def active_count(spec: ModelSpec) -> int:
+    """Without the experts that a token does not use."""
+    return sum(info.active_size for info in parameter_table(spec).values())
+
+
 def trained_count(spec: ModelSpec) -> int:
     return sum(info.size for info in trained_table(spec).values())
 
@@ -226,11 +252,11 @@ def mixing_flops(spec: ModelSpec) -> tuple[int, int]:
 
 
 def flops_per_token(spec: ModelSpec) -> int:
-    """Matmul FLOPs to train on one token: 6 for a weight or 4 if it is frozen, and attention over a full context."""
+    """Matmul FLOPs to train on a token: 6 for a weight that it uses or 4 if frozen, and a full context's attention."""
     table = parameter_table(spec)
     multiplied = [table.get("head.weight") or table["embedding.weight"]]
     multiplied += [info for info in table.values() if info.role == "matrix"]
     for_key, for_scans = mixing_flops(spec)
-    return sum((4 if info.frozen else 6) * info.size for info in multiplied) + 3 * (
+    return sum((4 if info.frozen else 6) * info.active_size for info in multiplied) + 3 * (
         for_key * spec.context // 2 + for_scans
     )

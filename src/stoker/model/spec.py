@@ -7,8 +7,9 @@ from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_
 
 from stoker.config import Section, Size
 from stoker.kernels.activation import Activation
+from stoker.kernels.experts import MULTIPLE
 from stoker.model.adapter import AdapterSettings
-from stoker.model.kinds import ATTENDING, FeedForwardKind, Latent, Mixer, StateSpace, pattern
+from stoker.model.kinds import ATTENDING, Experts, FeedForwardKind, Latent, Mixer, StateSpace, pattern
 from stoker.quant import Quantization
 
 
@@ -58,6 +59,7 @@ class ModelSpec(Section):
     embedding_norm: bool = False  # a norm before the first block, as in RWKV
     latent: Latent = Latent()
     ssm: StateSpace = StateSpace()
+    experts: Experts = Experts()
     _adapter: AdapterSettings = PrivateAttr(AdapterSettings())  # it is a section of its own, so no dump has it
     _quantization: Quantization = PrivateAttr(Quantization())
 
@@ -112,6 +114,33 @@ class ModelSpec(Section):
         if self.window and not self.attends:
             raise ValueError("model.window limits attention, and model.mixers has none. Leave it out.")
         return self
+
+    @model_validator(mode="after")
+    def _has_experts(self) -> Self:
+        given, kinds = self.experts, self.feed_forwards
+        if given.count and "experts" not in kinds:
+            self.__dict__["feed_forwards"] = kinds = tuple("experts" if kind == "dense" else kind for kind in kinds)
+        if "experts" not in kinds:
+            if key := next((key for key, value in given if value != getattr(Experts(), key)), None):
+                cure = "Add experts to model.feed_forwards" if given.count else "Set model.experts.count too"
+                raise ValueError(f"model.experts.{key} is set, and no layer has experts. {cure}.")
+            return self
+        usual = {"count": 8, "active": 2, "hidden": self.hidden}
+        experts = given.model_copy(update={key: getattr(given, key) or size for key, size in usual.items()})
+        if experts.count < max(2, experts.active):
+            raise ValueError(
+                f"model.experts.count={experts.count} must be at least 2, "
+                f"and at least model.experts.active={experts.active}."
+            )
+        for key, size in (("width", self.width), ("experts.hidden" if given.hidden else "hidden", experts.hidden)):
+            if size % MULTIPLE:
+                raise ValueError(f"Experts need model.{key} to be a multiple of {MULTIPLE}, not {size}.")
+        self.__dict__["experts"] = experts
+        return self
+
+    def expert(self, count: int) -> Self:
+        """The spec whose dense feed-forward is this many experts side by side."""
+        return self.model_copy(update={"hidden": count * self.experts.hidden, "bias": False})
 
     def mixer_of(self, layer: int) -> Mixer:
         return self.mixers[layer % len(self.mixers)]

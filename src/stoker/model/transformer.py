@@ -8,6 +8,7 @@ import xxhash
 from torch import Tensor, nn
 
 from stoker import kernels
+from stoker.model.experts import Mixture
 from stoker.model.latent import LatentAttention
 from stoker.model.layers import (
     Add,
@@ -24,7 +25,7 @@ from stoker.model.parameters import frozen_table, layer_of, parameter_table
 from stoker.model.recurrent import ChannelMix, DiagonalS4, LinearAttention, Mamba, Mamba2, TimeMix
 from stoker.model.spec import ModelSpec
 from stoker.model.starts import first_values
-from stoker.model.view import SequenceView, WholeSequence
+from stoker.model.view import SequenceView, Tally, WholeSequence
 
 _MIXERS: dict[str, Callable[[ModelSpec, int], nn.Module]] = {
     "attention": Attention,
@@ -35,7 +36,11 @@ _MIXERS: dict[str, Callable[[ModelSpec, int], nn.Module]] = {
     "mamba2": Mamba2,
     "rwkv": TimeMix,
 }
-_FEED_FORWARDS: dict[str, Callable[[ModelSpec], nn.Module]] = {"dense": FeedForward, "rwkv": ChannelMix}
+_FEED_FORWARDS: dict[str, Callable[[ModelSpec, int], nn.Module]] = {
+    "dense": lambda spec, _: FeedForward(spec),
+    "experts": Mixture,
+    "rwkv": lambda spec, _: ChannelMix(spec),
+}
 
 
 class Block(nn.Module):
@@ -48,7 +53,7 @@ class Block(nn.Module):
         self.rotary_size = spec.latent.rope_size if spec.mixer_of(layer) == "latent" else spec.head_size
         kind, adapted = _FEED_FORWARDS.get(spec.feed_forward_of(layer)), spec.adapter.kind == "bottleneck"
         self.feed_forward_norm = AddNorm(spec, site=2 * layer + 1) if kind else None
-        self.feed_forward = kind(spec) if kind else None
+        self.feed_forward = kind(spec, layer) if kind else None
         self.mixer_adapter = Bottleneck(spec) if adapted else None
         self.feed_forward_adapter = Bottleneck(spec) if adapted and kind else None
 
@@ -66,7 +71,7 @@ class Block(nn.Module):
         if self.feed_forward is None or self.feed_forward_norm is None:
             return x, stream
         x, stream = self.feed_forward_norm(x, stream, keys)
-        x = self.feed_forward(x, view) if isinstance(self.feed_forward, ChannelMix) else self.feed_forward(x)
+        x = self.feed_forward(x, view) if isinstance(self.feed_forward, ChannelMix | Mixture) else self.feed_forward(x)
         return self.feed_forward_adapter(x) if self.feed_forward_adapter else x, stream
 
 
@@ -113,6 +118,7 @@ class Transformer(nn.Module):
         z_loss: float = 0.0,
         stream: Tensor | None = None,
         score: Callable[[Tensor, Tensor], Tensor] | None = None,
+        tally: Tally | None = None,
     ) -> Tensor:
         """Returns the logits, (batch, length, vocabulary), or with `targets` the summed loss.
 
@@ -122,6 +128,7 @@ class Transformer(nn.Module):
         which fix each row's masks. `last_only` keeps only the last position's logits, and `only`
         those at the given indices. A pipeline's stage takes the `stream` that the stage before returned.
         With `score`, the result is `score(hidden, head)`, of the last hidden states and the head's weight.
+        With a `tally`, experts keep to their capacity, and add their losses' gradients in the backward pass.
         """
         length = tokens.shape[1]
         if positions is None:
@@ -134,7 +141,7 @@ class Transformer(nn.Module):
 
         rotations = self._rotations(positions)
         views = views or [
-            WholeSequence.of(tokens, self.spec.window, opens_document, self.spec.quantization.cache_bits)
+            WholeSequence.of(tokens, self.spec.window, opens_document, self.spec.quantization.cache_bits, tally)
         ] * len(self.blocks)
 
         x = self.embed(tokens, positions) if stream is None else None  # (batch, length, width)

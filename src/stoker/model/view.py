@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -35,6 +35,13 @@ class SequenceView(Protocol):
         ...
 
 
+class Tally(NamedTuple):
+    """What a training step shares with the layers that have losses of their own, which are the experts'."""
+
+    weights: Tensor  # (batch, length), in fp32: each token's in the loss that is differentiated; 0 without a label
+    loads: Tensor  # (layers, experts): the backward pass adds the labelled tokens that chose each
+
+
 @dataclass(frozen=True)
 class WholeSequence:
     """The view for training and scoring: each row is complete, and nothing is remembered."""
@@ -42,14 +49,22 @@ class WholeSequence:
     starts: Tensor | None  # the first position that each token sees; None: the first of its row
     cache_bits: int = 16  # with 8, keys and values are rounded as the engine's cache would round them
     opens_document: Tensor | None = None
+    tally: Tally | None = None  # only in a training step
     remembers: ClassVar[bool] = False
 
     @classmethod
-    def of(cls, tokens: Tensor, window: int, opens_document: Tensor | None, cache_bits: int = 16) -> Self:
+    def of(
+        cls,
+        tokens: Tensor,
+        window: int,
+        opens_document: Tensor | None,
+        cache_bits: int = 16,
+        tally: Tally | None = None,
+    ) -> Self:
         if opens_document is None and 0 < window < tokens.shape[1]:
             opens_document = torch.zeros_like(tokens, dtype=torch.bool)
         starts = None if opens_document is None else kernels.visible_from(opens_document, window)
-        return cls(starts, cache_bits, opens_document)
+        return cls(starts, cache_bits, opens_document, tally)
 
     def attend(
         self, qkv: Tensor, kv_heads: int, dropout: float, keys: Tensor | None, salt: int, prefix: Tensor | None = None

@@ -18,6 +18,7 @@ class Rule:
     lr: float
     shrink: float  # the share of a weight that decays in one step at the peak rate
     matrix: tuple[int, int] | None = None  # the shape that Muon or Shampoo works on
+    by_sign: bool = False  # for the experts' balance (Wang et al. 2024), whose gradient is their excess load
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ def by_matrix(info: ParameterInfo, settings: OptimizerSettings) -> bool:
 
 
 def elementwise_rule(info: ParameterInfo, settings: OptimizerSettings) -> Rule:
+    if info.sign_step:
+        return Rule(info.sign_step, 0.0, by_sign=True)
     lr, decay = settings.lr, settings.weight_decay
     if settings.kind == "muon":
         lr, decay = settings.adamw_lr, decay if settings.adamw_decay is None else settings.adamw_decay

@@ -99,10 +99,14 @@ class Optimizer:
     def _pieces(self, twins: bool, extra: Mapping[str, Tensor]) -> tuple[list[Piece], list[Piece]]:
         parts = {name: part for name, part in self.parts.items() if twins or not part.twin}
         weights = [piece for name, part in parts.items() for piece in part.pieces(name, self.master[name])]
-        moments = [Piece(name, (0,) * whole.dim(), whole) for name, whole in {**self._matrix_moments, **extra}.items()]
+        moments = [self._moment_piece(name, moment) for name, moment in self._matrix_moments.items()]
+        moments += [Piece(name, (0,) * whole.dim(), whole) for name, whole in extra.items()]
         for name, kind, moment in self._elementwise_moments():
             moments += parts[name].pieces(f"{name}.{kind}", moment) if name in parts else []
         return weights, moments
+
+    def _moment_piece(self, name: str, moment: Tensor) -> Piece:
+        return Piece(name, (0,) * moment.dim(), moment)
 
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Start from these whole weights. All happens in place, so a captured graph stays valid."""
@@ -161,6 +165,7 @@ class Optimizer:
         All are tensors on the device, so nothing waits.
         """
         self.settle()
+        signs = [(group, self._take_sign(group.span)) for group in self._layout.groups if group.rule.by_sign]
         norm, scale = self._clip(divisor)
         rate, scale = rate * (norm < limit), scale.where(norm < limit, torch.nan)
         if self.loss_scale:
@@ -169,6 +174,8 @@ class Optimizer:
         if self.fp8_scales:
             self._advance_fp8()
         rate, step, scale = (value.to(self._home) for value in (rate, step, scale))
+        for group, sign in signs:
+            kernels.muon_apply(self._master[group.span], None, sign, rate, group.rule.lr, 0.0)
         if self.settings.kind == "lamb":
             self._update_lamb(rate, step, scale)
             return norm
@@ -176,6 +183,12 @@ class Optimizer:
             aside(self._update_adamw, group, rate, step, scale)
         self._update_matrices(rate, step, scale)
         return norm
+
+    def _take_sign(self, span: slice) -> Tensor:
+        """It leaves a gradient of zero, which adds nothing to the norm, and which the other rules only publish."""
+        sign = self._grad[span].sign()
+        self._grad[span] = 0
+        return sign
 
     def _clip(self, divisor: Tensor) -> Tensor:
         return kernels.clip_scale(self._grad, divisor.to(self._home), self.settings.clip or math.inf).to(self._device)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from stoker.model import ModelSpec, Transformer
 from stoker.model.recompute import Recompute, recompute
 from stoker.optim import OptimizerSettings
+from stoker.parallel.experts import divide_experts
 from stoker.parallel.mesh import Mesh
 from stoker.parallel.optimizer import ShardedOptimizer
 from stoker.parallel.pipeline import Pipeline
@@ -36,6 +37,8 @@ class Assembly(nn.Module):
                 SplitTransformer(spec, layers, mesh.tensor) if settings.tensor > 1 else Transformer(spec, layers)
                 for layers in settings.layers(spec, mesh.pipeline.index)
             ]
+        for stage in stages if settings.expert > 1 else ():
+            divide_experts(stage, mesh.shard)
         self.stages = nn.ModuleList(recompute(stage.to(dtype), recomputed) for stage in stages)
         self.optimizer = ShardedOptimizer(spec, optimizer, mesh, device, dtype, fp8)
         zero = (Replicated, Partitioned, Partitioned, FullySharded)[settings.stage]

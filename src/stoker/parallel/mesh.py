@@ -98,7 +98,7 @@ def _tensor_part(info: ParameterInfo, index: int, count: int) -> Part:
 
 
 def model_parts(spec: ModelSpec, settings: ParallelSettings, place: Place) -> dict[str, Part]:
-    """What the rank at `place` computes with. Its optimizer holds one shard of each."""
+    """What the rank at `place` computes with, or has others compute with. Its optimizer holds one shard of each."""
     layers = {layer for stage in settings.layers(spec, place.pipeline) for layer in stage}
     first, last, parts = 0 in layers, spec.layers - 1 in layers, {}
     for name, info in parameter_table(spec).items():
@@ -112,6 +112,12 @@ def model_parts(spec: ModelSpec, settings: ParallelSettings, place: Place) -> di
 
 
 def frozen_parts(spec: ModelSpec, settings: ParallelSettings, place: Place) -> dict[str, Part]:
-    """What the rank at `place` holds of the weights that do not train. Only ZeRO 3 shards those."""
-    frozen, shard = frozen_table(spec), (place.shard, settings.shards) if settings.stage == 3 else (0, 1)
-    return {name: part.shard(*shard) for name, part in model_parts(spec, settings, place).items() if name in frozen}
+    """What the rank at `place` holds of the weights that do not train. Of ZeRO's stages, only 3 shards those."""
+    frozen = frozen_table(spec)
+    return {
+        name: part.shard(place.shard, settings.shards)
+        if settings.stage == 3 or settings.keeps_apart(frozen[name])
+        else part
+        for name, part in model_parts(spec, settings, place).items()
+        if name in frozen
+    }

@@ -2,11 +2,13 @@
 
 AdamW needs nothing from other ranks but the gradient's norm, and LAMB adds each tensor's. Muon and Shampoo need whole
 matrices. Each matrix therefore has an owner, which keeps its state, receives its gradient and returns its step.
+Under expert parallelism, a rank's experts are whole already.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import count
 
 import torch
@@ -64,10 +66,27 @@ class ShardedOptimizer(Optimizer):
     def _own_matrices(self) -> list[Matrices]:
         table, settings, holders = self._table, self.settings, self._mesh.holders
         matrices = {name: table[name] for name in self.parts if by_matrix(table[name], settings)}
+        apart = [name for name, info in matrices.items() if self._mesh.settings.keeps_apart(info)]
+        self._experts = {name: self._of_own_experts(name, matrices.pop(name)) for name in apart}
         self._rounds = list(_rounds(matrices, holders.size))
         wholes = ({name: Part.whole(table[name]) for name in owned[holders.index]} for owned in self._rounds)
         self._layouts = [Layout(table, parts, settings) for parts in wholes]
         return [Matrices(table, each, settings, self._home, self._device, self._muon_dtype) for each in self._layouts]
+
+    def _of_own_experts(self, name: str, info: ParameterInfo) -> Matrices:
+        mine = replace(
+            info, shape=self.parts[name].shape, segments=info.segments[: len(info.segments) // self._mesh.shard.size]
+        )
+        layout = Layout({name: mine}, {name: Part.whole(mine)}, self.settings)
+        return Matrices({name: mine}, layout, self.settings, self._home, self._device, self._muon_dtype)
+
+    @property
+    def _matrix_moments(self) -> dict[str, Tensor]:
+        return super()._matrix_moments | {n: m for each in self._experts.values() for n, m in each.moments.items()}
+
+    def _moment_piece(self, name: str, moment: Tensor) -> Piece:
+        before = self._mesh.shard.index * len(moment) if name.rpartition(".")[0] in self._experts else 0
+        return Piece(name, (before, *[0] * (moment.dim() - 1)), moment)
 
     def pieces(self) -> tuple[list[Piece], list[Piece]]:
         place = self._mesh.place
@@ -99,6 +118,10 @@ class ShardedOptimizer(Optimizer):
         return self._mesh.world.sum(table)[self._rows].to(rows.device)
 
     def _update_matrices(self, rate: Tensor, step: Tensor, scale: Tensor) -> None:
+        for name, matrices in self._experts.items():
+            (group,), span = matrices.groups, self._layout.spans[name]
+            direction = matrices.direction(0, self._grad[span], scale, step)
+            self._descend(span, direction, rate, group.rule.lr, group.rule.shrink)
         holders = self._mesh.holders
         for owned, layout, matrices in zip(self._rounds, self._layouts, self._matrices, strict=True):
             names = [name for names in owned for name in names]

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import product
-from math import isqrt
+from math import gcd, isqrt, prod
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
 from stoker.config import Seconds, Section
-from stoker.model import ModelSpec
+from stoker.model import ModelSpec, ParameterInfo
 
 MOST_DEVICES = 2**16
 
@@ -20,6 +20,9 @@ class ParallelSettings(Section):
     zero: int | None = Field(None, ge=0, le=3)  # None: 1 if several ranks share the batch, and 2 with offload
     replicas: int = Field(1, ge=1)  # hybrid sharding: ZeRO shards inside each of this many groups
     tensor: int = Field(1, ge=1)
+    expert: int = Field(
+        1, ge=1
+    )  # of the ranks that share the batch, this many divide the experts, and are ZeRO's shards
     pipeline: int = Field(1, ge=1)
     schedule: Literal["gpipe", "1f1b", "interleaved"] = "1f1b"
     chunks: int = Field(2, ge=1)  # the stages on each device when they are interleaved
@@ -30,10 +33,19 @@ class ParallelSettings(Section):
 
     @model_validator(mode="after")
     def _offloads_shards(self) -> Self:
+        if self.expert > 1 and (self.zero == 0 or self.replicas > 1):
+            raise ValueError(
+                f"The parallel.expert={self.expert} ranks that divide the experts are also ZeRO's shards, and further "
+                f"ranks are their replicas. Leave out parallel.{'zero=0' if self.zero == 0 else 'replicas'}."
+            )
         if self._offloads_replicas:
             raise ValueError(
                 "parallel.offload needs the optimizer's state sharded over all the ranks that share the batch. "
-                "Set parallel.zero to 1, 2 or 3, and parallel.replicas to 1."
+                + (
+                    f"Set parallel.expert to {self.data}."
+                    if self.expert > 1
+                    else "Set parallel.zero to 1, 2 or 3, and parallel.replicas to 1."
+                )
             )
         return self
 
@@ -52,6 +64,8 @@ class ParallelSettings(Section):
 
     @property
     def shards(self) -> int:
+        if self.expert > 1:
+            return self.expert
         return max(1, self.data // self.replicas) if self.stage else 1
 
     @property
@@ -65,7 +79,8 @@ class ParallelSettings(Section):
         return self.devices > 1 or self.stage > 0
 
     def describe(self) -> str:
-        replicas = f" in {self.replicas} groups" * (self.replicas > 1 and self.stage > 0)
+        replicas = f" in {self.data // self.shards} groups" * (self.data > self.shards and self.stage > 0)
+        replicas += f", experts over {self.expert}" * (self.expert > 1)
         ways = [f"data {self.data} (ZeRO {self.stage}{replicas})"] * (self.data > 1 or self.stage > 0)
         ways += [f"tensor {self.tensor}"] * (self.tensor > 1)
         ways += [f"pipeline {self.pipeline} ({self.schedule})"] * (self.pipeline > 1)
@@ -87,13 +102,20 @@ class ParallelSettings(Section):
     @property
     def splits_model(self) -> bool:
         """Whether no rank holds all the weights."""
-        return self.tensor > 1 or self.pipeline > 1 or self.stage == 3
+        return self.tensor > 1 or self.pipeline > 1 or self.expert > 1 or self.stage == 3
+
+    def keeps_apart(self, info: ParameterInfo) -> bool:
+        """Whether a rank computes with its shard of this parameter alone."""
+        return self.expert > 1 and info.experts > 1
 
     def obstacles(self, spec: ModelSpec, batch_sizes: Sequence[int], multiple: int) -> Iterator[str]:
-        degrees = {"tensor": self.tensor, "pipeline": self.pipeline, "replicas": self.replicas}
-        if self.devices % (self.tensor * self.pipeline * self.replicas):
+        degrees = {"tensor": self.tensor, "pipeline": self.pipeline, "replicas": self.replicas, "expert": self.expert}
+        if self.devices % prod(degrees.values()):
             asked = " × ".join(f"parallel.{key}={degree}" for key, degree in degrees.items() if degree > 1)
             yield f"{asked} does not divide --devices {self.devices}"
+        if (spec.experts.count or 1) % self.expert:
+            whole = f"model.experts.count={spec.experts.count}" if spec.experts.count else "a model without experts"
+            yield f"parallel.expert={self.expert} does not divide {whole}"
         if self.tensor > 1 and spec.novelty:
             yield f"parallel.tensor={self.tensor} does not divide a model with {spec.novelty}"
         for key in ("heads", "kv_heads", "hidden", "context"):
@@ -120,7 +142,8 @@ class ParallelSettings(Section):
         def layouts() -> Iterator[Self]:
             for tensor, pipeline, data in product(*map(_divisors, (spec.kv_heads, spec.layers, batch_sizes[0]))):
                 replicas = 1 if self.offload else min(_divisors(data), key=lambda count: abs(count - self.replicas))
-                degrees = {"tensor": tensor, "pipeline": pipeline, "replicas": replicas}
+                expert = min(_divisors(gcd(data, spec.experts.count or 1)), key=lambda count: abs(count - self.expert))
+                degrees = {"tensor": tensor, "pipeline": pipeline, "replicas": replicas, "expert": expert}
                 layout = self.model_copy(update=degrees | {"devices": tensor * pipeline * data})
                 if spec.layers % layout.stages:  # it is the chunks that do not divide
                     layout = layout.model_copy(update={"schedule": "1f1b"})
@@ -128,7 +151,7 @@ class ParallelSettings(Section):
                     yield layout
 
         # Degrees without --devices ask for as many as they need.
-        devices = self.devices if self.devices > 1 else self.tensor * self.pipeline * self.replicas
+        devices = self.devices if self.devices > 1 else self.tensor * self.pipeline * self.replicas * self.expert
 
         def distance(other: Self) -> tuple[object, ...]:
             changes = abs(other.tensor - self.tensor) + abs(other.pipeline - self.pipeline)

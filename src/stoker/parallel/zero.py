@@ -42,6 +42,7 @@ class Replicated:
         table = parameter_table(spec)
         self._partial = [name for name in optimizer.parts if table[name].split == "every"]
         self._tied = ["embedding.weight"] if spec.tied_head and "embedding.weight" in optimizer.parts else []
+        self._apart = {name for name, info in table.items() if mesh.settings.keeps_apart(info)}
         weights = self._weights(frozen)
         for stage in stages:
             materialise(stage, weights, optimizer.fp8_scales)
@@ -60,7 +61,8 @@ class Replicated:
         grad, parameter.grad = parameter.grad, None
         assert grad is not None
         self._arrived[name] += 1
-        self._reduce(name, grad, self._arrived[name] == 1, self._arrived[name] == self._expected)
+        reduce = partial(Replicated._reduce, self) if name in self._apart else self._reduce
+        reduce(name, grad, self._arrived[name] == 1, self._arrived[name] == self._expected)
 
     def _reduce(self, name: str, grad: Tensor, first: bool, last: bool) -> None:
         self._optimizer.accumulate({name: grad}, first)
@@ -93,6 +95,7 @@ class Partitioned(Replicated):
 
     def _weights(self, frozen: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         self._padded: dict[str, Tensor] = {}  # (shards, rows of one shard, ...)
+        self._own_experts: dict[str, Tensor] = {}
         self._others: dict[str, Tensor] = {}  # in stage 1, the sums so far of the other ranks' shards
         self._scattering: deque[Callable[[], None]] = deque()
         self._gathering: dict[int | None, list[Any]] = {}  # by layer
@@ -102,6 +105,9 @@ class Partitioned(Replicated):
             for layer, block in stage.blocks.named_children():
                 block.register_forward_pre_hook(lambda *_, layer=int(layer): self._wait_for(layer))  # type: ignore[misc]
             for name, meta in (pair for pair in stage.named_parameters() if pair[0] not in frozen):
+                if name in self._apart:
+                    weights[name] = self._own_experts[name] = torch.zeros_like(meta, device=self._device)
+                    continue
                 shape = (shards, -(-len(meta) // shards), *meta.shape[1:])
                 self._padded[name] = torch.zeros(shape, dtype=meta.dtype, device=self._device)
                 weights[name] = self._padded[name].flatten(0, 1)[: len(meta)]
@@ -140,6 +146,8 @@ class Partitioned(Replicated):
     def publish(self) -> None:
         self.wait()
         axis = self._mesh.shard
+        for name, weight in self._own_experts.items():
+            weight.copy_(self._optimizer.weights[name])
         for name in sorted(self._padded, key=lambda name: layer_of(name) is not None):
             padded, shard = self._padded[name], self._optimizer.weights[name]
             padded[axis.index, : len(shard)] = shard
@@ -175,14 +183,19 @@ class FullySharded(Replicated):
                     shards[f"{name}.weight"] = frozen[f"{name}.weight"].view(torch.float32)
             # The head is read by the stage's own forward pass, so it belongs to the stage, and a tied embedding too.
             apart: list[nn.Module] = [stage.embedding] if stage.embedding and not stage.spec.tied_head else []
-            self._units += [fully_shard(unit, mesh=mesh, mp_policy=policy) for unit in (*apart, *stage.blocks, stage)]
+            experts = {weight for name, weight in stage.named_parameters() if name in self._apart}
+            self._units += [
+                fully_shard(unit, mesh=mesh, mp_policy=policy, ignored_params=experts)
+                for unit in (*apart, *stage.blocks, stage)
+            ]
         for unit in self._units if mesh.size() > 1 else ():  # one rank's mean is its sum, and dividing costs a pass
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
         metas: dict[str, Any] = {name: meta for stage in self._stages for name, meta in stage.named_parameters()}
-        return {
+        return shards | {
             name: DTensor.from_local(shards[name], mesh, meta.placements, shape=meta.shape, stride=meta.stride())
             for name, meta in metas.items()
+            if name not in self._apart
         }
 
     def _reduce(self, name: str, grad: Any, first: bool, last: bool) -> None:
@@ -192,7 +205,7 @@ class FullySharded(Replicated):
     def publish(self) -> None:
         for unit in self._units:
             unit.reshard()  # a forward pass with no backward one leaves old weights gathered
-        for name, weight in self._optimizer.weights.items():
+        for name, weight in (pair for pair in self._optimizer.weights.items() if pair[0] not in self._apart):
             local = self._parameters[name].to_local()  # type: ignore[attr-defined]
             if weight.numel() and local.data_ptr() != weight.data_ptr():  # FSDP pads a short shard, in a copy
                 local.copy_(weight)

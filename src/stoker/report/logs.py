@@ -43,6 +43,7 @@ class Vital(_Line):
     gradient: list[float | None] | None = None
     update: list[float | None] | None = None
     attention_logit: list[float | None] | None = None
+    expert_load: list[list[float] | None] | None = None
 
 
 class Scored(_Line):

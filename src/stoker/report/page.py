@@ -19,6 +19,7 @@ from stoker.errors import StokerError
 from stoker.messages import printable
 from stoker.report import curves, gains, plot, summary, words
 from stoker.report.card import data_card
+from stoker.report.experts import expert_charts
 from stoker.report.history import History
 from stoker.report.incidents import incidents
 from stoker.store.folder import PARTIAL
@@ -63,6 +64,7 @@ def _run_page(run: History) -> str:
         gains=gains.as_table(gains.changes(run.events, run.best.step) if run.best else {}),
         charts=curves.training_charts(run),
         layer_charts=curves.layer_charts(run),
+        expert_charts=expert_charts(run),
         skipped=len(run.skipped_steps),
         incidents=happened[:half] + happened[half:][-half:],
         incident_count=len(happened),

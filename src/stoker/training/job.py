@@ -16,7 +16,7 @@ from stoker.errors import StokerError
 from stoker.interop import export_obstacle
 from stoker.kernels.backend import wants_triton
 from stoker.messages import count, log, plural
-from stoker.model import parameter_count, trained_count
+from stoker.model import active_count, parameter_count, trained_count
 from stoker.parallel.ranks import Ranks
 from stoker.report.trackers import open_trackers
 from stoker.store.run import RunFolder
@@ -204,6 +204,13 @@ def _introduce(trainer: Trainer, data: Dataset) -> None:
         *(f"{parameter_count(spec):,}", plural(spec.layers, "layer"), spec.width, trainer.settings.context),
         *(train.batch_size, trainer.micro_batch_size),
     )
+    if experts := spec.experts.count:
+        log.info(
+            "Experts: %d of %d for each token, so %s parameters",
+            spec.experts.active,
+            experts,
+            f"{active_count(spec):,}",
+        )
     if spec.adapter:
         trained = trained_count(spec)
         log.info("Adapter: %s, %s parameters; the others are frozen", spec.adapter.kind, f"{trained:,}")

@@ -40,6 +40,13 @@ class Batch(tuple[Tensor, ...]):
 Objective = Callable[[Callable[..., Tensor], Batch], tuple[Tensor, Tensor]]
 
 
+def label_weights(objective: Objective, batch: Batch) -> Tensor:
+    """Each token's part in the count that the objective returns. Some count sequences, and not tokens."""
+    labelled = (batch.targets >= 0).float()
+    by_sequence = getattr(objective, "counts_sequences", False)
+    return labelled / labelled.sum(1, keepdim=True).clamp(min=1) if by_sequence else labelled
+
+
 @dataclass(frozen=True)
 class NextToken:
     """Pretraining. With a `separator`, attention does not cross that token into the document before.

@@ -2,7 +2,7 @@
 
 import gc
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
@@ -12,9 +12,10 @@ from torch import Tensor
 from stoker import hardware
 from stoker.kernels.overlap import overlapping
 from stoker.model import Transformer
+from stoker.model.view import Tally
 from stoker.optim import Optimizer
 from stoker.parallel.assembly import Assembly
-from stoker.training.objective import Batch, Objective
+from stoker.training.objective import Batch, Objective, label_weights
 
 
 class Step:
@@ -26,6 +27,8 @@ class Step:
         self._model, self._optimizer, self._objective = model, optimizer, objective
         self._micro_batch_size, self._device = micro_batch_size, model.device
         self._parameters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        # The tokens that chose each expert on this rank, until someone clears it.
+        self.loads = torch.zeros(model.spec.layers, model.spec.experts.count, dtype=torch.float64, device=model.device)
 
     def __call__(self, batch: Batch, rate: float, number: int, limit: float = math.inf) -> Tensor:
         """Take update `number` on a batch from the CPU, unless its gradient's norm reaches `limit`.
@@ -55,11 +58,20 @@ class Step:
     def _backpropagate(self, batch: Sequence[Tensor], upstream: Tensor | None) -> tuple[Tensor, Tensor]:
         losses, counts = list[Tensor](), list[Tensor]()
         for part in zip(*(tensor.split(self._micro_batch_size) for tensor in batch), strict=True):
-            loss, count = self._objective(self._model, Batch(*part))
+            loss, count = self._loss(self._model, part, upstream)
             self._backward(loss, upstream, first=not losses)
             losses.append(loss.detach())
             counts.append(count)
         return torch.stack(losses).sum(), torch.stack(counts).sum()
+
+    def _loss(
+        self, model: Callable[..., Tensor], part: Sequence[Tensor], upstream: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        batch = Batch(*part)
+        if self.loads.numel():
+            weights = label_weights(self._objective, batch)
+            model = partial(model, tally=Tally(weights if upstream is None else weights * upstream, self.loads))
+        return self._objective(model, batch)
 
     def _backward(self, loss: Tensor, upstream: Tensor | None, first: bool) -> None:
         with self._overlapping():
@@ -91,9 +103,8 @@ class SharedStep(Step):
     _model: Assembly
 
     def _backpropagate(self, batch: Sequence[Tensor], upstream: Tensor | None) -> tuple[Tensor, Tensor]:
-        return self._model.backpropagate(
-            lambda model, part: self._objective(model, Batch(*part)), batch, self._micro_batch_size, upstream
-        )
+        loss_of = partial(self._loss, upstream=upstream)
+        return self._model.backpropagate(loss_of, batch, self._micro_batch_size, upstream)
 
     def _compute(self, *inputs: Tensor) -> Tensor:
         result = super()._compute(*inputs)

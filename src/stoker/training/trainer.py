@@ -109,6 +109,7 @@ class Trainer:
 
     def _begin_at(self, state: State) -> None:
         self.state = state
+        self._step.loads.zero_()
         if isinstance(self.model, Assembly):
             self.model.zero.publish()
 
@@ -136,6 +137,12 @@ class Trainer:
         for scale, before in scales:
             scale.copy_(before)
         return result
+
+    def take_loads(self) -> Tensor:
+        """(layers, experts): the tokens that chose each expert on this rank, since the last call."""
+        loads = self._step.loads.to("cpu", copy=True)
+        self._step.loads.zero_()
+        return loads
 
     def score(self, windows: Windows) -> Score:
         """In a pause. Ranks that hold shards of one model have to run as many batches, so some may be empty."""

@@ -107,6 +107,10 @@ class Vitals(Hook):
             logits = of_all_ranks(attention_logits(trainer.model, self._ids)).max(0)
         memory, energy = of_all_ranks([_memory_gib(trainer.device), joules.result()]).T
         whole = {"tokens_per_second": self._speed(trainer), "memory_gib": memory.max(), "joules": energy.sum()}
+        if self._settings.model.experts.count:  # since the last line, over the fair share
+            own = trainer.take_loads().numpy()
+            loads = of_all_ranks(own.flatten().tolist()).sum(0).reshape(own.shape)
+            whole["expert_load"] = loads / loads.mean(1, keepdims=True)
         return whole | {"gradient": gradient, "update": update, "attention_logit": logits}
 
     def _write(self, step: int, measured: dict[str, Any]) -> None:
@@ -116,7 +120,9 @@ class Vitals(Hook):
         logs.append(run.vitals, {"step": step, "time": round(time.time(), 3), **fields})
         scalars: dict[str, float | None] = {}
         for name, value in fields.items():
-            if isinstance(value, list):
+            if name == "expert_load":
+                scalars |= {f"least_expert_load/layer_{at}": min(row) for at, row in enumerate(value or []) if row}
+            elif isinstance(value, list):
                 scalars |= {f"{name}/layer_{layer}": each for layer, each in enumerate(value)}
             else:
                 scalars[f"vitals/{name}"] = value

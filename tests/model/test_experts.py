@@ -1,0 +1,135 @@
+"""Mixtures of experts: their losses and their bias against the papers' formulas, and in training."""
+
+import math
+
+import pytest
+import torch
+
+import stoker
+from parallel.layouts import Samples, unequal_labels
+from stoker import StokerError, config
+from stoker.model import ModelSpec, active_count, flops_per_token, parameter_count, parameter_table
+from stoker.model.view import Tally, WholeSequence
+from stoker.optim import OptimizerSettings
+from stoker.optim.layout import matrix_rules
+from stoker.store.run import RunFolder
+from stoker.training.settings import RunSettings
+from stoker.training.trainer import Trainer
+from support import DEVICE, assert_near, outcome, random_model, random_weights, read_jsonl, small_spec
+
+
+def tally_for(spec, weights):
+    return Tally(weights, torch.zeros(spec.layers, spec.experts.count, dtype=torch.float64))
+
+
+def test_mixtral_has_the_published_sizes():
+    sizes = {"vocab_size": 32000, "layers": 32, "width": 4096, "heads": 32, "kv_heads": 8, "hidden": 14336}
+    spec = ModelSpec.parse(config.preset("mixtral")["model"] | sizes)
+    assert (parameter_count(spec), active_count(spec)) == (46_702_792_704, 12_879_925_248)
+    dense = ModelSpec.parse(sizes | {"context": 2048, "hidden": 2 * 14336})
+    assert flops_per_token(spec) == flops_per_token(dense) + 6 * 32 * 8 * 4096
+    rules = matrix_rules(parameter_table(spec)["blocks.0.feed_forward.up.weight"], OptimizerSettings())
+    assert [rule.matrix for rule in rules] == [(14336, 4096)] * 16
+
+
+@pytest.mark.parametrize("name", ["mixtral", "deepseek"])
+def test_the_backward_pass_adds_the_papers_losses_and_the_result_lacks_them(name):
+    model = random_model(small_spec(name), dtype=torch.float64)
+    mixture, experts = model.blocks[1].feed_forward, model.spec.experts
+    x, weights = torch.randn(3, 24, 32, dtype=torch.float64), torch.zeros(3, 24, dtype=torch.float64)
+    weights[0], weights[1, 5:14] = 0.5, 0.5
+    plain = total = mixture(x, WholeSequence(None)).square().sum()
+    loads = 0
+    for tokens in (x[0], x[1, 5:14]):
+        logits = tokens @ mixture.router.weight.T
+        scores = logits.sigmoid() if name == "deepseek" else logits.exp()
+        best = (scores + (mixture.balance if name == "deepseek" else 0)).topk(experts.active).indices
+        load = best.flatten().bincount(minlength=experts.count).double()
+        balance = experts.count * load / load.sum() @ (scores / scores.sum(1, keepdim=True)).mean(0)
+        z_loss = logits.exp().sum(1).log().square().mean()
+        total, loads = total + 0.5 * len(tokens) * (0.01 * balance + 0.001 * z_loss), loads + load
+    tally = tally_for(model.spec, weights)
+    ours = mixture(x, WholeSequence(None, tally=tally)).square().sum()
+    assert ours == plain
+    wanted, gradient = (torch.autograd.grad(each, mixture.router.weight)[0] for each in (total, ours))
+    assert_near(gradient, wanted, 1e-12)
+    assert tally.loads[1].equal(loads) and not tally.loads[0].any()
+
+
+def test_a_capacity_drops_the_last_to_come_and_only_in_training():
+    model, x = random_model(small_spec("switch")), torch.randn(2, 24, 32)
+    mixture = model.blocks[1].feed_forward
+    whole = mixture(x, WholeSequence(None))
+    limited = mixture(x, WholeSequence(None, tally=tally_for(model.spec, torch.ones(2, 24))))
+    gates, chosen = mixture.router(x).softmax(-1).max(-1)
+    kept = torch.tensor([[row[: at + 1].count(row[at]) <= 6 for at in range(24)] for row in chosen.tolist()])
+    assert not kept.all() and whole.any(-1).all()
+    assert_near(limited, whole * kept[..., None], 1e-6)
+    up, down = (layer.weight.chunk(4)[chosen[0, 0]] for layer in (mixture.up, mixture.down))
+    assert_near(whole[0, 0], gates[0, 0] * down @ (up @ x[0, 0]).relu().square(), 1e-5)
+
+
+def one_step(name, limit=math.inf, **train):
+    """Its result, and the trainer after it."""
+    train = {"batch_size": 6, "precision": "fp32", "device": DEVICE.type} | train
+    settings = RunSettings.parse({"model": small_spec(name).model_dump(), "train": train})
+    trainer = Trainer(settings, Samples(settings.model), DEVICE, unequal_labels)
+    trainer.optimizer.load(random_weights(settings.model).items())
+    return trainer._advance(0.5, 6, limit).clone(), trainer
+
+
+@pytest.mark.parametrize("name", ["switch", "deepseek"])
+def test_a_step_does_not_depend_on_how_it_is_cut_or_recomputed(name):
+    result, whole = one_step(name)
+    loads = whole.take_loads()
+    for train in ({"micro_batch_size": 1, "recompute": "full"}, {"micro_batch_size": 4, "recompute": "selective"}):
+        other, cut = one_step(name, **train)
+        assert_near(other, result, 1e-5)
+        assert cut.take_loads().equal(loads)
+        for key, grad in whole.optimizer.grads.items():
+            assert_near(cut.optimizer.grads[key], grad, 1e-5, key)
+
+
+def test_the_bias_steps_against_the_load_unless_the_step_is_skipped():
+    name, (_, trainer) = "blocks.1.feed_forward.balance", one_step("deepseek", micro_batch_size=2)
+    before, load = random_weights(trainer.settings.model)[name], trainer.take_loads()[1]
+    assert_near(trainer.optimizer.master[name], before + 0.5 * 0.01 * (load.mean() - load).sign(), 1e-6)
+    assert one_step("deepseek", limit=0.0)[1].optimizer.master[name].cpu().equal(before)
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({"model.experts.active": 4}, "Set model.experts.count too"),
+        ({"model.experts.count": 4, "model.feed_forwards": "none"}, "Add experts to model.feed_forwards"),
+        ({"model.experts.count": 4, "model.experts.active": 5}, "at least model.experts.active=5"),
+        ({"model.experts.count": 4, "model.hidden": 100}, "model.hidden to be a multiple of 8"),
+        ({"model.experts.count": 4, "train.precision": "fp8"}, "model.feed_forwards=experts"),
+        ({"parallel.expert": 2, "parallel.devices": 2}, "a model without experts"),
+        ({"model.experts.count": 6, "parallel.expert": 4, "parallel.devices": 4}, "--set parallel.expert=2"),
+        ({"model.experts.count": 4, "parallel.expert": 2}, "--devices 2"),
+        ({"model.experts.count": 4, "parallel.expert": 2, "parallel.zero": 0}, "Leave out parallel.zero=0"),
+    ],
+)
+def test_settings_that_do_not_go_together(story, tmp_path, settings, said):
+    with pytest.raises(StokerError, match=said):
+        stoker.train(story, tmp_path / "run", preset="tiny", settings=settings)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_run_balances_its_experts_reports_them_and_resumes(story, tmp_path):
+    experts = {"count": 4, "hidden": 16, "shared": 1, "scores": "sigmoid", "bias_step": 0.01, "balance_loss": 0}
+    model = {"layers": 2, "width": 32, "context": 16, "feed_forwards": "dense,experts", "experts": experts}
+    settings = {"model": model, "train.batch_size": 16, "eval.samples": 0, "data.val_max_bytes": 400}
+    settings |= {"checkpoint.keep_every": 20, "report.tensorboard": False, "report.vitals_every": 10}
+
+    def train():
+        return stoker.train(story, tmp_path, preset="tiny", steps=30, tokenizer="char", settings=settings)
+
+    assert train().val_loss < math.log(34) - 0.5
+    first, (dense, load) = outcome(tmp_path), read_jsonl(tmp_path / "vitals.jsonl")[-1]["expert_load"]
+    assert dense is None and sum(load) == pytest.approx(4, abs=1e-3) and min(load) > 0.25
+    assert "Expert load" in (tmp_path / "report.html").read_text()
+    RunFolder(tmp_path).discard_after(20)
+    train()
+    assert outcome(tmp_path) == first and stoker.load(tmp_path).generate("The", max_tokens=5)
