@@ -55,7 +55,7 @@ def pretend_to_have_the_gpu():
 def train_one_step(choices, dtype, fp8=False):
     spec = ModelSpec.parse({"layers": 1, "width": 256, "context": 32, "vocab_size": 65} | choices)
     optimizer = Optimizer(parameter_table(spec), OptimizerSettings(), torch.device("cpu"), dtype, fp8)
-    model, tokens = build(spec, optimizer.weights, optimizer.fp8_scales), torch.zeros(1, 32, dtype=torch.int64)
+    model, tokens = build(spec, optimizer.weights, optimizer.fp8_scales), torch.zeros(1, spec.context).long()
     model(tokens, tokens).backward()
     optimizer.update(*torch.ones(3))
     return model, tokens
@@ -75,6 +75,20 @@ def multiply_packed(method, bits, *rows):
     for count in rows:
         x, layout = torch.zeros(count, 256, dtype=torch.bfloat16), [*packing.layout(256)]
         packed_layer(x, values, layout, quantization.activations, marks, x.new_zeros(512), "swiglu", False)
+
+
+def scan(dtype):
+    """Few modes, since the compiler's time grows with them."""
+    x, line = torch.zeros(1, 64, 128, dtype=dtype, requires_grad=True), torch.zeros(128)
+    few, heads, rates, opens = x[..., :2], x[:, :, None], torch.zeros(128, 2), torch.zeros(1, 64, dtype=torch.bool)
+    for op, *inputs in [
+        (kernels.linear_scan, heads, heads, heads, x[..., :1]),
+        (kernels.selective_scan, x, x, rates, few, few, line, x),
+        (kernels.diagonal_scan, x, rates.cfloat(), rates.cfloat()),
+        (kernels.wkv, x, x, line, line),
+        (kernels.causal_conv, x, rates, line, True),
+    ]:
+        op(*inputs, opens_document=opens).sum().backward()
 
 
 def take_losses(dtype, vocab, **options):
@@ -121,6 +135,9 @@ if __name__ == "__main__":
         x = kernels.activate(x, "gelu") + kernels.activate(x, "swiglu").repeat(1, 1, 2)
         kernels.linear_cross_entropy(x, model.head.weight, tokens, "none").sum().backward()
         attend_with_any_salt()
+        mixture, _ = train_one_step({"experts": {"count": 4, "hidden": 256}, "context": 256}, torch.bfloat16)
+        with torch.no_grad():
+            mixture.blocks[0].feed_forward(torch.zeros(1, 1, 256, dtype=torch.bfloat16), None)
         generate(torch.bfloat16, 8, 2, 64, 0)
     for kind in ("lora", "qlora"):
         adapt(torch.bfloat16, kind=kind, targets="q,v")
@@ -131,3 +148,4 @@ if __name__ == "__main__":
     take_losses(torch.bfloat16, 65, cap=30.0, z_loss=1e-4)
     take_losses(torch.float16, 65, cap=30.0)
     take_losses(torch.float32, 65, z_loss=1e-4)
+    scan(torch.bfloat16)

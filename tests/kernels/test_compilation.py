@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from support import ROOT
+from support import ROOT, exhaustive
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("architecture", [exhaustive(80), 90])
 def test_every_kernel_compiles(architecture, tmp_path):
     """The compiler rejects code that the interpreter accepts, and it needs a process without it."""
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

@@ -31,7 +31,7 @@ class Picked(NamedTuple):
 
 def _flops(spec: ModelSpec) -> tuple[int, int, int]:
     """Matmul FLOPs for a row, for each key that it sees, and for its logits."""
-    matrices = sum(info.size for info in parameter_table(spec).values() if info.role == "matrix")
+    matrices = sum(info.active_size for info in parameter_table(spec).values() if info.role == "matrix")
     for_key, for_scans = mixing_flops(spec)
     return 2 * matrices + for_scans, for_key, 2 * spec.vocab_size * spec.width
 

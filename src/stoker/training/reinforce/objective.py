@@ -46,6 +46,7 @@ class GroupRelative:
     def __init__(self, settings: ReinforceSettings, vocab_size: int, cap: float) -> None:
         self._settings, self._vocab_size, self._cap = settings, vocab_size, cap
         self._reference: Callable[..., Tensor] | None = None
+        self.counts_sequences = settings.equal != "tokens"
 
     def anchor(self, network: Transformer) -> None:
         """Take the present weights as those that the KL term pulls towards."""
