@@ -44,6 +44,11 @@ CALIBRATION = {
     "recipe 6 × 384": (recipe(6, 384, 1536, 32), 25.3 / 1615, None),
     "shakespeare": (step("shakespeare", 64, vocab_size=65), 2.95 / 580, None),
 }
+# `speed._FILLING` was fitted to these, on an H200.
+SMALL = {
+    "a sweep's 2 × 64": recipe(2, 64, 208, 32, vocab_size=1024, head_size=16, context=128),
+    "a sweep's 5 × 192": recipe(5, 192, 640, 96, vocab_size=1024, head_size=32, context=128),
+}
 # Neighbours share their widths, and so their compiled kernels.
 HELD_OUT = {
     "recipe 8 × 512": recipe(8, 512, 2048, 48),
@@ -57,12 +62,11 @@ HELD_OUT = {
     "llama-8b, 8 layers": step("llama-8b", 2, 1, layers=8),
     "llama-8b, 6 layers, fp8": step("llama-8b", 4, precision="fp8", layers=6, context=4096),
     "llama-1b, ZeRO 2 on one rank": step("llama-1b", 8, 4, parallel={"zero": 2}),
-    "a sweep's 2 × 64": recipe(2, 64, 208, 32, vocab_size=1024, head_size=16, context=128),
-    "a sweep's 5 × 192": recipe(5, 192, 640, 96, vocab_size=1024, head_size=32, context=128),
+    "recipe 4 × 256": recipe(4, 256, 704, 32, head_size=64, context=256),
+    "a sweep's 3 × 96": recipe(3, 96, 320, 64, vocab_size=1024, head_size=16, context=128),
 }
-TABLES = (
-    HELD_OUT | {name: table for name, (table, *_) in CALIBRATION.items()} | {"smoke": step("tiny", 4, vocab_size=512)}
-)
+TABLES = HELD_OUT | SMALL | {name: table for name, (table, *_) in CALIBRATION.items()}
+TABLES["smoke"] = step("tiny", 4, vocab_size=512)
 
 
 def run(name):
@@ -73,6 +77,7 @@ def run(name):
     bench.settings = RunSettings.parse(TABLES[name])
     gc.collect()
     if bench.device.type == "cuda":
+        torch._C._cuda_clearCublasWorkspaces()  # a run of its own would have to allocate them
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
     result = bench.stoker()

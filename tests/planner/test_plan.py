@@ -34,6 +34,9 @@ def test_the_optimum_is_that_of_a_search():
         outlook = Outlook(CHINCHILLA, unique)
         best = min(sizes, key=lambda size: outlook.loss(size, 1e21 / (6 * size)))
         assert outlook.size_within(1e21) == pytest.approx(best, rel=0.01)
+    floorless = Outlook(CHINCHILLA._replace(E=0, power=0.2), 2e9)
+    best = min(sizes, key=lambda size: floorless.loss(size, 1e21 / (6 * size)))
+    assert floorless.size_within(1e21) == pytest.approx(best, rel=0.01)
     assert Outlook(CHINCHILLA, 1e9).loss(1e7, 4e9) == pytest.approx(CHINCHILLA.loss(1e7, 3.73e9), rel=1e-4)
 
     size = Outlook(CHINCHILLA, inference=1e12).size_within(1e21)

@@ -25,18 +25,16 @@ def _panels(panels: int, columns: int) -> tuple[Any, list[Any]]:
 
 
 def draw_fit(fit: Fit, picture: ChartFile) -> None:
-    groups, law, points = regression.budgets(fit.points), fit.law, fit.points
+    groups, (law, resampled, _), points = regression.budgets(fit.points), fit.closest, fit.points
     figure, (frontier, errors, *curves) = _panels(2 + bool(groups), 2 + bool(groups))
-    figure.suptitle(fit.as_text().partition("\n")[0])
+    figure.suptitle(str(law))
     dots = frontier.scatter(points.flops, points.loss, c=points.parameters, norm="log", s=16)
     figure.colorbar(dots, ax=frontier, label="Parameters")
     cost = np.median(points.flops / (6 * points.parameters * points.tokens))  # a table may count attention too
     flops = np.geomspace(points.flops.min(), 10 * points.flops.max(), 60)
-    best = [
-        each.loss(size := each.best_size(flops / cost), flops / (6 * cost * size)) for each in [law, *fit.resampled]
-    ]
+    best = [each.loss(size := each.best_size(flops / cost), flops / (6 * cost * size)) for each in [law, *resampled]]
     frontier.plot(flops, best[0], color=_ACCENT, label="The law, at the best size")
-    if fit.resampled:
+    if resampled:
         band = np.percentile(best[1:], [2.5, 97.5], axis=0)
         frontier.fill_between(flops, *band, color=_ACCENT, alpha=0.25, linewidth=0, label="95% interval")
     frontier.set(xscale="log", xlabel="FLOPs", ylabel="Loss")

@@ -3,7 +3,7 @@
 import json
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,19 +12,26 @@ from stoker.errors import StokerError
 from stoker.messages import count, log, plural
 from stoker.planner import regression
 from stoker.planner.law import Law
-from stoker.planner.regression import Points, Valley, interval
+from stoker.planner.regression import CONSTANTS, Points, Valley, interval
 from stoker.planner.sheet import Sheet, whole_text
 
 RUNS = "runs.csv"  # in a sweep's folder
 RESAMPLES = 200
 MOST_RUNS = 20_000
 _FEWEST = 6  # one more than the law has constants
+_CLOSER = 0.85  # the share of the scatter that Kaplan's form must get under, so that chance seldom chooses it
 _NAMES = {
     "params": ["parameters", "params", "model size", "n params", "num params", "num parameters", "size", "N"],
     "tokens": ["tokens", "training tokens", "train tokens", "n tokens", "num tokens", "dataset size", "data", "D"],
     "flops": ["flops", "flop", "training flop", "training flops", "training compute", "compute", "C"],
     "loss": ["loss", "val loss", "validation loss", "eval loss", "test loss", "final loss", "L"],
 }
+
+
+class Estimate(NamedTuple):
+    law: Law
+    resampled: list[Law]
+    scatter: float
 
 
 @dataclass(frozen=True)
@@ -37,14 +44,25 @@ class Fit:
     isoflop_exponent: float | None
     isoflop_interval: tuple[float, float] | None
     warnings: list[str]
+    floorless: Estimate | None = None  # in Kaplan's form, if that lies clearly closer to the runs
+
+    @property
+    def closest(self) -> Estimate:
+        """The one to predict with.
+
+        In Chinchilla's form, the same exponents say how sharply an IsoFLOP curve bends and how soon the loss levels
+        off. Small models' curves bend sharply, so that form gives them a floor that is not there.
+        """
+        return self.floorless or Estimate(self.law, self.resampled, self.scatter)
 
     @property
     def intervals(self) -> dict[str, tuple[float, float]]:
-        return dict(zip(Law._fields, map(interval, zip(*self.resampled, strict=True)), strict=False))
+        return dict(zip(CONSTANTS, map(interval, zip(*self.resampled, strict=True)), strict=False))
 
     def as_json(self) -> dict[str, Any]:
         curves = {"valleys": [each._asdict() for each in self.valleys], "exponent": self.isoflop_exponent}
-        return self.law._asdict() | {
+        return {name: getattr(self.law, name) for name in CONSTANTS} | {
+            "floorless": self.floorless and self.floorless.law._asdict() | {"scatter": self.floorless.scatter},
             "intervals": self.intervals,
             "runs": len(self.points.loss),
             "scatter": self.scatter,
@@ -55,11 +73,16 @@ class Fit:
 
     def as_text(self) -> str:
         law, intervals = self.law, self.intervals
-        lines = [f"L = {law.E:.3f} + {law.A:.4g} / N^{law.alpha:.3f} + {law.B:.4g} / D^{law.beta:.3f}"]
-        lines += [f"from {len(self.points.loss)} runs, which lie {self.scatter:.1%} off it (root mean square).", ""]
+        lines = [str(law)]
+        lines += [f"from {len(self.points.loss)} runs, which lie {self.scatter:.2%} off it (root mean square).", ""]
         for name, (low, high) in intervals.items():
             lines.append(f"{name:<7}{getattr(law, name):<10.4g}95% interval {low:.4g} to {high:.4g}")
         lines += [""] * bool(intervals)
+        if other := self.floorless:
+            lines += [
+                f"They lie only {other.scatter:.2%} off Kaplan's form, which has no floor, so predictions use it:"
+            ]
+            lines += [str(law := other.law), ""]
         lines.append(f"By the law, the best size grows as FLOPs^{law.beta / (law.alpha + law.beta):.2f}.")
         if self.isoflop_exponent is not None:
             within = " (95% interval {:.2f} to {:.2f})".format(*self.isoflop_interval) if self.isoflop_interval else ""
@@ -132,8 +155,7 @@ def fit_points(points: Points, label: str, bootstrap: int = RESAMPLES, seed: int
     if obstacle := _obstacle(points):
         raise StokerError(f"{label} cannot give a scaling law: {obstacle}.")
     law = regression.fit_law(points)
-    errors = np.log(law.loss(points.parameters, points.tokens) / points.loss)
-    scatter = math.sqrt((errors**2).sum() / (len(errors) - len(law)))
+    scatter = regression.scatter(points, law)
     if scatter > 0.7 * np.log(points.loss).std():
         raise StokerError(
             f"{label} cannot give a scaling law: its loss does not fall with size and tokens, or a few runs lie far "
@@ -146,7 +168,10 @@ def fit_points(points: Points, label: str, bootstrap: int = RESAMPLES, seed: int
     warnings = _doubts(points, law, resampled, scatter)
     for warning in warnings:
         log.warning("%s", warning)
-    return Fit(law, points, resampled, scatter, valleys, exponent, within, warnings)
+    other, floorless = regression.fit_law(points, floor=False), None
+    if (closer := regression.scatter(points, other)) < _CLOSER * scatter:
+        floorless = Estimate(other, regression.resampled_laws(points, other, bootstrap, seed), closer)
+    return Fit(law, points, resampled, scatter, valleys, exponent, within, warnings, floorless)
 
 
 def _levels(values: Any) -> int:
@@ -179,13 +204,13 @@ def _obstacle(points: Points) -> str | None:
 
 def _doubts(points: Points, law: Law, resampled: list[Law], scatter: float) -> list[str]:
     doubts = []
-    if len(points.loss) < 2 * len(law):
+    if len(points.loss) < 2 * len(CONSTANTS):
         doubts.append(f"{len(points.loss)} runs are few for five constants, so the fit is rough. Add runs.")
     if _off_line(points) < 0.25:
         doubts.append("The tokens nearly follow from the sizes, so alpha and beta may be wrong. Vary them apart.")
     if scatter > 0.03:
         doubts.append(f"The runs lie {scatter:.0%} off the law, which is a poor fit. Try --drop-worst.")
-    if not regression.has_floor(law, points):
+    if not regression.has_floor(law, points.loss):
         doubts.append("These runs show no floor to the loss, so E is unknown, and far predictions will be too low.")
     terms = {"alpha": ("size", points.parameters, law.A), "beta": ("tokens", points.tokens, law.B)}
     for name, (noun, values, scale) in terms.items():

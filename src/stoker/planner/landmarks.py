@@ -51,6 +51,6 @@ def better_start(parameters: float, tokens: float, unique: float) -> str | None:
                 f"Continuing a pretrained model is the better buy, unless your text is unlike the web's or the model "
                 f"must be all your own. {name} has had {_times(size * seen / (parameters * tokens))} times this "
                 f"compute, and by Chinchilla's law it starts at a lower loss ({CHINCHILLA.loss(size, seen):.2f}) "
-                f"than this run would reach:\nstoker train DATA --out run --from {name}"
+                f"than this run would reach by that law ({ours:.2f}):\nstoker train DATA --out run --from {name}"
             )
     return None

@@ -1,6 +1,7 @@
 """Fitting the scaling law, and IsoFLOP curves, to some runs."""
 
 import math
+from abc import ABC, abstractmethod
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -11,7 +12,8 @@ from stoker.planner.law import Law
 from stoker.planner.sheet import Array
 
 DELTA = 1e-3  # Huber's, on the logarithm of the loss
-EXPONENTS = (0.01, 3.0)
+EXPONENTS, _POWERS = (0.01, 3.0), (0.03, 1.0)
+CONSTANTS = ("E", "A", "B", "alpha", "beta")
 _STARTS = np.geomspace(0.05, 2, 12)
 _SAME_BUDGET = math.log(1.25)  # the widest spread of FLOPs on one IsoFLOP curve
 
@@ -26,25 +28,51 @@ class Points(NamedTuple):
         return Points(*(column[which] for column in self))
 
 
-class _Problem:
-    """The unknowns are the logarithms of the law's three terms at the middle of the points, and the two exponents."""
+class _Problem(ABC):
+    """Huber's loss on the logarithms, as in the third approach of Hoffmann et al. 2022.
+
+    Of the five unknowns, the last four are the logarithms of the two terms at the middle of the points, and their
+    exponents.
+    """
 
     def __init__(self, points: Points) -> None:
         logs = np.log([points.parameters, points.tokens])
         self._middle, self._loss = logs.mean(1), points.loss
         self._logs = logs - self._middle[:, None]
+        self._term_bounds = (math.log(self._loss.min()) - 14, math.log(self._loss.max()) + 3)
+
+    @abstractmethod
+    def _predict(self, unknowns: Array) -> tuple[Array, Array]:
+        """The logarithm of each run's loss, and its gradient, (5, runs)."""
 
     def _cost(self, unknowns: Array) -> tuple[float, Array]:
-        terms = np.exp(unknowns[1:3, None] - unknowns[3:, None] * self._logs)
-        floor = math.exp(unknowns[0])
-        predicted = floor + terms.sum(0)
-        error = np.log(predicted / self._loss) / DELTA
+        predicted, gradient = self._predict(unknowns)
+        error = (predicted - np.log(self._loss)) / DELTA
         slope = error.clip(-1, 1)
-        pull = slope / (DELTA * predicted)
-        gradient = np.concatenate([[floor * pull.sum()], terms @ pull, -(terms * self._logs) @ pull])
-        return float(slope @ (error - slope / 2)), gradient
+        return float(slope @ (error - slope / 2)), gradient @ slope / DELTA
 
-    def starts(self, count: int) -> list[Array]:
+    def _lowest(self, starts: list[Array], first: tuple[float, float]) -> Array:
+        """`first` bounds the first unknown."""
+        bounds = [first, *[self._term_bounds] * 2, *[EXPONENTS] * 2]
+        options = {"ftol": 1e-13, "gtol": 1e-6, "maxcor": 20}
+        results = (minimize(self._cost, x, jac=True, method="L-BFGS-B", bounds=bounds, options=options) for x in starts)
+        return np.asarray(min(results, key=lambda result: result.fun).x)
+
+    @abstractmethod
+    def solve(self, near: Law | None = None) -> Law:
+        """A law that is known to be `near` saves most of the search."""
+
+
+class _Floored(_Problem):
+    """The first unknown is the logarithm of E."""
+
+    def _predict(self, unknowns: Array) -> tuple[Array, Array]:
+        terms = np.exp(unknowns[1:3, None] - unknowns[3:, None] * self._logs)
+        floor = np.full_like(self._loss, math.exp(unknowns[0]))
+        predicted = floor + terms.sum(0)
+        return np.log(predicted), np.vstack([floor, terms, -terms * self._logs]) / predicted
+
+    def _starts(self, count: int) -> list[Array]:
         """For given exponents the law is linear, so a grid of them finds each basin."""
         found = []
         for exponents in product(_STARTS, repeat=2):
@@ -53,34 +81,57 @@ class _Problem:
             found.append(np.concatenate([np.log(terms.clip(min=1e-3 * self._loss.min())), exponents]))
         return sorted(found, key=lambda start: self._cost(start)[0])[:count]
 
-    def start_at(self, law: Law) -> Array:
-        exponents = np.array([law.alpha, law.beta])
-        return np.concatenate([[math.log(law.E)], np.log([law.A, law.B]) - exponents * self._middle, exponents])
-
-    def solve(self, starts: list[Array]) -> Law:
-        bounds = [(math.log(self._loss.min()) - 14, math.log(self._loss.max()) + 3)] * 3 + [EXPONENTS] * 2
-        options = {"ftol": 1e-13, "gtol": 1e-6, "maxcor": 20}
-        results = (minimize(self._cost, x, jac=True, method="L-BFGS-B", bounds=bounds, options=options) for x in starts)
-        best = min(results, key=lambda result: result.fun).x
+    def solve(self, near: Law | None = None) -> Law:
+        if near is None:
+            starts = self._starts(10)
+        else:
+            exponents = np.array([near.alpha, near.beta])
+            starts = [np.r_[math.log(near.E), np.log([near.A, near.B]) - exponents * self._middle, exponents]]
+            starts += [] if has_floor(near, self._loss) else self._starts(1)  # an E near 0 has no gradient to leave by
+        best = self._lowest(starts, self._term_bounds)
         return Law(math.exp(best[0]), *np.exp(best[1:3] + best[3:] * self._middle).tolist(), *best[3:].tolist())
 
 
-def fit_law(points: Points) -> Law:
-    """Huber's loss on the logarithms, as in the third approach of Hoffmann et al. 2022."""
-    problem = _Problem(points)
-    return problem.solve(problem.starts(10))
+class _Floorless(_Problem):
+    """The first unknown is the power. Each term is taken with it, as the loss that it would give alone."""
+
+    def _predict(self, unknowns: Array) -> tuple[Array, Array]:
+        power, alone = unknowns[0], unknowns[1:3]
+        logs = alone[:, None] / power - unknowns[3:, None] * self._logs
+        total = np.logaddexp(*logs)
+        shares = np.exp(logs - total)
+        return power * total, np.vstack([total - alone @ shares / power, shares, -power * shares * self._logs])
+
+    def solve(self, near: Law | None = None) -> Law:
+        if near is None:
+            middle = np.log(self._loss).mean()
+            starts = [np.r_[power, [middle - power * math.log(2)] * 2, 0.5, 0.5] for power in (0.1, 0.25, 0.6)]
+        else:
+            exponents = np.array([near.alpha, near.beta])
+            starts = [np.r_[near.power, near.power * (np.log([near.A, near.B]) - exponents * self._middle), exponents]]
+        best = self._lowest(starts, _POWERS)
+        scales = np.exp((best[1:3] / best[0] + best[3:] * self._middle).clip(-300, 300))
+        return Law(0.0, *scales.tolist(), *best[3:].tolist(), float(best[0]))
+
+
+def fit_law(points: Points, floor: bool = True) -> Law:
+    """In Chinchilla's form, or without a `floor` in Kaplan's. Each has five constants."""
+    return (_Floored if floor else _Floorless)(points).solve()
 
 
 def resampled_laws(points: Points, law: Law, count: int, seed: int) -> list[Law]:
-    """Each starts from `law`. A floor near 0 has no gradient to leave by, so then each also tries a fresh start."""
-    random, size = np.random.default_rng(seed), len(points.loss)
-    problems = (_Problem(points.take(random.integers(size, size=size))) for _ in range(count))
-    fresh = not has_floor(law, points)
-    return [problem.solve([problem.start_at(law), *(problem.starts(1) if fresh else [])]) for problem in problems]
+    random, size, problem = np.random.default_rng(seed), len(points.loss), _Floored if law.E else _Floorless
+    return [problem(points.take(random.integers(size, size=size))).solve(law) for _ in range(count)]
 
 
-def has_floor(law: Law, points: Points) -> bool:
-    return bool(0.05 * points.loss.min() < law.E)
+def has_floor(law: Law, losses: Array) -> bool:
+    return bool(0.05 * losses.min() < law.E)
+
+
+def scatter(points: Points, law: Law) -> float:
+    """The root mean square of the runs' relative errors."""
+    errors = np.log(law.loss(points.parameters, points.tokens) / points.loss)
+    return math.sqrt((errors**2).sum() / (len(errors) - len(CONSTANTS)))
 
 
 def vertex(x: Array, y: Array) -> tuple[float, float] | None:

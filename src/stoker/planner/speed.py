@@ -42,6 +42,7 @@ class StepTime(NamedTuple):
 FITTED, STOKER = Constants(), Software()
 COPY = 0.9  # the share of the memory's rate that a copy reaches
 _KERNELS, _UPDATE_KERNELS = 24, 120  # in a layer, forward and backward; in Muon's update
+_FILLING = 5e6  # elements of a micro-batch's residual stream, from which its kernels fill a card
 _DISPATCH = 40e-6  # seconds for Python to launch a kernel, without a CUDA graph
 _HOP = 2e-6  # seconds for each rank in a collective's ring
 _HOST_UPDATE = 0.5e-9  # seconds for a parameter with offload
@@ -57,6 +58,12 @@ class _Rates:
         arithmetic = 2 * tokens * inputs * outputs / self.flops / (self.constants.fp8 if fp8 else 1)
         elements = tokens * (inputs + outputs) + inputs * outputs
         return 3 * math.hypot(arithmetic, self.work.itemsize * elements / self.bytes) + fp8 * self.moving(3 * elements)
+
+    def launching(self, kernels: int) -> float:
+        """About half of the gap is the last programs of a kernel that filled the card."""
+        work = self.work
+        filled = min(1, work.micro_batch_size * work.spec.context * work.spec.width / _FILLING) if work.fused else 1
+        return kernels * self.constants.launch * (1 + filled) / 2
 
     def moving(self, size: float) -> float:
         return self.constants.traffic * size / self.bytes
@@ -90,7 +97,7 @@ def _layer(work: Workload, rates: _Rates, tokens: float, software: Software) -> 
     rotary = qkv * (5 if spec.qk_norm else 4 * (spec.positions == "rotary"))
     activation = rates.moving(tokens * itemsize * (3 * up + 2 * hidden)) / (2 if spec.width <= 2048 else 1)
     compute = sum(mixer) + rise + fall + activation + rates.moving(tokens * itemsize * (norms + rotary))
-    compute += tokens * _attention(spec, rates, software) / tensor + _KERNELS * rates.constants.launch
+    compute += tokens * _attention(spec, rates, software) / tensor + rates.launching(_KERNELS)
     # Stoker's second forward pass ends once it has all that was forgotten, which is before the last matmul.
     forward = (compute - fall * (software == STOKER)) / 3
     compute += {"none": 0, "selective": (rise + activation) / 3, "full": forward}[work.recompute]
@@ -108,7 +115,7 @@ def _update(work: Workload, rates: _Rates) -> float:
     if work.optimizer.kind in ("muon", "shampoo"):  # five rounds of three matmuls, each about the width a weight
         matrices = held.matrices / parallel.shards
         seconds += math.hypot(5 * 5 * spec.width * matrices / rates.flops, rates.moving(80 * matrices))
-        seconds += _UPDATE_KERNELS * rates.constants.launch
+        seconds += rates.launching(_UPDATE_KERNELS)
     return seconds
 
 

@@ -60,7 +60,7 @@ class Evidence:
 
     def __init__(self, fit: Source | None) -> None:
         self.fit = None if fit is None else _fitted(fit)
-        self.law: Law = self.fit.law if self.fit else CHINCHILLA
+        self.law: Law = self.fit.closest.law if self.fit else CHINCHILLA
         self.name = "Your fit" if self.fit else "Chinchilla"
         design = read_design(local_path(fit)) if fit is not None else {}
         self.data: str | None = design.get("data") and str(local_path(fit or "") / design["data"])
@@ -68,11 +68,13 @@ class Evidence:
         self._missed: float = design.get("check_error", 0.0)  # by the law, at ten times the sweep's compute
 
     def loss_range(self, outlook: Outlook, parameters: float, tokens: float) -> tuple[float, float]:
-        laws = self.fit.resampled if self.fit else [CHINCHILLA, HOFFMANN]
-        low, high = interval([replace(outlook, law=law).loss(parameters, tokens) for law in laws])
-        loss, scatter = outlook.loss(parameters, tokens), self.fit.scatter if self.fit else _SCATTER
+        def by(law: Law) -> float:
+            return replace(outlook, law=law).loss(parameters, tokens)
+
+        law, others, scatter = self.fit.closest if self.fit else (CHINCHILLA, [CHINCHILLA, HOFFMANN], _SCATTER)
+        ends = [*interval(list(map(by, others))), by(law), by(self.fit.law if self.fit else law)]
         margin = math.exp(max(2 * scatter, abs(math.log1p(self._missed))))
-        return min(low, loss) / margin, max(high, loss) * margin
+        return min(ends) / margin, max(ends) * margin
 
     def notes(self, parameters: float, tokens: float) -> list[str]:
         sizes = self.fit.points.parameters if self.fit else _CHINCHILLA_SIZES
@@ -90,7 +92,8 @@ class Evidence:
 
     def assumption(self) -> str:
         if self.fit:
-            return f"The loss is by your fit to {len(self.fit.points.loss)} runs, and its range by their resamples."
+            floor = " That form has no floor, so the range reaches to the fit that has one." * (not self.law.E)
+            return f"{self.law}, by your {len(self.fit.points.loss)} runs. The range is by their resamples.{floor}"
         return (
             "The loss is by Chinchilla's law as Besiroglu et al. refitted it, in nats for each token of its web text. "
             "Other text, tokenizers and optimizers move it by more than its range. Kaplan's size leaves out embeddings."
