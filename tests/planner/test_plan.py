@@ -9,7 +9,7 @@ import pytest
 
 import stoker
 from stoker import StokerError, config
-from stoker.hardware.cards import CARDS
+from stoker.hardware.cards import CARDS, listed
 from stoker.model import ModelSpec, parameter_count
 from stoker.planner import memory, shapes
 from stoker.planner.law import CHINCHILLA, Outlook, kaplan_size
@@ -50,6 +50,13 @@ def test_the_optimum_is_that_of_a_search():
 @pytest.mark.parametrize("size", [1e5, 3e6, 1.24e8, 7e9, 7e10, 1e12])
 def test_a_shape_has_the_size_that_was_asked(size):
     assert parameter_count(ModelSpec.parse(shapes.shape(size, {}))) == pytest.approx(size, rel=0.02)
+
+
+def test_a_card_is_known_by_any_spelling_of_its_memory():
+    assert all(listed(key) is listed(card.name) is card for key, card in CARDS.items())
+    for name in ("NVIDIA A100-SXM4-40GB", "A100 SXM4 40 GB", "a100-40", "A100 40G"):
+        assert listed(name) is CARDS["a100-40gb"]
+    assert listed("NVIDIA A100 80 GB") is CARDS["a100"] and listed("NVIDIA H100 80GB HBM3") is CARDS["h100"]
 
 
 def test_budgets_are_spent_and_agree():

@@ -58,7 +58,8 @@ CARDS = {
 
 
 def _words(name: str) -> set[str]:
-    return set(re.findall(r"[a-z]+\d*[a-z]*|\d+[a-z]*", re.sub(r"rtx|tpu", " ", name.lower())))
+    name = re.sub(r"\b(\d\d) ?(gi?b?)?\b", r"\1gb ", re.sub(r"rtx|tpu", " ", name.lower()))  # the memory
+    return set(re.findall(r"[a-z]+\d*[a-z]*|\d+[a-z]*", name))
 
 
 def listed(name: str) -> Card | None:

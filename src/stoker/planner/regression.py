@@ -111,7 +111,7 @@ class _Floorless(_Problem):
             starts = [np.r_[near.power, near.power * (np.log([near.A, near.B]) - exponents * self._middle), exponents]]
         best = self._lowest(starts, _POWERS)
         scales = np.exp((best[1:3] / best[0] + best[3:] * self._middle).clip(-300, 300))
-        return Law(0.0, *scales.tolist(), *best[3:].tolist(), float(best[0]))
+        return Law._make([0.0, *scales.tolist(), *best[3:].tolist(), float(best[0])])
 
 
 def fit_law(points: Points, floor: bool = True) -> Law:
