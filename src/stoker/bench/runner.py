@@ -105,13 +105,14 @@ def _quantized(preset: str, overrides: Table, forms: list[str], seconds: float, 
 
     def run(form: str | None) -> None:
         generation = Generation(preset, overrides, seconds, form)
+        narrow = form is not None and FORMS[form].activations  # int8 multiplies at FP8's rate
         for load in generation.fitted(PACKED_LOADS):
             result = generation.stoker(load, form or STOKER)
             log.info("%s, %s: %.3f ms", load, result.by, result.milliseconds)
-            report.results.append(replace(result, memory_gib=generation.weight_bytes / 2**30))
+            report.results.append(replace(result, memory_gib=generation.weight_bytes / 2**30, fp8=narrow))
 
     with hardware.current(device):
-        report.roofline = measure_roofline() if device.type == "cuda" else None
+        report.roofline = measure_roofline(hardware.has_fp8(device)) if device.type == "cuda" else None
         for form in (None, *forms):
             _clear()
             if form == "fp8" and report.roofline and not hardware.has_fp8(device):

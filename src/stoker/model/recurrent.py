@@ -1,6 +1,7 @@
 """Mixers whose memory of the past has one size, however long the sequence is. The view holds that state."""
 
 import math
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -106,9 +107,12 @@ class Mamba2(_Mixer):
         decay = step * -widen(self.log_rate).exp()
         mixed = view.scan("scan", kernels.linear_scan, c, b, x * step[..., None].to(x.dtype), decay)
         gated = torch.addcmul(mixed, x, self.skip[:, None]).flatten(2) * F.silu(gate)
-        groups = zip(gated.chunk(self.spec.ssm.groups, -1), self.norm.chunk(self.spec.ssm.groups), strict=True)
-        normed = [kernels.add_norm(part, None, gains, eps=self.spec.norm_eps)[0] for part, gains in groups]
-        return self.out(normed[0] if len(normed) == 1 else torch.cat(normed, -1))
+        groups, norm = self.spec.ssm.groups, partial(kernels.add_norm, eps=self.spec.norm_eps)
+        if groups == 1:
+            return self.out(norm(gated, None, self.norm)[0])
+        # Not on slices of the gains: their gradients may come on a side stream, which nothing may read from.
+        normed, _ = norm(gated.unflatten(-1, (groups, -1)), None, gated.new_ones(channels // groups))
+        return self.out(normed.flatten(2) * self.norm)
 
 
 def _shifted(x: Tensor, mixes: Tensor, view: SequenceView, name: str) -> list[Tensor]:

@@ -80,7 +80,9 @@ def _tiling(x: Tensor, layout: Layout) -> Tiling:
     rows = min(64, max(16, triton.next_power_of_2(len(x))))
     if not has_large_tiles(x):
         return Tiling(rows, 64, min(64, layout.group), 4, 3, 2)
-    return Tiling(rows, 64, min(128, layout.group), 4, 3, 4)
+    if len(x) > 64:
+        return Tiling(128, 128, min(128, layout.group), 8, 3, 1)
+    return Tiling(rows, 64, min(128, layout.group), 4, 3, 4 if rows < 64 else 3)
 
 
 def packed_times_rows(x: Tensor, values: Tensor, layout: Layout, bias: Tensor | None) -> Tensor:
