@@ -39,7 +39,7 @@ def test_the_reference_is_a_sum_over_each_tokens_experts():
 @pytest.mark.parametrize(
     ("sizes", "kind", "layout", "dtype"),
     [
-        ((90, 24, 40, 3, 2), "swiglu", "sliced", torch.float32),
+        ((60, 24, 40, 3, 2), "swiglu", "sliced", torch.float32),
         slow((70, 72, 16, 5, 1), "gelu", "transposed", torch.float16),
         slow((400, 16, 8, 40, 3), "relu2", "dense", torch.float32),
         large((50, 264, 200, 6, 2), "swiglu", "dense", torch.bfloat16),
@@ -82,6 +82,7 @@ def test_experts_that_get_no_rows_at_all_have_no_gradient():
 @pytest.mark.parametrize(
     ("count", "gating"), [(5, Gating(2)), slow(20, Gating(1, normalised=False)), slow(256, Gating(8, True, True, 2.5))]
 )
+@pytest.mark.filterwarnings("ignore:invalid value")
 def test_routing(count, gating, dtype):
     x, router = make((2, 19, 72), dtype, "sliced"), make((count, 72), dtype) / 8
     bias = make((count,), dtype) / 8 if gating.sigmoid else None

@@ -69,10 +69,10 @@ def test_a_capacity_drops_the_last_to_come_and_only_in_training():
     assert_near(whole[0, 0], gates[0, 0] * down @ (up @ x[0, 0]).relu().square(), 1e-5)
 
 
-def one_step(name, limit=math.inf, **train):
+def one_step(spec, limit=math.inf, **train):
     """Its result, and the trainer after it."""
     train = {"batch_size": 6, "precision": "fp32", "device": DEVICE.type} | train
-    settings = RunSettings.parse({"model": small_spec(name).model_dump(), "train": train})
+    settings = RunSettings.parse({"model": spec.model_dump(), "train": train})
     trainer = Trainer(settings, Samples(settings.model), DEVICE, unequal_labels)
     trainer.optimizer.load(random_weights(settings.model).items())
     return trainer._advance(0.5, 6, limit).clone(), trainer
@@ -80,21 +80,42 @@ def one_step(name, limit=math.inf, **train):
 
 @pytest.mark.parametrize("name", ["switch", "deepseek"])
 def test_a_step_does_not_depend_on_how_it_is_cut_or_recomputed(name):
-    result, whole = one_step(name)
+    result, whole = one_step(small_spec(name))
     loads = whole.take_loads()
     for train in ({"micro_batch_size": 1, "recompute": "full"}, {"micro_batch_size": 4, "recompute": "selective"}):
-        other, cut = one_step(name, **train)
+        other, cut = one_step(small_spec(name), **train)
         assert_near(other, result, 1e-5)
         assert cut.take_loads().equal(loads)
         for key, grad in whole.optimizer.grads.items():
             assert_near(cut.optimizer.grads[key], grad, 1e-5, key)
 
 
+def test_the_routers_losses_follow_the_loss_scale(monkeypatch):
+    monkeypatch.setattr("stoker.optim.loss_scale._FIRST_SCALE", 16.0)
+    name, grads = "blocks.1.feed_forward.router.weight", []
+    for precision in ("fp32", "fp16"):
+        spec = small_spec("mixtral", experts={"count": 2, "hidden": 8, "z_loss": 1.0})
+        grad = one_step(spec, precision=precision)[1].optimizer.grads
+        grads.append(grad[name] / grad["head.weight"].norm())
+    assert_near(*grads, 0.02)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["mixtral", "switch", "deepseek"])
+def test_graphed_steps_repeat_the_eager_ones_bit_for_bit(name):
+    ends, spec = [], small_spec(name, width=256, context=512)
+    for graphed in (True, False):
+        _, trainer = one_step(spec, precision="bf16", cuda_graph=graphed)
+        trainer.time_steps(3)
+        ends.append([*trainer.optimizer.master.values(), trainer.take_loads()])
+    assert all(map(torch.equal, *ends))
+
+
 def test_the_bias_steps_against_the_load_unless_the_step_is_skipped():
-    name, (_, trainer) = "blocks.1.feed_forward.balance", one_step("deepseek", micro_batch_size=2)
+    name, (_, trainer) = "blocks.1.feed_forward.balance", one_step(small_spec("deepseek"), micro_batch_size=2)
     before, load = random_weights(trainer.settings.model)[name], trainer.take_loads()[1]
     assert_near(trainer.optimizer.master[name], before + 0.5 * 0.01 * (load.mean() - load).sign(), 1e-6)
-    assert one_step("deepseek", limit=0.0)[1].optimizer.master[name].cpu().equal(before)
+    assert one_step(trainer.settings.model, limit=0.0)[1].optimizer.master[name].cpu().equal(before)
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ CASES += [
     (2, f"expert=2 {BOTTLENECK} {DEEPSEEK}", "adamw"),
     (2, f"expert=2 zero=3 {BOTTLENECK} {SWITCH}", "adamw"),
     (2, f"expert=2 train.recompute=selective {DEEPSEEK}", "lamb"),
-    (2, f"expert=2 {SWITCH}", "shampoo"),
+    (2, "expert=2 spec=mixtral", "shampoo"),
     (4, f"expert=2 zero=2 {DEEPSEEK}", "muon"),
     (4, f"expert=2 pipeline=2 schedule=interleaved {DEEPSEEK}", "muon"),
 ]
@@ -114,7 +114,7 @@ def test_gradients_and_weights_match_one_process(ranks):
 def test_two_ranks_on_one_gpu_match_one_process():
     """NCCL refuses to share a GPU, and gloo does not, though it has no pipelines there."""
     exact = [("tensor=2", "adamw"), ("zero=1", "muon"), ("zero=2 offload=true", "adamw"), ("zero=3", "lamb")]
-    exact += [(f"zero=3 {QLORA}", "adamw")]
+    exact += [(f"zero=3 {QLORA}", "adamw"), (f"expert=2 zero=3 {SWITCH}", "muon")]
     cases = [(f"{layout} train.precision=fp32", rule) for layout, rule in exact]
     for precision in ("bf16", "fp8"):
         rounded = ["tensor=2 train.recompute=full", "zero=3 train.recompute=selective offload=true", "zero=2"]

@@ -18,10 +18,11 @@ import stoker
 from parallel.measure_state import all_stages, paper
 from parallel.starting import on_ranks
 from stoker.config import parse_assignment
+from stoker.interop import open_model
 from stoker.parallel.board import LOOPBACK
 from stoker.store.run import RunFolder
 from stoker.training.objective import NextToken
-from support import assert_near, events, prose, read_jsonl, run_cli
+from support import DEEPSEEK, assert_near, events, exhaustive, prose, read_jsonl, run_cli
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 
@@ -114,6 +115,32 @@ def test_a_run_of_four_ranks_continues_in_any_layout(folder):
     for stage, measured in (pair for state in states for pair in enumerate(state)):
         assert measured["planned"] == pytest.approx(paper(stage, 2))
         assert measured["state"] == pytest.approx(paper(stage, 2), rel=0.01), stage
+
+
+MIXTURE = {"model.experts": DEEPSEEK, "optimizer.even_neurons": True, "eval.samples": 1}
+
+
+def divided(ranks, folder):
+    train(folder, "unbroken", "expert=2 zero=3", MIXTURE)
+    if ranks.first:
+        break_off(folder, "again")
+    train(folder, "again", "expert=2", MIXTURE)
+
+
+@pytest.mark.parametrize("ranks", [exhaustive(2)])
+def test_divided_experts_continue_in_other_layouts(ranks, folder, tmp_path):
+    shutil.copytree(folder / "data", tmp_path / "data")
+    on_ranks(ranks, divided, tmp_path)
+    break_off(tmp_path, "alone")
+    single = Path(train(tmp_path, "single", more=MIXTURE).path)
+    train(tmp_path, "alone", more=MIXTURE)
+    weights = open_model(single).weights
+    for run in (tmp_path / name for name in ("unbroken", "again", "alone")):
+        assert_alike(run, single)
+        assert events(run, "sample")[-1]["text"] == events(single, "sample")[-1]["text"]
+        assert len({str(read_jsonl(each / "vitals.jsonl")[-1]["expert_load"]) for each in (run, single)}) == 1
+        for name, weight in open_model(run).weights.items():
+            assert_near(weight, weights[name], 1e-3, name)
 
 
 def assert_read_like(sharded, single, text):

@@ -122,9 +122,12 @@ class Workload:
         held = self._allocated()
         settings = to_config(self.settings.model) | {"use_cache": False, "bos_token_id": 0, "eos_token_id": 0}
         shape = transformers.AutoConfig.for_model(**settings)
-        dtype = torch.bfloat16 if self.settings.adapter and self.device.type == "cuda" else torch.float32
+        # Autocast does not reach its grouped matmuls, which are fast only on weights in bf16.
+        halved = self.settings.adapter or self.settings.model.experts.count
+        dtype = torch.bfloat16 if halved and self.device.type == "cuda" else torch.float32
+        grouped = {"experts_implementation": "grouped_mm"} if self.settings.model.experts.count else {}
         with self.device:
-            model: Any = transformers.AutoModelForCausalLM.from_config(shape, dtype=dtype)
+            model: Any = transformers.AutoModelForCausalLM.from_config(shape, dtype=dtype, **grouped)
         with ExitStack() as stack:
             stack.enter_context(liger.patched(model) if peer == LIGER else nullcontext())
             if self.settings.adapter:
@@ -147,7 +150,7 @@ class Workload:
             yield adapted
 
     def _step(self, model: Any) -> Callable[[], None]:
-        """fp32 weights, or bf16 if they are frozen, under bf16 autocast, with clipping and PyTorch's fused AdamW."""
+        """fp32 weights, or bf16 if frozen or with experts, under bf16 autocast, with clipping and the fused AdamW."""
         train, on_gpu = self.settings.train, self.device.type == "cuda"
         trained = [weight for weight in model.parameters() if weight.requires_grad]
         optimizer, cursor = torch.optim.AdamW(trained, lr=1e-4, fused=True), 0

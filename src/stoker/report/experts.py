@@ -27,7 +27,7 @@ def expert_charts(run: History) -> list[Chart]:
         ):
             colour = depth_colour(layer / max(1, len(last) - 1))
             lines.append(Line(x, np.array(y), "layer", f"Layer {layer}", colour=colour))
-    at_the_end = f"least {np.min([line.y[-1] for line in least]):.2f}, up to step {vitals[-1].step:,}"
+    at_the_end = f"at step {vitals[-1].step:,}; the least is {np.min([line.y[-1] for line in least]):.2f}"
     return [
         chart("Expert load", ranked, "experts, busiest first", note=at_the_end, x_range=(1, 1), from_zero=True),
         chart("Idlest expert", least, "step", note="load", x_range=(0, run.step), from_zero=True, buckets=120),

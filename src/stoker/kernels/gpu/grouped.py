@@ -19,11 +19,12 @@ from stoker.kernels.gpu.matmul import PORTABLE, Tiling, get, halves, locate, put
 
 TILINGS = {  # tuned on Hopper. For SwiGLU's `activated`, `columns` counts gate and up together
     "activated": Tiling(128, 128, 64, 4, 3, 2),
-    "sloped": Tiling(128, 128, 32, 4, 4, 2),
-    "wide": Tiling(128, 256, 64, 8, 4, 1),
     "narrow": Tiling(128, 128, 64, 4, 3, 2),
+    "wide": Tiling(128, 256, 64, 8, 4, 1),
+    "narrow sloped": Tiling(128, 128, 32, 4, 4, 2),
+    "wide sloped": Tiling(128, 256, 64, 8, 3, 1),
     "few": Tiling(64, 64, 128, 4, 3, 2),  # for experts with few rows, whose time is that of reading the weights
-    "weights": Tiling(128, 256, 64, 8, 3, 1),
+    "tall": Tiling(256, 128, 64, 8, 4, 1),
 }
 
 
@@ -85,7 +86,9 @@ def _multiply(
 ) -> Tensor:
     count, depth, parts = len(bounds) - 1, x.shape[1], 2 if kind == "swiglu" and not backward else 1
     columns = weight.shape[1] if backward else out.shape[1]
-    name = ("sloped" if backward else "activated") if kind else "narrow" if columns % 256 else "wide"
+    name = "narrow" if columns % 256 else "wide"
+    if kind:
+        name = f"{name} sloped" if backward else "activated"
     tiling = TILINGS[name if len(x) // len(owners) == TILINGS[name].rows else "few"] if has_large_tiles(x) else PORTABLE
     across = tiling.columns // parts
 
@@ -150,7 +153,7 @@ def _weight_gradient(d_y: Tensor, x: Tensor, bounds: Tensor) -> Tensor:
 @torch.library.custom_op("stoker::grouped_weight_gradient", mutates_args=())
 def weight_gradient(d_y: Tensor, x: Tensor, bounds: Tensor) -> Tensor:
     out, rows, columns = _weight_gradient(d_y, x, bounds), d_y.shape[1], x.shape[1]
-    tiling = TILINGS["narrow" if columns % 256 else "weights"] if has_large_tiles(x) else PORTABLE
+    tiling = TILINGS["narrow" if rows % 256 else "tall"] if has_large_tiles(x) else PORTABLE
     launch(
         _outer, len(out) // rows * triton.cdiv(rows, tiling.rows) * triton.cdiv(columns, tiling.columns),
         tiled(out.unflatten(0, (-1, rows)), (tiling.rows, tiling.columns // 2)),
