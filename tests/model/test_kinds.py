@@ -195,3 +195,14 @@ def test_every_kind_trains_in_one_model_and_resumes(story, tmp_path):
     RunFolder(tmp_path).discard_after(10)
     train()
     assert outcome(tmp_path) == first and stoker.load(tmp_path).generate("The", max_tokens=5)
+
+
+def test_a_recurrent_model_is_continued_at_a_longer_context_with_a_bottleneck(story, tmp_path):
+    quick = {"train.batch_size": 2, "eval.samples": 0, "data.val_max_bytes": 400, "report.tensorboard": False}
+    model = {"model": KINDS["mamba"] | {"width": 32, "context": 16}}
+    base = stoker.train(story, tmp_path / "a", preset="tiny", steps=2, tokenizer="char", settings=quick | model).path
+    more = {"base.model": base, "adapter.kind": "bottleneck", "model.context": 32, "model.mixers": "mamba"}
+    run = stoker.train(story, tmp_path / "b", steps=2, settings=quick | more | {"base.compare": False})
+    assert stoker.load(run.path).network.spec.context == 32
+    with pytest.raises(StokerError, match=r"has model\.ssm\.modes=4"):
+        stoker.train(story, tmp_path / "c", steps=2, settings=more | {"model.ssm.modes": 8})

@@ -7,8 +7,7 @@ import xxhash
 from torch import Tensor
 
 from stoker.kernels.frozen import Frozen, expand_reference
-from stoker.model import AdapterSettings, ModelSpec, frozen_table
-from stoker.model.adapter import TARGETS
+from stoker.model import AdapterSettings, ModelSpec, frozen_table, layer_of, parameter_table
 
 
 class Merged(Mapping[str, Tensor]):
@@ -48,6 +47,8 @@ class Merged(Mapping[str, Tensor]):
 def fingerprint(spec: ModelSpec, weights: Mapping[str, Tensor]) -> str:
     """Of a few of a plain model's weights, which training or merging a LoRA changes. Saving it in bf16 does not."""
     digest = xxhash.xxh3_128()
-    for name in ("embedding", *(f"blocks.{spec.layers - 1}.{matrix}" for matrix in TARGETS), "norm"):
-        digest.update(weights[f"{name}.weight"].to("cpu", torch.bfloat16).flatten().view(torch.uint8).numpy().data)
+    matrices = (name for name, info in parameter_table(spec).items() if info.role == "matrix" and "adapter" not in name)
+    last = [name for name in matrices if layer_of(name) == spec.layers - 1 and name.endswith(".weight")]
+    for name in ("embedding.weight", *last, "norm.weight"):
+        digest.update(weights[name].to("cpu", torch.bfloat16).flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()

@@ -26,7 +26,8 @@ from stoker.tokenizer.growing import old_pieces
 from stoker.training.distill.layers import thinned
 from stoker.training.settings import BaseSettings, RunSettings, section
 
-_FREE = ("context", "dropout", "window", "rope_base", "rope_scaling")  # no weight's shape or meaning rests on these
+# No weight's shape or meaning rests on these.
+_FREE = ("context", "dropout", "window", "rope_", "experts.capacity", "experts.balance_loss", "experts.z_loss")
 FROZEN_EMBEDDINGS = (
     "An adapter leaves the embeddings frozen, so new tokens could not be learnt. "
     "Extend the vocabulary in a run without one."
@@ -81,10 +82,11 @@ class Base:
         spec, asked = self.bundle.spec, section(request, "model")
         asked = {key: value for key, value in asked.items() if value is not None}
         own = spec.model_dump()
-        for key, value in asked.items():
-            if key in own and key not in _FREE and value != own[key]:
+        fixed = {key: value for key, value in flatten(own).items() if not key.startswith(_FREE)}
+        for key, value in flatten(asked).items():
+            if key in fixed and _spelt(value) != _spelt(fixed[key]):
                 raise StokerError(
-                    f"--from {self.name} has model.{key}={own[key]}, so it cannot be {value}. "
+                    f"--from {self.name} has model.{key}={_spelt(fixed[key])}, so it cannot be {value}. "
                     "Leave that setting out, or train from scratch without --from."
                 )
         changed = ModelSpec.parse(merge(own | {"init": self._init()}, asked), "model.")
@@ -94,7 +96,7 @@ class Base:
                 f"{changed.context:,}. Only a model with rotary positions can be given a longer context."
             )
         chosen = any(key.startswith("rope_") for key in flatten(asked))
-        if changed.context > spec.context and not chosen:
+        if changed.context > spec.context and not chosen and spec.positions == "rotary":
             return merge(changed.model_dump(), {"rope_scaling": _stretched(spec, changed.context)})
         return changed.model_dump()
 
@@ -105,6 +107,10 @@ class Base:
             return spec.init
         size = self.bundle.weights["embedding.weight"][:4096].float().square().mean().sqrt()
         return "gpt2" if size < math.sqrt(GPT2_STD) else spec.init  # halfway to 1, as a ratio
+
+
+def _spelt(value: object) -> object:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
 
 
 def requested_base(table: Table, has_preset: bool, out: Path) -> Base | None:

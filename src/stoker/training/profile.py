@@ -13,6 +13,7 @@ from stoker.errors import StokerError
 _STEPS = 3
 # By the name of a GPU kernel or a CPU operator. The first match wins.
 _PARTS = {
+    "experts": r"^_(grouped|outer|route|count|place|spread|collect)$",
     "attention": r"attention|sdpa|flash|fmha|cudnn",
     "matmul + activation": r"^_up$|^_down_gradient$",
     "matmul": r"nvjet|gemm|cutlass|cublas|^_matmul$|aten::(add|badd|b)?b?mm",

@@ -28,6 +28,7 @@ class ReinforceSettings(Section):
     def check(self, parallel: ParallelSettings) -> None:
         if self.reward and parallel.splits_model:
             raise ValueError(
-                "With --reward each rank samples from the whole model, and parallel.tensor, parallel.pipeline and "
-                "parallel.zero=3 split it. Use parallel.zero=2, parallel.offload or an adapter to save memory."
+                "With --reward each rank samples from the whole model, and parallel.tensor, parallel.pipeline, "
+                "parallel.expert and parallel.zero=3 split it. "
+                "Use parallel.zero=2, parallel.offload or an adapter to save memory."
             )
