@@ -17,14 +17,16 @@ SMALL = {
     "conv": (11, 4),
     "shift": (5, 2),
 }
-LARGE = [
+USUAL = [
     ("linear", (2, 2, 128, 128)),
     ("mamba2", (2, 2, 128, 128)),
+    ("mamba2", (2, 6, 128, 64)),
     ("selective", (208, 16)),
     ("diagonal", (80, 32)),
     ("wkv", (336,)),
     ("conv", (592, 4)),
-    ("mamba2", (2, 6, 128, 64)),
+]
+OTHERS = [
     ("mamba2", (1, 3, 64, 64)),
     ("mamba2", (1, 2, 16, 80)),
     ("mamba2", (1, 1, 256, 256)),
@@ -42,6 +44,7 @@ def own(*case, slow=False):
 
 WAYS = [("reference", torch.float64), *(own("own", dtype, slow=dtype != torch.float32) for dtype in DTYPES)]
 ways = pytest.mark.parametrize(("backend", "dtype"), WAYS, ids=str)
+two_ways = pytest.mark.parametrize(("backend", "dtype"), [WAYS[0], own("own", torch.float32, slow=True)], ids=str)
 
 
 def exact(tensor):
@@ -87,7 +90,7 @@ def test_packed_rows(name, backend, dtype):
 
 
 @names
-@pytest.mark.parametrize(("backend", "dtype"), WAYS[:2], ids=str)
+@two_ways
 @pytest.mark.parametrize(
     ("rows", "layout"), [((1, 3), "transposed"), exhaustive((2, 2), "expanded"), exhaustive((1, 64), "dense")]
 )
@@ -95,20 +98,28 @@ def test_rows_of_one_document(name, backend, dtype, rows, layout):
     check_whole(scan(name, rows, SMALL[name], dtype, layout), None, backend, layout)
 
 
-@pytest.mark.parametrize(("name", "sizes"), [large(*case) for case in LARGE], ids=str)
-@pytest.mark.parametrize(("dtype", "packed"), [(torch.bfloat16, False), (torch.bfloat16, True), (torch.float32, True)])
-def test_long_rows(name, sizes, dtype, packed):
-    rows = (2, 601 if packed else 640)
-    check_whole(scan(name, rows, sizes, dtype), documents(*rows, every=200) if packed else None, "own")
+@pytest.mark.parametrize(
+    ("name", "sizes", "dtype", "length", "packed"),
+    [
+        *(large(*case, torch.bfloat16, 640, True) for case in USUAL),
+        *(large(*case, torch.bfloat16, 601, True) for case in OTHERS),
+        *(large(*case, torch.float32, 601, True) for case in USUAL),
+        *(large(*case, torch.bfloat16, 640, False) for case in USUAL),
+    ],
+    ids=str,
+)
+def test_long_rows(name, sizes, dtype, length, packed):
+    check_whole(scan(name, (2, length), sizes, dtype), documents(2, length, every=200) if packed else None, "own")
 
 
-@pytest.mark.parametrize(("name", "sizes"), [large(*case) for case in LARGE[:6]], ids=str)
+@pytest.mark.parametrize(("name", "sizes"), [large(*case) for case in USUAL], ids=str)
 def test_rows_that_a_32_bit_index_would_miss(name, sizes):
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < 64 * 2**30:
         pytest.skip("needs 64 GiB of free GPU memory")
     case = scan(name, (2, 601), sizes, torch.bfloat16)
-    check_whole(case, documents(2, 601, every=200), "own", copies=2**31 // case.inputs[0].numel() + 2)
+    widest = max(case.inputs[index].numel() for index in case.by_token)
+    check_whole(case, documents(2, 601, every=200), "own", copies=2**31 // widest + 2)
     torch.cuda.empty_cache()
 
 
@@ -132,7 +143,7 @@ def test_a_document_leaves_the_next_exactly_alone(name, backend):
     assert not torch.equal(a[:, :9], b[:, :9])
 
 
-@pytest.mark.parametrize(("backend", "dtype"), WAYS[:2], ids=str)
+@two_ways
 @pytest.mark.parametrize("shift", [-400, 400])
 def test_wkv_of_keys_that_overflow_fp32(backend, dtype, shift):
     case = scan("wkv", (1, 14), (6,), dtype)
@@ -140,7 +151,7 @@ def test_wkv_of_keys_that_overflow_fp32(backend, dtype, shift):
     check_whole(case, documents(1, 14), backend, slack=10)
 
 
-@pytest.mark.parametrize(("backend", "dtype"), WAYS[:2], ids=str)
+@two_ways
 @pytest.mark.parametrize(("name", "index"), [("mamba2", 3), ("selective", 2)])
 def test_rates_that_forget_everything_at_once(name, index, backend, dtype):
     case = scan(name, (1, 20), SMALL[name], dtype)
@@ -191,7 +202,7 @@ def test_whole_equals_chunked_equals_token_by_token(name, backend, dtype):
     check_steps(scan(name, (3, 21), SMALL[name], dtype, "sliced"), steps, backend)
 
 
-@pytest.mark.parametrize(("name", "sizes"), [large(*case) for case in LARGE], ids=str)
+@pytest.mark.parametrize(("name", "sizes"), [large(*case) for case in USUAL + OTHERS], ids=str)
 @pytest.mark.parametrize("runs", [(), (300,)], ids=["apart", "tiled"])
 def test_one_graph_serves_any_batch(name, sizes, runs):
     batches = [

@@ -13,6 +13,7 @@ from stoker.kernels.dense import feed_forward, linear, matmul
 from stoker.kernels.distillation import SoftTargets, linear_distillation
 from stoker.kernels.drawing import draw
 from stoker.kernels.embedding import embed
+from stoker.kernels.experts import Gating, mix_experts, route
 from stoker.kernels.fp8 import Fp8Scales
 from stoker.kernels.frozen import Frozen, frozen_feed_forward, frozen_linear
 from stoker.kernels.linear_attention import linear_scan
@@ -31,6 +32,7 @@ __all__ = [
     "Carried",
     "Fp8Scales",
     "Frozen",
+    "Gating",
     "Packed",
     "Pages",
     "SoftTargets",
@@ -53,12 +55,14 @@ __all__ = [
     "linear_distillation",
     "linear_scan",
     "matmul",
+    "mix_experts",
     "muon_apply",
     "muon_momentum",
     "packed_feed_forward",
     "packed_linear",
     "paged_attend",
     "rotate",
+    "route",
     "selective_scan",
     "softmax",
     "use",
