@@ -161,6 +161,15 @@ def test_a_model_that_gguf_cannot_hold_is_refused_before_writing(name, changes, 
     assert not (tmp_path / "new").exists()
 
 
+@pytest.mark.parametrize("changes", [{"positions": "none"}, {"embedding_norm": True}, {"feed_forwards": "experts"}])
+def test_a_model_that_is_no_usual_transformer_is_refused_in_either_format(changes, made, tmp_path):
+    source = made("llama", **changes)
+    for name in ("hf", "model.gguf"):
+        with pytest.raises(StokerError, match=f"model.{next(iter(changes))}"):
+            stoker.export(source, tmp_path / "new" / name)
+    assert not (tmp_path / "new").exists()
+
+
 def test_a_tokenizer_that_gguf_cannot_hold_is_refused_before_writing(made, usual_tokenizer, tmp_path):
     def changed(**parts):
         return Tokenizer(json.dumps(usual_tokenizer.parts() | parts), 0, 0)

@@ -67,6 +67,8 @@ _SCALING_KEYS = {
 
 def export_obstacle(spec: ModelSpec) -> str | None:
     """Why none of the classes above computes this spec, or None if one does."""
+    if spec.novelty or spec.positions == "none":
+        return f"none of the classes that Stoker exports to has {spec.novelty or 'model.positions=none'}"
     if spec.logit_cap:
         return "none of the classes that Stoker exports to has a logit cap"
     if (spec.norm == "layernorm") != (spec.positions == "learned"):

@@ -43,6 +43,8 @@ class Entry(NamedTuple):
 
 
 def _obstacle(spec: ModelSpec) -> str | None:
+    if spec.novelty or spec.positions == "none":
+        return f"none of the architectures that Stoker writes has {spec.novelty or 'model.positions=none'}"
     if spec.logit_cap:
         return "it has a logit cap"
     if (spec.norm == "layernorm") != (spec.positions == "learned"):
