@@ -33,7 +33,7 @@ def test_chinchillas_points_give_the_published_fit(shared_data, tmp_path):
     for key, error in (("E", 0.026), ("alpha", 0.015), ("beta", 0.021)):  # Besiroglu et al.'s standard errors
         assert 2 * error < np.ptp(found["intervals"][key]) < 6 * error
     assert found["isoflop"]["exponent"] == pytest.approx(0.49, abs=0.04)  # the second approach of Hoffmann et al.
-    assert not found["warnings"] and not found["floorless"] and "IsoFLOP" in chart.read_text()
+    assert not found["warnings"] and not found["lowered"] and "IsoFLOP" in chart.read_text()
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -46,18 +46,19 @@ def test_a_law_is_found_again_in_spite_of_noise_and_a_bad_run(tmp_path, seed):
     assert found.loss(7e10, 1e12) == pytest.approx(law.loss(7e10, 1e12), rel=0.02)
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_runs_without_a_floor_are_predicted_by_kaplans_form(tmp_path, seed):
+def test_a_narrow_ladder_is_not_given_a_floor_by_the_bend_of_its_curves(tmp_path):
     def kaplans(n, d):  # equation 1.5 of Kaplan et al. 2020
         return ((6.4e13 / n) ** (0.076 / 0.103) + 1.8e13 / d) ** 0.103
 
-    random = np.random.default_rng(seed)
-    rows = [(n, d / 10, kaplans(n, d / 10) * random.normal(1, 0.001)) for n, d in GRID]
-    found = fit(table(tmp_path, rows), bootstrap=20)
-    law, resampled, _ = found.closest
-    assert (law.E, law.alpha, law.beta, law.power) == pytest.approx((0, 0.076 / 0.103, 1, 0.103), rel=0.05)
-    assert [each.loss(5e10, 2e11) for each in resampled] == pytest.approx([kaplans(5e10, 2e11)] * 20, rel=0.02)
-    assert found.law.loss(5e10, 2e11) > 1.03 * kaplans(5e10, 2e11) and "predictions use it" in found.as_text()
+    ladder = [(n * c**0.55, 4e16 * c / (n * c**0.55)) for c in (1, 2.5, 6, 16) for n in (3e7, 6e7, 1.2e8, 2.4e8)]
+    found = fit(table(tmp_path, [(n, d, kaplans(n, d)) for n, d in ladder]), bootstrap=20)
+    far = (1.4e9, 4.6e9)  # ten times the compute
+    errors = [
+        law.loss(*far) / kaplans(*far) - 1 for law in (found.law, found.predictor.law, found.lowered.resampled[0])
+    ]
+    assert errors[0] > 0.03 and abs(errors[1]) < 0.015 and abs(errors[2]) < 1e-3  # the last has no floor
+    assert "Predictions take half" in found.as_text()
+    assert not fit(table(tmp_path, [(n, d, TRUE.loss(n, d)) for n, d in ladder]), bootstrap=0).lowered
 
 
 def test_isoflop_valleys_lie_at_the_laws_best_sizes(tmp_path):

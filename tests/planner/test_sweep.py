@@ -50,7 +50,7 @@ def test_a_ladder_continues_fits_and_plans(story, tmp_path, monkeypatch):
 
     planned = stoker.plan(fit=out, flops=1e10)
     assert planned.predicted_loss < max(float(row["loss"]) for row in rows)
-    assert planned.laws["Your fit"]["parameters"] == pytest.approx(found.fit.closest.law.best_size(planned.flops))
+    assert planned.laws["Your fit"]["parameters"] == pytest.approx(found.fit.predictor.law.best_size(planned.flops))
     assert ("missed its sweep's check" in planned.as_text()) == (abs(found.check["error"]) > 0.03)
     assert str(out / "data") in planned.command and "model.context=16" in planned.command
 

@@ -25,7 +25,7 @@ def _panels(panels: int, columns: int) -> tuple[Any, list[Any]]:
 
 
 def draw_fit(fit: Fit, picture: ChartFile) -> None:
-    groups, (law, resampled, _), points = regression.budgets(fit.points), fit.closest, fit.points
+    groups, (law, resampled, _), points = regression.budgets(fit.points), fit.predictor, fit.points
     figure, (frontier, errors, *curves) = _panels(2 + bool(groups), 2 + bool(groups))
     figure.suptitle(str(law))
     dots = frontier.scatter(points.flops, points.loss, c=points.parameters, norm="log", s=16)

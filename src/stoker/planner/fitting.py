@@ -19,7 +19,7 @@ RUNS = "runs.csv"  # in a sweep's folder
 RESAMPLES = 200
 MOST_RUNS = 20_000
 _FEWEST = 6  # one more than the law has constants
-_CLOSER = 0.85  # the share of the scatter that Kaplan's form must get under, so that chance seldom chooses it
+_SHOWS_A_FLOOR = 100  # the span of compute over which the loss is seen to level off
 _NAMES = {
     "params": ["parameters", "params", "model size", "n params", "num params", "num parameters", "size", "N"],
     "tokens": ["tokens", "training tokens", "train tokens", "n tokens", "num tokens", "dataset size", "data", "D"],
@@ -44,16 +44,11 @@ class Fit:
     isoflop_exponent: float | None
     isoflop_interval: tuple[float, float] | None
     warnings: list[str]
-    floorless: Estimate | None = None  # in Kaplan's form, if that lies clearly closer to the runs
+    lowered: Estimate | None = None  # with half the floor, if the runs are too close together to show one
 
     @property
-    def closest(self) -> Estimate:
-        """The one to predict with.
-
-        In Chinchilla's form, the same exponents say how sharply an IsoFLOP curve bends and how soon the loss levels
-        off. Small models' curves bend sharply, so that form gives them a floor that is not there.
-        """
-        return self.floorless or Estimate(self.law, self.resampled, self.scatter)
+    def predictor(self) -> Estimate:
+        return self.lowered or Estimate(self.law, self.resampled, self.scatter)
 
     @property
     def intervals(self) -> dict[str, tuple[float, float]]:
@@ -62,7 +57,7 @@ class Fit:
     def as_json(self) -> dict[str, Any]:
         curves = {"valleys": [each._asdict() for each in self.valleys], "exponent": self.isoflop_exponent}
         return {name: getattr(self.law, name) for name in CONSTANTS} | {
-            "floorless": self.floorless and self.floorless.law._asdict() | {"scatter": self.floorless.scatter},
+            "lowered": self.lowered and self.lowered.law._asdict() | {"scatter": self.lowered.scatter},
             "intervals": self.intervals,
             "runs": len(self.points.loss),
             "scatter": self.scatter,
@@ -78,11 +73,9 @@ class Fit:
         for name, (low, high) in intervals.items():
             lines.append(f"{name:<7}{getattr(law, name):<10.4g}95% interval {low:.4g} to {high:.4g}")
         lines += [""] * bool(intervals)
-        if other := self.floorless:
-            lines += [
-                f"They lie only {other.scatter:.2%} off Kaplan's form, which has no floor, so predictions use it:"
-            ]
-            lines += [str(law := other.law), ""]
+        if other := self.lowered:
+            lines += ["So narrow a span of compute overstates E. Predictions take half of it, and a power:"]
+            lines += [f"{(law := other.law)}, which is {other.scatter:.2%} off the runs.", ""]
         lines.append(f"By the law, the best size grows as FLOPs^{law.beta / (law.alpha + law.beta):.2f}.")
         if self.isoflop_exponent is not None:
             within = " (95% interval {:.2f} to {:.2f})".format(*self.isoflop_interval) if self.isoflop_interval else ""
@@ -168,10 +161,22 @@ def fit_points(points: Points, label: str, bootstrap: int = RESAMPLES, seed: int
     warnings = _doubts(points, law, resampled, scatter)
     for warning in warnings:
         log.warning("%s", warning)
-    other, floorless = regression.fit_law(points, floor=False), None
-    if (closer := regression.scatter(points, other)) < _CLOSER * scatter:
-        floorless = Estimate(other, regression.resampled_laws(points, other, bootstrap, seed), closer)
-    return Fit(law, points, resampled, scatter, valleys, exponent, within, warnings, floorless)
+    lowered = _lowered(points, law, bootstrap, seed)
+    return Fit(law, points, resampled, scatter, valleys, exponent, within, warnings, lowered)
+
+
+def _lowered(points: Points, law: Law, bootstrap: int, seed: int) -> Estimate | None:
+    """In Chinchilla's form, the same exponents say how sharply an IsoFLOP curve bends and how soon the loss levels off.
+
+    Over a narrow span of compute the curves decide them, and small models' sharp ones give too high a floor. With no
+    floor, predictions are too low. So take the middle, and let a power say how the loss levels off.
+    """
+    if points.flops.max() > _SHOWS_A_FLOOR * points.flops.min():
+        return None
+    other = regression.fit_above(points, min(law.E, points.loss.min()) / 2)
+    if (scatter := regression.scatter(points, other)) > 2 * regression.scatter(points, law):
+        return None
+    return Estimate(other, regression.resampled_above(points, other, bootstrap, seed), scatter)
 
 
 def _levels(values: Any) -> int:

@@ -15,7 +15,7 @@ _PETAFLOP_DAY = 8.64e19
 class Law(NamedTuple):
     """L = E + A / N^alpha + B / D^beta (Hoffmann et al. 2022), where training takes 6 N D FLOPs.
 
-    Kaplan et al. 2020 have no floor, and raise the sum to a `power`. That changes no budget's best split.
+    Kaplan et al. 2020 raise the sum of the two terms to a `power`. That changes no budget's best split.
     """
 
     E: float
@@ -30,7 +30,7 @@ class Law(NamedTuple):
 
     def __str__(self) -> str:
         terms = f"{self.A:.4g} / N^{self.alpha:.3f} + {self.B:.4g} / D^{self.beta:.3f}"
-        return f"L = {self.E:.3f} + {terms}" if self.E else f"L = ({terms})^{self.power:.3f}"
+        return f"L = {self.E:.3f} + " + (terms if self.power == 1 else f"({terms})^{self.power:.3f}")
 
     def best_size(self, flops: Any) -> Any:
         return self._size(flops / 6, self.alpha + self.beta)

@@ -114,14 +114,28 @@ class _Floorless(_Problem):
         return Law._make([0.0, *scales.tolist(), *best[3:].tolist(), float(best[0])])
 
 
-def fit_law(points: Points, floor: bool = True) -> Law:
-    """In Chinchilla's form, or without a `floor` in Kaplan's. Each has five constants."""
-    return (_Floored if floor else _Floorless)(points).solve()
+def fit_law(points: Points) -> Law:
+    return _Floored(points).solve()
+
+
+def fit_above(points: Points, floor: float, near: Law | None = None) -> Law:
+    """With this floor, and Kaplan's power as the fifth constant in its place."""
+    return _Floorless(points._replace(loss=points.loss - floor)).solve(near)._replace(E=floor)
+
+
+def _resamples(points: Points, count: int, seed: int) -> list[Points]:
+    random, size = np.random.default_rng(seed), len(points.loss)
+    return [points.take(random.integers(size, size=size)) for _ in range(count)]
 
 
 def resampled_laws(points: Points, law: Law, count: int, seed: int) -> list[Law]:
-    random, size, problem = np.random.default_rng(seed), len(points.loss), _Floored if law.E else _Floorless
-    return [problem(points.take(random.integers(size, size=size))).solve(law) for _ in range(count)]
+    return [_Floored(each).solve(law) for each in _resamples(points, count, seed)]
+
+
+def resampled_above(points: Points, law: Law, count: int, seed: int) -> list[Law]:
+    """`law` is from `fit_above`. The floors run from 0 to twice its own."""
+    floors = np.linspace(0, 2 * law.E, count, endpoint=False).tolist()
+    return [fit_above(each, floor, law) for each, floor in zip(_resamples(points, count, seed), floors, strict=True)]
 
 
 def has_floor(law: Law, losses: Array) -> bool:

@@ -60,7 +60,7 @@ class Evidence:
 
     def __init__(self, fit: Source | None) -> None:
         self.fit = None if fit is None else _fitted(fit)
-        self.law: Law = self.fit.closest.law if self.fit else CHINCHILLA
+        self.law: Law = self.fit.predictor.law if self.fit else CHINCHILLA
         self.name = "Your fit" if self.fit else "Chinchilla"
         design = read_design(local_path(fit)) if fit is not None else {}
         self.data: str | None = design.get("data") and str(local_path(fit or "") / design["data"])
@@ -71,8 +71,8 @@ class Evidence:
         def by(law: Law) -> float:
             return replace(outlook, law=law).loss(parameters, tokens)
 
-        law, others, scatter = self.fit.closest if self.fit else (CHINCHILLA, [CHINCHILLA, HOFFMANN], _SCATTER)
-        ends = [*interval(list(map(by, others))), by(law), by(self.fit.law if self.fit else law)]
+        law, others, scatter = self.fit.predictor if self.fit else (CHINCHILLA, [CHINCHILLA, HOFFMANN], _SCATTER)
+        ends = [*interval(list(map(by, others))), by(law)]
         margin = math.exp(max(2 * scatter, abs(math.log1p(self._missed))))
         return min(ends) / margin, max(ends) * margin
 
@@ -92,8 +92,8 @@ class Evidence:
 
     def assumption(self) -> str:
         if self.fit:
-            floor = " That form has no floor, so the range reaches to the fit that has one." * (not self.law.E)
-            return f"{self.law}, by your {len(self.fit.points.loss)} runs. The range is by their resamples.{floor}"
+            floor = ", with floors from 0 to twice that" * bool(self.fit.lowered)
+            return f"{self.law}, by your {len(self.fit.points.loss)} runs. The range is by their resamples{floor}."
         return (
             "The loss is by Chinchilla's law as Besiroglu et al. refitted it, in nats for each token of its web text. "
             "Other text, tokenizers and optimizers move it by more than its range. Kaplan's size leaves out embeddings."

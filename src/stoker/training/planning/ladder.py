@@ -144,7 +144,7 @@ def climb(runs: Runs, designer: Designer, check: bool) -> Ladder:
     if find_spec("matplotlib"):
         charts.draw_fit(fit, ChartFile(runs.path / "fit.svg"))
     if check:
-        outlook, points = Outlook(fit.closest.law, designer.unique), fit.points
+        outlook, points = Outlook(fit.predictor.law, designer.unique), fit.points
         if "check" not in runs.design:
             size = outlook.size_within(_CHECKED * 6 * max(points.parameters * points.tokens))
             size = min(max(size, points.parameters.min()), 4 * points.parameters.max())

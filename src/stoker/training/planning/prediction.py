@@ -15,6 +15,7 @@ from stoker.training.planning.evidence import Evidence, Text
 from stoker.training.settings import section, stack
 
 _WASTEFUL = 0.3
+_LIBRARIES = 0.1  # GB by which their workspaces vary, whatever the model
 
 
 def _spread(card: Card, devices: int) -> tuple[float, float, str]:
@@ -63,7 +64,7 @@ def forecast(buyer: Buyer, purchase: Purchase, evidence: Evidence, text: Text, s
     return Forecast(
         parameters, tokens, flops, gigabytes, hours, bill.dollars(hours), kwh, min(chance, loss),
         ranges={
-            "memory_gb": (gigabytes * (1 - sure), gigabytes * (1 + sure)),
+            "memory_gb": (gigabytes * (1 - sure), gigabytes * (1 + sure) + _LIBRARIES * work.fused),
             "hours": (hours * fast, hours * slow),
             "dollars": (bill.dollars(hours * fast), bill.dollars(hours * slow)),
             "kwh": (kwh * fast * 0.6, kwh * slow * 1.25),
