@@ -65,7 +65,12 @@ HELD_OUT = {
     "recipe 4 × 256": recipe(4, 256, 704, 32, head_size=64, context=256),
     "a sweep's 3 × 96": recipe(3, 96, 320, 64, vocab_size=1024, head_size=16, context=128),
 }
-TABLES = HELD_OUT | SMALL | {name: table for name, (table, *_) in CALIBRATION.items()}
+# Presets with other kinds of layer, which run only if they are named.
+KINDS = {
+    name: stack([step(name, 16, vocab_size=32768), {"train": {"mask_documents": False}}])
+    for name in ("mixtral", "deepseek", "jamba", "latent", "linear", "s4", "mamba", "mamba2", "rwkv")
+}
+TABLES = HELD_OUT | SMALL | KINDS | {name: table for name, (table, *_) in CALIBRATION.items()}
 TABLES["smoke"] = step("tiny", 4, vocab_size=512)
 
 
@@ -92,9 +97,8 @@ def predicted(name, figures, constants=speed.FITTED):
 
 def show(name, figures, constants=speed.FITTED):
     (seconds, gib), real = predicted(name, figures, constants), figures["seconds"]
-    line = (
-        f"{name:<36}{'held out' if name in HELD_OUT else 'fitted':<10}{1000 * real:7.1f} ms, {seconds / real - 1:+6.1%}"
-    )
+    role = "held out" if name in HELD_OUT | KINDS else "fitted"
+    line = f"{name:<36}{role:<10}{1000 * real:7.1f} ms, {seconds / real - 1:+6.1%}"
     print(
         line + (f"  {figures['gib']:5.1f} GiB, {gib / figures['gib'] - 1:+6.1%}" if figures["gib"] else ""), flush=True
     )

@@ -10,7 +10,7 @@ import pytest
 import stoker
 from stoker import StokerError, config
 from stoker.hardware.cards import CARDS, listed
-from stoker.model import ModelSpec, parameter_count
+from stoker.model import ModelSpec, active_count, parameter_count
 from stoker.planner import memory, shapes
 from stoker.planner.law import CHINCHILLA, Outlook, kaplan_size
 from stoker.training.recipe import Recipe
@@ -50,6 +50,20 @@ def test_the_optimum_is_that_of_a_search():
 @pytest.mark.parametrize("size", [1e5, 3e6, 1.24e8, 7e9, 7e10, 1e12])
 def test_a_shape_has_the_size_that_was_asked(size):
     assert parameter_count(ModelSpec.parse(shapes.shape(size, {}))) == pytest.approx(size, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    "model", [{"experts": {"count": 8}}, {"mixers": "mamba*7,attention"}, {"mixers": "mamba2", "feed_forwards": "none"}]
+)
+def test_so_has_one_of_other_kinds_of_layer(model):
+    assert parameter_count(ModelSpec.parse(shapes.shape(1e8, model))) == pytest.approx(1e8, rel=0.05)
+    assert active_count(ModelSpec.parse(shapes.shape(1e8, model, active=True))) == pytest.approx(1e8, rel=0.05)
+
+
+def test_a_budget_buys_as_many_active_parameters_as_dense_ones():
+    dense, sparse = (stoker.plan(flops=1e18, settings=more) for more in ({}, {"model.experts.count": 8}))
+    assert sparse.tokens == pytest.approx(dense.tokens, rel=0.05) and sparse.parameters > 2 * dense.parameters
+    assert "rougher" in " ".join(sparse.assumptions)
 
 
 def test_a_card_is_known_by_any_spelling_of_its_memory():

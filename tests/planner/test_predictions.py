@@ -14,7 +14,7 @@ from stoker.planner.workload import Workload
 from stoker.training.recipe import Recipe
 from stoker.training.settings import RunSettings, stack
 from stoker.training.sizing import workload
-from support import DEVICE, exhaustive, random_weights, small_spec
+from support import DEVICE, KINDS, exhaustive, random_weights, small_spec
 
 
 def test_zeros_table_1(shared_data):
@@ -40,30 +40,57 @@ def test_published_runs_that_no_constant_was_fitted_to(shared_data, card):
     assert errors.mean() < constants.mean(1).min()
 
 
+def kept(spec, what="none"):
+    """For a sequence: the bytes that the kernels save for the backward pass, and the prediction."""
+    model = recompute(build(spec, {n: w.to(DEVICE, torch.float16) for n, w in random_weights(spec).items()}), what)
+    tokens, storages = torch.zeros(1, spec.context, dtype=torch.long, device=DEVICE), {}
+
+    def pack(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with kernels.use("own"), torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        model(tokens, tokens)
+    weights = {weight.data_ptr() for weight in model.parameters()}
+    work = Workload(spec, OptimizerSettings(), ParallelSettings(), 1, 1, what)
+    real = sum(storage.nbytes() for address, storage in storages.items() if address not in weights)
+    return np.array([real, spec.context * memory.token_bytes(work)[0]])
+
+
 @pytest.mark.triton
 @pytest.mark.parametrize(
     ("name", "what"),
     [("gpt2", "none"), ("qk-norm", "none"), exhaustive("llama", "selective"), exhaustive("llama", "full")],
 )
 def test_the_activations_are_those_that_the_kernels_keep(name, what):
-    def kept(layers):
-        spec, storages = small_spec(name, layers=layers, width=32, heads=2, kv_heads=1, context=16), {}
-        model = recompute(build(spec, {n: w.to(DEVICE, torch.float16) for n, w in random_weights(spec).items()}), what)
-        tokens = torch.zeros(1, spec.context, dtype=torch.long, device=DEVICE)
-
-        def pack(tensor):
-            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-            return tensor
-
-        with kernels.use("own"), torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-            model(tokens, tokens)
-        weights = {weight.data_ptr() for weight in model.parameters()}
-        work = Workload(spec, OptimizerSettings(), ParallelSettings(), 1, 1, what)
-        real = sum(storage.nbytes() for address, storage in storages.items() if address not in weights)
-        return np.array([real, spec.context * memory.token_bytes(work)[0]])
-
-    real, predicted = kept(2) - kept(1)
+    one, two = (kept(small_spec(name, layers=n, width=32, heads=2, kv_heads=1, context=16), what) for n in (1, 2))
+    real, predicted = two - one
     assert predicted == pytest.approx(real, rel=0.01)
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("name", [exhaustive(name) for name in KINDS if name not in ("switch", "hybrid")])
+def test_so_are_those_of_other_kinds_of_layer(name):
+    def by_a_layer(context):
+        one, two = (kept(small_spec(name, layers=n, heads=2, context=context)) for n in (1, 2))
+        return two - one
+
+    real, predicted = by_a_layer(128) - by_a_layer(64)  # some tensors do not grow with the tokens
+    assert predicted == pytest.approx(real, rel=0.08)
+
+
+def test_experts_take_the_time_of_the_active_ones_and_the_memory_of_all():
+    def work(model, **parallel):
+        changes = {"model": model, "train": {"batch_size": 64, "micro_batch_size": 8}, "parallel": parallel}
+        return workload(RunSettings.parse(stack([config.preset("llama-1b"), changes])))
+
+    dense, sparse = work({}), work({"experts": {"count": 8, "active": 2, "hidden": 4096}})
+    seconds = [speed.step_time(each, CARDS["h100"]).compute for each in (dense, sparse)]
+    assert seconds[0] < seconds[1] < 1.4 * seconds[0]
+    experts = 16 * 8 * 3 * 2048 * sparse.spec.experts.hidden
+    divided = work({"experts": {"count": 8, "hidden": sparse.spec.experts.hidden}}, devices=8, expert=8)
+    assert memory.state(sparse)[0].weights == 2 * parameter_count(sparse.spec)
+    assert memory.state(divided)[0].weights == 2 * (parameter_count(sparse.spec) - experts * 7 / 8)
 
 
 @pytest.mark.parametrize("kind", ["adamw", "muon", "shampoo"])
@@ -93,3 +120,11 @@ def test_the_recipe_chooses_what_the_docs_measured(seconds, width, decay):
     chosen = recipe.choose(card, recipe.vocab_limit(card), 26_000_000)
     found = (chosen.model.width, recipe.vocab_limit(card), chosen.model.dropout, chosen.optimizer.weight_decay)
     assert found == (width, 32768, 0, decay)
+
+
+def test_the_recipe_counts_the_experts():
+    dense, sparse = (
+        Recipe({"train": {"time": 300}, "model": model}).choose(CARDS["h100"], 32768, 10**9).model
+        for model in ({}, {"experts": {"count": 32}})
+    )
+    assert sparse.width < dense.width

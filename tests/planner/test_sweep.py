@@ -8,8 +8,9 @@ import pytest
 import stoker
 from stoker import StokerError
 from stoker.hardware.cards import CARDS
+from stoker.model import ModelSpec
 from stoker.planner import fitting, speed
-from stoker.training.planning import calibration, ladder, runs
+from stoker.training.planning import calibration, ladder, rates, runs
 from stoker.training.planning.design import Designer
 from stoker.training.planning.sweep import sweep
 from stoker.training.sizing import workload
@@ -75,6 +76,13 @@ def test_a_ladder_keeps_to_its_time_at_the_speed_of_its_own_models(monkeypatch, 
         assert real == pytest.approx(20, rel=0.01)
     else:
         assert real < 20 and max(run["tokens"] for run in designed) == pytest.approx(2 * unique, rel=0.01)
+
+
+def test_a_wider_model_has_wider_experts_and_latents():
+    asked = {"model": {"mixers": "latent", "experts": {"count": 4}}}
+    runs = rates.design(Designer("tiny", asked, CARDS["h100"], 512), [0.01], [64, 256], None, None, 1e4)
+    narrow, wide = (ModelSpec.parse(run["settings"]["model"]) for run in runs)
+    assert (wide.experts.hidden, wide.latent.kv_rank) == (4 * narrow.experts.hidden, 4 * narrow.latent.kv_rank)
 
 
 def test_rates_at_two_widths(story, tmp_path):

@@ -1,5 +1,6 @@
 """The fastest way to spread a step over some cards, among those that the trainer accepts and that fit."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
@@ -34,6 +35,8 @@ def layouts(work: Workload, card: Card, devices: int, fixed: Table) -> Iterator[
         in_node = max(1, card.node // tensor)
         sharding: list[Table] = [{}, {"zero": 2}, {"zero": 3}] if data > 1 else [{}]
         sharding += [{"zero": zero, "replicas": data // in_node} for zero in (2, 3) if 1 < in_node < data]
+        experts = _divisors(math.gcd(data, spec.experts.count), data)[1:] if spec.experts.count else []
+        sharding += [{"expert": expert, "zero": zero} for expert in experts for zero in (1, 3)]
         schedules: list[Table] = [{}]
         schedules += [{"schedule": "interleaved", "chunks": chunks} for chunks in (2, 4) if pipeline > 1]
         for shards, schedule in product(sharding, schedules):

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from stoker.kernels.activation import is_recomputed
+from stoker.planner import sublayers
 from stoker.planner.workload import Workload
 
 _LOGITS = 2**29  # in a chunk of the fused loss
@@ -34,7 +35,9 @@ def state(work: Workload) -> tuple[Memory, float]:
     """What lasts from step to step, on the device and with offload on the host."""
     held, parallel, itemsize = work.held, work.parallel, work.itemsize
     stage, shard = parallel.stage, held.trained / parallel.shards
-    whole = zero_state(held.trained, parallel.shards, stage, itemsize, 4, 4 + held.moment_bytes)
+    sizes = (itemsize, 4, 4 + held.moment_bytes)
+    together = zero_state(held.trained - work.apart, parallel.shards, stage, *sizes)
+    whole = Memory(*map(sum, zip(together, zero_state(work.apart, parallel.shards, 3, *sizes), strict=True)))
     weights = whole.weights + (itemsize * held.frozen + held.packed_bytes) / (parallel.shards if stage == 3 else 1)
     if parallel.offload:
         waiting = whole.gradients - 4 * shard if stage == 1 else 0  # the other ranks' shards
@@ -48,21 +51,28 @@ def fresh_gradients(work: Workload) -> float:
     return 0 if work.parallel.distributed or work.parallel.offload else work.itemsize * work.held.trained
 
 
-def _kept_by_a_layer(work: Workload) -> tuple[float, float]:
+def _kept_by_a_layer(work: Workload, mixer_kind: str, feed_forward: str) -> tuple[float, float]:
     """For each token: in all, and inside the feed-forward."""
     spec, tensor, itemsize = work.spec, work.parallel.tensor, work.itemsize
     operand = 1 if work.fp8 else itemsize  # a matmul keeps its input as it multiplied it
     activated = 0 if work.fused and is_recomputed(spec.width) else operand * spec.hidden
     inside = (itemsize * sum(spec.up_widths) + activated) / tensor
     mixer = itemsize * sum(spec.qkv_widths) * (1 + spec.qk_norm) + (itemsize + work.fp8) * spec.qkv_widths[0]
-    sums, normalised = 2 * itemsize * spec.width, 2 * operand * spec.width
-    return normalised + (sums + mixer + 4 * spec.heads) / tensor + inside, inside
+    mixer += 4 * spec.heads
+    if mixer_kind != "attention":
+        mixer = itemsize * sublayers.kept_by_mixer(spec, mixer_kind)
+    if feed_forward != "dense":
+        inside = 0 if feed_forward == "none" else itemsize * sublayers.kept_by_feed_forward(spec, feed_forward)
+    norms = 1 if feed_forward == "none" else 2
+    sums, normalised = norms * itemsize * spec.width, norms * operand * spec.width
+    return normalised + (sums + mixer) / tensor + inside, inside
 
 
 def token_bytes(work: Workload) -> tuple[float, float]:
     """For each token of a micro-batch: what the backward pass keeps, and what it needs beside that in one layer."""
     spec, parallel, itemsize = work.spec, work.parallel, work.itemsize
-    layer, inside = _kept_by_a_layer(work)
+    kinds = [(share, *_kept_by_a_layer(work, *pair)) for pair, share in sublayers.layer_shares(spec).items()]
+    layer, inside = (sum(kind[0] * kind[part] for kind in kinds) for part in (1, 2))
     stream = itemsize * spec.width / parallel.tensor
     kept, again = {"none": (layer, 0.0), "selective": (layer - inside, inside), "full": (stream, layer)}[work.recompute]
     in_flight = float(min(work.micro_batches, parallel.pipeline))
@@ -71,7 +81,10 @@ def token_bytes(work: Workload) -> tuple[float, float]:
     elif work.chunks > 1:  # Korthikanti et al. 2022
         in_flight = min(work.micro_batches, parallel.pipeline + (parallel.pipeline - 1) / work.chunks)
     kept *= in_flight * spec.layers / parallel.pipeline
-    working = again + itemsize * (sum(spec.up_widths) + 2 * spec.hidden) / parallel.tensor + 2 * stream
+    gradients = itemsize * (sum(spec.up_widths) + 2 * spec.hidden) / parallel.tensor
+    if spec.novelty:  # those of the larger sublayer
+        gradients = max(max(whole - part, part) for _, whole, part in kinds)
+    working = again + gradients + 2 * stream
     if work.fused:
         return kept, working
     # The references keep about twice as much, in fp32, and all the logits.
@@ -81,10 +94,10 @@ def token_bytes(work: Workload) -> tuple[float, float]:
 
 def _in_transit(work: Workload) -> float:
     """Gathered weights, and gradients on their way to another rank or the host."""
-    held, parallel = work.held, work.parallel
+    block, parallel = work.gathered_block, work.parallel
     if parallel.stage == 3:
-        return 2 * work.itemsize * work.head + (3 * work.itemsize + 4) * held.block
-    return 4 * (work.head + 2 * held.block) if parallel.stage or parallel.offload else 0
+        return 2 * work.itemsize * work.head + (3 * work.itemsize + 4) * block
+    return 4 * (work.head + 2 * block) if parallel.stage or parallel.offload else 0
 
 
 def peak(work: Workload) -> Memory:
@@ -97,7 +110,7 @@ def peak(work: Workload) -> Memory:
     logits /= -(-logits // _LOGITS)
     padded = itemsize * work.head * (spec.vocab_size % 64 > 0)
     loss = itemsize * (logits + 3 * tokens * spec.width) + 4 * work.head + padded
-    gathered = itemsize * (work.head + 2 * held.block) * (work.parallel.stage == 3)
+    gathered = itemsize * (work.head + 2 * work.gathered_block) * (work.parallel.stage == 3)
     by_matrix = work.optimizer.kind in ("muon", "shampoo") and not work.parallel.offload
     moments = [
         (kept, loss + gathered),

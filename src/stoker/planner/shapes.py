@@ -1,12 +1,12 @@
 """A model of a given size in the usual proportions, and the batch and the rate that suit a budget."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import product
 
 from stoker.config import Table
 from stoker.errors import StokerError
-from stoker.model import ModelSpec, parameter_count
+from stoker.model import ModelSpec, active_count, parameter_count
 
 SMALLEST, LARGEST = 1e4, 1e13
 _WIDTHS = [*range(16, 128, 16), *range(128, 384, 32), *range(384, 2048, 128), *range(2048, 4096, 512)]
@@ -14,6 +14,10 @@ _WIDTHS += range(4096, 32769, 1024)
 _CONTEXTS = [(3e5, 64), (1e6, 128), (1e7, 256), (2e8, 1024), (3e9, 2048), (math.inf, 4096)]
 _HIDDEN_RATIO, _DEEPEST = 3.3, 256
 _OTHER_DEPTH = 0.15  # is as unusual as a feed-forward that is this much too wide
+
+
+Counter = Callable[[ModelSpec], int]
+_PROBE = 8  # the step of `hidden` that every kind of feed-forward takes
 
 
 def vocab_for(parameters: float) -> int:
@@ -33,30 +37,42 @@ def _hidden(about: float, width: int) -> int:
     return _nearest(about, 128 if width >= 2048 else 64 if width >= 384 else 16)
 
 
+def _fewest_layers(fixed: Table) -> int:
+    """A pattern of layers must fit."""
+    patterns = {key: fixed[key] for key in ("mixers", "feed_forwards") if key in fixed}
+    if not patterns:
+        return 2
+    spec = ModelSpec.parse(patterns | {"layers": _DEEPEST}, "model.")
+    return max(2, len(spec.mixers), len(spec.feed_forwards))
+
+
 def _proportions(width: int, fixed: Table, deeper: int = 0) -> Table:
     """Large models have layers and heads that pipelines and tensor ranks divide."""
     layers = width / min(128, 6 * width**0.37)
     multiple = 8 if layers > 40 else 4 if layers > 14 else 1
-    model = {"layers": max(2, _nearest(layers, multiple) + deeper * multiple), "width": width}
+    model = {"layers": max(_fewest_layers(fixed), _nearest(layers, multiple) + deeper * multiple), "width": width}
     if not fixed.keys() & {"heads", "kv_heads", "head_size"} and width in _WIDTHS:
         model["head_size"] = 128 if width >= 384 else 32 if width >= 128 else 16
         model |= {"kv_heads": 8} if width >= 4096 else {}
     return model
 
 
-def _count(model: Table) -> int:
-    """From the tables of one layer and of two, which are quick to make."""
-    one, two = (parameter_count(ModelSpec.parse(model | {"layers": layers}, "model.")) for layers in (1, 2))
-    return one + (two - one) * (ModelSpec.parse(model, "model.").layers - 1)
+def _count(model: Table, count: Counter) -> int:
+    """If its layers are alike, from the tables of one and of two, which are quick to make."""
+    spec = ModelSpec.parse(model, "model.")
+    if len(spec.mixers) > 1 or len(spec.feed_forwards) > 1:
+        return count(spec)
+    one, two = (count(spec.model_copy(update={"layers": layers})) for layers in (1, 2))
+    return one + (two - one) * (spec.layers - 1)
 
 
-def _usual(common: Table, fixed: Table) -> Iterator[tuple[int, int]]:
+def _usual(common: Table, fixed: Table, count: Counter) -> Iterator[tuple[int, int]]:
     """Each width that `fixed` allows, with the size of its model in the usual proportions."""
     refusals = []
     for width in _WIDTHS:
         model = common | {"hidden": _hidden(_HIDDEN_RATIO * width, width)} | _proportions(width, fixed) | fixed
         try:
-            yield width, _count(model)
+            yield width, _count(model, count)
         except StokerError as refusal:  # such as heads that do not divide this width
             refusals.append(refusal)
     if len(refusals) == len(_WIDTHS):
@@ -65,34 +81,39 @@ def _usual(common: Table, fixed: Table) -> Iterator[tuple[int, int]]:
 
 def usual_sizes(fixed: Table) -> list[int]:
     """Those that `shape` gives in the usual proportions. `fixed` has the vocabulary and the context."""
-    return [] if fixed.get("width") else [size for _, size in _usual({"tied_head": False}, fixed)]
+    return [] if fixed.get("width") else [size for _, size in _usual({"tied_head": False}, fixed, active_count)]
 
 
-def _filled(parameters: float, model: Table) -> tuple[float, Table]:
+def _filled(parameters: float, model: Table, count: Counter) -> tuple[float, Table]:
     """With the feed-forward that comes nearest to this size, and how odd a model that makes."""
-    width, (narrow, wider) = model["width"], (_count(model | {"hidden": hidden}) for hidden in (1, 2))
-    exact = (parameters - narrow) / (wider - narrow) + 1
+    width, (narrow, wider) = model["width"], (_count(model | {"hidden": _PROBE * n}, count) for n in (1, 2))
+    slope = (wider - narrow) / _PROBE  # 0 if no layer depends on it
+    exact = (parameters - narrow) / slope + _PROBE if slope else _HIDDEN_RATIO * width
     hidden = model.get("hidden") or _hidden(max(exact, width), width)
     hidden = ModelSpec.parse(model | {"hidden": hidden}, "model.").hidden
-    missed = abs(math.log((narrow + (wider - narrow) * (hidden - 1)) / parameters))
+    missed = abs(math.log((narrow + slope * (hidden - _PROBE)) / parameters))
     return 10 * missed + abs(math.log(hidden / (_HIDDEN_RATIO * width))), model | {"hidden": hidden}
 
 
-def shape(parameters: float, fixed: Table) -> Table:
-    """The `model` settings of about this size. The depth and the feed-forward's width make up the difference."""
+def shape(parameters: float, fixed: Table, active: bool = False) -> Table:
+    """The `model` settings of about this size. The depth and the feed-forward's width make up the difference.
+
+    An `active` size leaves out the experts that a token does not use.
+    """
+    count = active_count if active else parameter_count
     common = {"vocab_size": vocab_for(parameters), "context": context_for(parameters), "tied_head": False}
     if isinstance(width := fixed.get("width"), int) and width > 0:  # the depth then has to give the size
         layers = (parameters - 2 * vocab_for(parameters) * width) / ((4 + 3 * _HIDDEN_RATIO) * width**2)
-        depth = {"layers": min(_DEEPEST, max(2, round(layers)))}
-        return _filled(parameters, common | _proportions(width, fixed) | depth | fixed)[1]
+        depth = {"layers": min(_DEEPEST, max(_fewest_layers(fixed), round(layers)))}
+        return _filled(parameters, common | _proportions(width, fixed) | depth | fixed, count)[1]
     widths = []
-    for width, size in _usual(common, fixed):
+    for width, size in _usual(common, fixed, count):
         widths.append(width)
         if size > parameters:
             break
     found = []
     for width, deeper in product(widths[-2:], (0, 1, -1)):
-        odd, model = _filled(parameters, common | _proportions(width, fixed, deeper) | fixed)
+        odd, model = _filled(parameters, common | _proportions(width, fixed, deeper) | fixed, count)
         found.append((odd + _OTHER_DEPTH * abs(deeper), model))
     return min(found, key=lambda pair: pair[0])[1]
 

@@ -4,7 +4,8 @@ import math
 from typing import NamedTuple
 
 from stoker.hardware.cards import Card
-from stoker.model import ModelSpec
+from stoker.model import ModelSpec, flops_per_token
+from stoker.planner import sublayers
 from stoker.planner.workload import Workload
 
 
@@ -43,6 +44,7 @@ FITTED, STOKER = Constants(), Software()
 COPY = 0.9  # the share of the memory's rate that a copy reaches
 _KERNELS, _UPDATE_KERNELS = 24, 120  # in a layer, forward and backward; in Muon's update
 _FILLING = 5e6  # elements of a micro-batch's residual stream, from which its kernels fill a card
+_MIXER_PASSES, _FEED_FORWARD_PASSES = 6, 4  # over what another kind keeps. A mixer has more unfused operations
 _DISPATCH = 40e-6  # seconds for Python to launch a kernel, without a CUDA graph
 _HOP = 2e-6  # seconds for each rank in a collective's ring
 _HOST_UPDATE = 0.5e-9  # seconds for a parameter with offload
@@ -74,6 +76,11 @@ class _Rates:
         rate = card.link if ranks * stride <= card.node else min(card.link, card.network * max(1, card.node // stride))
         return (ranks - 1) * (size / ranks / (rate * self.constants.wire) + _HOP)
 
+    def exchange(self, size: float, ranks: int) -> float:
+        """An all-to-all of each rank's `size` bytes. Unlike a ring, each rank sends its own across the network."""
+        rate = self.card.link if ranks <= self.card.node else self.card.network
+        return (ranks - 1) * (size / ranks / (rate * self.constants.wire) + _HOP)
+
 
 def _attention(spec: ModelSpec, rates: _Rates, software: Software) -> float:
     """For one token in all heads."""
@@ -86,24 +93,61 @@ def _attention(spec: ModelSpec, rates: _Rates, software: Software) -> float:
     return 6 * width * (seen + 512) / (rates.flops * share)
 
 
-def _layer(work: Workload, rates: _Rates, tokens: float, software: Software) -> tuple[float, float]:
-    """The compute and the tensor ranks' messages of one layer, forward and backward."""
-    spec, tensor, itemsize = work.spec, work.parallel.tensor, work.itemsize
-    qkv, up, hidden = sum(spec.qkv_widths) / tensor, sum(spec.up_widths) / tensor, spec.hidden / tensor
-    shapes = [(spec.width, qkv), (spec.qkv_widths[0] / tensor, spec.width), (spec.width, up), (hidden, spec.width)]
-    *mixer, rise, fall = (rates.linear(tokens, *shape, work.fp8) for shape in shapes)
-    # The elements that the other kernels read and write. A narrow model's activation is inside its matmuls.
-    norms = 18 * spec.width / (tensor if software.splits_sequences else 1)
+def _other(rates: _Rates, tokens: float, sublayer: str, kind: str) -> float:
+    """A sublayer that is not a dense transformer's: its matmuls, and passes over all that it keeps."""
+    spec, itemsize, mixes = rates.work.spec, rates.work.itemsize, sublayer == "mixer"
+    kept = (sublayers.kept_by_mixer if mixes else sublayers.kept_by_feed_forward)(spec, kind)
+    seconds = rates.moving(tokens * itemsize * kept * (_MIXER_PASSES if mixes else _FEED_FORWARD_PASSES))
+    for info in sublayers.matrices(spec, sublayer, kind):
+        rows, columns = info.shape
+        seconds += info.experts * rates.linear(tokens * info.active / info.experts, columns, rows / info.experts)
+    if kind == "latent":
+        padded = spec.model_copy(update={"head_size": spec.head_size + spec.latent.rope_size})
+        seconds += tokens * _attention(padded, rates, STOKER)
+    return seconds + mixes * tokens * sublayers.scan_bytes(spec, kind) / rates.bytes + rates.launching(_KERNELS)
+
+
+def _mixer(work: Workload, rates: _Rates, tokens: float, software: Software, kind: str) -> float:
+    if kind != "attention":
+        return _other(rates, tokens, "mixer", kind)
+    spec, tensor = work.spec, work.parallel.tensor
+    qkv = sum(spec.qkv_widths) / tensor
+    shapes = [(spec.width, qkv), (spec.qkv_widths[0] / tensor, spec.width)]
     rotary = qkv * (5 if spec.qk_norm else 4 * (spec.positions == "rotary"))
-    activation = rates.moving(tokens * itemsize * (3 * up + 2 * hidden)) / (2 if spec.width <= 2048 else 1)
-    compute = sum(mixer) + rise + fall + activation + rates.moving(tokens * itemsize * (norms + rotary))
-    compute += tokens * _attention(spec, rates, software) / tensor + rates.launching(_KERNELS)
+    seconds = sum(rates.linear(tokens, *shape, work.fp8) for shape in shapes)
+    return seconds + rates.moving(tokens * work.itemsize * rotary) + tokens * _attention(spec, rates, software) / tensor
+
+
+def _feed_forward(work: Workload, rates: _Rates, tokens: float, kind: str) -> tuple[float, float]:
+    """What a second forward pass repeats of it, and what it does not: the last matmul of a dense one."""
+    if kind != "dense":
+        return (0 if kind == "none" else _other(rates, tokens, "feed_forward", kind)), 0
+    spec, tensor = work.spec, work.parallel.tensor
+    up, hidden = sum(spec.up_widths) / tensor, spec.hidden / tensor
+    # A narrow model's activation is inside its matmuls.
+    activation = rates.moving(tokens * work.itemsize * (3 * up + 2 * hidden)) / (2 if spec.width <= 2048 else 1)
+    rise = rates.linear(tokens, spec.width, up, work.fp8)
+    return rise + activation, rates.linear(tokens, hidden, spec.width, work.fp8)
+
+
+def _layer(
+    work: Workload, rates: _Rates, tokens: float, software: Software, mixer: str, feed_forward: str
+) -> tuple[float, float]:
+    """The compute of one layer, forward and backward, and its messages among tensor or expert ranks."""
+    spec, tensor, itemsize = work.spec, work.parallel.tensor, work.itemsize
+    rise, fall = _feed_forward(work, rates, tokens, feed_forward)
+    norms = (9 if feed_forward == "none" else 18) * spec.width / (tensor if software.splits_sequences else 1)
+    compute = _mixer(work, rates, tokens, software, mixer) + rise + fall
+    compute += rates.moving(tokens * itemsize * norms) + rates.launching(_KERNELS)
     # Stoker's second forward pass ends once it has all that was forgotten, which is before the last matmul.
     forward = (compute - fall * (software == STOKER)) / 3
-    compute += {"none": 0, "selective": (rise + activation) / 3, "full": forward}[work.recompute]
+    compute += {"none": 0, "selective": rise / 3, "full": forward}[work.recompute]
     gathers = {"none": 8, "selective": 8, "full": 12}[work.recompute]
     keys = 2 * spec.qkv_widths[1] / tensor * tokens * software.context_ranks * itemsize  # twice in, and once out
     messages = gathers * rates.collective(tokens * spec.width * itemsize, tensor, 1)
+    if feed_forward == "experts":  # there and back in each pass
+        routed = tokens * spec.experts.active * spec.width * itemsize
+        messages += (4 if work.recompute == "none" else 6) * rates.exchange(routed, work.parallel.expert)
     return compute, messages + 3 * rates.collective(keys, software.context_ranks, tensor)
 
 
@@ -124,13 +168,14 @@ def _data_messages(work: Workload, rates: _Rates, micro_batch: float, software: 
     parallel, held, layers = work.parallel, work.held, work.spec.layers / work.parallel.pipeline
 
     def by_layer(size: float, ranks: int, stride: int) -> float:
-        return layers * rates.collective(size * held.trained / layers, ranks, stride)
+        return layers * rates.collective(size / layers, ranks, stride)
 
     def exposed(seconds: float) -> float:
         return max(seconds / layers, seconds - 0.8 * micro_batch) if software.overlaps else seconds
 
-    scatter, gather = (by_layer(size, parallel.shards, parallel.tensor) for size in (4, work.itemsize))
-    once = 2 * by_layer(4 / parallel.shards, parallel.data // parallel.shards, parallel.tensor * parallel.shards)
+    shared, shard = held.trained - work.apart, held.trained / parallel.shards
+    scatter, gather = (by_layer(size * shared, parallel.shards, parallel.tensor) for size in (4, work.itemsize))
+    once = 2 * by_layer(4 * shard, parallel.data // parallel.shards, parallel.tensor * parallel.shards)
     each = {0: 0.0, 1: 0.0, 2: scatter, 3: scatter + 2 * gather}[parallel.stage]
     once += {0: 0.0, 1: scatter + gather, 2: gather, 3: 0.0}[parallel.stage]
     owners = (scatter + gather) / parallel.shards * (work.optimizer.kind in ("muon", "shampoo"))
@@ -142,16 +187,20 @@ def step_time(work: Workload, card: Card, software: Software = STOKER, constants
     tokens, layers = work.step_tokens / parallel.data / count, spec.layers / parallel.pipeline
     if not card.bandwidth:
         flops = 6 * (layers * (held.block + spec.qkv_widths[0] * spec.context / parallel.tensor) + work.head)
+        flops = flops_per_token(spec) / parallel.pipeline if spec.novelty else flops
         compute = card.pace * count * tokens * flops / card.flops
         return StepTime(compute, 0, 0, compute * (parallel.pipeline - 1) / (count * work.chunks), 0)
 
     rates = _Rates(work, card, constants if work.fused else constants._replace(launch=_DISPATCH))
-    layer, messages = _layer(work, rates, tokens, software)
+    kinds = [
+        (share, *_layer(work, rates, tokens, software, *pair)) for pair, share in sublayers.layer_shares(spec).items()
+    ]
+    layer, messages = (sum(kind[0] * kind[part] for kind in kinds) for part in (1, 2))
     vocabulary = spec.vocab_size / parallel.tensor
     head = rates.linear(tokens, spec.width, vocabulary) + rates.moving(tokens * work.itemsize * 12 * spec.width)
     head += rates.moving(2 * tokens * work.itemsize * vocabulary) * (spec.width > 1024)  # a pass over the logits
     head /= parallel.pipeline if software.balances else 1
-    summing = rates.moving((18 if parallel.stage else 10) * held.trained)  # into the fp32 gradients
+    summing = rates.moving((18 if parallel.stage else 10) * work.computed)  # into the fp32 gradients
     compute = layers * layer + head + summing
     if parallel.distributed or parallel.offload:
         compute = max(compute, layers * _KERNELS * _DISPATCH)

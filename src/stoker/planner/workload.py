@@ -22,6 +22,7 @@ class Holding(NamedTuple):
     matrices: int  # the trained ones in the blocks
     block: int
     moment_bytes: float  # for each trained parameter
+    experts: int  # the trained ones that expert parallelism would divide
 
 
 @lru_cache(maxsize=512)
@@ -37,6 +38,7 @@ def holding(spec: ModelSpec, optimizer: OptimizerSettings, tensor: int, pipeline
         sum(size for info, size in mine if info.role == "matrix" and not info.frozen),
         sum(size for name, size in sizes.items() if layer_of(name) is not None) * pipeline // spec.layers,
         moment_bytes(trained, optimizer) / sum(info.size for info in trained.values()),
+        sum(size for info, size in mine if info.experts > 1 and not info.frozen),
     )
 
 
@@ -55,6 +57,20 @@ class Workload:
     @property
     def held(self) -> Holding:
         return holding(self.spec, self.optimizer, self.parallel.tensor, self.parallel.pipeline)
+
+    @property
+    def apart(self) -> int:
+        """The trained parameters of which a rank only ever has its shard."""
+        return self.held.experts * (self.parallel.expert > 1)
+
+    @property
+    def computed(self) -> float:
+        """The trained parameters that a rank finds gradients for."""
+        return self.held.trained - self.apart * (1 - 1 / self.parallel.expert)
+
+    @property
+    def gathered_block(self) -> float:
+        return self.held.block - self.apart * self.parallel.pipeline / self.spec.layers
 
     @property
     def step_tokens(self) -> int:

@@ -43,6 +43,7 @@ TUNED_WIDTHS = (384, 512)  # the rungs that docs/performance.md has ablations fo
 TOKENS_PER_WEIGHT = 4  # the least training that makes a size worth choosing
 WEIGHTS_PER_TEXT_TOKEN = 16  # past this, a larger model only memorises the text sooner
 MAX_EPOCHS = 30
+_KINDS = ("mixers", "feed_forwards", "latent", "ssm", "experts")
 # Up to each pressure to memorise: the dropout, and the passes over the text in which the weights forget.
 BY_PRESSURE = [(1.5, 0.0, 1.4), (4, 0.0, 1.0), (8, 0.1, 1.0), (16, 0.2, 1.0), (math.inf, 0.35, 1.0)]
 MUON = {
@@ -139,6 +140,8 @@ class Recipe:
         for rung, settings in self._rungs.items():
             size = settings.model.vocab_size or vocab_size or settings.data.vocab_size or rung.vocab_size
             spec = ModelSpec(vocab_size=size, layers=rung.layers, width=rung.width, context=settings.model.context)
+            if (model := settings.model).novelty:
+                spec = spec.model_copy(update={key: getattr(model, key) for key in _KINDS})
             weights = _matrix_weights(spec)
             if not supported or (
                 TOKENS_PER_WEIGHT * weights <= _affordable_tokens(settings, spec, card)

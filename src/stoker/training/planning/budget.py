@@ -52,7 +52,7 @@ class Buyer:
             return budget.device_seconds * rate
         if budget.flops:
             return budget.flops / flops_per_token(design.work.spec)
-        return budget.tokens or self.outlook.tokens_for(design.parameters)
+        return budget.tokens or self.outlook.tokens_for(design.active)
 
     def _guess(self, draft: Design) -> float:
         """A rate that no layout reaches."""
@@ -101,5 +101,5 @@ class Buyer:
                 if not (design := self.designer.largest(size, tokens / size, self.devices or 1)):
                     raise self.designer.refusal(draft, self.devices or 1)
             purchase = self._purchase(design, notes)
-            flops = 6 * design.parameters * purchase.tokens
+            flops = 6 * design.active * purchase.tokens
         return purchase

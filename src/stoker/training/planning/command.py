@@ -62,7 +62,7 @@ def plan(
 
     text = Text.of(evidence.data if data is None else data)
     designer = _designer(preset, _without_budget(asked), gpu, price, wishes, text)
-    card = designer.card
+    designer, card = replace(designer, sizes_active=size is None), designer.card
     if devices and devices > card.node and devices % card.node:
         raise StokerError(f"--gpus {devices} is not whole nodes of {card.node}. Give {devices - devices % card.node}.")
     budget = _budget(tokens, flops, dollars, card)

@@ -10,7 +10,7 @@ from stoker.config import Table, flatten
 from stoker.errors import StokerError
 from stoker.hardware.cards import Card
 from stoker.messages import count, plural
-from stoker.model import flops_per_token, parameter_count
+from stoker.model import active_count, flops_per_token, parameter_count
 from stoker.parallel import ParallelSettings
 from stoker.parallel.settings import MOST_DEVICES
 from stoker.planner import layout, memory, shapes
@@ -32,6 +32,11 @@ class Design:
     def parameters(self) -> int:
         return parameter_count(self.work.spec)
 
+    @property
+    def active(self) -> int:
+        """The size that a law goes by: without the experts that a token does not use."""
+        return active_count(self.work.spec)
+
 
 @dataclass(frozen=True)
 class Designer:
@@ -42,6 +47,7 @@ class Designer:
     unique: float = math.inf  # its tokens
     itemsize: int = 2
     fused: bool = True
+    sizes_active: bool = True  # a size that it is given counts as a law's does
 
     @property
     def _fixed(self) -> Table:
@@ -62,7 +68,9 @@ class Designer:
         table: Table = {"train": {"tokens": tokens}}
         if size:
             vocab = {"vocab_size": self.vocab_size} if self.vocab_size else {}
-            table["model"] = shapes.shape(min(max(size, shapes.SMALLEST), shapes.LARGEST), vocab | model)
+            table["model"] = shapes.shape(
+                min(max(size, shapes.SMALLEST), shapes.LARGEST), vocab | model, self.sizes_active
+            )
         alone = {key: value for key, value in self.asked.items() if key != "parallel"}
         settings = self.settings(stack([table, alone]), tokens)
         spec = settings.trained_spec

@@ -41,7 +41,7 @@ def described(designer: Designer, name: str, size: float | None, flops: float, t
     tokens = steps * work.step_tokens
     return {
         "name": name,
-        "parameters": draft.parameters,
+        "parameters": draft.active,
         "vocab_size": work.spec.vocab_size,
         "context": work.spec.context,
         "tokens": tokens,
@@ -61,7 +61,7 @@ def _rungs(designer: Designer, largest: float) -> list[Table]:
     middle = middle_size(largest)  # losses can be compared only with one vocabulary and one context
     shared = {"vocab_size": designer.vocab_size or shapes.vocab_for(middle), "context": shapes.context_for(middle)}
     designer = replace(designer, asked=stack([{"model": shared}, designer.asked]))
-    floor, runs = designer.draft(shapes.SMALLEST, 1e6).parameters, []
+    floor, runs = designer.draft(shapes.SMALLEST, 1e6).active, []
     usual = shapes.usual_sizes(designer.asked["model"])
     for curve, share in enumerate(BUDGETS, 1):
         smallest, size = max(floor, math.sqrt(share * largest / (6 * _LONGEST))), 0.0

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from stoker.hardware.cards import CARDS, Card
 from stoker.messages import count, plural
-from stoker.model import flops_per_token
+from stoker.model import ModelSpec, flops_per_token
 from stoker.planner import landmarks, memory, speed
 from stoker.planner.forecast import Forecast
 from stoker.planner.law import CHINCHILLA, kaplan_size
+from stoker.planner.workload import Workload
 from stoker.training.planning.bill import Bill
 from stoker.training.planning.budget import LONGEST, Buyer, Purchase
 from stoker.training.planning.evidence import Evidence, Text
@@ -18,8 +19,12 @@ _WASTEFUL = 0.3
 _LIBRARIES = 0.1  # GB by which their workspaces vary, whatever the model
 
 
-def _spread(card: Card, devices: int) -> tuple[float, float, str]:
+def _spread(card: Card, work: Workload) -> tuple[float, float, str]:
     """The range of a time, as factors, and why."""
+    devices = work.parallel.devices
+    if novelty := work.spec.novelty:
+        rough = "time and memory are rougher than a dense transformer's, and the loss is that of one with as many"
+        return 0.7, 1.6, f"With {novelty}, {rough} active parameters."
     if devices == 1 and (card.name == CARDS["h100"].name or card.pace != 1):
         measured = f" Here a small model's step took {card.pace:.2f} times what that predicts." * (card.pace != 1)
         fast, slow = (0.85, 1.15) if card.name == CARDS["h100"].name else (0.7, 1.4)
@@ -34,10 +39,10 @@ def _spread(card: Card, devices: int) -> tuple[float, float, str]:
 
 def forecast(buyer: Buyer, purchase: Purchase, evidence: Evidence, text: Text, seconds: float | None) -> Forecast:
     designer, outlook, design, tokens = buyer.designer, buyer.outlook, purchase.design, purchase.tokens
-    card, work, parameters = designer.card, design.work, design.parameters
+    card, work, parameters = designer.card, design.work, design.active
     spec, devices, bill = work.spec, work.parallel.devices, Bill(work, card, buyer.failure_time)
     step, parts, flops = speed.step_time(work, card), memory.peak(work), float(tokens * flops_per_token(spec))
-    hours, (fast, slow, basis) = tokens / buyer.rate(design) / 3600, _spread(card, devices)
+    hours, (fast, slow, basis) = tokens / buyer.rate(design) / 3600, _spread(card, work)
 
     table = stack([design.table, {"train": {"time": f"{seconds:.10g}s"} if seconds else {"tokens": tokens}}])
     if bill.interval < 3600 * hours and "every_time" not in section(table, "checkpoint"):
@@ -56,13 +61,11 @@ def forecast(buyer: Buyer, purchase: Purchase, evidence: Evidence, text: Text, s
     sizes = {"Chinchilla": CHINCHILLA.best_size(flops), "Kaplan": kaplan_size(flops)}
     sizes[evidence.name] = evidence.law.best_size(flops)
     gigabytes, kwh = sum(parts) / 1e9, bill.kwh(hours)
-    sure = 0.1 if work.fused and not work.parallel.distributed else 0.2
+    sure = 0.1 if work.fused and not (work.parallel.distributed or spec.novelty) else 0.2
     if sum(parts) * (1 + sure) > card.memory:
         notes.append("The memory is tight. If it runs out, lower train.micro_batch_size or set train.recompute=full.")
-    blocks = f"{spec.layers} layers of {spec.width}, {plural(spec.heads, 'head')}"
-    blocks += f" ({spec.kv_heads} for keys and values)" * (spec.kv_heads < spec.heads)
     return Forecast(
-        parameters, tokens, flops, gigabytes, hours, bill.dollars(hours), kwh, min(chance, loss),
+        design.parameters, tokens, flops, gigabytes, hours, bill.dollars(hours), kwh, min(chance, loss),
         ranges={
             "memory_gb": (gigabytes * (1 - sure), gigabytes * (1 + sure) + _LIBRARIES * work.fused),
             "hours": (hours * fast, hours * slow),
@@ -73,7 +76,7 @@ def forecast(buyer: Buyer, purchase: Purchase, evidence: Evidence, text: Text, s
         memory_parts_gb={name: size / 1e9 for name, size in parts._asdict().items()},
         host_memory_gb=memory.state(work)[1] / 1e9,
         laws={name: {"parameters": size, "tokens": flops / (6 * size)} for name, size in sizes.items()},
-        model=f"{blocks}, vocabulary {spec.vocab_size:,}, context {spec.context:,}",
+        model=_described(spec, parameters),
         gpu=card.name, gpus=devices, gpu_memory_gb=card.memory / 1e9, layout=work.parallel.describe(),
         batch_size=work.batch_size, micro_batch_size=work.micro_batch_size, recompute=work.recompute,
         step_seconds=sum(step), tokens_per_second=work.step_tokens / sum(step),
@@ -84,6 +87,15 @@ def forecast(buyer: Buyer, purchase: Purchase, evidence: Evidence, text: Text, s
         notes=[*notes, landmarks.placing(flops)],
         assumptions=[evidence.assumption(), basis, *bill.assumptions()],
     )  # fmt: skip
+
+
+def _described(spec: ModelSpec, active: int) -> str:
+    kinds = f" ({', '.join(dict.fromkeys(spec.mixers))})" * (spec.mixers != ("attention",))
+    grouped = f" ({spec.kv_heads} for keys and values)" * (spec.kv_heads < spec.heads)
+    parts = [f"{spec.layers} layers of {spec.width}{kinds}", *[plural(spec.heads, "head") + grouped] * spec.attends]
+    if (experts := spec.experts).count:
+        parts.append(f"{experts.active} of {experts.count} experts ({count(active)} parameters active)")
+    return ", ".join([*parts, f"vocabulary {spec.vocab_size:,}", f"context {spec.context:,}"])
 
 
 def _notes(buyer: Buyer, parameters: int, tokens: int, chance: float) -> list[str]:

@@ -29,11 +29,17 @@ def _at_width(spec: ModelSpec, width: int) -> Table:
         raise StokerError(f"--widths {width} is not a multiple of model.head_size={spec.head_size}. Change either.")
     heads, times = max(1, round(spec.heads * width / spec.width)), width / spec.width
     kv_heads = heads // math.gcd(heads, spec.heads // spec.kv_heads)
+
+    def scaled(size: int, multiple: int) -> int:
+        return size and multiple * max(1, round(size * times / multiple))
+
     return {
         "width": width,
         "heads": heads,
         "kv_heads": kv_heads,
-        "hidden": 16 * max(1, round(spec.hidden * times / 16)),
+        "hidden": scaled(spec.hidden, 16),
+        "experts": {"hidden": scaled(spec.experts.hidden, 16)},
+        "latent": {"kv_rank": scaled(spec.latent.kv_rank, 1), "q_rank": scaled(spec.latent.q_rank, 1)},
     }
 
 
