@@ -87,15 +87,15 @@ def test_rounded_activations_give_the_same_logits_in_transformers(method, made, 
     out = stoker.export(source, tmp_path / "hf")
     assert_same_matrices(source, dequantized(out))
     assert torch.equal(our_logits(out), our_logits(source))
-    if method == "smoothquant":  # the package gives a token's largest input the level 127.5; vLLM and Stoker, 127
+    if method == "smoothquant":  # the package gives a token's largest input the level 127.5, and Stoker 127
         assert_near(their_logits(out), our_logits(source), 0.05)
         theirs = forward.compute_dynamic_scales_and_zp
 
-        def as_vllm(**arguments):
+        def as_ours(**arguments):
             scale, zero = theirs(**arguments)
             return scale * (127.5 / 127), zero
 
-        monkeypatch.setattr(forward, "compute_dynamic_scales_and_zp", as_vllm)
+        monkeypatch.setattr(forward, "compute_dynamic_scales_and_zp", as_ours)
     # A median, since an input that lies between two levels may round either way.
     assert (their_logits(out) - our_logits(source)).abs().median() < 1e-4
 
