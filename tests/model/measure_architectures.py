@@ -20,6 +20,7 @@ STACKED = {"layers": 2 * SIZE["layers"], "feed_forwards": "none", "positions": "
 RWKV = {"positions": "none", "activation": "relu2", "norm": "layernorm", "bias": True, "embedding_norm": True}
 ARCHITECTURES = {
     "attention": {},
+    "experts": {"experts": {"count": 8, "hidden": 512}},  # a token uses as many weights as in the dense model
     "latent": {"mixers": "latent", "latent": {"kv_rank": 96, "rope_size": 32}},
     "linear": {"mixers": "linear"},
     "s4": {"mixers": "s4", "positions": "none"},
@@ -51,6 +52,17 @@ def decode(engine, requests, prompt):
     return seconds, GPU and torch.cuda.max_memory_allocated() / 2**20
 
 
+def check(engine, loaded):
+    """The engine's steps against one pass over the whole text, with trained weights and in the device's precision."""
+    (written,) = engine.generate(
+        "The old man said", max_tokens=60, temperature=0.8, seed=0, logprobs=0, ignore_end=True
+    )
+    ids = engine.encode("The old man said") + written.tokens
+    whole = loaded.logits(ids)[-61:-1].float().log_softmax(1).cpu()[range(60), written.tokens]
+    worst = (whole - torch.tensor([each.logprob for each in written.logprobs])).abs().max()
+    print(f"Log-probabilities differ by at most {worst:.3f} on {written.text!r}", file=sys.stderr)
+
+
 def measure(name, data, work, budget):
     model = SIZE | {"dropout": 0.0, "tied_head": False} | ARCHITECTURES[name]
     run = stoker.train(work / "data", work / name, time=budget, settings=SHARED | {"model": model})
@@ -61,6 +73,7 @@ def measure(name, data, work, budget):
     loaded.network.spec = spec.model_copy(update={"context": max(lengths) + TOKENS + 8})
     settings = {"max_sequences": 64, "prefix_cache": False, "cache_tokens": 2 * max(lengths) + 64 * (TOKENS + 32)}
     engine = stoker.Engine(loaded, settings={"engine": settings})
+    check(engine, loaded)
     batch, _ = decode(engine, 64, 8)
     (near, near_memory), (far, far_memory) = (decode(engine, 1, length) for length in lengths)
     sizes = [(state_bytes_per_sequence(spec) + n * cache_bytes_per_token(loaded.network)) / 2**20 for n in lengths]
