@@ -36,6 +36,7 @@ LLAMA3_ROPE = {
     "original_max_position_embeddings": 32,
 }
 WINDOW = {"use_sliding_window": True, "sliding_window": 5}
+QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 16, "mlp_only_layers": [0]}
 # The model's type, the style of its tokenizer and template, and its settings.
 MODELS = {
     "gpt2": ("gpt2", "gpt2", {}),
@@ -48,6 +49,12 @@ MODELS = {
     "qwen2": ("qwen2", "qwen", {"sliding_window": 5, "tie_word_embeddings": True}),  # which is not switched on
     "qwen2-window": ("qwen2", "qwen", WINDOW | {"max_window_layers": 0}),
     "qwen3": ("qwen3", "qwen", {"head_dim": 16}),
+}
+BEYOND_DENSE = {
+    "mixtral": ("mixtral", "mistral", {"num_local_experts": 4, "sliding_window": 5}),
+    "qwen3-moe": ("qwen3_moe", "qwen", QWEN_EXPERTS),
+    "mamba": ("mamba", "gpt2", {"state_size": 4, "time_step_rank": 3, "intermediate_size": 96}),
+    "mamba2": ("mamba2", "gpt2", {"state_size": 4, "num_heads": 8, "head_dim": 8, "n_groups": 1, "chunk_size": 8}),
 }
 
 # Each template uses what the published ones of its family use.
@@ -147,7 +154,7 @@ def saved(their_tokenizer, tmp_path_factory):
 
     @cache
     def save(name, sharded=False):
-        family, style, settings = MODELS[name]
+        family, style, settings = (MODELS | BEYOND_DENSE)[name]
         tokenizer, folder = their_tokenizer(style), tmp_path_factory.mktemp(name)
         ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
         sizes = GPT2_SIZES if family == "gpt2" else SIZES

@@ -161,7 +161,7 @@ def test_a_model_that_gguf_cannot_hold_is_refused_before_writing(name, changes, 
     assert not (tmp_path / "new").exists()
 
 
-@pytest.mark.parametrize("changes", [{"positions": "none"}, {"embedding_norm": True}, {"feed_forwards": "experts"}])
+@pytest.mark.parametrize("changes", [{"positions": "none"}, {"embedding_norm": True}, {"feed_forwards": "rwkv"}])
 def test_a_model_that_is_no_usual_transformer_is_refused_in_either_format(changes, made, tmp_path):
     source = made("llama", **changes)
     for name in ("hf", "model.gguf"):

@@ -107,14 +107,14 @@ def test_other_tokenizers_export_with_their_ids(kind, several, tmp_path):
 
 def test_refusals_write_nothing(tmp_path):
     mixed, plain = (stored(tmp_path / name, name, TOKENIZERS["char"]) for name in ("mixed", "llama"))
-    transformers.MambaConfig().save_pretrained(tmp_path / "mamba")
+    transformers.RwkvConfig().save_pretrained(tmp_path / "rwkv")
     before = snapshot(tmp_path)
     for model, out, message in [
         (mixed, "new", "no transformers class"),
         (plain, "mixed", "already holds other files"),
         (tmp_path / "absent", "new", "does not exist"),
         (tmp_path, "new", "is not a model"),
-        (tmp_path / "mamba", "new", "type 'mamba'"),
+        (tmp_path / "rwkv", "new", "type 'rwkv'"),
     ]:
         with pytest.raises(StokerError, match=message):
             stoker.export(model, tmp_path / out)

@@ -16,7 +16,7 @@ INDEX = "model.safetensors.index.json"
     ("name", "config", "cause"),
     [
         ("llama2", {"model_type": "gemma2"}, "type 'gemma2'. Stoker loads: gpt2, llama, mistral, qwen2, qwen3"),
-        ("qwen3", {"model_type": "qwen3_moe"}, "type 'qwen3_moe'"),
+        ("qwen3", {"model_type": "qwen3_next"}, "type 'qwen3_next'"),
         ("llama2", {"model_type": None}, "lacks 'model_type'"),
         ("llama2", {"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "needs remote code"),
         ("llama2", {"architectures": ["LlamaForSequenceClassification"]}, "does not generate text"),

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from stoker.errors import StokerError
+from stoker.interop import experts, mamba
 from stoker.interop.compressed.scheme import scheme_in, unreadable
 from stoker.model import ModelSpec
 
@@ -15,10 +16,15 @@ ARCHITECTURES = {
     "qwen2": "Qwen2ForCausalLM",  # Llama with biases on Q, K and V
     "qwen3": "Qwen3ForCausalLM",  # Llama with QK-norm
     "arcee": "ArceeForCausalLM",  # Llama with a feed-forward that has no gate
+    "mixtral": "MixtralForCausalLM",  # Mistral with experts
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+    "mamba": "MambaForCausalLM",
+    "mamba2": "Mamba2ForCausalLM",
 }
-_WINDOWED = ("mistral", "qwen2", "qwen3")
+_WINDOWED = ("mistral", "qwen2", "qwen3", *experts.FAMILIES)
 _BOTH = ["attention_bias", "mlp_bias"]
-_BIAS_KEYS = {"llama": _BOTH, "arcee": _BOTH, "qwen3": ["attention_bias"]}  # the other classes ignore them
+# The other classes ignore them.
+_BIAS_KEYS = {"llama": _BOTH, "arcee": _BOTH, "qwen3": ["attention_bias"], "qwen3_moe": ["attention_bias"]}
 # What a class assumes for a key that is absent, where the spec would assume something else.
 _QWEN = {"rms_norm_eps": 1e-6, "sliding_window": 4096, "max_window_layers": 28}
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -27,6 +33,8 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "mistral": {"rms_norm_eps": 1e-6, "sliding_window": 4096, "num_key_value_heads": 8},
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
+    **experts.DEFAULTS,
+    **mamba.DEFAULTS,
 }
 _ACTIVATIONS = {"gelu": "gelu_new", "relu2": "relu2", "swiglu": "silu"}
 _SPEC_ACTIVATIONS = {theirs: ours for ours, theirs in _ACTIVATIONS.items()}
@@ -67,13 +75,20 @@ _SCALING_KEYS = {
 
 def export_obstacle(spec: ModelSpec) -> str | None:
     """Why none of the classes above computes this spec, or None if one does."""
-    if spec.novelty or spec.positions == "none":
-        return f"none of the classes that Stoker exports to has {spec.novelty or 'model.positions=none'}"
     if spec.logit_cap:
         return "none of the classes that Stoker exports to has a logit cap"
+    family = family_of(spec)
+    if family in mamba.FAMILIES and not spec.embedding_norm:
+        return mamba.obstacle(spec)
+    dense = tuple("dense" if kind == "experts" else kind for kind in spec.feed_forwards)
+    if novelty := spec.model_copy(update={"feed_forwards": dense}).novelty:
+        return f"none of the classes that Stoker exports to has {novelty} beside its other layers"
+    if spec.positions == "none":
+        return "of the classes that Stoker exports to, only Mamba's have model.positions=none"
+    if family in experts.FAMILIES and (obstacle := experts.obstacle(spec)):
+        return obstacle
     if (spec.norm == "layernorm") != (spec.positions == "learned"):
         return "GPT-2 has LayerNorm and learned positions, and Llama has RMSNorm and rotary ones; this mixes them"
-    family = family_of(spec)
     if spec.window and family not in _WINDOWED:
         return "the classes with a sliding window have rotary positions, SwiGLU and no feed-forward biases"
     if family == "gpt2":
@@ -87,6 +102,10 @@ def export_obstacle(spec: ModelSpec) -> str | None:
 
 
 def family_of(spec: ModelSpec) -> str:
+    if len(set(spec.mixers)) == 1 and spec.mixers[0] in mamba.FAMILIES:
+        return spec.mixers[0]
+    if spec.experts.count:
+        return "qwen3_moe" if spec.qk_norm else "mixtral"
     if spec.positions == "learned":
         return "gpt2"
     if spec.qk_norm:
@@ -103,6 +122,8 @@ def to_config(spec: ModelSpec, family: str | None = None) -> dict[str, Any]:
         raise StokerError(f"This model has no transformers class to be exported as: {obstacle}.")
     family, activation = family or family_of(spec), _ACTIVATIONS[spec.activation]
     config = {"architectures": [ARCHITECTURES[family]], "model_type": family}
+    if family in mamba.FAMILIES:
+        return config | mamba.to_config(spec, family)
     if family == "gpt2":
         shared = {theirs: getattr(spec, ours) for ours, theirs in _GPT2_KEYS.items()}
         rest = {"activation_function": activation, "embd_pdrop": spec.dropout, "attn_pdrop": spec.dropout}
@@ -115,7 +136,9 @@ def to_config(spec: ModelSpec, family: str | None = None) -> dict[str, Any]:
         rest["rope_scaling"] = {"rope_type": "llama3", **scaling}
     biases = {"attention_bias": spec.bias or spec.qkv_bias, "mlp_bias": spec.bias}
     rest |= {key: biases[key] for key in _BIAS_KEYS.get(family, [])}
-    if family == "mistral":
+    if family in experts.FAMILIES:
+        rest |= experts.to_config(spec, family)
+    if family in ("mistral", "mixtral"):
         rest["sliding_window"] = spec.window or None
     elif spec.window:
         rest |= {"use_sliding_window": True, "sliding_window": spec.window, "max_window_layers": 0}
@@ -126,16 +149,34 @@ def from_config(config: Mapping[str, Any], name: str) -> ModelSpec:
     family = _supported_family(config, name)
     if (scheme := scheme_in(config, name)) and family == "gpt2":
         raise unreadable(name, "by a format that cannot hold GPT-2's Conv1D layers")
-    keys = _GPT2_KEYS if family == "gpt2" else _LLAMA_KEYS
+    if scheme and family in (*experts.FAMILIES, *mamba.FAMILIES):
+        raise unreadable(name, "and Stoker runs only dense transformers from packed weights")
+    keys = mamba.KEYS if family in mamba.FAMILIES else _GPT2_KEYS if family == "gpt2" else _LLAMA_KEYS
+    config = _DEFAULTS.get(family, {}) | dict(config)
     sizes = ["vocab_size", "context", "layers", "width", "heads", *([] if family == "gpt2" else ["hidden"])]
-    for key in (keys[size] for size in sizes):
+    counts = ["num_experts_per_tok"] * (family in experts.FAMILIES)
+    for key in [keys[size] for size in sizes if size in keys] + counts:
         if key not in config:
             raise StokerError(f"The config.json of {name} lacks '{key}'.")
         if type(config[key]) is not int or config[key] < 1:
             raise StokerError(f"The config.json of {name} has {key}={config[key]!r}, which is no positive integer.")
-    config = _DEFAULTS.get(family, {}) | dict(config)
     spec = {ours: config[theirs] for ours, theirs in keys.items() if config.get(theirs) is not None}
+    if family in (*experts.FAMILIES, *mamba.FAMILIES):
+        kind = mamba if family in mamba.FAMILIES else experts
+        if difference := kind.unlike(config):
+            raise _refusal(name, difference)
+        spec |= kind.settings(config)
+    if family not in mamba.FAMILIES:
+        spec |= _of_a_transformer(config, name)
+    try:
+        plain = ModelSpec.parse(spec, "model.")
+    except StokerError as error:
+        raise StokerError(f"The config.json of {name} describes no valid model. {error}") from None
+    return plain.quantized(scheme.quantization) if scheme else plain
 
+
+def _of_a_transformer(config: Mapping[str, Any], name: str) -> dict[str, Any]:
+    family, spec = config["model_type"], dict[str, Any]()
     usual = {"gpt2": "gelu_new", "arcee": "relu2"}.get(family, "silu")
     activation = config.get("activation_function" if family == "gpt2" else "hidden_act", usual)
     spec["activation"] = _SPEC_ACTIVATIONS.get(str(activation))
@@ -146,13 +187,13 @@ def from_config(config: Mapping[str, Any], name: str) -> ModelSpec:
             raise _refusal(name, "its own scaling of attention")
         spec |= {"norm": "layernorm", "positions": "learned", "bias": True, "init": "gpt2"}
     else:
-        spec |= {"qk_norm": family == "qwen3", "qkv_bias": family == "qwen2", "window": _window(config, name)}
+        spec |= {
+            "qk_norm": family in ("qwen3", "qwen3_moe"),
+            "qkv_bias": family == "qwen2",
+            "window": _window(config, name),
+        }
         spec |= {"bias": any(config.get(key) for key in _BIAS_KEYS.get(family, []))} | _rotary(config, name)
-    try:
-        plain = ModelSpec.parse(spec, "model.")
-    except StokerError as error:
-        raise StokerError(f"The config.json of {name} describes no valid model. {error}") from None
-    return plain.quantized(scheme.quantization) if scheme else plain
+    return spec
 
 
 def absent_biases(config: Mapping[str, Any]) -> str | None:
@@ -185,12 +226,12 @@ def _supported_family(config: Mapping[str, Any], name: str) -> str:
 def _window(config: Mapping[str, Any], name: str) -> Any:
     """Qwen's configs give a window's size even when they switch it off."""
     family, layers, size = config["model_type"], config["num_hidden_layers"], config.get("sliding_window")
-    if not (size and family in _WINDOWED and (family == "mistral" or config.get("use_sliding_window"))):
+    if not (size and family in _WINDOWED and (not family.startswith("qwen") or config.get("use_sliding_window"))):
         return 0
     if isinstance(kinds := config.get("layer_types"), list):
         whole = kinds.count("full_attention")
     else:
-        whole = 0 if family == "mistral" else config["max_window_layers"]
+        whole = config["max_window_layers"] if family in ("qwen2", "qwen3") else 0
     if isinstance(whole, int) and whole >= layers:
         return 0
     if whole:

@@ -32,6 +32,8 @@ PREFIX = "base_model.model."  # of every tensor's name
 
 
 def read_folder(folder: Path, name: str, config: LoraConfig, base: Bundle, base_name: str) -> Bundle:
+    if novelty := base.spec.novelty:
+        raise StokerError(f"{name} is a LoRA, which Stoker puts only on dense transformers. {base_name} has {novelty}.")
     tensors, origin = _Tensors(folder, name, config, base_name), Origin(base_name, fingerprint(base.spec, base.weights))
     if read_json(folder / ORIGIN, optional=True).get("fingerprint", origin.fingerprint) != origin.fingerprint:
         raise tensors.another_base(f"its weights differ. To use the two together anyway, delete {folder / ORIGIN}")

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from stoker.interop.compressed import scheme_for, their_tensors
-from stoker.interop.families import absent_biases
+from stoker.interop.families import absent_biases, family_of
 from stoker.interop.shards import Shards
 from stoker.messages import log
-from stoker.model import ModelSpec, parameter_table
+from stoker.model import ModelSpec, layer_of, parameter_table
 from stoker.model.parameters import ParameterInfo
 from stoker.store.hf_records import Record
 
@@ -39,6 +39,27 @@ _LLAMA = {
     "feed_forward.up": ["mlp.gate_proj", "mlp.up_proj"],
     "feed_forward.down": ["mlp.down_proj"],
 }
+# As the published checkpoints have them: the mixture's module, and each expert's matrices.
+_EXPERTS = {
+    "mixtral": ("block_sparse_moe", {"up": ["w1", "w3"], "down": ["w2"]}),
+    "qwen3_moe": ("mlp", {"up": ["gate_proj", "up_proj"], "down": ["down_proj"]}),
+}
+_MAMBA = {  # by parameter, and none is cut into segments
+    "embedding.weight": "embeddings.weight",
+    "norm.weight": "norm_f.weight",
+    "mixer_norm.weight": "norm.weight",
+    "mixer.input.weight": "mixer.in_proj.weight",
+    "mixer.conv": "mixer.conv1d.weight",
+    "mixer.conv_bias": "mixer.conv1d.bias",
+    "mixer.select.weight": "mixer.x_proj.weight",
+    "mixer.step.weight": "mixer.dt_proj.weight",
+    "mixer.step.bias": "mixer.dt_proj.bias",
+    "mixer.step_bias": "mixer.dt_bias",
+    "mixer.log_rate": "mixer.A_log",
+    "mixer.skip": "mixer.D",
+    "mixer.norm": "mixer.norm.weight",
+    "mixer.out.weight": "mixer.out_proj.weight",
+}
 
 
 def their_names(name: str, spec: ModelSpec) -> list[str]:
@@ -46,9 +67,16 @@ def their_names(name: str, spec: ModelSpec) -> list[str]:
         return [_HEAD]
     gpt2 = spec.positions == "learned"
     prefix, modules = ("transformer.", _GPT2) if gpt2 else ("model.", _LLAMA)
-    if name.startswith("blocks."):
-        _, layer, name = name.split(".", 2)
+    prefix, layer = "backbone." if spec.recurrent else prefix, layer_of(name)
+    if layer is not None:
+        name = name.split(".", 2)[2]
         prefix += f"{'h' if gpt2 else 'layers'}.{layer}."
+    if spec.recurrent:
+        return [prefix + _MAMBA[name]]
+    if layer is not None and name.startswith("feed_forward.") and spec.feed_forward_of(layer) == "experts":
+        (mixture, matrices), matrix = _EXPERTS[family_of(spec)], name.split(".")[1]
+        each = [f"experts.{index}.{part}" for index in range(spec.experts.count) for part in matrices.get(matrix, [])]
+        return [f"{prefix}{mixture}.{part}.weight" for part in each or ["gate"]]
     module, kind = (name, "weight") if name.endswith("qk_norm") else name.rsplit(".", 1)
     theirs = modules[module][-len(spec.up_widths) :] if module == "feed_forward.up" else modules[module]
     return [f"{prefix}{each}.{kind}" for each in theirs]
@@ -59,7 +87,7 @@ def to_transformers(spec: ModelSpec, weights: Mapping[str, Tensor], family: str)
     theirs = spec
     if family == "gpt2":
         theirs = spec.model_copy(update={"bias": True, "kv_heads": spec.heads})
-    elif spec.qkv_bias and family != "qwen2":
+    elif spec.qkv_bias and family != "qwen2" and not spec.recurrent:
         theirs = spec.model_copy(update={"bias": True})
     dtype, scheme = weights["norm.weight"].dtype, scheme_for(spec)
     for name, info in parameter_table(theirs).items():
@@ -74,6 +102,8 @@ def to_transformers(spec: ModelSpec, weights: Mapping[str, Tensor], family: str)
             weight = ungrouped(weight, spec)
         if family == "gpt2":  # its matrices are fused as Stoker's are, but stored as (inputs, outputs)
             parts = [weight.T if info.role == "matrix" else weight]
+        elif spec.recurrent:
+            parts = [weight.reshape(_their_shapes(name, info, spec)[0])]
         else:
             parts = list(weight if name.endswith("qk_norm") else weight.split(info.segments))
         yield from zip(their_names(name, spec), parts, strict=True)
@@ -127,6 +157,8 @@ def _same(head: Tensor, embedding: Tensor) -> bool:
 def _their_shapes(name: str, info: ParameterInfo, spec: ModelSpec) -> list[tuple[int, ...]]:
     if name.endswith("qk_norm"):
         return [info.shape[1:]] * 2
+    if spec.recurrent:
+        return [(info.shape[0], 1, info.shape[1]) if name.endswith("conv") else info.shape]
     if spec.positions == "learned":
         return [info.shape[::-1] if info.role == "matrix" else info.shape]
     return [(rows, *info.shape[1:]) for rows in info.segments]

@@ -23,10 +23,6 @@ class Groups(NamedTuple):
     owners: Tensor  # for each tile of the buffer, its expert
     bounds: Tensor  # (experts + 1,): where each expert's rows begin, and where the last one's tiles end
 
-    @property
-    def tile(self) -> int:
-        return self.sources.shape[0] // self.owners.shape[0]
-
 
 @triton.jit
 def _marks(chosen: Pointer, index: Block, total: Scalar, EXPERTS: tl.constexpr) -> Block:
