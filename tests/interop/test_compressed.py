@@ -197,7 +197,7 @@ def test_a_scheme_that_stoker_cannot_run_is_refused_by_name(made, tmp_path):
         ({"quant_method": "bitsandbytes"}, "format of bitsandbytes"),
         ({"config_groups": []}, "no valid 'config_groups'"),
         ({"config_groups": usual["config_groups"] | groups(num_bits=8)["config_groups"]}, "not in one way"),
-        ({"quantization_status": "frozen"}, "status 'frozen'"),
+        ({"quantization_status": "calibration"}, "status 'calibration'"),
         ({"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse weights"),
         ({"transform_config": {"config_groups": {}}}, "rotated weights"),
         (groups(num_bits=3), "3-bit weights"),
@@ -209,10 +209,27 @@ def test_a_scheme_that_stoker_cannot_run_is_refused_by_name(made, tmp_path):
         (groups(num_bits=8, type="float", symmetric=True), "beside 16-bit activations"),
         (groups(TOKENWISE), "rounded activations"),
         (groups(group_size=64), "shape of .*weight_scale"),
+        (groups(symmetric=True), "has zero points in .*calls the weights symmetric"),
     ]:
         (out / "config.json").write_text(json.dumps(config | {"quantization_config": usual | changes}))
         with pytest.raises(StokerError, match=cause):
             open_model(out)
+
+
+def test_a_folder_of_an_older_release_is_read_unless_its_groups_are_reordered(made, tmp_path):
+    source = made(quantization={"method": "rtn", "symmetric": True})
+    out = stoker.export(source, tmp_path / "hf")
+    config = json.loads((out / "config.json").read_text())
+    config["quantization_config"]["quantization_status"] = "frozen"
+    (out / "config.json").write_text(json.dumps(config))
+    tensors = {key: value.clone() for key, value in load_file(out / "model.safetensors").items()}
+    key = "model.layers.1.mlp.up_proj.weight"
+    tensors[f"{key}_zero_point"] = torch.zeros_like(tensors[f"{key}_scale"], dtype=torch.int8)
+    save_file(tensors | {f"{key}_g_idx": torch.arange(64) // 32}, out / "model.safetensors")
+    assert_same_matrices(out, unpacked(source))
+    save_file(tensors | {f"{key}_g_idx": torch.arange(64) % 2}, out / "model.safetensors")
+    with pytest.raises(StokerError, match="not neighbours"):
+        open_model(out)
 
 
 def test_a_missing_or_mistyped_tensor_is_named(made, tmp_path):

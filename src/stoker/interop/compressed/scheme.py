@@ -148,7 +148,7 @@ def _obstacle(config: _Config, group: _Group) -> str | None:
         return "rotated weights (transform_config)"
     if (config.sparsity_config or {}).get("format", "dense") != "dense":
         return "sparse weights (sparsity_config)"
-    if config.quantization_status != "compressed":
+    if config.quantization_status not in ("compressed", "frozen"):  # older releases left compressed weights "frozen"
         return f"weights of the status '{config.quantization_status}'"
     if group.format not in (_PACKED, "naive-quantized", *_UNPACKED.values()):
         return f"the layout '{group.format}'"

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stoker.errors import StokerError
 from stoker.interop.compressed.scheme import Scheme, unreadable
 from stoker.interop.shards import FLOATS, Shards
 from stoker.messages import log
@@ -87,8 +88,22 @@ class PackedShards(Shards):
             self._require(f"{key}_zero_point", (-(-rows // per_word), groups), ["I32"])
         elif not weights.symmetric:
             self._require(f"{key}_zero_point", grid, ["I8"])
+        self._check_undeclared(key, rows)
         self._columns[key] = columns
         return None
+
+    def _check_undeclared(self, key: str, rows: int) -> None:
+        """Tensors that config.json gives no use for, and that would change the weights."""
+        if (order := f"{key}_g_idx") in self and (self[order].diff() < 0).any():
+            raise unreadable(self._source, f"with groups of columns that are not neighbours ('{order}')")
+        if self._scheme.weights.symmetric and (name := f"{key}_zero_point") in self:
+            zeros, bits = self[name], self._scheme.weights.num_bits
+            is_packed = zeros.dtype == torch.int32 and zeros.dim() == 2
+            if (_from_words(zeros.T, bits, rows) if is_packed else zeros.float()).any():
+                raise StokerError(
+                    f"{self._source} has zero points in '{name}', but its config.json calls the weights symmetric. "
+                    'Set "symmetric": false there.'
+                )
 
     @property
     def _packs_zeros(self) -> bool:
