@@ -146,6 +146,7 @@ def test_mistakes_are_refused_before_anything_is_written(made, trained, tmp_path
         ({"bits": 3}, "--bits is 4 or 8"),
         ({"method": "nf4", "bits": 8}, "nf4 has 4 bits"),
         ({"method": "none"}, "--cache-bits 8"),
+        ({"group": 0}, "--group 0 does not"),
         ({"group": 48}, "power of two"),
         ({"smoothing": 0.5}, "--smoothing goes with --method smoothquant"),
         ({"calibration": short}, "tokens to calibrate on, and it takes at least 256"),
@@ -178,6 +179,11 @@ def test_an_interrupted_run_leaves_nothing_and_is_repeated_to_the_bit(
     assert not list(tmp_path.iterdir())
     stoker.quantize(trained, tmp_path / "out", method="awq", text=page, **QUICK)
     assert snapshot(tmp_path / "out") == snapshot(made("awq").path)
+
+
+def test_leaving_out_an_8_bit_cache_gets_a_note(made, page, tmp_path, capsys):
+    assert stoker.quantize(made("cache"), tmp_path / "out", method="rtn", text=page, **PLACED).cache_bits == 16
+    assert "--cache-bits 8 keeps it" in capsys.readouterr().err
 
 
 def test_the_text_that_is_held_out_is_not_calibrated_on(trained, tmp_path):

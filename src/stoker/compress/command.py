@@ -56,6 +56,8 @@ def quantize(
         )
     if novelty := stored.spec.novelty:
         raise StokerError(f"Only dense transformers can be quantised, and {os.fspath(model)} has {novelty}.")
+    if stored.spec.quantization.cache_bits == 8 != quantization.cache_bits:
+        log.info("The result leaves out this model's 8-bit cache. --cache-bits 8 keeps it.")
     if stored.spec.adapter.low_rank:
         log.info("Merging the LoRA into its %s first.", "4-bit base" if stored.spec.adapter.packing else "base")
     texts = choose_texts(merged(stored), home, method, calibration, text, settings)
@@ -77,6 +79,8 @@ def parse_settings(method: str, options: dict[str, Any]) -> tuple[Quantization, 
     for key, allowed in (("bits", (4, 8)), ("cache_bits", (8, 16))):
         if stored.get(key, 8) not in allowed:
             raise StokerError(f"--{key.replace('_', '-')} is {allowed[0]} or {allowed[1]}, and not {stored[key]}.")
+    if stored.get("group") == 0:
+        raise StokerError("--group 0 does not give one scale to a row. Give a power of two, or leave it out.")
     if method == "none" and {key: value for key, value in stored.items() if value} != {"cache_bits": 8}:
         raise StokerError("--method none leaves the weights in 16 bits. It goes with --cache-bits 8 alone.")
     for key, methods in _OWN_OPTIONS.items():
