@@ -63,7 +63,16 @@ CASES += [
     (4, f"expert=2 zero=2 {DEEPSEEK}", "muon"),
     (4, f"expert=2 pipeline=2 schedule=interleaved {DEEPSEEK}", "muon"),
 ]
+RECURRENT = [
+    (2, "zero=3 spec=hybrid train.recompute=full", "adamw"),
+    (2, "pipeline=2 spec=rwkv train.recompute=selective", "adamw"),
+    (2, "zero=2 offload=true spec=mamba", "muon"),
+    (2, "zero=1 spec=s4", "muon"),
+    (2, "pipeline=2 spec=mamba2", "muon"),
+]
+CASES += RECURRENT
 FEW = [
+    RECURRENT[0],
     (2, f"expert=2 {DEEPSEEK}", "muon"),
     (4, f"expert=4 zero=3 train.recompute=full {SWITCH}", "adamw"),
     (2, f"zero=3 train.recompute=full {QLORA}", "adamw"),
