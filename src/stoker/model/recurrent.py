@@ -61,7 +61,7 @@ class DiagonalS4(_Mixer):
     def forward(self, x: Tensor, view: SequenceView, rotation: Rotation | None, keys: Tensor | None) -> Tensor:
         x, gate = self.input(x).chunk(2, -1)
         (damping, turning), readout = (widen(w).unflatten(1, (-1, 2)).unbind(2) for w in (self.poles, self.readout))
-        steps = torch.linspace(*map(math.log, STEPS), len(damping), device=x.device)
+        steps = torch.linspace(math.log(STEPS[0]), math.log(STEPS[1]), len(damping), device=x.device)
         step = (steps + widen(self.step)).exp()[:, None]
         poles = torch.complex(-0.5 * damping.exp(), math.pi * torch.arange(damping.shape[1], device=x.device) + turning)
         weight = 2 * torch.complex(*readout) * (step * poles).expm1() / poles  # each mode stands for its conjugate too

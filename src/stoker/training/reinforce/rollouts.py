@@ -16,8 +16,8 @@ from stoker.data.sampler import permute
 from stoker.engine import Engine
 from stoker.engine.core import NOT_FINITE
 from stoker.engine.loading import Loaded
-from stoker.engine.output import Delta
 from stoker.engine.memory import cache_bytes_per_token
+from stoker.engine.output import Delta
 from stoker.engine.sampling import Sampling, child_seed
 from stoker.errors import StokerError
 from stoker.messages import log
