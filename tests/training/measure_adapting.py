@@ -2,7 +2,7 @@
 
 PART is domain and then scratch, chats and then sampled, vocabulary, or context.
 DATA holds the public test data, and WORK gets the files and the runs. SCALE multiplies the budgets and the texts
-that are scored, which are sized for one CPU core.
+that are scored, which are sized for one CPU core. PRECISION in the environment is that of training.
 """
 
 import json
@@ -18,6 +18,7 @@ BASE = "HuggingFaceTB/SmolLM2-135M"
 part, data, work, scale = sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3]), int((sys.argv[4:] or [1])[0])
 FOLDOC = data / "corpus/foldoc.jsonl.xz"
 QUIET = ["--set", "eval.samples=0", "--set", "eval.every_steps=1M", "--set", "data.val_max_bytes=4000"]
+QUIET += ["--set", f"train.precision={os.environ.get('PRECISION', 'auto')}"]
 UNCOMPARED = [*QUIET, "--set", "base.compare=false"]  # `stoker eval` compares here, with standard errors
 
 
@@ -49,10 +50,27 @@ def wikitext(count):
 
 
 def domain():
-    budget = ["--from", BASE, "--tokens", 24576 * scale, *UNCOMPARED]
-    stoker("train", FOLDOC, "--out", work / "plain", *budget)
-    stoker("train", FOLDOC, "--out", work / "replay", *budget, "--replay", data / "corpus/books_nonfiction.jsonl.xz")
+    """The run with replay is a third longer, so that both see as much of the domain."""
+    start, replay = ["--from", BASE, *UNCOMPARED], ["--replay", data / "corpus/books_nonfiction.jsonl.xz"]
+    stoker("train", FOLDOC, "--out", work / "plain", *start, "--tokens", 24576 * scale)
+    stoker("train", FOLDOC, "--out", work / "replay", *start, "--tokens", 32768 * scale, *replay)
     compare([work / "plain", work / "replay", BASE], "--context", 256)
+    paired(work / "plain", work / "replay", wikitext(24 * scale))
+
+
+def paired(first, second, text):
+    """Passages differ far more than the two models do, so the error of the difference comes from pairs."""
+    import numpy as np
+
+    from stoker import load
+    from stoker.scoring.text import Windows
+
+    passages, bits = [json.loads(line)["text"] for line in text.read_text().splitlines()], []
+    for model in map(load, (first, second)):
+        bits.append([Windows.of_texts([p], model.tokenizer, 256).score(model.network).bits_per_byte for p in passages])
+    gain = np.subtract(*bits)
+    error = gain.std(ddof=1) / len(gain) ** 0.5
+    print(f"{second.name} is lower by {gain.mean():.4f} ± {error:.4f}, and on {(gain > 0).sum()} of {len(gain)}")
 
 
 def scratch():
