@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from support import GPU, ROOT, prose
+from support import EXHAUSTIVE, GPU, ROOT, prose
 
 # Triton reads this when a kernel is defined. Only a test that asks for `own` kernels runs one on a CPU.
 if not GPU:
@@ -20,6 +20,11 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest test goes first, so that no worker is left alone with it at the end."""
+    items.sort(key=lambda item: item.originalname != "test_every_kernel_compiles")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not GPU:
         pytest.skip("needs a CUDA GPU")
@@ -27,6 +32,9 @@ def pytest_runtest_setup(item):
         pytest.skip("needs Triton, which has no build for this platform")
     if item.get_closest_marker("fp8") and GPU and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs a GPU with FP8")
+    case = getattr(getattr(item, "callspec", None), "params", {})
+    if case.get("dtype") == torch.float16 and case.get("layout", "dense") != "dense" and not (GPU or EXHAUSTIVE):
+        pytest.skip("runs in `make test-all`")  # the interpreter is slow, and fp32 covers the strides
     torch.manual_seed(0)
 
 

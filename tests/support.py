@@ -55,9 +55,12 @@ KINDS = {  # the layers beyond a dense transformer's
 }
 
 
+only_in_test_all = pytest.mark.skipif(not EXHAUSTIVE, reason="runs in `make test-all`")
+
+
 def exhaustive(*case):
     """A case for `parametrize` that only `make test-all` runs."""
-    return pytest.param(*case, marks=pytest.mark.skipif(not EXHAUSTIVE, reason="runs in `make test-all`"))
+    return pytest.param(*case, marks=only_in_test_all)
 
 
 def small_spec(name, **changes):

@@ -12,7 +12,7 @@ from stoker import StokerError
 from stoker.interop import open_model
 from stoker.model import frozen_table, trained_count
 from stoker.store.run import RunFolder
-from support import exhaustive, outcome, read_jsonl, run_cli
+from support import exhaustive, only_in_test_all, outcome, read_jsonl, run_cli
 
 KINDS = ["lora", "qlora", "bottleneck", "prefix"]
 
@@ -104,6 +104,7 @@ def test_starting_from_an_adapter(adapt, adapted, tmp_path):
         adapt(tmp_path / "refused", "lora", model=adapted("prefix"))
 
 
+@only_in_test_all
 def test_two_ranks_shard_it_and_one_continues(adapt, adapted, base, other_text, tmp_path):
     settings = ["adapter.kind=qlora", "train.batch_size=4", "train.device=cpu", "checkpoint.every_steps=4"]
     flags = [f"--set={each}" for each in (*settings, "eval.samples=0", "parallel.zero=3")]

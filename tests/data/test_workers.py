@@ -15,7 +15,7 @@ import stoker
 from preparing import WORDS, gibberish, source
 from stoker import StokerError
 from stoker.corpus import Tasks, Workers
-from support import command, run_cli, snapshot
+from support import EXHAUSTIVE, command, only_in_test_all, run_cli, snapshot
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +47,7 @@ def job(tmp_path_factory):
     return arguments, snapshot(folder / "one")
 
 
+@only_in_test_all
 def test_two_workers(job, tmp_path):
     assert run_cli(*job[0], "--workers", 2, "--out", tmp_path).returncode == 0
     assert snapshot(tmp_path) == job[1]
@@ -61,7 +62,7 @@ def wait_until(condition):
 
 def test_a_killed_job_continues_and_its_workers_end_with_it(job, tmp_path):
     arguments, done = [*job[0], "--workers", 2, "--out", tmp_path / "data"], {}
-    for stage in ("cleaning", "comparing", "encoding"):
+    for stage in ("cleaning", "comparing", "encoding") if EXHAUSTIVE else ("cleaning", "encoding"):
         process = subprocess.Popen(command(*arguments), stderr=subprocess.DEVNULL)
         wait_until(lambda stage=stage: any(tmp_path.glob(f".*/*/{stage}-*.done")))
         workers = psutil.Process(process.pid).children(recursive=True)

@@ -5,6 +5,7 @@ arguments and tile sizes that it really gets. It prints the name of each kernel 
 """
 
 import importlib
+import os
 import pkgutil
 import sys
 
@@ -26,6 +27,7 @@ from stoker.quant import Quantization
 ARCHITECTURE = int(sys.argv[1])
 TARGET = GPUTarget("cuda", ARCHITECTURE, 32)
 SHARED_MEMORY = (227 if ARCHITECTURE == 90 else 99) * 1024  # the least of any card of that generation
+EXHAUSTIVE = bool(os.environ.get("STOKER_TEST_ALL"))
 built = set()
 
 
@@ -125,7 +127,8 @@ if __name__ == "__main__":
     GPT2 = {"norm": "layernorm", "positions": "learned", "bias": True, "activation": "gelu", "dropout": 0.1}
     with kernels.use("own"):
         train_one_step(GPT2, torch.bfloat16)
-        train_one_step({"activation": "relu2", "heads": 2}, torch.float32)
+        if EXHAUSTIVE:
+            train_one_step({"activation": "relu2", "heads": 2}, torch.float32)
         llama = {"qk_norm": True, "heads": 2, "kv_heads": 1, "window": 4, "vocab_size": 9001}
         model, tokens = train_one_step(llama, torch.bfloat16)
         if ARCHITECTURE >= 89:
@@ -146,6 +149,7 @@ if __name__ == "__main__":
     multiply_packed("fp8" if ARCHITECTURE >= 89 else "smoothquant", 8, 1000)
     adapt(torch.float32, kind="qlora", rank=40)
     take_losses(torch.bfloat16, 65, cap=30.0, z_loss=1e-4)
-    take_losses(torch.float16, 65, cap=30.0)
-    take_losses(torch.float32, 65, z_loss=1e-4)
+    if EXHAUSTIVE:
+        take_losses(torch.float16, 65, cap=30.0)
+        take_losses(torch.float32, 65, z_loss=1e-4)
     scan(torch.bfloat16)

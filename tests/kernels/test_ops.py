@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from kernel_checks import LAYOUTS, compare, dtypes, large, make
 from stoker import StokerError, kernels
 from stoker.kernels.dropout import keep_mask
-from support import DEVICE, DTYPES, GPU, assert_near
+from support import DEVICE, DTYPES, GPU, assert_near, exhaustive
 
 pytestmark = pytest.mark.triton
 
@@ -160,7 +160,7 @@ def labels(shape, vocab):
     [
         *(((3, 13, 21), 65, layout) for layout in LAYOUTS),
         ((1, 8), 3, "dense"),
-        ((5, 16), 17001, "dense"),
+        large((5, 16), 17001, "dense"),
         large((3, 1021, 96), 50257, "dense"),
     ],
 )
@@ -174,7 +174,12 @@ def test_linear_cross_entropy(dtype, shape, vocab, layout, reduction):
     compare(lambda x, w: kernels.linear_cross_entropy(x, w, targets, reduction), inputs, dtype, layout)
 
 
-@dtypes
+@pytest.mark.parametrize("reduction", ["sum", exhaustive("none")])
+def test_a_vocabulary_of_several_tiles(reduction):
+    test_linear_cross_entropy(torch.float32, (5, 16), 17001, "dense", reduction)
+
+
+@pytest.mark.parametrize("dtype", [dtype if GPU or dtype == torch.float32 else exhaustive(dtype) for dtype in DTYPES])
 @pytest.mark.parametrize("reduction", ["sum", "none"])
 def test_linear_cross_entropy_in_several_chunks(dtype, reduction, monkeypatch):
     monkeypatch.setattr("stoker.kernels.gpu.cross_entropy.CHUNK_LOGITS", 128 * 1088)

@@ -14,7 +14,7 @@ import pytest
 from forking import forked_ranks
 from stoker.config import parse_assignment
 from stoker.parallel.launch import launch
-from support import EXHAUSTIVE
+from support import EXHAUSTIVE, exhaustive
 
 ALIASES = {"zero", "tensor", "pipeline", "schedule", "replicas", "offload", "expert"}
 # The models between them have tied and untied heads, biases, learned positions, QK-norm, windows and dropout.
@@ -109,7 +109,7 @@ def errors_of(ranks, cases):
     return found
 
 
-@pytest.mark.parametrize("ranks", LAYOUTS)
+@pytest.mark.parametrize("ranks", [2, 4, exhaustive(8)])
 def test_gradients_and_weights_match_one_process(ranks):
     cases = [(f"{layout} train.device=cpu", rule) for count, layout, rule in CASES if count == ranks]
     with forked_ranks():

@@ -22,7 +22,7 @@ from stoker.interop import open_model
 from stoker.parallel.board import LOOPBACK
 from stoker.store.run import RunFolder
 from stoker.training.objective import NextToken
-from support import DEEPSEEK, assert_near, events, exhaustive, prose, read_jsonl, run_cli
+from support import DEEPSEEK, assert_near, events, exhaustive, only_in_test_all, prose, read_jsonl, run_cli
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 
@@ -176,6 +176,7 @@ def test_a_ranks_crash_is_not_reported_as_a_users_error(folder, tmp_path):
     assert done.returncode == 1 and "exited with status 7" in done.stderr, done.stderr
 
 
+@only_in_test_all
 def test_two_torchrun_nodes_train_from_raw_text(folder, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

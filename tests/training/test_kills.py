@@ -47,7 +47,7 @@ def test_every_state_that_a_kill_can_leave(source, expected, tmp_path):
     assert call_forked(train_and_copy, source, home / "run", OPTIONS, tmp_path / "copies") == 0
     copies = sorted((tmp_path / "copies").iterdir())
     assert len(copies) > 50
-    for copy in copies:
+    for copy in copies[:: 1 if EXHAUSTIVE else 3]:
         shutil.rmtree(home)
         shutil.copytree(copy, home, symlinks=True)
         stoker.train(source, home / "run", **OPTIONS)

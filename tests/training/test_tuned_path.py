@@ -17,7 +17,9 @@ def losses(text, out, model, steps, **settings):
     return torch.tensor([line["loss"] for line in read_jsonl(out / "metrics.jsonl")])
 
 
-@pytest.mark.parametrize(("name", "optimizer"), [("gpt2", "adamw"), ("llama", "muon"), exhaustive("gpt2", "muon")])
+@pytest.mark.parametrize(
+    ("name", "optimizer"), [("llama", "muon"), exhaustive("gpt2", "adamw"), exhaustive("gpt2", "muon")]
+)
 def test_a_few_steps_in_fp32(name, optimizer, story, tmp_path):
     model = MODELS[name] | {"context": 16, "width": 32, "layers": 1, "dropout": 0.1}
     small = {
