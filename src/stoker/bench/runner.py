@@ -15,11 +15,10 @@ from stoker.bench.measure import Result, measure, measure_roofline
 from stoker.bench.peers import COMPILE, EVERYWHERE, LIGER, STOKER, TRANSFORMERS, choose, not_installed
 from stoker.bench.report import Report, Untimed
 from stoker.bench.workloads import WORKLOADS, Workload
-from stoker.config import Table
+from stoker.config import Table, merge
 from stoker.errors import StokerError
 from stoker.kernels import backend
 from stoker.messages import log
-from stoker.training.settings import stack
 
 Run = Callable[[], Result | Untimed]
 GENERATE, QUANTIZED = "generate", "quantized"
@@ -101,7 +100,7 @@ def _quantized(preset: str, overrides: Table, forms: list[str], seconds: float, 
     device = hardware.pick_device(str(overrides.get("device", "auto")))
     _require_roofline(needs_roofline, device)
     report = Report(hardware.describe(device))
-    overrides = stack([{"engine": {"max_sequences": max(load.requests for load in PACKED_LOADS)}}, overrides])
+    overrides = merge({"engine": {"max_sequences": max(load.requests for load in PACKED_LOADS)}}, overrides)
 
     def run(form: str | None) -> None:
         generation = Generation(preset, overrides, seconds, form)

@@ -8,18 +8,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stoker.compress.folding import relative
 from stoker.compress.walk import product
 from stoker.kernels.packed import in_groups
 from stoker.quant import Grid, Packing
 
 _STRENGTHS = [step / 20 for step in range(20)]  # 0 is plain rounding
 _RANGES = [1 - step / 20 for step in range(10)]  # 1 clips nothing
-_FAINTEST = 1e-4  # beside the largest input; a column that the text never used must not be scaled to nothing
 
 
 def best_scales(weight: Tensor, sizes: Tensor, moments: Tensor, packing: Packing) -> Tensor:
     """The best power of the inputs' mean `sizes`."""
-    sizes = (sizes / sizes.max()).nan_to_num(1).clamp(min=_FAINTEST)
+    sizes = relative(sizes)
     sizes /= sizes.min().sqrt()  # so that the scales lie evenly around 1
 
     def error(scales: Tensor) -> float:

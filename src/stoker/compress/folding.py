@@ -10,12 +10,18 @@ from torch import Tensor
 from stoker.model import ModelSpec
 
 Block = dict[str, Tensor]  # one block's weights in fp32, by their names within it
+_FAINTEST = 1e-4
 _NORMS = {"mixer.qkv": "mixer_norm", "feed_forward.up": "feed_forward_norm"}
 
 
 def foldable(matrix: str, spec: ModelSpec) -> bool:
     """No scale passes through GELU."""
     return matrix != "feed_forward.down" or spec.activation != "gelu"
+
+
+def relative(sizes: Tensor) -> Tensor:
+    """Beside the largest, but with a floor: a column that the text never used must not be scaled without bound."""
+    return (sizes / sizes.max()).nan_to_num(1).clamp(min=_FAINTEST)
 
 
 def sharers(values: Tensor, matrix: str, spec: ModelSpec) -> Tensor:

@@ -2,14 +2,13 @@
 
 from torch import Tensor
 
+from stoker.compress.folding import relative
 from stoker.quant import Packing, mark_outliers
-
-_FAINTEST = 1e-4  # beside the largest peak; a column that the text never used must not be scaled without bound
 
 
 def smoothing_scales(input_peaks: Tensor, weight_peaks: Tensor, strength: float) -> Tensor:
     """SmoothQuant (Xiao et al. 2023). A strength of 1 levels the inputs' columns, and 0 the weights'."""
-    inputs, weights = ((each / each.max()).nan_to_num(1).clamp(min=_FAINTEST) for each in (input_peaks, weight_peaks))
+    inputs, weights = relative(input_peaks), relative(weight_peaks)
     scales = inputs**strength / weights ** (1 - strength)
     return scales / scales.median()
 

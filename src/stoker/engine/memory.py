@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cache as once
 from typing import Any, ClassVar
 
 import torch
@@ -62,7 +63,7 @@ class Memory:
         def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
             return torch.empty(shape, dtype=dtype, device=network.device)
 
-        self.cells, self._recurrent, layers = cells, spec.recurrent, range(spec.layers)
+        self.cells, layers = cells, range(spec.layers)
         dtype = torch.int8 if narrow else network.dtype
         self._caches = [empty(cells, *spec.cached_heads(layer), dtype=dtype) for layer in layers]
         self._scales = [empty(*cache.shape[:2]) if narrow else None for cache in self._caches]
@@ -71,10 +72,8 @@ class Memory:
         ]
 
     def views(self, pages: kernels.Pages) -> list[PagedView]:
-        if not self._recurrent:
-            return [PagedView(cache, pages, scales) for cache, scales in zip(self._caches, self._scales, strict=True)]
-        stretches = kernels.Stretches(pages)
+        stretches = once(lambda: kernels.Stretches(pages))  # for all layers, and only if one has a state
         return [
-            PagedView(cache, pages, scales, {name: kernels.Carried(state, stretches) for name, state in states.items()})
+            PagedView(cache, pages, scales, {name: kernels.Carried(each, stretches()) for name, each in states.items()})
             for cache, scales, states in zip(self._caches, self._scales, self._states, strict=True)
         ]
