@@ -83,10 +83,10 @@ def cast_activation(z: Tensor, d_h: Tensor | None, kind: Activation, scale: Tens
         from stoker.kernels.gpu import casts
 
         return Cast(*casts.activation(z, d_h, scale, kind, sums))
-    h, gradient = torch.func.vjp(lambda z: activate_reference(z, kind), widen(z))[:2]
     if d_h is None:
-        return cast_reference(h, scale, E4M3)
-    return cast_reference(gradient(widen(d_h))[0], scale, E5M2, sums)
+        return cast_reference(activate_reference(widen(z), kind), scale, E4M3)
+    _, d_z = torch.autograd.functional.vjp(lambda z: activate_reference(z, kind), widen(z), widen(d_h))
+    return cast_reference(d_z, scale, E5M2, sums)
 
 
 def multiply(
