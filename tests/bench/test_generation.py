@@ -4,6 +4,7 @@ import pytest
 
 from stoker import StokerError
 from stoker.bench import bench
+from stoker.bench.generation import Generation, Load
 from support import run_cli
 
 
@@ -22,6 +23,12 @@ def test_packed_forms_are_timed_beside_the_plain_model():
     assert [result.by for result in report.results] == ["stoker", "4-bit", "llm-int8"] * 3
     plain, four, eight = (result.memory_gib for result in report.results[:3])
     assert four < eight < plain
+
+
+def test_the_peer_of_a_quantised_model_says_that_it_is_not():
+    generation = Generation("tiny", {"device": "cpu"}, 0, "4-bit")
+    generation.stoker(load := Load(1, 2, 2))
+    assert generation.transformers(load).by == "transformers, not quantised"
 
 
 def test_refusals():

@@ -93,6 +93,10 @@ class Generation:
 
         return self._time(load, by, generate)
 
+    @property
+    def peer(self) -> str:
+        return f"{TRANSFORMERS}, not quantised" if self._model.network.spec.quantization else TRANSFORMERS
+
     def obstacle(self) -> str | None:
         reason = export_obstacle(self._model.network.spec)
         return not_installed(TRANSFORMERS) or (reason and f"transformers has no such model: {reason}")
@@ -111,7 +115,7 @@ class Generation:
             options = {"do_sample": False, "max_new_tokens": tokens, "pad_token_id": 0}
             return model.eval().generate(ids, attention_mask=torch.ones_like(ids), **options)[:, load.prompt :].numel()
 
-        return self._time(load, TRANSFORMERS, generate)
+        return self._time(load, self.peer, generate)
 
     def _time(self, load: Load, by: str, generate: Callable[[list[list[int]], int], int]) -> Result:
         """The median of as many rounds as fill the time, after one that is not counted."""

@@ -72,7 +72,7 @@ def _generation(generation: Generation, peers: list[str]) -> Report:
 
     def peer(load: Load) -> Result | Untimed:
         reason = generation.obstacle()
-        return Untimed(str(load), TRANSFORMERS, reason) if reason else generation.transformers(load)
+        return Untimed(str(load), generation.peer, reason) if reason else generation.transformers(load)
 
     report = Report(hardware.describe(generation.device))
     with hardware.current(generation.device):
@@ -85,7 +85,7 @@ def _generation(generation: Generation, peers: list[str]) -> Report:
             _clear()
             report.roofline = measure_roofline()
         for load in generation.loads * len(peers):
-            _record(report, str(load), TRANSFORMERS, partial(peer, load))
+            _record(report, str(load), generation.peer, partial(peer, load))
     report.results.sort(key=lambda result: list(map(str, generation.loads)).index(result.case))
     return report
 
