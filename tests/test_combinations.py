@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from gguf import GGUFReader
 
 import stoker
-from engine.small import engine_of, greedy
+from engine.small import engine_of, greedy, logprobs_of
 from parallel.starting import on_ranks
 from stoker import StokerError
 from support import DEVICE, GPU, ROOT, assert_near, only_in_test_all, prose, read_jsonl, write_rows
@@ -183,6 +183,27 @@ def scores(path, out):
     assert score.loss == pytest.approx(loss.item(), rel=0.02 if GPU else 1e-4)
 
 
+def logprob(model, prompt, ids):
+    return logprobs_of(model, prompt + ids)[range(len(prompt) - 1, len(prompt + ids) - 1), ids].sum().item()
+
+
+def searches(path, out):
+    model = stoker.load(path, precision="fp32")
+    prompt = model.tokenizer.encode(TEXT)
+    found = stoker.search(engine_of(model), prompt, "beam", 4, keep=2, step="e", max_tokens=8, temperature=1, seed=0)
+    for each in found.candidates:
+        assert each.logprob == pytest.approx(logprob(model, prompt, list(each.tokens)), rel=1e-3)
+
+
+def chooses(path, out):
+    choices, model = ["wet coal", "wet", "the boiler"], stoker.load(path, precision="fp32")
+    task = write_rows(out.with_suffix(".jsonl"), [{"query": TEXT, "choices": choices, "gold": 0}])
+    stoker.evaluate(path, task=task, records=out)
+    prompt = model.tokenizer.encode(TEXT)
+    expected = [logprob(model, prompt, model.tokenizer.encode(f"{TEXT} {each}")[len(prompt) :]) for each in choices]
+    assert read_jsonl(out)[0]["logprobs"] == pytest.approx(expected, rel=0.02 if GPU else 1e-4)
+
+
 def trains(path, out, role):
     adapter = SETTINGS[path.name] if role == "base.model" and path.name in ("Bottleneck", "Prefix") else {}
     run = train(path.parent, out, (), {role: str(path), "train.device": str(DEVICE)} | adapter)
@@ -220,7 +241,9 @@ USES = {
     "The prefix cache": lambda *given: writes(*given, prefix_cache=True),
     "`--draft`": lambda *given: writes(*given, draft="lookup"),
     "`engine.cache_bits=8`": lambda *given: writes(*given, cache_bits=8),
-    "`eval`": scores,
+    "`generate --strategy`": searches,
+    "`eval --task`, `harness`": chooses,
+    "`eval --text`": scores,
     "`train --from`": lambda *given: trains(*given, "base.model"),
     "`train --teacher`": lambda *given: trains(*given, "distill.teacher"),
     "`quantize`": quantizes,
