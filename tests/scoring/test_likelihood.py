@@ -11,7 +11,7 @@ from stoker.scoring import likelihood
 from stoker.scoring.accuracy import likelihoods
 from stoker.scoring.likelihood import Request, batches, encode_requests, score_batch
 from stoker.tokenizer import train_bpe
-from support import DEVICE, SPECS, prose, random_model, small_spec
+from support import DEVICE, KINDS, SPECS, exhaustive, prose, random_model, small_spec
 
 FEW = st.lists(st.integers(0, 2), min_size=1, max_size=6).map(tuple)  # so that many prefixes are shared
 REQUESTS = st.lists(st.builds(Request, FEW, FEW), min_size=1, max_size=12)
@@ -44,7 +44,7 @@ def questions(spec, count):
     return requests
 
 
-@pytest.mark.parametrize("name", SPECS)
+@pytest.mark.parametrize("name", [*SPECS, "hybrid", *(exhaustive(kind) for kind in KINDS if kind != "hybrid")])
 def test_shared_prefixes_change_no_score(name, monkeypatch):
     spec = small_spec(name, logit_cap=3.0 * (name == "llama"))
     requests = questions(spec, 6)

@@ -1,8 +1,8 @@
 """The probability of continuations. A prefix that several share goes through the matmuls once, and padding never."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -95,14 +95,20 @@ class Rows:
 
 @dataclass(frozen=True)
 class _Tree:
-    """The view of one flat row that holds each distinct prefix's last token. Attention alone sees the whole table."""
+    """The view of one flat row that holds each distinct prefix's last token. Attention and scans see the table."""
 
     table: SequenceView
     nodes: Tensor  # (requests, length): each cell's place in the flat row
     cells: Tensor  # (nodes,): the first cell of each, in the flattened table
+    remembers: ClassVar[bool] = False
 
     def attend(self, qkv: Tensor, *arguments: Any, **options: Any) -> Tensor:
         return self.table.attend(qkv[0, self.nodes], *arguments, **options).flatten(0, 1)[None, self.cells]
+
+    def scan(self, name: str, op: Callable[..., Tensor], *operands: Any) -> Tensor:
+        """An operand of three dimensions or more has a row for each token, and the others are parameters."""
+        spread = (x[0, self.nodes] if isinstance(x, Tensor) and x.dim() > 2 else x for x in operands)
+        return self.table.scan(name, op, *spread).flatten(0, 1)[None, self.cells]
 
 
 def judge(logits: Tensor, targets: Tensor, cap: float) -> Tensor:
