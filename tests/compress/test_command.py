@@ -186,6 +186,19 @@ def test_leaving_out_an_8_bit_cache_gets_a_note(made, page, tmp_path, capsys):
     assert "--cache-bits 8 keeps it" in capsys.readouterr().err
 
 
+def test_a_context_past_the_models_own_gets_a_warning_or_is_refused(trained, page, tmp_path, capsys):
+    for name in ("llama", "gpt2"):
+        write_random(tmp_path / name, small_spec(name), trained)
+    options = {"text": page} | PLACED
+    stoker.evaluate(tmp_path / "llama", context=24, **options)
+    assert "warning" not in capsys.readouterr().err
+    stoker.quantize(tmp_path / "llama", tmp_path / "out", method="rtn", context=25, **options)
+    stoker.evaluate(tmp_path / "llama", context=25, **options)
+    assert capsys.readouterr().err.count("warning: --context 25 is past the model's own, 24") == 2
+    with pytest.raises(StokerError, match="--context 25 is past the 24 positions"):
+        stoker.quantize(tmp_path / "gpt2", tmp_path / "refused", method="rtn", context=25, **options)
+
+
 def test_the_text_that_is_held_out_is_not_calibrated_on(trained, tmp_path):
     """Each document is a different run of one letter."""
     model, letters = open_model(trained), "abcdefghiklmnoprstuvwy"

@@ -14,7 +14,7 @@ from stoker.data.shards import Tokens
 from stoker.errors import StokerError
 from stoker.messages import log, plural
 from stoker.scoring import Windows
-from stoker.scoring.text import english_sample
+from stoker.scoring.text import check_context, english_sample
 from stoker.store.bundle import Bundle
 from stoker.store.run import RunFolder
 from stoker.tokenizer import Tokenizer
@@ -39,8 +39,7 @@ def choose_texts(
     """`home` is where the model came from. If that is a run, its own data stands in for what is not given."""
     spec, tokenizer, field = model.spec, model.tokenizer, settings.text_field
     context, wanted = settings.window(spec), settings.tokens(spec) * (method in USES_TEXT)
-    if context > spec.context and spec.positions == "learned":
-        raise StokerError(f"--context {context} is past the {spec.context} positions that this model has.")
+    check_context(spec, context)
     own = [] if calibration else _data_of(home)
     if method in NEEDS_TEXT and not (calibration or own):
         raise StokerError(

@@ -22,7 +22,7 @@ from stoker.scoring.chart import draw
 from stoker.scoring.exam import Exam, read_exams
 from stoker.scoring.results import Evaluation
 from stoker.scoring.settings import TaskSettings
-from stoker.scoring.text import Windows, read_text, text_windows
+from stoker.scoring.text import Windows, check_context, read_text, text_windows
 from stoker.tokenizer import Tokenizer
 
 Model = Source | LanguageModel
@@ -127,8 +127,7 @@ class _Work:
 
     def encode(self, spec: ModelSpec, tokenizer: Tokenizer) -> _Encoded:
         context = self.context or spec.context
-        if context > spec.context and spec.positions == "learned":
-            raise StokerError(f"--context {context} is past the {spec.context} positions that this model has.")
+        check_context(spec, context)
         longest = min(context, spec.context)
         rows = [
             exam.prompts(tokenizer, longest) if exam.kind == "generated" else exam.requests(tokenizer, context)

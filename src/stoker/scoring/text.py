@@ -17,7 +17,8 @@ from stoker.corpus import Sources
 from stoker.data import is_prepared
 from stoker.data.shards import Tokens
 from stoker.errors import StokerError
-from stoker.model import Transformer
+from stoker.messages import log
+from stoker.model import ModelSpec, Transformer
 from stoker.scoring.likelihood import BATCH_TOKENS
 from stoker.scoring.progress import counted
 from stoker.scoring.uncertainty import ratio_error
@@ -111,6 +112,14 @@ class Windows:
         loss, per_byte = (ratio_error(np.bincount(units, nats), np.bincount(units, n)) for n in (tokens_in, bytes_in))
         perplexity, bits = loss and loss * score.perplexity, per_byte and per_byte / math.log(2)
         return TextScore(**vars(score), loss_stderr=loss, perplexity_stderr=perplexity, bits_per_byte_stderr=bits)
+
+
+def check_context(spec: ModelSpec, context: int) -> None:
+    """Only a model without attention or learned positions is meant to read past its own context."""
+    if context > spec.context and spec.positions == "learned":
+        raise StokerError(f"--context {context} is past the {spec.context} positions that this model has.")
+    if context > spec.context and spec.attends:
+        log.warning("--context %d is past the model's own, %d, so it may do badly there.", context, spec.context)
 
 
 def read_text(text: Sources, limit: int | None, text_field: str | None) -> list[str]:
