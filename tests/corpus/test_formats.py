@@ -5,6 +5,8 @@ import json
 import lzma
 import random
 import re
+import subprocess
+import sys
 
 import pyarrow
 import pyarrow.parquet
@@ -253,6 +255,12 @@ def test_fragments_blank_pages_and_source_code(read):
     assert texts(read("a.html", "<html><body><img src=a></body></html>")) == [""]
     assert texts(read("a.php", page)) == [page]
     assert texts(read("a.jsonl", json.dumps({"html": page}))) == texts(read("page", page)) == [ARTICLE.strip()]
+
+
+def test_the_first_page_of_a_process_prints_no_warning():
+    code = "from stoker.corpus.readers.html import main_text; print(main_text('<p>A short note.</p>'))"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("A short note.\n", "")
 
 
 @pytest.mark.parametrize("compressed", [False, True])

@@ -1,7 +1,9 @@
 """Web pages. Their main text is trafilatura's (Barbaresi 2021)."""
 
 import re
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
+from functools import cache
 
 from stoker.corpus.decoding import decode_page, empty, well_formed
 from stoker.corpus.readers.raw import Raw
@@ -49,12 +51,19 @@ def check_page(size: int, tags: int, label: str) -> None:
         )
 
 
+@cache
+def _extractor() -> Callable[..., str | None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "SOCKS support")  # for its downloader, which Stoker does not use
+        import trafilatura
+
+    return trafilatura.extract
+
+
 def main_text(markup: str) -> str:
     """Empty if there is none."""
-    import trafilatura
-
     markup = _PROLOG.sub("", markup)
     if not _ROOT.search(markup):  # trafilatura refuses fragments
         markup = f"<html><body>{markup}</body></html>"
     # Its deduplication remembers earlier pages, so the result would depend on which process saw them.
-    return well_formed(trafilatura.extract(markup, include_comments=False, deduplicate=False) or "")
+    return well_formed(_extractor()(markup, include_comments=False, deduplicate=False) or "")
