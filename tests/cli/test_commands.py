@@ -1,12 +1,14 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 
 import pytest
 
 import stoker
+from stoker.config import presets
 from support import command, run_cli
 
 
@@ -61,6 +63,10 @@ def test_help_and_text_handling_do_not_import_torch():
     code = "import sys, stoker.cli; print('pydantic' in sys.modules); import stoker.data; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["False", "False"]
     assert "generate" in run_cli("--help").stdout
+
+
+def test_help_names_every_preset():
+    assert set(presets()) <= set(re.findall(r"[\w-]+", re.sub(r"-\n +", "-", run_cli("train", "--help").stdout)))
 
 
 def test_doctor_says_which_kernels_run():

@@ -70,7 +70,12 @@ def train(
     sources: shared.Sources,
     out: Annotated[str, Option(metavar="RUN", help="The run folder.")],
     preset: Annotated[
-        str | None, Option(metavar="NAME", help="tiny, shakespeare, gpt2-124m, llama-1b or llama-8b.")
+        str | None,
+        Option(
+            metavar="NAME",
+            help="Transformers: tiny, shakespeare, gpt2-124m, llama-1b, llama-8b. Other mixers: latent, linear, s4, "
+            "mamba, mamba2, rwkv. With experts: mixtral, switch, deepseek, jamba.",
+        ),
     ] = None,
     base: Annotated[str | None, Option("--from", metavar="MODEL", help="Continue this model.")] = None,
     replay: Annotated[
