@@ -60,6 +60,9 @@ CASES += [
     (2, f"expert=2 zero=3 {BOTTLENECK} {SWITCH}", "adamw"),
     (2, f"expert=2 train.recompute=selective {DEEPSEEK}", "lamb"),
     (2, "expert=2 spec=mixtral", "shampoo"),
+    (2, f"expert=2 {SWITCH} model.experts.count=2 model.experts.bias_step=0.01", "muon"),  # one expert on each rank
+    (4, f"zero=2 {SWITCH} model.experts.count=3 model.experts.bias_step=0.01", "muon"),  # a rank has none of the bias
+    (4, f"expert=2 zero=3 pipeline=2 {DEEPSEEK} model.feed_forwards=dense*3,experts", "adamw"),
     (4, f"expert=2 zero=2 {DEEPSEEK}", "muon"),
     (4, f"expert=2 pipeline=2 schedule=interleaved {DEEPSEEK}", "muon"),
 ]

@@ -165,7 +165,7 @@ class Optimizer:
         All are tensors on the device, so nothing waits.
         """
         self.settle()
-        signs = [(group, self._take_sign(group.span)) for group in self._layout.groups if group.rule.by_sign]
+        signs = self._take_signs()
         norm, scale = self._clip(divisor)
         rate, scale = rate * (norm < limit), scale.where(norm < limit, torch.nan)
         if self.loss_scale:
@@ -184,11 +184,24 @@ class Optimizer:
         self._update_matrices(rate, step, scale)
         return norm
 
-    def _take_sign(self, span: slice) -> Tensor:
-        """It leaves a gradient of zero, which adds nothing to the norm, and which the other rules only publish."""
-        sign = self._grad[span].sign()
-        self._grad[span] = 0
-        return sign
+    def _take_signs(self) -> list[tuple[Group, Tensor]]:
+        """It leaves gradients of zero, which add nothing to the norm, and which the other rules only publish.
+
+        Each layer's signs lose their mean. That changes no choice of experts, but most loads are below the fair share,
+        so all the biases would rise together without end, until 16 bits could not tell them apart.
+        """
+        if not (names := [name for name in self.parts if self._table[name].sign_step]):
+            return []
+        totals = self._over_shards(torch.stack([self.grads[name].sign_().sum() for name in names]))
+        for name, total in zip(names, totals, strict=True):
+            self.grads[name].sub_(total, alpha=1 / self._table[name].size)
+        signs = [(group, self._grad[group.span].clone()) for group in self._layout.groups if group.rule.by_sign]
+        for group, _ in signs:
+            self._grad[group.span] = 0
+        return signs
+
+    def _over_shards(self, values: Tensor) -> Tensor:
+        return values
 
     def _clip(self, divisor: Tensor) -> Tensor:
         return kernels.clip_scale(self._grad, divisor.to(self._home), self.settings.clip or math.inf).to(self._device)

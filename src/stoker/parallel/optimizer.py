@@ -112,6 +112,9 @@ class ShardedOptimizer(Optimizer):
         self._fp8.state[..., 1] = peaks
         super()._advance_fp8()
 
+    def _over_shards(self, values: Tensor) -> Tensor:
+        return self._mesh.shard.sum(values.to(self._device)).to(values.device)
+
     def _over_ranks(self, rows: Tensor) -> Tensor:
         table = torch.zeros(len(self._table), rows.shape[1], device=self._device)
         table[self._rows] = rows.to(self._device) * self._counted
