@@ -37,7 +37,7 @@ class Assembly(nn.Module):
                 SplitTransformer(spec, layers, mesh.tensor) if settings.tensor > 1 else Transformer(spec, layers)
                 for layers in settings.layers(spec, mesh.pipeline.index)
             ]
-        for stage in stages if settings.expert > 1 else ():
+        for stage in stages if settings.divides_experts else ():
             divide_experts(stage, mesh.shard)
         self.stages = nn.ModuleList(recompute(stage.to(dtype), recomputed) for stage in stages)
         self.optimizer = ShardedOptimizer(spec, optimizer, mesh, device, dtype, fp8)

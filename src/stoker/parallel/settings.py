@@ -20,9 +20,7 @@ class ParallelSettings(Section):
     zero: int | None = Field(None, ge=0, le=3)  # None: 1 if several ranks share the batch, and 2 with offload
     replicas: int = Field(1, ge=1)  # hybrid sharding: ZeRO shards inside each of this many groups
     tensor: int = Field(1, ge=1)
-    expert: int = Field(
-        1, ge=1
-    )  # of the ranks that share the batch, this many divide the experts, and are ZeRO's shards
+    expert: int = Field(1, ge=1)  # the data ranks that divide the experts, which are also ZeRO's shards
     pipeline: int = Field(1, ge=1)
     schedule: Literal["gpipe", "1f1b", "interleaved"] = "1f1b"
     chunks: int = Field(2, ge=1)  # the stages on each device when they are interleaved
@@ -104,9 +102,13 @@ class ParallelSettings(Section):
         """Whether no rank holds all the weights."""
         return self.tensor > 1 or self.pipeline > 1 or self.expert > 1 or self.stage == 3
 
+    @property
+    def divides_experts(self) -> bool:
+        return self.expert > 1
+
     def keeps_apart(self, info: ParameterInfo) -> bool:
         """Whether a rank computes with its shard of this parameter alone."""
-        return self.expert > 1 and info.experts > 1
+        return self.divides_experts and info.experts > 1
 
     def obstacles(self, spec: ModelSpec, batch_sizes: Sequence[int], multiple: int) -> Iterator[str]:
         degrees = {"tensor": self.tensor, "pipeline": self.pipeline, "replicas": self.replicas, "expert": self.expert}

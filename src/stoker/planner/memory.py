@@ -63,6 +63,8 @@ def _kept_by_a_layer(work: Workload, mixer_kind: str, feed_forward: str) -> tupl
         mixer = itemsize * sublayers.kept_by_mixer(spec, mixer_kind)
     if feed_forward != "dense":
         inside = 0 if feed_forward == "none" else itemsize * sublayers.kept_by_feed_forward(spec, feed_forward)
+    if feed_forward == "experts" and work.parallel.divides_experts:  # the results are kept where they return to as well
+        inside += itemsize * spec.experts.active * spec.width
     norms = 1 if feed_forward == "none" else 2
     sums, normalised = norms * itemsize * spec.width, norms * operand * spec.width
     return normalised + (sums + mixer) / tensor + inside, inside

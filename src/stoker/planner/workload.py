@@ -61,7 +61,7 @@ class Workload:
     @property
     def apart(self) -> int:
         """The trained parameters of which a rank only ever has its shard."""
-        return self.held.experts * (self.parallel.expert > 1)
+        return self.held.experts * self.parallel.divides_experts
 
     @property
     def computed(self) -> float:
