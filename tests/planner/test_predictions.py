@@ -4,7 +4,7 @@ import torch
 
 from planner import published
 from stoker import config, kernels
-from stoker.hardware.cards import CARDS, listed
+from stoker.hardware.cards import CARDS, Card, listed
 from stoker.model import build, parameter_count, parameter_table
 from stoker.model.recompute import recompute
 from stoker.optim import Optimizer, OptimizerSettings
@@ -122,9 +122,28 @@ def test_the_recipe_chooses_what_the_docs_measured(seconds, width, decay):
     assert found == (width, 32768, 0, decay)
 
 
-def test_the_recipe_counts_the_experts():
-    dense, sparse = (
-        Recipe({"train": {"time": 300}, "model": model}).choose(CARDS["h100"], 32768, 10**9).model
-        for model in ({}, {"experts": {"count": 32}})
-    )
-    assert sparse.width < dense.width
+def chosen(model, card=CARDS["h100"], text_tokens=10**9, **train):
+    return Recipe({"train": train, "model": model}).choose(card, 4096, text_tokens).model
+
+
+def test_the_recipe_sizes_a_mixture_by_what_a_token_uses_and_by_what_the_text_can_fill():
+    sparse = {"experts": {"count": 32, "active": 1}}
+    assert chosen(sparse, tokens=10**8).width == chosen({}, tokens=10**8).width == 384
+    assert chosen(sparse, tokens=10**8, text_tokens=10**6).width < chosen({}, tokens=10**8, text_tokens=10**6).width
+
+
+def test_a_long_pattern_makes_a_small_model_deeper_and_no_wider():
+    model = chosen({"mixers": "mamba*7,attention"}, Card(7e10, 2**34), time=60)
+    assert (model.layers, model.width, model.context) == (8, 64, 64)
+
+
+def test_a_flat_rate_allows_for_scans_and_for_updating_every_expert():
+    """The ratios are of steps that were timed on one core."""
+
+    def seconds(**model):
+        sizes = {"vocab_size": 2048, "layers": 3, "width": 128, "context": 128}
+        settings = RunSettings.parse({"model": sizes | model, "train": {"batch_size": 16}})
+        return sum(speed.step_time(workload(settings), Card(4e10, 2**34)))
+
+    assert seconds(mixers="mamba") / seconds() == pytest.approx(2.2, rel=0.25)
+    assert seconds(experts={"count": 32}) / seconds() == pytest.approx(4.0, rel=0.35)

@@ -37,7 +37,7 @@ def _hidden(about: float, width: int) -> int:
     return _nearest(about, 128 if width >= 2048 else 64 if width >= 384 else 16)
 
 
-def _fewest_layers(fixed: Table) -> int:
+def fewest_layers(fixed: Table) -> int:
     """A pattern of layers must fit."""
     patterns = {key: fixed[key] for key in ("mixers", "feed_forwards") if key in fixed}
     if not patterns:
@@ -50,7 +50,7 @@ def _proportions(width: int, fixed: Table, deeper: int = 0) -> Table:
     """Large models have layers and heads that pipelines and tensor ranks divide."""
     layers = width / min(128, 6 * width**0.37)
     multiple = 8 if layers > 40 else 4 if layers > 14 else 1
-    model = {"layers": max(_fewest_layers(fixed), _nearest(layers, multiple) + deeper * multiple), "width": width}
+    model = {"layers": max(fewest_layers(fixed), _nearest(layers, multiple) + deeper * multiple), "width": width}
     if not fixed.keys() & {"heads", "kv_heads", "head_size"} and width in _WIDTHS:
         model["head_size"] = 128 if width >= 384 else 32 if width >= 128 else 16
         model |= {"kv_heads": 8} if width >= 4096 else {}
@@ -104,7 +104,7 @@ def shape(parameters: float, fixed: Table, active: bool = False) -> Table:
     common = {"vocab_size": vocab_for(parameters), "context": context_for(parameters), "tied_head": False}
     if isinstance(width := fixed.get("width"), int) and width > 0:  # the depth then has to give the size
         layers = (parameters - 2 * vocab_for(parameters) * width) / ((4 + 3 * _HIDDEN_RATIO) * width**2)
-        depth = {"layers": min(_DEEPEST, max(_fewest_layers(fixed), round(layers)))}
+        depth = {"layers": min(_DEEPEST, max(fewest_layers(fixed), round(layers)))}
         return _filled(parameters, common | _proportions(width, fixed) | depth | fixed, count)[1]
     widths = []
     for width, size in _usual(common, fixed, count):

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from stoker.hardware.cards import Card
-from stoker.model import ModelSpec, flops_per_token
+from stoker.model import ModelSpec, flops_per_token, trained_table
 from stoker.planner import sublayers
 from stoker.planner.workload import Workload
 
@@ -48,6 +48,7 @@ _MIXER_PASSES, _FEED_FORWARD_PASSES = 6, 4  # over what another kind keeps. A mi
 _DISPATCH = 40e-6  # seconds for Python to launch a kernel, without a CUDA graph
 _HOP = 2e-6  # seconds for each rank in a collective's ring
 _HOST_UPDATE = 0.5e-9  # seconds for a parameter with offload
+_SCAN_FLOPS, _ADAM_FLOPS = 50, 200  # that a CPU does in the time of one of `scan_bytes`, and of one weight's update
 
 
 class _Rates:
@@ -182,14 +183,29 @@ def _data_messages(work: Workload, rates: _Rates, micro_batch: float, software: 
     return (work.micro_batches - 1) * exposed(each) + exposed(each + once) + owners
 
 
+def _at_a_flat_rate(work: Workload) -> tuple[float, float]:
+    """A rank's FLOPs for a token, and for a step, on a device of which only a dense transformer's rate is known.
+
+    That rate allows for updating the weights that a token uses, but neither for the other experts' nor for scans.
+    """
+    spec, parallel, by_matrix = work.spec, work.parallel, work.optimizer.kind in ("muon", "shampoo")
+    scans = sum(sublayers.scan_bytes(spec, spec.mixer_of(layer)) for layer in range(spec.layers))
+    idle = sum(
+        (info.size - info.active_size) * (25 * min(info.segments[0], *info.shape[1:]) if by_matrix else _ADAM_FLOPS)
+        for info in trained_table(spec).values()
+        if info.experts > 1
+    )
+    return (flops_per_token(spec) + _SCAN_FLOPS * scans) / parallel.pipeline, idle / parallel.pipeline / parallel.shards
+
+
 def step_time(work: Workload, card: Card, software: Software = STOKER, constants: Constants = FITTED) -> StepTime:
     spec, parallel, held, count = work.spec, work.parallel, work.held, work.micro_batches
     tokens, layers = work.step_tokens / parallel.data / count, spec.layers / parallel.pipeline
     if not card.bandwidth:
         flops = 6 * (layers * (held.block + spec.qkv_widths[0] * spec.context / parallel.tensor) + work.head)
-        flops = flops_per_token(spec) / parallel.pipeline if spec.novelty else flops
-        compute = card.pace * count * tokens * flops / card.flops
-        return StepTime(compute, 0, 0, compute * (parallel.pipeline - 1) / (count * work.chunks), 0)
+        flops, idle = _at_a_flat_rate(work) if spec.novelty else (flops, 0)
+        compute, update = (card.pace * each / card.flops for each in (count * tokens * flops, idle))
+        return StepTime(compute, update, 0, compute * (parallel.pipeline - 1) / (count * work.chunks), 0)
 
     rates = _Rates(work, card, constants if work.fused else constants._replace(launch=_DISPATCH))
     kinds = [

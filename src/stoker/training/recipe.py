@@ -12,6 +12,7 @@ from stoker.errors import StokerError
 from stoker.hardware.cards import Card
 from stoker.model import ModelSpec, parameter_table
 from stoker.parallel import ParallelSettings
+from stoker.planner.shapes import fewest_layers
 from stoker.training.memory import state_bytes
 from stoker.training.settings import RunSettings, section, stack
 from stoker.training.sizing import tokens_in
@@ -76,13 +77,13 @@ class Recipe:
 
     def _settings(self, rung: Rung, regularisation: Table) -> RunSettings:
         asked = {key: value for key, value in section(self._request, "model").items() if value is not None}
-        width, heads = rung.width, asked.get("heads")
+        layers, width, heads = max(rung.layers, fewest_layers(asked)), rung.width, asked.get("heads")
         if isinstance(heads, int) and heads > 0 and "head_size" not in asked:
             width = 8 * heads * max(1, round(width / (8 * heads)))  # the nearest that these heads divide well
         # QK-norm is left out where the user's changes would leave it with no class to export to.
         llama = {"activation": "swiglu", "positions": "rotary", "bias": False}
         qk_norm = all(asked.get(key, value) == value for key, value in llama.items())
-        model = {"layers": rung.layers, "width": width, "context": rung.context, "qk_norm": qk_norm}
+        model = {"layers": layers, "width": width, "context": rung.context, "qk_norm": qk_norm}
         if rung.width >= 384:
             model["rope_base"] = 100_000
             if not asked.keys() & {"heads", "kv_heads", "width"}:
@@ -134,17 +135,19 @@ class Recipe:
         """The highest rung that the budget, the text and the memory support.
 
         A rung is judged at its own size. If the user has fixed the size, it still gives the context and
-        the batch, so it must not be far above that size.
+        the batch, so it must not be far above that size. The budget has to train the weights that a token uses, and
+        the text and the memory have to support them all.
         """
         supported: list[Rung] = []
         for rung, settings in self._rungs.items():
             size = settings.model.vocab_size or vocab_size or settings.data.vocab_size or rung.vocab_size
             spec = ModelSpec(vocab_size=size, layers=rung.layers, width=rung.width, context=settings.model.context)
             if (model := settings.model).novelty:
-                spec = spec.model_copy(update={key: getattr(model, key) for key in _KINDS})
+                layers = max(rung.layers, len(model.mixers), len(model.feed_forwards))
+                spec = spec.model_copy(update={key: getattr(model, key) for key in _KINDS} | {"layers": layers})
             weights = _matrix_weights(spec)
             if not supported or (
-                TOKENS_PER_WEIGHT * weights <= _affordable_tokens(settings, spec, card)
+                TOKENS_PER_WEIGHT * _matrix_weights(spec, active=True) <= _affordable_tokens(settings, spec, card)
                 and weights <= min(WEIGHTS_PER_TEXT_TOKEN * text_tokens, 2 * _matrix_weights(settings.model))
                 and state_bytes(spec, settings.optimizer, settings.parallel).device <= card.memory / 2
             ):
@@ -152,8 +155,9 @@ class Recipe:
         return supported[-1]
 
 
-def _matrix_weights(spec: ModelSpec) -> int:
-    return sum(info.size for info in parameter_table(spec).values() if info.role == "matrix")
+def _matrix_weights(spec: ModelSpec, active: bool = False) -> int:
+    matrices = (info for info in parameter_table(spec).values() if info.role == "matrix")
+    return sum(info.active_size if active else info.size for info in matrices)
 
 
 def _affordable_tokens(settings: RunSettings, spec: ModelSpec, card: Card) -> float:
