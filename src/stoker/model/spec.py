@@ -194,7 +194,7 @@ class ModelSpec(Section):
 
     def quantized(self, quantization: Quantization) -> Self:
         """With this quantisation in place of its own. Raises ValueError if it has a LoRA, or layers of other kinds."""
-        if self.novelty and quantization:
+        if self.novelty and quantization != Quantization():  # an 8-bit cache alone is falsy
             raise ValueError(f"Only dense transformers can be quantised, and this model has {self.novelty}.")
         spec = self.model_copy()
         spec._quantization = quantization
@@ -217,6 +217,12 @@ class ModelSpec(Section):
             shared = self.ssm.groups * self.ssm.modes_of(mixer)
             return channels, channels, shared, shared, channels // self.head_size
         return {"linear": (self.heads * self.head_size,) * 3, "s4": (self.width,) * 2, "mamba": (channels,) * 2}[mixer]
+
+    def rotary_size(self, mixer: str) -> int:
+        """How much of a head turns, if any. QK-norm is part of the rotary kernel, so it needs a rotation too."""
+        if self.positions != "rotary" and not (self.qk_norm and mixer == "attention"):
+            return 0
+        return {"attention": self.head_size, "linear": self.head_size, "latent": self.latent.rope_size}.get(mixer, 0)
 
     def cached_heads(self, layer: int) -> tuple[int, int]:
         """How many vectors a layer keeps for each token, and their size."""

@@ -50,7 +50,7 @@ class Block(nn.Module):
         super().__init__()
         self.mixer_norm = AddNorm(spec, site=2 * layer)
         self.mixer = _MIXERS[spec.mixer_of(layer)](spec, layer)
-        self.rotary_size = spec.latent.rope_size if spec.mixer_of(layer) == "latent" else spec.head_size
+        self.rotary_size = spec.rotary_size(spec.mixer_of(layer))
         kind, adapted = _FEED_FORWARDS.get(spec.feed_forward_of(layer)), spec.adapter.kind == "bottleneck"
         self.feed_forward_norm = AddNorm(spec, site=2 * layer + 1) if kind else None
         self.feed_forward = kind(spec, layer) if kind else None
@@ -165,13 +165,12 @@ class Transformer(nn.Module):
         return cap * torch.tanh(logits / cap) if cap else logits
 
     def _rotations(self, positions: Tensor) -> dict[Any, Rotation]:
-        """By the size that turns."""
+        """By the size that turns. Without rotary positions, it turns by no angle."""
         spec = self.spec
-        sizes = {"attention": spec.head_size, "linear": spec.head_size, "latent": spec.latent.rope_size}
-        if spec.positions == "rotary":
-            return {size: rotation_at(positions, spec, size) for size in {sizes[m] for m in spec.mixers if m in sizes}}
-        # QK-norm is part of the rotary kernel, so it turns by no angle.
-        return {spec.head_size: rotation_at(torch.zeros_like(positions), spec)} if spec.qk_norm else {}
+        return {
+            size: rotation_at(positions if spec.positions == "rotary" else torch.zeros_like(positions), spec, size)
+            for size in {spec.rotary_size(mixer) for mixer in spec.mixers} - {0}
+        }
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         assert self.embedding is not None
