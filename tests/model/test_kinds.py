@@ -1,6 +1,7 @@
 """The other mixers: against transformers' models and the papers' formulas, and in training."""
 
 import math
+import random
 import re
 
 import pytest
@@ -8,14 +9,16 @@ import torch
 import torch.nn.functional as F
 
 import stoker
-from engine.small import engine_of, greedy, small_model
+from engine.small import engine_of, greedy, logprobs_of, small_model
 from stoker import StokerError, config, kernels
 from stoker.engine.memory import cache_bytes_per_token, state_bytes_per_sequence
 from stoker.model import ModelSpec, build, parameter_count, parameter_table
+from stoker.model.limits import require_kernels
 from stoker.model.view import WholeSequence
 from stoker.store.run import RunFolder
-from support import DEVICE, KINDS, assert_near, exhaustive, outcome, random_model, random_weights, small_spec
+from support import DEVICE, GPU, KINDS, assert_near, exhaustive, outcome, random_model, random_weights, small_spec
 
+EVERY_MIXER = "attention,latent,linear,s4,mamba,mamba2,rwkv"
 COMMON = {"vocab_size": 67, "hidden_size": 32, "num_hidden_layers": 2, "tie_word_embeddings": False}
 MAMBA = {
     "embedding.": "embeddings.", "^norm": "norm_f", "blocks": "layers", "mixer_norm": "norm", "input": "in_proj",
@@ -48,12 +51,12 @@ def renamed(weights, names):
     return theirs
 
 
-def as_theirs(name, weights):
+def as_theirs(name, spec, weights):
     """A config's keys, and the weights of its model without the head."""
     if name == "mamba":
         return "mamba", {"state_size": 4}, renamed(weights, MAMBA)
     if name == "mamba2":
-        sizes = {"state_size": 4, "num_heads": 8, "head_dim": 8, "n_groups": 2, "chunk_size": 8}
+        sizes = {"state_size": 4, "num_heads": 8, "head_dim": 8, "n_groups": spec.ssm.groups, "chunk_size": 8}
         return "mamba2", sizes, renamed(weights, MAMBA)
     theirs = renamed(weights, {"rwkv": RWKV, "latent": DEEPSEEK, "deepseek": DEEPSEEK | EXPERTS}[name])
     for key in list(theirs):
@@ -84,9 +87,12 @@ def as_theirs(name, weights):
 @torch.no_grad()
 def test_logits_are_those_of_transformers(name):
     transformers = pytest.importorskip("transformers")
-    spec = small_spec(name, **{"activation": "relu2", "tied_head": False} if name == "rwkv" else {})
+    changes = {"rwkv": {"activation": "relu2", "tied_head": False}}
+    if not hasattr(transformers.models.mamba2.modeling_mamba2, "Mamba2RMSNormGated"):  # it normalises groups as one
+        changes["mamba2"] = {"ssm": {"modes": 4}}
+    spec = small_spec(name, **changes.get(name, {}))
     weights, tokens = random_weights(spec), torch.randint(67, (2, 21))
-    family, sizes, body = as_theirs(name, {key: w for key, w in weights.items() if key != "head.weight"})
+    family, sizes, body = as_theirs(name, spec, {key: w for key, w in weights.items() if key != "head.weight"})
     theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **COMMON, **sizes))
     shapes = {key: w.shape for key, w in theirs.base_model.state_dict().items()}
     theirs.base_model.load_state_dict({key: w.view(shapes[key]) for key, w in body.items()})
@@ -150,6 +156,41 @@ def test_requests_that_share_slots_and_are_preempted_get_their_own_state(name):
     assert engine.stats().preemptions and (engine.stats().cached_tokens == 0 or not model.network.spec.recurrent)
 
 
+@pytest.mark.parametrize("step_tokens", [300 if GPU else exhaustive(300), 7])
+def test_nothing_is_read_that_a_request_did_not_write(step_tokens):
+    """Every kind of layer, on memory full of NaN. On a GPU the steps are padded graphs: tiled, and row by row."""
+    layers = {"layers": 7, "mixers": EVERY_MIXER, "feed_forwards": "rwkv,none,experts", "ssm": {"modes": 4}}
+    model, pick = small_model(context=4 * step_tokens, **layers), random.Random(0)
+    engine = engine_of(model, max_sequences=3, step_tokens=step_tokens, overlap=True)
+    memory = engine._executor._runners[0]._memory
+    with torch.inference_mode():
+        for held in (*memory._caches, *(state for layer in memory._states for state in layer.values())):
+            held.fill_(math.nan)
+    prompts = [pick.choices(range(60), k=k) for k in (2, 3 * step_tokens, 1, step_tokens + 1, step_tokens - 2)]
+    abandoned = engine.stream(prompts[3], max_tokens=6)
+    next(abandoned)
+    abandoned.close()  # with a step in flight
+    for ids, written in zip(prompts, engine.generate(prompts, max_tokens=5, logprobs=0, seed=0), strict=True):
+        expected = logprobs_of(model, ids + written.tokens)[-6:-1][range(5), written.tokens]
+        assert [each.logprob for each in written.logprobs] == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize(
+    ("name", "changes", "said"),
+    [
+        ("latent", {"latent": {"kv_rank": 1024}}, r"kv_rank \+ model.latent.rope_size is 1,028"),
+        ("latent", {"head_size": 192}, r"head_size \+ model.latent.rope_size is 288"),
+        ("linear", {"head_size": 258}, "for linear take at most 256"),
+    ],
+)
+def test_a_size_that_the_kernels_do_not_take_is_refused_up_front(name, changes, said):
+    model = small_model(name, kernels="own", layers=1, **changes)
+    with pytest.raises(StokerError, match=said):
+        engine_of(model)
+    require_kernels(model.network.spec, "reference", DEVICE)
+
+
 def test_what_a_state_cannot_do_is_refused_or_switched_off():
     model, plain = small_model("mamba"), small_model()
     for target, draft in ((model, "lookup"), (model, plain), (plain, model)):
@@ -182,7 +223,7 @@ def test_settings_that_do_not_go_together(story, tmp_path, settings, said):
 
 
 def test_every_kind_trains_in_one_model_and_resumes(story, tmp_path):
-    model = {"layers": 7, "width": 32, "mixers": "attention,latent,linear,s4,mamba,mamba2,rwkv", "context": 16}
+    model = {"layers": 7, "width": 32, "mixers": EVERY_MIXER, "context": 16}
     model |= {"feed_forwards": "rwkv,none,dense", "embedding_norm": True, "dropout": 0.1, "ssm": {"modes": 4}}
     settings = {"model": model, "train.mask_documents": True, "train.batch_size": 8, "eval.samples": 0}
     settings |= {"data.val_max_bytes": 400, "checkpoint.keep_every": 10, "report.tensorboard": False}

@@ -21,6 +21,7 @@ from stoker.errors import StokerError
 from stoker.kernels.backend import wants_triton
 from stoker.messages import log
 from stoker.model import Transformer
+from stoker.model.limits import require_kernels
 
 _GPU_SHARE, _HOST_SHARE, _HOST_BYTES = 0.8, 0.25, 2**32  # of the free memory that the cache takes by default
 
@@ -44,6 +45,8 @@ class Executor:
     def __init__(self, model: Loaded, draft: Transformer | None, lookup: bool, settings: EngineSettings) -> None:
         self._device, self._kernels = model.device, model.kernels
         networks = [model.network, *([draft] if draft else [])]
+        for network in networks:
+            require_kernels(network.spec, model.kernels, model.device)
         self.settings = settings = _suited(networks, lookup, settings)
         self.context, self.blocks = _size(networks, settings)
         self.step_tokens = settings.step_tokens or (8192 if self._device.type == "cuda" else 2048)
@@ -114,12 +117,17 @@ def _suited(networks: list[Transformer], lookup: bool, settings: EngineSettings)
     if not any(network.spec.recurrent for network in networks):
         return settings
     if lookup or len(networks) > 1:
-        raise StokerError("A recurrent state cannot take back a wrong guess, so such a model takes and is no --draft.")
+        raise StokerError(
+            "A recurrent state cannot take back a wrong guess, so neither the model nor its draft may have one. "
+            "Leave --draft out."
+        )
     asked, device = settings.model_fields_set, networks[0].device
     if settings.prefix_cache and "prefix_cache" in asked:
         raise StokerError("A recurrent state holds no earlier prefix to reuse. Leave engine.prefix_cache out.")
     if settings.prefix_cache:
         log.info("The prefix cache is off, since a recurrent state holds no earlier prefix to reuse.")
+    if settings.cache_bits == 8 and not networks[0].spec.attends:
+        log.info("engine.cache_bits=8 changes nothing, since no layer attends and a recurrent state stays in fp32.")
     (free, share), each = _memory(device), state_bytes_per_sequence(networks[0].spec)
     most = settings.max_sequences
     if "max_sequences" not in asked and most > (fitting := max(1, int(share / 2 // each))):
