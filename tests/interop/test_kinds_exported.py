@@ -1,8 +1,9 @@
 """Stoker's own mixtures and Mambas in transformers, and the layers that no class there has."""
 
 import pytest
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
+from transformers.models.mamba2 import modeling_mamba2
 
 import stoker
 from interop import test_families
@@ -24,7 +25,7 @@ def test_their_model_loads_and_exports_as_the_same_model(name, saved, tmp_path, 
         exhaustive("mixtral", {"qk_norm": True, "window": 5}, "model.layers.1.mlp.experts.3.up_proj.weight"),
         exhaustive("switch", {"qk_norm": True, "activation": "swiglu"}, "model.layers.0.mlp.up_proj.weight"),
         exhaustive("mamba", {"positions": "rotary", "tied_head": True}, "backbone.layers.1.mixer.A_log"),
-        exhaustive("mamba2", {}, "backbone.layers.1.mixer.dt_bias"),
+        exhaustive("mamba2", {"ssm": {"modes": 4}}, "backbone.layers.1.mixer.dt_bias"),
     ],
 )
 def test_an_export_has_the_published_layout_and_the_same_logits(name, changes, tensor, made, tmp_path):
@@ -38,6 +39,20 @@ def test_an_export_has_the_published_layout_and_the_same_logits(name, changes, t
     ).tokenizer.encode(TEXTS[0])
 
 
+def test_an_export_with_groups_warns_that_older_releases_compute_another_model(made, tmp_path, caplog):
+    out = stoker.export(made("mamba2", vocab_size=420), tmp_path / "out")
+    assert "normalise Mamba-2's 2 groups as one" in caplog.text
+    agree = (their_logits(out) - stoker.load(out, device="cpu").logits(IDS)).abs().max() < 1e-4
+    assert agree == hasattr(modeling_mamba2, "Mamba2RMSNormGated")
+
+
+def test_mambas_embedding_may_have_the_name_that_its_authors_gave_it(edited):
+    file = edited("mamba") / "model.safetensors"
+    weights = {key.replace("embeddings.", "embedding."): weight.clone() for key, weight in load_file(file).items()}
+    save_file(weights, file)
+    assert open_model(file.parent).weights["embedding.weight"].equal(weights["backbone.embedding.weight"])
+
+
 @pytest.mark.parametrize(
     ("name", "changes", "out", "said"),
     [
@@ -45,6 +60,8 @@ def test_an_export_has_the_published_layout_and_the_same_logits(name, changes, t
         ("deepseek", {"mixers": "attention"}, "out", "no shared experts"),
         ("switch", {"activation": "swiglu"}, "out", "experts in every layer"),
         ("mamba", {"feed_forwards": "dense"}, "out", "no feed-forwards"),
+        ("mamba", {"mixers": "mamba,attention"}, "out", "same mixer in every layer"),
+        ("mamba", {"embedding_norm": True}, "out", "no model.embedding_norm"),
         ("mixtral", {}, "out.gguf", "model.feed_forwards=experts"),
     ],
 )

@@ -78,11 +78,13 @@ def export_obstacle(spec: ModelSpec) -> str | None:
     if spec.logit_cap:
         return "none of the classes that Stoker exports to has a logit cap"
     family = family_of(spec)
-    if family in mamba.FAMILIES and not spec.embedding_norm:
+    if family in mamba.FAMILIES:
         return mamba.obstacle(spec)
+    if any(mixer in mamba.FAMILIES for mixer in spec.mixers):
+        return "Mamba's classes have the same mixer in every layer"
     dense = tuple("dense" if kind == "experts" else kind for kind in spec.feed_forwards)
     if novelty := spec.model_copy(update={"feed_forwards": dense}).novelty:
-        return f"none of the classes that Stoker exports to has {novelty} beside its other layers"
+        return f"none of the classes that Stoker exports to has {novelty}"
     if spec.positions == "none":
         return "of the classes that Stoker exports to, only Mamba's have model.positions=none"
     if family in experts.FAMILIES and (obstacle := experts.obstacle(spec)):

@@ -21,6 +21,12 @@ def write_folder(bundle: Bundle, out: Path) -> None:
         config |= scheme.as_config()
         if (group := scheme.weights.group_size) and group != scheme.packing.group:
             log.info("The export has groups of %d, which its readers need. The weights are the same.", group)
+    if family == "mamba2" and bundle.spec.ssm.groups > 1:
+        log.warning(
+            "Load this export with transformers 5.27 or later. Older ones, such as 5.17, may normalise Mamba-2's "
+            "%d groups as one, which changes the logits.",
+            bundle.spec.ssm.groups,
+        )
     with staged(out) as scratch:
         write_tensors(scratch / WEIGHTS, to_transformers(bundle.spec, bundle.weights, family))
         write_json(scratch / CONFIG, config)

@@ -27,7 +27,7 @@ DEFAULTS = {
 def obstacle(spec: ModelSpec) -> str | None:
     if set(spec.feed_forwards) != {"none"} or spec.norm != "rmsnorm" or spec.positions == "learned":
         return "Mamba's classes have RMSNorm, no learned positions, and no feed-forwards (model.feed_forwards=none)"
-    return None
+    return "Mamba's classes have no model.embedding_norm" if spec.embedding_norm else None
 
 
 def to_config(spec: ModelSpec, family: str) -> dict[str, Any]:

@@ -145,9 +145,11 @@ def from_transformers(
 
 
 def _stored_name(key: str, shards: Shards) -> str:
-    """A model that was saved without its head, as the original GPT-2 was, has no outer prefix."""
-    bare = key.split(".", 1)[1]
-    return bare if key not in shards and bare in shards else key
+    """A model that was saved without its head, as the original GPT-2 was, has no outer prefix. And Mamba's embedding
+    may have the name that its authors gave it."""
+    spellings = [key, key.replace(".embeddings.", ".embedding.")]
+    spellings += [each.split(".", 1)[1] for each in spellings]
+    return next((each for each in spellings if each in shards), key)
 
 
 def _same(head: Tensor, embedding: Tensor) -> bool:
