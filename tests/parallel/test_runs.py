@@ -118,24 +118,31 @@ def test_a_run_of_four_ranks_continues_in_any_layout(folder):
 
 
 MIXTURE = {"model.experts": DEEPSEEK, "optimizer.even_neurons": True, "eval.samples": 1}
+SHAMPOO = {"optimizer.kind": "shampoo", "optimizer.even_neurons": False, "optimizer.shampoo_block": 8}
 
 
-def divided(ranks, folder):
-    train(folder, "unbroken", "expert=2 zero=3", MIXTURE)
-    if ranks.first:
-        break_off(folder, "again")
-    train(folder, "again", "expert=2", MIXTURE)
+def divided(ranks, folder, more):
+    train(folder, "unbroken", "expert=2 zero=3", more)
+    for name, layout in {"again": "expert=2", "gathered": "zero=2"}.items():
+        if ranks.first:
+            break_off(folder, name)
+        train(folder, name, layout, more)
+    train(folder, "divided", "expert=2 zero=2", more)
+    train(folder, "fp16", "expert=2", more | {"train.precision": "fp16"})
 
 
-@pytest.mark.parametrize("ranks", [exhaustive(2)])
-def test_divided_experts_continue_in_other_layouts(ranks, folder, tmp_path):
+@pytest.mark.parametrize("kind", [exhaustive("muon"), exhaustive("shampoo")])
+def test_divided_experts_continue_in_other_layouts(kind, folder, tmp_path):
+    more = MIXTURE | ({} if kind == "muon" else SHAMPOO)
     shutil.copytree(folder / "data", tmp_path / "data")
-    on_ranks(ranks, divided, tmp_path)
+    single = Path(train(tmp_path, "single", more=more).path)
+    RunFolder(shutil.copytree(single, tmp_path / "divided", symlinks=True)).discard_after(BREAK)
+    on_ranks(2, divided, tmp_path, more)
     break_off(tmp_path, "alone")
-    single = Path(train(tmp_path, "single", more=MIXTURE).path)
-    train(tmp_path, "alone", more=MIXTURE)
+    train(tmp_path, "alone", more=more)
+    assert column(tmp_path / "fp16", "loss") == pytest.approx(column(single, "loss"), rel=0.02)
     weights = open_model(single).weights
-    for run in (tmp_path / name for name in ("unbroken", "again", "alone")):
+    for run in (tmp_path / name for name in ("unbroken", "again", "gathered", "divided", "alone")):
         assert_alike(run, single)
         assert events(run, "sample")[-1]["text"] == events(single, "sample")[-1]["text"]
         assert len({str(read_jsonl(each / "vitals.jsonl")[-1]["expert_load"]) for each in (run, single)}) == 1
