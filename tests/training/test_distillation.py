@@ -101,6 +101,14 @@ def test_kept_layers_are_spread_and_renumbered(trained):
         assert cut.weights[ours] is whole.weights[theirs]
 
 
+@pytest.mark.parametrize("layers", [1, 2, 3])
+def test_kept_layers_keep_their_kinds(trained, layers):
+    spec = small_spec("switch", layers=4, mixers="mamba,attention,latent", window=8)
+    cut = thinned(type(open_model(trained))(spec, random_model(spec).state_dict(), None), layers)
+    student = random_model(type(spec).parse(cut.spec.model_dump())).state_dict()
+    assert {name: weight.shape for name, weight in cut.weights.items()} == {n: w.shape for n, w in student.items()}
+
+
 def test_a_student_starts_from_the_teachers_layers(story, trained, tmp_path):
     flags = [f"--set={key}={value}" for key, value in (QUICK | {"distill.layers": 1, "optimizer.lr": 1e-9}).items()]
     done = run_cli("train", story, "--out", tmp_path / "run", "--teacher", trained.path, "--steps=1", "--json", *flags)

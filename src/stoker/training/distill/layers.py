@@ -6,7 +6,8 @@ from dataclasses import replace
 from torch import Tensor
 
 from stoker.errors import StokerError
-from stoker.model import layer_of
+from stoker.model import ModelSpec, layer_of
+from stoker.model.kinds import Experts
 from stoker.store.bundle import Bundle
 
 
@@ -42,5 +43,14 @@ def thinned(teacher: Bundle, layers: int | None) -> Bundle:
         return teacher
     if layers > teacher.spec.layers:
         raise StokerError(f"distill.layers={layers} is more than the teacher's {teacher.spec.layers}. Lower it.")
-    weights = _Renumbered(teacher.weights, spaced(layers, teacher.spec.layers))
-    return replace(teacher, spec=teacher.spec.model_copy(update={"layers": layers}), weights=weights)
+    kept = spaced(layers, teacher.spec.layers)
+    return replace(teacher, spec=_spec_of(teacher.spec, kept), weights=_Renumbered(teacher.weights, kept))
+
+
+def _spec_of(whole: ModelSpec, kept: list[int]) -> ModelSpec:
+    """Each layer keeps its kind, and the settings of a kind that is gone go with it."""
+    kinds = {"mixers": tuple(map(whole.mixer_of, kept)), "feed_forwards": tuple(map(whole.feed_forward_of, kept))}
+    patterns = {key: each if len(set(each)) > 1 else each[:1] for key, each in kinds.items()}
+    spec = whole.model_copy(update={"layers": len(kept), **patterns})
+    experts = spec.experts if "experts" in spec.feed_forwards else Experts()
+    return spec.model_copy(update={"experts": experts, "window": spec.window if spec.attends else 0})
