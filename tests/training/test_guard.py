@@ -87,13 +87,16 @@ def test_without_checkpoints_the_run_is_the_same_from_step_0(unbroken, data, tmp
 
 
 def test_trying_batches_leaves_no_trace(data):
-    settings = RunSettings.parse(nest(SETTINGS | {"model.vocab_size": 128, "optimizer.even_neurons": True}))
+    more = {"model.vocab_size": 128, "model.experts.count": 2, "optimizer.even_neurons": True}
+    settings = RunSettings.parse(nest(SETTINGS | more))
     trainer = Trainer(settings, Sampler(Dataset(data).train, 16, 0), torch.device("cpu"), NextToken())
     trainer.run(2, [])
+    assert trainer.take_loads().any()
     state = trainer.optimizer.master | trainer.optimizer.moments
     before = {name: tensor.clone() for name, tensor in state.items()}
     trainer.try_batch(100, BATCH)
     assert [name for name in state if not torch.equal(state[name], before[name])] == []
+    assert not trainer.take_loads().any()
 
 
 def test_pruning_spares_a_checkpoint_for_the_rollback_until_the_end(data, tmp_path, monkeypatch):

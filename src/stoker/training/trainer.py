@@ -132,10 +132,11 @@ class Trainer:
     def try_batch(self, first: int, size: int) -> tuple[float, float | None]:
         """The loss and the gradient norm of some samples. It leaves no trace."""
         moments = self.optimizer.moments.items()
-        scales = [(scale, scale.clone()) for name, scale in moments if name.endswith(_ADAPTING)]
+        touched = [self._step.loads, *(scale for name, scale in moments if name.endswith(_ADAPTING))]
+        copies = [each.clone() for each in touched]
         result = self._read(self._step(self._own_rows(first, size), 0.0, self.state.step + 1, limit=0.0))
-        for scale, before in scales:
-            scale.copy_(before)
+        for each, before in zip(touched, copies, strict=True):
+            each.copy_(before)
         return result
 
     def take_loads(self) -> Tensor:
