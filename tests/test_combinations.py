@@ -13,6 +13,7 @@ import stoker
 from engine.small import engine_of, greedy, logprobs_of
 from parallel.starting import on_ranks
 from stoker import StokerError
+from stoker.training.base import Base
 from support import DEVICE, GPU, ROOT, assert_near, only_in_test_all, prose, read_jsonl, write_rows
 
 EXPERTS = {"experts": {"count": 4, "hidden": 32}}
@@ -114,6 +115,23 @@ def test_what_does_not_train_is_refused_by_name(folder, model, tmp_path, feature
     said = refused(lambda: train(folder, tmp_path / "run", features, more), tmp_path / "run").lower()
     spellings = {"Recurrent": "mamba2", "Dense": "without experts"}
     assert any(spellings.get(name, name.split()[0].lower()) in said for name in features), said
+
+
+def test_a_reward_takes_no_capacity(folder, model, tmp_path):
+    model("Experts")
+    run, more = tmp_path / "run", {"model.experts.capacity": 1.0}
+    assert "capacity=0" in refused(lambda: train(folder, run, ("Reward", "Experts"), more), run)
+
+
+def test_a_base_takes_its_own_pattern_in_any_spelling_and_another_bias_step(folder, tmp_path):
+    model = {"mixers": "mamba2,mamba2", "experts": {"count": 2, "bias_step": 0.01}}
+    stoker.train(
+        folder / "text.txt", tmp_path, preset="tiny", steps=1, tokenizer="char", settings=QUICK | {"model": model}
+    )
+    spec = Base(tmp_path).spec_for({"model": {"mixers": "Mamba-2 * 2", "experts": {"bias_step": 0.001}}})
+    assert spec["experts"]["bias_step"] == 0.001
+    with pytest.raises(StokerError, match=r"has model\.experts\.bias_step=0\.01"):
+        Base(tmp_path).spec_for({"model": {"experts": {"bias_step": 0}}})
 
 
 @only_in_test_all

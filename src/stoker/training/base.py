@@ -5,6 +5,7 @@ import math
 import os
 from collections import ChainMap
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from stoker.errors import StokerError
 from stoker.interop import as_start, merged, open_model
 from stoker.messages import log
 from stoker.model import AdapterSettings, ModelSpec
+from stoker.model.kinds import FeedForwardKind, Mixer, pattern
 from stoker.model.parameters import GPT2_STD
 from stoker.store.bundle import Bundle
 from stoker.tokenizer import Tokenizer
@@ -83,8 +85,10 @@ class Base:
         asked = {key: value for key, value in asked.items() if value is not None}
         own = spec.model_dump()
         fixed = {key: value for key, value in flatten(own).items() if not key.startswith(_FREE)}
+        if spec.experts.bias_step and section(asked, "experts").get("bias_step"):  # only 0 would drop the bias
+            del fixed["experts.bias_step"]
         for key, value in flatten(asked).items():
-            if key in fixed and _spelt(value) != _spelt(fixed[key]):
+            if key in fixed and _spelt(_expanded(key, value)) != _spelt(fixed[key]):
                 raise StokerError(
                     f"--from {self.name} has model.{key}={_spelt(fixed[key])}, so it cannot be {value}. "
                     "Leave that setting out, or train from scratch without --from."
@@ -107,6 +111,14 @@ class Base:
             return spec.init
         size = self.bundle.weights["embedding.weight"][:4096].float().square().mean().sqrt()
         return "gpt2" if size < math.sqrt(GPT2_STD) else spec.init  # halfway to 1, as a ratio
+
+
+def _expanded(key: str, value: object) -> object:
+    """A pattern of layers, however it is written."""
+    if kinds := {"mixers": Mixer, "feed_forwards": FeedForwardKind}.get(key):
+        with suppress(ValueError):
+            return pattern(value, kinds)
+    return value
 
 
 def _spelt(value: object) -> object:

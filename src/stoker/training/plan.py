@@ -21,6 +21,7 @@ from stoker.errors import StokerError
 from stoker.hardware.cards import Card
 from stoker.kernels import backend
 from stoker.messages import log
+from stoker.model.limits import require_kernels
 from stoker.report import trackers
 from stoker.store import folder
 from stoker.store.run import RunFolder
@@ -98,6 +99,7 @@ class Request:
         exams_of(self.settings)
         self._dtype = hardware.pick_dtype(self.settings.train.precision, self.device)
         backend.check(self.settings.kernels, self.device)
+        require_kernels(self.settings.model, self.settings.kernels, self.device)
 
         self._text: Material | Answers | Reinforcement
         if self.settings.reinforce.reward:

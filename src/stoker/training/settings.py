@@ -183,6 +183,11 @@ class RunSettings(Section):
     def _suits_the_objective(self) -> Self:
         self.distill.check(self.parallel)
         self.reinforce.check(self.parallel)
+        if self.reinforce.reward and self.model.experts.capacity:
+            raise ValueError(
+                "With --reward a model must train as it samples, and model.experts.capacity drops tokens only in "
+                "training. Set model.experts.capacity=0."
+            )
         return self
 
     @model_validator(mode="after")
