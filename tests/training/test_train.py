@@ -133,7 +133,14 @@ def test_a_time_budget_is_measured_once(story, tmp_path):
 def test_a_small_text_ends_a_long_budget_early(story, tmp_path, capsys):
     result = stoker.train(story, tmp_path, preset="tiny", time="10s", settings={"train.max_epochs": 0.1})
     assert result.steps == 1
-    assert "small for this budget" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "small for this budget" in said and "A larger --time" not in said
+
+
+def test_a_run_that_was_timed_on_a_busy_machine_says_that_time_is_left(story, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("stoker.training.trainer.Trainer.warm_up", lambda self, timed_seconds: 400.0)
+    assert stoker.train(story, tmp_path, preset="tiny", time="20m", settings={"eval.samples": 0}).steps == 2
+    assert "of 1200, since the steps were faster" in capsys.readouterr().err
 
 
 def test_prepared_data_trains_as_raw_text_does(tmp_path):

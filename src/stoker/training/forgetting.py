@@ -8,7 +8,7 @@ import torch
 from stoker import corpus
 from stoker.data import Dataset
 from stoker.errors import StokerError
-from stoker.messages import log
+from stoker.messages import count, log
 from stoker.model import build
 from stoker.scoring import Score, Windows
 from stoker.scoring.text import english_sample
@@ -97,6 +97,7 @@ class Forgetting(Hook):
         recorded = journal.run.last_event("before") if journal.run else None
         if trainer.state.step or trainer.ranks.share(bool(recorded)):
             return
+        log.info("Scoring the model as it starts, on %s tokens.", count(sum(each.tokens for each in texts.values())))
         scores = original.scores(trainer) if original and trainer.ranks.first else None
         if not trainer.ranks.share(bool(scores)):
             trainer.model.eval()

@@ -10,13 +10,15 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any, TextIO
 
-from stoker.messages import log
+from stoker.messages import count, log
 from stoker.report.trackers import Tracker
 from stoker.scoring import Windows
 from stoker.store.run import RunFolder
 from stoker.training.loop import Notes
 from stoker.training.settings import RunSettings
 from stoker.training.trainer import Hook, StepRecord, Trainer
+
+_SILENT_SECONDS = 5  # a longer wait is announced
 
 
 def spread(times: int, steps: int) -> set[int]:
@@ -64,9 +66,15 @@ class Validation(Hook):
     def wants_pause(self, step: int) -> bool:
         return step in self._at or bool(self._every and step % self._every == 0)
 
+    def _slow(self, trainer: Trainer) -> bool:
+        state = trainer.state
+        return state.train_seconds * self._windows.tokens / 3 > _SILENT_SECONDS * trainer.settings.tokens_by(state.step)
+
     def paused(self, trainer: Trainer) -> None:
         state = trainer.state
         if self.wants_pause(state.step):
+            if self._slow(trainer):
+                log.info("step %d: validating on %s tokens", state.step, count(self._windows.tokens))
             state.val = val = trainer.score(self._windows)
             trainer.require_finite(val.loss, state.step)
             self._journal.event("validation", step=state.step, train_seconds=state.train_seconds, **asdict(val))

@@ -124,6 +124,8 @@ def _train(
                 NoiseScale(trainer, steps, journal),
                 *progress,
             ]
+            for each in progress:  # making the other hooks may have scored the base, which is no step's time
+                each.paused(trainer)
             trainer.run(steps, around, guard)
     except Exception as failure:
         expected = isinstance(failure, StokerError | OSError | torch.OutOfMemoryError)
@@ -134,6 +136,7 @@ def _train(
         raise
     if trainer.state.step == steps:
         journal.event("finish", step=steps)
+        _note_spare_time(trainer, text_tokens(data))
         return
     journal.event("stop", step=trainer.state.step, reason=interruption.reason)
     if settings.checkpoint.save:
@@ -177,27 +180,45 @@ def _steps(trainer: Trainer, data: Dataset, run: RunFolder) -> int:
 
 def _steps_in_time(trainer: Trainer, tokens: int) -> int:
     settings = trainer.settings
-    budget, max_epochs = settings.train.time, settings.train.max_epochs
+    budget = settings.train.time
     assert budget is not None
+    log.info("Timing the step, to turn --time into steps.")
     step_seconds = trainer.warm_up(timed_seconds=min(max(0.04 * budget, 0.5), 10.0, budget))
     steps = max(1, int(_TIME_MARGIN * budget / step_seconds))  # of the full batch
-    if max_epochs and (enough := max(1, round(max_epochs * tokens / settings.step_tokens))) < steps:
+    if (enough := _most_steps(settings, tokens)) and enough < steps:
         log.warning(
             "The text is small for this budget. Training ends after %g passes over it, in about %.0f s, because "
             "more would only memorise it. Add text, or lift the limit with --set train.max_epochs=none.",
-            max_epochs,
+            settings.train.max_epochs,
             enough * step_seconds,
         )
         steps = enough
     return settings.steps_for(steps * settings.step_tokens)
 
 
+def _most_steps(settings: RunSettings, tokens: int) -> int | None:
+    """Of the full batch, within `train.max_epochs`."""
+    epochs = settings.train.max_epochs
+    return max(1, round(epochs * tokens / settings.step_tokens)) if epochs else None
+
+
+def _note_spare_time(trainer: Trainer, tokens: int) -> None:
+    settings, state = trainer.settings, trainer.state
+    budget, most = settings.train.time or 0, _most_steps(settings, tokens)
+    if state.train_seconds < 0.7 * budget and not (most and state.step >= most):
+        log.info(
+            "Training took %.0f s of %.0f, since the steps were faster than when they were timed. "
+            "A larger --time extends the run.",
+            *(state.train_seconds, budget),
+        )
+
+
 def _introduce(trainer: Trainer, data: Dataset) -> None:
     spec, train, parallel = trainer.settings.model, trainer.settings.train, trainer.settings.parallel
     path = "Triton kernels" if wants_triton(trainer.device) else "PyTorch's operations"
     log.info(
-        "Data:   %s tokens to train on and %s to validate, %s vocabulary of %d",
-        *(count(len(data.train)), count(len(data.val)), data.tokenizer.kind, data.tokenizer.vocab_size),
+        "Data:   %s tokens to train on and %s to validate, in a vocabulary of %s",
+        *(count(len(data.train)), count(len(data.val)), f"{data.tokenizer.vocab_size:,}"),
     )
     log.info(
         "Model:  %s parameters, %s, width %d, context %d, batch %d (%d at a time)",
