@@ -65,6 +65,16 @@ def test_last_words_with_contexts_that_do_not_fit(model, tmp_path, capsys):
     assert "in 6 of 6 rows, the model sees only the last 20 tokens" in capsys.readouterr().err
 
 
+def test_an_answer_longer_than_the_context_is_scored_in_pieces(model, quiz, capsys):
+    def in_fours(answer):
+        return sum(logprob(model, WHO[0] + answer[:at], answer[at : at + 4], 8) for at in range(0, len(answer), 4))
+
+    expected = [in_fours(f" {text}") if len(text) >= 8 else logprob(model, WHO[0], f" {text}", 8) for text in CHOICES]
+    found = stoker.evaluate(model, task=quiz, context=8, limit=1)
+    assert found.tasks[0].records[0]["logprobs"] == pytest.approx(expected, abs=1e-3)
+    assert "in 1 of 1 row, the model sees only the last 8 tokens" in capsys.readouterr().err
+
+
 def test_generated_answers_are_greedy(tmp_path):
     model, prompts = small_model(), [f"{n}+{n}=" for n in range(8)]
     written = [model.tokenizer.decode(greedy(model, model.tokenizer.encode(each), 6)) for each in prompts]
@@ -157,7 +167,5 @@ def test_a_later_model_is_checked_before_any_is_scored(model, quiz, capsys):
 
 
 def test_a_row_that_the_model_cannot_take_is_named(model, quiz):
-    with pytest.raises(StokerError, match="line 1: An answer has 17 tokens, and the model sees 8"):
-        stoker.evaluate(model, task=quiz, context=8)
     with pytest.raises(StokerError, match="line 1: These characters are not in the model's vocabulary"):
         stoker.evaluate(model, task=quiz, template="{query} €")

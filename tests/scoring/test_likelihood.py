@@ -14,7 +14,7 @@ from stoker.tokenizer import train_bpe
 from support import DEVICE, KINDS, SPECS, exhaustive, prose, random_model, small_spec
 
 FEW = st.lists(st.integers(0, 2), min_size=1, max_size=6).map(tuple)  # so that many prefixes are shared
-REQUESTS = st.lists(st.builds(Request, FEW, FEW), min_size=1, max_size=12)
+REQUESTS = st.lists(st.builds(Request, FEW, FEW, st.just(())), min_size=1, max_size=12)
 
 
 def alone(network, request):

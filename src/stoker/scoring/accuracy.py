@@ -50,8 +50,8 @@ def by_likelihood(
     exam: Exam, requests: Sequence[Sequence[Request]], score: Callable[[list[Request]], list[Likelihood]]
 ) -> TaskScore:
     """A last word is right if greedy decoding writes it. A choice wins by its likelihood, whole or per character."""
-    flat = iter(score([request for row in requests for request in row]))
-    rows = [list(islice(flat, len(row))) for row in requests]
+    flat = iter(score([piece for row in requests for request in row for piece in (request, *request.rest)]))
+    rows = [[_joined(list(islice(flat, 1 + len(request.rest)))) for request in row] for row in requests]
     if exam.kind == "last-word":
         logprobs = [row[0].logprob for row in rows]
         perplexity, error = math.exp(min(-fmean(logprobs), 700)), mean_error(logprobs)
@@ -61,6 +61,10 @@ def by_likelihood(
     right = [record["correct_norm"] for record in records]
     chance = fmean(1 / len(row) for row in rows)
     return _summary(exam, records, accuracy_norm=fmean(right), accuracy_norm_stderr=mean_error(right), chance=chance)
+
+
+def _joined(pieces: Sequence[Likelihood]) -> Likelihood:
+    return Likelihood(sum(piece.logprob for piece in pieces), all(piece.greedy for piece in pieces))
 
 
 def _choice(question: Question, row: Sequence[Likelihood]) -> dict[str, Any]:

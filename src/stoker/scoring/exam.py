@@ -69,11 +69,9 @@ class Exam:
         for question in self.questions:
             with _blaming(question):
                 wholes.append(self._requests(question, tokenizer))
-                if (longest := max(len(request.continuation) for request in wholes[-1])) > context:
-                    raise StokerError(f"An answer has {longest:,} tokens, and the model sees {context:,}.")
         longest_of = [max(request.length for request in row) for row in wholes]
         self._warn_of_cuts([length > context for length in longest_of], context)
-        return [[request.within(context) for request in row] for row in wholes]
+        return [[request.in_pieces(context) for request in row] for row in wholes]
 
     def _requests(self, question: Question, tokenizer: Tokenizer) -> list[Request]:
         if self.chat:

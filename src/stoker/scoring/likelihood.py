@@ -22,10 +22,21 @@ class Request(NamedTuple):
 
     context: tuple[int, ...]
     continuation: tuple[int, ...]
+    rest: tuple["Request", ...] = ()  # the later pieces of a continuation that was cut; the caller scores those too
 
     def within(self, positions: int) -> "Request":
         """Without the start of its context, if the model has too few positions. The last token needs none."""
         return Request(self.context[max(0, self.length - positions) :], self.continuation)
+
+    def in_pieces(self, positions: int) -> "Request":
+        """`within`, for a continuation of any length. A piece leaves half of the positions to its context."""
+        whole = self.continuation
+        step = len(whole) if len(whole) <= positions else max(1, positions // 2)
+        first, *rest = (
+            Request(self.context + whole[:at], whole[at : at + step]).within(positions)
+            for at in range(0, len(whole), step)
+        )
+        return first._replace(rest=tuple(rest))
 
     @property
     def length(self) -> int:
