@@ -155,6 +155,7 @@ def test_mistakes_are_refused_before_anything_is_written(made, trained, tmp_path
         ({"model": alone}, "gptq needs --calibration"),
         ({"model": made("rtn")}, "already quantised, by rtn to 4 bits"),
         ({"model": tmp_path / "mamba"}, "Only dense transformers can be quantised"),
+        ({"model": tmp_path / "mamba", "method": "none", "cache_bits": 8}, "Only dense transformers"),
         ({"model": tmp_path / "nan", "method": "rtn"}, "NaN"),
         ({"out": run}, "which is never changed"),
         ({"out": tmp_path / "link" / "small"}, "which is never changed"),

@@ -54,13 +54,16 @@ def quantize(
             f"{os.fspath(model)} is already quantised, by {before.method} to {before.bits} bits, and rounding it again "
             "would add to the error. Give the model that it was made from."
         )
-    if novelty := stored.spec.novelty:
-        raise StokerError(f"Only dense transformers can be quantised, and {os.fspath(model)} has {novelty}.")
+    source = merged(stored)
+    try:
+        source.spec.quantized(quantization)
+    except ValueError as refusal:
+        raise StokerError(str(refusal)) from None
     if stored.spec.quantization.cache_bits == 8 != quantization.cache_bits:
         log.info("The result leaves out this model's 8-bit cache. --cache-bits 8 keeps it.")
     if stored.spec.adapter.low_rank:
         log.info("Merging the LoRA into its %s first.", "4-bit base" if stored.spec.adapter.packing else "base")
-    texts = choose_texts(merged(stored), home, method, calibration, text, settings)
+    texts = choose_texts(source, home, method, calibration, text, settings)
     try:
         return _run(stored, folder, quantization, settings, texts, Place(where, dtype), backend)
     except torch.OutOfMemoryError:
