@@ -2,17 +2,20 @@ import csv
 import json
 import math
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
+import torch
 
 import stoker
-from stoker import StokerError
+from stoker import StokerError, kernels
 from stoker.hardware.cards import CARDS
 from stoker.model import ModelSpec
 from stoker.planner import fitting, speed
 from stoker.training.planning import calibration, ladder, rates, runs
 from stoker.training.planning.design import Designer
 from stoker.training.planning.sweep import sweep
+from stoker.training.settings import RunSettings
 from stoker.training.sizing import workload
 from support import events, run_cli, snapshot
 
@@ -120,3 +123,11 @@ def test_a_folder_of_other_files_is_left_alone(story, tmp_path):
     with pytest.raises(StokerError, match="already holds other files"):
         sweep(story, tmp_path, flops=1e10)
     assert snapshot(tmp_path) == {"notes.txt": b"mine"}
+
+
+def test_a_timed_step_masks_documents_as_the_run_will(monkeypatch):
+    model = {"vocab_size": 8, "layers": 1, "width": 32, "context": 16}
+    settings = RunSettings.parse({"model": model, "train": {"batch_size": 2, "mask_documents": True}})
+    monkeypatch.setattr(kernels, "visible_from", Mock(wraps=kernels.visible_from))
+    calibration._timed_step(settings, torch.device("cpu"), 0.0)
+    assert kernels.visible_from.call_args.args[0].any()

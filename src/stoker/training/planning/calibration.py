@@ -59,8 +59,10 @@ def _timed_step(settings: RunSettings, device: torch.device, seconds: float) -> 
     """Its seconds, and the micro-batch that it had."""
     if device.type == "cpu":
         hardware.keep_freed_memory()  # as a run does
+    train = settings.train  # documents' boundaries take other kernels, and more of them
+    objective = NextToken(0 if train.mask_documents else None, 0 if train.begin_sequences else None, train.z_loss)
     with kernels.use(settings.kernels), hardware.current(device), torch.enable_grad():
-        trainer = Trainer(settings, _RandomRows(settings.model.vocab_size, settings.context), device, NextToken())
+        trainer = Trainer(settings, _RandomRows(settings.model.vocab_size, settings.context), device, objective)
         return trainer.warm_up(seconds), trainer.micro_batch_size
 
 
