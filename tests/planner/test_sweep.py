@@ -88,6 +88,13 @@ def test_a_wider_model_has_wider_experts_and_latents():
     assert (wide.experts.hidden, wide.latent.kv_rank) == (4 * narrow.experts.hidden, 4 * narrow.latent.kv_rank)
 
 
+def test_one_model_is_timed_once_for_all_its_rates(monkeypatch):
+    designer = Designer("tiny", {}, CARDS["h100"], 512)
+    monkeypatch.setattr(calibration, "_timed_step", Mock(return_value=(0.5, 1)))
+    timed = calibration.retimed(rates.design(designer, [0.01, 0.02, 0.04], [], None, None, 2048), designer, None)
+    assert [run["seconds"] for run in timed] == pytest.approx([1.0] * 3) and calibration._timed_step.call_count == 1
+
+
 def test_rates_at_two_widths(story, tmp_path):
     fixed = [
         word for pair in (SMALL | {"optimizer.kind": "adamw"}).items() for word in ("--set", "{}={}".format(*pair))

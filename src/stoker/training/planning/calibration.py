@@ -81,5 +81,6 @@ def retimed(runs: list[Table], designer: Designer, device: torch.device) -> list
 
     ends = np.cumsum([run["seconds"] for run in runs])
     moments = ends[-1] * (np.arange(_TIMED_RUNS) + 0.5) / _TIMED_RUNS
-    pace = mean(map(slowness, np.searchsorted(ends, moments).tolist()))
+    sizes = [(run["parameters"], run["tokens"]) for run in runs]  # runs that differ only in their rate share a timing
+    pace = mean(slowness(sizes.index(sizes[index])) for index in np.searchsorted(ends, moments))
     return [run | {"seconds": pace * run["seconds"]} for run in runs]
