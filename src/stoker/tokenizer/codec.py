@@ -88,6 +88,15 @@ class Tokenizer:
         """The begin token, if the tokenizer's own file puts it before every text, as Llama's does."""
         return [token for token in self._backend.encode("").ids[:1] if token == self.begin_id]
 
+    def with_prompt_prefix(self) -> "Tokenizer":
+        """A copy whose file puts the begin token, if it has one, before every text."""
+        if self.begin_id is None or self.prompt_prefix:
+            return self
+        backend = tokenizers.Tokenizer.from_str(self.definition)
+        token = [{"id": "begin", "ids": [self.begin_id], "tokens": [backend.id_to_token(self.begin_id)]}]
+        backend.post_processor = tokenizers.processors.TemplateProcessing("begin $A", "begin $A begin:1 $B:1", token)
+        return self.changed(definition=backend.to_str())
+
     def opening(self) -> list[int]:
         """What stands in for an empty prompt: the start of a document, or else of a line."""
         if self.begin_id is not None:

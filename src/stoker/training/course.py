@@ -46,11 +46,14 @@ class Course:
     notes: Notes | None = None
     blamed: Rows | None = None  # what the guard shows of a batch, if not its rows
     detector: type[Detector] = Detector
+    also_scored: int = 0  # the tokens that its hooks score at each validation
 
 
 def course_for(settings: RunSettings, data: Dataset, run: RunFolder, device: torch.device) -> Course:
     base, replay = open_start(settings), replayed(settings, run)
     tokenizer = saved_tokenizer(base.tokenizer, data, replay) if base else data.tokenizer
+    if settings.train.begin_sequences and not (base or data.train.has_replies):
+        tokenizer = tokenizer.with_prompt_prefix()  # the model will never see a text without it
     course = _course_on(data, settings, tokenizer)
     if course.validation.tokens < 200:
         few = course.validation.tokens
@@ -118,4 +121,5 @@ def on_base(
     texts = {name: windows for name, (_, windows) in scored.items()}
     texts |= forgetting.general_windows(settings, course.tokenizer, settings.context)
     original = forgetting.original(base, course.tokenizer, scored, settings)
-    return replace(course, hooks=(*course.hooks, partial(forgetting.Forgetting, texts, original)))
+    others = sum(windows.tokens for name, windows in texts.items() if name != forgetting.DOMAIN)
+    return replace(course, hooks=(*course.hooks, partial(forgetting.Forgetting, texts, original)), also_scored=others)

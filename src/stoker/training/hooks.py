@@ -57,10 +57,11 @@ class Metrics(Hook):
 class Validation(Hook):
     """Scores the whole validation text, so that the best checkpoint is chosen by the reported measure."""
 
-    def __init__(self, windows: Windows, settings: RunSettings, steps: int, journal: Journal) -> None:
+    def __init__(self, windows: Windows, settings: RunSettings, steps: int, journal: Journal, others: int = 0) -> None:
+        """`others` is the number of tokens that other hooks score after each validation."""
         self._windows, self._journal, self._every = windows, journal, settings.eval.every_steps
         # Scoring a token costs a third of training on it, so this keeps validation near 5% of the work.
-        affordable = int(0.15 * settings.tokens_by(steps) / windows.tokens)
+        affordable = int(0.15 * settings.tokens_by(steps) / (windows.tokens + others))
         self._at = {steps} if self._every else spread(max(1, min(10, affordable)), steps)
 
     def wants_pause(self, step: int) -> bool:

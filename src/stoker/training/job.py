@@ -102,7 +102,8 @@ def _train(
     if trainer.state.step:
         log.info("Continuing from step %d.", trainer.state.step)
     tokens = settings.tokens_by(steps)
-    log.info("Plan:   %s, %s tokens, %.3g passes", plural(steps, "step"), count(tokens), tokens / course.epoch_tokens)
+    passes = float(f"{tokens / course.epoch_tokens:.3g}")
+    log.info("Plan:   %s, %s tokens, %s passes", plural(steps, "step"), count(tokens), f"{passes:,g}")
     report_epochs(data.mixture, tokens * len(data.train) / course.epoch_tokens, "in this run")
 
     size = {"steps": steps, "parameters": parameter_count(settings.model), "devices": ranks.size}
@@ -116,7 +117,7 @@ def _train(
                 *logs,
                 interruption,
                 Vitals(trainer, steps, journal),
-                hooks.Validation(course.validation, settings, steps, journal),
+                hooks.Validation(course.validation, settings, steps, journal, course.also_scored),
                 *(make(trainer, steps, journal) for make in course.hooks),
                 Tasks(tokenizer, trainer, steps, journal),
                 Checkpoints(saver, settings, steps, run, guard.earliest_return),
