@@ -81,6 +81,12 @@ def test_a_folder_reads_the_same_from_anywhere(folder, memory, server):
                 read(f"{source}/{absent}")
 
 
+def test_a_download_is_not_read_past_its_end(server, caplog):
+    """aiohttp would take that for an endless loop, and log a stack trace each time."""
+    assert read(server[0]) == DOCUMENTS
+    assert not caplog.messages
+
+
 def test_a_chained_url(folder):
     assert read(f"zip://*.txt::{(folder / 'sub/c.zip').as_uri()}") == [("c.txt", "three")]
 

@@ -103,6 +103,7 @@ class Stream:
         self._pull = getattr(source, "read1", source.read)
         self._step = 2**14 if outer else BLOCK  # zipfile expands all that it is asked to read
         self._damage: Damaged | None = None
+        self._ended = False  # aiohttp complains of reads after the end
         self.head = self._next_block()
         self._block = io.BytesIO(self.head)
         if not self.head:
@@ -153,9 +154,9 @@ class Stream:
         parts, size = list[bytes](), 0
         try:
             with as_damage(self.label):
-                while not self._damage and size < BLOCK and (part := self._pull(min(self._step, BLOCK - size))):
-                    parts.append(part)
-                    size += len(part)
+                while not (self._damage or self._ended) and size < BLOCK:
+                    parts.append(part := self._pull(min(self._step, BLOCK - size)))
+                    size, self._ended = size + len(part), not part
         except Damaged as error:
             self._damage = error
         if self.layer:
