@@ -159,8 +159,9 @@ def saved(their_tokenizer, tmp_path_factory):
         ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
         sizes = GPT2_SIZES if family == "gpt2" else SIZES
         config = transformers.AutoConfig.for_model(family, **sizes | ids | settings)
+        torch.manual_seed(0)  # the same model, whichever test asks first and in whichever way
         model = transformers.AutoModelForCausalLM.from_config(config)
-        generator = torch.Generator().manual_seed(0)
+        generator = torch.Generator().manual_seed(1)
         for weight in model.parameters():  # zeros and ones would hide a misplaced tensor
             weight.data += 0.2 * torch.randn(weight.shape, generator=generator)
         if style in ("qwen", "llama3"):

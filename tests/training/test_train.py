@@ -27,7 +27,7 @@ from support import (
 )
 
 QUICK = {"preset": "tiny", "steps": 4, "settings": {"eval.samples": 0}}
-HUGE = {"model.layers": 999, "model.width": 16384}
+HUGE = {"model.layers": 999, "model.width": 16384, "model.heads": 128}
 
 
 def test_a_run_learns_and_logs_every_step(trained):
