@@ -1,7 +1,8 @@
 import csv
 import json
 import math
-from functools import partial
+import signal
+from functools import partial, partialmethod
 from unittest.mock import Mock
 
 import pytest
@@ -12,6 +13,7 @@ from stoker import StokerError, kernels
 from stoker.hardware.cards import CARDS
 from stoker.model import ModelSpec
 from stoker.planner import fitting, speed
+from stoker.training import hooks
 from stoker.training.planning import calibration, ladder, rates, runs
 from stoker.training.planning.design import Designer
 from stoker.training.planning.sweep import sweep
@@ -62,6 +64,19 @@ def test_a_ladder_continues_fits_and_plans(story, tmp_path, monkeypatch):
     with pytest.raises(StokerError, match="holds a sweep with --flops = 2"):
         sweep(story, out, flops=8e9, settings=SMALL)
     assert snapshot(out) == before
+
+
+def test_a_signal_after_a_runs_last_step_stops_the_sweep_and_keeps_that_run(story, tmp_path, monkeypatch):
+    monkeypatch.setattr(hooks.Validation, "paused", partialmethod(signalled, hooks.Validation.paused))
+    with pytest.raises(KeyboardInterrupt):
+        sweep(story, tmp_path, flops=2e10, settings=SMALL)
+    assert len((tmp_path / "runs.csv").read_text().splitlines()) == 1 + 1
+
+
+def signalled(hook, paused, trainer):
+    paused(hook, trainer)
+    if trainer.state.val:
+        signal.raise_signal(signal.SIGINT)
 
 
 @pytest.mark.parametrize(("slowness", "unique"), [(3, math.inf), (0.1, 2e7)])

@@ -136,7 +136,7 @@ def _train(
                 journal.event("failure", step=trainer.state.step, message=message)
         raise
     if trainer.state.step == steps:
-        journal.event("finish", step=steps)
+        journal.event("finish", step=steps, **{"reason": interruption.reason} if interruption.reason else {})
         _note_spare_time(trainer, text_tokens(data))
         return
     journal.event("stop", step=trainer.state.step, reason=interruption.reason)

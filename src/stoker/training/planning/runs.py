@@ -17,6 +17,7 @@ from stoker.data.inputs import check_apart
 from stoker.errors import StokerError
 from stoker.messages import count, log
 from stoker.store import folder
+from stoker.store.run import RunFolder
 from stoker.training.command import train
 from stoker.training.loop import NotFiniteError
 from stoker.training.material import text_tokens
@@ -124,6 +125,8 @@ class Runs:
             finally:
                 log.setLevel(level)
             self.store(losses=self.design["losses"] | {name: loss})
+            if RunFolder(out).last_event("finish").get("reason"):  # the run took the signal, and had no step left
+                raise KeyboardInterrupt
         return self.design["losses"][name] or math.nan
 
     def write_table(self, name: str, columns: Sequence[str], runs: Sequence[Mapping[str, Any]]) -> None:
