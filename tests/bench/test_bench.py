@@ -1,6 +1,7 @@
 import gc
 import json
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -54,6 +55,12 @@ def test_stokers_own_failure_is_raised(monkeypatch):
     monkeypatch.setattr(Workload, "stoker", lambda self: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         bench("tiny", SMALL)
+
+
+def test_a_full_gpu_is_no_traceback(monkeypatch):
+    monkeypatch.setattr(Workload, "stoker", Mock(side_effect=torch.OutOfMemoryError))
+    with pytest.raises(StokerError, match="too little free memory"):
+        bench("tiny", SMALL, [], seconds=0)
 
 
 def test_a_peer_without_the_model_or_the_package_says_so(monkeypatch):

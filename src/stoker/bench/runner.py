@@ -42,6 +42,17 @@ def bench(
 
     By default all peers run.
     """
+    try:
+        return _bench(name, overrides, peers, seconds, needs_roofline, model)
+    except torch.OutOfMemoryError:
+        raise StokerError(
+            f"The GPU has too little free memory for the benchmark '{name}'. Its sizes suit an idle card of 80 GB."
+        ) from None
+
+
+def _bench(
+    name: str, overrides: Table, peers: Sequence[str] | None, seconds: float, needs_roofline: bool, model: str | None
+) -> Report:
     if name == QUANTIZED:
         return _quantized(model or "llama-8b", overrides, choose(peers, list(FORMS)), seconds, needs_roofline)
     if name == GENERATE:
