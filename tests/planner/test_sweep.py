@@ -69,8 +69,8 @@ def test_a_ladder_continues_fits_and_plans(story, tmp_path, monkeypatch):
 def test_a_signal_after_a_runs_last_step_stops_the_sweep_and_keeps_that_run(story, tmp_path, monkeypatch):
     monkeypatch.setattr(hooks.Validation, "paused", partialmethod(signalled, hooks.Validation.paused))
     with pytest.raises(KeyboardInterrupt):
-        sweep(story, tmp_path, flops=2e10, settings=SMALL)
-    assert len((tmp_path / "runs.csv").read_text().splitlines()) == 1 + 1
+        sweep(story, tmp_path, preset="tiny", lr="0.01,0.02,0.04", tokens=256, settings=SMALL)
+    assert len((tmp_path / "rates.csv").read_text().splitlines()) == 1 + 1
 
 
 def signalled(hook, paused, trainer):
