@@ -70,7 +70,7 @@ def test_a_signal_after_a_runs_last_step_stops_the_sweep_and_keeps_that_run(stor
     monkeypatch.setattr(hooks.Validation, "paused", partialmethod(signalled, hooks.Validation.paused))
     with pytest.raises(KeyboardInterrupt):
         sweep(story, tmp_path, preset="tiny", lr="0.01,0.02,0.04", tokens=256, settings=SMALL)
-    assert len((tmp_path / "rates.csv").read_text().splitlines()) == 1 + 1
+    assert len(json.loads((tmp_path / "sweep.json").read_text())["losses"]) == 1
 
 
 def signalled(hook, paused, trainer):
