@@ -55,7 +55,9 @@ def test_the_demo_runs_offline_from_an_installed_wheel(listener, tmp_path):
     subprocess.run([*pip, "install", "--no-deps", "--no-index", "--target", site, *tmp_path.glob("*.whl")], check=True)
     assert (site / "stoker/config/presets/tiny.toml").is_file()
     arguments = [sys.executable, site / "bin/stoker", "demo", "--time", "2s", "--json"]
-    done = subprocess.run(arguments, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, capture_output=True)
+    others = [path for path in os.environ["PYTHONPATH"].split(os.pathsep) if path != str(ROOT / "src")]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(site), *others])}
+    done = subprocess.run(arguments, cwd=tmp_path, env=env, capture_output=True)
     assert done.returncode == 0, done.stderr
     assert done.stderr.startswith(b"warning: Cannot download Tiny Shakespeare")
     assert json.loads(done.stdout)["sample"]
