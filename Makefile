@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all lint
+.PHONY: demo test test-all test-gpu lint
 
 demo: .venv/installed
 	$(BIN)/stoker demo
@@ -11,6 +11,9 @@ test: .venv/installed-dev
 
 test-all: .venv/installed-dev
 	STOKER_TEST_ALL=1 $(BIN)/pytest -n 2 --dist worksteal
+
+test-gpu: test
+	$(BIN)/pytest -m whole_gpu
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

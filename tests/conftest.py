@@ -1,3 +1,4 @@
+import gc
 import os
 from importlib.util import find_spec
 from pathlib import Path
@@ -25,6 +26,15 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.originalname != "test_every_kernel_compiles")
 
 
+def _require_the_whole_gpu(gib):
+    if "PYTEST_XDIST_WORKER" in os.environ:  # the other workers would run out of memory
+        pytest.skip("needs the GPU to itself, as in `make test-gpu`")
+    gc.collect()
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < gib * 2**30:
+        pytest.skip(f"needs {gib} GiB of free GPU memory")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not GPU:
         pytest.skip("needs a CUDA GPU")
@@ -32,6 +42,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs Triton, which has no build for this platform")
     if item.get_closest_marker("fp8") and GPU and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs a GPU with FP8")
+    if whole := item.get_closest_marker("whole_gpu"):
+        _require_the_whole_gpu(**whole.kwargs)
     case = getattr(getattr(item, "callspec", None), "params", {})
     if case.get("dtype") == torch.float16 and case.get("layout", "dense") != "dense" and not (GPU or EXHAUSTIVE):
         pytest.skip("runs in `make test-all`")  # the interpreter is slow, and fp32 covers the strides

@@ -8,18 +8,14 @@ from stoker import kernels
 from stoker.kernels import fp8
 from support import DEVICE, assert_near
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.whole_gpu(gib=40)]
 BF16 = torch.bfloat16
 ROWS, WIDTH, TAIL = 2**19 + 64, 4096, 64
 
 
 @pytest.fixture
 def x():
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 40 * 2**30:
-        pytest.skip("needs 40 GiB of free GPU memory")
-    yield torch.randn(ROWS, WIDTH, device=DEVICE, dtype=BF16, requires_grad=True)
-    torch.cuda.empty_cache()
+    return torch.randn(ROWS, WIDTH, device=DEVICE, dtype=BF16, requires_grad=True)
 
 
 @pytest.mark.parametrize("name", ["activate", "add_norm", "rotate", "softmax", "linear", "feed_forward", "attend"])

@@ -112,15 +112,12 @@ def test_long_rows(name, sizes, dtype, length, packed):
     check_whole(scan(name, (2, length), sizes, dtype), documents(2, length, every=200) if packed else None, "own")
 
 
+@pytest.mark.whole_gpu(gib=64)
 @pytest.mark.parametrize(("name", "sizes"), [large(*case) for case in USUAL], ids=str)
 def test_rows_that_a_32_bit_index_would_miss(name, sizes):
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 64 * 2**30:
-        pytest.skip("needs 64 GiB of free GPU memory")
     case = scan(name, (2, 601), sizes, torch.bfloat16)
     widest = max(case.inputs[index].numel() for index in case.by_token)
     check_whole(case, documents(2, 601, every=200), "own", copies=2**31 // widest + 2)
-    torch.cuda.empty_cache()
 
 
 @pytest.mark.parametrize("name", [large(name) for name in SMALL])
