@@ -132,7 +132,8 @@ def test_the_server_writes_a_chat_with_the_same_ids(name, made, saved, tmp_path)
     with serving(stoker.export(source, tmp_path / "model.gguf")) as post:
         prompt = post("apply-template", messages=CHAT)["prompt"]
         assert post("tokenize", content=prompt, add_special=True)["tokens"] == ids
-        reply = post("v1/chat/completions", messages=CHAT, max_tokens=1)
+        # A random model may write half a character, on which the server fails.
+        reply = post("v1/chat/completions", messages=CHAT, max_tokens=1, grammar='root ::= "a"')
     assert reply["usage"]["prompt_tokens"] == len(ids)
 
 

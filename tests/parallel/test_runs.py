@@ -178,7 +178,7 @@ def test_devices_with_the_default_recipe_and_a_time_budget(folder, tmp_path):
 def test_a_ranks_crash_is_not_reported_as_a_users_error(folder, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import os\nif 'RANK' in os.environ: os._exit(7)\n")
     flags = ["--preset=tiny", "--devices=2", "--device=cpu", "--set=parallel.restarts=0"]
-    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ["PYTHONPATH"]])}
     done = run_cli("train", folder / "data", "--out", tmp_path / "run", *flags, env=environment)
     assert done.returncode == 1 and "exited with status 7" in done.stderr, done.stderr
 
