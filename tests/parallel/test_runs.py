@@ -175,11 +175,11 @@ def test_devices_with_the_default_recipe_and_a_time_budget(folder, tmp_path):
     assert done.stderr.count("Layout: data 2 (ZeRO 1)") == 1
 
 
-def test_a_ranks_crash_is_not_reported_as_a_users_error(folder, tmp_path):
+def test_a_ranks_crash_is_not_reported_as_a_users_error(folder, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("import os\nif 'RANK' in os.environ: os._exit(7)\n")
     flags = ["--preset=tiny", "--devices=2", "--device=cpu", "--set=parallel.restarts=0"]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ["PYTHONPATH"]])}
-    done = run_cli("train", folder / "data", "--out", tmp_path / "run", *flags, env=environment)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    done = run_cli("train", folder / "data", "--out", tmp_path / "run", *flags)
     assert done.returncode == 1 and "exited with status 7" in done.stderr, done.stderr
 
 
