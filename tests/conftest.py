@@ -29,11 +29,15 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.originalname != "test_every_kernel_compiles")
 
 
+def _release_gpu_memory():
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 def _require_the_whole_gpu(gib):
     if "PYTEST_XDIST_WORKER" in os.environ:  # the other workers would run out of memory
         pytest.skip("needs the GPU to itself, as in `make test-gpu`")
-    gc.collect()
-    torch.cuda.empty_cache()
+    _release_gpu_memory()
     if torch.cuda.mem_get_info()[0] < gib * 2**30:
         pytest.skip(f"needs {gib} GiB of free GPU memory")
 
@@ -51,6 +55,12 @@ def pytest_runtest_setup(item):
     if case.get("dtype") == torch.float16 and case.get("layout", "dense") != "dense" and not (GPU or EXHAUSTIVE):
         pytest.skip("runs in `make test-all`")  # the interpreter is slow, and fp32 covers the strides
     torch.manual_seed(0)
+
+
+def pytest_runtest_logfinish():
+    """PyTorch keeps what a large test has freed, and the other workers share the card."""
+    if torch.cuda.memory_reserved() > 2**30:
+        _release_gpu_memory()
 
 
 @pytest.fixture(scope="session")

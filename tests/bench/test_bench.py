@@ -1,4 +1,3 @@
-import gc
 import json
 import sys
 from unittest.mock import Mock
@@ -141,10 +140,9 @@ def test_a_lora_is_timed_beside_the_same_one_in_peft(monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.whole_gpu(gib=12)
 def test_qlora_trains_llama_8b_within_12_gib():
     """The allocator is held to what such a card has left beside CUDA's own memory."""
-    gc.collect()
-    torch.cuda.empty_cache()
     allowed = torch.cuda.memory_reserved() + 11.25 * 2**30
     torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.get_device_properties(0).total_memory)
     try:
