@@ -104,6 +104,8 @@ def test_no_noise_scale_is_given_where_the_gradient_is_lost_in_it():
 @pytest.mark.parametrize("devices", [1, exhaustive(2)])
 def test_measuring_the_noise_leaves_no_trace(story, tmp_path, devices):
     settings = {"model.dropout": 0.1, "model.base_width": 32, "optimizer.even_neurons": True, "eval.samples": 0}
+    if devices > 1:  # a machine with a GPU may have no second one
+        settings["train.device"] = "cpu"
     for name, more in (("plain", {}), ("measured", {"report.noise_every": 1})):
         stoker.train(
             story, tmp_path / name, preset="tiny", steps=6, tokenizer="char", devices=devices, settings=settings | more
