@@ -8,11 +8,12 @@ import pytest
 import torch
 from hypothesis import settings
 
+import interpreter
 from support import EXHAUSTIVE, GPU, ROOT, prose
 
-# Triton reads this when a kernel is defined. Only a test that asks for `own` kernels runs one on a CPU.
+# Only a test that asks for `own` kernels runs one on a CPU.
 if not GPU:
-    os.environ["TRITON_INTERPRET"] = "1"
+    interpreter.switch_on()
 # More threads only spin on models this small, and runs in two processes must round alike.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
