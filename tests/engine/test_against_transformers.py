@@ -8,7 +8,7 @@ import stoker
 from engine.small import ALPHABET, engine_of
 from stoker.model import build
 from stoker.tokenizer import train_char
-from support import exhaustive
+from support import only_in_test_all
 
 TEXTS = [
     "A steam engine is a heat engine that performs mechanical work using",
@@ -44,7 +44,8 @@ def check_every_path(ours, theirs, prompts, tokens):
     assert 0 < stats.accepted < stats.drafted
 
 
-@pytest.mark.parametrize("name", [exhaustive("gpt2"), "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@only_in_test_all
+@pytest.mark.parametrize("name", ["gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_published_models(name):
     try:
         source = "openai-community/gpt2" if name == "gpt2" else name

@@ -2,6 +2,7 @@
 
 It runs training steps on CPU tensors with the launch replaced, so each kernel is built with the
 arguments and tile sizes that it really gets. It prints the name of each kernel that it built.
+Without `STOKER_TEST_ALL`, it builds only the first variant of each.
 """
 
 import importlib
@@ -28,7 +29,7 @@ ARCHITECTURE = int(sys.argv[1])
 TARGET = GPUTarget("cuda", ARCHITECTURE, 32)
 SHARED_MEMORY = (227 if ARCHITECTURE == 90 else 99) * 1024  # the least of any card of that generation
 EXHAUSTIVE = bool(os.environ.get("STOKER_TEST_ALL"))
-built = set()
+variants, built = set(), set()
 
 
 def compile_instead(kernel, *arguments, grid, warmup, **options):
@@ -36,8 +37,9 @@ def compile_instead(kernel, *arguments, grid, warmup, **options):
     bound, specialization, _ = create_function_from_signature(kernel.signature, kernel.params, backend)(
         *arguments, **options
     )
-    if (key := repr((kernel.fn, specialization, options))) not in built:
-        built.add(key)
+    variants.add(key := repr((kernel.fn, specialization, options)))
+    if (wanted := key if EXHAUSTIVE else kernel.fn) not in built:
+        built.add(wanted)
         parsed, signature, constants, attributes = kernel._pack_args(backend, options, bound, specialization, options)
         compiled = triton.compile(ASTSource(kernel, signature, constants, attributes), TARGET, vars(parsed))
         assert compiled.asm["cubin"]
@@ -107,7 +109,7 @@ def attend_with_any_salt():
     qkv, counts = torch.zeros(1, 32, 12, 64, dtype=torch.bfloat16, requires_grad=True), set()
     for salt in (5, 0, 1, 16, -1, -(2**31), 2**31 - 1):
         kernels.attend(qkv, 4, dropout=0.1, salt=salt).sum().backward()
-        counts.add(len(built))
+        counts.add(len(variants))
     assert len(counts) == 1, "attention compiled again for a salt"
 
 

@@ -22,6 +22,7 @@ from stoker.parallel.launch import launch
 from stoker.parallel.ranks import joined, world_size
 from stoker.parallel.verdict import Report, classify, judge
 from stoker.parallel.watchdog import Watchdog
+from support import only_in_test_all
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 
@@ -222,6 +223,7 @@ def test_a_rank_does_not_outlive_its_launcher(job, capfd):
     assert "error: The launcher of this rank has died." in capfd.readouterr().err
 
 
+@only_in_test_all
 def test_two_torchrun_nodes_share_each_failure_and_restart(job, monkeypatch, capfd):
     for name, value in LOOPBACK.items():
         monkeypatch.setenv(name, value)
