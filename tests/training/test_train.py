@@ -9,10 +9,12 @@ from safetensors.torch import load_file
 import stoker
 from stoker import StokerError
 from stoker.hardware.cards import Card
-from stoker.model import build, parameter_table
+from stoker.model import build, flops_per_token, parameter_table
 from stoker.optim import Optimizer, OptimizerSettings
+from stoker.store.run import RunFolder
 from stoker.training.objective import Batch, NextToken
 from stoker.training.recipe import Recipe
+from stoker.training.settings import RunSettings
 from stoker.training.step import Step
 from support import (
     DEVICE,
@@ -141,6 +143,22 @@ def test_a_run_that_was_timed_on_a_busy_machine_says_that_time_is_left(story, tm
     monkeypatch.setattr("stoker.training.trainer.Trainer.warm_up", lambda self, timed_seconds: 400.0)
     assert stoker.train(story, tmp_path, preset="tiny", time="20m", settings={"eval.samples": 0}).steps == 2
     assert "of 1200, since the steps were faster" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("least", "steps", "timed"), [(400, 1, False), (50, 5, True)])
+def test_a_step_too_slow_for_the_budget_is_named_before_any_timing(
+    story, tmp_path, capsys, monkeypatch, least, steps, timed
+):
+    def peak_flops(*_):
+        settings = RunSettings.parse(RunFolder(tmp_path).read()["settings"])
+        return settings.step_tokens * flops_per_token(settings.model) / least
+
+    monkeypatch.setattr("stoker.hardware.peak_flops", peak_flops)
+    monkeypatch.setattr("stoker.training.trainer.Trainer.warm_up", lambda self, timed_seconds: least)
+    settings = {"eval.samples": 0, "train.device": "cpu"}
+    assert stoker.train(story, tmp_path, preset="tiny", time="5m", settings=settings).steps == steps
+    before, warning, after = capsys.readouterr().err.partition(f"--time 5 min holds no more than {steps} step")
+    assert warning and "Timing" not in before and ("Timing" in after) == timed
 
 
 def test_prepared_data_trains_as_raw_text_does(tmp_path):

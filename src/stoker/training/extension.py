@@ -10,8 +10,7 @@ from stoker.messages import log
 from stoker.store.run import RunFolder
 from stoker.training.checkpoints import require_disk
 from stoker.training.settings import BUDGETS, RunSettings, TrainSettings
-
-_TIME_MARGIN = 0.97  # a budget is a ceiling
+from stoker.training.timing import TIME_MARGIN, most_full_steps
 
 
 def extend(run: RunFolder, settings: RunSettings, asked: TrainSettings, request: Table, text_tokens: int) -> None:
@@ -67,15 +66,15 @@ def _flag(train: TrainSettings) -> str:
 
 def _most_steps(settings: RunSettings, text_tokens: int) -> int | None:
     """Of a time budget."""
-    epochs, size = settings.train.max_epochs, settings.step_tokens
-    return settings.steps_for(max(1, round(epochs * text_tokens / size)) * size) if epochs else None
+    full = most_full_steps(settings, text_tokens)
+    return settings.steps_for(full * settings.step_tokens) if full else None
 
 
 def _steps(settings: RunSettings, tokens_per_second: float, text_tokens: int) -> int:
     """Time becomes steps at the speed that the run has had."""
     train = settings.train
     if train.time:
-        steps = settings.steps_for(int(_TIME_MARGIN * train.time * tokens_per_second))
+        steps = settings.steps_for(int(TIME_MARGIN * train.time * tokens_per_second))
         return min(steps, _most_steps(settings, text_tokens) or steps)
     return train.steps or settings.steps_for(train.tokens or 0)
 

@@ -38,11 +38,9 @@ from stoker.training.reinforce.rewards import Function
 from stoker.training.samples import Samples
 from stoker.training.settings import RunSettings
 from stoker.training.tasks import Tasks
+from stoker.training.timing import note_spare_time, steps_in_time
 from stoker.training.trainer import Hook, Trainer
 from stoker.training.vitals import Vitals
-
-# A short timing runs a little faster than a long run does, and a budget is a ceiling.
-_TIME_MARGIN = 0.97
 
 
 @dataclass(frozen=True)
@@ -137,7 +135,7 @@ def _train(
         raise
     if trainer.state.step == steps:
         journal.event("finish", step=steps, **{"reason": interruption.reason} if interruption.reason else {})
-        _note_spare_time(trainer, text_tokens(data))
+        note_spare_time(trainer, text_tokens(data))
         return
     journal.event("stop", step=trainer.state.step, reason=interruption.reason)
     if settings.checkpoint.save:
@@ -171,47 +169,12 @@ def _steps(trainer: Trainer, data: Dataset, run: RunFolder) -> int:
     ranks = trainer.ranks
     steps = ranks.share(run.read()["steps"] if ranks.first else None)
     if steps is None:
-        steps = ranks.share(_steps_in_time(trainer, text_tokens(data)))
+        steps = ranks.share(steps_in_time(trainer, text_tokens(data)))
         if ranks.first:
             run.write(run.read() | {"steps": steps})
     elif trainer.device.type != "cpu" or trainer.settings.train.profile:
         trainer.warm_up()
     return int(steps)
-
-
-def _steps_in_time(trainer: Trainer, tokens: int) -> int:
-    settings = trainer.settings
-    budget = settings.train.time
-    assert budget is not None
-    log.info("Timing the step, to turn --time into steps.")
-    step_seconds = trainer.warm_up(timed_seconds=min(max(0.04 * budget, 0.5), 10.0, budget))
-    steps = max(1, int(_TIME_MARGIN * budget / step_seconds))  # of the full batch
-    if (enough := _most_steps(settings, tokens)) and enough < steps:
-        log.warning(
-            "The text is small for this budget. Training ends after %g passes over it, in about %.0f s, because "
-            "more would only memorise it. Add text, or lift the limit with --set train.max_epochs=none.",
-            settings.train.max_epochs,
-            enough * step_seconds,
-        )
-        steps = enough
-    return settings.steps_for(steps * settings.step_tokens)
-
-
-def _most_steps(settings: RunSettings, tokens: int) -> int | None:
-    """Of the full batch, within `train.max_epochs`."""
-    epochs = settings.train.max_epochs
-    return max(1, round(epochs * tokens / settings.step_tokens)) if epochs else None
-
-
-def _note_spare_time(trainer: Trainer, tokens: int) -> None:
-    settings, state = trainer.settings, trainer.state
-    budget, most = settings.train.time or 0, _most_steps(settings, tokens)
-    if state.train_seconds < 0.7 * budget and not (most and state.step >= most):
-        log.info(
-            "Training took %.0f s of %.0f, since the steps were faster than when they were timed. "
-            "A larger --time extends the run.",
-            *(state.train_seconds, budget),
-        )
 
 
 def _introduce(trainer: Trainer, data: Dataset) -> None:
