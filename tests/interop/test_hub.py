@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 from safetensors.torch import save_file
 
 from stoker import StokerError
@@ -23,6 +23,8 @@ class Hub(BaseHTTPRequestHandler):
         folder, self.server.paths = self.server.models.get(name), [*self.server.paths, self.path]
         if name == "owner/gated":
             return self.reply(401, headers={"X-Error-Code": "GatedRepo"})
+        if self.server.fails(self.path):
+            return self.reply(403)
         if folder is None:
             return self.reply(404, headers={"X-Error-Code": "RepoNotFound"})
         files = {path.name: path.read_bytes() for path in folder.iterdir()}
@@ -32,11 +34,14 @@ class Hub(BaseHTTPRequestHandler):
             info = {"id": name, "sha": COMMIT, "siblings": [{"rfilename": file} for file in files]}
             return self.reply(200, json.dumps(tree if rest.startswith("tree") else info).encode())
         if (file := rest.split("/")[-1]) not in files:
-            return self.reply(404, headers={"X-Error-Code": "EntryNotFound"})
+            return self.reply(404, headers={} if self.server.mirror else {"X-Error-Code": "EntryNotFound"})
         self.server.asked.add(file)
         return self.reply(200, files[file], {"ETag": tags[file]})
 
     do_HEAD = do_GET
+
+    def log_message(self, *args):
+        """Leaves stderr to the client."""
 
     def reply(self, status, body=b"", headers=()):
         self.send_response(status)
@@ -50,6 +55,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.models, server.asked, server.paths = {}, set(), []
+        server.fails, server.mirror = lambda path: False, False
         address = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", address)
         monkeypatch.setattr(
@@ -80,8 +86,31 @@ def test_a_download_takes_only_what_it_needs_and_serves_offline(name, sharded, h
     assert hub.asked == needed
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     capsys.readouterr()
+    hub.paths = []
     open_model(name)
-    assert "Fetching" not in capsys.readouterr().err
+    assert not capsys.readouterr().err
+    assert all(path.endswith("/config.json") for path in hub.paths)
+
+
+@pytest.mark.parametrize("mirror", [False, True])
+def test_a_partly_filled_cache_is_completed_when_the_listing_fails(mirror, hub, edited):
+    folder = hub.models["owner/model"] = edited("qwen3", True)
+    hf_hub_download("owner/model", "tokenizer.json")
+    hub.fails, hub.mirror = lambda path: "/tree/" in path, mirror
+    torch.testing.assert_close(dict(open_model("owner/model").weights), dict(open_model(folder).weights))
+    assert hub.asked == {path.name for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("file", ["tokenizer.json", "tokenizer_config.json", "model.safetensors"])
+def test_a_file_that_fails_to_download_is_not_taken_for_absent(file, hub, edited):
+    folder = hub.models["owner/model"] = edited("llama3")
+    for fails in (lambda path: path.endswith(f"/{file}"), lambda path: True):
+        hub.fails = fails
+        with pytest.raises(StokerError, match=r"hub did not give it: .*403"):
+            open_model("owner/model")
+    for fails in (lambda path: False, lambda path: True):
+        hub.fails = fails
+        torch.testing.assert_close(dict(open_model("owner/model").weights), dict(open_model(folder).weights))
 
 
 def test_another_architecture_is_refused_before_its_weights_download(hub, edited):
@@ -117,7 +146,7 @@ def test_a_mistyped_folder_is_not_sought_on_the_hub(hub, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("left_over", [None, {}, {"quantization_config": {"load_in_4bit": True}}])
-def test_an_adapter_on_the_hub_brings_its_base(left_over, hub, edited, tmp_path):
+def test_an_adapter_on_the_hub_brings_its_base(left_over, hub, edited, tmp_path, monkeypatch):
     hub.models["owner/model"], folder = edited("llama3"), tmp_path / "lora"
     hub.models["owner/lora"] = folder
     folder.mkdir()
@@ -134,3 +163,5 @@ def test_an_adapter_on_the_hub_brings_its_base(left_over, hub, edited, tmp_path)
     assert "/owner/model/resolve/v2/config.json" in hub.paths
     assert not any("owner/model" in path and "main" in path for path in hub.paths)
     torch.testing.assert_close(adapted.weights[name], open_model("owner/model").weights[name] + 2)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    torch.testing.assert_close(open_model("owner/lora").weights[name], adapted.weights[name])

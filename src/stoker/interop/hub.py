@@ -1,10 +1,10 @@
 """Fetch a model from the Hugging Face hub, in an order that refuses it before its weights download."""
 
-import glob
 import re
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from http import HTTPStatus
 from pathlib import Path
-from typing import Any
 
 from stoker.errors import StokerError
 from stoker.interop.families import from_config
@@ -18,6 +18,7 @@ from stoker.store.tokenizer_file import TOKENIZER
 # The hub gives no new names without an owner, so these are all that a family Stoker loads will ever have.
 _BARE_NAMES = {name: f"openai-community/{name}" for name in ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")}
 _BARE_NAMES["distilgpt2"] = "distilbert/distilgpt2"
+_DOWNLOADS_AT_ONCE = 8
 
 
 def repository(name: str) -> str | None:
@@ -29,36 +30,37 @@ def repository(name: str) -> str | None:
 
 def download(name: str, revision: str | None = None) -> Path:
     """The model's folder in the Hugging Face cache, fetched if need be."""
-    from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
-    from huggingface_hub.utils.tqdm import tqdm
-
-    class Silent(tqdm):
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"disable": True})
-
-    def fetch(files: Sequence[str], progress: type[tqdm] = Silent) -> Path:
-        patterns = [glob.escape(file) for file in files]
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=progress))
 
     def whole() -> Path:
-        from_config(read_json(Path(hf_hub_download(name, CONFIG, revision=revision))), name)
-        files = [CONFIG, GENERATION, INDEX, *USUAL_FILES]
-        folder = fetch(files)
+        folder = Path(hf_hub_download(name, CONFIG, revision=revision)).parent
+        from_config(read_json(folder / CONFIG), name)
+        if failure := _ask(name, CONFIG, revision):
+            has_vocabulary = any((folder / file).is_file() for file in [TOKENIZER, *OLDER_FILES])
+            if not (has_vocabulary and all((folder / file).is_file() for file in shard_names(folder))):
+                raise StokerError(_refusal(name, failure))
+            return folder
+        _fetch(name, folder, [GENERATION, INDEX, *USUAL_FILES])
         if not (folder / TOKENIZER).is_file():
-            folder = fetch(files := [*files, *OLDER_FILES])
+            _fetch(name, folder, OLDER_FILES)
         require_vocabulary(folder, name)
-        shards = shard_names(folder)
-        folder = folder if all((folder / file).is_file() for file in shards) else fetch([*files, *shards], tqdm)
+        _fetch(name, folder, shard_names(folder))
         Shards(folder, name)  # which raises if one is absent
         return folder
 
     def adapter(otherwise: Exception) -> Path:
         try:
-            read_config(Path(hf_hub_download(name, ADAPTER_CONFIG, revision=revision)).parent, name)
+            folder = Path(hf_hub_download(name, ADAPTER_CONFIG, revision=revision)).parent
         except EntryNotFoundError:
             raise otherwise from otherwise.__cause__
-        return fetch([ADAPTER_CONFIG, ADAPTER_WEIGHTS, ORIGIN, GENERATION, *USUAL_FILES, *OLDER_FILES])
+        read_config(folder, name)
+        if not (failure := _ask(name, ADAPTER_CONFIG, revision)):
+            _fetch(name, folder, [ORIGIN, GENERATION, *USUAL_FILES, *OLDER_FILES])
+            _fetch(name, folder, [ADAPTER_WEIGHTS])
+        elif not (folder / ADAPTER_WEIGHTS).is_file():
+            raise StokerError(_refusal(name, failure))
+        return folder
 
     try:
         try:
@@ -69,6 +71,38 @@ def download(name: str, revision: str | None = None) -> Path:
         raise
     except Exception as error:  # the hub's HTTP client, and so its errors, differ between releases
         raise StokerError(_refusal(name, error)) from None
+
+
+def _ask(name: str, file: str, revision: str | None) -> Exception | None:
+    """Why the hub does not answer for the file, if it does not. A download hides that when the cache has it."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    try:
+        get_hf_file_metadata(hf_hub_url(name, file, revision=revision))
+    except Exception as error:
+        return error
+    return None
+
+
+def _fetch(name: str, folder: Path, files: Sequence[str]) -> None:
+    """Adds to a commit's folder in the cache those of `files` that the commit has.
+
+    Each is asked for by name, because `snapshot_download` passes off a partly filled folder as whole when the hub's
+    listing fails. Weights come last, so a cache that has them has the rest.
+    """
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    def fetch(file: str) -> None:
+        try:
+            if try_to_load_from_cache(name, file, revision=folder.name) is None:  # it remembers absent files too
+                hf_hub_download(name, file, revision=folder.name)
+        except Exception as error:  # by its status, since a mirror's 404 lacks the header that gives it a type
+            answers = (getattr(cause, "response", None) for cause in _causes(error))
+            if not any(answer is not None and answer.status_code == HTTPStatus.NOT_FOUND for answer in answers):
+                raise
+
+    with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+        list(pool.map(fetch, dict.fromkeys(files)))
 
 
 def _refusal(name: str, error: BaseException) -> str:
