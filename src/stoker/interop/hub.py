@@ -12,7 +12,7 @@ from stoker.interop.peft_config import ADAPTER_CONFIG, read_config
 from stoker.interop.peft_reading import ADAPTER_WEIGHTS, ORIGIN
 from stoker.interop.shards import INDEX, Shards, shard_names
 from stoker.store.hf_records import CONFIG, GENERATION, read_json
-from stoker.store.hf_tokenizer import OLDER_FILES, USUAL_FILES, require_vocabulary
+from stoker.store.hf_tokenizer import OLDER_FILES, USUAL_FILES, require_vocabulary, vocabulary_files
 from stoker.store.tokenizer_file import TOKENIZER
 
 # The hub gives no new names without an owner, so these are all that a family Stoker loads will ever have.
@@ -37,8 +37,7 @@ def download(name: str, revision: str | None = None) -> Path:
         folder = Path(hf_hub_download(name, CONFIG, revision=revision)).parent
         from_config(read_json(folder / CONFIG), name)
         if failure := _ask(name, CONFIG, revision):
-            has_vocabulary = any((folder / file).is_file() for file in [TOKENIZER, *OLDER_FILES])
-            if not (has_vocabulary and all((folder / file).is_file() for file in shard_names(folder))):
+            if not (vocabulary_files(folder) and all((folder / file).is_file() for file in shard_names(folder))):
                 raise StokerError(_refusal(name, failure))
             return folder
         _fetch(name, folder, [GENERATION, INDEX, *USUAL_FILES])
@@ -102,7 +101,7 @@ def _fetch(name: str, folder: Path, files: Sequence[str]) -> None:
                 raise
 
     with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
-        list(pool.map(fetch, dict.fromkeys(files)))
+        list(pool.map(fetch, files))
 
 
 def _refusal(name: str, error: BaseException) -> str:
