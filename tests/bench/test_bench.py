@@ -1,5 +1,6 @@
 import json
 import sys
+from functools import partial
 from unittest.mock import Mock
 
 import pytest
@@ -48,6 +49,20 @@ def test_a_peer_that_fails_costs_only_its_own_result(monkeypatch, error, said):
     report = bench("tiny", SMALL, ["torch.compile", "transformers"], seconds=0)
     assert [result.by for result in report.results] == ["stoker", "transformers"]
     assert f"No result for transformers + torch.compile (tiny): {said}." in report.as_table()
+
+
+@pytest.mark.parametrize("window", [0, 16])
+def test_the_compiled_peer_has_a_mask_only_for_a_window(monkeypatch, window):
+    """Any mask keeps PyTorch from its flash attention, which would flatter Stoker."""
+    calls = []
+
+    def record(graph, _):
+        calls.extend(node.kwargs for node in graph.graph.nodes if "scaled_dot_product_attention" in str(node.target))
+        return graph
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=record))
+    Workload("tiny", SMALL | {"model": {"window": window, "layers": 1}}, 0).peer(peers.COMPILE)
+    assert {(call["attn_mask"] is None, call["is_causal"]) for call in calls} == {(not window, not window)}
 
 
 def test_stokers_own_failure_is_raised(monkeypatch):

@@ -125,9 +125,13 @@ class Workload:
         # Autocast does not reach its grouped matmuls, which are fast only on weights in bf16.
         halved = self.settings.adapter or self.settings.model.experts.count
         dtype = torch.bfloat16 if halved and self.device.type == "cuda" else torch.float32
-        grouped = {"experts_implementation": "grouped_mm"} if self.settings.model.experts.count else {}
+        options = {"experts_implementation": "grouped_mm"} if self.settings.model.experts.count else {}
+        if peer == COMPILE and not settings.get("sliding_window"):
+            # When compiled it spells the causal mask out, which rules out flash attention. Another name gets no mask.
+            transformers.AttentionInterface.register("causal_sdpa", transformers.AttentionInterface()["sdpa"])
+            options["attn_implementation"] = "causal_sdpa"
         with self.device:
-            model: Any = transformers.AutoModelForCausalLM.from_config(shape, dtype=dtype, **grouped)
+            model: Any = transformers.AutoModelForCausalLM.from_config(shape, dtype=dtype, **options)
         with ExitStack() as stack:
             stack.enter_context(liger.patched(model) if peer == LIGER else nullcontext())
             if self.settings.adapter:
