@@ -20,17 +20,26 @@ Ids = NDArray[np.int64]
 
 
 class Examples:
-    """The examples of a stream as they fit a context. A longer one is cut, and left out if no reply remains."""
+    """The examples of a stream as they fit a context. A longer one is cut, and left out if no reply remains.
 
-    def __init__(self, stream: TokenStream, context: int) -> None:
-        self._stream, self._replies = stream, stream.replies()
-        edges = stream.edges()
-        first_reply = self._replies[np.searchsorted(self._replies, edges[:-1], "right")]
-        stops = np.minimum(edges[1:], edges[:-1] + context + 1)  # the last token is only a target
-        kept = first_reply < stops
-        self.starts, self.stops = edges[:-1][kept], stops[kept]
-        self.cut, self.left_out = int((stops < edges[1:])[kept].sum()), int((~kept).sum())
-        self.longest = int(np.diff(edges).max()) - 1
+    A document of plain text among them is split into pieces instead, so that each of its tokens is a target once.
+    """
+
+    def __init__(self, stream: TokenStream, context: int, begin: int | None = None) -> None:
+        """With `begin`, every piece of a document starts from that token, in place of the one before its targets."""
+        self._stream, self._replies, self._begin = stream, stream.replies(), begin
+        edges, is_text = stream.edges(), stream.is_text()
+        pieces = np.where(is_text, -(-(np.diff(edges) - 1) // context), 1)
+        documents = np.repeat(np.arange(len(pieces)), pieces)
+        piece_numbers = np.arange(len(documents)) - (np.cumsum(pieces) - pieces)[documents]
+        starts, ends, is_text = edges[documents] + piece_numbers * context, edges[documents + 1], is_text[documents]
+        stops = np.minimum(ends, starts + context + 1)  # the last token is only a target
+        first_reply = self._replies[np.searchsorted(self._replies, starts, "right")]
+        kept = is_text | (first_reply < stops)
+        self.starts, self.stops, self.is_text = starts[kept], stops[kept], is_text[kept]
+        self.documents = documents[kept]  # which document of the stream each one comes from
+        self.cut, self.left_out = int(((stops < ends) & ~is_text & kept).sum()), int((~kept).sum())
+        self.longest = stream.longest_example() - 1
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -42,6 +51,8 @@ class Examples:
         """The tokens, and their targets, which are -1 outside the replies."""
         start, stop = int(self.starts[index]), int(self.stops[index])
         ids = self._stream.read(start, stop).astype(np.int64)
+        if self._begin is not None and self.is_text[index]:
+            ids[0] = self._begin
         in_reply = np.searchsorted(self._replies, np.arange(start + 1, stop), "right") % 2 == 1
         return ids[:-1], np.where(in_reply, ids[1:], -1)
 

@@ -50,6 +50,7 @@ class TokenStream:
         self._tokens: int = entry["tokens"]
         self._starts = folder / entry["starts"]
         self._replies = folder / entry["replies"] if "replies" in entry else None
+        self._text_ranges = np.array(entry.get("text", []), np.int64).reshape(-1)  # starts and stops, in turn
         self.text_bytes: int = entry["bytes"]
         self.has_replies = self._replies is not None  # its documents are examples, of which only a part is learnt
 
@@ -69,6 +70,14 @@ class TokenStream:
         """Where each reply starts and stops, in turn."""
         assert self._replies
         return np.fromfile(self._replies, "<i8")
+
+    def is_text(self) -> NDArray[np.bool_]:
+        """For each document of a stream with replies: whether it is plain text, and so no example."""
+        return np.searchsorted(np.sort(self._text_ranges), self.edges()[:-1], "right") % 2 == 1
+
+    def longest_example(self) -> int:
+        """Its tokens, or 0 if there is none."""
+        return int(np.diff(self.edges())[~self.is_text()].max(initial=0))
 
     def documents(self) -> Iterator[Tokens]:
         """Each document's tokens, after its begin token if the tokenizer has one."""

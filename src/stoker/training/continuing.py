@@ -2,11 +2,10 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from stoker import hardware
 from stoker.config import Table
 from stoker.data import Dataset
+from stoker.data.packing import Examples
 from stoker.errors import StokerError
 from stoker.hardware.cards import Card
 from stoker.model import parameter_count
@@ -94,9 +93,12 @@ class Continuation:
             return self.any.context
         context = min(self._spec["context"], self._sizes.context)
         if data.train.has_replies:
-            longest = max(int(np.diff(side.edges()).max()) for side in (data.train, data.val))
+            longest = max(side.longest_example() for side in (data.train, data.val))
             needed = min(self._sizes.example_context, -(-longest // 128) * 128)
-            return min(self._spec["context"], max(needed, _ELSEWHERE.context))
+            # Documents among the examples ask for the usual context, as far as they can fill it.
+            documents = Examples(data.train, context)
+            longest_piece = int((documents.stops - documents.starts - 1)[documents.is_text].max(initial=0))
+            return min(self._spec["context"], max(needed, -(-longest_piece // 128) * 128, _ELSEWHERE.context))
         while context >= len(data.train) and context % (2 * self.any.parallel.tensor) == 0 and context > 16:
             context //= 2
         return context

@@ -89,12 +89,15 @@ def _on_text(data: Dataset, settings: RunSettings, tokenizer: Tokenizer) -> Cour
 
 def _on_examples(data: Dataset, settings: RunSettings, tokenizer: Tokenizer) -> Course:
     context, spec = settings.context, settings.model
-    examples, held_out = Examples(data.train, context), Examples(data.val, context)
+    examples = Examples(data.train, context, tokenizer.begin_id if settings.train.begin_sequences else None)
+    held_out = Examples(data.val, context, tokenizer.begin_id)
     for side, each in (("training", examples), ("validation", held_out)):
         require_replies(each, side, context, spec.context)
     rows, windows = PackedRows(examples, context, settings.train.seed, data.mixture), ReplyWindows(held_out, tokenizer)
-    sequences = plural(rows.tokens // context, "sequence")
-    log.info("Packed: %s in %s, %.0f%% full", plural(len(examples), "example"), sequences, 100 * rows.fill)
+    packed = plural(int((~examples.is_text).sum()), "example")
+    if documents := len(set(examples.documents[examples.is_text].tolist())):
+        packed += f" and {plural(documents, 'document')}"
+    log.info("Packed: %s in %s, %.0f%% full", packed, plural(rows.tokens // context, "sequence"), 100 * rows.fill)
     objective = Packed(spec.positions == "learned", settings.train.z_loss)
     return Course(tokenizer, rows, objective, windows, rows.tokens, windows.shortest_prompt)
 

@@ -1,5 +1,6 @@
 """Fine-tuning on packed examples: the objective, and validation on the replies."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -40,9 +41,19 @@ class ReplyWindows(Windows):
 
     def __init__(self, examples: Examples, tokenizer: Tokenizer) -> None:
         super().__init__([], 0, tokenizer, 1)
-        self._examples = sorted(examples, key=lambda example: -len(example[0]))
-        self._windows = [(int(ids[0]), targets, number) for number, (ids, targets) in enumerate(self._examples)]
-        replies = [targets[targets >= 0].tolist() for _, targets in self._examples]
+        in_order = list(examples)
+        longest_first = sorted(range(len(in_order)), key=lambda index: -len(in_order[index][0]))
+        self._examples = [in_order[index] for index in longest_first]
+        self._is_text = examples.is_text[longest_first]
+        documents = examples.documents[longest_first].tolist()
+        self._windows = [
+            (int(ids[0]), targets, document) for (ids, targets), document in zip(self._examples, documents, strict=True)
+        ]
+        # The pieces of a document are decoded together, since a cut may fall inside a character.
+        scored = defaultdict[int, list[int]](list)
+        for document, (_, targets) in zip(examples.documents.tolist(), in_order, strict=True):
+            scored[document] += targets[targets >= 0].tolist()
+        replies = list(scored.values())
         texts = (tokenizer.decode([token for token in ids if token not in tokenizer.stop_ids]) for ids in replies)
         self.tokens, self.bytes = sum(map(len, replies)), max(1, sum(len(text.encode()) for text in texts))
 
@@ -54,13 +65,16 @@ class ReplyWindows(Windows):
 
     @property
     def shortest_prompt(self) -> list[int]:
-        return min((ids[: np.argmax(targets >= 0) + 1].tolist() for ids, targets in self._examples), key=len)
+        """Empty if there is only plain text."""
+        examples = (example for example, is_text in zip(self._examples, self._is_text, strict=True) if not is_text)
+        prompts: list[list[int]] = [ids[: np.argmax(targets >= 0) + 1].tolist() for ids, targets in examples]
+        return min(prompts, key=len, default=[])
 
 
 def require_replies(examples: Examples, side: str, context: int, most: int) -> None:
     """Says what the context has cost. `most` is the model's own."""
     remedy = f"Set train.context={min(most, examples.longest)}" if context < most else "Shorten them"
-    if not len(examples):
+    if examples.left_out and examples.is_text.all():
         raise StokerError(
             f"In every {side} example, the prompt alone fills the context of {context:,} tokens. "
             f"{remedy}, or choose a model with a longer context."
