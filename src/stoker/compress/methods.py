@@ -1,5 +1,7 @@
 """From a model's weights to packed ones, a block at a time, by each of the methods."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -50,7 +52,7 @@ def quantized(
         del block, seen
         if walk and method == "gptq" and layer + 1 < spec.layers:
             walk.advance(place.stage(spec, result, layer))
-    return Bundle(spec, result, source.tokenizer, source.origin)
+    return replace(source, spec=spec, weights=result)
 
 
 def _sound(weight: Tensor, name: str) -> Tensor:

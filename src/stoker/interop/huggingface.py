@@ -11,6 +11,7 @@ from stoker.store.bundle import WEIGHTS, Bundle, write_tensors
 from stoker.store.folder import staged
 from stoker.store.hf_records import CONFIG, GENERATION, Record, read_json, write_json
 from stoker.store.hf_tokenizer import SETTINGS, read_model_tokenizer, splits_as_qwen, tokenizer_settings
+from stoker.store.sampling import read_sampling
 from stoker.store.tokenizer_file import write_tokenizer
 
 
@@ -41,6 +42,7 @@ def write_tokenizer_files(bundle: Bundle, folder: Path) -> None:
     spec, tokenizer = bundle.spec, bundle.tokenizer
     stops = sorted(tokenizer.stop_ids, key=lambda token: (token != tokenizer.end_id, token))
     generation = _ids(bundle) | {"pad_token_id": tokenizer.end_id} | ({"eos_token_id": stops} if len(stops) > 1 else {})
+    generation |= bundle.sampling
     if spec.vocab_size > tokenizer.vocab_size:
         generation["suppress_tokens"] = list(range(tokenizer.vocab_size, spec.vocab_size))
     write_tokenizer(folder, tokenizer)
@@ -66,4 +68,4 @@ def read_folder(folder: Path, name: str) -> Bundle:
     tokenizer = read_model_tokenizer(folder, name, config, spec.vocab_size)
     scheme = scheme_in(config, name)
     shards = PackedShards(folder, name, scheme) if scheme else Shards(folder, name)
-    return Bundle(*from_transformers(spec, shards, config, name), tokenizer)
+    return Bundle(*from_transformers(spec, shards, config, name), tokenizer, sampling=read_sampling(folder))

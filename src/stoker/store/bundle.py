@@ -1,7 +1,7 @@
 """A model as Stoker stores it: spec, weights and tokenizer. A checkpoint adds the optimizer's state."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,6 +35,7 @@ class Bundle:
     weights: Mapping[str, Tensor]
     tokenizer: Tokenizer
     origin: Origin | None = None  # with an adapter
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # its defaults, as `store.sampling` describes them
 
 
 def file_names(rank: int, ranks: int) -> tuple[str, str]:
@@ -68,7 +69,8 @@ def load_bundle(folder: Path) -> Bundle:
     weights.verify()
     spec = ModelSpec.parse(manifest["spec"], "model.").adapted(AdapterSettings.parse(manifest.get("adapter", {})))
     spec = spec.quantized(Quantization.parse(manifest.get("quantization", {})))
-    return Bundle(spec, weights, tokenizer, Origin(**manifest["origin"]) if manifest.get("origin") else None)
+    origin = Origin(**manifest["origin"]) if manifest.get("origin") else None
+    return Bundle(spec, weights, tokenizer, origin, manifest.get("sampling", {}))
 
 
 def spec_fields(spec: ModelSpec) -> dict[str, Any]:
@@ -84,6 +86,8 @@ def write_bundle(bundle: Bundle, out: Path) -> None:
         write_tensors(scratch / WEIGHTS, bundle.weights)
         origin = {"origin": bundle.origin._asdict()} if bundle.origin else {}
         fields = spec_fields(bundle.spec) | origin | {"tokenizer": write_tokenizer(scratch, bundle.tokenizer)}
+        if bundle.sampling:
+            fields["sampling"] = dict(bundle.sampling)
         seal(scratch, "stoker-model", fields)
 
 

@@ -54,9 +54,16 @@ class Saver:
     """Every rank makes one with the same `attempt`, which no earlier launch used, and calls `save` equally often."""
 
     def __init__(
-        self, run: RunFolder, spec: ModelSpec, tokenizer: Tokenizer, rank: int = 0, ranks: int = 1, attempt: str = ""
+        self,
+        run: RunFolder,
+        spec: ModelSpec,
+        tokenizer: Tokenizer,
+        rank: int = 0,
+        ranks: int = 1,
+        attempt: str = "",
+        sampling: Mapping[str, Any] | None = None,
     ) -> None:
-        self._run, self._spec, self._tokenizer = run, spec, tokenizer
+        self._run, self._spec, self._tokenizer, self._sampling = run, spec, tokenizer, sampling
         self._rank, self._ranks, self._attempt = rank, ranks, attempt
         self._saves = 0
         self._buffer: Tensor | None = None
@@ -181,6 +188,8 @@ class Saver:
         files, fields = scratch.collect(), spec_fields(self._spec)
         if self._spec.adapter:
             files[BASE], fields["origin"] = link_base(self._run, scratch.path)
+        if self._sampling:
+            fields["sampling"] = dict(self._sampling)
         headers = {name: checksums["header"] for name, checksums in files.items()}
         fields |= {"tokenizer": tokenizer, "state": state, "headers": headers}
         folder.seal(scratch.path, "stoker-model", fields, {name: sums["file"] for name, sums in files.items()})
