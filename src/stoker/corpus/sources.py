@@ -31,6 +31,7 @@ class SourceFile:
     size: int  # stored bytes; 0 if unknown
     name: str  # relative to its source, so that moving the source changes no id
     version: str = ""  # of a remote file: its ETag or the like
+    left_out: str = ""  # why this file or whole folder is never opened: "ignored", "vendored", "generated" or "secret"
 
     def open(self, seekable: bool = False) -> AbstractContextManager[IO[bytes]]:
         if isinstance(self.path, str):
