@@ -22,7 +22,7 @@ Indices = NDArray[np.int64]
 
 
 @compiled
-def _minima(runs: Hashes) -> NDArray[np.uint32]:
+def minima(runs: Hashes) -> NDArray[np.uint32]:
     low, high = np.empty(PLACES, np.uint32), np.empty(PLACES, np.uint32)
     for place in range(PLACES):
         word = mix(np.uint64(place + 1))
@@ -38,7 +38,7 @@ def _minima(runs: Hashes) -> NDArray[np.uint32]:
 def signature(text: bytes) -> NDArray[np.uint32]:
     """That of a text in pieces is the minimum of theirs."""
     hashes = words(text).hashes
-    return _minima(ngrams(hashes, RUN_WORDS)) if len(hashes) >= LEAST_WORDS else UNSIGNED
+    return minima(ngrams(hashes, RUN_WORDS)) if len(hashes) >= LEAST_WORDS else UNSIGNED
 
 
 @compiled
