@@ -4,9 +4,11 @@ import os
 import shutil
 
 import pytest
+import torch
 
 import stoker
 from stoker import StokerError
+from stoker.interop import open_model
 from stoker.report import write_report
 from stoker.store.run import RunFolder
 from support import events, outcome, snapshot
@@ -116,7 +118,10 @@ def test_a_kill_at_any_point_of_an_extension(story, finished, run, tmp_path, mon
             patch.setattr(owner, name, after_a_copy(getattr(owner, name)))
         stoker.train(story, run, **longer)
     assert len(copies) > 8
+    weights = open_model(finished).weights
     for copy in copies:
+        opened = open_model(copy).weights
+        assert all(torch.equal(opened[name], weights[name]) for name in weights), copy
         stoker.train(story, copy, **longer)
         assert outcome(copy) == outcome(run), copy
         assert (outcome(copy / "finished-0000008"), extensions(copy)) == (outcome(finished), [(4, 9)]), copy

@@ -2,6 +2,10 @@
 
 import difflib
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
 from pathlib import Path
 
 from stoker.adapt import Merged
@@ -15,7 +19,9 @@ from stoker.model import AdapterSettings
 from stoker.store.bundle import Bundle, load_bundle
 from stoker.store.folder import MANIFEST, DamageError, holds
 from stoker.store.hf_records import CONFIG
-from stoker.store.run import RunFolder
+from stoker.store.run import RunFolder, RunStatus
+
+_reopening = ContextVar("reopening", default=False)
 
 
 def open_model(model: Source, *, merge: bool = True) -> Bundle:
@@ -27,11 +33,21 @@ def open_model(model: Source, *, merge: bool = True) -> Bundle:
     return merged(bundle) if merge else bundle
 
 
+@contextmanager
+def reopening() -> Iterator[None]:
+    """For a command that has opened its models once, and so has already said which of them are unfinished."""
+    token = _reopening.set(True)
+    try:
+        yield
+    finally:
+        _reopening.reset(token)
+
+
 def merged(bundle: Bundle) -> Bundle:
     if not bundle.spec.adapter.low_rank:
         return bundle
     weights = Merged(bundle.spec, bundle.weights)
-    return Bundle(weights.spec, weights, bundle.tokenizer)
+    return replace(bundle, spec=weights.spec, weights=weights, origin=None)
 
 
 def as_start(bundle: Bundle, model: Source, adapter: AdapterSettings) -> Bundle:
@@ -52,7 +68,10 @@ def _open(model: Source, as_base: bool = False, revision: str | None = None) -> 
         return _open_folder(path, name, as_base)
     manifest = path / MANIFEST  # if it is damaged, the weights beside it tell that this is a checkpoint
     if holds(manifest, "stoker-model") or (manifest.is_file() and any(path.glob("model*.safetensors"))):
-        return load_bundle(path)
+        bundle = load_bundle(path)
+        if (owner := RunFolder(path.resolve().parent.parent)).exists():
+            _warn_if_unfinished(owner, owner.status(), path.resolve().name)
+        return bundle
     if path.exists():
         raise StokerError(f"{path} is not a model. {_advice(path)}")
     if isinstance(model, str) and (repository := hub.repository(name)):
@@ -114,26 +133,49 @@ def _advice(path: Path) -> str:
 def _open_run(run: RunFolder) -> Bundle:
     """Its best checkpoint that is sound. It changes nothing, because a job may be training there."""
     damage: dict[Path, DamageError] = {}
+    status = run.status()
     # Listed anew each time, since that job may prune. A manifest that is damaged may have been the best one's.
-    while untried := [path for path in _unranked_first(run) if path not in damage]:
+    while untried := [path for path in _unranked_first(run, status) if path not in damage]:
         try:
             bundle = load_bundle(untried[0])
         except DamageError as error:
             damage[untried[0]] = error
             continue
         findings = [error.finding for path, error in damage.items() if path.exists()]
-        if (run.path / "best").is_symlink() and not (run.path / "best").exists():
+        name, home = untried[0].name, untried[0].parent.parent
+        if home != run.path:
+            name += f" of {home.name}, the model that had finished before the run was extended"
+        elif (run.path / "best").is_symlink() and not (run.path / "best").exists():
             findings.append(f"The best checkpoint of {run.path} is gone")
         for finding in findings:
-            log.warning("%s. Using %s.", finding, untried[0].name)
+            log.warning("%s. Using %s.", finding, name)
+        _warn_if_unfinished(run, status, name)
         return bundle
     if damage:
         raise next(iter(damage.values()))
     if run.has_saved():
         raise StokerError(f"The checkpoints of {run.path} are gone. Put them back, or give one's own folder.")
-    raise StokerError(f"The run {run.path} has no checkpoint yet. Continue it with the same `train` command.")
+    if status.finished:
+        raise StokerError(f"The run {run.path} has no checkpoint, since it was trained with checkpoint.save=false.")
+    raise StokerError(f"The run {run.path} has no checkpoint yet: it {status.describe()}. {_way_on(status)}")
 
 
-def _unranked_first(run: RunFolder) -> list[Path]:
-    folders, ranked = run.folders(), run.ranked()
-    return [path for path in folders if path not in ranked] + ranked
+def _unranked_first(run: RunFolder, status: RunStatus) -> list[Path]:
+    """An extension first undoes the cool-down, so until it finishes, the model that had finished competes."""
+    ranked = run.ranked() if status.finished else run.ranked_with_earlier_ends()
+    return [path for path in run.folders() if path not in ranked] + ranked
+
+
+def _warn_if_unfinished(run: RunFolder, status: RunStatus, checkpoint: str) -> None:
+    if not status.finished and not _reopening.get():
+        log.warning(
+            "The run %s is unfinished: it %s. Using %s. %s", run.path, status.describe(), checkpoint, _way_on(status)
+        )
+
+
+def _way_on(status: RunStatus) -> str:
+    if status.state == "training":
+        return "Open it again when it has finished."
+    if status.state == "failed":
+        return "`stoker report` shows the cause. Once that is mended, the same `train` command continues the run."
+    return "Continue it with the same `train` command."

@@ -3,13 +3,16 @@
 import itertools
 import math
 import shutil
+import sys
 import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import xxhash
+from filelock import FileLock, Timeout
 
 from stoker.errors import StokerError
 from stoker.messages import log
@@ -17,7 +20,49 @@ from stoker.store import folder, logs
 from stoker.store.folder import MANIFEST, PARTIAL, REPLACED, DamageError
 
 _LOCK = ".stoker-lock"
+_LOCK_WAIT = 2.0  # seconds; a reader of the run's status holds the lock for an instant, and must not turn a job away
 _SCRATCH = ".save-"
+
+
+@dataclass(frozen=True)
+class RunStatus:
+    state: Literal["finished", "training", "stopped", "failed", "killed"]
+    step: int  # the last that was logged, which may be past the last checkpoint
+    steps: int | None  # None until the run is planned, or a time budget has been measured
+    reason: str = ""  # the signal that stopped it, or the message of its failure
+
+    @property
+    def finished(self) -> bool:
+        return self.state == "finished"
+
+    def describe(self) -> str:
+        """Words that follow the run's name, such as 'was killed at step 120 of 500'."""
+        verb = {"training": "is still training", "stopped": "was stopped", "killed": "was killed"}
+        where = f"at step {self.step:,} of {self.steps:,}" if self.steps else "before its first step"
+        return f"{verb.get(self.state, self.state)} {where}"
+
+
+def _is_held(lock: Path) -> bool:
+    """It only reads, so it works in a folder that is read-only."""
+    try:
+        with lock.open("rb") as file:
+            if sys.platform == "win32":
+                file.read(1)  # a locked byte cannot be read there
+            else:
+                import fcntl
+
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, PermissionError if sys.platform == "win32" else BlockingIOError)
+    return False
+
+
+def _by_score(states: Mapping[Path, Mapping[str, Any]]) -> list[Path]:
+    """By validation loss or held-out reward, and then those that have none, last first."""
+    scores = {path: state["val"] for path, state in states.items() if state.get("val")}
+    losses = {path: -val["reward"] if "reward" in val else val["loss"] for path, val in scores.items()}
+    scored = sorted((path for path in losses if math.isfinite(losses[path])), key=losses.__getitem__)
+    return scored + [path for path in reversed(list(states)) if path not in scored]
 
 
 def _step(checkpoint: Path) -> int:
@@ -67,8 +112,10 @@ class RunFolder:
         if fresh and not new and not (self.path.is_dir() and set(folder.contents(self.path)) <= {_LOCK}):
             raise folder.occupied(self.path)
         self.path.mkdir(parents=True, exist_ok=True)
-        refusal = f"Another job is training in {self.path}. Stop it, or choose another --out."
-        held = folder.take_lock(self.path / _LOCK, refusal)
+        try:
+            held = FileLock(self.path / _LOCK).acquire(timeout=_LOCK_WAIT)
+        except Timeout:
+            raise StokerError(f"Another job is training in {self.path}. Stop it, or choose another --out.") from None
         try:
             with held:
                 if not self.exists():
@@ -94,6 +141,28 @@ class RunFolder:
 
     def write(self, fields: Mapping[str, Any]) -> None:
         folder.write_record(self._record, "stoker-run", fields)
+
+    def status(self) -> RunStatus:
+        """How far the run has come, and why it is there. Any process may ask at any time: it writes nothing."""
+        held = _is_held(self.path / _LOCK)  # first, or a job that ends meanwhile would pass for a killed one
+        last = self.last_event("start", "extend", "finish", "stop", "failure")
+        try:
+            record = self.read()
+        except StokerError:  # the checkpoints still open without it
+            record = self.last_event("start", "extend")
+        steps = record.get("steps")
+        # A kill may come between the last save and the event, and a run that saves nothing has only the event.
+        if steps and (self.checkpoint(steps).exists() or (last.get("event"), last.get("step")) == ("finish", steps)):
+            return RunStatus("finished", steps, steps)
+        logged = next(logs.newest_first(self.metrics), {}).get("step", 0)
+        step = record.get("back_to", max([logged, *map(_step, self.folders())]))
+        if held:
+            return RunStatus("training", step, steps)
+        if last.get("event") == "stop":
+            return RunStatus("stopped", step, steps, last.get("reason") or "")
+        if last.get("event") == "failure":
+            return RunStatus("failed", step, steps, last.get("message") or "")
+        return RunStatus("killed", step, steps)
 
     def has_saved(self) -> bool:
         """Whether the run should have a checkpoint, even if that has been moved. Going back to step 0 leaves none."""
@@ -129,11 +198,12 @@ class RunFolder:
 
     def ranked(self) -> list[Path]:
         """The checkpoints by validation loss or held-out reward, and then those that have none, newest first."""
-        states = self.checkpoints()
-        scores = {path: state["val"] for path, state in states.items() if state.get("val")}
-        losses = {path: -val["reward"] if "reward" in val else val["loss"] for path, val in scores.items()}
-        scored = sorted((path for path in losses if math.isfinite(losses[path])), key=losses.__getitem__)
-        return scored + [path for path in reversed(states) if path not in scored]
+        return _by_score(self.checkpoints())
+
+    def ranked_with_earlier_ends(self) -> list[Path]:
+        """For an extension that is under way. Where there is no score, a model that had finished comes first."""
+        runs = [self, *self.earlier_ends()]
+        return _by_score({path: state for run in runs for path, state in run.checkpoints().items()})
 
     def best(self) -> Path | None:
         """The checkpoint with the best validation loss or held-out reward; before any validation, the latest."""
@@ -198,7 +268,8 @@ class RunFolder:
         return self.path / f"finished-{steps:07d}"
 
     def earlier_ends(self) -> list["RunFolder"]:
-        return [RunFolder(path) for path in self.path.glob("finished-*")]
+        """The run as it was before each extension, oldest first."""
+        return [RunFolder(path) for path in sorted(self.path.glob("finished-*"))]
 
     def was_extended(self) -> bool:
         return bool(self.earlier_ends())

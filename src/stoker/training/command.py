@@ -11,6 +11,7 @@ from stoker.corpus import Source, Sources, Workers, as_paths, local_path
 from stoker.data.inputs import listed, with_weight
 from stoker.data.preparation import data_flags
 from stoker.errors import StokerError
+from stoker.interop.models import reopening
 from stoker.messages import log
 from stoker.model import parameter_count
 from stoker.parallel import ParallelSettings
@@ -129,7 +130,7 @@ def train(
             return TrainResult(**ranks.share())
         neighbours = started and ranks.local_size
         request = Request(texts, run.path, named, asked, Workers(workers, cluster), neighbours, function)
-        with run.claim():
+        with run.claim(), reopening():
             plan = request.plan(run)
             _lead(plan, run, ranks, function)
             return TrainResult(**ranks.share(asdict(_result(run, plan))))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,6 +48,7 @@ class Course:
     blamed: Rows | None = None  # what the guard shows of a batch, if not its rows
     detector: type[Detector] = Detector
     also_scored: int = 0  # the tokens that its hooks score at each validation
+    sampling: Mapping[str, Any] | None = None  # the base's defaults, which are saved with the model
 
 
 def course_for(settings: RunSettings, data: Dataset, run: RunFolder, device: torch.device) -> Course:
@@ -118,7 +120,7 @@ def _blended(main: Course, other: Course, share: float, settings: RunSettings) -
 def on_base(
     course: Course, base: Bundle, scored: Mapping[str, tuple[Dataset, Windows]], settings: RunSettings
 ) -> Course:
-    course = replace(course, start=starting_weights(base, settings.model, course.tokenizer))
+    course = replace(course, start=starting_weights(base, settings.model, course.tokenizer), sampling=base.sampling)
     if not settings.base.compare:
         return course
     texts = {name: windows for name, (_, windows) in scored.items()}

@@ -14,6 +14,7 @@ from stoker.data import Dataset
 from stoker.data.mixture import report_epochs
 from stoker.errors import StokerError
 from stoker.interop import export_obstacle
+from stoker.interop.models import reopening
 from stoker.kernels.backend import wants_triton
 from stoker.messages import count, log, plural
 from stoker.model import active_count, parameter_count, trained_count
@@ -60,7 +61,7 @@ class Job:
         settings = RunSettings.parse(self.settings)
         device, parallel = rank_device(settings, ranks.local_rank, ranks.local_size), settings.parallel
         with ExitStack() as stack:
-            for context in (kernels.use(settings.kernels), hardware.current(device), torch.enable_grad()):
+            for context in (kernels.use(settings.kernels), hardware.current(device), torch.enable_grad(), reopening()):
                 stack.enter_context(context)
             stack.enter_context(ranks.connected(device, parallel.timeout) if parallel.distributed else nullcontext())
             try:
@@ -93,7 +94,7 @@ def _train(
         log.info("Profile:\n%s", as_table(spent))
         trainer.initialise()
     journal = hooks.Journal(run if ranks.first else None)
-    saver = Saver(run, settings.model, tokenizer, ranks.rank, ranks.size, ranks.attempt)
+    saver = Saver(run, settings.model, tokenizer, ranks.rank, ranks.size, ranks.attempt, course.sampling)
     blame = Blame(run.blamed, course.blamed or course.rows, tokenizer)
     guard = Guard(trainer, steps, run, saver, journal, blame, course.detector)
     guard.resume()
