@@ -1,8 +1,7 @@
 """`stoker eval`: models on a text and on tasks."""
 
-import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,7 +15,7 @@ from stoker.errors import StokerError
 from stoker.interop import open_model
 from stoker.messages import log
 from stoker.model import ModelSpec
-from stoker.outputs import ChartFile, writable
+from stoker.outputs import ChartFile, RecordsFile
 from stoker.scoring import accuracy, effort
 from stoker.scoring.chart import draw
 from stoker.scoring.exam import Exam, read_exams
@@ -81,7 +80,7 @@ def compare(
         result = work.put_to(model if isinstance(model, LanguageModel) else load(model, **placement), name, encoded)
         found.append(result.against(found[0]) if found else result)
     if kept:
-        _write_records(kept, found)
+        kept.save(_records(found))
     if drawing:
         drawing.save(draw(found))
     return found
@@ -94,19 +93,16 @@ def _check_searches(searches: effort.Searches, exams: list[Exam], scorer: Scorer
         raise StokerError("--best-of, --vote and --beam need a --task with generated answers: question and answer.")
 
 
-def _records_file(name: Source, inputs: Sequence[Source]) -> Path:
-    path = writable(name, "The records")
-    files = corpus.find_files(local) if (local := [each for each in inputs if isinstance(each, Path)]) else []
-    if path.exists() and any(path.samefile(file.path) for file in files):
-        raise StokerError(f"--records {name} would overwrite a file that is being scored. Choose another name.")
-    return path
+def _records_file(name: Source, inputs: Sequence[Source]) -> RecordsFile:
+    local = [each for each in inputs if isinstance(each, Path)]
+    return RecordsFile(name, [Path(file.path) for file in corpus.find_files(local)] if local else [])
 
 
-def _write_records(path: Path, evaluations: Sequence[Evaluation]) -> None:
-    with path.open("w", encoding="utf-8") as file:
-        for model, task in ((each.model, task) for each in evaluations for task in each.tasks):
+def _records(evaluations: Sequence[Evaluation]) -> Iterator[dict[str, Any]]:
+    for evaluation in evaluations:
+        for task in evaluation.tasks:
             for row, record in enumerate(task.records):
-                print(json.dumps({"model": model, "task": task.task, "row": row} | record), file=file)
+                yield {"model": evaluation.model, "task": task.task, "row": row} | record
 
 
 class _Encoded(NamedTuple):

@@ -142,7 +142,7 @@ def climb(runs: Runs, designer: Designer, check: bool) -> Ladder:
         runs.write_table(fitting.RUNS, ["name", "parameters", "tokens", "flops"], rungs)
     fit, checked = fitting.fit(runs.path), None
     if find_spec("matplotlib"):
-        charts.draw_fit(fit, ChartFile(runs.path / "fit.svg"))
+        charts.draw_fit(fit, ChartFile.in_own_folder(runs.path / "fit.svg"))
     if check:
         outlook, points = Outlook(fit.predictor.law, designer.unique), fit.points
         if "check" not in runs.design:

@@ -129,5 +129,5 @@ def search(runs: Runs, preset: str | None) -> Rates:
                 "At width %d the best rate may lie outside those that were tried. Give others with --lr.", width
             )
     if find_spec("matplotlib"):
-        charts.draw_rates(found.losses, ChartFile(runs.path / "rates.svg"))
+        charts.draw_rates(found.losses, ChartFile.in_own_folder(runs.path / "rates.svg"))
     return found
