@@ -78,7 +78,7 @@ def test_commands_refuse_before_they_work(trained, story, tmp_path):
         ["trends", mine / "runs.csv", "--chart", mine / "a.svg"],
         ["export", trained.path, "--out", mine / "a.gguf"],
         ["export", trained.path, "--out", mine],
-        ["quantize", trained.path, "--out", mine],
+        ["quantize", trained.path, "--method", "rtn", "--out", mine],
         ["prepare", story, "--out", mine],
         ["train", story, "--out", mine, "--steps", "1"],
     ):
