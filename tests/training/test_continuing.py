@@ -25,6 +25,7 @@ from stoker.store.run import RunFolder
 from stoker.tokenizer import train_bpe
 from stoker.training.base import Base
 from stoker.training.course import course_for
+from stoker.training.epochs import Epochs
 from stoker.training.objective import Batch
 from stoker.training.replay import replayed
 from stoker.training.settings import RunSettings
@@ -265,8 +266,9 @@ def test_the_loss_of_packed_rows_is_that_of_each_reply_alone(folder, tmp_path, n
     assert result.val_loss == pytest.approx(np.divide(*expected[9:].sum(0)), rel=1e-5)
 
     run = RunFolder(tmp_path / "run")
-    course = course_for(RunSettings.parse(run.read()["settings"]), Dataset(run.data), run, torch.device("cpu"))
-    rows = course.rows.rows(0, int(course.epoch_tokens) // 64)
+    settings, data = RunSettings.parse(run.read()["settings"]), Dataset(run.data)
+    course = course_for(settings, data, run, torch.device("cpu"))
+    rows = course.rows.rows(0, Epochs(data, settings).budget(1).samples)
     assert len(rows[0]) < 9
     nats, count = course.objective(stoker.load(result, device="cpu").network, Batch(*map(torch.from_numpy, rows)))
     assert [nats.item(), count.item()] == pytest.approx(expected[:9].sum(0), rel=1e-5)

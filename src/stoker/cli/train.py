@@ -37,14 +37,24 @@ def _changes(result: "TrainResult") -> str:
     return "".join(["Bits per byte, before and after:\n", *lines]) if lines else ""
 
 
+def _score(result: "TrainResult") -> str:
+    at = f"at step {result.best_step} of {result.steps}"
+    if result.val_reward is not None:
+        return f"Held-out reward {result.val_reward:.4g}, {at}."
+    if result.val_loss is None:
+        return f"Nothing was held out, so there is no validation loss. The model is that of step {result.steps}."
+    return f"Validation loss {result.val_loss:.4f}, {result.val_bits_per_byte:.4f} bits per byte, {at}."
+
+
 def _summary(result: "TrainResult") -> str:
-    score = f"Validation loss {result.val_loss:.4f}, {result.val_bits_per_byte:.4f} bits per byte"
-    score = score if result.val_reward is None else f"Held-out reward {result.val_reward:.4g}"
+    trained = f"{result.parameters:,}"
+    if result.trained_parameters < result.parameters:
+        trained = f"{result.trained_parameters:,} of {trained}"
     next_step = "Talk with it: stoker chat" if result.chats else "Write with it: stoker generate"
     return (
-        f"Trained {result.parameters:,} parameters on {count(result.tokens)} tokens in {result.train_seconds:.1f} s "
+        f"Trained {trained} parameters on {count(result.tokens)} tokens in {result.train_seconds:.1f} s "
         f"({count(result.tokens_per_second)} tokens/s).\n"
-        f"{score}, at step {result.best_step} of {result.steps}.\n"
+        f"{_score(result)}\n"
         f"{_changes(result)}"
         f"{next_step} {shlex.quote(result.path)}"
     )
@@ -93,6 +103,9 @@ def train(
     time: Annotated[str | None, Option(metavar="10m", help="Budget in training time (5m by default).")] = None,
     tokens: Annotated[str | None, Option(metavar="2B", help="Budget in tokens.")] = None,
     steps: Annotated[str | None, Option(metavar="N", help="Budget in optimizer steps.")] = None,
+    epochs: Annotated[
+        float | None, Option(metavar="N", help="Budget in passes over the data, such as 3 or 0.5.")
+    ] = None,
     val: shared.Val = None,
     task: Annotated[
         list[str] | None, Option(metavar="FILE", help="A task to score as the run goes. May be repeated.")
@@ -140,6 +153,7 @@ def train(
         time=time,
         tokens=tokens,
         steps=steps,
+        epochs=epochs,
         val=val,
         task=task,
         seed=seed,

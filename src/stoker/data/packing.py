@@ -56,6 +56,15 @@ class Examples:
         in_reply = np.searchsorted(self._replies, np.arange(start + 1, stop), "right") % 2 == 1
         return ids[:-1], np.where(in_reply, ids[1:], -1)
 
+    def shortest_prompt(self) -> list[int]:
+        """Up to its first reply. Empty if there is only plain text."""
+        starts = self.starts[~self.is_text]
+        if not len(starts):
+            return []
+        stops = np.maximum(starts + 1, self._replies[np.searchsorted(self._replies, starts, "right")])
+        shortest = np.argmin(stops - starts)
+        return self._stream.read(int(starts[shortest]), int(stops[shortest])).tolist()
+
 
 def best_fit(lengths: Sequence[int], room: int) -> list[list[int]]:
     """Each row's items. The longest go first, each into the fullest row that takes it (Ding et al. 2024)."""
@@ -83,11 +92,14 @@ class PackedRows:
         lengths = (examples.stops - examples.starts - 1).tolist()
         ends = [0, *accumulate(each.tokens for each in mixture)] if mixture else [0, examples.stops[-1]]
         self._packs, self._shares = list[list[list[int]]](), list[float]()
+        self.sequences = list[int]()  # of each source
         for source, (first, end) in enumerate(pairwise(np.searchsorted(examples.starts, ends).tolist())):
-            if first < end:
-                self._packs.append([[first + item for item in row] for row in best_fit(lengths[first:end], context)])
+            packs = [[first + item for item in row] for row in best_fit(lengths[first:end], context)]
+            self.sequences.append(len(packs))
+            if packs:
+                self._packs.append(packs)
                 self._shares.append(mixture[source].share if mixture else 1.0)
-        self.tokens = context * sum(map(len, self._packs))  # of one pass, with the padding
+        self.tokens = context * sum(self.sequences)  # of one pass, with the padding
         self.fill = sum(lengths) / self.tokens
 
     def rows(self, first: int, count: int) -> tuple[NDArray[Any], ...]:

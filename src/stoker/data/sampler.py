@@ -79,16 +79,24 @@ class Rows(Protocol):
         ...
 
 
+def windows_in_a_pass(tokens: int, context: int) -> int:
+    """Of a text that is read as a ring."""
+    return -(-tokens // context)
+
+
 class Sampler:
     _AHEAD = 4096  # windows located at once; NumPy's overhead would otherwise rival a small GPU step
 
-    def __init__(self, stream: TokenStream, context: int, seed: int, mixture: Sequence[Ingredient] = ()) -> None:
+    def __init__(
+        self, stream: TokenStream, context: int, seed: int, mixture: Sequence[Ingredient] = (), wrap: bool = False
+    ) -> None:
+        """With `wrap`, a source is read as a ring, so an epoch has all its tokens. Otherwise it misses the two ends."""
         if len(stream) <= context:
             raise StokerError(
                 f"The training text is {len(stream):,} tokens long, shorter than one context of {context:,} "
                 "and its next token. Add text, or choose a shorter context with --set model.context=N."
             )
-        self._stream, self._context, self._seed = stream, context, seed
+        self._stream, self._context, self._seed, self._wrap = stream, context, seed, wrap
         self._sizes = [each.tokens for each in mixture] or [len(stream)]
         self._shares, self._firsts = [each.share for each in mixture] or [1.0], [0, *accumulate(self._sizes)]
         self._first, self._located = 0, list[tuple[int, int]]()
@@ -99,16 +107,23 @@ class Sampler:
         starts = np.empty_like(turns)
         for source, size in enumerate(self._sizes):
             per_epoch, mine = max(1, size // self._context - 1), sources == source
+            if self._wrap:
+                per_epoch = windows_in_a_pass(size, self._context)
             window, word = shuffled(turns[mine], per_epoch, self._seed, source)
             slack = size - per_epoch * self._context
-            starts[mine] = word % np.uint64(slack if slack > 0 else size) + window * np.uint64(self._context)
+            offset = word % np.uint64(slack if slack > 0 else size)
+            starts[mine] = (offset + window * np.uint64(self._context)) % np.uint64(size)
         return list(zip(sources.tolist(), starts.tolist(), strict=True))
 
     def _window(self, source: int, start: int) -> Tokens:
         first, size = self._firsts[source], self._sizes[source]
         if size <= self._context:  # too short for a window, so it repeats within one
             return np.resize(np.roll(self._stream.read(first, first + size), -start), self._context + 1)
-        return self._stream.read(first + start, first + start + self._context + 1)
+        stop = start + self._context + 1
+        if stop > size:
+            end = self._stream.read(first + start, first + size)
+            return np.concatenate([end, self._stream.read(first, first + stop - size)])
+        return self._stream.read(first + start, first + stop)
 
     def windows(self, first: int, count: int) -> NDArray[np.int64]:
         """Samples `first` to `first + count`: (count, context + 1), so that each token has its next."""

@@ -47,7 +47,7 @@ def require_disk(settings: RunSettings, steps: int | None, run: RunFolder, writt
 
 
 class Checkpoints(Hook):
-    """Saves on schedule, after each validation, before the cool-down and on a stop. It must follow those hooks."""
+    """Saves on schedule, after each validation, before the cool-down, at the end and on a stop. It follows them."""
 
     def __init__(
         self, saver: Saver, settings: RunSettings, steps: int, run: RunFolder, earliest_return: Callable[[], int]
@@ -64,7 +64,7 @@ class Checkpoints(Hook):
         settings = self._settings
         regular = any(every and step % every == 0 for every in (settings.every_steps, settings.keep_every))
         overdue = time.monotonic() - self._saved_at >= self._interval
-        return settings.save and (regular or overdue or step == self._plateau_end)
+        return settings.save and (regular or overdue or step in (self._plateau_end, self._steps))
 
     def paused(self, trainer: Trainer) -> None:
         state, settings = trainer.state, self._settings

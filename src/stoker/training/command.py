@@ -13,7 +13,7 @@ from stoker.data.preparation import data_flags
 from stoker.errors import StokerError
 from stoker.interop.models import reopening
 from stoker.messages import log
-from stoker.model import parameter_count
+from stoker.model import parameter_count, trained_count
 from stoker.parallel import ParallelSettings
 from stoker.parallel.launch import launch
 from stoker.parallel.ranks import Ranks, joined, world_size
@@ -24,6 +24,7 @@ from stoker.report.logs import Event, read_lines
 from stoker.store import logs
 from stoker.store.run import RunFolder
 from stoker.training.checkpoints import require_disk
+from stoker.training.epochs import Budget, Epochs
 from stoker.training.forgetting import DOMAIN
 from stoker.training.job import Job
 from stoker.training.material import Texts
@@ -34,7 +35,10 @@ from stoker.training.settings import RunSettings, section, stack
 
 @dataclass(frozen=True)
 class TrainResult:
-    """The validation figures are those of the best checkpoint, which is the one that `load` opens."""
+    """The validation figures are those of the best checkpoint, which is the one that `load` opens.
+
+    If nothing was held out they are None, and the best checkpoint is the last.
+    """
 
     path: str
     parameters: int
@@ -42,13 +46,15 @@ class TrainResult:
     tokens: int
     train_seconds: float
     tokens_per_second: float
-    val_loss: float
-    val_bits_per_byte: float
+    val_loss: float | None
+    val_bits_per_byte: float | None
     best_step: int
     val_reward: float | None = None  # the mean on the held-out prompts, if the run has a reward
     chats: bool = False  # it learnt from chats
     # With a base: on each text, the bits per byte `before` and `after`, and the losses and the tokens.
     changes: dict[str, dict[str, Any]] = field(default_factory=dict)
+    trained_parameters: int = 0  # fewer than `parameters` with an adapter
+    passes: float = 0.0  # over the run's own data
 
     def __fspath__(self) -> str:
         """A result can stand for its run folder: `stoker.load(stoker.train(...))`."""
@@ -69,6 +75,7 @@ def train(
     time: str | float | None = None,
     tokens: str | int | None = None,
     steps: int | str | None = None,
+    epochs: float | None = None,
     val: Sources | None = None,
     task: Sources | None = None,
     seed: int | None = None,
@@ -90,6 +97,7 @@ def train(
 ) -> TrainResult:
     """Train a model on `sources` in the run folder `out`, or continue the run that is there.
 
+    The budget is one of `time`, `tokens`, `steps` and `epochs`, which counts passes over the data.
     A larger budget extends a finished run. With `base`, which is any MODEL, the run starts from its weights.
     `replay` is then general text to mix in, and `general` is text on which to measure what it forgets.
     With `teacher`, another MODEL, it learns from that model's probabilities too.
@@ -109,6 +117,7 @@ def train(
         "train.time": time,
         "train.tokens": tokens,
         "train.steps": steps,
+        "train.epochs": epochs,
         "train.seed": seed,
         "parallel.devices": devices,
     }
@@ -195,13 +204,16 @@ def _result(run: RunFolder, plan: Plan) -> TrainResult:
     """A run that saves nothing has only its events to go by."""
     settings, states, latest, best = plan.settings, run.checkpoints(), run.latest(), run.best()
     if settings.checkpoint.save and latest and best:
-        last, chosen = states[latest], states[best]["val"] | {"step": states[best]["step"]}
+        last, chosen = states[latest], (states[best]["val"] or {}) | {"step": states[best]["step"]}
     else:
-        last = chosen = run.last_event("reward") | run.last_event("validation")
+        last = chosen = run.last_event("finish") | run.last_event("reward") | run.last_event("validation")
     tokens = settings.tokens_by(last["step"])
     changed = changes(read_lines(run.path / "events.jsonl", Event)[0], chosen["step"]) if settings.base.model else {}
     if (own := changed.get(DOMAIN)) and own.after > own.before and "reward" not in chosen:
         log.warning("The base was better on the validation text. Train for longer, or with %s.", settings.lower_rates())
+    if best and (better := run.ranked_with_earlier_ends()[0]) != best and states[best]["val"]:
+        log.warning("The run did better in validation before it was extended. That model is %s.", better.parent.parent)
+    passes = run.last_event("start").get("passes")
     return TrainResult(
         path=str(run.path),
         parameters=parameter_count(settings.model),
@@ -209,10 +221,12 @@ def _result(run: RunFolder, plan: Plan) -> TrainResult:
         tokens=tokens,
         train_seconds=last["train_seconds"],
         tokens_per_second=tokens / last["train_seconds"],
-        val_loss=chosen["loss"],
-        val_bits_per_byte=chosen["bits_per_byte"],
+        val_loss=chosen.get("loss"),
+        val_bits_per_byte=chosen.get("bits_per_byte"),
         best_step=chosen["step"],
         val_reward=chosen.get("reward"),
         chats=plan.data.manifest.get("chats", False),
         changes={text: asdict(change) for text, change in changed.items()},
+        trained_parameters=trained_count(settings.model),
+        passes=passes or Epochs(plan.data, settings).passes(Budget(last["step"], plan.samples)),
     )

@@ -11,6 +11,7 @@ from stoker.hardware.cards import Card
 from stoker.model import parameter_count
 from stoker.parallel import ParallelSettings
 from stoker.training.base import Base
+from stoker.training.epochs import MANY_TUNING_EPOCHS
 from stoker.training.material import text_tokens
 from stoker.training.settings import RunSettings, section, stack
 from stoker.training.sizing import tokens_in
@@ -23,7 +24,7 @@ class _Sizes(NamedTuple):
     validation: float  # its bytes times the model's parameters, at most
 
 
-_EPOCHS = (3, 10)  # that end a time budget: usually, and for a text too small to give enough steps
+_EPOCHS = (3, MANY_TUNING_EPOCHS)  # that end a time budget: usually, and for a text too small to give enough steps
 _ON_GPU, _ELSEWHERE = _Sizes(2048, 8192, 2**15, 1e16), _Sizes(256, 2048, 2**11, 3e12)
 _LEAST_STEP_TOKENS = 2**9
 _LEAST_STEPS = 100  # a batch shrinks until the run has this many
@@ -80,6 +81,8 @@ class Continuation:
         text = text_tokens(data)
         epochs = min(_EPOCHS[1], max(_EPOCHS[0], _LEAST_STEPS * _LEAST_STEP_TOKENS // text))
         tokens = float(train.tokens or epochs * text)
+        if train.epochs:
+            tokens = train.epochs * len(data.train)
         if train.time:
             spec = self.any.model.model_copy(update={"context": context})
             tokens = min(tokens, tokens_in(train.time, self.any, spec, machine))

@@ -38,8 +38,7 @@ class Course:
     tokenizer: Tokenizer  # it is saved with the model
     rows: Rows
     objective: Objective
-    validation: Windows
-    epoch_tokens: float  # those of the rows in which the run passes once over its sources
+    validation: Windows | None  # None: nothing is held out
     prompt: Sequence[int] = ()  # for the samples that the model writes
     start: Mapping[str, Tensor] | None = None  # the first weights; None: random
     hooks: tuple[HookMaker, ...] = ()  # they come after validation and before the checkpoints
@@ -57,16 +56,18 @@ def course_for(settings: RunSettings, data: Dataset, run: RunFolder, device: tor
     if settings.train.begin_sequences and not (base or data.train.has_replies):
         tokenizer = tokenizer.with_prompt_prefix()  # the model will never see a text without it
     course = _course_on(data, settings, tokenizer)
-    if course.validation.tokens < 200:
+    if course.validation and course.validation.tokens < 200:
         few = course.validation.tokens
         log.warning("There are only %d tokens to validate on, so the best checkpoint is a rough choice.", few)
-    scored = {forgetting.DOMAIN: (data, course.validation)}
+    scored = {forgetting.DOMAIN: (data, course.validation)} if course.validation else {}
     if replay:
         if not replay.train.has_replies and len(replay.train) <= settings.context:
             raise StokerError(f"--replay has only {len(replay.train):,} tokens, too few for one sequence. Add text.")
         general, share = _course_on(replay, settings, tokenizer), settings.base.replay_share
         log.info("Replay: %g%% of the sequences, from %s tokens", 100 * share, count(len(replay.train)))
-        course, scored[forgetting.REPLAY] = _blended(course, general, share, settings), (replay, general.validation)
+        course = _blended(course, general, share, settings)
+        if general.validation:
+            scored[forgetting.REPLAY] = (replay, general.validation)
     if base:
         course = on_base(course, base, scored, settings)
     return replace(course, objective=with_teacher(course.objective, settings, tokenizer.vocab_size, device))
@@ -78,15 +79,15 @@ def _course_on(data: Dataset, settings: RunSettings, tokenizer: Tokenizer) -> Co
 
 def _on_text(data: Dataset, settings: RunSettings, tokenizer: Tokenizer) -> Course:
     train, context, begin_id = settings.train, settings.context, data.tokenizer.begin_id
-    rows: Rows = Sampler(data.train, context, train.seed, data.mixture)
+    rows: Rows = Sampler(data.train, context, train.seed, data.mixture, train.wrap_text)
     if begin_id is not None and tokenizer.end_id not in (None, begin_id):
         rows = WithEnds(rows, begin_id, tokenizer.end_id or 0)
     documents = (ids[int(begin_id is not None) :] for ids in data.val.documents())
-    windows = Windows(documents, data.val.text_bytes, data.tokenizer, context)
-    if not windows.tokens:
+    windows = Windows(documents, data.val.text_bytes, data.tokenizer, context) if len(data.val) else None
+    if windows and not windows.tokens:
         raise StokerError("The validation text is too short to score. Add text, or give more with --val.")
     separator, begin = (begin_id if used else None for used in (train.mask_documents, train.begin_sequences))
-    return Course(tokenizer, rows, NextToken(separator, begin, train.z_loss), windows, len(data.train))
+    return Course(tokenizer, rows, NextToken(separator, begin, train.z_loss), windows)
 
 
 def _on_examples(data: Dataset, settings: RunSettings, tokenizer: Tokenizer) -> Course:
@@ -95,13 +96,14 @@ def _on_examples(data: Dataset, settings: RunSettings, tokenizer: Tokenizer) -> 
     held_out = Examples(data.val, context, tokenizer.begin_id)
     for side, each in (("training", examples), ("validation", held_out)):
         require_replies(each, side, context, spec.context)
-    rows, windows = PackedRows(examples, context, settings.train.seed, data.mixture), ReplyWindows(held_out, tokenizer)
+    rows = PackedRows(examples, context, settings.train.seed, data.mixture)
+    windows = ReplyWindows(held_out, tokenizer) if len(held_out) else None
     packed = plural(int((~examples.is_text).sum()), "example")
     if documents := len(set(examples.documents[examples.is_text].tolist())):
         packed += f" and {plural(documents, 'document')}"
     log.info("Packed: %s in %s, %.0f%% full", packed, plural(rows.tokens // context, "sequence"), 100 * rows.fill)
     objective = Packed(spec.positions == "learned", settings.train.z_loss)
-    return Course(tokenizer, rows, objective, windows, rows.tokens, windows.shortest_prompt)
+    return Course(tokenizer, rows, objective, windows, (held_out if windows else examples).shortest_prompt())
 
 
 def _blended(main: Course, other: Course, share: float, settings: RunSettings) -> Course:
@@ -114,7 +116,7 @@ def _blended(main: Course, other: Course, share: float, settings: RunSettings) -
         return course.rows
 
     rows = Blend(rows_of(main), rows_of(other), share, settings.train.seed)
-    return replace(main, rows=rows, objective=objective, epoch_tokens=main.epoch_tokens / (1 - share))
+    return replace(main, rows=rows, objective=objective)
 
 
 def on_base(
@@ -125,6 +127,8 @@ def on_base(
         return course
     texts = {name: windows for name, (_, windows) in scored.items()}
     texts |= forgetting.general_windows(settings, course.tokenizer, settings.context)
+    if not texts:
+        return course
     original = forgetting.original(base, course.tokenizer, scored, settings)
     others = sum(windows.tokens for name, windows in texts.items() if name != forgetting.DOMAIN)
     return replace(course, hooks=(*course.hooks, partial(forgetting.Forgetting, texts, original)), also_scored=others)

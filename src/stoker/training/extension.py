@@ -4,16 +4,19 @@ One write of the run's record decides it. Before that write the run is finished,
 itself. After it the record has `back_to` until the cool-down is undone, which any later job completes.
 """
 
+from dataclasses import asdict
+
 from stoker.config import Table
 from stoker.errors import StokerError
-from stoker.messages import log
+from stoker.messages import log, plural
 from stoker.store.run import RunFolder
 from stoker.training.checkpoints import require_disk
+from stoker.training.epochs import Budget, Epochs
 from stoker.training.settings import BUDGETS, RunSettings, TrainSettings
-from stoker.training.timing import TIME_MARGIN, most_full_steps
+from stoker.training.timing import TIME_MARGIN
 
 
-def extend(run: RunFolder, settings: RunSettings, asked: TrainSettings, request: Table, text_tokens: int) -> None:
+def extend(run: RunFolder, settings: RunSettings, asked: TrainSettings, request: Table, epochs: Epochs) -> None:
     """`settings` are the run's, and `asked` has the new budget, which is for the whole run."""
     record, latest = run.read(), run.sound()
     done, state = record["steps"], run.checkpoints()[latest] if latest else {"step": 0}
@@ -23,12 +26,14 @@ def extend(run: RunFolder, settings: RunSettings, asked: TrainSettings, request:
             f"budget. Nothing was changed. Finish it with {_flag(settings.train)}, or choose another --out."
         )
     longer = settings.changed({"train": {key: getattr(asked, key) for key in BUDGETS}})
-    steps = _steps(longer, settings.tokens_by(done) / state["train_seconds"], text_tokens)
+    budget = _budget(longer, settings.tokens_by(done) / state["train_seconds"], epochs)
+    steps = budget.steps
     if steps <= done or (asked.time and settings.train.time and asked.time < settings.train.time):
-        limited = asked.time and longer.train.max_epochs and steps == _most_steps(longer, text_tokens)
-        why = (
-            f" It ends at train.max_epochs={longer.train.max_epochs:g}, unlike --steps and --tokens." if limited else ""
-        )
+        why = ""
+        if asked.time and budget == epochs.limit():
+            why = f" It ends at train.max_epochs={longer.train.max_epochs:g}, unlike --steps, --tokens and --epochs."
+        elif asked.epochs:
+            why = f" It takes {plural(steps, 'step')}."
         raise StokerError(
             f"The run in {run.path} has finished {done:,} steps with {_flag(settings.train)}, and {_flag(asked)} "
             f"is no larger.{why} Nothing was changed. Give a larger budget, or choose another --out."
@@ -38,7 +43,7 @@ def extend(run: RunFolder, settings: RunSettings, asked: TrainSettings, request:
     back_to = _last_before_cooldown(run, settings.schedule.plateau_end(done))
     require_disk(longer, steps, run, written=0)
     run.keep_finished(done)
-    run.write(record | {"request": request, "steps": steps, "settings": longer.model_dump(), "back_to": back_to})
+    run.write(record | asdict(budget) | {"request": request, "settings": longer.model_dump(), "back_to": back_to})
     log.info("Extending the run from %s to %s steps, from step %s.", f"{done:,}", f"{steps:,}", f"{back_to:,}")
     log.info("The finished model stays in %s.", run.finished(done))
 
@@ -55,28 +60,22 @@ def undo_cooldown(run: RunFolder) -> None:
 
 
 def _flag(train: TrainSettings) -> str:
-    return (
-        f"--time {train.time:g}s"
-        if train.time
-        else f"--tokens {train.tokens}"
-        if train.tokens
-        else f"--steps {train.steps}"
-    )
+    if train.time:
+        return f"--time {train.time:g}s"
+    if train.epochs:
+        return f"--epochs {train.epochs:g}"
+    return f"--tokens {train.tokens}" if train.tokens else f"--steps {train.steps}"
 
 
-def _most_steps(settings: RunSettings, text_tokens: int) -> int | None:
-    """Of a time budget."""
-    full = most_full_steps(settings, text_tokens)
-    return settings.steps_for(full * settings.step_tokens) if full else None
-
-
-def _steps(settings: RunSettings, tokens_per_second: float, text_tokens: int) -> int:
+def _budget(settings: RunSettings, tokens_per_second: float, epochs: Epochs) -> Budget:
     """Time becomes steps at the speed that the run has had."""
     train = settings.train
     if train.time:
-        steps = settings.steps_for(int(TIME_MARGIN * train.time * tokens_per_second))
-        return min(steps, _most_steps(settings, text_tokens) or steps)
-    return train.steps or settings.steps_for(train.tokens or 0)
+        steps, limit = settings.steps_for(int(TIME_MARGIN * train.time * tokens_per_second)), epochs.limit()
+        return limit if limit and limit.steps <= steps else Budget(steps)
+    if train.epochs:
+        return epochs.budget(train.epochs)
+    return Budget(train.steps or settings.steps_for(train.tokens or 0))
 
 
 def _last_before_cooldown(run: RunFolder, plateau_end: int) -> int:

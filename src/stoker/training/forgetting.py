@@ -88,12 +88,12 @@ def original(
 
 
 class Forgetting(Hook):
-    """Scores `texts` before the first step and at each validation, which must come before it."""
+    """Scores `texts` before the first step and at each validation, which must come before it, or else at the end."""
 
     def __init__(
-        self, texts: Mapping[str, Windows], original: Original | None, trainer: Trainer, _: int, journal: Journal
+        self, texts: Mapping[str, Windows], original: Original | None, trainer: Trainer, steps: int, journal: Journal
     ) -> None:
-        self._texts, self._journal = texts, journal
+        self._texts, self._steps, self._journal = texts, steps, journal
         recorded = journal.run.last_event("before") if journal.run else None
         if trainer.state.step or trainer.ranks.share(bool(recorded)):
             return
@@ -106,9 +106,10 @@ class Forgetting(Hook):
         self._record("before", 0, scores or {})
 
     def paused(self, trainer: Trainer) -> None:
-        if val := trainer.state.val:
+        val = trainer.state.val
+        if val or trainer.state.step == self._steps:
             others = {name: trainer.score(windows) for name, windows in self._texts.items() if name != DOMAIN}
-            self._record("after", trainer.state.step, {DOMAIN: val} | others)
+            self._record("after", trainer.state.step, {DOMAIN: val} | others if val else others)
 
     def _record(self, when: str, step: int, scores: Mapping[str, Score]) -> None:
         figures = ("loss", "bits_per_byte", "tokens", "bytes")

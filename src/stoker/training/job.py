@@ -11,7 +11,6 @@ import torch
 
 from stoker import hardware, kernels
 from stoker.data import Dataset
-from stoker.data.mixture import report_epochs
 from stoker.errors import StokerError
 from stoker.interop import export_obstacle
 from stoker.interop.models import reopening
@@ -26,10 +25,10 @@ from stoker.training import hooks
 from stoker.training.blame import Blame
 from stoker.training.checkpoints import Checkpoints
 from stoker.training.course import course_for
+from stoker.training.epochs import Budget, Epochs, UpTo
 from stoker.training.frozen import kept_base
 from stoker.training.guard import Guard
 from stoker.training.loop import Notes
-from stoker.training.material import text_tokens
 from stoker.training.noise import NoiseScale
 from stoker.training.plan import rank_device
 from stoker.training.profile import as_table, profile_step
@@ -39,7 +38,7 @@ from stoker.training.reinforce.rewards import Function
 from stoker.training.samples import Samples
 from stoker.training.settings import RunSettings
 from stoker.training.tasks import Tasks
-from stoker.training.timing import note_spare_time, steps_in_time
+from stoker.training.timing import budget_in_time, note_spare_time
 from stoker.training.trainer import Hook, Trainer
 from stoker.training.vitals import Vitals
 
@@ -88,7 +87,11 @@ def _train(
     if course.attach:
         course.attach(trainer)
     _introduce(trainer, data)
-    steps = _steps(trainer, data, run)
+    epochs = Epochs(data, settings)
+    budget = _budget(trainer, epochs, run)
+    steps = budget.steps
+    if budget.samples:
+        trainer.sampler = UpTo(course.rows, budget.samples, train.samples_by(steps))
     spent = profile_step(trainer.time_steps, device) if train.profile else None
     if spent:
         log.info("Profile:\n%s", as_table(spent))
@@ -100,23 +103,35 @@ def _train(
     guard.resume()
     if trainer.state.step:
         log.info("Continuing from step %d.", trainer.state.step)
-    tokens = settings.tokens_by(steps)
-    passes = float(f"{tokens / course.epoch_tokens:.3g}")
-    log.info("Plan:   %s, %s tokens, %s passes", plural(steps, "step"), count(tokens), f"{passes:,g}")
-    report_epochs(data.mixture, tokens * len(data.train) / course.epoch_tokens, "in this run")
+    tokens, passes = settings.tokens_by(steps), epochs.passes(budget)
+    log.info("Plan:   %s, %s tokens, %s passes", plural(steps, "step"), count(tokens), f"{float(f'{passes:.3g}'):,g}")
+    epochs.report(budget)
 
-    size = {"steps": steps, "parameters": parameter_count(settings.model), "devices": ranks.size}
-    journal.event("start", step=trainer.state.step, device=hardware.describe(device), **size)
+    journal.event(
+        "start",
+        step=trainer.state.step,
+        device=hardware.describe(device),
+        steps=steps,
+        parameters=parameter_count(settings.model),
+        trained_parameters=trained_count(settings.model),
+        devices=ranks.size,
+        passes=passes,
+        pass_tokens=epochs.pass_tokens,
+        source_passes=epochs.source_passes(budget),
+    )
     if spent:
         journal.event("profile", step=trainer.state.step, milliseconds=spent)
     interruption = hooks.Interruption()
     try:
         with interruption.listening(), _watching(trainer, steps, run, journal, course.notes) as (logs, progress), saver:
+            validation = []
+            if course.validation:
+                validation.append(hooks.Validation(course.validation, settings, steps, journal, course.also_scored))
             around = [
                 *logs,
                 interruption,
                 Vitals(trainer, steps, journal),
-                hooks.Validation(course.validation, settings, steps, journal, course.also_scored),
+                *validation,
                 *(make(trainer, steps, journal) for make in course.hooks),
                 Tasks(tokenizer, trainer, steps, journal),
                 Checkpoints(saver, settings, steps, run, guard.earliest_return),
@@ -135,8 +150,9 @@ def _train(
                 journal.event("failure", step=trainer.state.step, message=message)
         raise
     if trainer.state.step == steps:
-        journal.event("finish", step=steps, **{"reason": interruption.reason} if interruption.reason else {})
-        note_spare_time(trainer, text_tokens(data))
+        signalled = {"reason": interruption.reason} if interruption.reason else {}
+        journal.event("finish", step=steps, train_seconds=trainer.state.train_seconds, **signalled)
+        note_spare_time(trainer, epochs)
         return
     journal.event("stop", step=trainer.state.step, reason=interruption.reason)
     if settings.checkpoint.save:
@@ -165,17 +181,18 @@ def _watching(
         yield [hooks.Metrics(metrics, journal, notes)], [progress]
 
 
-def _steps(trainer: Trainer, data: Dataset, run: RunFolder) -> int:
+def _budget(trainer: Trainer, epochs: Epochs, run: RunFolder) -> Budget:
     """Warm up. A time budget becomes steps once, and is stored."""
-    ranks = trainer.ranks
-    steps = ranks.share(run.read()["steps"] if ranks.first else None)
+    ranks, record = trainer.ranks, run.read() if trainer.ranks.first else {}
+    steps, samples = ranks.share([record.get("steps"), record.get("samples")])
     if steps is None:
-        steps = ranks.share(steps_in_time(trainer, text_tokens(data)))
+        budget = Budget(**ranks.share(asdict(budget_in_time(trainer, epochs))))
         if ranks.first:
-            run.write(run.read() | {"steps": steps})
-    elif trainer.device.type != "cpu" or trainer.settings.train.profile:
+            run.write(record | asdict(budget))
+        return budget
+    if trainer.device.type != "cpu" or trainer.settings.train.profile:
         trainer.warm_up()
-    return int(steps)
+    return Budget(steps, samples)
 
 
 def _introduce(trainer: Trainer, data: Dataset) -> None:
@@ -183,7 +200,7 @@ def _introduce(trainer: Trainer, data: Dataset) -> None:
     path = "Triton kernels" if wants_triton(trainer.device) else "PyTorch's operations"
     log.info(
         "Data:   %s tokens to train on and %s to validate, in a vocabulary of %s",
-        *(count(len(data.train)), count(len(data.val)), f"{data.tokenizer.vocab_size:,}"),
+        *(count(len(data.train)), count(len(data.val)) if len(data.val) else "none", f"{data.tokenizer.vocab_size:,}"),
     )
     log.info(
         "Model:  %s parameters, %s, width %d, context %d, batch %d (%d at a time)",

@@ -1,5 +1,6 @@
 """The text of a `train` command: checked before anything is written, and prepared when the run needs it."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,6 +38,11 @@ class Material:
         else:
             self._text = RawText(texts.sources, out, settings.text_field, *others)
             self.fingerprint, self.names = self._text.fingerprint, self._text.names
+
+    @property
+    def stored_bytes(self) -> float:
+        """Infinite if it is not known, or no vocabulary is left to choose."""
+        return self._text.stored_bytes if isinstance(self._text, RawText) else math.inf
 
     def prepare(
         self, folder: Path, settings: DataSettings, workers: Workers, vocab_limit: int, tokenizer: Tokenizer | None

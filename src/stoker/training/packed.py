@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -44,7 +43,6 @@ class ReplyWindows(Windows):
         in_order = list(examples)
         longest_first = sorted(range(len(in_order)), key=lambda index: -len(in_order[index][0]))
         self._examples = [in_order[index] for index in longest_first]
-        self._is_text = examples.is_text[longest_first]
         documents = examples.documents[longest_first].tolist()
         self._windows = [
             (int(ids[0]), targets, document) for (ids, targets), document in zip(self._examples, documents, strict=True)
@@ -62,13 +60,6 @@ class ReplyWindows(Windows):
         for row, (ids, _) in zip(tokens, self._examples[batch.start : batch.stop], strict=False):
             row[: len(ids)] = torch.from_numpy(ids)
         return tokens.to(device), targets.to(device)
-
-    @property
-    def shortest_prompt(self) -> list[int]:
-        """Empty if there is only plain text."""
-        examples = (example for example, is_text in zip(self._examples, self._is_text, strict=True) if not is_text)
-        prompts: list[list[int]] = [ids[: np.argmax(targets >= 0) + 1].tolist() for ids, targets in examples]
-        return min(prompts, key=len, default=[])
 
 
 def require_replies(examples: Examples, side: str, context: int, most: int) -> None:

@@ -4,6 +4,7 @@ A run stores both. Running the same command again finds them; a larger budget ex
 another command is refused.
 """
 
+import math
 from collections.abc import Container
 from dataclasses import dataclass
 from functools import reduce
@@ -31,6 +32,7 @@ from stoker.training.continuing import Continuation
 from stoker.training.distill.answers import Answers
 from stoker.training.distill.layers import thinned
 from stoker.training.distill.teacher import open_teacher
+from stoker.training.epochs import Epochs
 from stoker.training.extension import extend, undo_cooldown
 from stoker.training.forgetting import general_text
 from stoker.training.frozen import mend_base
@@ -51,6 +53,7 @@ class Plan:
     settings: RunSettings
     data: Dataset
     steps: int | None  # None until a time budget has been measured
+    samples: int | None = None  # where a budget in passes ends, which may be within the last batch
 
 
 def rank_device(settings: RunSettings, local_rank: int, neighbours: int) -> torch.device:
@@ -80,6 +83,7 @@ class Request:
         """`neighbours` is the number of ranks on this machine, if they have been started."""
         self._workers = workers
         self._table = stack([{"train": {"time": DEFAULT_TIME}}, preset, asked])
+        self._asks_passes = any(section(asked, "train").get(key) for key in ("epochs", "max_epochs"))
         self._teacher = open_teacher(self._table, asked, bool(preset), out)
         self._base = requested_base(self._table, bool(preset), out)
         self._replay = requested_replay(self._table, out, texts.exclude)
@@ -91,7 +95,7 @@ class Request:
         chooser = self._continuation or self._recipe
         self.settings = chooser.any if chooser else RunSettings.parse(self._table)
         if not any(getattr(self.settings.train, budget) for budget in BUDGETS):
-            raise StokerError("The run has no budget. Give --time, --tokens or --steps.")
+            raise StokerError("The run has no budget. Give --time, --tokens, --steps or --epochs.")
         self._default_budget = not any(section(t, "train").get(key) for t in (preset, asked) for key in BUDGETS)
         self._asks_budget = any(section(asked, "train").get(key) for key in BUDGETS)
         self.device = rank_device(self.settings, 0, neighbours or self.settings.parallel.devices)
@@ -143,9 +147,9 @@ class Request:
             raise StokerError(f"{run.data} no longer holds the tokens that this run trained on. Restore it.")
         mend_base(run, settings, self.device)
         if self._difference(record):  # only the budget is left to differ
-            extend(run, settings, self.settings.train, self._identity(), text_tokens(data))
+            extend(run, settings, self.settings.train, self._identity(), Epochs(data, settings))
             return self.plan(run)
-        return Plan(settings, data, record["steps"])
+        return Plan(settings, data, record["steps"], record.get("samples"))
 
     def _store(self, run: RunFolder, plan: Plan) -> None:
         run.write(
@@ -158,6 +162,7 @@ class Request:
                 "vocab_limit": self._vocab_limit(),
                 "data": plan.data.identity,
                 "steps": plan.steps,
+                "samples": plan.samples,
                 "settings": plan.settings.model_dump(),
             }
         )
@@ -194,7 +199,8 @@ class Request:
         return hardware.nominal_card(self.device, self._dtype)
 
     def _vocab_limit(self) -> int:
-        limit = self._recipe.vocab_limit(self._machine()) if self._recipe else USUAL_VOCAB_LIMIT
+        text_bytes = self._text.stored_bytes if isinstance(self._text, Material) else math.inf
+        limit = self._recipe.vocab_limit(self._machine(), text_bytes) if self._recipe else USUAL_VOCAB_LIMIT
         return max(MIN_VOCAB_SIZE, min(limit, self.settings.model.vocab_size or limit))
 
     def _data(self, run: RunFolder, settings: RunSettings, vocab_limit: int) -> tuple[Dataset, Tokenizer]:
@@ -214,10 +220,12 @@ class Request:
 
     def _new_plan(self, run: RunFolder) -> Plan:
         if self._default_budget:
-            log.info("No --time, --tokens or --steps was given, so the budget is --time %s.", DEFAULT_TIME)
+            log.info("No --time, --tokens, --steps or --epochs was given, so the budget is --time %s.", DEFAULT_TIME)
         data, tokenizer = self._data(run, self.settings, self._vocab_limit())
         size = tokenizer.vocab_size
-        settings = self._recipe.choose(self._machine(), size, text_tokens(data)) if self._recipe else self.settings
+        settings = self.settings
+        if self._recipe:
+            settings = self._recipe.choose(self._machine(), size, text_tokens(data), len(data.train))
         if self._continuation:
             settings = self._continuation.choose(self._machine(), size, data)
         if self._teacher:
@@ -231,6 +239,11 @@ class Request:
                 "Lower --vocab-size, or set model.vocab_size=0 to follow the tokenizer."
             )
         settings = settings.changed({"model": {"vocab_size": settings.model.vocab_size or size}})
+        if self._asks_passes and "wrap_text" not in section(self._table, "train"):
+            settings = settings.changed({"train": {"wrap_text": True}})
         train = settings.train
+        if train.epochs:
+            budget = Epochs(data, settings).budget(train.epochs)
+            return Plan(settings, data, budget.steps, budget.samples)
         steps = settings.steps_for(train.tokens) if train.tokens else train.steps
         return Plan(settings, data, steps)

@@ -13,6 +13,7 @@ from stoker.hardware.cards import Card
 from stoker.model import ModelSpec, parameter_table
 from stoker.parallel import ParallelSettings
 from stoker.planner.shapes import fewest_layers
+from stoker.training.epochs import MANY_EPOCHS
 from stoker.training.memory import state_bytes
 from stoker.training.settings import RunSettings, section, stack
 from stoker.training.sizing import tokens_in
@@ -43,7 +44,7 @@ LADDER = [
 TUNED_WIDTHS = (384, 512)  # the rungs that docs/performance.md has ablations for
 TOKENS_PER_WEIGHT = 4  # the least training that makes a size worth choosing
 WEIGHTS_PER_TEXT_TOKEN = 16  # past this, a larger model only memorises the text sooner
-MAX_EPOCHS = 30
+_BYTES_PER_TOKEN = 3  # on the low side, since the files may be compressed
 _KINDS = ("mixers", "feed_forwards", "latent", "ssm", "experts")
 # Up to each pressure to memorise: the dropout, and the passes over the text in which the weights forget.
 BY_PRESSURE = [(1.5, 0.0, 1.4), (4, 0.0, 1.0), (8, 0.1, 1.0), (16, 0.2, 1.0), (math.inf, 0.35, 1.0)]
@@ -97,7 +98,7 @@ class Recipe:
         parallel = ParallelSettings.parse(section(self._request, "parallel"), "parallel.")
         train = {
             "batch_size": parallel.data * max(parallel.pipeline, round(rung.batch_size / parallel.data)),
-            "max_epochs": MAX_EPOCHS,
+            "max_epochs": MANY_EPOCHS,
         }
         base = {
             "model": model,
@@ -107,16 +108,18 @@ class Recipe:
         }
         return RunSettings.parse(stack([base, regularisation, self._request]))
 
-    def vocab_limit(self, card: Card) -> int:
-        """The vocabulary comes before the tokens, so it is sized for the budget alone."""
-        return self._climb(card, None, math.inf).vocab_size
+    def vocab_limit(self, card: Card, text_bytes: float = math.inf) -> int:
+        """The vocabulary comes before the tokens, so it is sized for the budget alone, and passes go by the bytes."""
+        return self._climb(card, None, math.inf, text_bytes / _BYTES_PER_TOKEN).vocab_size
 
-    def choose(self, card: Card, vocab_size: int, text_tokens: int) -> RunSettings:
+    def choose(self, card: Card, vocab_size: int, text_tokens: int, pass_tokens: int | None = None) -> RunSettings:
+        """`pass_tokens` is the length of the data, if weights make `text_tokens` less than that."""
         text_tokens = max(1, text_tokens)  # an empty text is refused later, with the context that it lacks
-        rung = self._climb(card, vocab_size, text_tokens)
+        pass_tokens = pass_tokens or text_tokens
+        rung = self._climb(card, vocab_size, text_tokens, pass_tokens)
         settings = self._rungs[rung]
         spec = settings.model.model_copy(update={"vocab_size": settings.model.vocab_size or vocab_size})
-        passes = _affordable_tokens(settings, spec, card) / text_tokens
+        passes = _affordable_tokens(settings, spec, card, pass_tokens) / text_tokens
         if settings.train.time and settings.train.max_epochs:
             passes = min(passes, settings.train.max_epochs)
         # How far the model can memorise: each pass counts for more as the weights outnumber the tokens.
@@ -131,7 +134,7 @@ class Recipe:
             optimizer = {"weight_decay": decay, "adamw_decay": max(decay, min(4 * decay, 0.2))}
         return self._settings(rung, {"model": model, "optimizer": optimizer})
 
-    def _climb(self, card: Card, vocab_size: int | None, text_tokens: float) -> Rung:
+    def _climb(self, card: Card, vocab_size: int | None, text_tokens: float, pass_tokens: float) -> Rung:
         """The highest rung that the budget, the text and the memory support.
 
         A rung is judged at its own size. If the user has fixed the size, it still gives the context and
@@ -145,9 +148,9 @@ class Recipe:
             if (model := settings.model).novelty:
                 layers = max(rung.layers, len(model.mixers), len(model.feed_forwards))
                 spec = spec.model_copy(update={key: getattr(model, key) for key in _KINDS} | {"layers": layers})
-            weights = _matrix_weights(spec)
+            weights, affordable = _matrix_weights(spec), _affordable_tokens(settings, spec, card, pass_tokens)
             if not supported or (
-                TOKENS_PER_WEIGHT * _matrix_weights(spec, active=True) <= _affordable_tokens(settings, spec, card)
+                TOKENS_PER_WEIGHT * _matrix_weights(spec, active=True) <= affordable
                 and weights <= min(WEIGHTS_PER_TEXT_TOKEN * text_tokens, 2 * _matrix_weights(settings.model))
                 and state_bytes(spec, settings.optimizer, settings.parallel).device <= card.memory / 2
             ):
@@ -160,8 +163,10 @@ def _matrix_weights(spec: ModelSpec, active: bool = False) -> int:
     return sum(info.active_size if active else info.size for info in matrices)
 
 
-def _affordable_tokens(settings: RunSettings, spec: ModelSpec, card: Card) -> float:
+def _affordable_tokens(settings: RunSettings, spec: ModelSpec, card: Card, pass_tokens: float) -> float:
     train = settings.train
+    if train.epochs:
+        return train.epochs * pass_tokens
     if train.time:
         return tokens_in(train.time, settings, spec, card)
     return train.tokens or settings.tokens_by(train.steps or 0)

@@ -19,7 +19,7 @@ from stoker.scoring.settings import TrainingTasks
 from stoker.training.distill.settings import DistillSettings
 from stoker.training.reinforce.settings import ReinforceSettings
 
-BUDGETS = ("time", "tokens", "steps")
+BUDGETS = ("time", "tokens", "steps", "epochs")
 USUAL_REPLAY_SHARE = 0.25
 
 # These say how to run and not what to compute, so they may change when a run continues.
@@ -54,6 +54,7 @@ class TrainSettings(Section):
     time: Seconds | None = None
     tokens: Count | None = None
     steps: Count | None = None
+    epochs: float | None = Field(None, gt=0, le=1e6)  # passes over the data
     max_epochs: float | None = Field(None, gt=0)  # ends a time budget early
     context: int | None = Field(None, ge=2)  # the length of a sequence; None: model.context
     batch_size: Count = 32  # sequences in each optimizer step
@@ -62,6 +63,7 @@ class TrainSettings(Section):
     micro_batch_size: Count | None = None  # sequences in each forward pass; None: what should fit
     mask_documents: bool = False  # keep attention inside each of the documents that share a sequence
     begin_sequences: bool = False  # start each from the begin token, as scoring and generation do
+    wrap_text: bool = False  # read text as a ring, so that a pass has every token; true if passes are asked for
     z_loss: float = Field(0.0, ge=0)  # times the squared log of the softmax's sum (Chowdhery et al. 2022)
     recompute: Recompute = "none"
     seed: int = Field(0, ge=0, lt=2**63)
@@ -73,7 +75,7 @@ class TrainSettings(Section):
     @model_validator(mode="after")
     def _one_budget(self) -> Self:
         if sum(getattr(self, budget) is not None for budget in BUDGETS) > 1:
-            raise ValueError("Give only one of --time, --tokens and --steps.")
+            raise ValueError("Give only one of --time, --tokens, --steps and --epochs.")
         if (self.first_batch_size is None) != (self.ramp_steps is None):
             raise ValueError("A batch ramp needs both train.first_batch_size and train.ramp_steps.")
         if self.first_batch_size and self.batch_size % self.first_batch_size:

@@ -4,6 +4,7 @@ from stoker import hardware
 from stoker.messages import log, plural
 from stoker.model import flops_per_token
 from stoker.report.words import duration
+from stoker.training.epochs import Budget, Epochs
 from stoker.training.settings import RunSettings
 from stoker.training.trainer import Trainer
 
@@ -12,7 +13,7 @@ TIME_MARGIN = 0.97
 _FEW_STEPS = 20
 
 
-def steps_in_time(trainer: Trainer, text_tokens: int) -> int:
+def budget_in_time(trainer: Trainer, epochs: Epochs) -> Budget:
     """Every rank calls it. It leaves a GPU's step warmed up."""
     settings = trainer.settings
     budget = settings.train.time
@@ -27,19 +28,25 @@ def steps_in_time(trainer: Trainer, text_tokens: int) -> int:
                 *(duration(least), duration(budget), plural(most, "step")),
             )
             if most == 1:
-                return settings.steps_for(settings.step_tokens)
+                return _within_limit(settings, 1, least, epochs)
     log.info("Timing the step, to turn --time into steps.")
     step_seconds = trainer.warm_up(timed_seconds=min(max(0.04 * budget, 0.5), 10.0, budget))
-    steps = max(1, int(TIME_MARGIN * budget / step_seconds))  # of the full batch
-    if (enough := most_full_steps(settings, text_tokens)) and enough < steps:
+    return _within_limit(settings, max(1, int(TIME_MARGIN * budget / step_seconds)), step_seconds, epochs)
+
+
+def _within_limit(settings: RunSettings, full_steps: int, step_seconds: float, epochs: Epochs) -> Budget:
+    """`full_steps` is how many steps of the full batch the time holds."""
+    steps, limit = settings.steps_for(full_steps * settings.step_tokens), epochs.limit()
+    if limit is None or limit.steps > steps:
+        return Budget(steps)
+    if limit.steps < steps:
         log.warning(
             "The text is small for this budget. Training ends after %g passes over it, in about %.0f s, because "
             "more would only memorise it. Add text, or lift the limit with --set train.max_epochs=none.",
             settings.train.max_epochs,
-            enough * step_seconds,
+            settings.tokens_by(limit.steps) / settings.step_tokens * step_seconds,
         )
-        steps = enough
-    return settings.steps_for(steps * settings.step_tokens)
+    return limit
 
 
 def _least_step_seconds(trainer: Trainer) -> float:
@@ -49,16 +56,9 @@ def _least_step_seconds(trainer: Trainer) -> float:
     return settings.step_tokens * flops_per_token(settings.trained_spec) / sum(rate for (rate,) in rates)
 
 
-def most_full_steps(settings: RunSettings, text_tokens: int) -> int | None:
-    """Within `train.max_epochs`."""
-    epochs = settings.train.max_epochs
-    return max(1, round(epochs * text_tokens / settings.step_tokens)) if epochs else None
-
-
-def note_spare_time(trainer: Trainer, text_tokens: int) -> None:
-    settings, state = trainer.settings, trainer.state
-    budget, most = settings.train.time or 0, most_full_steps(settings, text_tokens)
-    if state.train_seconds < 0.7 * budget and not (most and state.step >= most):
+def note_spare_time(trainer: Trainer, epochs: Epochs) -> None:
+    budget, state, limit = trainer.settings.train.time or 0, trainer.state, epochs.limit()
+    if state.train_seconds < 0.7 * budget and not (limit and state.step >= limit.steps):
         log.info(
             "Training took %.0f s of %.0f, since the steps were faster than when they were timed. "
             "A larger --time extends the run.",

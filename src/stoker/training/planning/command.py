@@ -1,5 +1,6 @@
 """`stoker plan`: what to train, whether it fits, how long it takes and what it costs."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -16,6 +17,7 @@ from stoker.planner import shapes
 from stoker.planner.amounts import amount
 from stoker.planner.forecast import Forecast
 from stoker.planner.law import Outlook
+from stoker.training.epochs import MANY_EPOCHS
 from stoker.training.planning.bill import FAILURE_TIME
 from stoker.training.planning.budget import Budget, Buyer
 from stoker.training.planning.calibration import measured_card
@@ -23,7 +25,7 @@ from stoker.training.planning.design import Designer
 from stoker.training.planning.evidence import Evidence, Text
 from stoker.training.planning.prediction import forecast
 from stoker.training.planning.runs import only_pretraining
-from stoker.training.recipe import MAX_EPOCHS, Recipe
+from stoker.training.recipe import Recipe
 from stoker.training.settings import BUDGETS, CheckpointSettings, TrainSettings, section, stack
 
 Amount = str | float | None
@@ -70,6 +72,10 @@ def plan(
         raise StokerError("train.steps is no budget for a model that is yet to be chosen. Give --tokens.")
     if wishes.steps:
         budget = Budget(wishes.steps * designer.draft(size, 20 * (size or 1e8)).work.step_tokens)
+    elif wishes.epochs:
+        if math.isinf(text.tokens):
+            raise StokerError("train.epochs counts passes over the data, so it needs --data. Or give --tokens.")
+        budget = Budget(wishes.epochs * text.tokens)
     elif wishes.tokens or wishes.time:
         budget = Budget(wishes.tokens, None, wishes.time and wishes.time * (devices or 1))
     if not (has_model or any(vars(budget).values())):
@@ -83,11 +89,11 @@ def plan(
     buyer = Buyer(designer, Outlook(evidence.law, text.tokens, inference), budget, devices, failure_time)
     purchase = buyer.given(size) if has_model else buyer.chosen()
     seconds = wishes.time
-    if not budget.tokens and purchase.tokens > (enough := MAX_EPOCHS * text.tokens):
+    if not budget.tokens and purchase.tokens > (enough := MANY_EPOCHS * text.tokens):
         buyer, seconds = replace(buyer, budget=Budget(enough)), None
         purchase = buyer.given(size) if has_model else buyer.chosen()
         left = ", so it leaves some of the budget" * any(vars(budget).values())
-        purchase.notes.append(f"The plan stops at {MAX_EPOCHS} passes over the text{left}.")
+        purchase.notes.append(f"The plan stops at {MANY_EPOCHS} passes over the text{left}.")
     if wishes.time and devices == 1 and not (has_model or evidence.fit):
         purchase.notes.append(_recipes_choice(designer, wishes.time))
     return forecast(buyer, purchase, evidence, text, seconds)

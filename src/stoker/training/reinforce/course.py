@@ -27,7 +27,8 @@ def reinforced(settings: RunSettings, data: Dataset, function: Function | None) 
     rollouts = Rollouts(syllabus, reward, tokenizer)
     objective = GroupRelative(how, tokenizer.vocab_size, settings.model.logit_cap)
     texts = (tokenizer.encode_array(prompt.text) for prompt, _ in val)
-    if not (windows := Windows(texts, data.val.text_bytes, tokenizer, settings.context)).tokens:
+    windows = Windows(texts, data.val.text_bytes, tokenizer, settings.context) if val else None
+    if windows and not windows.tokens:
         raise StokerError("Every held-out prompt is a single token, which is too short to score. Use longer prompts.")
     log.info(
         "Reward: %s, on %s and %s held out. A step samples %d completions of each of %d.",
@@ -41,9 +42,10 @@ def reinforced(settings: RunSettings, data: Dataset, function: Function | None) 
     def held_out(trainer: Trainer, steps: int, journal: Journal) -> Hook:
         return HeldOutReward(val, rollouts.policy, reward, trainer, steps, journal)
 
+    scoring = [held_out] if val else []
     course = Course(
-        tokenizer, rollouts, objective, windows, len(train) * how.group * settings.context, val[0].ids,
-        hooks=(held_out, lambda *_: rollouts), attach=attach, notes=rollouts.notes, blamed=syllabus,
+        tokenizer, rollouts, objective, windows, (val or train)[0].ids,
+        hooks=(*scoring, lambda *_: rollouts), attach=attach, notes=rollouts.notes, blamed=syllabus,
         detector=NonFiniteDetector,
     )  # fmt: skip
     return on_base(course, base, {}, settings)

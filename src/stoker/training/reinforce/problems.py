@@ -16,7 +16,7 @@ from stoker.store.tokenizer_file import write_tokenizer
 from stoker.tokenizer import Tokenizer
 from stoker.training.prompts import Prompt, encoded
 
-_HELD_SHARE, _MOST_HELD = 0.1, 256
+_MOST_HELD = 256
 
 
 class Problem(NamedTuple):
@@ -28,16 +28,18 @@ def _digest(ids: list[int]) -> int:
     return xxhash.xxh3_64_intdigest(repr(ids).encode())
 
 
-def split(train: list[Problem], val: list[Problem]) -> tuple[list[Problem], list[Problem]]:
-    """Without `val`, some prompts are held out. Either way, none is on both sides."""
+def split(train: list[Problem], val: list[Problem], fraction: float = 0.1) -> tuple[list[Problem], list[Problem]]:
+    """Without `val`, a `fraction` of the prompts is held out. Either way, none is on both sides."""
     digests = [_digest(ids) for _, ids in train]
     if val:
         held = {_digest(ids) for _, ids in val}
         if repeats := sum(digest in held for digest in digests):
             log.warning("Left out of training %s that --val has too.", plural(repeats, "prompt"))
+    elif not fraction:
+        return train, []
     else:
         distinct = dict(zip(digests, train, strict=True))
-        chosen = sorted(distinct)[: min(_MOST_HELD, max(1, round(_HELD_SHARE * len(distinct))))]
+        chosen = sorted(distinct)[: min(_MOST_HELD, max(1, round(fraction * len(distinct))))]
         held, val = set(chosen), [distinct[digest] for digest in chosen]
     if not (train := [problem for problem, digest in zip(train, digests, strict=True) if digest not in held]):
         raise StokerError("No prompt is left to train on beside those that are held out. Add more distinct prompts.")
@@ -47,7 +49,8 @@ def split(train: list[Problem], val: list[Problem]) -> tuple[list[Problem], list
 def write_problems(
     prompts: tuple[list[Prompt], list[Prompt]], tokenizer: Tokenizer, context: int, settings: DataSettings, out: Path
 ) -> None:
-    sides = split(*([Problem(*each) for each in encoded(side, tokenizer, context)] for side in prompts))
+    train, val = ([Problem(*each) for each in encoded(side, tokenizer, context)] for side in prompts)
+    sides = split(train, val, settings.val_fraction)
     with staged(out) as scratch:
         manifest = {"tokenizer": write_tokenizer(scratch, tokenizer), "settings": settings.model_dump()}
         for name, problems in zip(("train", "val"), sides, strict=True):
@@ -55,7 +58,7 @@ def write_problems(
                 scratch, name, (([0], np.array(ids)) for _, ids in problems), tokenizer.vocab_size
             )
             manifest[name]["bytes"] = sum(len(prompt.text.encode()) for prompt, _ in problems)
-            manifest[name]["longest"] = max(len(ids) for _, ids in problems)
+            manifest[name]["longest"] = max((len(ids) for _, ids in problems), default=0)
             with (scratch / f"{name}-prompts.jsonl").open("w", newline="\n") as file:
                 file.writelines(json.dumps(vars(prompt), default=str) + "\n" for prompt, _ in problems)
         seal(scratch, "stoker-data", manifest)
