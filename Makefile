@@ -1,13 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The programs that exports are compared in. They come from conda-forge, if micromamba is on the PATH.
+PROGRAMS := .venv/programs
+PROGRAM_PINS := 'llama.cpp=9222=cpu*' 'ollama=0.24.0=cpu*'
+MICROMAMBA := $(shell command -v micromamba)
 
-.PHONY: demo test test-all test-gpu lint
+.PHONY: demo test test-oracles test-all test-gpu lint
 
 demo: .venv/installed
 	$(BIN)/stoker demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not oracle'
+
+test-oracles: .venv/installed-oracles $(if $(MICROMAMBA),$(PROGRAMS)/installed)
+ifeq ($(MICROMAMBA),)
+	@echo "micromamba is not on the PATH, so llama.cpp and Ollama were not installed. Their tests are skipped unless you have them." >&2
+endif
+	PATH="$(CURDIR)/$(PROGRAMS)/bin:$$PATH" STOKER_TEST_ORACLES='lm_eval trl $(if $(MICROMAMBA),llama.cpp ollama)' \
+		$(BIN)/pytest -n 2 --dist worksteal -m oracle
 
 test-all: .venv/installed-dev
 	STOKER_TEST_ALL=1 $(BIN)/pytest -n 2 --dist worksteal
@@ -32,3 +43,12 @@ $(BIN)/pip:
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
 	@touch $@ .venv/installed
+
+.venv/installed-oracles: pyproject.toml constraints.txt | .venv/installed-dev
+	$(BIN)/pip install --constraint constraints.txt --editable '.[oracles]'
+	@touch $@
+
+$(PROGRAMS)/installed: Makefile | $(BIN)/pip
+	rm -rf $(PROGRAMS)
+	micromamba create --yes --quiet --prefix '$(CURDIR)/$(PROGRAMS)' --override-channels --channel conda-forge $(PROGRAM_PINS)
+	@touch $@

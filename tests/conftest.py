@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 import signal
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 from hypothesis import settings
 
 import interpreter
+from llama_cpp_oracle import library_path
 from support import EXHAUSTIVE, GPU, ROOT, prose
 
 # Only a test that asks for `own` kernels runs one on a CPU.
@@ -43,7 +45,24 @@ def _require_the_whole_gpu(gib):
         pytest.skip(f"needs {gib} GiB of free GPU memory")
 
 
+def _require_oracle(name):
+    """`make test-oracles` lists those that it installed, so that a broken installation cannot pass as a skip."""
+    if name == "llama.cpp":
+        found = library_path()
+    elif name == "ollama":
+        found = shutil.which(name)
+    else:
+        found = find_spec(name)
+    if found:
+        return
+    if name in os.environ.get("STOKER_TEST_ORACLES", "").split():
+        pytest.fail(f"{name} should have been installed, and is not found", pytrace=False)
+    pytest.skip(f"needs {name}, which `make test-oracles` installs")
+
+
 def pytest_runtest_setup(item):
+    for oracle in item.iter_markers("oracle"):
+        _require_oracle(*oracle.args)
     if item.get_closest_marker("gpu") and not GPU:
         pytest.skip("needs a CUDA GPU")
     if item.get_closest_marker("triton") and not find_spec("triton"):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import stoker
-from llama_cpp_oracle import ask, library_path, serving
+from llama_cpp_oracle import ask, serving
 from stoker.interop import open_model
 from stoker.tokenizer import Tokenizer, train_bpe, train_char
 from stoker.tokenizer.definition import DIGIT_CUTS
@@ -16,7 +16,7 @@ from stoker.tokenizer.growing import with_merges
 from stoker.tokenizer.replies import for_chats
 from support import assert_near, prose
 
-pytestmark = pytest.mark.skipif(not library_path(), reason="needs llama.cpp's programs on the PATH")
+pytestmark = pytest.mark.oracle("llama.cpp")
 
 IDS = np.random.default_rng(0).integers(300, size=40).tolist()
 BITS = [
