@@ -7,7 +7,9 @@ from typing import Any
 from stoker.errors import StokerError
 from stoker.interop import experts, mamba
 from stoker.interop.compressed.scheme import scheme_in, unreadable
+from stoker.interop.shards import INDEX
 from stoker.model import ModelSpec
+from stoker.store.bundle import WEIGHTS
 
 ARCHITECTURES = {
     "gpt2": "GPT2LMHeadModel",
@@ -70,6 +72,23 @@ _SCALING_KEYS = {
     "original_context": "original_max_position_embeddings",
     "low_freq_factor": "low_freq_factor",
     "high_freq_factor": "high_freq_factor",
+}
+
+# Other names that a class takes for a key. They outrank it.
+_ALIASES = {
+    "gpt2": {
+        "hidden_size": "n_embd",
+        "max_position_embeddings": "n_positions",
+        "num_attention_heads": "n_head",
+        "num_hidden_layers": "n_layer",
+    },
+    "mixtral": {"num_experts": "num_local_experts"},
+}
+# Keys that transformers obeys whatever the class.
+_UNSUPPORTED = {
+    "per_layer_config": "settings that differ by layer",
+    "attention_chunk_size": "attention in chunks",
+    "kv_sharing_modes": "layers that share their keys and values",
 }
 
 
@@ -149,12 +168,14 @@ def to_config(spec: ModelSpec, family: str | None = None) -> dict[str, Any]:
 
 def from_config(config: Mapping[str, Any], name: str) -> ModelSpec:
     family = _supported_family(config, name)
+    _check_common_keys(config, name)
     if (scheme := scheme_in(config, name)) and family == "gpt2":
         raise unreadable(name, "by a format that cannot hold GPT-2's Conv1D layers")
     if scheme and family in (*experts.FAMILIES, *mamba.FAMILIES):
         raise unreadable(name, "and Stoker runs only dense transformers from packed weights")
     keys = mamba.KEYS if family in mamba.FAMILIES else _GPT2_KEYS if family == "gpt2" else _LLAMA_KEYS
     config = _DEFAULTS.get(family, {}) | dict(config)
+    config |= {key: config[alias] for alias, key in _ALIASES.get(family, {}).items() if alias in config}
     sizes = ["vocab_size", "context", "layers", "width", "heads", *([] if family == "gpt2" else ["hidden"])]
     counts = ["num_experts_per_tok"] * (family in experts.FAMILIES)
     for key in [keys[size] for size in sizes if size in keys] + counts:
@@ -175,6 +196,23 @@ def from_config(config: Mapping[str, Any], name: str) -> ModelSpec:
     except StokerError as error:
         raise StokerError(f"The config.json of {name} describes no valid model. {error}") from None
     return plain.quantized(scheme.quantization) if scheme else plain
+
+
+def _check_common_keys(config: Mapping[str, Any], name: str) -> None:
+    if not config.get("is_causal", True):
+        raise _refusal(name, "attention to later tokens (is_causal is not true)")
+    for key, what in _UNSUPPORTED.items():
+        if config.get(key):
+            raise _refusal(name, f"{what} ({key})")
+    if config.get("configuration_files"):
+        raise StokerError(
+            f"The config.json of {name} defers to others, in configuration_files. Put the one to use in its place."
+        )
+    if (weights := config.get("transformers_weights")) not in (None, WEIGHTS, INDEX):
+        raise StokerError(
+            f"The config.json of {name} names {weights!r} in transformers_weights, and Stoker reads only {WEIGHTS} "
+            f"or {INDEX}. Rename the file, and remove that key."
+        )
 
 
 def _of_a_transformer(config: Mapping[str, Any], name: str) -> dict[str, Any]:
@@ -230,8 +268,11 @@ def _window(config: Mapping[str, Any], name: str) -> Any:
     family, layers, size = config["model_type"], config["num_hidden_layers"], config.get("sliding_window")
     if not (size and family in _WINDOWED and (not family.startswith("qwen") or config.get("use_sliding_window"))):
         return 0
-    if isinstance(kinds := config.get("layer_types"), list):
-        whole = kinds.count("full_attention")
+    kinds = config.get("layer_types")
+    if isinstance(kinds, list) and family not in experts.FAMILIES:  # whose classes give every layer the window
+        if others := [kind for kind in kinds if kind not in ("sliding_attention", "full_attention", "attention")]:
+            raise _refusal(name, f"{others[0]!r} among its layer_types")
+        whole = len(kinds) - kinds.count("sliding_attention")
     else:
         whole = config["max_window_layers"] if family in ("qwen2", "qwen3") else 0
     if isinstance(whole, int) and whole >= layers:
@@ -250,7 +291,12 @@ def _rotary(config: Mapping[str, Any], name: str) -> dict[str, Any]:
     spec = {"rope_base": rope.get("rope_theta", config.get("rope_theta"))}
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind == "llama3":
-        spec["rope_scaling"] = {ours: rope.get(theirs) for ours, theirs in _SCALING_KEYS.items()}
+        # transformers looks for this key at the top level, then among the rotary settings, and then takes the context.
+        original = _SCALING_KEYS["original_context"]
+        rope = rope | {original: config.get(original, rope.get(original, config["max_position_embeddings"]))}
+        if missing := [key for key in _SCALING_KEYS.values() if rope.get(key) is None]:
+            raise StokerError(f"The config.json of {name} lacks '{missing[0]}' in its rotary scaling.")
+        spec["rope_scaling"] = {ours: rope[theirs] for ours, theirs in _SCALING_KEYS.items()}
     elif kind != "default":
         raise _refusal(name, f"rotary scaling of type '{kind}'")
     return spec

@@ -36,9 +36,8 @@ def download(name: str, revision: str | None = None) -> Path:
     def whole() -> Path:
         folder = Path(hf_hub_download(name, CONFIG, revision=revision)).parent
         from_config(read_json(folder / CONFIG), name)
-        if failure := _ask(name, CONFIG, revision):
-            if not (vocabulary_files(folder) and all((folder / file).is_file() for file in shard_names(folder))):
-                raise StokerError(_refusal(name, failure))
+        usable = vocabulary_files(folder) and all((folder / file).is_file() for file in shard_names(folder))
+        if usable and not _answers(name, CONFIG, revision):
             return folder
         _fetch(name, folder, [GENERATION, INDEX, *USUAL_FILES])
         if not (folder / TOKENIZER).is_file():
@@ -54,11 +53,9 @@ def download(name: str, revision: str | None = None) -> Path:
         except EntryNotFoundError:
             raise otherwise from otherwise.__cause__
         read_config(folder, name)
-        if not (failure := _ask(name, ADAPTER_CONFIG, revision)):
+        if not (folder / ADAPTER_WEIGHTS).is_file() or _answers(name, ADAPTER_CONFIG, revision):
             _fetch(name, folder, [ORIGIN, GENERATION, *USUAL_FILES, *OLDER_FILES])
             _fetch(name, folder, [ADAPTER_WEIGHTS])
-        elif not (folder / ADAPTER_WEIGHTS).is_file():
-            raise StokerError(_refusal(name, failure))
         return folder
 
     try:
@@ -72,15 +69,18 @@ def download(name: str, revision: str | None = None) -> Path:
         raise StokerError(_refusal(name, error)) from None
 
 
-def _ask(name: str, file: str, revision: str | None) -> Exception | None:
-    """Why the hub does not answer for the file, if it does not. A download hides that when the cache has it."""
+def _answers(name: str, file: str, revision: str | None) -> bool:
+    """Whether the hub answers for the file, which a download hides when the cache has it.
+
+    It asks once, so it only decides whether a usable cache is taken as it is. Downloads retry by themselves.
+    """
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
     try:
         get_hf_file_metadata(hf_hub_url(name, file, revision=revision))
-    except Exception as error:
-        return error
-    return None
+    except Exception:
+        return False
+    return True
 
 
 def _fetch(name: str, folder: Path, files: Sequence[str]) -> None:

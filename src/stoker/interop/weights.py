@@ -44,6 +44,8 @@ _EXPERTS = {
     "mixtral": ("block_sparse_moe", {"up": ["w1", "w3"], "down": ["w2"]}),
     "qwen3_moe": ("mlp", {"up": ["gate_proj", "up_proj"], "down": ["down_proj"]}),
 }
+# As transformers 5 holds them in memory, and some trainers save them: (experts, outputs, inputs), in the module `mlp`.
+_FUSED_EXPERTS = {"up": "experts.gate_up_proj", "down": "experts.down_proj"}
 _MAMBA = {  # by parameter, and none is cut into segments
     "embedding.weight": "embeddings.weight",
     "norm.weight": "norm_f.weight",
@@ -131,6 +133,10 @@ def from_transformers(
 
     sources: dict[str, list[str]] = {}
     for name, info in parameter_table(spec).items():
+        if spec.experts.count and (fused := _fused_name(name, shards)):
+            shards.require(fused, (spec.experts.count, info.shape[0] // spec.experts.count, info.shape[1]))
+            sources[name] = [fused]
+            continue
         sources[name] = keys = [_stored_name(key, shards) for key in their_names(name, spec)]
         if name == "embedding.weight" and spec.tied_head and embedding not in shards and _HEAD in shards:
             keys[0] = _HEAD  # safetensors keeps either one of two tied tensors
@@ -144,10 +150,20 @@ def from_transformers(
     return spec, _Weights(spec, shards, sources)
 
 
+def _fused_name(name: str, shards: Shards) -> str | None:
+    """The tensor that holds this matrix for all of a layer's experts, if the files have one."""
+    for matrix, theirs in _FUSED_EXPERTS.items():
+        if name.endswith(f".feed_forward.{matrix}.weight"):
+            key = _stored_name(f"model.layers.{layer_of(name)}.block_sparse_moe.{theirs}", shards)
+            if key in shards:
+                return key
+    return None
+
+
 def _stored_name(key: str, shards: Shards) -> str:
-    """A model that was saved without its head, as the original GPT-2 was, has no outer prefix. And Mamba's embedding
-    may have the name that its authors gave it."""
-    spellings = [key, key.replace(".embeddings.", ".embedding.")]
+    """A model that was saved without its head, as the original GPT-2 was, has no outer prefix. Mamba's embedding
+    may have the name that its authors gave it, and Mixtral's mixture the one that transformers 5 gives it."""
+    spellings = [key, key.replace(".embeddings.", ".embedding."), key.replace(".block_sparse_moe.", ".mlp.")]
     spellings += [each.split(".", 1)[1] for each in spellings]
     return next((each for each in spellings if each in shards), key)
 
