@@ -42,14 +42,17 @@ def test_an_export_is_the_same_model_in_transformers(name, kind, tmp_path):
     assert not any(report.values())
     tokenizer = AutoTokenizer.from_pretrained(out)
 
-    encoded, ids = tokenizer(PROBE, return_tensors="pt"), ours.tokenizer.encode(PROBE)
+    encoded, ids = tokenizer(PROBE, return_tensors="pt", split_special_tokens=True), ours.tokenizer.encode(PROBE)
     assert encoded.input_ids[0].tolist() == ids
+    if ours.tokenizer.end_id is not None:
+        assert tokenizer("The" + tokenizer.eos_token).input_ids[-1] == ours.tokenizer.end_id
     assert (tokenizer.decode(ids), len(tokenizer)) == (PROBE, ours.tokenizer.vocab_size)
     torch.testing.assert_close(theirs(**encoded).logits[0], ours.logits(ids), atol=1e-4, rtol=0)
     greedy = theirs.generate(**encoded, max_new_tokens=12, do_sample=False)[0, len(ids) :]
     assert tokenizer.decode(greedy, skip_special_tokens=True) == ours.generate(PROBE, max_tokens=12, temperature=0)
 
     again = stoker.load(out, device="cpu")
+    assert again.tokenizer.encode(PROBE) == ids
     assert (again.tokenizer.kind, again.tokenizer.begin_id) == (ours.tokenizer.kind, ours.tokenizer.begin_id)
     torch.testing.assert_close(again.logits(ids), ours.logits(ids), atol=1e-5, rtol=0)
 
@@ -99,7 +102,7 @@ def test_other_tokenizers_export_with_their_ids(kind, several, tmp_path):
     theirs, again = AutoTokenizer.from_pretrained(out), stoker.load(out, device="cpu").tokenizer
     for text in [PROBE, "  <s> <0x41> <unk>\u2581</s>\r\n"]:
         ids = tokenizer.encode(text)
-        assert theirs(text).input_ids == ids == again.encode(text)
+        assert theirs(text, split_special_tokens=True).input_ids == ids == again.encode(text)
         assert theirs.decode(ids) == tokenizer.decode(ids)
     assert (len(theirs), theirs.bos_token_id) == (tokenizer.vocab_size, tokenizer.begin_id)
     assert (again.kind, again.begin_id, again.end_id) == (tokenizer.kind, tokenizer.begin_id, tokenizer.end_id)

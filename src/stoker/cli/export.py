@@ -25,8 +25,9 @@ def export(
         str | None,
         Option(
             "--type",
-            metavar="f16|q8_0|q4_0",
-            help="For gguf: the type of the matrices. By default f16, and a quantised model keeps its own codes.",
+            metavar="f16|bf16|q8_0|q4_0|f32",
+            help="For gguf: the type of the matrices. By default f16, and a quantised model keeps its own codes. "
+            "For hf: f32 or bf16. By default the model's own precision, or that of a LoRA's base.",
         ),
     ] = None,
     as_json: shared.Json = False,

@@ -2,17 +2,23 @@
 
 from pathlib import Path
 
+import torch
+
 from stoker.adapt import fingerprint
 from stoker.corpus import Source, local_path
 from stoker.errors import StokerError
 from stoker.interop import huggingface, peft_writing
+from stoker.interop.families import export_obstacle
 from stoker.interop.models import merged, open_model
 from stoker.messages import log
+from stoker.model import ModelSpec, frozen_table
 from stoker.store.bundle import Bundle, write_bundle
 from stoker.store.folder import require_vacant
 from stoker.store.hf_records import CONFIG
+from stoker.tokenizer import Tokenizer
 
 _FORMATS = ("hf", "gguf", "peft", "stoker")
+_DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
 _CACHE_FLAGS = {"hf": "vLLM's --kv-cache-dtype fp8", "gguf": "llama.cpp's -ctk q8_0 -ctv q8_0"}
 _UNCHANGING = {"context", "dropout", "init", "base_width"}  # what a model computes does not depend on these
 
@@ -21,14 +27,18 @@ def export(model: Source, out: Source, *, format: str | None = None, type: str |
     """Write `model` in `format`: by default `gguf` if `out` ends in .gguf, and otherwise `hf`.
 
     `hf` is what transformers' AutoModelForCausalLM and AutoTokenizer load, with a LoRA merged in, and a quantised
-    model in the compressed-tensors format. `gguf` is one file for llama.cpp, whose matrices are of `type`: f16, q8_0 or
-    q4_0. `peft` is a LoRA alone. `stoker` holds any model, with its adapter apart.
+    model in the compressed-tensors format. It keeps the precision of the model, or of a LoRA's base, unless `type` is
+    f32 or bf16. `gguf` is one file for llama.cpp, whose matrices are of `type`: f16, bf16, q8_0 or q4_0. `peft` is a
+    LoRA alone. `stoker` holds any model, with its adapter apart.
     """
     format = format_of(out, format)
     if format not in _FORMATS:
         raise StokerError(f"Unknown export format '{format}'. Choose from: {', '.join(_FORMATS)}.")
-    if type is not None and format != "gguf":
-        raise StokerError("--type is for GGUF files. For a smaller folder, export what `stoker quantize` writes.")
+    if type is not None and format != "gguf" and not (format == "hf" and type.lower() in _DTYPES):
+        raise StokerError(
+            "--type is for GGUF files, and for --format hf it is f32 or bf16. "
+            "For a smaller folder, export what `stoker quantize` writes."
+        )
     path = local_path(out)
     if format == "gguf":
         from stoker.interop import gguf
@@ -40,13 +50,10 @@ def export(model: Source, out: Source, *, format: str | None = None, type: str |
     adapter = bundle.spec.adapter
     if format == "stoker":
         write_bundle(bundle, path)
-    elif adapter and not adapter.low_rank:
-        raise StokerError(
-            f"{model} has a {adapter.kind} adapter, and only a LoRA merges into a model or goes into peft's format. "
-            "--format stoker writes a folder that every Stoker command opens."
-        )
+    elif obstacle := _adapter_obstacle(bundle.spec):
+        raise StokerError(f"{model} has {obstacle}. --format stoker writes a folder that every Stoker command opens.")
     elif format == "hf":
-        huggingface.write_folder(merged(bundle), path)
+        huggingface.write_folder(merged(bundle), path, _folder_dtype(bundle, type))
     elif format == "gguf":
         gguf.write_file(merged(bundle), path, type)
     elif adapter:
@@ -60,6 +67,40 @@ def export(model: Source, out: Source, *, format: str | None = None, type: str |
 
 def format_of(out: Source, asked: str | None) -> str:
     return asked if asked is not None else "gguf" if Path(out).suffix.lower() == ".gguf" else "hf"
+
+
+def warn_unless_exportable(spec: ModelSpec, tokenizer: Tokenizer) -> None:
+    """For a run that is about to train: says which of the usual exports would refuse its model, and why."""
+    from stoker.interop import gguf
+
+    if obstacle := _adapter_obstacle(spec):
+        log.warning("This model will not export to transformers or GGUF: it has %s.", obstacle)
+        return
+    if obstacle := export_obstacle(spec):
+        log.warning("This model will not export to transformers: %s.", obstacle)
+    if obstacle := gguf.architecture_obstacle(spec):
+        log.warning("This model will not export to GGUF, for llama.cpp and Ollama: %s.", obstacle)
+    if obstacle := gguf.tokenizer_obstacle(tokenizer):
+        log.warning("This model will not export to GGUF, for llama.cpp and Ollama, with its tokenizer: %s.", obstacle)
+
+
+def _adapter_obstacle(spec: ModelSpec) -> str | None:
+    if spec.adapter and not spec.adapter.low_rank:
+        return f"a {spec.adapter.kind} adapter, and only a LoRA merges into a model or goes into peft's format"
+    return None
+
+
+def _folder_dtype(bundle: Bundle, asked: str | None) -> torch.dtype | None:
+    """None leaves each weight as it is. A LoRA is merged in fp32, and the sum is rounded once, to its base's dtype."""
+    if asked is not None:
+        if bundle.spec.quantization:
+            raise StokerError("A quantised model keeps its own types in --format hf. Leave out --type.")
+        return _DTYPES[asked.lower()]
+    if not bundle.spec.adapter:
+        return None
+    # An adapter may bring embeddings of its own in fp32, so they speak for the base only when its matrices are packed.
+    unpacked = (name for name, info in frozen_table(bundle.spec).items() if info.role == "matrix" and not info.packing)
+    return bundle.weights[next(unpacked, "embedding.weight")].dtype
 
 
 def _base_is_there(bundle: Bundle) -> bool:

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import torch
+
 from stoker.interop.compressed import PackedShards, scheme_for, scheme_in
 from stoker.interop.families import family_of, from_config, to_config
 from stoker.interop.shards import Shards
@@ -15,9 +17,10 @@ from stoker.store.sampling import read_sampling
 from stoker.store.tokenizer_file import write_tokenizer
 
 
-def write_folder(bundle: Bundle, out: Path) -> None:
-    family, dtype = _family(bundle), str(bundle.weights["embedding.weight"].dtype).removeprefix("torch.")
-    config = to_config(bundle.spec, family) | _ids(bundle) | {"torch_dtype": dtype}
+def write_folder(bundle: Bundle, out: Path, dtype: torch.dtype | None = None) -> None:
+    """With `dtype`, the weights of a model that is not quantised are rounded to it."""
+    family, precision = _family(bundle), dtype or bundle.weights["embedding.weight"].dtype
+    config = to_config(bundle.spec, family) | _ids(bundle) | {"torch_dtype": str(precision).removeprefix("torch.")}
     if scheme := scheme_for(bundle.spec):
         config |= scheme.as_config()
         if (group := scheme.weights.group_size) and group != scheme.packing.group:
@@ -28,8 +31,11 @@ def write_folder(bundle: Bundle, out: Path) -> None:
             "%d groups as one, which changes the logits.",
             bundle.spec.ssm.groups,
         )
+    tensors = to_transformers(bundle.spec, bundle.weights, family)
+    if dtype is not None:
+        tensors = ((name, tensor.to(dtype)) for name, tensor in tensors)
     with staged(out) as scratch:
-        write_tensors(scratch / WEIGHTS, to_transformers(bundle.spec, bundle.weights, family))
+        write_tensors(scratch / WEIGHTS, tensors)
         write_json(scratch / CONFIG, config)
         write_tokenizer_files(bundle, scratch)
 

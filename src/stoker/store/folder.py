@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -70,7 +71,19 @@ def occupied(out: Path) -> StokerError:
     return StokerError(f"--out {out} {what}. Nothing was changed. Choose a new or empty folder.")
 
 
+def require_local(out: Path) -> None:
+    """A URL is a valid relative path too: hf://me/model would be the folder `me/model` in one called `hf:`."""
+    if out.parts and re.fullmatch(r"[a-z][a-z0-9+.:-]+:", out.parts[0], re.IGNORECASE):
+        url = out.as_posix().replace(":/", "://", 1)
+        tool = "`hf upload`" if out.parts[0].lower() == "hf:" else "another tool"
+        raise StokerError(
+            f"--out {url} is a URL, and Stoker writes only to this machine's files. Nothing was written. "
+            f"Give a path, and upload the result with {tool}."
+        )
+
+
 def require_vacant(out: Path) -> None:
+    require_local(out)
     if out.exists() and (not out.is_dir() or contents(out)):
         raise occupied(out)
 

@@ -73,15 +73,19 @@ def tokenizer_settings(tokenizer: Tokenizer, context: int) -> Record:
     """The `tokenizer_config.json` of an export."""
     usual = {"bos_token": tokenizer.begin_id, "eos_token": tokenizer.end_id, "pad_token": tokenizer.end_id}
     named = {role: tokenizer.spelling(token) for role, token in usual.items() if token is not None}
+    if tokenizer.named_tokens:
+        # A trainer needs the end token. A template must get only the names that it got before.
+        needed = ["eos_token"] if tokenizer.chat_template is None else []
+        named = {role: named[role] for role in needed if role in named} | tokenizer.named_tokens
     chat = {} if tokenizer.chat_template is None else {"chat_template": tokenizer.chat_template}
     return {
         "tokenizer_class": "PreTrainedTokenizerFast",  # which takes tokenizer.json as it is
         "model_max_length": context,
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
-        # Text that spells a special token stays text, unless a template has to write them that way.
-        "split_special_tokens": not chat,
-        **(tokenizer.named_tokens or named),
+        # Trainers and templates write the end token as text, so transformers must read its spelling as that token.
+        "split_special_tokens": False,
+        **named,
         **chat,
     }
 

@@ -42,7 +42,7 @@ class Entry(NamedTuple):
     rows: Tensor | slice
 
 
-def _obstacle(spec: ModelSpec) -> str | None:
+def architecture_obstacle(spec: ModelSpec) -> str | None:
     if spec.novelty or spec.positions == "none":
         return f"none of the architectures that Stoker writes has {spec.novelty or 'model.positions=none'}"
     if spec.logit_cap:
@@ -61,7 +61,7 @@ def _obstacle(spec: ModelSpec) -> str | None:
 
 
 def architecture_of(spec: ModelSpec) -> str:
-    if obstacle := _obstacle(spec):
+    if obstacle := architecture_obstacle(spec):
         raise StokerError(
             f"GGUF cannot hold this model: {obstacle}. Serve it with `stoker serve`, or distil it into a model of the "
             "default recipe with `stoker train --teacher`."

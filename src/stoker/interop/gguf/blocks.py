@@ -20,7 +20,8 @@ from stoker.quant import Packing, Quantization
 Type = GGMLQuantizationType
 
 BLOCK = 32
-_CHOICES = {"f16": Type.F16, "q8_0": Type.Q8_0, "q4_0": Type.Q4_0}
+_CHOICES = {"f16": Type.F16, "q8_0": Type.Q8_0, "q4_0": Type.Q4_0, "bf16": Type.BF16}
+FLOATS = (Type.F16, Type.BF16)
 
 
 def _own_type(packing: Packing | None) -> Type | None:
@@ -42,7 +43,8 @@ def matrix_type(quantization: Quantization, asked: str | None) -> Type:
             "Leave out --type, or export the original, or quantise that with --method gptq --group 32 --symmetric."
         )
     if quantization and own is None:
-        then = "rounded once more, to Q8_0" if kind == Type.Q8_0 else "unpacked to F16. --type q8_0 is half the size"
+        unpacked = f"unpacked to {kind.name}. --type q8_0 is half the size"
+        then = "rounded once more, to Q8_0" if kind == Type.Q8_0 else unpacked
         log.warning("GGUF has no type for %s, so the weights are %s.", method, then)
     return kind
 
@@ -51,7 +53,9 @@ def type_of(entry: Entry, matrices: Type) -> Type:
     """The embedding and the head suffer most from rounding, so they keep at least 8 bits."""
     if len(entry.shape) == 1 or entry.source == "positions.weight":
         return Type.F32
-    if matrices == Type.F16 or entry.shape[1] % BLOCK:
+    if matrices in FLOATS:
+        return matrices
+    if entry.shape[1] % BLOCK:
         return Type.F16
     return matrices if entry.info.role == "matrix" else Type.Q8_0
 
@@ -65,12 +69,12 @@ def encoded(entry: Entry, rows: Tensor, kind: Type, marks: Tensor | None) -> NDA
     """`marks` are those of a packed matrix's outliers."""
     packing = entry.info.packing
     values = packing.unpack(rows, entry.shape[1], marks=marks) if packing else rows.float().reshape(entry.shape)
-    if not values.abs().max() <= torch.finfo(torch.float32 if kind == Type.F32 else torch.float16).max:
+    if not values.abs().max() <= torch.finfo(torch.float32 if kind in (Type.F32, Type.BF16) else torch.float16).max:
         raise StokerError(
             f"{entry.source} has values that are no numbers or too large for GGUF's 16 bits. If the run diverged, "
-            "export an earlier checkpoint. Otherwise use --format hf."
+            "export an earlier checkpoint. Otherwise use --type bf16 or --format hf."
         )
-    if packing and _own_type(packing) and kind != Type.F16:
+    if packing and _own_type(packing) and kind not in FLOATS:
         return _carried_over(packing, rows, entry.shape[1], kind).numpy()
     return quantize(values.numpy(), kind)
 

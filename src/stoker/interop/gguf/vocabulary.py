@@ -12,7 +12,7 @@ import tokenizers
 from gguf import GGUFWriter, TokenType
 
 from stoker.errors import StokerError
-from stoker.messages import log
+from stoker.interop.gguf import ollama
 from stoker.tokenizer import Tokenizer
 from stoker.tokenizer.definition import (
     DIGIT_CUTS,
@@ -44,9 +44,31 @@ _WORD_RULES = [
 _ESCAPE = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
 
 
-def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer) -> None:
-    parts = tokenizer.parts()
-    model, spell = parts["model"], _kind(tokenizer, parts)(writer, tokenizer, parts)
+class _RefusalError(StokerError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return (
+            f"GGUF cannot hold this model's tokenizer, so llama.cpp would give the model other token ids: "
+            f"{self.reason}. Use --format hf or `stoker serve`, or train with the default --tokenizer bpe."
+        )
+
+
+def tokenizer_obstacle(tokenizer: Tokenizer) -> str | None:
+    """Why an export would refuse this tokenizer, found by writing it to no file."""
+    try:
+        add_vocabulary(GGUFWriter(None, "llama"), tokenizer)
+    except _RefusalError as refusal:
+        return refusal.reason
+    return None
+
+
+def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer) -> list[str]:
+    """Returns the warnings that the user should see."""
+    parts, warnings = tokenizer.parts(), list[str]()
+    model, spell = parts["model"], _kind(tokenizer, parts)(writer, tokenizer, parts, warnings)
     added = {token["id"]: token for token in parts["added_tokens"]}
     spellings, types = [], []
     for i in range(tokenizer.vocab_size):
@@ -63,55 +85,55 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer) -> None:
         spellings.append(spell(spelling))
         types.append(kind)
     if len(set(spellings)) < len(spellings) or any("\0" in spelling for spelling in spellings):
-        raise _refusal(f"llama.cpp cannot spell a NUL character, or tell {_SPACE} from a space")
+        raise _RefusalError(f"llama.cpp cannot spell a NUL character, or tell {_SPACE} from a space")
     for token in added.values():
         if token["lstrip"] or token["rstrip"] or token["single_word"]:
-            _differs(f"beside {token['content']}, because llama.cpp does not look at a token's neighbours")
+            warnings.append(
+                _differs(f"beside {token['content']}, because llama.cpp does not look at a token's neighbours")
+            )
             break
     writer.add_token_list(spellings)
     writer.add_token_types(types)
-    _add_special(writer, tokenizer)
+    _add_special(writer, tokenizer, warnings)
+    return warnings
 
 
-def _refusal(reason: str) -> StokerError:
-    return StokerError(
-        f"GGUF cannot hold this model's tokenizer, so llama.cpp would give the model other token ids: {reason}. "
-        "Use --format hf or `stoker serve`, or train with the default --tokenizer bpe."
-    )
-
-
-def _differs(where: str) -> None:
-    log.warning("llama.cpp's token ids can differ %s.", where)
+def _differs(where: str) -> str:
+    return f"llama.cpp's token ids can differ {where}."
 
 
 Spell = Callable[[str], str]
 
 
-def _kind(tokenizer: Tokenizer, parts: Parts) -> Callable[[GGUFWriter, Tokenizer, Parts], Spell]:
+def _kind(tokenizer: Tokenizer, parts: Parts) -> Callable[[GGUFWriter, Tokenizer, Parts, list[str]], Spell]:
     model = parts["model"]
     if tokenizer.kind == "char":
         return _characters
     if model["type"] == "Unigram":
-        raise _refusal("llama.cpp's unigram tokenizer neither cuts words first nor falls back to bytes")
+        raise _RefusalError("llama.cpp's unigram tokenizer neither cuts words first nor falls back to bytes")
     if model["type"] != "BPE" or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
-        raise _refusal(f"it is no byte-level or SentencePiece BPE, but a {model['type']} of whole words")
+        raise _RefusalError(f"it is no byte-level or SentencePiece BPE, but a {model['type']} of whole words")
     if tokenizer.end_id is None:
-        raise _refusal("it has no end token, and llama.cpp would take an ordinary token for one")
+        raise _RefusalError("it has no end token, and llama.cpp would take an ordinary token for one")
     return _pieces if model["byte_fallback"] else _bytes
 
 
-def _bytes(writer: GGUFWriter, tokenizer: Tokenizer, parts: Parts) -> Spell:
+def _bytes(writer: GGUFWriter, tokenizer: Tokenizer, parts: Parts, warnings: list[str]) -> Spell:
     """Byte-level BPE."""
     model, normalizer = parts["model"], steps(parts["normalizer"])
     name = next((name for name, *rule in _WORD_RULES if rule == [cuts(parts), model["ignore_merges"]]), None)
     if name is None:
-        raise _refusal(f"it cuts words by none of the rules {', '.join(name for name, *_ in _WORD_RULES)}")
+        raise _RefusalError(f"it cuts words by none of the rules {', '.join(name for name, *_ in _WORD_RULES)}")
     if normalizer == [{"type": "NFC"}]:
-        _differs("for text with decomposed accents, because llama.cpp does not normalise it to NFC")
+        warnings.append(_differs("for text with decomposed accents, because llama.cpp does not normalise it to NFC"))
     elif normalizer:
-        raise _refusal("it normalises text, and llama.cpp does not")
+        raise _RefusalError("it normalises text, and llama.cpp does not")
     if name == "tekken":
-        _differs("for words of mixed case or with combining marks outside ASCII, where its rule is an approximation")
+        warnings.append(
+            _differs(
+                "for words of mixed case or with combining marks outside ASCII, where its rule is an approximation"
+            )
+        )
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(name)
     # llama.cpp needs at least one merge. No word has a space in this spelling, so that one never applies.
@@ -119,7 +141,7 @@ def _bytes(writer: GGUFWriter, tokenizer: Tokenizer, parts: Parts) -> Spell:
     return str
 
 
-def _pieces(writer: GGUFWriter, tokenizer: Tokenizer, parts: Parts) -> Spell:
+def _pieces(writer: GGUFWriter, tokenizer: Tokenizer, parts: Parts, warnings: list[str]) -> Spell:
     """SentencePiece's BPE, which has no merges: it joins the neighbours that make the token with the best score."""
     model, chain = parts["model"], steps(parts["normalizer"]) + cuts(parts)
     metaspace = {"type": "Metaspace", "replacement": _SPACE, "split": False}
@@ -128,10 +150,16 @@ def _pieces(writer: GGUFWriter, tokenizer: Tokenizer, parts: Parts) -> Spell:
     nearly = [[metaspace | {"prepend_scheme": scheme}] for scheme in ("first", "always")]
     vocab, ranks = model["vocab"], dict[str, int]()
     if chain not in plain + spaced + nearly or model["ignore_merges"] or not vocab.keys() >= set(FALLBACK_TOKENS):
-        raise _refusal("it normalises text, cuts it into words or lacks some bytes, unlike Llama 2's SentencePiece")
+        raise _RefusalError(
+            "it normalises text, cuts it into words or lacks some bytes, unlike Llama 2's SentencePiece"
+        )
     if chain in nearly:
         after = " or follows a special token" * (chain == nearly[0])
-        _differs(f"where text begins with a space{after}: llama.cpp always adds a space there, as SentencePiece does")
+        warnings.append(
+            _differs(
+                f"where text begins with a space{after}: llama.cpp always adds a space there, as SentencePiece does"
+            )
+        )
     for rank, pair in enumerate(model["merges"]):
         ranks.setdefault("".join(pair), rank)
     # The two ways agree on a token if every way to halve it is a merge, or if its own text merges into it.
@@ -140,13 +168,13 @@ def _pieces(writer: GGUFWriter, tokenizer: Tokenizer, parts: Parts) -> Spell:
         halves = [(token[:at], token[at:]) for at in range(1, len(token))]
         unlisted = any(pair not in listed and pair[0] in vocab and pair[1] in vocab for pair in halves)
         if unlisted and len(merger.tokenize(token)) > 1:
-            raise _refusal(f"llama.cpp would join {token!r}, and its merges do not")
+            raise _RefusalError(f"llama.cpp would join {token!r}, and its merges do not")
     _add_pieces(writer, [-float(ranks.get(tokenizer.spelling(i), 0)) for i in range(tokenizer.vocab_size)])
     writer.add_add_space_prefix(chain not in plain)
     return str
 
 
-def _characters(writer: GGUFWriter, tokenizer: Tokenizer, parts: Parts) -> Spell:
+def _characters(writer: GGUFWriter, tokenizer: Tokenizer, parts: Parts, warnings: list[str]) -> Spell:
     """As SentencePiece with nothing to join. That must have an end token, and RWKV's longest match need not."""
     writer.add_add_space_prefix(False)
     if tokenizer.end_id is None:
@@ -162,7 +190,7 @@ def _add_pieces(writer: GGUFWriter, scores: list[float]) -> None:
     writer.add_token_scores(scores)
 
 
-def _add_special(writer: GGUFWriter, tokenizer: Tokenizer) -> None:
+def _add_special(writer: GGUFWriter, tokenizer: Tokenizer, warnings: list[str]) -> None:
     """Where an id is not given, llama.cpp assumes one that is an ordinary token here."""
     writer.add_add_bos_token(bool(tokenizer.prompt_prefix))
     writer.add_add_eos_token(False)
@@ -176,13 +204,15 @@ def _add_special(writer: GGUFWriter, tokenizer: Tokenizer) -> None:
     for add, token in zip(roles, stops, strict=False):
         add(token)
     if more := stops[len(roles) :]:
-        log.warning("GGUF holds three stop tokens, so llama.cpp may go on after %s.", tokenizer.spelling(more[0]))
+        warnings.append(f"GGUF holds three stop tokens, so llama.cpp may go on after {tokenizer.spelling(more[0])}.")
+    if len(stops) > 1:  # Ollama's own engine reads this list, and not the roles
+        writer.add_array("tokenizer.ggml.eos_token_ids", stops)
     if tokenizer.chat_template is not None:
         given = {"bos_token": tokenizer.spelling(begin), "eos_token": tokenizer.spelling(stops[0])}
-        writer.add_chat_template(_template(tokenizer, tokenizer.chat_template, given))
+        writer.add_chat_template(_template(tokenizer, tokenizer.chat_template, given, warnings))
 
 
-def _template(tokenizer: Tokenizer, source: str, given: dict[str, str]) -> str:
+def _template(tokenizer: Tokenizer, source: str, given: dict[str, str], warnings: list[str]) -> str:
     """llama.cpp tells a template only the `given` tokens, and leaves undefined what transformers gives as none.
 
     Whatever the template would miss is set at its start.
@@ -198,6 +228,6 @@ def _template(tokenizer: Tokenizer, source: str, given: dict[str, str]) -> str:
         if tests == {"none"}:
             tags.append(f"{{% if {name} is undefined %}}{{% set {name} = none %}}{{% endif %}}")
     if tokenizer.prompt_prefix and "bos_token" not in source and given["bos_token"] not in source:
-        _differs("in chats, because it starts each with the begin token, and the template does not")
+        warnings.append(_differs("in chats, because it starts each with the begin token, and the template does not"))
     # Jinja drops the line feed after a tag, so the template's own first line stays as it was.
-    return "\n".join([*tags, source])
+    return "\n".join([*ollama.template_padding(source), *tags, source])

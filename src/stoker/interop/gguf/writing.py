@@ -1,5 +1,6 @@
 """Write a model as one GGUF file, a tensor at a time."""
 
+import shlex
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from itertools import groupby
@@ -9,29 +10,41 @@ import numpy as np
 from gguf import GGML_QUANT_VERSION, GGUFWriter, LlamaFileType
 
 from stoker.errors import StokerError
+from stoker.interop.gguf import ollama
 from stoker.interop.gguf.architecture import add_settings, architecture_of, entries, source_tensor
-from stoker.interop.gguf.blocks import BLOCK, Type, encoded, matrix_type, size_of, type_of
+from stoker.interop.gguf.blocks import BLOCK, FLOATS, Type, encoded, matrix_type, size_of, type_of
 from stoker.interop.gguf.vocabulary import add_vocabulary
 from stoker.messages import log
 from stoker.store.bundle import Bundle
-from stoker.store.folder import PARTIAL, sync, take_lock
+from stoker.store.folder import PARTIAL, require_local, sync, take_lock
+from stoker.store.sampling import sampler_defaults
 
 
 def write_file(bundle: Bundle, out: Path, asked: str | None) -> None:
     spec, vocab_size = bundle.spec, bundle.tokenizer.vocab_size
-    writer, matrices = GGUFWriter(None, architecture_of(spec)), matrix_type(spec.quantization, asked)
+    architecture, matrices = architecture_of(spec), matrix_type(spec.quantization, asked)
+    writer = GGUFWriter(None, architecture)
     writer.add_type("model")
-    writer.add_name(out.stem.encode(errors="replace").decode())
+    # Readers treat some names specially, as llama.cpp does any with "phi3" in it, so the user's is not used.
+    writer.add_name(f"Stoker {architecture}")
     writer.add_file_type(LlamaFileType[f"MOSTLY_{matrices.name}"])
     writer.add_quantization_version(GGML_QUANT_VERSION)
     writer.add_vocab_size(vocab_size)
-    add_vocabulary(writer, bundle.tokenizer)
+    for warning in [*add_vocabulary(writer, bundle.tokenizer), *ollama.warnings(architecture, bundle.tokenizer)]:
+        log.warning("%s", warning)
     add_settings(writer, spec)
+    _add_sampling(writer, bundle)
+    modelfile, instructions = (
+        out.with_name(out.name.removesuffix(".gguf") + ".Modelfile"),
+        ollama.modelfile(bundle, out.name),
+    )
+    if instructions and not (modelfile.is_file() and modelfile.read_bytes() == instructions):
+        _require_no_modelfile(modelfile)
 
     plan = [(entry, type_of(entry, matrices)) for entry in entries(spec, vocab_size)]
     for entry, kind in plan:  # with the shape of the values, whatever their type
         writer.add_tensor_info(entry.name, entry.shape, np.dtype(np.float32), size_of(entry, kind), kind)
-    if matrices != Type.F16 and (odd := [entry.shape[1] for entry, kind in plan if kind == Type.F16]):
+    if matrices not in FLOATS and (odd := [entry.shape[1] for entry, kind in plan if kind == Type.F16]):
         log.warning("%d matrices stay in F16, since a block of %d does not divide %d columns.", len(odd), BLOCK, odd[0])
 
     with _staged(out) as scratch, closing(writer):
@@ -44,9 +57,39 @@ def write_file(bundle: Bundle, out: Path, asked: str | None) -> None:
             marks = bundle.weights.get(source.removesuffix("weight") + "outliers")
             for entry, kind in segments:
                 writer.write_tensor_data(encoded(entry, tensor[entry.rows], kind, marks))
+    if instructions:
+        if not modelfile.exists():
+            with _staged(modelfile) as scratch:
+                scratch.write_bytes(instructions)
+        log.info("For Ollama: ollama create NAME -f %s", shlex.quote(str(modelfile)))
+
+
+def _add_sampling(writer: GGUFWriter, bundle: Bundle) -> None:
+    defaults = sampler_defaults(bundle.sampling)
+    if "top_k" in defaults:
+        writer.add_sampling_top_k(min(defaults["top_k"], bundle.tokenizer.vocab_size))
+    for key, add in [
+        ("temperature", writer.add_sampling_temp),
+        ("top_p", writer.add_sampling_top_p),
+        ("min_p", writer.add_sampling_min_p),
+        ("repetition_penalty", writer.add_sampling_penalty_repeat),
+    ]:
+        if key in defaults:
+            add(float(defaults[key]))
+    if "repetition_penalty" in defaults:  # transformers counts every earlier token, and llama.cpp only the last 64
+        writer.add_sampling_penalty_last_n(bundle.spec.context)
+
+
+def _require_no_modelfile(path: Path) -> None:
+    if path.exists() or path.is_symlink():
+        raise StokerError(
+            f"{path} exists already, and this export writes Ollama's settings under that name. Nothing was changed. "
+            "Move it away, or choose another --out."
+        )
 
 
 def require_free(out: Path) -> None:
+    require_local(out)
     if out.exists() or out.is_symlink():
         what = "is a folder" if out.is_dir() else "exists already"
         raise StokerError(f"--out {out} {what}. Nothing was changed. Give the name of a new file, such as model.gguf.")
