@@ -8,17 +8,17 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 from urllib.parse import unquote
 
 import xxhash
 
-from stoker.corpus import remote
+from stoker.corpus import objects, remote
 from stoker.errors import StokerError
 from stoker.messages import log
 
 Source = str | os.PathLike[str]
-Sources = Source | Iterable[Source]
+Sources = Source | Iterable[Any]  # paths, and data itself: see `objects.listed`
 Location = Path | str  # a str is an fsspec URL
 
 _CLUTTER = {"__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini"}
@@ -44,7 +44,9 @@ class SourceFile:
 
 def shown(location: Location) -> str:
     """A location for messages and records: a URL loses its user, password and query."""
-    return remote.without_secrets(location) if isinstance(location, str) else encodable(str(location))
+    if isinstance(location, str):
+        return remote.without_secrets(location)
+    return objects.address_of(location) or encodable(str(location))
 
 
 def encodable(name: str) -> str:
@@ -67,8 +69,7 @@ def local_path(source: Source) -> Path:
 
 def as_paths(sources: Sources | None) -> list[Location]:
     """Paths for what is on this machine, file:// URLs among them, and other URLs as they are."""
-    listed = [sources] if isinstance(sources, str | os.PathLike) else list(sources or [])
-    return [_location(os.fspath(source)) for source in listed]
+    return [_location(os.fspath(source)) for source in objects.listed(sources)]
 
 
 def _location(source: str) -> Location:
@@ -99,6 +100,8 @@ def find_files(sources: Sequence[Location]) -> list[SourceFile]:
 
 
 def _remote_files(url: str) -> list[SourceFile]:
+    if url.startswith(objects.SCHEME):
+        return _local_files(objects.file_of(url))
     listed = sorted(remote.list_files(url), key=lambda file: file.name.split("/"))  # the order of a local folder
     return [
         SourceFile(file.url, file.named, file.size, file.name, file.version)

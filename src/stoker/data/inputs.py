@@ -10,6 +10,7 @@ import xxhash
 
 from stoker import corpus
 from stoker.corpus import Inputs, Location, Origin, Source, SourceFile, Sources
+from stoker.corpus.objects import listed as listed
 from stoker.data.dataset import KEPT, Dataset, is_prepared
 from stoker.errors import StokerError
 from stoker.messages import log
@@ -18,8 +19,12 @@ _WEIGHT = re.compile(r"(.+)@(-?(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)(%?)", re.DOTALL)
 _MOST_SOURCES = 32  # more without weights, as from a shell's glob, count as one
 
 
-def listed(sources: Sources | None) -> list[Source]:
-    return [sources] if isinstance(sources, str | os.PathLike) else list(sources or [])
+def one_source(given: Sources, flag: str) -> Source:
+    """For an argument that takes a single source, which may be a list of texts or a data set."""
+    sources = listed(given)
+    if len(sources) != 1:
+        raise StokerError(f"{flag} takes one source, not {len(sources)}. Give a file, a folder or a list of texts.")
+    return sources[0]
 
 
 def with_weight(source: Source) -> tuple[Location, float | None]:
@@ -76,9 +81,13 @@ class RawText:
             more = [mixture, corpus.fingerprint(_files(good_origins)), corpus.fingerprint(self.inputs.excluded)]
             self.fingerprint += f"-{xxhash.xxh3_128_hexdigest(repr(more).encode())}"
 
+    def has_fingerprint(self, stored: str) -> bool:
+        """Whether a run or a prepared folder that stored this fingerprint was made from these sources."""
+        return stored == self.fingerprint
+
     @property
     def stored_bytes(self) -> float:
-        return sum(file.size or float("inf") for file in _files(self.inputs.origins))
+        return sum(file.size or float("inf") for file in _files(self.inputs.origins) if not file.left_out)
 
 
 def only_prepared(sources: Sources, *others: Sources | None) -> Path | None:
