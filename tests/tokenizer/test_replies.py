@@ -50,7 +50,8 @@ def test_each_reply_and_its_stop_follow_the_ids_of_generation(chatty, texts):
     found = [(ids, *reply) for ids, replies in labelled_chat(tokenizer, chat(*texts), [1, 3]) for reply in replies]
     for turn, (ids, start, stop) in zip([1, 3], found, strict=True):
         assert ids[:start] == tokenizer.encode_chat(chat(*texts[:turn]))
-        assert tokenizer.decode(ids[start : stop - 1]) == texts[turn]
+        closing = "\n</think>\n\n" if name == "opens the reply" else ""
+        assert tokenizer.decode(ids[start : stop - 1]) == closing + texts[turn]
         assert [token in tokenizer.stop_ids for token in ids[start:stop]] == [False] * (stop - start - 1) + [True]
         assert tokenizer.spelling(ids[stop - 1]) == ("<|endoftext|>" if name in ("plain", "has no stop") else "<|end|>")
 

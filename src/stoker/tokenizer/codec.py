@@ -3,7 +3,7 @@
 import copy
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from stoker.errors import StokerError
 from stoker.tokenizer.definition import FALLBACK_TOKENS, Parts, decodes_by_token, kind_of, steps, unspell, word_rule
-from stoker.tokenizer.messages import TRANSCRIPT_STOPS, checked, transcript
+from stoker.tokenizer.messages import TRANSCRIPT_STOPS, Tool, checked, transcript
 
 if TYPE_CHECKING:
     from stoker.tokenizer.chat import ChatEncoder
@@ -149,12 +149,8 @@ class Tokenizer:
         yield text[start:]
 
     def _encode_piece(self, text: str, continues: bool) -> list[int]:
-        # Whatever a tokenizer does to the start of a text, it does to the anchor, whose ids are then dropped.
         if continues and not self._word_rule:
-            for anchor in [_ANCHOR] if text.startswith(" ") else [_ANCHOR + "\n", _ANCHOR]:
-                lead, ids = self._library_ids(anchor), self._library_ids(anchor + text)
-                if ids[: len(lead)] == lead:
-                    return ids[len(lead) :]
+            return continuation_ids(self._library_ids, text)
         return self._library_ids(text)
 
     def _library_ids(self, text: str) -> list[int]:
@@ -173,12 +169,23 @@ class Tokenizer:
             )
         return ids.astype(np.uint32)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, str]], reply: bool = True) -> list[int]:
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, Any]], reply: bool = True, tools: Sequence[Tool] | None = None
+    ) -> list[int]:
         """The ids of a whole chat, begin token included. With `reply`, they end where the assistant's turn starts."""
         if self.chat_template is not None:
-            return self._chat.encode(messages, reply)
+            return self.chat_encoder.encode(messages, reply, tools)
         begin = [] if self.begin_id is None else [self.begin_id]
-        return begin + self.encode(transcript(checked(messages), reply))
+        return begin + self.encode(transcript(checked(messages), reply, tools))
+
+    def chat_text(
+        self, messages: Sequence[Mapping[str, Any]], reply: bool = True, tools: Sequence[Tool] | None = None
+    ) -> str:
+        """What `encode_chat` encodes. Unlike its ids, it cannot tell a control token from text that spells one."""
+        if self.chat_template is not None:
+            return self.chat_encoder.text(messages, reply, tools)
+        begin = "" if self.begin_id is None else self.spelling(self.begin_id)
+        return begin + transcript(checked(messages), reply, tools)
 
     @property
     def chat_stops(self) -> tuple[str, ...]:
@@ -189,11 +196,11 @@ class Tokenizer:
         """A copy with this Jinja text as its template, which is checked now."""
         changed = copy.copy(self)
         changed.chat_template = source.removeprefix("\ufeff")
-        changed._chat = changed._compile_chat()
+        changed.chat_encoder = changed._compile_chat()
         return changed
 
     @cached_property
-    def _chat(self) -> "ChatEncoder":
+    def chat_encoder(self) -> "ChatEncoder":
         """Built at the first chat, so that a model whose template is broken still completes text."""
         return self._compile_chat()
 
@@ -209,7 +216,11 @@ class Tokenizer:
         assert self.chat_template is not None
         named = self.template_tokens
         reserved = self.stop_ids | {self._backend.token_to_id(token) for token in named.values()}
-        return ChatEncoder(self._backend, self.chat_template, named, reserved, self.encode)
+        return ChatEncoder(self._backend, self.chat_template, named, reserved, self.stop_ids, self.encode)
+
+    @cached_property
+    def special_ids(self) -> frozenset[int]:
+        return frozenset(i for i, token in self._backend.get_added_tokens_decoder().items() if token.special)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=False)
@@ -241,6 +252,15 @@ class Tokenizer:
         if first and "ByteLevel" not in self._decoders and self.fallback_byte(token) is None:
             return len(self.decode([token]).encode())
         return len(self.token_bytes(token))
+
+
+def continuation_ids(encode: Callable[[str], list[int]], text: str) -> list[int]:
+    """Whatever a tokenizer does to the start of a text, it does to an anchor, whose ids are then dropped."""
+    for anchor in [_ANCHOR] if text.startswith(" ") else [_ANCHOR + "\n", _ANCHOR]:
+        lead, ids = encode(anchor), encode(anchor + text)
+        if ids[: len(lead)] == lead:
+            return ids[len(lead) :]
+    return encode(text)
 
 
 class _WholeTexts(dict[int, str]):

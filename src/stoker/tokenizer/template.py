@@ -1,4 +1,4 @@
-"""A chat template, run in Jinja's sandbox with what transformers offers it."""
+"""A chat template, run in a sandbox with what transformers offers it."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -9,10 +9,10 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from stoker.errors import StokerError
-from stoker.tokenizer.messages import ROLES, Message
+from stoker.tokenizer.messages import Message, Tool
+from stoker.tokenizer.sandbox import BoundedSandbox
 
 
 class _Generation(Extension):
@@ -36,8 +36,7 @@ def _to_json(
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
-_SANDBOX = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
-_SANDBOX.filters["tojson"] = _to_json
+_SANDBOX = BoundedSandbox([_Generation, loopcontrols], {"tojson": _to_json})
 _SANDBOX.globals.update(raise_exception=_refuse, strftime_now=lambda pattern: datetime.now().strftime(pattern))
 
 
@@ -49,12 +48,12 @@ class Template:
         try:
             tree = _SANDBOX.parse(source)
             strings = [node for node in tree.find_all(nodes.Const) if isinstance(node.value, str)]
-            self.roles = (*ROLES, "tool") if any(node.value == "tool" for node in strings) else ROLES
+            self.names_tool_role = any(node.value == "tool" for node in strings)
             for string in strings:
                 string.value = rewrite(string.value)
             for text in tree.find_all(nodes.TemplateData):
                 text.data = rewrite(text.data)
-            self._compiled = _SANDBOX.from_string(tree)
+            self._compiled = _SANDBOX.compile_tree(tree)
         except jinja2.TemplateSyntaxError as error:
             raise StokerError(f"The chat template has an error on line {error.lineno}: {error.message}") from None
         except (SyntaxError, RecursionError) as error:  # Python's, in the code that Jinja makes of it
@@ -62,10 +61,12 @@ class Template:
         if not any(name.name == "messages" for name in tree.find_all(nodes.Name)):
             raise StokerError("The chat template never reads `messages`. Give the text of a Jinja template that does.")
 
-    def render(self, messages: Sequence[Message], reply: bool) -> str:
-        chat = {"messages": messages, "add_generation_prompt": reply, "tools": None, "documents": None}
+    def render(
+        self, messages: Sequence[Message], reply: bool, tools: Sequence[Tool] | None = None, **variables: Any
+    ) -> str:
+        chat = {"messages": messages, "add_generation_prompt": reply, "tools": tools, "documents": None}
         try:
-            return self._compiled.render(self._named | chat)
+            return _SANDBOX.render(self._compiled, self._named | chat | variables)
         except StokerError:
             raise
         except Exception as error:  # a template can raise whatever Python's operators do
