@@ -6,7 +6,7 @@ another command is refused.
 
 import math
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,8 @@ import torch
 from stoker import hardware
 from stoker.config import Section, Table, flatten, nest
 from stoker.corpus import Workers
-from stoker.data import Dataset
+from stoker.data import Dataset, RawText
+from stoker.data.overlap import Scored
 from stoker.data.settings import USUAL_VOCAB_LIMIT
 from stoker.errors import StokerError
 from stoker.hardware.cards import Card
@@ -36,15 +37,17 @@ from stoker.training.epochs import Epochs
 from stoker.training.extension import extend, undo_cooldown
 from stoker.training.forgetting import general_text
 from stoker.training.frozen import mend_base
+from stoker.training.leaks import ScoredFiles, without_scored
 from stoker.training.material import Material, Texts, text_tokens
 from stoker.training.recipe import Recipe
 from stoker.training.reinforce.planning import Reinforcement
 from stoker.training.reinforce.rewards import Function
-from stoker.training.replay import requested_replay
+from stoker.training.replay import REPLAY_FOLDER, requested_replay
 from stoker.training.settings import BUDGETS, CHANGEABLE, RunSettings, is_changeable, section, stack
 from stoker.training.tasks import exams_of
 
 DEFAULT_TIME = "5m"
+_SUBJECTS = {"sources": "the training data", "replay": "--replay"}
 _BUDGET_KEYS = [f"train.{budget}" for budget in BUDGETS]
 
 
@@ -114,8 +117,13 @@ class Request:
         else:
             self._text = Material(texts, out, self.settings.data, section(asked, "data"))
         self._fingerprint = "+".join(each.fingerprint for each in (self._text, self._replay) if each)
-        if self.settings.base.general:
-            general_text(self.settings)
+        self._general = general_text(self.settings)
+        self._scored_files = {
+            name: ScoredFiles(each.text, self.settings, _SUBJECTS[name])
+            for name, each in (("sources", self._text), ("replay", self._replay))
+            if each and isinstance(each.text, RawText)
+        }
+        self._removed_passages = False
 
     def _value(self, key: str) -> Any:
         value = reduce(getattr, key.split("."), self.settings)
@@ -135,14 +143,17 @@ class Request:
             raise StokerError(f"The checkpoints of {run.path} are gone. Put them back, or choose another --out.")
         if run.folders() or run.was_extended():
             self._require_same(record, run)
-        elif "settings" not in record or self._difference(record):  # nothing was saved, so nothing is lost
-            run.restart()
+        elif "settings" not in record or self._difference(record) or record.get("left_out") != self._left_out():
+            run.restart()  # nothing was saved, so nothing is lost
             run.write({})
             folder.remove(run.data)
             self._store(run, plan := self._new_plan(run))
             return plan
         settings = RunSettings.parse(record["settings"]).changed(nest({k: self._value(k) for k in CHANGEABLE}))
-        data, _ = self._data(run, settings, record["vocab_limit"])
+        for name, files in self._scored_files.items():
+            files.leave_out_as_before(record.get("left_out", {}).get(name, []))
+        search_again = record.get("removed_passages", False) and not run.data.exists()
+        data, _ = self._data(run, settings, record["vocab_limit"], search_again)
         if data.identity != record["data"]:
             raise StokerError(f"{run.data} no longer holds the tokens that this run trained on. Restore it.")
         mend_base(run, settings, self.device)
@@ -150,6 +161,9 @@ class Request:
             extend(run, settings, self.settings.train, self._identity(), Epochs(data, settings))
             return self.plan(run)
         return Plan(settings, data, record["steps"], record.get("samples"))
+
+    def _left_out(self) -> dict[str, list[int]]:
+        return {name: sorted(files.flags) for name, files in self._scored_files.items()}
 
     def _store(self, run: RunFolder, plan: Plan) -> None:
         run.write(
@@ -160,6 +174,8 @@ class Request:
                 "teacher": self._teacher and self._teacher.identity,
                 "request": self._identity(),
                 "vocab_limit": self._vocab_limit(),
+                "left_out": self._left_out(),
+                "removed_passages": self._removed_passages,
                 "data": plan.data.identity,
                 "steps": plan.steps,
                 "samples": plan.samples,
@@ -203,25 +219,39 @@ class Request:
         limit = self._recipe.vocab_limit(self._machine(), text_bytes) if self._recipe else USUAL_VOCAB_LIMIT
         return max(MIN_VOCAB_SIZE, min(limit, self.settings.model.vocab_size or limit))
 
-    def _data(self, run: RunFolder, settings: RunSettings, vocab_limit: int) -> tuple[Dataset, Tokenizer]:
-        """The run's own data, and the tokenizer that the model will have."""
+    def _data(self, run: RunFolder, settings: RunSettings, vocab_limit: int, search: bool) -> tuple[Dataset, Tokenizer]:
+        """The run's own data, and the tokenizer that the model will have. With `search`, scored text is removed."""
         lent = self._teacher.lent_tokenizer if self._teacher else None
         tokenizer = self._base.bundle.tokenizer if self._base else lent
         data = self._text.prepare(run.data, settings.data, self._workers, vocab_limit, tokenizer)
         if not self._base:
             return data, data.tokenizer
         self._base.require_ids(data, settings.adapter)
+        if search and self._general and isinstance(self._text, Material):
+            data = self._without(data, Scored(self._general), "--general", "sources", run.data)
         tokenizer = saved_tokenizer(self._base.bundle.tokenizer, data)
         if self._replay:
             replay = self._replay.beside(run, settings, self._workers, tokenizer)
             self._base.require_ids(replay, settings.adapter, tokenizer)
+            if search:
+                held_out = Scored.validation_of(data)
+                scored = replace(held_out, texts=[*held_out.texts, *self._general])
+                what = "the validation text or --general" if self._general else "the validation text"
+                self._without(replay, scored, what, "replay", run.data / REPLAY_FOLDER)
             tokenizer = saved_tokenizer(tokenizer, replay)
         return data, tokenizer
+
+    def _without(self, data: Dataset, scored: Scored, what: str, name: str, out: Path) -> Dataset:
+        rest = without_scored(data, scored, what, _SUBJECTS[name], out)
+        self._removed_passages |= rest is not data
+        return rest
 
     def _new_plan(self, run: RunFolder) -> Plan:
         if self._default_budget:
             log.info("No --time, --tokens, --steps or --epochs was given, so the budget is --time %s.", DEFAULT_TIME)
-        data, tokenizer = self._data(run, self.settings, self._vocab_limit())
+        for files in self._scored_files.values():
+            files.leave_out()
+        data, tokenizer = self._data(run, self.settings, self._vocab_limit(), search=True)
         size = tokenizer.vocab_size
         settings = self.settings
         if self._recipe:

@@ -10,7 +10,7 @@ from stoker.tokenizer import Tokenizer
 from stoker.training.material import Material, Texts
 from stoker.training.settings import BaseSettings, RunSettings, section
 
-_FOLDER = "replay"  # inside the run's data, with which it is removed
+REPLAY_FOLDER = "replay"  # inside the run's data, with which it is removed
 
 
 class Replay(Material):
@@ -18,7 +18,7 @@ class Replay(Material):
 
     def beside(self, run: RunFolder, settings: RunSettings, workers: Workers, tokenizer: Tokenizer) -> Dataset:
         kept = DataSettings(val_max_bytes=settings.data.val_max_bytes)
-        return self.prepare(run.data / _FOLDER, kept, workers, 0, tokenizer)
+        return self.prepare(run.data / REPLAY_FOLDER, kept, workers, 0, tokenizer)
 
 
 def requested_replay(table: Table, out: Path, exclude: Sources | None) -> Replay | None:
@@ -31,5 +31,5 @@ def requested_replay(table: Table, out: Path, exclude: Sources | None) -> Replay
 
 def replayed(settings: RunSettings, run: RunFolder) -> Dataset | None:
     """Once the run is planned."""
-    source, own = settings.base.replay, run.data / _FOLDER
+    source, own = settings.base.replay, run.data / REPLAY_FOLDER
     return None if source is None else Dataset(own if own.exists() else only_prepared(source) or own)

@@ -1,0 +1,113 @@
+"""Keeps what a run is scored on out of what it trains on: whole files before preparation, and passages after it."""
+
+import codecs
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import count
+from pathlib import Path
+
+import xxhash
+
+from stoker import corpus
+from stoker.corpus import SourceFile
+from stoker.data import Dataset, RawText
+from stoker.data.overlap import Scored, find_overlap, write_without
+from stoker.errors import StokerError
+from stoker.messages import log, plural
+from stoker.training.settings import RunSettings
+
+_BLOCK = 2**20
+_OPENING = 256  # bytes, which tell nearly all files apart before either is read whole
+
+
+class ScoredFiles:
+    """The files of `--task` and `--general` that lie among some sources, each by its place in their order."""
+
+    def __init__(self, text: RawText, settings: RunSettings, subject: str) -> None:
+        """`subject` names the sources in messages."""
+        self._text, self._subject = text, subject
+        self._files = [file for origin in text.inputs.origins if not origin.is_val for file in origin.files]
+        tasks = dict.fromkeys(_copies(self._files, settings.tasks.files), "--task")
+        general = dict.fromkeys(_copies(self._files, list(filter(None, [settings.base.general]))), "--general")
+        # Only the start of --general is scored. If it is all that there is, that passage alone is removed later.
+        self.flags = tasks if self._is_all(general | tasks) else general | tasks
+
+    def _is_all(self, places: Collection[int]) -> bool:
+        return all(place in places or file.left_out for place, file in enumerate(self._files))
+
+    def _named(self, places: Sequence[int]) -> str:
+        first = corpus.shown(self._files[places[0]].path)
+        return first if len(places) == 1 else f"{first} and {plural(len(places) - 1, 'other file')}"
+
+    def leave_out(self) -> None:
+        """For a new run."""
+        if self.flags and self._is_all(self.flags):
+            raise StokerError(
+                f"{self._named(list(self.flags))} is scored as --task, so it cannot be trained on, and nothing else "
+                f"is in {self._subject}. Split it into two files, or score it afterwards with `stoker eval`."
+            )
+        for flag in dict.fromkeys(self.flags.values()):
+            places = [place for place in self.flags if self.flags[place] == flag]
+            log.warning("Left %s out of %s: the run is scored on it, as %s.", self._named(places), self._subject, flag)
+        self._drop(self.flags)
+
+    def leave_out_as_before(self, places: Collection[int]) -> None:
+        """For a run that continues. Its data is settled, though `--task` and `--general` may have changed."""
+        if trained := [place for place in self.flags if place not in places]:
+            log.warning(
+                "This run began with %s in %s, so its score as %s is too good.",
+                *(self._named(trained), self._subject, self.flags[trained[0]]),
+            )
+        self._drop(places)
+
+    def _drop(self, places: Collection[int]) -> None:
+        """The text's fingerprint stays that of all its files."""
+        numbers, origins = count(), []
+        for origin in self._text.inputs.origins:
+            if files := [file for file in origin.files if origin.is_val or next(numbers) not in places]:
+                origins.append(replace(origin, files=files))
+        self._text.inputs = replace(self._text.inputs, origins=origins)
+
+
+def _copies(files: Sequence[SourceFile], scored: Sequence[str]) -> list[int]:
+    """The places of the files that are among `scored`, or have the content of one. A remote file is not downloaded."""
+    if not scored:
+        return []
+    originals, digest = corpus.find_files(corpus.as_paths(scored)), cache(_digest)
+
+    def same(file: SourceFile, original: SourceFile) -> bool:
+        if not (isinstance(file.path, Path) and isinstance(original.path, Path)):
+            return file.path == original.path
+        if file.left_out or original.left_out or not original.size / 2 <= file.size <= 2 * original.size:
+            return False
+        return all(digest(file, whole) == digest(original, whole) for whole in (False, True))
+
+    return [place for place, file in enumerate(files) if any(same(file, original) for original in originals)]
+
+
+def _digest(file: SourceFile, whole: bool) -> int:
+    """Without a byte-order mark and white space, which saving a copy may change."""
+    digest = xxhash.xxh3_128()
+    with file.open() as stream:
+        for block in iter(lambda: stream.read(_BLOCK if whole else 16 * _OPENING), b""):
+            content = block.removeprefix(codecs.BOM_UTF8).translate(None, b" \t\r\n")
+            if not whole:
+                return xxhash.xxh3_128_intdigest(content[:_OPENING])
+            digest.update(content)
+    return digest.intdigest()
+
+
+def without_scored(data: Dataset, scored: Scored, what: str, subject: str, out: Path) -> Dataset:
+    """`data` itself if it has none of the `scored` text, which `what` names. Otherwise the rest, written to `out`."""
+    spans = find_overlap(data, scored)
+    removed = int((spans[:, 1] - spans[:, 0]).sum())
+    if not removed:
+        return data
+    if removed == len(data.train):
+        raise StokerError(f"All the text of {subject} repeats {what}, which is never trained on. Give other text.")
+    log.warning(
+        "Left %s of %s out of %s: they repeat %s.", f"{removed:,}", plural(len(data.train), "token"), subject, what
+    )
+    write_without(data, spans, what, out)
+    return Dataset(out)
