@@ -9,6 +9,7 @@ import pytest
 
 import stoker
 from stoker import StokerError
+from stoker.cli.train import _summary
 from stoker.data import Dataset, Sampler
 from stoker.data.shards import TokenStream, write_stream
 from stoker.hardware.cards import Card
@@ -180,3 +181,32 @@ def test_two_ranks_make_the_same_pass_as_one(folder, tmp_path):
         return [line["loss"] for line in read_jsonl(tmp_path / name / "metrics.jsonl")]
 
     assert losses("two", devices=2) == pytest.approx(losses("one"), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("source", "more"),
+    [
+        ("pairs.jsonl", {"base.replay": "prose.jsonl"}),
+        ("prose.jsonl", {}),
+        ("prose.jsonl", {"checkpoint.save": False}),
+    ],
+)
+def test_a_run_may_hold_nothing_out(folder, tmp_path, monkeypatch, batches, source, more):
+    monkeypatch.chdir(folder)
+    run, settings = tmp_path / "run", {"data.val_fraction": 0, "eval.samples": 1} | more
+    result = train(source, run, "model", settings, epochs=1)
+    assert (result.val_loss, result.val_bits_per_byte, result.best_step) == (None, None, result.steps)
+    assert list(result.changes) == ["English sample"]
+    assert not events(run, "validation") and (run / "report.html").exists()
+    assert "Nothing was held out" in _summary(result)
+    if source == "pairs.jsonl":
+        assert learnt(batches, run) == dict.fromkeys(range(43), 1)
+        longer = train(source, run, "model", settings, epochs=2)
+        assert (run / "best").resolve().name == f"step-{longer.steps:07d}"
+        assert stoker.export(longer, tmp_path / "export")
+
+
+def test_a_sweep_needs_validation(story, tmp_path):
+    with pytest.raises(StokerError, match="compared by their loss on validation text"):
+        stoker.sweep(story, tmp_path / "sweep", flops=1e10, settings={"data.val_fraction": 0})
+    assert not (tmp_path / "sweep").exists()

@@ -83,6 +83,10 @@ def _runs_of(documents: Iterable[Tokens], length: int) -> Hashes:
     return np.unique(np.concatenate([np.empty(0, np.uint64), *runs]))
 
 
+def _is_among(hashes: Hashes, in_order: Hashes) -> NDArray[np.bool_]:
+    return np.searchsorted(in_order, hashes, "right") > np.searchsorted(in_order, hashes)
+
+
 def _search(stream: TokenStream, runs: Hashes, length: int) -> Iterator[tuple[Places, Hashes]]:
     """Chunk by chunk, where the stream has one of the sorted `runs`, and which."""
     maybe = np.zeros(2**24, np.bool_)  # by a hash's top bits, which spares nearly every search
@@ -90,8 +94,20 @@ def _search(stream: TokenStream, runs: Hashes, length: int) -> Iterator[tuple[Pl
     for first in range(0, len(stream) if len(runs) else 0, _CHUNK):
         found = ngrams(stream.read(first, min(len(stream), first + _CHUNK + length - 1)).astype(np.uint64), length)
         at = np.flatnonzero(maybe[found >> np.uint64(40)])
-        at = at[np.isin(found[at], runs)]
+        at = at[_is_among(found[at], runs)]
         yield first + at, found[at]
+
+
+def _distinctive_runs(replies: Sequence[Tokens], own: TokenStream, length: int) -> Hashes:
+    """The replies' runs, but for those that lie mostly in a stock phrase: one that `own` has too."""
+    none = np.empty(0, np.uint64)
+    common = np.unique(np.concatenate([none, *(runs for _, runs in _search(own, _runs_of(replies, length), length))]))
+    kept, window = [none], np.ones(length, np.int64)
+    for ids in replies:
+        if len(runs := ngrams(ids.astype(np.uint64), length)):
+            in_phrase = np.convolve(_is_among(runs, common), window) > 0  # by token
+            kept.append(runs[2 * np.convolve(in_phrase, window, "valid") < length])
+    return np.unique(np.concatenate(kept))
 
 
 def find_overlap(data: Dataset, scored: Scored) -> Spans:
@@ -100,10 +116,7 @@ def find_overlap(data: Dataset, scored: Scored) -> Spans:
     texts, replies = ([data.tokenizer.encode_array(text) for text in each] for each in (scored.texts, scored.replies))
     text_bytes = sum(len(text.encode()) for text in (*scored.texts, *scored.replies))
     length = int(np.clip(_RUN_BYTES * sum(map(len, texts + replies)) / max(1, text_bytes), *_RUN_TOKENS))
-    reply_runs = _runs_of(replies, length)
-    if scored.own is not None:
-        for _, common in _search(scored.own, reply_runs, length):
-            reply_runs = np.setdiff1d(reply_runs, common)
+    reply_runs = _runs_of(replies, length) if scored.own is None else _distinctive_runs(replies, scored.own, length)
 
     found = [np.empty((0, 2), np.int64)]
     for starts, _ in _search(stream, np.union1d(_runs_of(texts, length), reply_runs), length):
@@ -165,7 +178,7 @@ def write_without(data: Dataset, spans: Spans, what: str, out: Path) -> None:
         if (data.folder / name).is_file():
             folder.link(data.folder / name, scratch / name)
     if (data.folder / CARD).is_file():
-        note = f"\nAfter these counts were taken, {removed_before[-1]:,} training tokens that repeat {what} were removed.\n"
+        note = f"\nAfter this count, {removed_before[-1]:,} training tokens that repeat {what} were removed.\n"
         (scratch / CARD).write_bytes((data.folder / CARD).read_bytes() + note.encode())
     if out == data.folder:  # otherwise the source has a listing of its own, and may be too large to decode
         _write_listing(data, {"train": TokenStream(scratch, entry), "val": data.val}, scratch / KEPT)

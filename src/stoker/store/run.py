@@ -108,6 +108,7 @@ class RunFolder:
 
         If the job is refused before it has trained, a folder that was new or empty is left as it was.
         """
+        folder.require_local(self.path)
         new, fresh = not self.path.exists(), not self.exists()
         if fresh and not new and not (self.path.is_dir() and set(folder.contents(self.path)) <= {_LOCK}):
             raise folder.occupied(self.path)

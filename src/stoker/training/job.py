@@ -12,7 +12,6 @@ import torch
 from stoker import hardware, kernels
 from stoker.data import Dataset
 from stoker.errors import StokerError
-from stoker.interop import export_obstacle
 from stoker.interop.models import reopening
 from stoker.kernels.backend import wants_triton
 from stoker.messages import count, log, plural
@@ -225,5 +224,3 @@ def _introduce(trainer: Trainer, data: Dataset) -> None:
     )
     if parallel.distributed or parallel.offload:
         log.info("Layout: %s", parallel.describe())
-    if obstacle := export_obstacle(spec):
-        log.warning("This model will not export to transformers: %s.", obstacle)

@@ -21,6 +21,7 @@ from stoker.data.overlap import Scored
 from stoker.data.settings import USUAL_VOCAB_LIMIT
 from stoker.errors import StokerError
 from stoker.hardware.cards import Card
+from stoker.interop import warn_unless_exportable
 from stoker.kernels import backend
 from stoker.messages import log
 from stoker.model.limits import require_kernels
@@ -119,9 +120,9 @@ class Request:
         self._fingerprint = "+".join(each.fingerprint for each in (self._text, self._replay) if each)
         self._general = general_text(self.settings)
         self._scored_files = {
-            name: ScoredFiles(each.text, self.settings, _SUBJECTS[name])
+            name: ScoredFiles(text, self.settings, _SUBJECTS[name])
             for name, each in (("sources", self._text), ("replay", self._replay))
-            if each and isinstance(each.text, RawText)
+            if isinstance(text := getattr(each, "text", None), RawText)
         }
         self._removed_passages = False
 
@@ -143,7 +144,7 @@ class Request:
             raise StokerError(f"The checkpoints of {run.path} are gone. Put them back, or choose another --out.")
         if run.folders() or run.was_extended():
             self._require_same(record, run)
-        elif "settings" not in record or self._difference(record) or record.get("left_out") != self._left_out():
+        elif "settings" not in record or self._difference(record) or record.get("left_out", {}) != self._left_out():
             run.restart()  # nothing was saved, so nothing is lost
             run.write({})
             folder.remove(run.data)
@@ -163,7 +164,7 @@ class Request:
         return Plan(settings, data, record["steps"], record.get("samples"))
 
     def _left_out(self) -> dict[str, list[int]]:
-        return {name: sorted(files.flags) for name, files in self._scored_files.items()}
+        return {name: sorted(files.flags) for name, files in self._scored_files.items() if files.flags}
 
     def _store(self, run: RunFolder, plan: Plan) -> None:
         run.write(
@@ -269,6 +270,7 @@ class Request:
                 "Lower --vocab-size, or set model.vocab_size=0 to follow the tokenizer."
             )
         settings = settings.changed({"model": {"vocab_size": settings.model.vocab_size or size}})
+        warn_unless_exportable(settings.model, tokenizer)
         if self._asks_passes and "wrap_text" not in section(self._table, "train"):
             settings = settings.changed({"train": {"wrap_text": True}})
         train = settings.train

@@ -18,6 +18,8 @@ class Replay(Material):
 
     def beside(self, run: RunFolder, settings: RunSettings, workers: Workers, tokenizer: Tokenizer) -> Dataset:
         kept = DataSettings(val_max_bytes=settings.data.val_max_bytes)
+        if not settings.data.val_fraction:
+            kept = kept.model_copy(update={"val_fraction": 0})
         return self.prepare(run.data / REPLAY_FOLDER, kept, workers, 0, tokenizer)
 
 

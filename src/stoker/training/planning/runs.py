@@ -26,7 +26,7 @@ from stoker.training.settings import is_changeable, section, stack
 DESIGN = "sweep.json"
 _FORMAT, _LOCK = "stoker-sweep", ".lock"
 _WORTH_SAVING = 120.0  # seconds; a shorter run starts again if it is interrupted
-_NEEDS_VALIDATION = "Runs are compared by their loss on validation text."
+NEEDS_VALIDATION = "Runs are compared by their loss on validation text."
 _QUIET = {"eval": {"samples": 0}, "report": {"tensorboard": False}, "checkpoint": {"keep": 1}}
 
 
@@ -87,8 +87,6 @@ class Runs:
         self, sources: Sources, val: Sources | None, settings: Table, vocab_size: Callable[[float], int]
     ) -> Dataset:
         """Prepared for all runs. If the settings leave it open, `vocab_size` gives that for a text of some tokens."""
-        if settings.get("val_fraction") == 0 and not val:
-            raise StokerError(f"{_NEEDS_VALIDATION} Leave out data.val_fraction=0, or give --val.")
         if prepared := only_prepared(sources, val):
             if settings:
                 raise StokerError(f"{prepared} is already prepared, so data.{next(iter(settings))} cannot change.")
@@ -103,7 +101,7 @@ class Runs:
             prepare(sources, self.path / "data", val=val, settings={"data": settings})
         data = Dataset(prepared or self.path / "data")
         if not len(data.val):
-            raise StokerError(f"{_NEEDS_VALIDATION} {data.folder} has none. Prepare it without data.val_fraction=0.")
+            raise StokerError(f"{NEEDS_VALIDATION} {data.folder} has none. Prepare it without data.val_fraction=0.")
         if self.design["losses"] and self.design["identity"] != data.identity:
             raise StokerError(f"--out {self.path} holds a sweep on other data. Choose another --out.")
         self.store(data=str(prepared.resolve()) if prepared else "data", identity=data.identity)
