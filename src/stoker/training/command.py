@@ -8,7 +8,7 @@ from typing import Any
 
 from stoker import config as layers
 from stoker.corpus import Source, Sources, Workers, as_paths, local_path
-from stoker.data.inputs import listed, with_weight
+from stoker.data.inputs import listed, one_source, with_weight
 from stoker.data.preparation import data_flags
 from stoker.errors import StokerError
 from stoker.interop.models import reopening
@@ -67,9 +67,9 @@ def train(
     *,
     preset: str | None = None,
     base: Source | None = None,
-    replay: Source | None = None,
+    replay: Sources | None = None,
     replay_share: float | None = None,
-    general: Source | None = None,
+    general: Sources | None = None,
     teacher: Source | None = None,
     reward: str | Function | None = None,
     time: str | float | None = None,
@@ -107,7 +107,8 @@ def train(
     The arguments from `tokenizer` to `cluster` are those of `prepare`.
     `devices` starts that many ranks on this machine. Under torchrun, all ranks call this alike and get the result.
     """
-    replay, weight = (None, None) if replay is None else with_weight(replay)
+    replay, weight = (None, None) if replay is None else with_weight(one_source(replay, "--replay"))
+    general = None if general is None else one_source(general, "--general")
     paths = {"base.model": base, "base.replay": replay, "base.general": general, "distill.teacher": teacher}
     flags = {
         **{key: os.fspath(path) for key, path in paths.items() if path is not None},

@@ -27,14 +27,15 @@ class ScoredFiles:
     def __init__(self, text: RawText, settings: RunSettings, subject: str) -> None:
         """`subject` names the sources in messages."""
         self._text, self._subject = text, subject
-        self._files = [file for origin in text.inputs.origins if not origin.is_val for file in origin.files]
+        origins = [origin for origin in text.inputs.origins if not origin.is_val]
+        self._files = [file for origin in origins for file in origin.files if not file.left_out]
         tasks = dict.fromkeys(_copies(self._files, settings.tasks.files), "--task")
         general = dict.fromkeys(_copies(self._files, list(filter(None, [settings.base.general]))), "--general")
         # Only the start of --general is scored. If it is all that there is, that passage alone is removed later.
         self.flags = tasks if self._is_all(general | tasks) else general | tasks
 
     def _is_all(self, places: Collection[int]) -> bool:
-        return all(place in places or file.left_out for place, file in enumerate(self._files))
+        return len(places) == len(self._files)
 
     def _named(self, places: Sequence[int]) -> str:
         first = corpus.shown(self._files[places[0]].path)
@@ -65,7 +66,8 @@ class ScoredFiles:
         """The text's fingerprint stays that of all its files."""
         numbers, origins = count(), []
         for origin in self._text.inputs.origins:
-            if files := [file for file in origin.files if origin.is_val or next(numbers) not in places]:
+            files = [file for file in origin.files if origin.is_val or file.left_out or next(numbers) not in places]
+            if len(files) == len(origin.files) or not all(file.left_out for file in files):
                 origins.append(replace(origin, files=files))
         self._text.inputs = replace(self._text.inputs, origins=origins)
 
@@ -79,7 +81,7 @@ def _copies(files: Sequence[SourceFile], scored: Sequence[str]) -> list[int]:
     def same(file: SourceFile, original: SourceFile) -> bool:
         if not (isinstance(file.path, Path) and isinstance(original.path, Path)):
             return file.path == original.path
-        if file.left_out or original.left_out or not original.size / 2 <= file.size <= 2 * original.size:
+        if original.left_out or not original.size / 2 <= file.size <= 2 * original.size:
             return False
         return all(digest(file, whole) == digest(original, whole) for whole in (False, True))
 

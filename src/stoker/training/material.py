@@ -39,6 +39,9 @@ class Material:
             self.text = RawText(texts.sources, out, settings.text_field, *others)
             self.fingerprint, self.names = self.text.fingerprint, self.text.names
 
+    def has_fingerprint(self, stored: str) -> bool:
+        return self.text.has_fingerprint(stored) if isinstance(self.text, RawText) else stored == self.fingerprint
+
     @property
     def stored_bytes(self) -> float:
         """Infinite if it is not known, or no vocabulary is left to choose."""

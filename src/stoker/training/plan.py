@@ -184,6 +184,13 @@ class Request:
             }
         )
 
+    def _has_fingerprint(self, stored: str) -> bool:
+        parts, stored_parts = [each for each in (self._text, self._replay) if each], stored.split("+")
+        return len(parts) == len(stored_parts) and all(
+            part.fingerprint == one or (isinstance(part, Material) and part.has_fingerprint(one))
+            for part, one in zip(parts, stored_parts, strict=True)
+        )
+
     def _difference(self, record: Table, but: Container[str] = ()) -> str | None:
         if record.get("base") != (self._base and self._base.identity):
             then = section(record["settings"], "base").get("model")
@@ -191,7 +198,7 @@ class Request:
         if record.get("teacher") != (self._teacher and self._teacher.identity):
             then = section(record["settings"], "distill").get("teacher")
             return f"another teacher: it learnt from {then} as that was then" if then else "no --teacher"
-        if record["fingerprint"] != self._fingerprint:
+        if not self._has_fingerprint(record["fingerprint"]):
             return "other text: a source was edited, added, removed, reweighted or put in another order"
         then, now = record["request"], self._identity()
         # A setting that only one command spells out is no difference if it has the value that was used.

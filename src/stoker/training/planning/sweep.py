@@ -22,7 +22,7 @@ from stoker.training.material import text_tokens
 from stoker.training.planning import ladder, rates
 from stoker.training.planning.calibration import measured_card, retimed
 from stoker.training.planning.design import Designer
-from stoker.training.planning.runs import Runs, only_pretraining
+from stoker.training.planning.runs import NEEDS_VALIDATION, Runs, only_pretraining
 from stoker.training.settings import BUDGETS, TrainSettings, section, stack
 
 DEFAULT_TIME = "10m"
@@ -42,6 +42,8 @@ def sweep(
     """
     asked = stack([layers.read_toml(local_path(config)) if config else {}, layers.nest(settings or {})])
     _check(asked, time, flops, tokens, check, lr, widths, preset)
+    if section(asked, "data").get("val_fraction") in (0, "0") and val is None:
+        raise StokerError(f"{NEEDS_VALIDATION} Leave out data.val_fraction=0, or give --val.")
     timed = {} if flops is not None or tokens is not None else {"time": DEFAULT_TIME if time is None else time}
     train = TrainSettings.parse(section(asked, "train") | timed, "train.")
     device = hardware.pick_device(train.device)
