@@ -153,6 +153,17 @@ def test_the_recipe_sizes_the_model_for_the_passes():
     assert chosen(epochs=0.5).model.width < chosen(epochs=20).model.width
 
 
+def test_the_recipes_context_holds_the_longest_example():
+    def chosen(longest, **model):
+        return Recipe({"train": {"epochs": 1}, "model": model}).choose(
+            Card(4e14, 80 * 2**30), 1024, 10**4, None, longest
+        )
+
+    assert [chosen(longest).context for longest in (0, 65, 66, 300, 10**5)] == [64, 64, 128, 512, 2048]
+    assert chosen(300).step_tokens == chosen(0).step_tokens
+    assert chosen(300, context=32).context == 32
+
+
 @pytest.mark.parametrize("budget", [{"epochs": 0}, {"epochs": float("nan")}, {"epochs": 1, "steps": 5}])
 def test_what_is_no_budget_is_refused(story, tmp_path, budget):
     with pytest.raises(StokerError, match="epochs"):

@@ -127,10 +127,11 @@ def find_overlap(data: Dataset, scored: Scored) -> Spans:
     # What a document would keep, if that is less than a run, is only the frayed ends of a copy.
     lost = np.bincount(documents, spans[:, 1] - spans[:, 0], len(is_text))
     whole = (lost > 0) & (~is_text | (np.diff(edges) - lost < length))
-    short = {_digest(ids) for ids in texts if len(ids) < length}
-    for number, (start, stop) in zip(np.flatnonzero(is_text), _bodies(stream, data), strict=True) if short else ():
-        if stop - start < length and _digest(stream.read(int(start), int(stop))) in short:
-            whole[number] = True
+    short = {_digest(ids): len(ids) for ids in texts if 0 < len(ids) < length}
+    bodies = _bodies(stream, data)
+    as_long = np.isin(bodies[:, 1] - bodies[:, 0], list(short.values()))
+    for number, (start, stop) in zip(np.flatnonzero(is_text)[as_long], bodies[as_long].tolist(), strict=True):
+        whole[number] |= _digest(stream.read(start, stop)) in short
     if stream.has_replies and scored.prompts:
         whole[[number for number, digest in _prompts(stream) if digest in scored.prompts]] = True
 

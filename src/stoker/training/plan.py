@@ -263,7 +263,8 @@ class Request:
         size = tokenizer.vocab_size
         settings = self.settings
         if self._recipe:
-            settings = self._recipe.choose(self._machine(), size, text_tokens(data), len(data.train))
+            longest = max(side.longest_example() for side in (data.train, data.val)) if data.train.has_replies else 0
+            settings = self._recipe.choose(self._machine(), size, text_tokens(data), len(data.train), longest)
         if self._continuation:
             settings = self._continuation.choose(self._machine(), size, data)
         if self._teacher:

@@ -112,12 +112,17 @@ class Recipe:
         """The vocabulary comes before the tokens, so it is sized for the budget alone, and passes go by the bytes."""
         return self._climb(card, None, math.inf, text_bytes / _BYTES_PER_TOKEN).vocab_size
 
-    def choose(self, card: Card, vocab_size: int, text_tokens: int, pass_tokens: int | None = None) -> RunSettings:
-        """`pass_tokens` is the length of the data, if weights make `text_tokens` less than that."""
+    def choose(
+        self, card: Card, vocab_size: int, text_tokens: int, pass_tokens: int | None = None, longest: int = 0
+    ) -> RunSettings:
+        """`pass_tokens` is the length of the data, if weights make `text_tokens` less than that.
+
+        `longest` is the length of the longest example, if the data has any.
+        """
         text_tokens = max(1, text_tokens)  # an empty text is refused later, with the context that it lacks
         pass_tokens = pass_tokens or text_tokens
-        rung = self._climb(card, vocab_size, text_tokens, pass_tokens)
-        settings = self._rungs[rung]
+        rung = self._with_room(self._climb(card, vocab_size, text_tokens, pass_tokens), longest)
+        settings = self._settings(rung, {})
         spec = settings.model.model_copy(update={"vocab_size": settings.model.vocab_size or vocab_size})
         passes = _affordable_tokens(settings, spec, card, pass_tokens) / text_tokens
         if settings.train.time and settings.train.max_epochs:
@@ -133,6 +138,18 @@ class Recipe:
             # AdamW's rate is the smaller, so it needs more decay to forget as soon.
             optimizer = {"weight_decay": decay, "adamw_decay": max(decay, min(4 * decay, 0.2))}
         return self._settings(rung, {"model": model, "optimizer": optimizer})
+
+    def _with_room(self, rung: Rung, longest: int) -> Rung:
+        """A context that cuts no example, in a batch of as many tokens, unless the user has chosen either."""
+        train = section(self._request, "train")
+        if section(self._request, "model").get("context") or train.get("context"):
+            return rung
+        context = rung.context
+        while context < min(longest - 1, LADDER[-1].context):
+            context *= 2
+        if train.get("first_batch_size"):  # it has to divide the batch
+            return rung._replace(context=context)
+        return rung._replace(context=context, batch_size=max(2, rung.batch_size * rung.context // context))
 
     def _climb(self, card: Card, vocab_size: int | None, text_tokens: float, pass_tokens: float) -> Rung:
         """The highest rung that the budget, the text and the memory support.
