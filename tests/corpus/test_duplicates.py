@@ -49,7 +49,7 @@ def test_the_share_of_pairs_that_meet_in_a_band_follows_the_formula(shared):
     draw, pairs, met = np.random.default_rng(shared), 1500, 0
     for _ in range(pairs):
         runs, own = draw.integers(2**64, size=120, dtype=np.uint64), (120 - shared) // 2
-        both = np.stack([minhash._minima(runs[own:]), minhash._minima(runs[:-own])])
+        both = np.stack([minhash.minima(runs[own:]), minhash.minima(runs[:-own])])
         keys = minhash.band_keys(both.astype(np.uint16))
         met += (keys[:, 0] == keys[:, 1]).any()
     similarity = shared / 120

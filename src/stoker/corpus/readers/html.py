@@ -1,11 +1,10 @@
-"""Web pages. Their main text is trafilatura's (Barbaresi 2021)."""
+"""Web pages: from their bytes to their markup, within limits."""
 
 import re
-import warnings
-from collections.abc import Callable, Iterator
-from functools import cache
+from collections.abc import Iterator
 
-from stoker.corpus.decoding import decode_page, empty, well_formed
+from stoker.corpus.decoding import decode_page, empty
+from stoker.corpus.readers.article import main_text as main_text
 from stoker.corpus.readers.raw import Raw
 from stoker.corpus.unpacking import BLOCK, Stream
 from stoker.errors import StokerError
@@ -16,8 +15,6 @@ MAX_TAGS = 200_000  # extraction copies the tree several times
 _START = re.compile(rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?(<!--.{0,999}?-->\s*)?<(!doctype html|html)", re.I | re.S)
 _CHARSET = re.compile(rb"""<(?:meta\s[^>]{0,200}?charset|\?xml\s[^>]{0,50}?encoding)\s*=\s*["']?([\w-]+)""", re.I)
 _HEADER_CHARSET = re.compile(r"""charset\s*=\s*["']?([\w-]+)""", re.I)
-_PROLOG = re.compile(r"\A\s*<\?xml[^>]*>")
-_ROOT = re.compile(r"<html[\s>]", re.I)
 
 
 def looks_like_page(head: bytes) -> bool:
@@ -49,21 +46,3 @@ def check_page(size: int, tags: int, label: str) -> None:
             f"{label} is over the limit of {MAX_PAGE >> 20} MiB and {MAX_TAGS:,} tags for a page. "
             "Save it as text, or leave it out."
         )
-
-
-@cache
-def _extractor() -> Callable[..., str | None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "SOCKS support")  # for its downloader, which Stoker does not use
-        import trafilatura
-
-    return trafilatura.extract
-
-
-def main_text(markup: str) -> str:
-    """Empty if there is none."""
-    markup = _PROLOG.sub("", markup)
-    if not _ROOT.search(markup):  # trafilatura refuses fragments
-        markup = f"<html><body>{markup}</body></html>"
-    # Its deduplication remembers earlier pages, so the result would depend on which process saw them.
-    return well_formed(_extractor()(markup, include_comments=False, deduplicate=False) or "")

@@ -21,3 +21,4 @@ class Table:
     all_strings: bool = False  # the format has no types, so a number is a string too
     media: tuple[str, ...] = ()  # columns of pictures or sound, which are never read
     unwanted: set[str] = field(default_factory=set)  # filled by the caller; columnar formats then skip these columns
+    is_aside: bool = False  # one record of the prose that stands beside a wrapped list, such as its description

@@ -2,53 +2,49 @@
 
 import re
 from collections.abc import Iterator
-from itertools import chain
-from typing import Any
 
-from stoker.corpus.decoding import read_text
-from stoker.corpus.readers import delimited, json_file, parquet
-from stoker.corpus.readers.raw import Wanted
+from stoker.corpus.decoding import NotText
+from stoker.corpus.readers.columnar import arrow_tables, parquet_tables
+from stoker.corpus.readers.json_tables import json_tables
+from stoker.corpus.readers.recognition import format_of
+from stoker.corpus.readers.spreadsheets import csv_tables, workbook_tables
 from stoker.corpus.readers.table import IsKnown, Table
-from stoker.corpus.readers.text import whole_lines
 from stoker.corpus.unpacking import Stream
 
 __all__ = ["Table", "open_tables"]
 
-_TWO_LINES = re.compile(r"\s*[{\[][^\n]*[}\]][ \t]*\n\s*[{\[]")
+# What `datasets` saves beside its tables.
+_DESCRIPTIONS = re.compile(r"dataset_(infos?|dict)\.json")
+_CACHES = re.compile(r"cache-[0-9a-f]{16}\w*\.arrow")
 
 
 def open_tables(stream: Stream, is_known: IsKnown, ragged: bool = False) -> Iterator[Table] | None:
-    """None if the stream is not in a format of records."""
-    name, label = stream.name, stream.label
-    if stream.head.startswith(b"PAR1\x15"):
-        return iter([Table(name, label, "row", _parquet(stream))])
-    if stream.suffix in (".csv", ".tsv"):
-        lines = delimited._lines(stream)
-        start = [line for _, line in zip(range(2000), lines, strict=False)]
-        layouts = [layout for mark in ",;\t|" if (layout := delimited._layout(start, mark, Wanted()))]
-        if not layouts:
-            return iter([Table(name, label, "line", iter(()))])
-        layout = max(layouts, key=lambda layout: layout.fit)
-        records = delimited._records(chain(start[layout.above :], lines), layout, label)
-        return iter([Table(name, label, "line", records, all_strings=True)])
-    if stream.suffix not in (".json", ".jsonl", ".ndjson", ".jsonlines"):
-        return None
-    rest = read_text(stream)
-    blocks = chain([first := next(rest, "")], rest)
-    if _TWO_LINES.match(first) or (stream.suffix != ".json" and not first.lstrip().startswith("[")):
-        return iter([Table(name, label, "line", iter(()), whole_lines(blocks, label))])
+    """None if the stream is not in a format of records.
 
-    class Parser(json_file._Parser):
-        def _has_text(self, fields: dict[str, Any]) -> bool:
-            return any(map(is_known, fields))
-
-    return iter([Table(name, label, "record", enumerate(Parser(blocks, label, Wanted()).records(), 1))])
+    `is_known` helps to find a header, and to tell a record from an object that wraps a list of records.
+    With `ragged`, a row that is shorter than its table gives a short record, and not an error.
+    """
+    _refuse_bookkeeping(stream)
+    match format_of(stream):
+        case "csv":
+            return csv_tables(stream, is_known, ragged)
+        case "xlsx":
+            return workbook_tables(stream, is_known)
+        case "json":
+            return json_tables(stream, is_known)
+        case "parquet":
+            return parquet_tables(stream, is_known)
+        case "arrow":
+            return arrow_tables(stream, is_known)
+    return None
 
 
-def _parquet(stream: Stream) -> Iterator[tuple[int, Any]]:
-    import pyarrow.parquet
-
-    with stream.seekable() as file:
-        table = pyarrow.parquet.ParquetFile(file, pre_buffer=False, page_checksum_verification=True)
-        columns = [field.name for field in table.schema_arrow if "binary" not in str(field.type)]
-        yield from parquet._records(table, columns, stream)
+def _refuse_bookkeeping(stream: Stream) -> None:
+    name = stream.name.rpartition("/")[2]
+    is_state = name == "state.json" and b'"_data_files"' in stream.head
+    is_cache = _CACHES.fullmatch(name) and not stream.file.named
+    if is_state or is_cache or _DESCRIPTIONS.fullmatch(name):
+        raise NotText(
+            f"{stream.label} is part of a saved data set's bookkeeping, not its data. Give the data set's folder.",
+            "generated",
+        )

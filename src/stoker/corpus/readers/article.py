@@ -1,0 +1,176 @@
+"""The article in a web page.
+
+trafilatura (Barbaresi 2021) finds where the main text is, but leaves out parts of it: a section whose name sounds
+like a page's furniture, short blocks, captions. So its text only serves to choose an element, and all of that element
+is kept but for the furniture inside it.
+"""
+
+import re
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import cache
+
+from stoker.corpus.readers.markup import BLOCKS, Element, parse, to_text
+
+_HEADINGS = ("h1", "h2", "h3", "h4", "h5", "h6")
+_NOT_LETTERS = re.compile(r"[\W_]+")
+_KEY = 24  # letters by which a block is recognised in trafilatura's text
+_MOST = 0.9  # of the main text lies in the element that is chosen
+
+_CONTROLS = frozenset({"nav", "menu", "button", "input", "textarea", "label", "dialog", "noscript"})
+_CONTROL_ROLES = frozenset({"navigation", "search", "menu", "menubar", "toolbar", "dialog", "banner", "contentinfo"})
+_HIDDEN = re.compile(r"display:\s*none|visibility:\s*hidden")
+_FURNITURE = re.compile(
+    r"comment|disqus|respond|repl(y|ies)|related|recommend|shar(e|ing)|social|newsletter|subscri|sign-?up|promo|sponsor"
+    r"|advert|(?<![a-z])(ads?|tags?|meta|date|bio|more|cta|print|rating)(?![a-z])|sidebar|widget|footer|menu|nav"
+    r"|breadcrumb|cookie|consent|popup|modal|banner|byline|author|pagina|pager|outbrain|taboola|trending|popular|teaser"
+    r"|toolbar|follow|screen-reader|sr-only|visually-?hidden|editsection|linenos|timestamp|credit|gallery|slideshow"
+)
+_NOTES = re.compile(r"footnote|endnote|admonition|callout")
+_OF_READERS = re.compile(r"comment|reply|avatar|author|user")
+
+
+@cache
+def _extractor() -> Callable[..., str | None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "SOCKS support")  # for its downloader, which Stoker does not use
+        import trafilatura
+
+    return trafilatura.extract
+
+
+def main_text(markup: str) -> str:
+    """Empty if there is none."""
+    root = parse(markup)
+    # Its deduplication remembers earlier pages, so the result would depend on which process saw them.
+    found = _extractor()(root, include_comments=False, deduplicate=False, fast=True) or ""
+    sizes = _found_sizes(root, found)
+    if not sizes[root]:
+        marked = root.xpath("//main | //article | //*[@role='main']")
+        if len(marked) != 1 and found:
+            return found
+        article = marked[0] if marked else root
+    else:
+        article = _article(root, sizes)
+    for element in list(_furniture(article, sizes)):
+        element.clear(keep_tail=True)
+    return to_text(article)
+
+
+def _letters(text: str) -> str:
+    return _NOT_LETTERS.sub("", text)
+
+
+def _found_sizes(root: Element, found: str) -> Counter[Element]:
+    """For each element, how much of its text trafilatura found."""
+    letters = _letters(found)
+    keys = {letters[at : at + _KEY] for at in range(len(letters))} if len(letters) > 2**16 else letters
+    sizes = Counter[Element]()
+    for element in reversed(list(root.iter())):  # children come before their parents
+        parent = element.getparent()
+        for text, owner in ((element.text, element), (element.tail, parent)):
+            if text and len(text) >= _KEY and element.tag != "title":
+                key = _letters(text[: 4 * _KEY] if not text[:_KEY].isspace() else text)[:_KEY]
+                if len(key) == _KEY and key in keys:
+                    sizes[owner] += len(text)
+        if element in sizes and element.tag != "head":
+            sizes[parent] += sizes[element]
+    return sizes
+
+
+def _article(root: Element, sizes: Counter[Element]) -> Element:
+    """The deepest element with most of the main text, widened to the whole of what it is a section of."""
+    article = root
+    while (child := max(article, key=sizes.__getitem__, default=None)) is not None:
+        if sizes[child] < _MOST * sizes[root] or child.tag in ("p", "pre", "ul", "ol", "dl", "blockquote"):
+            break
+        article = child
+    for outer in [article, *article.iterancestors()]:
+        is_marked = outer.tag in ("article", "main") or outer.get("role") == "main"
+        if outer.tag in ("table", "section") or _continues(outer, article, is_marked):
+            article = outer
+        if is_marked:
+            break
+    return article
+
+
+def _continues(outer: Element, inner: Element, is_marked: bool) -> bool:
+    if (is_marked or outer.tag == "body") and _is_plain(outer):
+        return True
+    if is_marked and outer.find(".//section") is not None:
+        return True
+    return inner.getparent() is outer and _is_section(inner) and sum(map(_is_section, outer)) > 1
+
+
+def _is_plain(element: Element) -> bool:
+    """Whether it has paragraphs of its own, and so is no mere frame."""
+    return any(len(paragraph.text_content()) > 80 for paragraph in element.iterchildren("p"))
+
+
+def _link_share(element: Element) -> float:
+    linked = sum(len(_letters(link.text_content())) for link in element.iter("a") if link.get("href"))
+    return linked / max(1, len(_letters(element.text_content())))
+
+
+def _names(element: Element) -> str:
+    return f"{element.get('class', '')} {element.get('id', '')}".lower()
+
+
+def _is_section(element: Element) -> bool:
+    """A heading with the author's own prose below it. Readers' comments have names, dates or a form."""
+    if element.tag not in ("section", "div") or not any(child.tag in _HEADINGS for child in element.xpath("*|*/*")[:4]):
+        return False
+    if element.xpath("boolean(.//form | .//textarea | .//input[@type='email'] | .//article | .//time)"):
+        return False
+    if "comment" in _names(element):
+        parts = element.iterdescendants("div", "li", "ol", "ul", "p", "img")
+        if any(_OF_READERS.search(part.get("class", "")) for part in parts):
+            return False
+    return element.xpath("boolean(.//p | .//pre | .//dd | .//td | .//li)") and _link_share(element) < 0.5
+
+
+def _is_among_sections(element: Element) -> bool:
+    """Whatever its name, it is then a part of the article."""
+    if not _is_section(element):
+        return False
+    heading = next(element.iter(*_HEADINGS))
+    if element.tag == "section" and not re.search(r"comment|respon|repl|discuss", heading.text_content(), re.I):
+        return True
+    parent = element.getparent()
+    peers = (peer for peer in parent.iterchildren(element.tag) if peer is not element)
+    if element.tag == "div":
+        peers = (peer for peer in peers if peer.get("class", "").split()[:1] == element.get("class", "").split()[:1])
+    return parent.tag == "section" or any(map(_is_section, peers))
+
+
+def _furniture(article: Element, sizes: Counter[Element]) -> Iterator[Element]:
+    """The outermost elements inside the article that are no part of it."""
+    pending = list(article)
+    while pending:
+        element = pending.pop()
+        if 2 * sizes[element] <= sizes[article] and _is_furniture(element, sizes[element] > 0):
+            yield element
+        elif element.tag not in ("pre", "code"):  # a highlighter has a class called "comment"
+            pending.extend(element)
+
+
+def _is_furniture(element: Element, was_found: bool) -> bool:
+    tag, names = element.tag, _names(element)
+    if tag in _CONTROLS or element.get("role") in _CONTROL_ROLES:
+        return not was_found or tag == "nav"
+    if was_found or tag in ("pre", "code", *_HEADINGS) or _NOTES.search(names):
+        return False
+    if element.get("hidden") == "" or element.get("aria-hidden") == "true" or _HIDDEN.search(element.get("style", "")):
+        return element.get("role") != "tabpanel"
+    if tag in ("footer", "form"):
+        return element.getparent().tag not in ("blockquote", "figure")
+    if tag == "aside":
+        return _link_share(element) > 0.2 or bool(_FURNITURE.search(names))
+    if tag not in BLOCKS:
+        return bool(_FURNITURE.search(element.get("class", ""))) and not element.xpath("ancestor::p | ancestor::dt")
+    if tag not in ("dl", "dt", "dd", "table", "tr", "td", "th", "details") and _FURNITURE.search(names):
+        return not _is_among_sections(element)
+    if tag in ("ul", "ol", "div", "p", "table") and not element.xpath("ancestor::td[../*[2]] | ancestor::dd"):
+        return _link_share(element) > 0.75
+    return False
