@@ -37,29 +37,29 @@ class ScoredFiles:
     def _is_all(self, places: Collection[int]) -> bool:
         return len(places) == len(self._files)
 
-    def _named(self, places: Sequence[int]) -> str:
-        first = corpus.shown(self._files[places[0]].path)
-        return first if len(places) == 1 else f"{first} and {plural(len(places) - 1, 'other file')}"
+    def _by_flag(self, places: Collection[int]) -> dict[str, str]:
+        """Words for the files of each flag."""
+        named = {}
+        for flag in dict.fromkeys(self.flags[place] for place in places):
+            first, *others = (corpus.shown(self._files[place].path) for place in places if self.flags[place] == flag)
+            named[flag] = f"{first} and {plural(len(others), 'other file')}" if others else first
+        return named
 
     def leave_out(self) -> None:
         """For a new run."""
         if self.flags and self._is_all(self.flags):
             raise StokerError(
-                f"{self._named(list(self.flags))} is scored as --task, so it cannot be trained on, and nothing else "
-                f"is in {self._subject}. Split it into two files, or score it afterwards with `stoker eval`."
+                f"{self._by_flag(self.flags)['--task']} is scored as --task, so it cannot be trained on, and nothing "
+                f"else is in {self._subject}. Split it into two files, or score it afterwards with `stoker eval`."
             )
-        for flag in dict.fromkeys(self.flags.values()):
-            places = [place for place in self.flags if self.flags[place] == flag]
-            log.warning("Left %s out of %s: the run is scored on it, as %s.", self._named(places), self._subject, flag)
+        for flag, files in self._by_flag(self.flags).items():
+            log.warning("Left %s out of %s: the run is scored on it, as %s.", files, self._subject, flag)
         self._drop(self.flags)
 
     def leave_out_as_before(self, places: Collection[int]) -> None:
         """For a run that continues. Its data is settled, though `--task` and `--general` may have changed."""
-        if trained := [place for place in self.flags if place not in places]:
-            log.warning(
-                "This run began with %s in %s, so its score as %s is too good.",
-                *(self._named(trained), self._subject, self.flags[trained[0]]),
-            )
+        for flag, files in self._by_flag([place for place in self.flags if place not in places]).items():
+            log.warning("This run began with %s in %s, so its score as %s is too good.", files, self._subject, flag)
         self._drop(places)
 
     def _drop(self, places: Collection[int]) -> None:

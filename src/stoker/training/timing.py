@@ -41,9 +41,9 @@ def _within_limit(settings: RunSettings, full_steps: int, step_seconds: float, e
         return Budget(steps)
     if limit.steps < steps:
         log.warning(
-            "The text is small for this budget. Training ends after %g passes over it, in about %.0f s, because "
+            "The text is small for this budget. Training ends after %s over it, in about %.0f s, because "
             "more would only memorise it. Add text, or lift the limit with --set train.max_epochs=none.",
-            settings.train.max_epochs,
+            "1 pass" if settings.train.max_epochs == 1 else f"{settings.train.max_epochs:g} passes",
             settings.tokens_by(limit.steps) / settings.step_tokens * step_seconds,
         )
     return limit
