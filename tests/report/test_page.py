@@ -11,8 +11,10 @@ import pytest
 
 import stoker
 from stoker import StokerError
+from stoker.data import Dataset
 from stoker.report import plot, write_report
 from stoker.report.history import History
+from stoker.store.run import RunFolder
 
 HOSTILE = "</pre><script>document.title='x'</script><img src=x> | `a` &amp; \"'"
 
@@ -73,7 +75,7 @@ def test_the_card_of_prepared_data_is_found_from_another_directory(make_run, sto
     source = tmp_path / "docs.jsonl"
     source.write_text("".join(json.dumps({"text": text}) + "\n" for text in [story.read_text(), HOSTILE, HOSTILE]))
     stoker.prepare(source, tmp_path / "prepared", tokenizer="char")
-    run = make_run("runs/one", sources={"train": ["prepared"], "val": []})
+    run = make_run("runs/one", sources={"train": ["prepared"]}, data=Dataset(tmp_path / "prepared").identity)
     shown = page(run)
     assert ["exact duplicate", "1", "33.33%"] in shown.rows("data")
     assert any("<img src=x> | `a`" in row[-1] for row in shown.rows("data"))
@@ -85,24 +87,30 @@ def test_the_card_of_prepared_data_is_found_from_another_directory(make_run, sto
 @pytest.mark.parametrize(
     ("later", "status", "message"),
     [
-        ([], "running", []),
         ([(1, "finish", 100), (2, "novelty", 100, {"size": 3})], "finished", []),
         ([(1, "stop", 100, {"reason": "SIGTERM"})], "stopped", ["SIGTERM"]),
         ([(1, "failure", 100, {"message": "The disk is full."})], "failed", ["The disk is full."]),
-        ([(1, "failure", 100, {"message": "The disk is full."}), (2, "start", 50)], "running", []),
-        ([(1, "finish", 100), (2, "extend", 80, {"steps": 200})], "running", []),
     ],
 )
-def test_status(make_run, page, later, status, message):
-    shown = page(make_run(events=[(0, "start", 0), *later]))
-    assert (shown.status, shown.texts("//p[contains(@class, 'notice')]")) == (status, message)
+def test_an_ending_is_the_status_even_while_its_job_holds_the_lock(make_run, page, later, status, message):
+    run = make_run(events=[(0, "start", 0), *later])
+    with RunFolder(run).claim():
+        held = page(run)
+    for shown in (held, page(run)):
+        assert (shown.status, shown.texts("//p[contains(@class, 'notice')]")) == (status, message)
 
 
-def test_a_killed_run_is_not_said_to_be_running(make_run, page):
-    run = make_run()
-    for file in run.iterdir():
-        os.utime(file, (1e9, 1e9))
-    assert page(run).status == "silent"
+@pytest.mark.parametrize(
+    "later", [[], [(1, "failure", 100), (2, "start", 50)], [(1, "finish", 100), (2, "extend", 80, {"steps": 200})]]
+)
+def test_without_an_ending_the_lock_gives_the_status(make_run, page, later):
+    run = make_run(events=[(0, "start", 0), *later])
+    assert page(run).status == "killed"
+    with RunFolder(run).claim():
+        assert page(run).status == "running"
+        for file in run.iterdir():
+            os.utime(file, (1e9, 1e9))
+        assert page(run).status == "silent"
 
 
 @pytest.mark.filterwarnings("error")
@@ -129,7 +137,7 @@ def test_missing_and_extreme_values(make_run, page):
 
 
 def test_half_written_lines_are_silent_and_damaged_ones_are_counted(make_run, page):
-    run = make_run(vitals=[{"step": 1, "time": 1}])
+    run = make_run(events=[(0, "start", 0), (2, "finish", 100)], vitals=[{"step": 1, "time": 1}])
     for log in run.glob("*.jsonl"):
         log.write_bytes(log.read_bytes() + b'{"step": 101, "text": "\xc3')
     shown = page(run)
@@ -201,6 +209,15 @@ def test_refusals_name_the_path(make_run, tmp_path):
         with pytest.raises(StokerError, match=re.escape(str(out))):
             write_report([run], out)
     assert {path: path.stat().st_size for path in run.iterdir()} == before
+
+
+def test_only_an_earlier_report_is_replaced(make_run, tmp_path):
+    run, own = make_run(), tmp_path / "index.html"
+    own.write_text("<h1>My site</h1>")
+    with pytest.raises(StokerError, match="would overwrite"):
+        write_report([run], own)
+    assert own.read_text() == "<h1>My site</h1>"
+    assert write_report([run], tmp_path / "page.html") == write_report([run], tmp_path / "page.html")
 
 
 def test_a_reader_of_the_old_page_is_not_disturbed(make_run, tmp_path):

@@ -1,8 +1,9 @@
 """A folder of prepared data."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
@@ -21,18 +22,27 @@ def is_prepared(path: Path) -> bool:
     return holds(path / MANIFEST, "stoker-data")
 
 
+def _checksums(manifest: Mapping[str, Any]) -> dict[str, str]:
+    """Of the files that training reads."""
+    return {name: each for name, each in manifest["xxh3_128"].items() if name not in (KEPT, DROPPED, CARD)}
+
+
+def identity_of(manifest: Mapping[str, Any]) -> str:
+    """What a run stores to recognise its data."""
+    shares = "".join(f"{each['tokens']}:{each['share']}," for each in manifest.get("mixture", []))
+    return xxhash.xxh3_128_hexdigest((json.dumps(_checksums(manifest), sort_keys=True) + shares).encode())
+
+
 class Dataset:
     def __init__(self, folder: Path) -> None:
         self.folder, self.manifest = folder, read_record(folder / MANIFEST, "stoker-data")
         manifest = self.manifest
-        checksums = {name: each for name, each in manifest["xxh3_128"].items() if name not in (KEPT, DROPPED, CARD)}
-        verify(folder, manifest, checksums)
+        verify(folder, manifest, _checksums(manifest))
         self.tokenizer = read_tokenizer(folder, manifest["tokenizer"])
         self.train = TokenStream(folder, manifest["train"])
         self.val = TokenStream(folder, manifest["val"])
         self.mixture = [Ingredient(**each) for each in manifest.get("mixture", [])]  # empty without weights
-        shares = "".join(f"{each.tokens}:{each.share}," for each in self.mixture)
-        self.identity = xxhash.xxh3_128_hexdigest((json.dumps(checksums, sort_keys=True) + shares).encode())
+        self.identity = identity_of(manifest)
 
     def listing(self, name: str) -> Path:
         if name not in self.manifest["xxh3_128"]:

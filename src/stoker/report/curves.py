@@ -1,6 +1,6 @@
 """Which charts a report has, and what goes into each."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -22,6 +22,7 @@ MARKS = {  # in the order of drawing, so the gravest is on top
 COLOURS = 8  # the stylesheet has this many, and three kinds of dash
 _LATE = 0.2  # the close-up leaves out this share of the steps
 _VITALS = {"tokens_per_second": ("Throughput", "tokens per second"), "memory_gib": ("Memory", "GiB")}
+_VALIDATION_TITLES = ("Validation loss", "Validation bits per byte")
 _LAYERS = {
     "gradient": ("Gradient", "norm"),
     "update": ("Update", "norm, over the weights' norm"),
@@ -115,8 +116,11 @@ def run_style(index: int) -> str:
     return f"c{index % COLOURS} d{index // COLOURS % 3}"
 
 
-def comparison_charts(runs: Sequence[History]) -> list[Chart]:
-    """Over tokens, because batches may differ, and with bits per byte, because tokenizers may."""
+def comparison_charts(runs: Sequence[History], groups: Mapping[str, Sequence[History]]) -> list[Chart]:
+    """Over tokens, because batches may differ, and with bits per byte, because tokenizers may.
+
+    Validation has charts for each of the `groups`, whose runs share a validation text.
+    """
 
     def lines(curve: Callable[[History], Curve], style: str = "", dots: bool = False) -> list[Line]:
         return [
@@ -127,16 +131,22 @@ def comparison_charts(runs: Sequence[History]) -> list[Chart]:
     def noisy(name: str) -> list[Line]:
         return lines(lambda run: _metric(run, name), "raw faint") + lines(lambda run: smooth(*_metric(run, name)))
 
-    def validations(name: str) -> list[Line]:
-        return lines(lambda run: _field(run.validations, name), dots=True)
+    def validations(title: str, group: Sequence[History]) -> list[Chart]:
+        def scores(name: str) -> list[Line]:
+            return lines(lambda run: _field(run.validations if run in group else [], name), dots=True)
+
+        losses, bits = (f"{title}: loss", f"{title}: bits per byte") if title else _VALIDATION_TITLES
+        return [
+            chart(losses, scores("loss"), "tokens", note="nats per token"),
+            chart(bits, scores("bits_per_byte"), "tokens"),
+        ]
 
     def vitals(name: str) -> list[Line]:
         return lines(lambda run: _field(run.vitals, name))
 
     return [
         chart("Training loss", noisy("loss"), "tokens", note="nats per token"),
-        chart("Validation loss", validations("loss"), "tokens", note="nats per token"),
-        chart("Validation bits per byte", validations("bits_per_byte"), "tokens"),
+        *(each for title, group in groups.items() for each in validations(title, group) if each.traces),
         chart("Gradient norm", noisy("grad_norm"), "tokens", note="before clipping"),
         chart("Learning rate", lines(lambda run: _metric(run, "lr")), "tokens", from_zero=True),
         *(chart(title, vitals(name), "tokens", note=unit, from_zero=True) for name, (title, unit) in _VITALS.items()),

@@ -1,6 +1,5 @@
 """Everything that a run folder says about its run. Reading takes no lock, so the run may be going on."""
 
-import time
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +9,15 @@ from stoker.config import flatten
 from stoker.errors import StokerError
 from stoker.report import timeline
 from stoker.report.logs import Array, Event, Vital, read_lines, read_metrics
-from stoker.report.words import duration
 from stoker.store.folder import read_record
-
-_SILENCE_SECONDS = 1800  # longer than any step, validation or save
+from stoker.store.run import RunFolder
 
 
 class History:
     def __init__(self, path: Path, name: str) -> None:
         self.path, self.name = path, name
         self.record = _read_record(path)
+        self.status = RunFolder(path).status()
         self.settings = flatten(self.record.get("settings", {}))
         self.metrics, bad_metrics = read_metrics(path / "metrics.jsonl")
         self.events, bad_events = read_lines(path / "events.jsonl", Event)
@@ -35,7 +33,6 @@ class History:
             self.tasks += timeline.surviving_events([each for each in self.events if each.task in ("", task)], "task")
         self.vitals = timeline.surviving_vitals(self.all_vitals, self.events)
         self.accounts = timeline.account(self.events, (vital.time for vital in self.all_vitals))
-        self.status, self.message = self._status()
 
     def last(self, *kinds: str) -> Event | None:
         return next((event for event in reversed(self.events) if event.event in kinds), None)
@@ -59,6 +56,12 @@ class History:
         rewards = {event.step: event.reward for event in self.rewards}
         return min(scored, key=lambda event: -rewards.get(event.step, -np.inf) if rewards else event.loss, default=None)
 
+    @property
+    def best_sample(self) -> Event | None:
+        """What the model of the best step wrote, at that step or when the run had ended."""
+        afterwards = timeline.surviving_events(self.events, "best_sample")
+        return next((each for each in [*self.samples, *afterwards] if self.best and each.step == self.best.step), None)
+
     def tokens_at(self, steps: Any) -> Array:
         """A batch may grow during a run. Past the end of the metrics, it keeps its last size."""
         known = np.isfinite(self.metrics["tokens"]) & (self.metrics["step"] > 0)
@@ -70,15 +73,16 @@ class History:
         wanted = np.asarray(steps, float)
         return np.asarray(np.interp(wanted, step, tokens) + size * (wanted - step[-1]).clip(min=0))
 
-    def _status(self) -> tuple[str, str]:
-        latest = self.last("start", "extend", *timeline.ENDINGS)
-        if latest and latest.event in timeline.ENDINGS:
-            status = {"finish": "finished", "stop": "stopped", "failure": "failed"}[latest.event]
-            return status, latest.message or latest.reason
-        written = max(file.stat().st_mtime for file in [self.path / "run.json", *self.path.glob("*.jsonl")])
-        if latest and (silence := time.time() - written) > _SILENCE_SECONDS:
-            return "silent", f"Nothing has been written for {duration(silence)}. The job was killed, or it hangs."
-        return "running", "" if latest else "Training has not started yet."
+    def training_loss(self, step: int) -> float:
+        """The median over the `smoothing(step)` steps up to this one."""
+        steps = self.metrics["step"]
+        losses = self.metrics["loss"][(step - smoothing(step) < steps) & (steps <= step)]
+        finite = losses[np.isfinite(losses)]
+        return float(np.median(finite)) if len(finite) else np.nan
+
+
+def smoothing(step: int) -> int:
+    return max(1, min(100, step // 20))
 
 
 def _read_record(path: Path) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from stoker.report.history import History
 from stoker.report.logs import Event
 from stoker.report.timeline import Restart
-from stoker.report.words import duration
+from stoker.report.words import duration, rate_cut
 
 _KINDS = {"spike": "Spike", "divergence": "Slow divergence", "non-finite": "Non-finite value"}
 _ACTIONS = {"skip": "The update was skipped.", "rollback": "The run rolled back.", "stop": "The run stopped."}
@@ -26,18 +26,26 @@ def _samples(first: int, end: int) -> str:
 
 
 def _spike(event: Event) -> Incident:
+    if event.samples and (event.kind, event.action) == ("spike", "skip") and math.isnan(event.loss):
+        account = f"The bad data goes on to sample {event.samples[1] - 1:,}, and is all left out."
+        return Incident(event, "spike", "Bad data", account, f"Samples {_samples(*event.samples)}")
     sizes = {"loss": event.loss, "gradient norm": event.grad_norm}
     seen = ", ".join(f"{name} {value:.4g}" for name, value in sizes.items() if not math.isnan(value))
-    account = f"{seen.capitalize()}. " * bool(seen) + _ACTIONS.get(event.action, "")
+    account = f"{seen.capitalize()}. " if seen else ""
+    if not math.isnan(event.harm):
+        account += f"The loss on earlier batches rose by {event.harm:.3g}. "
+    account += _ACTIONS.get(event.action, "")
     batch = f"The batch: samples {_samples(*event.samples)}" if event.samples else "The batch" * bool(event.text)
     return Incident(event, "spike", _KINDS.get(event.kind, event.kind), account, batch)
 
 
-def _rollback(event: Event) -> Incident:
+def _rollback(event: Event, earlier_factor: float) -> Incident:
+    """An event's factor on the rate includes that of the rollbacks before it."""
     ranges = ", ".join(_samples(*each) for each in event.skipped or [])
+    factor = event.lr_factor / earlier_factor
     sentences = [
         f"Samples {ranges} are left out." * bool(ranges),
-        f"The rate is multiplied by {event.lr_factor:.3g}." * (event.lr_factor != 1),
+        "" if factor == 1 else f"The rate is {rate_cut(factor, event.lr_factor)}.",
         f"This lost {duration(event.lost_seconds)}." * bool(event.lost_seconds),
     ]
     title = "Rollback" if event.to_step is None else f"Rollback to step {event.to_step:,}"
@@ -55,8 +63,9 @@ def _incident(event: Event) -> Incident | None:
     match event.event:
         case "spike":
             return _spike(event)
-        case "rollback":
-            return _rollback(event)
+        case "rollback" if event.skipped == []:
+            account = f"The checkpoints after step {event.to_step or 0:,} were deleted, since they are not sound."
+            return Incident(event, "skip", "Discarded", account)
         case "damaged":
             return Incident(event, "failure", "Damaged checkpoint", event.message)
         case "failure":
@@ -73,5 +82,9 @@ def _incident(event: Event) -> Incident | None:
 
 
 def incidents(run: History) -> list[Incident]:
-    restarts = {id(restart.start): _restart(restart) for restart in run.accounts.restarts}
-    return [incident for event in run.events if (incident := restarts.get(id(event)) or _incident(event))]
+    told = {id(restart.start): _restart(restart) for restart in run.accounts.restarts}
+    factor = 1.0
+    for rollback in run.accounts.rollbacks:
+        told[id(rollback)] = _rollback(rollback, factor)
+        factor = rollback.lr_factor
+    return [incident for event in run.events if (incident := told.get(id(event)) or _incident(event))]

@@ -63,9 +63,15 @@ class Event(_Line):
     device: str = ""
     devices: int = 1
     parameters: int | None = None
+    trained_parameters: int | None = None
+    passes: FiniteFloat = 0.0
+    pass_tokens: FiniteFloat = 0.0
+    source_passes: dict[str, FiniteFloat] = Field(default_factory=dict)
     loss: float = np.nan
     grad_norm: float = np.nan
     bits_per_byte: float = np.nan
+    bytes: int = 0
+    harm: float = np.nan
     reward: float = np.nan
     text: str = ""
     seconds: FiniteFloat = 0.0
@@ -75,7 +81,7 @@ class Event(_Line):
     action: str = ""
     samples: tuple[int, int] | None = None
     to_step: Step | None = None
-    lr_factor: float = 1.0
+    lr_factor: float = Field(1.0, gt=0)
     skipped: list[tuple[int, int]] | None = None
     lost_seconds: FiniteFloat = 0.0
     message: str = ""

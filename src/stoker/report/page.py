@@ -16,12 +16,14 @@ from markupsafe import Markup
 
 import stoker
 from stoker.errors import StokerError
-from stoker.messages import printable
+from stoker.messages import log, printable
+from stoker.outputs import is_report, require_replaceable
 from stoker.report import curves, gains, plot, summary, words
 from stoker.report.card import data_card
 from stoker.report.experts import expert_charts
 from stoker.report.history import History
 from stoker.report.incidents import incidents
+from stoker.report.outcome import decline, outcome
 from stoker.store.folder import PARTIAL
 
 _MOST_SAMPLES = 24
@@ -36,6 +38,7 @@ def write_report(runs: Sequence[Path], out: Path | None = None) -> Path:
     out = Path(out) if out else paths[0] / ("report.html" if len(paths) == 1 else "comparison.html")
     if out.suffix.lower() not in (".html", ".htm"):  # which also keeps it from replacing a file of the run
         raise StokerError(f"The report is a web page, so give it a name that ends in .html, not {out}.")
+    require_replaceable(out, "--out", is_report)
     try:
         histories = [History(path, name) for path, name in zip(paths, _names(paths), strict=True)]
         page = _run_page(histories[0]) if len(paths) == 1 else _comparison_page(histories)
@@ -43,6 +46,14 @@ def write_report(runs: Sequence[Path], out: Path | None = None) -> Path:
         raise StokerError(f"{error.filename} cannot be read: {error.strerror}.") from None
     _write(out, page)
     return out
+
+
+def update_report(run: Path) -> None:
+    """Write the page of a job's own run. It raises nothing, since the job's outcome must stay the last word."""
+    try:
+        log.info("Report: %s", write_report([run]))
+    except (StokerError, OSError) as error:
+        log.warning("The report was not written. %s", error)
 
 
 def _names(paths: Sequence[Path]) -> list[str]:
@@ -59,6 +70,8 @@ def _run_page(run: History) -> str:
     return _render(
         "run.html",
         run=run,
+        outcome=outcome(run),
+        declined=decline(run),
         description=summary.description(run),
         headline=summary.headline(run),
         gains=gains.as_table(gains.changes(run.events, run.best.step) if run.best else {}),
@@ -77,12 +90,17 @@ def _run_page(run: History) -> str:
 
 
 def _comparison_page(runs: Sequence[History]) -> str:
+    groups = summary.by_validation_text(runs)
+    results = [
+        (summary.side_by_side(title, group), [curves.run_style(runs.index(run)) for run in group])
+        for title, group in groups.items()
+    ]
     return _render(
         "comparison.html",
         runs=runs,
-        styles=[curves.run_style(index) for index in range(len(runs))],
-        results=summary.side_by_side(runs),
-        charts=curves.comparison_charts(runs),
+        outcomes=[outcome(run) for run in runs],
+        results=results,
+        charts=curves.comparison_charts(runs, groups),
         differences=summary.differences(runs),
     )
 

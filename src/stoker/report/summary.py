@@ -9,8 +9,11 @@ from typing import Any
 import numpy as np
 
 from stoker.messages import count, plural
-from stoker.report.history import History
-from stoker.report.words import NOT_MEASURED, UNKNOWN, Table, duration, energy, figure, moment
+from stoker.report.card import passes_so_far, validation_identity
+from stoker.report.history import History, smoothing
+from stoker.report.logs import Event
+from stoker.report.outcome import outcome
+from stoker.report.words import NOT_MEASURED, UNKNOWN, Table, duration, energy, figure, moment, significant
 
 
 @dataclass(frozen=True)
@@ -42,9 +45,15 @@ def _energy(run: History) -> Fact:
     return Fact(energy(joules.sum()), "by the devices alone")
 
 
+def _epochs(passes: float) -> str:
+    number = significant(passes)
+    return "1 epoch" if number == "1" else f"{number} epochs"
+
+
 def headline(run: History) -> dict[str, Fact]:
     best, accounts, planned = run.best, run.accounts, run.planned_steps
-    recent = run.metrics["loss"][-max(1, min(100, run.step // 20)) :]
+    recent, passes = smoothing(run.step), passes_so_far(run)
+    unscored = Fact(UNKNOWN, "nothing was held out" if run.status.finished else "no validation so far")
     memory = max(_finite([vital.memory_gib for vital in run.all_vitals]), default=None)
     speed = _median([vital.tokens_per_second for vital in run.vitals])
     share = accounts.lost_seconds / accounts.running_seconds if accounts.running_seconds else 0
@@ -63,11 +72,13 @@ def headline(run: History) -> dict[str, Fact]:
         before = f"; {rewards[0]:.4g} at first" if 0 in rewards else ""
         reward["Held-out reward"] = Fact(f"{rewards[best.step]:.4g}", f"the best, at step {best.step:,}{before}")
     return reward | {
-        "Validation loss": Fact(f"{best.loss:.4f}", f"{which}, at step {best.step:,}") if best else Fact(UNKNOWN),
+        "Validation loss": Fact(f"{best.loss:.4f}", f"{which}, at step {best.step:,}") if best else unscored,
         "Bits per byte": Fact(figure(best.bits_per_byte, ".4f"), "at the same step") if best else Fact(UNKNOWN),
-        "Training loss": Fact(figure(_median(recent), ".4f"), f"median of the last {len(recent)}" * (len(recent) > 1)),
+        "Training loss": Fact(
+            figure(run.training_loss(run.step), ".4f"), f"median of the last {recent}" if recent > 1 else ""
+        ),
         "Steps": Fact(f"{run.step:,}", f"of {planned:,}" if planned else ""),
-        "Tokens": Fact(_count(float(run.tokens_at(run.step)))),
+        "Tokens": Fact(_count(float(run.tokens_at(run.step))), _epochs(passes) if passes else ""),
         "Running time": Fact(duration(accounts.running_seconds)),
         "Tokens per second": Fact(_count(speed), "median" * math.isfinite(speed)),
         "Memory": Fact(UNKNOWN) if memory is None else Fact(f"{memory:.3g} GiB", "at most"),
@@ -76,11 +87,22 @@ def headline(run: History) -> dict[str, Fact]:
     }
 
 
+def _size(start: Event, adapter: str | None) -> str:
+    if not start.parameters:
+        return ""
+    whole = f"{count(start.parameters)} parameters"
+    if adapter in (None, "none"):
+        return whole
+    if start.trained_parameters is None:
+        return f"{whole}, of which only an adapter ({adapter}) was trained"
+    return f"{count(start.trained_parameters)} trained ({adapter}) of {whole}"
+
+
 def description(run: History) -> list[str]:
     start, first = run.last("start"), next((event for event in run.events if event.event == "start"), None)
     layers, width, context = (run.settings.get(f"model.{key}") for key in ("layers", "width", "context"))
     parts = [
-        start and start.parameters and f"{count(start.parameters)} parameters",
+        start and _size(start, run.settings.get("adapter.kind")),
         layers and f"{plural(layers, 'layer')}, width {width}, context {context}",
         (base := run.settings.get("base.model")) and f"from {base}",
         start and start.device and f"{start.devices} × " * (start.devices > 1) + start.device,
@@ -125,11 +147,28 @@ def settings_by_section(run: History) -> dict[str, list[tuple[str, str, bool]]]:
     return sections
 
 
-def side_by_side(runs: Sequence[History]) -> Table:
+def by_validation_text(runs: Sequence[History]) -> dict[str, list[History]]:
+    """The runs whose scores can be compared, under a title for each text. If all can, the one title is empty."""
+    scored = [run for run in runs if run.validations]
+    groups: dict[str, list[History]] = {}
+    for run in scored:
+        groups.setdefault(validation_identity(run), []).append(run)
+    if len(groups) < 2:
+        return {"": list(runs)}
+    titled = {f"Validation text {number}": group for number, group in enumerate(groups.values(), 1)}
+    if unscored := [run for run in runs if not run.validations]:
+        titled["No validation"] = unscored
+    return titled
+
+
+def side_by_side(title: str, runs: Sequence[History]) -> Table:
     columns = ["Validation loss", "Bits per byte", "Steps", "Tokens", "Running time", "Tokens per second"]
     columns += ["Time lost", "Energy"]
-    rows = [[run.name, run.status, *(headline(run)[name].value for name in columns)] for run in runs]
-    return Table("", ["Run", "Status", *columns], rows)
+    rows = []
+    for run in runs:
+        facts = headline(run)
+        rows.append([run.name, outcome(run).status, *(facts[name].value for name in columns)])
+    return Table(title, ["Run", "Status", *columns], rows)
 
 
 def differences(runs: Sequence[History]) -> Table:

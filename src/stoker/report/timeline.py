@@ -51,15 +51,12 @@ class Restart:
 class Accounts:
     restarts: list[Restart]
     rollbacks: list[Event]
+    rollback_seconds: float  # with the steps that the guard discarded when it gave up
     running_seconds: float  # with a job at work, whether or not the work was kept
 
     @property
     def crashes(self) -> list[Restart]:
         return [restart for restart in self.restarts if restart.crashed]
-
-    @property
-    def rollback_seconds(self) -> float:
-        return sum(event.lost_seconds for event in self.rollbacks)
 
     @property
     def restart_seconds(self) -> float:
@@ -114,4 +111,21 @@ def account(events: Sequence[Event], other_signs: Iterable[float]) -> Accounts:
         elif event.event in ENDINGS:
             ending = ending or event
     live_until(signs[-1] if signs else 0.0)
-    return Accounts(restarts, [event for event in events if event.event == "rollback"], running)
+    undone = _undoings(events)
+    # When the guard gives up it also goes back, to leave sound checkpoints, but that is no further try.
+    rollbacks = [event for event in undone if event.skipped != []]
+    return Accounts(restarts, rollbacks, sum(event.lost_seconds for event in undone), running)
+
+
+def _undoings(events: Sequence[Event]) -> list[Event]:
+    """The rollback events, each once. A job that completes a rollback which a kill cut short logs it again."""
+    found: list[Event] = []
+    alarmed = True
+    for event in events:
+        if event.event == "spike":
+            alarmed = True
+        elif event.event == "rollback":
+            if alarmed or event.step != found[-1].step:
+                found.append(event)
+            alarmed = False
+    return found

@@ -26,6 +26,11 @@ def figure(value: float, style: str = ".4g") -> str:
     return format(value, style) if math.isfinite(value) else UNKNOWN
 
 
+def significant(value: float) -> str:
+    """Three digits, but never an exponent for a large number."""
+    return f"{value:,.0f}" if value >= 999.5 else figure(value, ".3g")
+
+
 def duration(seconds: float) -> str:
     if seconds < 59.5:
         return f"{seconds:.2g} s"
@@ -34,6 +39,12 @@ def duration(seconds: float) -> str:
         if whole < limit:
             return f"{whole} {large} {rest} {small}" if rest else f"{whole} {large}"
     return f"{seconds / 86400:.1f} days"
+
+
+def rate_cut(factor: float, total: float) -> str:
+    """The command and the report both say it this way. `total` includes the cuts before this one."""
+    in_all = "" if math.isclose(factor, total) else f", to {total:.3g} times the planned rate"
+    return f"multiplied by {factor:.3g}{in_all}"
 
 
 def energy(joules: float) -> str:
