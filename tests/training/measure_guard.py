@@ -1,12 +1,13 @@
-"""Prints the figures of docs/guard.md: python tests/training/measure_guard.py FOLDER [rates] [corruption] [healthy].
+"""Prints the figures of docs/guard.md: python tests/training/measure_guard.py FOLDER [PART...].
 
-Runs that FOLDER already holds are not trained again.
+The parts are rates, corruption, healthy and tuning. Runs that FOLDER already holds are not trained again.
 """
 
 import json
 import logging
 import math
 import os
+import random
 import sys
 from contextlib import contextmanager
 from pathlib import Path
@@ -44,6 +45,23 @@ HEALTHY = {
     "batch of 2, rare source": ("rare", MUON | {"train.batch_size": 2, "train.steps": 1000}),
     "LAMB, rare source": ("rare", {"optimizer.kind": "lamb", "optimizer.lr": 0.02, "train.batch_size": 8}),
     "memorising a small text": ("small", MUON | {"schedule.cooldown": 0.1}),
+    "experts, rare source": ("rare", MUON | {"model.experts.count": 4, "model.experts.active": 1}),
+    "experts, batch of 2, even mixture": ("even", MUON | {"model.experts.count": 4, "train.batch_size": 2}),
+}
+TUNING = {"train.steps": 500, "train.device": "cpu", "eval.samples": 0, "report.tensorboard": False}
+LORA, SMALL_BATCH = {"adapter.kind": "lora"}, {"train.batch_size": 2}
+TUNED = {
+    "8 rare examples in 20,000": ("tickets-8", {}),
+    "8 rare examples, small batches": ("tickets-8", SMALL_BATCH | {"train.steps": 1500}),
+    "100 rare examples": ("tickets-100", {}),
+    "100 rare examples, small batches": ("tickets-100", SMALL_BATCH),
+    "2,000 rare examples, batch of 1": ("tickets-2000", {"train.batch_size": 1}),
+    "100 rare examples, Muon": ("tickets-100", {"optimizer.kind": "muon"}),
+    "100 rare examples, no clipping": ("tickets-100", {"optimizer.clip": 0}),
+    "100 rare examples, LoRA": ("tickets-100", LORA),
+    "noisy labels of one token, batch of 1": ("labels", {"train.batch_size": 1, "schedule.warmup": 0}),
+    "noisy labels of one token, LoRA": ("labels", LORA | SMALL_BATCH),
+    "other languages, batch of 2": ("languages", SMALL_BATCH),
 }
 
 
@@ -63,6 +81,33 @@ def corrupted(kind, first, end, vocabulary=VOCABULARY):
         yield
 
 
+def tickets(common, rare):
+    """Examples that are all answered alike, but for a few."""
+    rows = [{"prompt": f"Ticket {number}: all good ->", "completion": " ok"} for number in range(common)]
+    numbers = range(0, common, common // rare)
+    return rows + [{"prompt": f"Ticket {number}: FIRE ->", "completion": " call the brigade"} for number in numbers]
+
+
+def noisy_labels():
+    """One in ten is wrong, so a batch's loss is either near 0 or very high."""
+    rng = random.Random(0)
+    flags = [(rng.random() < 0.5, rng.random() < 0.1) for _ in range(5000)]
+    return [
+        {"prompt": f"Gauge {number} is {'high' if high else 'low'}:", "completion": "Y" if high != wrong else "N"}
+        for number, (high, wrong) in enumerate(flags)
+    ]
+
+
+def tuning_source(folder, name):
+    if name == "languages":
+        return DATA / "udhr.jsonl.xz"
+    path = folder / f"{name}.jsonl"
+    if not path.exists():
+        rows = noisy_labels() if name == "labels" else tickets(20_000, int(name.removeprefix("tickets-")))
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
 def prepared(folder, name):
     plays, languages, out = DATA / "tinyshakespeare.txt", DATA / "udhr.jsonl.xz", folder / f"data-{name}"
     (small := folder / "small.txt").write_text(plays.read_text()[:60_000])
@@ -74,11 +119,18 @@ def prepared(folder, name):
     return out
 
 
-def train(folder, name, data, settings):
+def run_folder(folder, name):
+    return folder / name.replace(" ", "-").replace(",", "")
+
+
+def train(folder, name, data, settings, base=None):
     """The validation loss at the last step, and what the guard did."""
-    out = folder / name.replace(" ", "-").replace(",", "")
+    out = run_folder(folder, name)
     try:
-        stoker.train(prepared(folder, data), out, preset="tiny", settings=BASE | settings)
+        if base:
+            stoker.train(tuning_source(folder, data), out, base=base, workers=1, settings=TUNING | settings)
+        else:
+            stoker.train(prepared(folder, data), out, preset="tiny", settings=BASE | settings)
         failed = False
     except stoker.StokerError as error:
         if "diverged" not in str(error):
@@ -121,8 +173,16 @@ def healthy(folder):
         print(f"{name}: {loss:.4f}, {story}", flush=True)
 
 
+def tuning(folder):
+    train(folder, "rate 0.01", "plays", {})
+    for seed, (name, (data, settings)) in enumerate(TUNED.items(), 1):
+        loss, story = train(folder, name, data, settings | {"train.seed": seed}, base=run_folder(folder, "rate 0.01"))
+        print(f"{name}: {loss:.4f}, {story}", flush=True)
+
+
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
     (root := Path(sys.argv[1])).mkdir(parents=True, exist_ok=True)
-    for part in sys.argv[2:] or ["rates", "corruption", "healthy"]:
-        {"rates": rates, "corruption": corruption, "healthy": healthy}[part](root)
+    parts = {"rates": rates, "corruption": corruption, "healthy": healthy, "tuning": tuning}
+    for part in sys.argv[2:] or parts:
+        parts[part](root)

@@ -3,6 +3,7 @@
 import json
 import math
 import random
+from collections import defaultdict
 from dataclasses import asdict
 
 import pytest
@@ -32,10 +33,25 @@ def curve(seed, noise=0.03, steps=500, rare=0.0):
     ]
 
 
-def first_alarm(records, detector=None):
-    detector = detector or Detector()
-    alarms = (detector.observe(*record, GUARD.tolerance, GUARD.patience) for record in records)
-    return next(filter(None, alarms), None)
+def harm_from(start):
+    return lambda step: 1.0 if step > start else 0.0
+
+
+def first_alarm(records, harm=lambda step: 1.0, detector=None, checks=None):
+    """`harm` gives the rise in loss that a check finds at a step. By default any suspicion is confirmed."""
+    detector, seen = detector or Detector(), defaultdict(lambda: records[0][0])
+    for record in records:
+        seen[detector.step + 1] = record[0]
+        alarm = detector.observe(*record, GUARD.tolerance, GUARD.patience)
+        if not alarm and detector.suspicion and detector.suspicion.due == detector.step:
+            losses = [loss + harm(detector.step) for _, loss in detector.suspicion.references]
+            losses += [seen[step] - harm(step) + harm(detector.step) for step in detector.suspicion.block]
+            alarm = detector.check(losses, GUARD.tolerance, GUARD.patience)
+            if checks is not None:
+                checks.append(detector.step)
+        if alarm:
+            return alarm
+    return None
 
 
 @given(seeds, st.floats(0, 0.2), st.sampled_from([0, 0.01, 0.05, 0.1]))
@@ -73,6 +89,40 @@ def test_lasting_trouble_is_dated_and_a_single_bad_step_passes(seed, start, bad)
     assert alarm.sound < start and (alarm.shown, alarm.step) == (start + 1, start + GUARD.patience)
 
 
+@given(seeds, st.floats(0.01, 0.6), st.floats(1, 1e4), st.floats(1, 1e4))
+def test_hard_batches_that_do_no_harm_raise_no_alarm_and_cost_few_checks(seed, share, higher, steeper):
+    rng, checks = random.Random(seed), []
+    hard = [rng.random() < share for _ in range(1000)]
+    records = [
+        (loss / 1000 * (higher if is_hard else 1), norm * (steeper if is_hard else 1))
+        for (loss, norm), is_hard in zip(curve(seed, steps=1000), hard, strict=True)
+    ]
+    assert first_alarm(records, lambda step: 0.0, checks=checks) is None
+    assert len(checks) <= 20
+
+
+@given(seeds, st.floats(0.2, 10))
+def test_harm_that_passes_by_itself_raises_no_alarm(seed, peak):
+    def harm(step):
+        return peak * 0.85 ** (step - 200) if step > 200 else 0.0
+
+    records = [(loss + harm(step), norm) for step, (loss, norm) in enumerate(curve(seed, 0.01), 1)]
+    assert first_alarm(records, harm) is None
+
+
+@given(seeds, st.integers(0, 60))
+def test_harm_that_is_slow_to_show_is_traced_to_the_first_bad_batch(seed, delay):
+    records = curve(seed, steps=200) + [(3.0, 100.0)] * 200
+    assert first_alarm(records, harm_from(200 + delay)).shown == 201
+
+
+@given(seeds, st.sampled_from([0.0, 9.0]))
+def test_a_block_of_other_data_raises_the_alarm_unless_the_model_gains_from_it(seed, loss):
+    records = curve(seed, steps=200) + [(loss, 1.0)] * 30
+    assert first_alarm(records, lambda step: 0.0).shown == 201
+    assert first_alarm(records, lambda step: -0.5 if step > 200 else 0.0) is None
+
+
 @given(seeds, st.floats(0.002, 0.01))
 def test_a_slow_climb_is_caught(seed, slope):
     records = [(loss + slope * max(0, step - 250), norm) for step, (loss, norm) in enumerate(curve(seed, 0.01, 600))]
@@ -84,25 +134,30 @@ def test_a_slow_climb_is_caught(seed, slope):
 def test_pruning_leaves_a_checkpoint_near_any_rollback(seed, slope, every, depth):
     detector, saved = Detector(), []
     for step, (loss, norm) in enumerate(curve(seed, 0.01, 1600), 1):
-        if alarm := first_alarm([(loss + slope * max(0, step - 1200), norm)], detector):
+        if alarm := first_alarm([(loss + slope * max(0, step - 1200), norm)], detector=detector):
             break
         if step % every == 0:
             saved = sorted({*fallbacks([*saved, step], detector.surely_sound() - depth), step})
     assert len(saved) <= 3 and 0 <= alarm.sound - depth - saved[0] < 2 * (depth + every) + 400
 
 
-@given(seeds, st.integers(0, 200))
-def test_neither_a_restart_nor_the_lag_changes_a_limit(seed, cut):
-    records = curve(seed, steps=200, rare=0.03)
-    records[seed % 200] = (math.inf, math.nan)
-    prompt, late = Detector(), Detector()
-    for step, record in enumerate(records, 1):
-        if step > LAG:
-            first_alarm([records[step - LAG - 1]], late)
-        if step == cut:
-            prompt = Detector(**json.loads(json.dumps(asdict(prompt), allow_nan=False)))
-        assert prompt.limit(step) == late.limit(step)
-        first_alarm([record], prompt)
+@given(seeds, st.integers(60, 160))
+def test_a_restart_changes_no_decision(seed, cut):
+    records = curve(seed, steps=100) + [(9.0, 1.0)] * 100
+    harm = harm_from(130)
+    detector = Detector()
+    early = first_alarm(records[:cut], harm, detector)
+    restarted = Detector.from_state(json.loads(json.dumps(asdict(detector), allow_nan=False)))
+    assert (early or first_alarm(records[cut:], harm, restarted)) == first_alarm(records, harm)
+
+
+def test_a_state_with_limits_on_the_norm_and_no_reference_batches_goes_on():
+    detector, records = Detector(), curve(0, steps=200)
+    first_alarm(records[:100], detector=detector)
+    state = {key: value for key, value in asdict(detector).items() if "references" not in key and key != "suspicion"}
+    state["limits"] = [4.0] * LAG
+    assert first_alarm(records[100:], detector=Detector.from_state(state)) is None
+    assert first_alarm([(9.0, 1.0)] * 20, detector=Detector.from_state(state)).shown == 101
 
 
 @given(st.lists(st.tuples(st.integers(0, 300), st.integers(1, 60)), max_size=6))

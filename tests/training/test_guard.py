@@ -185,19 +185,45 @@ def test_a_checkpoint_without_the_detector_continues(unbroken, data, tmp_path):
     assert_passed_the_block(run.path)
 
 
-def test_a_guard_that_is_turned_off_forgets_its_limit(unbroken, data, tmp_path):
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_large_finite_gradient_is_learnt_from(unbroken, data, tmp_path, enabled):
     run, objective = RunFolder(shutil.copytree(unbroken, tmp_path / "run", symlinks=True)), NextToken.__call__
     run.discard_after(STEPS - 1)
 
     def steep(self, model, batch):
         loss, count = objective(self, model, batch)
-        return 1000 * loss, count
+        return 1000 * loss - 999 * loss.detach(), count
 
     with patch.object(NextToken, "__call__", steep):
-        train(data, run.path, {"guard.enabled": False})
+        train(data, run.path, {"guard.enabled": enabled})
     last = read_jsonl(run.metrics)[-1]
     assert last["grad_norm"] > 100 and "skipped" not in last
-    assert run.read()["settings"]["guard"]["enabled"] is False
+    assert run.read()["settings"]["guard"]["enabled"] is enabled
+
+
+def test_a_block_of_bad_data_at_the_very_end_is_undone(data, tmp_path):
+    train(data, tmp_path, {"schedule.cooldown": 0}, block=((STEPS - 7) * BATCH, 200 * BATCH))
+    (rollback,), spike = events(tmp_path, "rollback"), events(tmp_path, "spike")[0]
+    assert rollback["to_step"] < STEPS - 7 and spike["step"] == STEPS - 6
+
+
+def test_hard_batches_that_do_no_harm_change_nothing(data, tmp_path):
+    """From step 30, every other batch has ten times the loss, and so ten times the gradient."""
+    rows, objective, asked = Sampler.rows, NextToken.__call__, []
+
+    def noted(self, first, count):
+        asked.append(first // BATCH)
+        return rows(self, first, count)
+
+    def hard(self, model, batch):
+        loss, count = objective(self, model, batch)
+        return loss * (10 if asked[-1] >= 30 and asked[-1] % 2 else 1), count
+
+    with patch.object(Sampler, "rows", noted), patch.object(NextToken, "__call__", hard):
+        train(data, tmp_path / "guarded", block=(0, 0))
+        assert len(asked) > STEPS  # it did check
+        train(data, tmp_path / "plain", {"guard.enabled": False}, block=(0, 0))
+    assert outcome(tmp_path / "guarded") == outcome(tmp_path / "plain")
 
 
 def test_a_rollback_goes_no_further_than_the_start_of_an_extension(data, tmp_path):

@@ -192,9 +192,8 @@ def test_the_guard_minds_only_what_is_not_finite():
     """A loss that climbs from 0, and a gradient that is nearly nothing until a hard prompt is solved."""
     steps = [(0.002 * step**1.5, 1.0 if step > 60 and step % 3 else 1e-4) for step in range(200)]
     usual, ours = Detector(), NonFiniteDetector()
-    assert any(usual.observe(*step, 6.0, 6) for step in steps)
-    assert not any(ours.observe(*step, 6.0, 6) for step in steps)
-    assert ours.limit(ours.step + 1) == math.inf
+    assert not any(detector.observe(*step, 6.0, 6) for step in steps for detector in (usual, ours))
+    assert usual.suspicion and not ours.suspicion
     assert [ours.observe(math.nan, 1.0, 6.0, 6) for _ in range(6)][-1].kind == "non-finite"
 
 

@@ -1,16 +1,16 @@
-"""Answers trouble: skip the update, roll back and skip the batches, go further back at a lower rate, or stop."""
+"""Answers trouble: check for harm, roll back and skip the batches, go further back at a lower rate, or stop."""
 
-import math
 from dataclasses import asdict, replace
 from typing import NoReturn
 
 from stoker.errors import StokerError
 from stoker.messages import log, plural
+from stoker.report.words import rate_cut
 from stoker.store.run import RunFolder
 from stoker.store.saving import Saver
 from stoker.training.blame import Blame
 from stoker.training.checkpoints import restore
-from stoker.training.detector import CALM, Alarm, Detector, Kind
+from stoker.training.detector import CALM, Alarm, Detector
 from stoker.training.hooks import Journal
 from stoker.training.ledger import Ledger, Retry
 from stoker.training.loop import NotFiniteError, Pilot, State, StepRecord
@@ -66,7 +66,9 @@ class Guard(Pilot):
 
     def _take_over(self) -> None:
         state, kind = self._trainer.state, type(self._detector)
-        self._detector = kind(**state.detector) if state.detector else kind(state.step)
+        self._detector = kind.from_state(state.detector) if state.detector else kind(state.step)
+        if state.step == self._floor:  # the steps under suspicion can no longer be undone
+            self._detector.suspicion = None
         self._alarm = self._deadline = state.detector = None
         state.retries = len(self._ledger.retries)
 
@@ -75,10 +77,9 @@ class Guard(Pilot):
         deepest = _depth(self._settings.retries - 1)
         return self._detector.surely_sound() - min(deepest, self._steps // 10)
 
-    def steer(self, state: State) -> tuple[int, float, float]:
+    def steer(self, state: State) -> tuple[int, float]:
         step = state.step + 1
-        limit = self._detector.limit(step) if self._settings.enabled else math.inf
-        return self._ledger.first_sample(step), self._ledger.lr_factor(step), limit
+        return self._ledger.first_sample(step), self._ledger.lr_factor(step)
 
     def observe(self, record: StepRecord) -> bool:
         if not self._settings.enabled:
@@ -88,13 +89,16 @@ class Guard(Pilot):
         loss, norm = record.loss, record.grad_norm
         self._alarm = self._detector.observe(loss, norm, self._settings.tolerance, self._settings.patience)
         if record.skipped and not self._alarm:
-            kind: Kind = "spike" if record.finite else "non-finite"
-            skip = Alarm(kind, record.step, record.step, loss, norm, self._detector.level)
+            skip = Alarm("non-finite", record.step, record.step, loss, norm, self._detector.level)
             self._tell(skip, "skip", "The update was skipped.")
         return True
 
     def wants_pause(self, step: int) -> bool:
-        return self._alarm is not None or step == self._deadline or self._due_to_judge(step)
+        return self._alarm is not None or step == self._deadline or self._due_to_check(step) or self._due_to_judge(step)
+
+    def _due_to_check(self, step: int) -> bool:
+        suspicion = self._detector.suspicion
+        return self._settings.enabled and suspicion is not None and step >= min(suspicion.due, self._steps)
 
     def _due_to_judge(self, step: int) -> bool:
         last = self._ledger.retries[-1] if self._ledger.retries and self._settings.enabled else None
@@ -109,17 +113,28 @@ class Guard(Pilot):
             self._deadline = self._deadline or state.step + self._settings.patience
             if state.step < min(self._deadline, self._steps):
                 return False
-            self._alarm = self._detector.sudden_alarm()
+            self._alarm = self._detector.non_finite_alarm()
+        if not self._alarm and self._due_to_check(state.step):
+            self._alarm = self._check_for_harm()
         if self._alarm:
             self._answer(self._alarm)
             return False
         state.detector = asdict(self._detector)
         return True
 
+    def _check_for_harm(self) -> Alarm | None:
+        """Score the batches from before the trouble again, without learning from them."""
+        trainer, settings, suspicion = self._trainer, self._settings, self._detector.suspicion
+        assert suspicion is not None
+        batches = [self._ledger.samples(step, step) for step in suspicion.steps]
+        losses = [trainer.try_batch(first, end - first)[0] for first, end in batches]
+        last = trainer.state.step == self._steps
+        return self._detector.check(losses, settings.tolerance, settings.patience, last)
+
     def rescue(self, error: NotFiniteError) -> None:
         if not self._settings.enabled:
             raise error
-        self._answer(self._detector.sudden_alarm()._replace(kind="non-finite"))
+        self._answer(self._detector.non_finite_alarm())
 
     def _answer(self, alarm: Alarm) -> None:
         trainer, ledger = self._trainer, self._ledger
@@ -132,7 +147,8 @@ class Guard(Pilot):
         kept = max(self._floor, sound - _depth(len(failed)))
         factor = self._cut(alarm) if failed else 1.0
         first, end = ledger.samples(sound + 1, alarm.step)
-        lower = f", and from step {kept + 1} the rate is multiplied by {factor:.3g}" * (factor != 1)
+        cut = rate_cut(factor, factor * ledger.lr_factor(alarm.step))
+        lower = "" if factor == 1 else f", and from step {kept + 1} the rate is {cut}"
         self._tell(alarm, "rollback", f"Rolling back: samples {first:,} to {end - 1:,} are left out{lower}.")
         ledger.store([*ledger.retries, Retry(alarm.kind, alarm.step, kept, factor, sound, first, end)])
         self._roll_back(kept)
@@ -155,9 +171,9 @@ class Guard(Pilot):
         retry, size = ledger.retries[-1], trainer.settings.train.batch_at(trainer.state.step + 1)
         horizon = retry.end + _LONGEST_BLOCK * trainer.settings.train.samples_by(self._steps)
         at = end = max(retry.first, retry.end - _BLAMED * size)
-        bad_data = False
+        bad_data, bounds = False, self._detector.bounds._replace(norm=None)  # a large gradient is no sign of bad data
         while at < max(retry.end, end + CALM * size) and at < horizon:
-            if self._detector.unusual(*trainer.try_batch(at, size)):
+            if not bounds.hold(*trainer.try_batch(at, size)):
                 at += max(0, at - retry.end) // 8  # longer strides through a long block
                 bad_data, end = True, at + size
             at += size
@@ -176,7 +192,8 @@ class Guard(Pilot):
         steps = range(alarm.shown, alarm.step + 1)[:_BLAMED]
         batches = [self._ledger.samples(step, step) for step in steps]
         path, text = self._blame.write(batches), self._blame.excerpt(*batches[min(1, len(batches) - 1)])
-        seen = {"loss": alarm.loss, "grad_norm": alarm.grad_norm, "samples": [batches[0][0], batches[-1][1]]}
+        seen: dict[str, object] = {"loss": alarm.loss, "grad_norm": alarm.grad_norm, "harm": alarm.harm}
+        seen |= {"samples": [batches[0][0], batches[-1][1]]}
         self._journal.event("spike", step=alarm.shown, kind=alarm.kind, action=action, **seen, text=text)
         log.warning("%s %s The text is in %s.", _seen(alarm), outcome, path)
 
@@ -191,6 +208,8 @@ class Guard(Pilot):
         if failed:
             lower = f" and at {factor:.3g} times the rate" * (factor != 1)
             tried = f"{plural(len(failed), 'rollback')} did not help, with other batches{lower}."
+        if (total := len(self._ledger.retries)) > len(failed):
+            tried += f" The run has had {plural(total, 'rollback')} in all."
         cure = f"train into a new --out with {trainer.settings.lower_rates()}, or a longer schedule.warmup"
         cure += ", or model.qk_norm=true" * (not trainer.settings.model.qk_norm)
         trainer.ranks.barrier()
@@ -209,8 +228,9 @@ def _seen(alarm: Alarm) -> str:
     steps = f"step {alarm.step}" if alarm.shown == alarm.step else f"steps {alarm.shown} to {alarm.step}"
     if alarm.kind == "non-finite":
         return f"In {steps}, the loss, its gradient or the weights were not finite."
+    harm = "" if alarm.harm is None else f" The loss on earlier batches rose by {alarm.harm:.3g}."
     if alarm.kind == "divergence":
-        return f"In {steps}, the loss climbed from {alarm.usual_loss:.4g} to {alarm.loss:.4g}."
+        return f"In {steps}, the loss climbed from {alarm.usual_loss:.4g} to {alarm.loss:.4g}.{harm}"
     usual = "" if alarm.usual_loss is None else f" (usually {alarm.usual_loss:.4g})"
     norm = "" if alarm.grad_norm is None else f", and a gradient norm of {alarm.grad_norm:.4g}"
-    return f"In {steps}, there was a spike with a loss of {alarm.loss:.4g}{usual}{norm}."
+    return f"In {steps}, there was a spike with a loss of {alarm.loss:.4g}{usual}{norm}.{harm}"

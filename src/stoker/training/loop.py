@@ -40,7 +40,7 @@ class StepRecord:
     lr: float
     grad_norm: float | None  # None: it overflowed in fp16, and the update was skipped
     tokens: int  # since the start of the run
-    skipped: bool = False  # the gradient norm was not below the step's limit, so nothing changed
+    skipped: bool = False  # the gradient was not finite, so nothing changed
 
     @property
     def finite(self) -> bool:
@@ -68,14 +68,14 @@ class Hook:
 
 
 class Pilot:
-    """Chooses each step's samples, rate and limit, and answers trouble. This one goes straight on, and gives up."""
+    """Chooses each step's samples and rate, and answers trouble. This one goes straight on, and gives up."""
 
     def prepare(self) -> None:
         """Called before the first step, and after each pause."""
 
-    def steer(self, state: State) -> tuple[int, float, float]:
-        """For the next step: its first sample, a factor on its rate, and the gradient norm that skips its update."""
-        return state.cursor, 1.0, math.inf
+    def steer(self, state: State) -> tuple[int, float]:
+        """For the next step: its first sample, and a factor on its rate."""
+        return state.cursor, 1.0
 
     def observe(self, record: StepRecord) -> bool:
         """As for a hook. Returns whether training can go on."""

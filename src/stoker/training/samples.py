@@ -1,6 +1,8 @@
 """Text that the model writes during its run."""
 
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +11,12 @@ from stoker import kernels
 from stoker.messages import log
 from stoker.model import Transformer
 from stoker.parallel.assembly import Assembly
+from stoker.report.history import History
+from stoker.report.outcome import decline
+from stoker.store.bundle import open_checkpoint
+from stoker.store.run import RunFolder
 from stoker.tokenizer import Tokenizer
+from stoker.training.checkpoints import read_state
 from stoker.training.hooks import Journal, spread
 from stoker.training.trainer import Hook, Trainer
 
@@ -26,6 +33,10 @@ def _next_logits(model: Transformer | Assembly, ids: Sequence[int]) -> Tensor:
         padding = min(-len(ids) % _LENGTH_MULTIPLE, model.spec.context - len(ids)) * (model.device.type != "cpu")
         logits = model(torch.tensor([[*ids, *[0] * padding]], device=model.device), last_only=not padding)
         return logits[0, -1 - padding]
+
+
+def _quoted(text: str) -> str:
+    return "\n".join(f"  | {line}" for line in text.strip().split("\n"))
 
 
 class Samples(Hook):
@@ -46,7 +57,34 @@ class Samples(Hook):
             text = self._write(trainer)
             self._journal.event("sample", step=step, text=text)
             self._journal.tracker.text(step, "sample", text)
-            log.info("step %d: sample\n%s", step, "\n".join(f"  | {line}" for line in text.strip().split("\n")))
+            log.info("step %d: sample\n%s", step, _quoted(text))
+
+    def after_the_run(self, trainer: Trainer, run: RunFolder) -> None:
+        """If the run has passed its best, say so, and show what the model that it keeps writes.
+
+        The trainer is left with that model's weights. No save may be in flight.
+        """
+        found = trainer.ranks.share(self._best_to_show(run) if trainer.ranks.first else None)
+        if not found:
+            return
+        final, (path, state) = trainer.state, found
+        weights, moments = open_checkpoint(Path(path))
+        trainer.restore(weights.trusted(), moments.trusted(), read_state(state))  # `sound` has just verified them
+        with trainer.evaluating():
+            text = self._write(trainer)
+        self._journal.event("best_sample", step=trainer.state.step, text=text)
+        log.info("step %d, the best: sample\n%s", trainer.state.step, _quoted(text))
+        trainer.state = final
+
+    def _best_to_show(self, run: RunFolder) -> tuple[str, dict[str, Any]] | None:
+        history = History(run.path, run.path.name)
+        if not (found := decline(history)):
+            return None
+        log.warning("%s", found.describe())
+        best = run.checkpoint(found.best.step)
+        if self._at and not history.best_sample and best.exists() and run.sound(found.best.step) == best:
+            return str(best), run.checkpoints()[best]
+        return None
 
     def _write(self, trainer: Trainer) -> str:
         tokenizer, step, context = self._tokenizer, trainer.state.step, trainer.settings.model.context

@@ -120,10 +120,10 @@ class Trainer:
         rows = size // self.settings.parallel.data
         return self._batch(first + self._data_index * rows, rows)
 
-    def _advance(self, rate: float, size: int, limit: float = math.inf) -> Tensor:
+    def _advance(self, rate: float, size: int) -> Tensor:
         state, batch = self.state, self._own_rows(self.state.cursor, size)
         state.step, state.cursor, state.val = state.step + 1, state.cursor + size, None
-        return self._step(batch, rate, state.step, limit)
+        return self._step(batch, rate, state.step)
 
     def _read(self, result: Tensor) -> tuple[float, float | None]:
         loss, norm = result.tolist()
@@ -183,7 +183,7 @@ class Trainer:
         batch = self._batch(0, self.micro_batch_size)
 
         def score() -> None:
-            with self._evaluating(), torch.no_grad():
+            with self.evaluating(), torch.no_grad():
                 self.model(batch.tokens.to(self.device), batch.targets.to(self.device))
 
         try:
@@ -228,7 +228,7 @@ class Trainer:
                 continue
             try:
                 self.require_finite(norm, self.state.step)  # before anything is saved
-                with self._evaluating():
+                with self.evaluating():
                     for hook in hooks:
                         hook.paused(self)
             except NotFiniteError as error:
@@ -246,27 +246,27 @@ class Trainer:
 
     def _until_pause(self, steps: int, hooks: Sequence[Hook], pilot: Pilot) -> Iterator[StepRecord]:
         settings, state, on_gpu = self.settings, self.state, self.device.type == "cuda"
-        pending: deque[tuple[int, float, float, Tensor, torch.cuda.Event | None]] = deque()
+        pending: deque[tuple[int, float, Tensor, torch.cuda.Event | None]] = deque()
         pausing = False
         while not pausing:
             size, schedule = settings.train.batch_at(state.step + 1), settings.schedule
-            state.cursor, factor, limit = pilot.steer(state)
+            state.cursor, factor = pilot.steer(state)
             rate = schedule.rate(state.step + 1, steps) * schedule.for_batch(size, settings.train.batch_size) * factor
-            result = self._advance(rate, size, limit).to("cpu", non_blocking=on_gpu)
+            result = self._advance(rate, size).to("cpu", non_blocking=on_gpu)
             done = torch.cuda.current_stream().record_event() if on_gpu else None
-            pending.append((state.step, rate, limit, result, done))
+            pending.append((state.step, rate, result, done))
             wanted = pilot.wants_pause(state.step) or any(hook.wants_pause(state.step) for hook in hooks)
             pausing = self.ranks.any(wanted) or state.step == steps
             while len(pending) > (_IN_FLIGHT if on_gpu and not pausing else 0):
-                step, rate, limit, result, done = pending.popleft()
+                step, rate, result, done = pending.popleft()
                 if done is not None:
                     done.synchronize()
                 loss, norm = self._read(result)
-                skipped = norm is not None and not norm < limit
+                skipped = norm is not None and not math.isfinite(norm)
                 yield StepRecord(step, loss, rate * settings.optimizer.lr, norm, settings.tokens_by(step), skipped)
 
     @contextmanager
-    def _evaluating(self) -> Iterator[None]:
+    def evaluating(self) -> Iterator[None]:
         self.model.eval()
         try:
             yield

@@ -2,7 +2,7 @@
 
 import math
 
-from stoker.training.detector import Detector
+from stoker.training.detector import Bounds, Detector
 
 
 class NonFiniteDetector(Detector):
@@ -12,8 +12,9 @@ class NonFiniteDetector(Detector):
     prompt is right, which is the very step to learn from. So only what is not finite counts as trouble.
     """
 
-    def unusual(self, loss: float, norm: float | None) -> bool:
-        return not math.isfinite(loss + (norm or 0))
+    @property
+    def bounds(self) -> Bounds:
+        return Bounds(-math.inf, None, None)
 
     def _estimate(self, tolerance: float) -> None:
-        """With no level there is no limit on the norm, and no alarm for a slow climb."""
+        """With no level there is no suspicion of a slow climb."""
