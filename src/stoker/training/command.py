@@ -14,11 +14,12 @@ from stoker.errors import StokerError
 from stoker.interop.models import reopening
 from stoker.messages import log
 from stoker.model import parameter_count, trained_count
+from stoker.outputs import is_report
 from stoker.parallel import ParallelSettings
 from stoker.parallel.launch import launch
 from stoker.parallel.ranks import Ranks, joined, world_size
 from stoker.parallel.verdict import RankFailure
-from stoker.report import write_report
+from stoker.report import update_report
 from stoker.report.gains import changes
 from stoker.report.logs import Event, read_lines
 from stoker.store import logs
@@ -159,6 +160,7 @@ def _lead(plan: Plan, run: RunFolder, ranks: Ranks, reward: Function | None) -> 
             _report(run)
         return
     require_disk(settings, plan.steps, run, written=len(run.folders()))
+    _remove_report(run)
     if RunSettings.parse((record := run.read())["settings"]) != settings:  # some may change as a run continues
         run.write(record | {"settings": settings.model_dump()})
     job = Job(str(run.path), str(plan.data.folder), settings.model_dump(), log.level)
@@ -180,6 +182,10 @@ def _lead(plan: Plan, run: RunFolder, ranks: Ranks, reward: Function | None) -> 
     except RankFailure as failure:
         _note_failure(run, str(failure))
         raise
+    except KeyboardInterrupt:
+        if _last_word(run) == "start":  # a second Ctrl-C does not wait for the job to say so
+            run.event("stop", step=run.status().step, reason="SIGINT")
+        raise
     finally:
         _report(run)
 
@@ -197,8 +203,17 @@ def _note_failure(run: RunFolder, cause: str) -> None:
 
 def _report(run: RunFolder) -> None:
     if run.metrics.exists():
-        with suppress(StokerError, OSError):  # `stoker report` says why, and a failure must stay the last word
-            log.info("Report: %s", write_report([run.path]))
+        update_report(run.path)
+
+
+def _remove_report(run: RunFolder) -> None:
+    """It tells how the last job ended, which no longer holds, and this job may be killed before it writes its own."""
+    page = run.path / "report.html"
+    with suppress(OSError):
+        with page.open("rb") as file:
+            is_ours = is_report(file)
+        if is_ours:
+            page.unlink()
 
 
 def _result(run: RunFolder, plan: Plan) -> TrainResult:

@@ -17,6 +17,7 @@ from stoker.kernels.backend import wants_triton
 from stoker.messages import count, log, plural
 from stoker.model import active_count, parameter_count, trained_count
 from stoker.parallel.ranks import Ranks
+from stoker.report import update_report
 from stoker.report.trackers import open_trackers
 from stoker.store.run import RunFolder
 from stoker.store.saving import Saver
@@ -118,9 +119,12 @@ def _train(
         pass_tokens=epochs.pass_tokens,
         source_passes=epochs.source_passes(budget),
     )
+    if ranks.first and run.metrics.exists():  # a run that continues has something to show already
+        update_report(run.path)
     if spent:
         journal.event("profile", step=trainer.state.step, milliseconds=spent)
     interruption = hooks.Interruption()
+    samples = Samples(tokenizer, settings.eval.samples, steps, journal, course.prompt)
     try:
         with interruption.listening(), _watching(trainer, steps, run, journal, course.notes) as (logs, progress), saver:
             validation = []
@@ -134,7 +138,7 @@ def _train(
                 *(make(trainer, steps, journal) for make in course.hooks),
                 Tasks(tokenizer, trainer, steps, journal),
                 Checkpoints(saver, settings, steps, run, guard.earliest_return),
-                Samples(tokenizer, settings.eval.samples, steps, journal, course.prompt),
+                samples,
                 NoiseScale(trainer, steps, journal),
                 *progress,
             ]
@@ -152,6 +156,7 @@ def _train(
         signalled = {"reason": interruption.reason} if interruption.reason else {}
         journal.event("finish", step=steps, train_seconds=trainer.state.train_seconds, **signalled)
         note_spare_time(trainer, epochs)
+        samples.after_the_run(trainer, run)
         return
     journal.event("stop", step=trainer.state.step, reason=interruption.reason)
     if settings.checkpoint.save:

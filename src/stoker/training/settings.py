@@ -130,7 +130,7 @@ class CheckpointSettings(Section):
 class GuardSettings(Section):
     enabled: bool = True  # without it, a value that is not finite stops the run
     tolerance: float = Field(6.0, gt=0)  # the standard deviations from the median at which a step is unusual
-    patience: Count = 6  # the unusual steps, close together, that cause a rollback
+    patience: Count = 6  # the unusual steps, close together, that start a check for harm
     retries: int = Field(6, ge=0)  # the rollbacks for one trouble, before the run stops
     lr_factor: float = Field(0.25, gt=0, le=1)  # on the rate, at each rollback for one trouble after the first
 
