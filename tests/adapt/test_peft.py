@@ -95,6 +95,9 @@ def test_ours_gives_the_same_logits_in_peft(name, targets, tmp_path):
         ("llama-3", {"vocabulary": 70, "modules_to_save": ["embed_tokens", "lm_head"]}),
         ("llama-grouped-tied-bias", {"vocabulary": 70, "target_modules": ["embed_tokens", "v_proj"]}),
         ("llama-grouped-tied-bias", {"bias": "lora_only"}),
+        ("llama-grouped-tied-bias", {"trainable_token_indices": [9, 4]}),
+        ("gpt2", {"trainable_token_indices": {"wte": [5]}}),
+        ("qk-norm", {"trainable_token_indices": {"embed_tokens": [4], "lm_head": [7, 5]}}),
         (
             "qk-norm",
             {"target_modules": r".*\.1\..*_proj", "exclude_modules": ["up_proj"], "modules_to_save": ["q_norm"]},

@@ -51,6 +51,8 @@ LORA, QLORA = "adapter.kind=lora adapter.alpha=2 adapter.targets=q,v,out,up,down
 BOTTLENECK, PREFIX = "adapter.kind=bottleneck adapter.rank=8", "adapter.kind=prefix"
 CASES += [(2, f"{layout} {adapter}", "adamw") for layout in LAYOUTS[2] for adapter in (LORA, BOTTLENECK, PREFIX)]
 CASES += [(2, f"{layout} {QLORA}", "muon") for layout in LAYOUTS[2] if "tensor" not in layout]
+TOKEN_ROWS = f"{LORA} adapter.tokens=3,32,60"  # on both sides of a split vocabulary; AdamW's model has a tied head
+CASES += [(2, f"{layout} {TOKEN_ROWS}", rule) for layout in LAYOUTS[2] for rule in ("adamw", "muon")]
 DEEPSEEK, SWITCH = "spec=deepseek", "spec=switch"
 CASES += [(2, f"{layout} {DEEPSEEK}", "muon") for layout in LAYOUTS[2] if "tensor" not in layout]
 CASES += [(2, f"expert=2 {layout} {SWITCH}", "adamw") for layout in ZEROS[1:]]
@@ -79,7 +81,7 @@ FEW = [
     (2, f"expert=2 {DEEPSEEK}", "muon"),
     (4, f"expert=4 zero=3 train.recompute=full {SWITCH}", "adamw"),
     (2, f"zero=3 train.recompute=full {QLORA}", "adamw"),
-    (2, f"tensor=2 {LORA}", "muon"),
+    (2, f"tensor=2 {TOKEN_ROWS}", "muon"),
     (2, f"zero=1 {PREFIX}", "adamw"),
     (2, f"pipeline=2 {BOTTLENECK}", "adamw"),
     (2, "zero=1", "shampoo"),

@@ -2,5 +2,6 @@
 
 from stoker.adapt.merging import Merged, fingerprint
 from stoker.adapt.starting import new_adapter
+from stoker.adapt.tokens import untrained_tokens
 
-__all__ = ["Merged", "fingerprint", "new_adapter"]
+__all__ = ["Merged", "fingerprint", "new_adapter", "untrained_tokens"]

@@ -8,18 +8,24 @@ from torch import Tensor
 
 from stoker.kernels.frozen import Frozen, expand_reference
 from stoker.model import AdapterSettings, ModelSpec, frozen_table, layer_of, parameter_table
+from stoker.model.parameters import TOKEN_ROWS
 
 
 class Merged(Mapping[str, Tensor]):
     """The weights of the plain `spec`, each made when it is asked for. They are fp32, which keeps a small update.
 
-    With `base_only`, they are those that the adapter was trained on, in their own dtype.
+    A bottleneck or a prefix cannot be merged, so `spec` keeps it, and only the rows of its tokens go into the tables.
+    With `base_only`, the weights are those that a LoRA was trained on, in their own dtype.
     """
 
     def __init__(self, adapted: ModelSpec, weights: Mapping[str, Tensor], base_only: bool = False) -> None:
-        self.spec = adapted.adapted(AdapterSettings())
-        self._adapter, self._table, self._weights = adapted.adapter, frozen_table(adapted), weights
-        self._base_only, self._dtype = base_only, weights["norm.weight"].dtype if base_only else torch.float32
+        self._adapter, self._weights, self._base_only = adapted.adapter, weights, base_only
+        if self._adapter.low_rank:
+            self.spec, self._table = adapted.adapted(AdapterSettings()), frozen_table(adapted)
+        else:
+            self.spec = adapted.adapted(self._adapter.with_tokens(None))
+            self._table = parameter_table(self.spec)
+        self._dtype = weights["norm.weight"].dtype if base_only else torch.float32
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._table)
@@ -31,6 +37,11 @@ class Merged(Mapping[str, Tensor]):
         return name in self._table
 
     def __getitem__(self, name: str) -> Tensor:
+        if name in TOKEN_ROWS and self._adapter.tokens and not self._base_only:
+            updates = self._weights[TOKEN_ROWS[name]].float()
+            return self._weights[name].float().index_add(0, torch.tensor(self._adapter.tokens), updates)
+        if not self._adapter.low_rank:
+            return self._weights[name]
         if self._table[name].role != "matrix":
             return self._weights[name].to(self._dtype)
         return expand_reference(self.frozen(name), self._dtype)

@@ -16,9 +16,10 @@ def new_adapter(
     spec: ModelSpec, base: Mapping[str, Tensor], seed: int, text: Sequence[int], device: torch.device
 ) -> dict[str, Tensor]:
     """In fp32 on the CPU. A prefix starts as the keys and values of some `text`, since random ones train badly."""
+    weights = dict(initial_weights(spec, seed, torch.device("cpu"), trained_table(spec)))
     if spec.adapter.kind == "prefix":
-        return dict(_prefix_of(list(islice(cycle(text), spec.adapter.length)), spec, base, device))
-    return dict(initial_weights(spec, seed, torch.device("cpu"), trained_table(spec)))
+        weights.update(_prefix_of(list(islice(cycle(text), spec.adapter.length)), spec, base, device))
+    return weights
 
 
 class _Recording:

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 
 from stoker.errors import StokerError
 from stoker.store.hf_records import read_json
@@ -37,6 +37,14 @@ class LoraConfig(BaseModel):
     exclude_modules: _Modules = []
     modules_to_save: list[str] = []
     layers_to_transform: list[int] | int = []
+    trainable_token_indices: list[NonNegativeInt] | dict[str, list[NonNegativeInt]] = []  # a list is the embedding's
+
+    def tokens_of(self, module: str) -> list[int]:
+        """Those whose rows the adapter replaces in an embedding or a head."""
+        indices = self.trainable_token_indices
+        if isinstance(indices, list):
+            return indices
+        return next((tokens for end, tokens in indices.items() if _among([end], module)), [])
 
     def rank(self, module: str) -> float:
         return _first_match(self.rank_pattern, module, self.r)

@@ -26,9 +26,11 @@ from stoker.model.adapter import TARGETS
 from stoker.store.bundle import Bundle, Origin
 from stoker.store.hf_records import read_json
 from stoker.store.hf_tokenizer import SETTINGS, read_model_tokenizer, read_template, vocabulary_files
+from stoker.store.sampling import read_sampling
 
 ADAPTER_WEIGHTS, ORIGIN, INCLUDED_BASE = "adapter_model.safetensors", "stoker_base.json", "base"
 PREFIX = "base_model.model."  # of every tensor's name
+TOKEN_ROWS_KEY = "token_adapter.trainable_tokens_delta"  # despite the name, the rows take the place of the base's
 
 
 def read_folder(folder: Path, name: str, config: LoraConfig, base: Bundle, base_name: str) -> Bundle:
@@ -59,7 +61,8 @@ def read_folder(folder: Path, name: str, config: LoraConfig, base: Bundle, base_
     if tokenizer.vocab_size > spec.vocab_size:
         raise tensors.another_base("its embedding has too few rows for the base's tokens")
     layers: list[Any] = [changed, base.weights]
-    return replace(base, spec=spec, weights=ChainMap(*layers), tokenizer=tokenizer, origin=known)
+    sampling = read_sampling(folder) or base.sampling
+    return replace(base, spec=spec, weights=ChainMap(*layers), tokenizer=tokenizer, origin=known, sampling=sampling)
 
 
 class _Tensors:
@@ -71,7 +74,8 @@ class _Tensors:
             raise StokerError(f"{name} has no {ADAPTER_WEIGHTS}. Stoker reads weights only as safetensors.")
         with opened(folder / ADAPTER_WEIGHTS) as stored:
             used = (key for key in stored.keys() if ".original_module." not in key)  # noqa: SIM118
-            keys = {key: re.sub(r"\.(base_layer|modules_to_save)\.", ".", key.removeprefix(PREFIX)) for key in used}
+            wrapper = re.compile(r"\.((token_adapter\.)?base_layer|modules_to_save)\.")
+            keys = {key: wrapper.sub(".", key.removeprefix(PREFIX)) for key in used}
             self.left = {short: stored.get_tensor(key).float() for key, short in keys.items()}
         self.wrapped = {short for key, short in keys.items() if ".base_layer." in key}  # the base's own, and no copies
         if not self.left:
@@ -103,6 +107,13 @@ class _Tensors:
         if len(a) != (rank := self._config.rank(module)):
             raise StokerError(f"In {self._name}, {module} has the rank {len(a)}, and {self._file} says {rank:g}.")
         return a, b * self._config.scale(module)
+
+    def with_token_rows(self, module: str, table: Tensor) -> Tensor:
+        """`table`, with the rows that the adapter has for `module`."""
+        rows, tokens = self.left.pop(f"{module}.{TOKEN_ROWS_KEY}"), self._config.tokens_of(module)
+        if not tokens or rows.shape != (len(tokens), table.shape[1]) or max(tokens) >= len(table):
+            raise self.another_base(f"its rows of {module} do not fit the base and its trainable_token_indices")
+        return table.index_copy(0, torch.tensor(tokens), rows)
 
     def require_all_used(self) -> None:
         if key := next(iter(self.left), None):
@@ -169,6 +180,14 @@ def _outside(base: Bundle, tensors: _Tensors) -> tuple[ModelSpec, dict[str, Tens
         tied = name == "head.weight" and spec.tied_head
         return changed[name] if name in changed else base.weights["embedding.weight" if tied else name].float()
 
+    embedding_module, head_module = (key.removesuffix(".weight") for key in ends)
+    if f"{embedding_module}.{TOKEN_ROWS_KEY}" in tensors.left:
+        shared = spec.tied_head and torch.equal(current("embedding.weight"), current("head.weight"))
+        changed["embedding.weight"] = tensors.with_token_rows(embedding_module, current("embedding.weight"))
+        if shared:
+            changed["head.weight"] = changed["embedding.weight"]
+    if f"{head_module}.{TOKEN_ROWS_KEY}" in tensors.left:
+        changed["head.weight"] = tensors.with_token_rows(head_module, current("head.weight"))
     for name, info in parameter_table(untied).items():
         module = their_names(name, untied)[0].removesuffix(".weight")
         if info.role in ("embedding", "head") and any(key.startswith(f"{module}.lora_") for key in tensors.left):

@@ -11,11 +11,12 @@ from stoker.adapt import Merged
 from stoker.interop import huggingface
 from stoker.interop.families import to_config
 from stoker.interop.peft_config import ADAPTER_CONFIG
-from stoker.interop.peft_reading import ADAPTER_WEIGHTS, INCLUDED_BASE, ORIGIN, PREFIX
+from stoker.interop.peft_reading import ADAPTER_WEIGHTS, INCLUDED_BASE, ORIGIN, PREFIX, TOKEN_ROWS_KEY
 from stoker.interop.weights import their_names, ungrouped
 from stoker.messages import log
 from stoker.model import ModelSpec, frozen_table
 from stoker.model.adapter import TARGETS
+from stoker.model.parameters import TOKEN_ROWS
 from stoker.store.bundle import Bundle, write_tensors
 from stoker.store.folder import staged
 from stoker.store.hf_records import write_json
@@ -42,6 +43,10 @@ def write_folder(bundle: Bundle, out: Path, base_is_there: bool) -> None:
     }
     factors = {f"{PREFIX}{module}.lora_A.weight": a for module, a, _ in modules}
     factors |= {f"{PREFIX}{module}.lora_B.weight": b for module, _, b in modules}
+    if adapter.tokens:
+        rows = _token_rows(bundle)
+        config["trainable_token_indices"] = {module.rpartition(".")[2]: list(adapter.tokens) for module in rows}
+        factors |= {f"{PREFIX}{module}.{TOKEN_ROWS_KEY}": each for module, each in rows.items()}
     with staged(out) as scratch:
         write_tensors(scratch / ADAPTER_WEIGHTS, factors)
         write_json(scratch / ADAPTER_CONFIG, config)
@@ -49,11 +54,19 @@ def write_folder(bundle: Bundle, out: Path, base_is_there: bool) -> None:
         if origin:
             write_json(scratch / ORIGIN, {"fingerprint": origin.fingerprint})
         else:
-            huggingface.write_folder(Bundle(base.spec, base, bundle.tokenizer), scratch / INCLUDED_BASE)
+            included = Bundle(base.spec, base, bundle.tokenizer, sampling=bundle.sampling)
+            huggingface.write_folder(included, scratch / INCLUDED_BASE)
     if not origin:
         log.info("transformers would not find the adapter's base as it was trained on, so it is in %s.", name)
     elif adapter.packing:
         log.info("The adapter was trained on %s in 4 bits. --format hf merges it with exactly those weights.", name)
+
+
+def _token_rows(bundle: Bundle) -> dict[str, Tensor]:
+    """By their module in transformers. peft stores the rows themselves, and gives a tied head the embedding's."""
+    merged, tokens = Merged(bundle.spec, bundle.weights), list(bundle.spec.adapter.tokens or ())
+    tables = [name for name in TOKEN_ROWS if name in merged]
+    return {their_names(name, bundle.spec)[0].removesuffix(".weight"): merged[name][tokens] for name in tables}
 
 
 def target_modules(spec: ModelSpec) -> list[str]:

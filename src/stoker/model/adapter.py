@@ -4,7 +4,7 @@ import re
 from itertools import accumulate
 from typing import Any, Literal, Self, get_args
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
 from stoker.config import Section
 from stoker.quant import NF4, Packing
@@ -35,6 +35,21 @@ class AdapterSettings(Section):
     alpha: float = Field(0.0, ge=0)  # a LoRA's update is multiplied by alpha / rank
     targets: tuple[Target, ...] = ()  # the matrices that a LoRA adapts
     length: int = Field(0, ge=0, le=1024)  # of a prefix
+    # Their rows of the embedding and the head train too. None: planning a run finds the untrained ones in its data.
+    tokens: tuple[NonNegativeInt, ...] | None = None
+
+    @field_validator("tokens", mode="before")
+    @classmethod
+    def _as_list(cls, given: Any) -> Any:
+        """A list, one id, or ids with commas between them."""
+        if isinstance(given, str):
+            return given.replace(",", " ").split()
+        return [given] if isinstance(given, int) else given
+
+    @field_validator("tokens")
+    @classmethod
+    def _each_once(cls, tokens: tuple[int, ...] | None) -> tuple[int, ...] | None:
+        return tokens and tuple(sorted(set(tokens)))
 
     @field_validator("targets", mode="before")
     @classmethod
@@ -54,6 +69,8 @@ class AdapterSettings(Section):
             if getattr(self, key) and key not in _KEYS[self.kind]:
                 kinds = " or ".join(kind for kind, keys in _KEYS.items() if key in keys)
                 raise ValueError(f"adapter.{key} goes with adapter.kind={kinds}, and the kind is {self.kind}.")
+        if self.tokens and not self:
+            raise ValueError("adapter.tokens goes with an adapter.kind. Without one, every row trains.")
         if self.low_rank:
             self.derive("rank", 16)
             self.derive("alpha", 2.0 * self.rank)
@@ -64,6 +81,9 @@ class AdapterSettings(Section):
 
     def __bool__(self) -> bool:
         return self.kind != "none"
+
+    def with_tokens(self, tokens: tuple[int, ...] | None) -> Self:
+        return self.model_copy(update={"tokens": tokens})
 
     @property
     def low_rank(self) -> bool:

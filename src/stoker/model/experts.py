@@ -73,4 +73,4 @@ class Mixture(nn.Module):
             room = math.ceil(experts.capacity * chosen.shape[1] * experts.active / experts.count)
             arrivals = marks.mT.contiguous().cumsum(-1).mT
             chosen = chosen.where(arrivals.gather(-1, chosen) <= room, -1)
-        return chosen, _Attached.apply(gates, penalty, lambda: tally.loads[self.layer].add_(load))
+        return chosen, _Attached.apply(gates, penalty, lambda: tally.loads[self.layer].add_(load.long()))

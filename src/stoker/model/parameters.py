@@ -24,6 +24,9 @@ Role = Literal["embedding", "head", "matrix", "gain", "bias", "balance"]
 Split = Literal["rows", "columns", "first", "every"]
 
 GPT2_STD = 0.02
+# For a table, the adapter's updates to the rows of `adapter.tokens`. A tied head shares the embedding's.
+TOKEN_ROWS = {"embedding.weight": "embedding_rows.weight", "head.weight": "head_rows.weight"}
+TIED = ("embedding.weight", "embedding_rows.weight")  # what a tied head reads
 
 
 @dataclass(frozen=True)
@@ -181,7 +184,7 @@ def parameter_table(spec: ModelSpec) -> dict[str, ParameterInfo]:
         own.add("head.weight", "head", (spec.vocab_size,), spec.width, std=GPT2_STD if classic else 0.001, split="rows")
     table = widened(dict(own), spec)
     if spec.adapter or spec.quantization:
-        return _frozen(table, spec) | _adapter_table(table, spec)
+        return _frozen(table, spec) | _adapter_table(table, spec) | _token_rows_table(spec)
     return table
 
 
@@ -215,6 +218,15 @@ def _adapter_table(base: dict[str, ParameterInfo], spec: ModelSpec) -> dict[str,
         for name, info in block.items()
         if name.startswith("mixer") or spec.feed_forward_of(layer) != "none"
     }
+
+
+def _token_rows_table(spec: ModelSpec) -> dict[str, ParameterInfo]:
+    """They start at zero. A prefix's usual rate is 40 times a LoRA's, which would throw a row of the head about."""
+    if not spec.adapter.tokens:
+        return {}
+    count, slower = len(spec.adapter.tokens), 40.0 if spec.adapter.kind == "prefix" else 1.0
+    info = ParameterInfo("bias", (count, spec.width), (count,), widening=slower)
+    return {rows: info for table, rows in TOKEN_ROWS.items() if table != "head.weight" or not spec.tied_head}
 
 
 def trained_table(spec: ModelSpec) -> dict[str, ParameterInfo]:

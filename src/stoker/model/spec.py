@@ -184,6 +184,8 @@ class ModelSpec(Section):
             )
         if adapter.targets == ("gate",) and self.activation != "swiglu":
             raise ValueError(f"adapter.targets is the gate alone, and a feed-forward with {self.activation} has none.")
+        if adapter.tokens and 0 < self.vocab_size <= adapter.tokens[-1]:
+            raise ValueError(f"adapter.tokens has {adapter.tokens[-1]}, and the model has {self.vocab_size:,} tokens.")
         spec = self.model_copy()
         spec._adapter = adapter
         return spec

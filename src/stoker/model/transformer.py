@@ -25,6 +25,7 @@ from stoker.model.parameters import frozen_table, layer_of, parameter_table
 from stoker.model.recurrent import ChannelMix, DiagonalS4, LinearAttention, Mamba, Mamba2, TimeMix
 from stoker.model.spec import ModelSpec
 from stoker.model.starts import first_values
+from stoker.model.token_rows import TokenRows
 from stoker.model.view import SequenceView, Tally, WholeSequence
 
 _MIXERS: dict[str, Callable[[ModelSpec, int], nn.Module]] = {
@@ -91,6 +92,9 @@ class Transformer(nn.Module):
         self.norm = (AddNorm if self.last else Add)(spec, site=2 * layers.stop)
         # A tied head is no module at all, so nothing that moves or wraps parameters can untie it.
         self.head = Linear(spec.width, spec.vocab_size, bias=False) if self.last and not spec.tied_head else None
+        tokens = spec.adapter.tokens
+        self.embedding_rows = TokenRows(tokens, spec.width) if tokens and self.embedding else None
+        self.head_rows = TokenRows(tokens, spec.width) if tokens and self.head else None
         frozen = frozen_table(spec)
         for name, weight in self.named_parameters():
             weight.requires_grad_(name not in frozen)
@@ -153,15 +157,20 @@ class Transformer(nn.Module):
             return self.norm.add(x, stream, keys)
         hidden, _ = self.norm(x, stream, keys)
 
-        head = self.head or self.embedding
-        assert head is not None
+        table, rows = (self.head, self.head_rows) if self.head else (self.embedding, self.embedding_rows)
+        assert table is not None
+        head: Tensor = table.weight
+        if rows and (score is not None or targets is not None):
+            hidden, head = rows.widened(hidden, head)
         if score is not None:
-            return score(hidden, head.weight)
+            return score(hidden, head)
         if targets is not None:
-            return self.loss(hidden, head.weight, targets, z_loss)
+            return self.loss(hidden, head, targets, z_loss)
         if only is not None:
             hidden = hidden.index_select(1, only)
-        logits, cap = self.logits(hidden, head.weight, last_only), self.spec.logit_cap
+        logits, cap = self.logits(hidden, head, last_only), self.spec.logit_cap
+        if rows:  # generation would otherwise copy the head for each token
+            logits = logits + self.logits(*rows.factors(hidden, len(head)), last_only)
         return cap * torch.tanh(logits / cap) if cap else logits
 
     def _rotations(self, positions: Tensor) -> dict[Any, Rotation]:
@@ -173,8 +182,12 @@ class Transformer(nn.Module):
         }
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        return self.look_up(tokens) if self.positions is None else self.look_up(tokens) + self.positions(positions)
+
+    def look_up(self, tokens: Tensor) -> Tensor:
         assert self.embedding is not None
-        return self.embedding(tokens) if self.positions is None else self.embedding(tokens) + self.positions(positions)
+        x = self.embedding(tokens)
+        return x + self.embedding_rows.embed(tokens) if self.embedding_rows else x
 
     def loss(self, hidden: Tensor, head: Tensor, targets: Tensor, z_loss: float) -> Tensor:
         return kernels.linear_cross_entropy(hidden, head, targets, cap=self.spec.logit_cap, z_loss=z_loss)
@@ -197,6 +210,8 @@ def materialise(model: Transformer, weights: Mapping[str, Tensor], fp8: Mapping[
     """Give a model on the meta device those of `weights` and `fp8` that are its own."""
     names = list(model.state_dict())
     model.load_state_dict({name: weights[name] for name in names}, assign=True)
+    for rows in filter(None, (model.embedding_rows, model.head_rows)):
+        rows.place_ids()
     for name in fp8.keys() & names:
         model.get_submodule(name.removesuffix(".weight")).scales = fp8[name]
     return model

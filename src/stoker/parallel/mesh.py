@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from stoker.model import ModelSpec, ParameterInfo, frozen_table, layer_of, parameter_table
+from stoker.model.parameters import TIED
 from stoker.optim.parts import Part
 from stoker.parallel.settings import ParallelSettings
 
@@ -104,7 +105,7 @@ def model_parts(spec: ModelSpec, settings: ParallelSettings, place: Place) -> di
     for name, info in parameter_table(spec).items():
         layer, part = layer_of(name), _tensor_part(info, place.tensor, settings.tensor)
         here = layer in layers if layer is not None else first if name.startswith(("embedding", "positions")) else last
-        if name == "embedding.weight" and spec.tied_head and last and not first:
+        if name in TIED and spec.tied_head and last and not first:
             here, part = True, replace(part, twin=True)
         if here and not (info.split == "first" and place.tensor):
             parts[name] = part

@@ -53,6 +53,8 @@ class SplitTransformer(Transformer):
         super().__init__(spec.model_copy(update=sizes | {"vocab_size": len(self._vocabulary)}), layers)
         if axis.index:
             self.positions = None
+        for rows in filter(None, (self.embedding_rows, self.head_rows)):
+            rows.first_token = self._vocabulary.start
         for module in self.modules():
             if isinstance(module, Add):
                 module.own_rows = lambda keys: keys.reshape(axis.size, len(keys), -1)[axis.index]
@@ -75,9 +77,8 @@ class SplitTransformer(Transformer):
         return _Collective.apply(partial, self._axis, False)
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        assert self.embedding is not None
         local = (tokens - self._vocabulary.start).clamp(0, len(self._vocabulary) - 1)
-        x = self.embedding(local) * (local + self._vocabulary.start == tokens)[..., None]
+        x = self.look_up(local) * (local + self._vocabulary.start == tokens)[..., None]
         return self._own_rows(x if self.positions is None else x + self.positions(positions))
 
     def loss(self, hidden: Tensor, head: Tensor, targets: Tensor, z_loss: float) -> Tensor:

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 
 from stoker.model import ModelSpec, Transformer, layer_of, parameter_table
 from stoker.model.layers import Linear
+from stoker.model.parameters import TIED
 from stoker.model.transformer import materialise
 from stoker.optim import Optimizer
 from stoker.parallel.mesh import Mesh, all_gather, reduce_scatter
@@ -41,7 +42,7 @@ class Replicated:
         # Each tensor rank has the gradient of its own rows or heads, and each end of a pipeline that of its own use.
         table = parameter_table(spec)
         self._partial = [name for name in optimizer.parts if table[name].split == "every"]
-        self._tied = ["embedding.weight"] if spec.tied_head and "embedding.weight" in optimizer.parts else []
+        self._tied = [name for name in TIED if spec.tied_head and name in optimizer.parts]
         self._apart = {name for name, info in table.items() if mesh.settings.keeps_apart(info)}
         weights = self._weights(frozen)
         for stage in stages:

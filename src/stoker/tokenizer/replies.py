@@ -46,16 +46,24 @@ def for_chats(
         tokenizer = tokenizer.changed(named_tokens=named)
     source = (template or tokenizer.chat_template or PLAIN_TEMPLATE).removeprefix("\ufeff")
     tokenizer = tokenizer.with_chat_template(source)
-    stops = _reply_endings(tokenizer)
+    endings, named = reply_endings(tokenizer), tokenizer.named_tokens
+    if endings[0] not in tokenizer.stop_ids and "eos_token" not in source:
+        # Other programs stop at the tokenizer's eos_token, and peft reads no other stop from an adapter's folder.
+        ends = {"pad_token": tokenizer.spelling(tokenizer.end_id or 0), "eos_token": tokenizer.spelling(endings[0])}
+        named = ends | tokenizer.template_tokens | {"eos_token": ends["eos_token"]}
     source = extended(source, tokenizer.chat_encoder.conventions, tools, reasoning)
     if tokenizer.kind == "char" and (template or tools or reasoning):
         tokenizer = with_characters(tokenizer, [source, string.ascii_letters, string.digits, string.punctuation, "\n"])
-    return tokenizer.changed(chat_template=source, stop_ids=stops)
+    return tokenizer.changed(chat_template=source, stop_ids=[*tokenizer.stop_ids, *endings], named_tokens=named)
 
 
-def _reply_endings(tokenizer: Tokenizer) -> set[int]:
-    """Its stop tokens and the template's. A base model may have its chat model's template, but not that one's stops."""
-    encoder, stops = tokenizer.chat_encoder, set(tokenizer.stop_ids)
+def reply_endings(tokenizer: Tokenizer) -> list[int]:
+    """The token that ends an ordinary reply in its template, or else its end token; then others that end calls.
+
+    A base model may have the template of its chat model, and not that one's stop tokens.
+    """
+    encoder = tokenizer.chat_encoder
+    assert tokenizer.end_id is not None
 
     def special_after(mark: str, text: str) -> list[int]:
         spellings = MARKED.findall(text.partition(mark)[2])
@@ -63,7 +71,7 @@ def _reply_endings(tokenizer: Tokenizer) -> set[int]:
         return [token for token in ids if token is not None and token in tokenizer.special_ids]
 
     asks = turn("user", QUESTION)
-    stops.update(special_after(ANSWER, encoder.render([asks, turn("assistant", ANSWER)], False))[:1])
+    stops = special_after(ANSWER, encoder.render([asks, turn("assistant", ANSWER)], False))[:1] or [tokenizer.end_id]
     if not encoder.conventions.writes_calls:
         return stops
     # Llama ends a call with another token once it is told of built-in tools.
@@ -74,8 +82,8 @@ def _reply_endings(tokenizer: Tokenizer) -> set[int]:
                 closing = special_after(ARGUMENT, encoder.render(messages, False, [sample_tool()], **variables))
             except StokerError:
                 continue
-            if closing and stops.isdisjoint(closing) and closing.count(closing[-1]) == 1:
-                stops.add(closing[-1])
+            if closing and {*stops, *tokenizer.stop_ids}.isdisjoint(closing) and closing.count(closing[-1]) == 1:
+                stops.append(closing[-1])
             break
     return stops
 

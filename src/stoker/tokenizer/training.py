@@ -1,5 +1,6 @@
 """Make a character or BPE tokenizer from text."""
 
+import unicodedata
 from collections.abc import Iterable, Iterator
 
 import tokenizers
@@ -63,5 +64,8 @@ def train_bpe(texts: Iterable[str], vocab_size: int, several_documents: bool) ->
 def _spelt_out(words: dict[str, int]) -> Iterator[str]:
     """The trainer takes text, not counts. No byte-level spelling has a space in it."""
     for word, count in words.items():
+        # Each digit stays a token, as in Qwen and SmolLM2: Ollama cuts numbers so, whatever the model's file says.
+        pieces = list(word) if unicodedata.category(word[0]).startswith("N") else [word]
+        spelt = "".join(spell(piece.encode()) + " " for piece in pieces)
         for done in range(0, count, 256):
-            yield (spell(word.encode()) + " ") * min(256, count - done)
+            yield spelt * min(256, count - done)

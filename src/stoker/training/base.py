@@ -9,19 +9,21 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor
 
+from stoker.adapt import untrained_tokens
 from stoker.config import Table, flatten, merge
 from stoker.corpus import Source, local_path
 from stoker.data import Dataset
 from stoker.errors import StokerError
 from stoker.interop import as_start, merged, open_model
 from stoker.messages import log
-from stoker.model import AdapterSettings, ModelSpec
+from stoker.model import AdapterSettings, ModelSpec, trained_table
 from stoker.model.kinds import FeedForwardKind, Mixer, pattern
-from stoker.model.parameters import GPT2_STD
+from stoker.model.parameters import GPT2_STD, TOKEN_ROWS
 from stoker.store.bundle import Bundle
 from stoker.tokenizer import Tokenizer
 from stoker.tokenizer.growing import old_pieces
@@ -30,6 +32,7 @@ from stoker.training.settings import BaseSettings, RunSettings, section
 
 # No weight's shape or meaning rests on these.
 _FREE = ("context", "dropout", "window", "rope_", "experts.capacity", "experts.balance_loss", "experts.z_loss")
+_SCANNED_TOKENS = 2**22  # at a time
 FROZEN_EMBEDDINGS = (
     "An adapter leaves the embeddings frozen, so new tokens could not be learnt. "
     "Extend the vocabulary in a run without one."
@@ -46,6 +49,9 @@ class Base:
                 "cannot be trained. Start from the model that it was made from, and quantise the result. "
                 "To train with a base in 4 bits, give that model --set adapter.kind=qlora."
             )
+        own = self._stored.spec.adapter
+        if adapter and own == adapter.with_tokens(own.tokens):  # a run may add to the tokens of the adapter
+            adapter = own
         self.bundle = merged(self._stored) if adapter is None else as_start(self._stored, model, adapter)
         path = local_path(model)
         self.folder = path.resolve() if path.exists() else None  # None: it is on the hub
@@ -55,7 +61,7 @@ class Base:
         """Of the model as it is stored, wherever it lies. The bits of a merged LoRA would depend on the CPU."""
         bundle, tokenizer = self._stored, self._stored.tokenizer
         described = [bundle.spec.model_dump(exclude_defaults=True), tokenizer.definition, tokenizer.chat_template]
-        described += [bundle.spec.adapter.model_dump()] if bundle.spec.adapter else []
+        described += [bundle.spec.adapter.model_dump(exclude_none=True)] if bundle.spec.adapter else []
         described += filter(None, [bundle.spec.quantization.model_dump(exclude_defaults=True)])
         digest = xxhash.xxh3_128(json.dumps(described, sort_keys=True).encode())
         for name in sorted(bundle.weights):
@@ -78,6 +84,20 @@ class Base:
             )
         if adapter and other.vocab_size > own.vocab_size:
             raise StokerError(FROZEN_EMBEDDINGS)
+
+    def with_token_rows(self, settings: RunSettings, *datasets: Dataset | None) -> RunSettings:
+        """An adapter also trains the rows of the untrained tokens in its examples, or the model could never stop."""
+        if not settings.adapter:
+            return settings
+        tokenizer, tokens = self.bundle.tokenizer, settings.adapter.tokens
+        if tokens is None:
+            used = {token for data in datasets if data for token in _added_tokens_in(data)}
+            tokens = tuple(untrained_tokens(used, tokenizer, self.bundle.weights))
+        if not (tokens := tuple(sorted({*tokens, *(self.bundle.spec.adapter.tokens or ())}))):
+            return settings
+        names = ", ".join(tokenizer.spelling(token) for token in tokens[:8]) + (", ..." if len(tokens) > 8 else "")
+        log.info("The embeddings of these tokens train with the adapter (adapter.tokens): %s", names)
+        return settings.changed({"adapter": {"tokens": tokens}})
 
     def spec_for(self, request: Table) -> Table:
         """The base's spec with the changes that the request may make to it."""
@@ -111,6 +131,16 @@ class Base:
             return spec.init
         size = self.bundle.weights["embedding.weight"][:4096].float().square().mean().sqrt()
         return "gpt2" if size < math.sqrt(GPT2_STD) else spec.init  # halfway to 1, as a ratio
+
+
+def _added_tokens_in(data: Dataset) -> list[int]:
+    """Plain text has no control tokens but those that part its documents."""
+    stream, seen = data.train, np.zeros(data.tokenizer.vocab_size, np.bool_)
+    if not stream.has_replies:
+        return []
+    for start in range(0, len(stream), _SCANNED_TOKENS):
+        seen[stream.read(start, min(start + _SCANNED_TOKENS, len(stream)))] = True
+    return [token["id"] for token in data.tokenizer.parts()["added_tokens"] if seen[token["id"]]]
 
 
 def _expanded(key: str, value: object) -> object:
@@ -178,7 +208,18 @@ def starting_weights(base: Bundle, spec: ModelSpec, tokenizer: Tokenizer) -> Map
         usual = old[:known].mean(0)
         new = torch.stack([old[ids].mean(0) if ids else usual for ids in pieces])
         changed[name] = torch.cat([old[:known], new, old[tokenizer.vocab_size :]])  # it may have spare rows
+    if base.spec.adapter and spec.adapter.tokens:
+        changed |= _continued_token_rows(base, spec)
     return ChainMap(changed, base.weights) if changed else base.weights  # type: ignore[arg-type]
+
+
+def _continued_token_rows(base: Bundle, spec: ModelSpec) -> dict[str, Tensor]:
+    """The updates that the base's adapter has, and zeros for the tokens that this run adds to it."""
+    table, tokens, earlier = trained_table(spec), spec.adapter.tokens or (), base.spec.adapter.tokens
+    rows = {name: torch.zeros(table[name].shape) for name in TOKEN_ROWS.values() if name in table}
+    for name, updates in rows.items() if earlier else ():
+        updates[[tokens.index(token) for token in earlier or ()]] = base.weights[name].float()
+    return rows
 
 
 def _stretched(spec: ModelSpec, context: int) -> Table:
