@@ -44,7 +44,7 @@ def reopening() -> Iterator[None]:
 
 
 def merged(bundle: Bundle) -> Bundle:
-    if not bundle.spec.adapter.low_rank:
+    if not (bundle.spec.adapter.low_rank or bundle.spec.adapter.tokens):
         return bundle
     weights = Merged(bundle.spec, bundle.weights)
     return replace(bundle, spec=weights.spec, weights=weights, origin=None)

@@ -43,7 +43,7 @@ from stoker.training.material import Material, Texts, text_tokens
 from stoker.training.recipe import Recipe
 from stoker.training.reinforce.planning import Reinforcement
 from stoker.training.reinforce.rewards import Function
-from stoker.training.replay import REPLAY_FOLDER, requested_replay
+from stoker.training.replay import REPLAY_FOLDER, replayed, requested_replay
 from stoker.training.settings import BUDGETS, CHANGEABLE, RunSettings, is_changeable, section, stack
 from stoker.training.tasks import exams_of
 
@@ -278,6 +278,8 @@ class Request:
                 "Lower --vocab-size, or set model.vocab_size=0 to follow the tokenizer."
             )
         settings = settings.changed({"model": {"vocab_size": settings.model.vocab_size or size}})
+        if self._base:
+            settings = self._base.with_token_rows(settings, data, replayed(settings, run))
         warn_unless_exportable(settings.model, tokenizer)
         if self._asks_passes and "wrap_text" not in section(self._table, "train"):
             settings = settings.changed({"train": {"wrap_text": True}})
