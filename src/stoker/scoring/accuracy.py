@@ -12,7 +12,7 @@ from stoker.engine.core import NOT_FINITE
 from stoker.engine.loading import Loaded
 from stoker.errors import StokerError
 from stoker.model import Transformer
-from stoker.scoring.answers import final_answer, is_correct, is_number, reference_answer
+from stoker.scoring.answers import AnswerKey
 from stoker.scoring.exam import Exam
 from stoker.scoring.likelihood import BATCH_TOKENS, Likelihood, Request, batches, score_batch
 from stoker.scoring.progress import counted
@@ -89,19 +89,13 @@ def reply(engine: Engine, exam: Exam, prompts: Sequence[Sequence[int]], rows: ra
         lengths = (min(exam.settings.max_tokens, engine.context - len(prompts[row])) for row in some)
         ways = [Sampling(temperature=0, stop=stops, max_tokens=length) for length in lengths]
         for row, delta in zip(some, engine.generate([prompts[row] for row in some], ways), strict=True):
-            records.append(_marked(delta.text, delta.finish == "stop", exam.questions[row], exam))
+            records.append(_marked(delta.text, delta.finish == "stop", exam.key(row)))
     return records
 
 
-def answer_in(text: str, question: Question, exam: Exam) -> str | None:
-    numeric = is_number(reference_answer(question.answers[0], exam.settings.pattern))
-    return final_answer(text, numeric=numeric, pattern=exam.settings.pattern)
-
-
-def _marked(text: str, stopped: bool, question: Question, exam: Exam) -> dict[str, Any]:
-    pattern = exam.settings.pattern
-    answers = {"answer": answer_in(text, question, exam), "gold": reference_answer(question.answers[0], pattern)}
-    return {"correct": is_correct(text, question.answers, pattern), "stopped": stopped, "reply": text} | answers
+def _marked(text: str, stopped: bool, key: AnswerKey) -> dict[str, Any]:
+    answers = {"answer": key.answer_in(text), "gold": key.gold}
+    return {"correct": key.accepts(text), "stopped": stopped, "reply": text} | answers
 
 
 def by_replies(exam: Exam, records: list[dict[str, Any]]) -> TaskScore:

@@ -1,98 +1,288 @@
-"""The final answer in a model's reply, and whether it is the right one."""
+"""The final answer in a reply, and whether it is the right one. One rule reads both the reply and the reference."""
 
 import re
 import unicodedata
-from collections.abc import Iterable
-from fractions import Fraction
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
-# A minus sign after a digit or a bracket subtracts. Commas count only between thousands.
-_NUMBER = re.compile(
-    r"(?:(?<![\w)])-[$€£]?)?(?:[0-9]{1,3}(?:,[0-9]{3}){1,30}(?![0-9])|[0-9]{1,99}|(?<![\w.])(?=\.[0-9]))"
-    r"(?:\.[0-9]{1,99}|/[1-9][0-9]{0,98})?"
-)
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{([0-9]+)\}\{([0-9]+)\}")
+from stoker.scoring.prose import concluded, is_formula
+from stoker.scoring.quantities import LONGEST, TEXT, TYPESET, Comparison, has_decimal_comma, read_quantity, unwrapped
+
+_REASONING_END = re.compile(r"</(?:think|thinking|reasoning)>|\[/THINK\]|<\|channel\|>final<\|message\|>")
+_REASONING_START = re.compile(r"<(?:think|thinking|reasoning)>|\[THINK\]|<\|channel\|>analysis")
+_DECORATION = re.compile(r"<<[^<>\n]*=[^<>\n]*>>|\*\*|`")  # GSM8K's calculator notes, and Markdown
 # GSM8K's mark. Before words it is a Markdown heading, unless the text ends there.
 _HASHES = re.compile(r"(?<!#)####[ \t]*([-−$€£]*[0-9](?![0-9]*\. \w).*|[^\s#].*+(?=\s*\Z))")
+_BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{| +([^\s${]+))")
+_BETWEEN_BOXES = re.compile(
+    r"(?:[\s,;$]|\\[()\[\] ,]|\\q?quad|and|\\text\{\s*(?:and|or)\s*\}|\w ?=)*+|[^.\n]*\b(?:or|maybe|perhaps)\b[^.\n]*"
+    r"|[\s$.]*Or\b[^.\n]*"
+)
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
-_STATED = re.compile(r"\banswer(?: is\b:?|:)[\s*]*(\S.*)", re.IGNORECASE)
+_STATED = re.compile(r"\banswer(?: is\b:?| ?[:=])|答案[是为：:]+", re.IGNORECASE)
+_SECOND_THOUGHTS = re.compile(r"\b(?:actually|wait|correction|on second thoughts?|no,|I mean)", re.IGNORECASE)
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s+(?![Oo]r\b|[\s0-9a-z])|\n")
+_EXPLANATION = re.compile(r",? (?:because|since|which|as (?=[a-z]+ ))|, (?:not|as|where|with|and (?=[a-z]{2}))")
+_LIST_MARKER = re.compile(r"^\s*(?:Step )?[0-9]+[.):] ", re.MULTILINE)
+_CHOICE = re.compile(r"(?i:option |choice )?(?:\(([A-Ja-j])\)|\[([A-J])\]|([A-Ja-j])\)|([A-Ja-j])(?=[.:,]?$|[.:,] ))")
+_CHOICE_IN_PROSE = re.compile(
+    r"(?<!not )(?:\(([A-J])\)|\b(?i:option|choice|is|be|choose|pick|or|and) ([A-J])(?![\w+#'’-])(?!(?<=[AI]) [a-z])"
+    r"|\b([A-J])(?= (?:is (?:the )?(?:correct|right|answer)|or|and [A-J]\b)))"
+)
 _ARTICLES = frozenset(("a", "an", "the"))
+_YES_OR_NO = frozenset(("yes", "no", "true", "false"))
 
 
-def final_answer(text: str, *, numeric: bool = False, pattern: re.Pattern[str] | None = None) -> str | None:
-    r"""The answer that `text` gives, in a form in which equal answers are equal strings. None if it gives none.
+class _Span(NamedTuple):
+    """The part of a text that holds its answer."""
 
-    It is the last match of `pattern` (or that match's first group). Without one, it is what `####`, `\boxed{}`,
-    `<answer>` tags or "the answer is" mark; or else the last number if a number is wanted, and the first line if not.
+    text: str
+    mark: Literal["box", "statement"] | None  # a box holds the answer alone, and a statement may have words around it
+
+
+@dataclass(frozen=True)
+class _Gold:
+    kind: Literal["mathematics", "choice", "words"]
+    answer: str
+    lines: int = 1
+    typeset: bool = False
+    bare_only: bool = False  # it is the number in a sentence, which stands for the sentence only in a reply of no more
+
+
+class AnswerKey:
+    """The right answers to one question. A reply is read for the kind of answer that each of them is.
+
+    The last match of `pattern`, or that match's first group, takes the place of the usual marks.
     """
-    text = text.rpartition("</think>")[2]
-    if pattern is None:
-        marked = _marked(text)
-    else:
-        marked = _last([match[min(1, pattern.groups)] for match in pattern.finditer(text)]) or ""
-    if numeric:
-        numbers = _NUMBER.findall(_plain(text if marked is None else marked))
-        return _value(numbers[-1 if marked is None or "=" in marked else 0]) if numbers else None
-    return _canonical(text.strip().partition("\n")[0] if marked is None else marked) or None
+
+    def __init__(
+        self,
+        references: str | Iterable[str],
+        question: str = "",
+        pattern: re.Pattern[str] | None = None,
+        decimal_comma: bool | None = None,
+    ) -> None:
+        self._pattern, self._comparison = pattern, Comparison(question, decimal_comma)
+        listed = [references] if isinstance(references, str) else list(references)
+        self._verbatim = {each.strip() for each in listed if each.strip() and pattern is None}
+        self._golds = [gold for reference in listed for gold in _read_reference(reference, pattern)]
+
+    @property
+    def gold(self) -> str:
+        return self._shown(self._golds[0].answer, self._golds[0], self._comparison.decimal_comma is not False)
+
+    def answer_in(self, reply: str) -> str | None:
+        answer = _answer(self._locate(reply), self._golds[0])
+        return answer and self._shown(answer, self._golds[0], self._comparison.decimal_comma is not False)
+
+    def accepts(self, reply: str) -> bool:
+        if reply.strip() in self._verbatim:
+            return True
+        span = self._locate(reply)
+        return any(self._equal(gold.answer, _answer(span, gold), gold, span) for gold in self._golds)
+
+    def majority(self, replies: Sequence[str]) -> str:
+        """The first reply with the commonest answer, however each writes it (Wang et al. 2023)."""
+        gold, groups = self._golds[0], dict[str, list[str]]()
+        for reply in replies:
+            span = self._locate(reply)
+            if answer := _answer(span, gold):
+                leader = next((each for each in groups if self._equal(each, answer, gold, span)), answer)
+                groups.setdefault(leader, []).append(reply)
+        return max(groups.values(), key=len, default=replies)[0]
+
+    def _locate(self, reply: str) -> _Span:
+        if self._pattern is None:
+            return _locate(_conclusion(reply))
+        matches = [match[min(1, self._pattern.groups)] for match in self._pattern.finditer(_conclusion(reply))]
+        return _Span(matches[-1] or "" if matches else "", "statement")
+
+    def _equal(self, expected: str, answer: str | None, gold: _Gold, span: _Span) -> bool:
+        if answer is None or gold.kind != "mathematics":
+            return answer == expected
+        typeset = gold.typeset or span.mark == "box" or bool(TYPESET.search(answer))
+        return self._comparison.equal(expected, answer, typeset)
+
+    def _shown(self, answer: str, gold: _Gold, may_have_comma: bool) -> str:
+        """A plain number appears as its value."""
+        if gold.kind != "mathematics" or len(answer) > LONGEST or (has_decimal_comma(answer) and not may_have_comma):
+            return answer
+        quantity = read_quantity(answer, bool(self._comparison.decimal_comma))
+        return answer if quantity.number is None or quantity.scale else str(quantity.number)
 
 
-def reference_answer(reference: str, pattern: re.Pattern[str] | None = None) -> str:
-    """The final answer of a worked solution: what it marks, or its last line or number. One line stands for itself.
-
-    `pattern` counts as a mark where it matches more than its group. Otherwise it would cut up a bare answer.
-    """
-    solution = reference.rpartition("</think>")[2]
-    matches = pattern.finditer(solution) if pattern and pattern.groups else ()
-    marked = _last([match[1] for match in matches if match[1] != match[0].strip()]) or _marked(solution)
-    if marked is None and "\n" in (marked := reference.strip()):
-        marked = marked.rpartition("\n")[2]
-        return final_answer(marked, numeric=True) or _canonical(marked)
-    return _canonical(marked)
+def is_correct(reply: str, references: str | Iterable[str], pattern: re.Pattern[str] | None = None) -> bool:
+    return AnswerKey(references, pattern=pattern).accepts(reply)
 
 
-def is_number(answer: str) -> bool:
-    return bool(_NUMBER.fullmatch(answer))
+def uses_decimal_comma(references: Iterable[str]) -> bool:
+    """Whether a file's answers write a half as 0,5: some can be read so, and none has a decimal point or LaTeX."""
+    found = False
+    for reference in references:
+        answer = _locate(_conclusion(reference)).text[:LONGEST]
+        if re.search(r"\\|[0-9]\.(?![0-9]{3}\b)[0-9]|[0-9], -?[0-9]|,-[0-9]", answer):
+            return False
+        found = found or ("," in answer and has_decimal_comma(answer))
+    return found
 
 
-def is_correct(completion: str, references: str | Iterable[str], pattern: re.Pattern[str] | None = None) -> bool:
-    """Whether the completion's final answer is that of a reference. Numbers compare by value."""
-    references = [references] if isinstance(references, str) else list(references)
-    if completion.strip() and completion.strip() in map(str.strip, references) and pattern is None:
-        return True  # of several lines without a mark, a completion's first would be compared with a reference's last
-    wanted = (reference_answer(each, pattern) for each in references)
-    return any(final_answer(completion, numeric=is_number(each), pattern=pattern) == each for each in wanted)
+def _conclusion(text: str) -> str:
+    """What follows the reasoning. Reasoning that never ends has come to no answer."""
+    return _REASONING_START.split(_REASONING_END.split(text)[-1])[0]
 
 
-def _marked(text: str) -> str | None:
+def _locate(text: str) -> _Span:
+    text = _DECORATION.sub("", re.sub(r"(?<=[\w)])\*\*(?=[0-9(])", "^", text)).strip()
     if hashes := _HASHES.search(text):  # the first, since a base model goes on to problems of its own
-        return hashes[1]
-    return _boxed(text) or _last(_TAGGED.findall(text)) or _last(_STATED.findall(text))
+        return _within(hashes[1])
+    if tagged := _TAGGED.findall(text):
+        return _within(tagged[-1])
+    boxed, end = _boxes(text)
+    statements = [found.end() for found in _STATED.finditer(text, end)]
+    stated = text[statements[-1] :].lstrip() if statements else ""
+    if boxed is not None and not (stated and _SECOND_THOUGHTS.search(text, end, statements[-1])):
+        return _Span(boxed, "box")
+    return _Span(stated, "statement") if stated else _Span(text, None)
 
 
-def _last(found: list[str]) -> str | None:
-    return found[-1] if found else None
+def _within(marked: str) -> _Span:
+    inner = _locate(marked.replace("####", ""))
+    return inner if inner.mark else _Span(inner.text, "statement")
 
 
-def _boxed(text: str) -> str | None:
-    _, mark, rest = text.rpartition("\\boxed{")
+def _boxes(text: str) -> tuple[str | None, int]:
+    """What the last box holds, with that of any boxes that are listed or offered beside it, and where it ends."""
+    contents: list[str] = []
+    end = 0
+    while box := _BOX.search(text, end):
+        between, close = text[end : box.start()], box.end() if box[1] else _closing_brace(text, box.end())
+        if close is None:  # the reply was cut short
+            return "", len(text)
+        content = (box[1] or text[box.end() : close - 1]).strip()
+        if len(between) > 60 or not _BETWEEN_BOXES.fullmatch(between):
+            contents = []
+        if content and content not in contents:
+            contents.append(re.sub(r"^\\boxed\{(.*)\}$", r"\1", content))
+        end = close
+    if not contents:
+        return None, end
+    if hedge := re.match(r"[\s$,(]*(?:\\\))? ?or (?:maybe |perhaps )?(\$?-?[0-9][0-9.,/]*)(?! ?[\w%])", text[end:]):
+        contents.append(hedge[1].rstrip(".,"))
+    return " or ".join(contents), end
+
+
+def _closing_brace(text: str, start: int) -> int | None:
     depth = 1
-    for at, character in enumerate(rest if mark else ""):
-        if not (depth := depth + (character == "{") - (character == "}")):
-            return rest[:at]
+    for brace in re.compile(r"\\.|[{}]").finditer(text, start):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth == 0:
+            return brace.end()
     return None
 
 
-def _plain(text: str) -> str:
-    return _LATEX_FRACTION.sub(r"\1/\2", text).replace("−", "-").replace("{,}", ",").replace("\\$", "$")
+def _read_reference(reference: str, pattern: re.Pattern[str] | None) -> list[_Gold]:
+    """`pattern` counts as a mark where it matches more than its group. Otherwise it would cut up a bare answer."""
+    text = _conclusion(reference).strip() or reference
+    matches = pattern.finditer(text) if pattern and pattern.groups else ()
+    marked = [match[1] for match in matches if match[1] and match[1] != match[0].strip()]
+    span = _Span(marked[-1], "statement") if marked else _locate(text)
+    if not span.text.strip():
+        return [_Gold("words", reference.strip())]
+    stated = _clause(span.text) if span.mark == "statement" else span.text
+    bare = unwrapped(stated)
+    if "\n" not in bare and (choice := _CHOICE.match(bare)):
+        rest = bare[choice.end() :]  # of "(B) Paris". But "A. Lincoln" is a name, and "(a) + 1" is a sum
+        if rest in ("", ".") or not (choice[4] or re.match(r"\s*[-+*/^=(]", rest)):
+            return [_Gold("choice", next(filter(None, choice.groups())).upper())]
+    lines = [line for line in stated.splitlines() if line.strip()]
+    typeset = span.mark == "box" or bool(TYPESET.search(stated))
+    if len(stated) <= LONGEST and (len(lines) == 1 or typeset) and is_formula(stated):
+        return [_Gold("mathematics", stated, typeset=typeset)]
+    if span.mark == "box" and not TEXT.search(stated) and re.search(r"[0-9\\^_+=]", stated):
+        return [_Gold("mathematics", stated, typeset=True)]
+
+    whole = _first_sentence(span.text) if span.mark == "statement" else span.text
+    words = _Gold("words", _canonical(whole), lines=len(lines))
+    *working, last = _LIST_MARKER.sub("", stated).strip().splitlines() or [""]
+    number = concluded(last[-LONGEST:]) if re.search("[0-9]", last) else None
+    if number and (re.search("[0-9]", "".join(working)) or (span.mark and re.match(r"\W*[0-9]", last))):
+        return [_Gold("mathematics", number, typeset=typeset)]  # a worked solution
+    if number and len(last.split()) > 2 and (last.endswith(".") or "=" in last):
+        return [words, _Gold("mathematics", number, bare_only=True)]
+    return [words]
 
 
-def _value(number: str) -> str:
-    return str(Fraction(re.sub(r"[,$€£]", "", number)))
+def _answer(span: _Span, gold: _Gold) -> str | None:
+    if gold.kind == "mathematics":
+        return _value(span, gold)
+    if gold.kind == "choice":
+        return _letter(span)
+    if span.mark != "statement":
+        text = " ".join([line for line in span.text.splitlines() if line.strip()][: gold.lines])
+    else:
+        text = _first_sentence(span.text)
+    if gold.answer in _YES_OR_NO and not re.search(r"\bor\b", text):
+        text = re.split(r"[,.!;:]", text)[0]
+    if span.mark == "statement" and _canonical(text) != gold.answer:
+        text = _clause(text)
+    return _canonical(text) or None
+
+
+def _first_sentence(text: str) -> str:
+    if formula := TYPESET.match(text):  # it may run over several lines
+        return formula[0] + _SENTENCE_END.split(text[formula.end() :], maxsplit=1)[0]
+    return _SENTENCE_END.split(re.sub(r"\b([A-Z]|St|Mt|Dr|Mrs?)\. ", "\\1.\u2060 ", text), maxsplit=1)[0].replace(
+        "\u2060", ""
+    )
+
+
+def _clause(text: str) -> str:
+    """What a statement says before it goes on to explain itself."""
+    return _EXPLANATION.split(_first_sentence(text), maxsplit=1)[0].strip()
+
+
+def _value(span: _Span, gold: _Gold) -> str | None:
+    text, several = span.text.strip(), bool(re.search(r", |,-|\bor\b|\band\b|\\pm|[0-9],[0-9]\b", gold.answer))
+    if span.mark == "box":
+        return text or None
+    if span.mark == "statement":
+        second_thoughts = _SECOND_THOUGHTS.search(text, len(_clause(text)))
+        revised = second_thoughts and concluded(text[second_thoughts.end() :][-2 * LONGEST :], several)
+        if revised:
+            return revised
+        if is_formula(_clause(text)) or concluded(_clause(text)[:LONGEST]):
+            text = _clause(text)
+    if "\n" not in text and len(text) <= LONGEST and is_formula(text) and not re.search(r"[0-9][.!] |[0-9] \(", text):
+        return text.removesuffix("!") if span.mark and "!" not in gold.answer else text
+    if gold.bare_only and not span.mark:
+        return None
+    return concluded(text[-2 * LONGEST :], several)
+
+
+def _letter(span: _Span) -> str | None:
+    """None if there are several, since a reply that offers two choices has made neither."""
+    text = unwrapped(span.text)
+    first_line = text.partition("\n")[0].strip()
+    if re.search(r"^(?:\S+,? or |(?:\S+ ){1,3}or \(?[A-J]\b)", first_line) and (span.mark or len(first_line) < 20):
+        return None
+    if leading := _CHOICE.match(first_line) or re.match(r"([A-J]) (?:because|since|as|[-–—(])", first_line):
+        others = re.match(r"[\s,]*(?:(?i:or|and|maybe|perhaps) |/ ?)*\(?[A-J]\b(?! [a-z])", first_line[leading.end() :])
+        listed = span.mark is None and len(re.findall(r"^\(?[A-J][.)] ", text, re.MULTILINE)) > 1
+        if others or listed or re.match(r"\W*(?:is )?(?:not|wrong|incorrect)\b", first_line[leading.end() :]):
+            return None
+        return next(filter(None, leading.groups())).upper()
+    sentences = _SENTENCE_END.split(first_line if span.mark else text)
+    for sentence in reversed(sentences):
+        if letters := {"".join(found) for found in _CHOICE_IN_PROSE.findall(sentence)}:
+            denied = re.search(r"\b(?:wrong|incorrect|is not|isn't)\b", sentence)
+            return letters.pop() if len(letters) == 1 and not denied else None
+    return None
 
 
 def _canonical(answer: str) -> str:
-    """A number's value. Words lose their case, their articles and the punctuation around them, as in SQuAD."""
-    answer = unicodedata.normalize("NFC", _plain(answer)).casefold()
-    if is_number(bare := answer.strip().lstrip("*$€£+ ").rstrip("*$%. ")):
-        return _value(bare)
-    words = [word for each in answer.split() if (word := each.strip(".,;:?\"'`*$“”‘’。"))]
-    return " ".join([word for word in words if word not in _ARTICLES] or words).rstrip("!") or answer.strip()
+    """Words lose their case, their articles and the punctuation around them, as in SQuAD."""
+    answer = unicodedata.normalize("NFC", unwrapped(answer)).casefold()
+    words = [word for each in answer.split() if (word := each.strip(".,;:?\"'*$“”‘’。"))]
+    kept = [word for word in words[:-1] if word not in _ARTICLES] + words[-1:]  # the A of vitamin A is none
+    return " ".join(kept).rstrip("!") or answer.strip()

@@ -2,7 +2,6 @@
 
 import re
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -15,8 +14,6 @@ from stoker.config import Section
 from stoker.engine import Engine, search
 from stoker.engine.sampling import MAX_CHOICES, MAX_STOP_LENGTH, child_seed
 from stoker.engine.strategies import Scorer
-from stoker.scoring.accuracy import answer_in
-from stoker.scoring.answers import is_correct
 from stoker.scoring.exam import Exam
 from stoker.scoring.progress import counted
 from stoker.scoring.uncertainty import mean_error
@@ -65,18 +62,10 @@ def points(
         if strategy == "beam" or samples in searches.best_of:
             winners[strategy] = [texts[0] for texts in ranked]
         if strategy != "beam" and samples in searches.vote:
-            winners["vote"] = [_elected(texts, exam, row) for row, texts in enumerate(ranked)]
+            winners["vote"] = [exam.key(row).majority(texts) for row, texts in enumerate(ranked)]
         for name, texts in winners.items():
-            pairs = zip(texts, exam.questions, strict=True)
-            right = [is_correct(text, question.answers, exam.settings.pattern) for text, question in pairs]
+            right = [exam.key(row).accepts(text) for row, text in enumerate(texts)]
             yield Point(exam.name, name, samples, flops / len(prompts), fmean(right), mean_error(right))
-
-
-def _elected(ranked: Sequence[str], exam: Exam, row: int) -> str:
-    """The best-scored text with the commonest answer (Wang et al. 2023)."""
-    answers = [answer_in(text, exam.questions[row], exam) for text in ranked]
-    votes = Counter(filter(None, answers))
-    return max(zip(ranked, answers, strict=True), key=lambda pair: votes[pair[1] or ""])[0]
 
 
 def _search_all(

@@ -12,6 +12,7 @@ from stoker.engine import Sampling
 from stoker.engine.loading import prompt_ids
 from stoker.errors import StokerError
 from stoker.messages import log, plural
+from stoker.scoring.answers import AnswerKey, uses_decimal_comma
 from stoker.scoring.likelihood import Request, encode_requests
 from stoker.scoring.settings import TaskSettings
 from stoker.scoring.tasks import Question, read_task
@@ -40,6 +41,12 @@ class Exam:
         )
         if self.kind == "generated":
             Sampling.parse({"stop": settings.stop})
+            self._decimal_comma = uses_decimal_comma(answer for each in task.questions for answer in each.answers)
+
+    def key(self, row: int) -> AnswerKey:
+        """For a task with generated answers."""
+        question = self.questions[row]
+        return AnswerKey(question.answers, question.message, self.settings.pattern, self._decimal_comma)
 
     def _shown(self, question: Question) -> list[Question]:
         others = [each for each in self._examples if (each.prompt, each.answers) != (question.prompt, question.answers)]

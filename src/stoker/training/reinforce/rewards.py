@@ -2,14 +2,14 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from stoker.engine.user_code import guarded, locate, read_function
 from stoker.errors import StokerError
-from stoker.scoring.answers import is_correct
+from stoker.scoring.answers import AnswerKey, uses_decimal_comma
 from stoker.training.prompts import Prompt
 
 Function = Callable[..., Any]  # of a prompt, a completion, and any of the record's fields by name. Higher is better.
@@ -18,8 +18,12 @@ BUILT_IN = "answer"
 _LARGEST = 1e30
 
 
-def has_the_answer(prompt: str, completion: str, answer: Any) -> bool:
-    return is_correct(completion, map(str, answer if isinstance(answer, list) else [answer]))
+def _references(answer: Any) -> list[str]:
+    return [str(each) for each in (answer if isinstance(answer, list) else [answer])]
+
+
+def has_the_answer(prompt: str, completion: str, answer: Any, *, decimal_comma: bool | None = None) -> bool:
+    return AnswerKey(_references(answer), prompt, decimal_comma=decimal_comma).accepts(completion)
 
 
 def name_of(reward: str | Function) -> str:
@@ -56,6 +60,12 @@ class Reward:
         self._named = [each for each in others if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
         self._takes_all = any(each.kind == each.VAR_KEYWORD for each in others)
         self._taken = set(bound)
+
+    def survey(self, prompts: Iterable[Prompt]) -> None:
+        """The built-in reward finds how the whole file writes its numbers, as `stoker eval` does."""
+        if self._function is has_the_answer:
+            answers = (each for prompt in prompts for each in _references(self.arguments(prompt)["answer"]))
+            self._function = partial(has_the_answer, decimal_comma=uses_decimal_comma(answers))
 
     def arguments(self, prompt: Prompt) -> dict[str, Any]:
         """The record's fields that the function asks for. "Final Answer" is the argument `final_answer`."""
