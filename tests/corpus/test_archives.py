@@ -123,3 +123,23 @@ def test_nesting_is_limited(raws, monkeypatch):
     monkeypatch.setattr("stoker.corpus.unpacking.MAX_HELD", 100)
     with pytest.raises(StokerError, match=r"a\.zip/a\.zip is over the limit"):
         list(raws("a.zip", content))
+
+
+@pytest.mark.parametrize("layout", [tarfile.PAX_FORMAT, tarfile.GNU_FORMAT])
+def test_long_names_in_a_tar(raws, layout):
+    def archive(name):
+        return tarfile.TarInfo("a.txt").tobuf(layout) + tarfile.TarInfo(name).tobuf(layout) + bytes(1024)
+
+    with pytest.raises(NotText, match=r"holds no text"):
+        list(raws("x.tar", archive("n" * 300)))
+    with pytest.raises(StokerError, match="a header is over 1 MiB"):
+        list(raws("x.tar", archive("n" * 2**21)))
+
+
+def test_a_tar_that_is_larger_than_what_is_held(raws, monkeypatch):
+    monkeypatch.setattr("stoker.corpus.unpacking.LOOK_AHEAD", 3000)
+    texts = {f"{number}.txt": f"text {number} " * 64 * number for number in range(1, 9)}
+    content = tar({name: text.encode() for name, text in texts.items()})
+    assert [raw.payload for raw in raws("x.tar", content)] == list(texts.values())
+    with pytest.raises(StokerError, match=r"x\.tar.* is damaged or cut off"):
+        list(raws("x.tar", content[:15_000]))

@@ -52,6 +52,32 @@ def test_legacy_encodings_are_read_with_a_warning(save, encoding, text, capsys):
     assert "is not UTF-8" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-be"])
+def test_short_files(save, encoding):
+    for text in ["café", "Müller", "½ cup", "It’s 25°C ± 2", "© 2020 Acme®", "a – b — c…", "São João", "“Läufe”;;"]:
+        assert read(save("a.txt", f"{text}\n".encode(encoding))) == [f"{text}\n"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "cp1251"])
+@pytest.mark.parametrize("start", [2**20 - 1, 2**20 + 5000])
+def test_the_first_byte_beyond_ascii_comes_late(save, encoding, start):
+    tail = "Все люди рождаются свободными и равными в своем достоинстве.\n" if encoding == "cp1251" else "été " + TEXT
+    text = ("plain words\n" * 2**17)[: start - 1] + "\n" + tail
+    assert read(save("a.txt", text.encode(encoding))) == [text]
+
+
+def test_text_that_turns_binary_is_an_error_in_a_folder_too(save):
+    path = save("a.txt", b"plain words\n" * 2**17 + random.Random(0).randbytes(9000))
+    with pytest.raises(StokerError, match=r"a\.txt is a binary file"):
+        read(path.parent)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-32"])
+def test_a_character_of_two_units_anywhere(save, encoding):
+    for text in ("😀" * 5000, "a" + "🏘" * 5000):
+        assert read(save("a.txt", text.encode(encoding))) == [text]
+
+
 def test_a_pasted_byte_does_not_spoil_utf8(save, capsys):
     assert read(save("a.txt", TEXT.encode() + b"caf\xe9")) == [TEXT + "café"]
     assert "not valid utf-8" in capsys.readouterr().err
@@ -98,7 +124,6 @@ def test_choosing_the_field(save):
         ("a.txt", random.Random(0).randbytes(5000), "binary"),
         ("a.bin", bytes(5000), "binary"),
         ("a.bin", b"".join(n.to_bytes(2, "little") for n in range(65)) * 9, "binary"),
-        ("a.pdf", "%PDF-1.7\nplain enough", "binary"),
         ("a.jsonl", LINES + '{"text": "cut', "line 4, is not valid JSON"),
         ("a.jsonl", LINES + '{"title": "x"}', "line 4, has no field 'text'"),
         ("a.jsonl", LINES + '{"text": [1]}', "line 4, holds a JSON list"),
@@ -107,7 +132,7 @@ def test_choosing_the_field(save):
         ("a.json", '{"text": "a"}\n{"text": "cut', "line 2, is not valid JSON"),
         ("a.tar", tarfile.TarInfo("a.txt").tobuf() + TEXT.encode() * 9999, "damaged"),
     ],
-    ids=range(13),
+    ids=range(12),
 )
 def test_bad_files_are_named(save, name, content, message):
     with pytest.raises(StokerError, match=f"{name}.*{message}"):

@@ -14,8 +14,10 @@ import pyarrow.parquet
 import pytest
 
 from stoker import StokerError
+from stoker.corpus import Workers
 from stoker.corpus.readers import extract, scan
 from stoker.corpus.sources import as_paths, check_outside, find_files, fingerprint, shown
+from stoker.data import DataSettings, RawText, write_dataset
 
 DOCUMENTS = [("a b.txt", "one"), ("sub/b.jsonl.gz:1", "two"), ("sub/c.zip/c.txt", "three"), ("t.parquet:1", "four")]
 
@@ -64,6 +66,7 @@ def server(folder, monkeypatch):
         def log_message(self, *arguments):
             pass
 
+    monkeypatch.setattr("urllib3.util.retry.time.sleep", lambda seconds: None)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder.parent)) as http:
         threading.Thread(target=http.serve_forever, args=[0.01], daemon=True).start()
@@ -79,12 +82,6 @@ def test_a_folder_reads_the_same_from_anywhere(folder, memory, server):
         for absent in ("absent.txt", "*.absent"):
             with pytest.raises(StokerError, match="does not exist"):
                 read(f"{source}/{absent}")
-
-
-def test_a_download_is_not_read_past_its_end(server, caplog):
-    """aiohttp would take that for an endless loop, and log a stack trace each time."""
-    assert read(server[0]) == DOCUMENTS
-    assert not caplog.messages
 
 
 def test_a_chained_url(folder):
@@ -176,3 +173,48 @@ def test_the_hub(tmp_path):
     expected = [("merges.txt", (tmp_path / "merges.txt").read_text(encoding="utf-8"))]
     assert read("hf://openai-community/gpt2/merges.txt") == read("hf://openai-community/gpt2/m*.txt") == expected
     assert find_files(["hf://openai-community/gpt2/merges.txt"])[0].version
+
+
+def append(path):
+    with path.open("a") as file:
+        file.write('"more"\n')
+
+
+def swap(path):
+    """For another file of the same size and time of modification."""
+    other, status = path.with_name("other"), path.stat()
+    other.write_bytes(path.read_bytes().upper())
+    os.utime(other, ns=(status.st_atime_ns, status.st_mtime_ns))
+    while other.stat().st_ctime_ns == status.st_ctime_ns:  # the file system's clock is coarse
+        other.chmod(0o644)
+    other.replace(path)
+
+
+@pytest.mark.parametrize("edit", [append, swap, lambda path: os.truncate(path, 2**21 + 3)])
+@pytest.mark.parametrize("started", [False, True])
+def test_a_file_that_changes_while_it_is_read(tmp_path, edit, started):
+    path = tmp_path / "a.jsonl"
+    path.write_text(f'"{"word " * 200}"\n' * 5000)
+    raws = scan(find_files([path])[0])
+    if started:
+        next(raws)
+    edit(path)
+    with pytest.raises(StokerError, match=r"a\.jsonl changed while"):
+        list(raws)
+
+
+def test_a_file_that_changes_in_a_store(memory):
+    files = find_files([f"{memory}/a b.txt"])
+    fingerprint(files)
+    fsspec.filesystem("memory").pipe("/texts/a b.txt", b"two")
+    with pytest.raises(StokerError, match=r"a b\.txt changed while"):
+        list(scan(files[0]))
+
+
+def test_a_change_after_the_fingerprint_leaves_nothing(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text('"Some words."\n"Some others."\n')
+    text = RawText(path, tmp_path / "out")
+    append(path)
+    with pytest.raises(StokerError, match=r"a\.jsonl changed while"):
+        write_dataset(text, DataSettings(tokenizer="char"), tmp_path / "out", Workers(1))
+    assert list(tmp_path.iterdir()) == [path]

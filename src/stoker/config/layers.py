@@ -1,5 +1,6 @@
 """Settings arrive as layers of nested tables: a preset, a file, then flags. Later layers win."""
 
+import math
 import tomllib
 from collections.abc import Mapping
 from importlib.resources import files
@@ -11,6 +12,7 @@ from stoker.errors import StokerError
 Table = dict[str, Any]
 
 _PRESETS = files("stoker.config") / "presets"
+_ENCODINGS = ["utf_8", "utf_32", "utf_16", "cp1252", "latin_1"]  # the first that fits; the last fits anything
 
 
 def presets() -> list[str]:
@@ -24,14 +26,16 @@ def preset(name: str) -> Table:
 
 
 def read_toml(path: Path) -> Table:
+    from charset_normalizer import from_bytes
+
     try:
         raw = path.read_bytes()
     except OSError as error:
         raise StokerError(f"Cannot read the settings file {path}: {error.strerror}.") from None
-    encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    matches = from_bytes(raw, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
+    text = str(min(matches, key=lambda match: _ENCODINGS.index(match.encoding)))
     try:
-        # Only comments hold free text, so a legacy encoding cannot change a setting.
-        return nest(tomllib.loads("\n".join(raw.decode(encoding, errors="replace").splitlines())))
+        return nest(tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n")))
     except tomllib.TOMLDecodeError as error:
         raise StokerError(f"The settings file {path} is not valid TOML: {error}.") from None
 

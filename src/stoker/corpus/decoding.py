@@ -1,4 +1,4 @@
-"""From bytes to text: encodings and line ends."""
+"""From bytes to text. Which encoding they are in is charset-normalizer's to say."""
 
 import codecs
 import io
@@ -9,19 +9,17 @@ from stoker.corpus.unpacking import BLOCK, Damaged, Stream
 from stoker.errors import StokerError
 from stoker.messages import log
 
-_MARKS = {  # UTF-32's mark begins with UTF-16's, so it comes first
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_WIDE = ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]
+_WESTERN = ["cp1252"]
+_LEGACY = [*_WESTERN, "cp1250", "cp1254", "cp1257", "cp1251", "koi8_r", "cp866", "cp1253", "cp1255", "cp1256", "cp874"]
+_LEGACY += ["cp932", "euc_jp", "gb18030", "cp950", "cp949", "mac_roman"]
+_SAMPLE = 2**13  # bytes
+_LEAST_EVIDENCE = 8  # bytes beyond ASCII; fewer make sense in almost any code page
+
 # Pages that declare these are written in their supersets, as browsers know.
 _SUPERSETS = {"ascii": "cp1252", "iso8859-1": "cp1252", "iso8859-9": "cp1254", "tis-620": "cp874"}
 _SUPERSETS |= {"gb2312": "gb18030", "gbk": "gb18030", "shift_jis": "cp932", "euc_kr": "cp949"}
-_CONTROL = bytes([*range(0x08), *range(0x0E, 0x1A), *range(0x1C, 0x20)])
 _STRAY = re.compile("[\udc80-\udcff]")  # how `surrogateescape` keeps a byte that it cannot decode
-_STRAY_AS_WINDOWS = {0xDC00 + b: bytes([b]).decode("cp1252", "replace") for b in range(0x80, 0x100)}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -30,7 +28,7 @@ class NotText(StokerError):
 
     def __init__(self, message: str, reason: str = "empty") -> None:
         super().__init__(message)
-        self.reason = reason  # "binary", "empty" or "no text field"
+        self.reason = reason  # as `show --dropped` gives it: "binary", "empty", "secret" and so on
 
 
 def empty(label: str) -> NotText:
@@ -39,49 +37,44 @@ def empty(label: str) -> NotText:
 
 def read_text(stream: Stream) -> Iterator[str]:
     """The text in blocks, with every line end as a line feed and no byte-order mark."""
-    label = stream.label
-    encoding, guessed = _encoding(stream.head, label)
-    if guessed:
-        log.warning("%s is not UTF-8, and was read as %s. If that is wrong, save it as UTF-8.", label, encoding)
-    decoder = codecs.getincrementaldecoder(encoding)()
+    label, encoding, decided = stream.label, "utf_8", False
     line_ends = io.IncrementalNewlineDecoder(None, translate=True)
-    strays, lines, ended = 0, 0, False
+    strays, lines, first, ended = 0, 0, True, False
     while not ended:
         try:
-            data, state = stream.read(BLOCK), decoder.getstate()
+            data = stream.read(BLOCK)
             ended = not data
-            try:
-                block = decoder.decode(data, ended)
-            except UnicodeError:
-                if encoding.startswith(("utf-16", "utf-32")):
-                    raise
-                decoder.setstate(state)
-                decoder.errors = "surrogateescape"
-                block = decoder.decode(data, ended)
-                decoder.errors = "strict"
-                strays += len(_STRAY.findall(block))
-                block = block.translate(_STRAY_AS_WINDOWS)
+            # ASCII reads the same in UTF-8 and in every code page, so the first block that is more than that decides.
+            if first or not (decided or data.isascii()):
+                data += b"" if data.isascii() else stream.read(_SAMPLE)  # its evidence may begin at its very end
+                encoding = _encoding(data, label, first)
+                decided, first = encoding in _WIDE or not data.isascii(), False
+                decoder = codecs.getincrementaldecoder(encoding)("strict" if encoding in _WIDE else "surrogateescape")
+                if not encoding.startswith("utf"):
+                    message = "%s is not UTF-8, and was read as %s. If that is wrong, save it as UTF-8."
+                    log.warning(message, label, encoding)
+            block, found = _without_strays(decoder.decode(data, ended))
         except UnicodeError as error:
             raise Damaged(label, error).after(label, "line", lines) from None
         except Damaged as error:
             raise error.after(label, "line", lines) from None
         block = line_ends.decode(block, ended).replace("\ufeff", "")  # files that were joined keep their marks
-        lines += block.count("\n")
+        strays, lines = strays + found, lines + block.count("\n")
         if block:
             yield block
     if strays:
-        log.warning("%s: %d bytes are not valid %s, and were read as Windows-1252.", label, strays, encoding)
+        name = codecs.lookup(encoding).name
+        log.warning("%s: %d bytes are not valid %s, and were read as Windows-1252.", label, strays, name)
 
 
 def decode_page(data: bytes, label: str, declared: list[str]) -> str:
-    """A mark or valid UTF-8 outweighs a declaration, which stays as it was when a page is saved again."""
-    encoding = None
-    if not data.startswith(tuple(_MARKS)) and not _looks_binary(data) and (data.isascii() or not _is_utf8(data)):
-        encoding = next(filter(None, map(_legacy_codec, declared)), None)
-    encoding = encoding or _encoding(data[:BLOCK], label)[0]
-    text = data.decode(encoding, "surrogateescape" if encoding == "utf-8" else "replace")
-    if _STRAY.search(text):
-        text = text.translate(_STRAY_AS_WINDOWS)
+    """UTF-8 and UTF-16 outweigh a declaration, which stays as it was when a page is saved again."""
+    codec = next(filter(None, map(_legacy_codec, declared)), None)
+    if codec and not _is_wide(data) and (data.isascii() or not _is_utf8(data)):
+        text = data.decode(codec, "replace")
+    else:
+        codec = _encoding(data, label)
+        text = _without_strays(data.decode(codec, "replace" if codec in _WIDE else "surrogateescape"))[0]
     return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -94,6 +87,77 @@ def well_formed(text: str) -> str:
     return text
 
 
+def _encoding(data: bytes, label: str, at_start: bool = True) -> str:
+    """UTF-8 is not put to the library, which takes some short UTF-8 texts for others, and 0.6 ms for each."""
+    if at_start and _is_wide(data):
+        sample, candidates = data[: min(len(data), _SAMPLE) // 4 * 4] or data, _WIDE
+        # It must not end in half of a surrogate pair.
+        while len(sample) > 2 and any(0xD8 <= byte <= 0xDB for byte in sample[-2:]):
+            sample = sample[:-4] or sample[:2]
+    elif _is_utf8(data):
+        return "utf_8"
+    else:
+        sample = _telling_lines(data)
+        candidates = _LEGACY if _beyond_ascii(sample) >= _LEAST_EVIDENCE else _WESTERN
+
+    from charset_normalizer import CharsetMatch, from_bytes
+
+    matches = from_bytes(sample, threshold=1, cp_isolation=candidates, preemptive_behaviour=False)
+    if not sample or not matches:
+        problem = f"{label} is a binary file, or text in an encoding that Stoker cannot tell."
+        remedy = "Save it as UTF-8 text, or leave it out."
+        if not at_start:  # its start has been taken for text, so it is too late to skip it
+            raise StokerError(f"{problem} {remedy}")
+        raise NotText(f"{problem} {remedy}", "binary")
+    is_short = _beyond_ascii(sample) < 3 * _LEAST_EVIDENCE
+    head_starts = {"cp1252": 0.5 if is_short else 0.03, "mac_roman": -0.2}  # by how common they are
+
+    def rank(match: CharsetMatch) -> tuple[int, float]:
+        """UTF-16 in the wrong byte order has no spaces."""
+        return -len(re.findall("[ \n]", str(match))), match.chaos - head_starts.get(match.encoding, 0)
+
+    return min(matches, key=rank).encoding
+
+
+def _beyond_ascii(data: bytes) -> int:
+    return len(data) - len(data.decode("ascii", "ignore"))
+
+
+def _is_wide(data: bytes) -> bool:
+    """Whether it can only be UTF-16, UTF-32 or binary."""
+    start = data[:_SAMPLE]
+    return 100 * start.count(0) > len(start) or start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+
+
+def _is_utf8(data: bytes) -> bool:
+    """Allowing for a few pasted bytes, and for a character that the end cuts."""
+    if data.isascii():
+        return True
+    text = data.decode(errors="ignore")
+    return len(data) - len(text.encode()) <= len(text) - len(text.encode("ascii", "ignore"))
+
+
+def _telling_lines(data: bytes) -> bytes:
+    """The library looks at a few places only, so it gets just the lines that go beyond ASCII."""
+    if len(data) >= BLOCK:  # it may end within a character, and no byte below 0x30 is part of one
+        data = data.rstrip(bytes(range(0x30, 0x100))) or data
+    lines, size = dict[bytes, None](), 0
+    for line in data.splitlines():
+        if not line.isascii() and line not in lines:
+            lines[line] = None
+            size += len(line)
+            if size > _SAMPLE:
+                break
+    return b"\n".join(lines)
+
+
+def _without_strays(text: str) -> tuple[str, int]:
+    """A byte that its file's encoding does not allow was pasted in from Windows."""
+    if well_formed(text) is text:
+        return text, 0
+    return _STRAY.subn(lambda stray: stray[0].encode(errors="surrogateescape").decode("cp1252", "replace"), text)
+
+
 def _legacy_codec(charset: str) -> str | None:
     try:
         name = codecs.lookup(charset.lower().removeprefix("x-").replace("windows-874", "cp874")).name
@@ -101,60 +165,3 @@ def _legacy_codec(charset: str) -> str | None:
     except (LookupError, ValueError):
         return None
     return _SUPERSETS.get(name, name) if plain and not name.startswith("utf") else None
-
-
-def _controls(data: bytes) -> int:
-    return len(data) - len(data.translate(None, _CONTROL))
-
-
-def _looks_binary(head: bytes) -> bool:
-    return head.startswith((b"%PDF-", b"PK\x03\x04")) or _controls(head) > 0.02 * len(head)
-
-
-def _is_utf8(head: bytes) -> bool:
-    """Allowing for a few pasted bytes, and for a character that the end of the head cuts."""
-    ended = len(head) != BLOCK
-    try:
-        codecs.utf_8_decode(head, "strict", ended)
-    except UnicodeError:
-        text = codecs.utf_8_decode(head, "surrogateescape", ended)[0]
-        return 2 * len(_STRAY.findall(text)) <= len(text) - len(text.encode("ascii", "ignore"))
-    return True
-
-
-def _encoding(head: bytes, label: str) -> tuple[str, bool]:
-    """The encoding, and whether it is a guess."""
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding, False
-    if _looks_binary(head):
-        return _unmarked_utf16(head, label), False
-    return ("utf-8", False) if _is_utf8(head) else (_legacy_encoding(head, label), True)
-
-
-def _unmarked_utf16(head: bytes, label: str) -> str:
-    """In UTF-16, the zero bytes of spaces and Latin letters all fall on one side of each pair."""
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(20 * min(even, odd), len(head) // 40):
-        encoding = "utf-16-le" if odd > even else "utf-16-be"
-        text = head.decode(encoding, "replace")
-        if any(blank in text for blank in " \n") and not _controls(text.encode()):
-            return encoding
-    raise NotText(f"{label} is a binary file, not text. Save it as text, or leave it out.", "binary")
-
-
-def _legacy_encoding(head: bytes, label: str) -> str:
-    import charset_normalizer
-
-    # Accented letters stand alone among plain ones. Other scripts come in runs.
-    runs = re.findall(rb"[\x80-\xff]+", head)
-    accents = sum(map(len, runs)) < 1.7 * len(runs)
-    candidates = ["cp1252", "cp1250", "cp1254", "cp1257", "mac_roman"] if accents else None
-    guesses = charset_normalizer.from_bytes(head[: head.rfind(b"\n") + 1 or None], cp_isolation=candidates)
-    best = guesses.best()
-    if accents and (best is None or len(runs) < 20):
-        return "cp1252"  # too little to tell the Latin code pages apart
-    if best is None:
-        raise NotText(f"{label} is binary, or in an encoding that Stoker cannot tell. Save it as UTF-8.", "binary")
-    western = any("cp1252" in guess.could_be_from_charset and guess.chaos <= best.chaos for guess in guesses)
-    return "cp1252" if accents and western else best.encoding

@@ -1,14 +1,16 @@
 """Files behind fsspec URLs: listing and opening them, and keeping credentials out of what is shown."""
 
-import os
+import html
+import io
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO, Any, NamedTuple
-from urllib.parse import unquote
+from urllib.parse import unquote, urljoin
 
+from stoker.corpus.changes import Snapshot, Stamp, Verified, require_same
 from stoker.errors import StokerError
 
 URL = re.compile(r"([a-z0-9]+::)*[a-z][a-z0-9+]+://", re.IGNORECASE)
@@ -21,6 +23,8 @@ _DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "abfs": 
 _DRIVERS |= {"sftp": "paramiko", "ssh": "paramiko", "smb": "smbprotocol", "oci": "ocifs", "oss": "ossfs"}
 _VERSION_KEYS = ("etag", "blob_id", "md5hash", "content-md5", "sha", "last-modified", "lastmodified", "mtime", "modify")
 _INDEX_PAGE = re.compile(rb"<(title|h1)>\s*(Index of|Directory listing)", re.IGNORECASE)
+_LINK = re.compile(r"""<a\s(?:[^>]*?\s)?href=["']([^"']+)""", re.IGNORECASE)
+_LARGEST_INDEX = 2**26  # bytes
 _DEEPEST_INDEX = 20  # a server's links may form a loop
 
 
@@ -30,6 +34,7 @@ class RemoteFile(NamedTuple):
     named: bool
     size: int
     version: str  # changes with the content; empty if the file system tells nothing of the kind
+    stamp: Stamp
 
 
 def without_user(text: str) -> str:
@@ -46,34 +51,47 @@ def is_web(url: str) -> bool:
 
 
 def list_files(url: str) -> list[RemoteFile]:
+    if is_web(url):
+        return list(_list_web(url))
     with _reaching(url):
         system, key = _file_system(url)
         system.invalidate_cache()
-        return sorted(_list_web(system, url) if is_web(url) else _list_store(system, key, url))
+        return list(_list_store(system, key, url))
 
 
 @contextmanager
-def opened(url: str, seekable: bool = False) -> Iterator[IO[bytes]]:
-    """From a server that sends no ranges, a seekable file is a temporary copy."""
+def opened(url: str, listed: Snapshot, seekable: bool = False) -> Iterator[IO[bytes]]:
+    """It raises if the file is not as it was `listed`. If it cannot be read in parts, a seekable one is a copy."""
+    label = without_secrets(url)
     with ExitStack() as stack:
-        with _reaching(url):
-            system, key = _file_system(url)  # which must outlive the file
-            one_request = {"block_size": 0} if is_web(url) and not seekable else {}
-            file = stack.enter_context(system.open(key, "rb", **one_request))
-            if seekable and not _can_seek(file):
-                file = stack.enter_context(tempfile.TemporaryFile())
-                with opened(url) as download:
-                    shutil.copyfileobj(download, file)
+        file: IO[bytes]
+        if is_web(url):
+            from stoker.corpus.download import Download
+
+            file = stack.enter_context(io.BufferedReader(Download(url, label, listed.stamp, seekable), 2**16))
+        else:
+            file = stack.enter_context(_opened_in_store(url, listed.stamp))
+        if listed.digest:
+            file = io.BufferedReader(Verified(file, listed.digest, label))
+        if seekable and not file.seekable():
+            copy = stack.enter_context(tempfile.TemporaryFile())
+            with _reaching(url):
+                shutil.copyfileobj(file, copy)
+            file = copy
         yield file
 
 
-def _can_seek(file: IO[bytes]) -> bool:
-    try:
-        file.seek(-1, os.SEEK_END)
-        file.read(1)
-    except ValueError:
-        return False
-    return True
+@contextmanager
+def _opened_in_store(url: str, stamp: Stamp) -> Iterator[IO[bytes]]:
+    with _reaching(url):
+        system, key = _file_system(url)  # which must outlive the file
+        file = system.open(key, "rb")
+    with file:
+        yield file
+    with _reaching(url):
+        system.invalidate_cache()
+        now = _described(url, "", False, system.info(key)).stamp
+    require_same(stamp, now, without_secrets(url))
 
 
 @contextmanager
@@ -83,19 +101,22 @@ def _reaching(url: str) -> Iterator[None]:
     except StokerError:
         raise
     except Exception as error:  # each driver has exceptions of its own
-        cause = error.__cause__ if is_web(url) and error.__cause__ else error
-        if isinstance(cause, FileNotFoundError) or getattr(cause, "status", None) == 404:
-            raise StokerError(f"The source {without_secrets(url)} does not exist. Check the URL.") from None
-        problem = without_secrets(str(cause)) or type(cause).__name__
+        if isinstance(error, FileNotFoundError):
+            raise _missing(url) from None
+        problem = without_secrets(str(error)) or type(error).__name__
         remedy = "Check the URL, your connection and your credentials."
         raise StokerError(f"Cannot read {without_secrets(url)} ({problem}). {remedy}") from None
+
+
+def _missing(url: str) -> StokerError:
+    return StokerError(f"The source {without_secrets(url)} does not exist. Check the URL.")
 
 
 def _file_system(url: str) -> tuple[Any, str]:
     import fsspec
 
     protocols = [match[1].lower() for match in re.finditer(r"(?:^|(?<=::))(\w[\w+]*)(?=://|::)", url)]
-    for protocol in protocols[:1] if is_web(url) else protocols:
+    for protocol in protocols:
         try:
             fsspec.get_filesystem_class(protocol)
         except ImportError as error:
@@ -103,12 +124,10 @@ def _file_system(url: str) -> tuple[Any, str]:
             raise StokerError(f"{without_secrets(url)} needs a driver for {protocol}://. {remedy}") from None
         except ValueError:
             raise StokerError(f"{without_secrets(url)}: there is no protocol {protocol}://. Check the URL.") from None
-    if not is_web(url):
-        return fsspec.core.url_to_fs(url)
-    import aiohttp
-
-    patience = aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=120)  # its default ends any long download
-    return fsspec.filesystem("http", client_kwargs={"timeout": patience, "trust_env": True}), url
+    # A chain such as zip://*.txt::https://... leaves HTTP to fsspec, which must not quote a signed URL again.
+    verbatim = {"encoded": True, "client_kwargs": {"requote_redirect_url": False, "trust_env": True}}
+    options = {protocol: verbatim for protocol in protocols if protocol in ("http", "https")}
+    return fsspec.core.url_to_fs(url, **options)
 
 
 def _list_store(system: Any, key: str, url: str) -> Iterator[RemoteFile]:
@@ -132,43 +151,64 @@ def _list_store(system: Any, key: str, url: str) -> Iterator[RemoteFile]:
             yield _described(f"{path.removesuffix('/')}/{name}{link}{rest}", name, False, info)
 
 
-def _list_web(system: Any, url: str) -> Iterator[RemoteFile]:
+def _list_web(url: str) -> Iterator[RemoteFile]:
     path = re.split("[?#]", url)[0]
-    if "*" in path:
-        root = path[: path.rindex("/", 0, path.index("*")) + 1]
-        matches = [match for match in system.glob(url) if not re.search("[?#]", match)]
-        if not matches:
-            raise FileNotFoundError
-    else:
-        root, matches = path.removesuffix("/") + "/", [url]
-    seen = set[str]()
-    pending = list(matches)
+    if "*" not in path:
+        yield from _walk_web(url, path.removesuffix("/") + "/")
+        return
+    from fsspec.utils import glob_translate
+
+    root = path[: path.rindex("/", 0, path.index("*")) + 1]
+    pattern = unquote(path.removeprefix(root)).removesuffix("/")
+    matches = re.compile(f"{glob_translate(pattern)}|{glob_translate(f'{pattern}/**')}").match
+    depth = _DEEPEST_INDEX if "**" in pattern else pattern.count("/")
+
+    def wanted(name: str) -> bool:
+        return bool(matches(name)) or (name.endswith("/") and name.count("/") <= depth)
+
+    files = [file for file in _walk_web(root, root, wanted) if not file.named and matches(file.name)]
+    if not files:
+        raise _missing(url)
+    yield from files
+
+
+def _walk_web(url: str, root: str, wanted: Callable[[str], bool] = bool) -> Iterator[RemoteFile]:
+    from stoker.corpus import download
+
+    seen, pending = {url}, [url]
     while pending:
-        if (link := pending.pop()) in seen:
-            continue
-        seen.add(link)
-        info = system.info(link)
-        if _is_index(link, info):
+        link = pending.pop()
+        answer = download.probe(link, without_secrets(link))
+        is_page = answer.headers.get_content_type() == "text/html"
+        if is_page and re.split("[?#]", answer.url)[0].endswith("/") and (index := _index(link)):
             folder = re.split("[?#]", link)[0].removesuffix("/") + "/"
             if folder.count("/") - root.count("/") > _DEEPEST_INDEX:
                 raise StokerError(f"{without_secrets(url)} has folders over {_DEEPEST_INDEX} deep. Name the files.")
-            children = (child.replace("/./", "/") for child in system.ls(folder, detail=False))
-            pending += [child for child in children if child.startswith(folder) and not re.search(r"[?#]|/\.", child)]
-        elif link == url:
-            yield _described(url, unquote(without_secrets(path).rstrip("/").rpartition("/")[2]), True, info)
-        else:
-            yield _described(link, unquote(link.removeprefix(root)), False, info)
+            for child in {urljoin(folder, html.unescape(href)) for href in _LINK.findall(index)} - seen - {folder}:
+                name = child.removeprefix(root)
+                if child.startswith(folder) and not re.search(r"[?#]|(^|/)\.", name) and wanted(unquote(name)):
+                    seen.add(child)
+                    pending.append(child)
+            continue
+        name = link.removeprefix(root) if link != url else without_secrets(root).rstrip("/").rpartition("/")[2]
+        size = 0 if answer.headers.get("Content-Encoding", "identity") != "identity" else download.size_of(answer)
+        facts = {key: answer.headers.get(key) for key in ("etag", "content-md5", "last-modified")}
+        file = _described(link, unquote(name), link == url, facts | {"size": size})
+        yield file._replace(stamp=download.stamp_of(answer))
 
 
-def _is_index(url: str, info: dict[str, Any]) -> bool:
-    """Only a server's own listing is a folder. Following the links of any page would be a crawl."""
-    if info.get("mimetype") != "text/html" or not info.get("url", url).endswith("/"):
-        return False
-    with opened(url) as page:
-        return bool(_INDEX_PAGE.search(page.read(2**12)))
+def _index(url: str) -> str:
+    """Only a server's own listing is a folder, and any other page gives "". Following its links would be a crawl."""
+    with opened(url, Snapshot()) as page:
+        start = page.read(2**12)
+        return (start + page.read(_LARGEST_INDEX)).decode(errors="replace") if _INDEX_PAGE.search(start) else ""
 
 
 def _described(url: str, name: str, named: bool, info: dict[str, Any]) -> RemoteFile:
     facts = {key.lower(): value for key, value in info.items()}
     version = " ".join(str(facts[key]) for key in _VERSION_KEYS if facts.get(key))
-    return RemoteFile(url, name, named, info.get("size") or 0, version)
+    size = info.get("size") or 0
+    # Only the best of them, since a listing and a single file's answer may round a time differently.
+    best = next((key for key in _VERSION_KEYS if facts.get(key)), None)
+    stamp = {key: facts[key] for key in (best, "size") if key and facts.get(key)}
+    return RemoteFile(url, name, named, size, version, stamp)

@@ -4,8 +4,9 @@ import glob
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from itertools import takewhile
 from pathlib import Path
 from typing import IO, Any
@@ -14,6 +15,8 @@ from urllib.parse import unquote
 import xxhash
 
 from stoker.corpus import objects, remote
+from stoker.corpus.changes import Snapshot, changed, local_stamp
+from stoker.corpus.ignoring import MAX_IGNORE_FILE, Entries, Listing, Project
 from stoker.errors import StokerError
 from stoker.messages import log
 
@@ -32,14 +35,36 @@ class SourceFile:
     name: str  # relative to its source, so that moving the source changes no id
     version: str = ""  # of a remote file: its ETag or the like
     left_out: str = ""  # why this file or whole folder is never opened: "ignored", "vendored", "generated" or "secret"
+    listed: Snapshot = field(default_factory=Snapshot, repr=False, compare=False)
 
-    def open(self, seekable: bool = False) -> AbstractContextManager[IO[bytes]]:
+    @contextmanager
+    def open(self, seekable: bool = False) -> Iterator[IO[bytes]]:
+        """It raises, at the latest when the block ends, if the file has changed since it was listed."""
         if isinstance(self.path, str):
-            return remote.opened(self.path, seekable)
+            with remote.opened(self.path, self.listed, seekable) as file:
+                yield file
+            return
         try:
-            return self.path.open("rb")
+            file = self.path.open("rb")
         except OSError as error:
             raise unreadable(self.path, error) from None
+        with file:
+            try:
+                yield file
+            except Exception:
+                self.require_unchanged()  # a change explains what looks like damage
+                raise
+        self.require_unchanged()
+
+    def require_unchanged(self) -> None:
+        """For a local file, where it is cheap enough to ask after every block."""
+        if isinstance(self.path, Path) and self.listed.stamp:
+            try:
+                now = local_stamp(self.path.stat())
+            except OSError:
+                raise changed(shown(self.path)) from None
+            if now != self.listed.stamp:
+                raise changed(shown(self.path))
 
 
 def shown(location: Location) -> str:
@@ -80,39 +105,84 @@ def _location(source: str) -> Location:
     return source if remote.URL.match(source) else local_path(source)
 
 
-def find_files(sources: Sequence[Location]) -> list[SourceFile]:
-    """Every file of every source, once, in an order that does not depend on the file system."""
+def find_files(sources: Sequence[Location], everything: bool = False) -> list[SourceFile]:
+    """Every file of every source, once, in an order that does not depend on the file system.
+
+    What a project holds besides its text has an entry that is `left_out`, unless `everything` is asked for.
+    """
     if not sources:
         raise StokerError("No source was given. Name a text file or a folder of them.")
-    files: dict[Location, SourceFile] = {}
+    groups = []
     for source in as_paths(sources):
         try:
-            found = _remote_files(source) if isinstance(source, str) else _local_files(source)
+            found = _remote_files(source, everything) if isinstance(source, str) else _local_files(source, everything)
         except OSError as error:
             raise unreadable(error.filename or source, error) from None
         if not found:
             raise StokerError(
                 f"The folder {shown(source)} is empty, apart from any hidden files. Put text files in it."
             )
-        for file in found:
-            files.setdefault(file.path if isinstance(file.path, str) else file.path.resolve(), file)
-    return list(files.values())
+        groups.append(found)
+    return [file for group in without_repeats(groups) for file in group]
 
 
-def _remote_files(url: str) -> list[SourceFile]:
+def without_repeats(groups: Sequence[Sequence[SourceFile]]) -> list[list[SourceFile]]:
+    """A file belongs to the first group that reads it. It counts as named if any group names it."""
+    placed = [[(_place(file.path), file) for file in group] for group in groups]
+    named = {place for group in placed for place, file in group if file.named}
+    read = {place for group in placed for place, file in group if not file.left_out}
+    seen, distinct = set[Location](), list[list[SourceFile]]()
+    for group in placed:
+        distinct.append([])
+        for place, file in group:
+            if place not in seen and not (file.left_out and (place in read or _is_read_within(place, file, read))):
+                seen.add(place)
+                distinct[-1].append(replace(file, named=True) if place in named and not file.named else file)
+    return distinct
+
+
+def _place(location: Location) -> Location:
+    return location if isinstance(location, str) else location.resolve()
+
+
+def _is_read_within(place: Location, file: SourceFile, read: set[Location]) -> bool:
+    """Whether a folder that one source leaves out is read, in part at least, as another."""
+    inside = str(place).removesuffix("/") + "/"
+    return file.name.endswith("/") and any(str(other).startswith(inside) for other in read)
+
+
+def _remote_files(url: str, everything: bool) -> list[SourceFile]:
     if url.startswith(objects.SCHEME):
-        return _local_files(objects.file_of(url))
+        return _local_files(objects.file_of(url), everything)
     listed = sorted(remote.list_files(url), key=lambda file: file.name.split("/"))  # the order of a local folder
-    return [
-        SourceFile(file.url, file.named, file.size, file.name, file.version)
+    files = {
+        file.name: SourceFile(file.url, file.named, file.size, file.name, file.version, listed=Snapshot(file.stamp))
         for file in listed
-        if file.named or not is_hidden(file.name)
-    ]
+    }
+    visible = [file for file in files.values() if file.named or not is_hidden(file.name)]
+    if everything or any(file.named for file in visible):
+        return visible
+
+    def read(name: str) -> bytes:
+        with files[name].open() as file:
+            return file.read(MAX_IGNORE_FILE)
+
+    project = Listing(read, named=url.partition("*")[2].split("/") + re.findall(r"[^/]*\*[^/]*", url))
+    for name in files:
+        project.add(name)
+    project.spare_if_all_ignored(file.name for file in visible)
+    found: dict[str, SourceFile] = {}
+    for file in visible:
+        name, reason = project.left_out(file.name)
+        place = str(file.path).rsplit("/", file.name.removeprefix(name).count("/") + 1)[0] + "/"
+        entry = SourceFile(file.path if name == file.name else place, False, 0, name, left_out=reason)
+        found.setdefault(name, entry if reason else file)
+    return list(found.values())
 
 
-def _local_files(source: Path) -> list[SourceFile]:
+def _local_files(source: Path, everything: bool) -> list[SourceFile]:
     if source.is_file():
-        return [SourceFile(source.absolute(), True, source.stat().st_size, encodable(source.name))]
+        return [_local_file(source, source.name, named=True)]
     if source.is_dir():
         root, matches = source, [source]
     elif source.exists():
@@ -121,27 +191,60 @@ def _local_files(source: Path) -> list[SourceFile]:
         root = Path(*takewhile(lambda part: not re.search(r"[*?[]", part), source.parts[:-1]))
     else:
         raise StokerError(f"The source {source} does not exist. Check the path.")
-    return [
-        SourceFile(path.absolute(), False, path.stat().st_size, encodable(path.relative_to(root).as_posix()))
-        for match in matches
-        for path in _walk(match, set())
-    ]
+
+    def read(name: str) -> bytes:
+        with (root / name).open("rb") as file:
+            return file.read(MAX_IGNORE_FILE)
+
+    project = Project(cache(partial(_entries, root)), read, named=source.parts[len(root.parts) :])
+
+    def walk() -> list[SourceFile]:
+        found: dict[str, SourceFile] = {}
+        for match in matches:
+            name = "/".join(match.relative_to(root).parts)
+            for file in _walk(root, name, None if everything else project, set()):
+                found.setdefault(file.name, file)
+        return list(found.values())
+
+    files = walk()
+    return walk() if not everything and project.spare_if_all_ignored(file.name for file in files) else files
+
+
+def _local_file(path: Path, name: str, named: bool = False) -> SourceFile:
+    status = path.stat()
+    return SourceFile(path.absolute(), named, status.st_size, encodable(name), listed=Snapshot(local_stamp(status)))
+
+
+def _entries(root: Path, folder: str) -> Entries:
+    """Empty for a folder that cannot be listed, which the walk then reports."""
+    with suppress(OSError), os.scandir(root / folder) as entries:
+        return {entry.name: entry.is_dir() for entry in entries if entry.is_dir() or entry.is_file()}
+    return {}
 
 
 def _matches(pattern: Path) -> list[Path]:
     return [Path(match) for match in sorted(glob.glob(str(pattern), recursive=True))]  # noqa: PTH207
 
 
-def _walk(path: Path, visited: set[Path]) -> Iterator[Path]:
-    if path.is_file():
-        yield path
-    elif path.is_symlink() and not path.exists():
-        log.warning("Skipped %s, a link to something that is not there.", path)
-    elif path.is_dir() and path.resolve() not in visited:  # links may form a loop
+def _walk(root: Path, name: str, project: Project | None, visited: set[Path]) -> Iterator[SourceFile]:
+    path = root / name
+    is_file = path.is_file()
+    if not is_file and not path.is_dir():
+        if path.is_symlink() and not path.exists():
+            log.warning("Skipped %s, a link to something that is not there.", path)
+        return
+    if name and not is_file:
+        name += "/"
+    outermost, reason = project.left_out(name) if project and name else (name, "")
+    if reason:
+        yield SourceFile((root / outermost).absolute(), False, 0, encodable(outermost), left_out=reason)
+    elif is_file:
+        yield _local_file(path, name)
+    elif path.resolve() not in visited:  # links may form a loop
         visited.add(path.resolve())
-        for child in sorted(path.iterdir()):
-            if not is_hidden(child.name):
-                yield from _walk(child, visited)
+        for child in sorted(child.name for child in path.iterdir()):
+            if not is_hidden(child):
+                yield from _walk(root, name + child, project, visited)
 
 
 def fingerprint(files: Sequence[SourceFile]) -> str:
@@ -151,6 +254,8 @@ def fingerprint(files: Sequence[SourceFile]) -> str:
     """
     whole = xxhash.xxh3_128()
     for file in files:
+        if file.left_out:
+            continue
         digest = xxhash.xxh3_128()
         if file.version:
             digest.update(f"{file.name} {file.size} {file.version}".encode())
@@ -159,8 +264,12 @@ def fingerprint(files: Sequence[SourceFile]) -> str:
                 try:
                     while block := stream.read(2**20):
                         digest.update(block)
+                except StokerError:
+                    raise
                 except Exception as error:  # each driver has exceptions of its own
                     raise unreadable(file.path, error) from None
+            if isinstance(file.path, str):  # nothing else would show that it changes before it is read
+                file.listed.digest = digest.digest()
         whole.update(digest.digest())
     return whole.hexdigest()
 

@@ -5,15 +5,19 @@ import copy
 import gzip
 import io
 import lzma
+import math
 import re
 import sys
 import tarfile
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from itertools import chain
 from typing import IO, Any
 
+from stoker.corpus.ignoring import IGNORE_FILES, MAX_IGNORE_FILE, Listing, is_installed
 from stoker.corpus.remote import without_secrets
 from stoker.corpus.sources import SourceFile, encodable, is_hidden, shown
 from stoker.errors import StokerError
@@ -28,6 +32,7 @@ FREE_EXPANSION = 2**28  # bytes that any file may expand to
 MAX_RATIO = 250  # and so many more for each stored byte; prose has 3 to 5, and logs up to 100
 MAX_LAYERS = 5  # a .jsonl.gz in a .tar.gz has three
 MAX_HELD = 2**27  # bytes of zip and Parquet files that are inside something else, and so are held in memory
+LOOK_AHEAD = 2**25  # bytes of a tar's members that are held, because the .gitignore for them may come after them
 
 _COMPRESSED_SUFFIXES = re.compile(r"(\.(gz|gzip|xz|bz2|zst|zstd))+$")
 _OPENERS: dict[bytes, Callable[..., Any]] = {
@@ -36,6 +41,9 @@ _OPENERS: dict[bytes, Callable[..., Any]] = {
     rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": zstd.open,
 }
+_MOST_LISTED = 2**17  # names of a tar's members that are kept in mind
+# An Office or EPUB file is a zip file too, and has a reader of its own.
+_ZIP = re.compile(rb"PK\x03\x04(?!.{26}(mimetype|\[Content_Types]|_rels/|docProps/|word/[\w/]+\.xml|xl/))", re.DOTALL)
 _TAR_SUFFIXES = {".tar", ".tgz", ".txz", ".tbz2", ".tzst"}
 
 
@@ -91,6 +99,7 @@ class Stream:
 
     def __init__(self, source: IO[bytes], file: SourceFile, outer: "Stream | None" = None, member: str = "") -> None:
         self.file = file
+        self.left_out = file.left_out  # why it was not opened, and so is empty
         self.name: str = (outer.name if outer else file.name) + (member and f"/{member}")
         self.label: str = (outer.label if outer else shown(file.path)) + (member and f"/{member}")
         self.is_member: bool = bool(member or (outer and outer.is_member))
@@ -161,11 +170,16 @@ class Stream:
             self._damage = error
         if self.layer:
             self.expansion.count(self.layer, size)
+        elif parts:
+            self.file.require_unchanged()
         return b"".join(parts)
 
 
 def streams(file: SourceFile) -> Iterator[Stream]:
     """The file's content, or each member's if it is an archive. Read one before asking for the next."""
+    if file.left_out:
+        yield Stream(io.BytesIO(), file)
+        return
     with file.open() as stored:
         yield from _unpacked(Stream(stored, file))
 
@@ -177,53 +191,124 @@ def _unpacked(stream: Stream) -> Iterator[Stream]:
             yield from _unpacked(Stream(expanded, stream.file, stream))
     elif (head[257:263] in (b"ustar\0", b"ustar ") and b"\0" in head[:257]) or (head and suffix in _TAR_SUFFIXES):
         yield from _tar_members(stream)
-    elif (head and suffix == ".zip") or (not suffix and head.startswith(b"PK\x03\x04")):  # not .docx, .jar, .npz
+    elif (head and suffix == ".zip") or (not suffix and _ZIP.match(head)):  # not .docx, .jar, .npz
         yield from _zip_members(stream)
     else:
         yield stream
 
 
-def _member(source: IO[bytes], archive: Stream, name: str) -> Iterator[Stream]:
-    return _unpacked(Stream(source, archive.file, archive, encodable(name).removeprefix("./").lstrip("/")))
+def _member_name(name: str) -> str:
+    return encodable(name).removeprefix("./").lstrip("/")
+
+
+class _Members(Listing):
+    """An archive as a project. A folder in it that has the archive's own name counts as named."""
+
+    def __init__(self, archive: Stream, read: Callable[[str], bytes]) -> None:
+        self.stem = _COMPRESSED_SUFFIXES.sub("", archive.name.rpartition("/")[2]).rpartition(".")[0]
+        super().__init__(read, named=[self.stem])
+        self._archive, self._listed = archive, set[str]()
+
+    def streams(self, name: str, opener: Callable[[], AbstractContextManager[IO[bytes]]]) -> Iterator[Stream]:
+        """A member's streams. One that stays out is not opened, and a folder of them gives one empty stream."""
+        archive, (outermost, reason) = self._archive, self.left_out(name)
+        if not reason:
+            with opener() as source:
+                yield from _unpacked(Stream(source, archive.file, archive, name))
+        elif outermost not in self._listed:
+            self._listed.add(outermost)
+            stream = Stream(io.BytesIO(), archive.file, archive, outermost)
+            stream.left_out = reason
+            yield stream
+
+
+class _TarInput:
+    """One tar archive within a stream, as the file that tarfile expects. It only moves forward."""
+
+    def __init__(self, stream: Stream, first_block: bytes) -> None:
+        self._stream, self._unread, self._position = stream, first_block, 0
+        self.last_read = b""
+        self.allowance = math.inf  # the bytes that may be read, since tarfile holds a header of any length
+
+    def tell(self) -> int:
+        return self._position
+
+    def seekable(self) -> bool:
+        return False
+
+    def seek(self, position: int) -> None:
+        if position < self._position:
+            raise tarfile.ReadError("a header points backwards")
+        while self._position < position and self._take(min(BLOCK, position - self._position)):
+            pass
+
+    def read(self, size: int) -> bytes:
+        self.allowance -= size
+        if self.allowance < 0 or size < 0:
+            raise tarfile.ReadError("a header is over 1 MiB")
+        self.last_read = self._take(size)
+        return self.last_read
+
+    def _take(self, size: int) -> bytes:
+        data, self._unread = self._unread[:size], self._unread[size:]
+        data += self._stream.read(size - len(data))
+        self._position += len(data)
+        return data
+
+
+def _tar_files(stream: Stream) -> Iterator[tuple[tarfile.TarInfo, Any]]:
+    """Each file's header and content. Reading on past the end finds joined archives and the compression's checksum."""
+    closed = False
+    while block := stream.read(tarfile.BLOCKSIZE):
+        if not block.strip(b"\0") and (closed or len(block) == tarfile.BLOCKSIZE):
+            closed = True
+            continue
+        source: Any = _TarInput(stream, block)
+        source.allowance = BLOCK
+        with tarfile.open(fileobj=source, mode="r:") as archive:
+            while member := archive.next():
+                archive.members.clear()  # type: ignore[attr-defined]
+                source.allowance = math.inf
+                if member.isfile():
+                    yield member, archive.extractfile(member)
+                source.allowance = BLOCK
+        # tarfile takes a missing or damaged header for the end of the archive.
+        if source.last_read != bytes(tarfile.BLOCKSIZE):
+            stream.raise_damage()
+            whole = len(source.last_read) == tarfile.BLOCKSIZE
+            raise tarfile.ReadError("a header is invalid" if whole else "it has no end mark")
+        closed = True
 
 
 def _tar_members(stream: Stream) -> Iterator[Stream]:
-    closed = False  # whether the last block was an end mark
+    ignore_files: dict[str, bytes] = {}
+    members, where = _Members(stream, ignore_files.__getitem__), ""
 
-    class Header(tarfile.TarInfo):
-        """Left to itself, tarfile takes a missing or damaged header for the end of the archive."""
+    def files() -> Iterator[tuple[str, int, IO[bytes]]]:
+        nonlocal where
+        for number, (header, content) in enumerate(_tar_files(stream)):
+            name, where = _member_name(header.name), f" at or after its member {encodable(header.name)}"
+            if name.rpartition("/")[2] in IGNORE_FILES:
+                ignore_files[name] = content.read(MAX_IGNORE_FILE)
+            if name in ignore_files or number < _MOST_LISTED:
+                members.add(name)
+            if not is_hidden(name):
+                yield name, header.size, content
 
-        @classmethod
-        def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
-            nonlocal closed
-            try:
-                header = super().fromtarfile(archive)
-            except tarfile.HeaderError as error:
-                if isinstance(error, tarfile.EOFHeaderError):  # type: ignore[attr-defined]
-                    closed = True
-                elif not closed or isinstance(error, tarfile.InvalidHeaderError):  # type: ignore[attr-defined]
-                    raise tarfile.ReadError(str(error).replace("empty header", "it has no end mark")) from None
-                raise
-            closed = False
-            return header
-
-        def _proc_member(self, archive: tarfile.TarFile) -> Any:
-            if self.type in b"LKxXg" and self.size > BLOCK:  # long names and attributes, which are read whole
-                raise tarfile.ReadError("a header is over 1 MiB")
-            return super()._proc_member(archive)  # type: ignore[misc]
-
-    where = ""
     try:
-        # Reading past the end mark finds archives that were joined, and reaches the compression's checksum.
-        with (
-            as_damage(stream.label),
-            tarfile.open(fileobj=stream, mode="r|", tarinfo=Header, ignore_zeros=True) as archive,  # type: ignore[call-overload]
-        ):
-            while member := archive.next():
-                archive.members.clear()
-                where = f" at or after its member {encodable(member.name)}"
-                if member.isfile() and not is_hidden(member.name):
-                    yield from _member(archive.extractfile(member), stream, member.name)
+        with as_damage(stream.label):
+            rest, held, room = files(), list[tuple[str, int, IO[bytes]]](), LOOK_AHEAD
+            for name, size, content in rest:
+                unwanted = is_installed(name) and not is_installed(f"{members.stem}/")
+                room -= tarfile.BLOCKSIZE + (0 if unwanted else size)
+                if room < 0:
+                    held.append((name, size, content))
+                    break
+                held.append((name, size, io.BytesIO(b"" if unwanted else content.read())))
+            else:
+                members.spare_if_all_ignored(name for name, _, _ in held)
+            for name, _, content in chain(held, rest):
+                yield from members.streams(name, partial(nullcontext, content))
     except Damaged as error:
         raise Damaged(stream.label, error.cause, where) from None
 
@@ -232,23 +317,37 @@ def _zip_members(stream: Stream) -> Iterator[Stream]:
     with stream.seekable() as file:
         try:
             archive = zipfile.ZipFile(file)
+        except StokerError:
+            raise
         except Exception:
             raise Damaged(stream.label, "it does not end with a zip file's list of members") from None
-        members = {info: info.filename.replace("\\", "/") for info in archive.infolist()}
-        members = {info: name for info, name in members.items() if not name.endswith("/") and not is_hidden(name)}
-        stream.expansion.check(sum(info.file_size for info in members))
-        for info, name in sorted(members.items(), key=lambda member: member[1].split("/")):
+        names = {info: _member_name(info.filename.replace("\\", "/")) for info in archive.infolist()}
+        names = {info: name for info, name in names.items() if name and not name.endswith("/")}
+        by_name = {name: info for info, name in names.items()}
+
+        def opened(info: zipfile.ZipInfo) -> IO[bytes]:
+            label = f"{stream.label}/{names[info]}"
             if info.flag_bits & 1:
-                raise StokerError(f"{stream.label}/{name} is encrypted. Unpack the archive first.")
-            with as_damage(f"{stream.label}/{name}"):
+                raise StokerError(f"{label} is encrypted. Unpack the archive first.")
+            with as_damage(label):
                 try:
-                    source = archive.open(_as_stored(info) if info.compress_type == zipfile.ZIP_BZIP2 else info)
+                    return archive.open(_as_stored(info) if info.compress_type == zipfile.ZIP_BZIP2 else info)
                 except NotImplementedError:
-                    raise StokerError(
-                        f"{stream.label}/{name} is compressed in a way that Stoker cannot read. Unpack it first."
-                    ) from None
-            with source:
-                yield from _member(source, stream, name)
+                    message = f"{label} is compressed in a way that Stoker cannot read. Unpack it first."
+                    raise StokerError(message) from None
+
+        def read(name: str) -> bytes:
+            with opened(by_name[name]) as source:
+                return next(_unpacked(Stream(source, stream.file, stream, name))).head
+
+        members = _Members(stream, read)
+        for name in by_name:
+            members.add(name)
+        visible = {info: name for info, name in names.items() if not is_hidden(name)}
+        members.spare_if_all_ignored(visible.values())
+        stream.expansion.check(sum(info.file_size for info, name in visible.items() if not members.left_out(name)[1]))
+        for info, name in sorted(visible.items(), key=lambda member: member[1].split("/")):
+            yield from members.streams(name, partial(opened, info))
 
 
 def _as_stored(info: zipfile.ZipInfo) -> zipfile.ZipInfo:

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import xxhash
@@ -11,6 +12,7 @@ import xxhash
 from stoker import corpus
 from stoker.corpus import Inputs, Location, Origin, Source, SourceFile, Sources
 from stoker.corpus.objects import listed as listed
+from stoker.corpus.sources import without_repeats
 from stoker.data.dataset import KEPT, Dataset, is_prepared
 from stoker.errors import StokerError
 from stoker.messages import log
@@ -66,24 +68,29 @@ class RawText:
         held, good, excluded = (corpus.as_paths(each) for each in (val, quality, exclude))
         check_apart(out, [*(location for location, _ in weighted), *held, *good, *excluded])
 
-        train = _distinct([replace(_origin(at, text_field), weight=weight) for at, weight in weighted])
-        val_origins = [replace(origin, is_val=True) for origin in _distinct([_origin(at, text_field) for at in held])]
-        good_origins = [_origin(location, text_field) for location in good]
-        self.inputs = Inputs([*val_origins, *train], good_origins, _files([_origin(at, None) for at in excluded]))
-        self.names = {"train": [origin.name for origin in train], "val": [origin.name for origin in val_origins]}
-
-        self.fingerprint = f"{corpus.fingerprint(_files(train))}-{corpus.fingerprint(_files(val_origins))}"
-        # A file's extension decides how it is read, so correcting one is an edit.
-        kinds = [Path(file.name.lower()).suffix for file in _files(self.inputs.origins)]
-        self.fingerprint += f"-{xxhash.xxh3_64_hexdigest(repr(kinds).encode())}"
-        if weights or good or excluded:
-            mixture = [(len(origin.files), origin.weight) for origin in train]
-            more = [mixture, corpus.fingerprint(_files(good_origins)), corpus.fingerprint(self.inputs.excluded)]
-            self.fingerprint += f"-{xxhash.xxh3_128_hexdigest(repr(more).encode())}"
+        self._gather = partial(_gather, weighted, held, good, excluded, text_field)
+        self.inputs = self._gather()
+        self.names = {
+            "train": [origin.name for origin in self.inputs.origins if not origin.is_val],
+            "val": [origin.name for origin in self.inputs.origins if origin.is_val],
+        }
+        self.fingerprint = _fingerprint(self.inputs)
 
     def has_fingerprint(self, stored: str) -> bool:
-        """Whether a run or a prepared folder that stored this fingerprint was made from these sources."""
-        return stored == self.fingerprint
+        """Whether a run or a prepared folder that stored this fingerprint was made from these sources.
+
+        One that was made before a project's other files stayed out has a fingerprint that covers them too.
+        """
+        if stored == self.fingerprint:
+            return True
+        files = [*_files([*self.inputs.origins, *self.inputs.good]), *self.inputs.excluded]
+        if not any(file.left_out for file in files) or stored != _fingerprint(self._gather(everything=True)):
+            return False
+        log.warning(
+            "The data that is already there includes the sources' ignored, vendored, generated or secret files. "
+            "To leave them out, start again with another --out."
+        )
+        return True
 
     @property
     def stored_bytes(self) -> float:
@@ -103,23 +110,47 @@ def _files(origins: Sequence[Origin]) -> list[SourceFile]:
     return [file for origin in origins for file in origin.files]
 
 
-def _origin(location: Location, text_field: str | None) -> Origin:
+def _gather(
+    weighted: Sequence[tuple[Location, float | None]],
+    held: Sequence[Location],
+    good: Sequence[Location],
+    excluded: Sequence[Location],
+    text_field: str | None,
+    everything: bool = False,
+) -> Inputs:
+    train = _distinct([replace(_origin(at, text_field, everything), weight=weight) for at, weight in weighted])
+    val = _distinct([replace(_origin(at, text_field, everything), is_val=True) for at in held])
+    good_origins = [_origin(at, text_field, everything) for at in good]
+    return Inputs([*val, *train], good_origins, _files([_origin(at, None, everything) for at in excluded]))
+
+
+def _fingerprint(inputs: Inputs) -> str:
+    train = [origin for origin in inputs.origins if not origin.is_val]
+    val = [origin for origin in inputs.origins if origin.is_val]
+    fingerprint = f"{corpus.fingerprint(_files(train))}-{corpus.fingerprint(_files(val))}"
+    # A file's extension decides how it is read, so correcting one is an edit.
+    kinds = [Path(file.name.lower()).suffix for file in _files(inputs.origins) if not file.left_out]
+    fingerprint += f"-{xxhash.xxh3_64_hexdigest(repr(kinds).encode())}"
+    if any(origin.weight for origin in train) or inputs.good or inputs.excluded:
+        mixture = [(sum(not file.left_out for file in origin.files), origin.weight) for origin in train]
+        more = [mixture, corpus.fingerprint(_files(inputs.good)), corpus.fingerprint(inputs.excluded)]
+        fingerprint += f"-{xxhash.xxh3_128_hexdigest(repr(more).encode())}"
+    return fingerprint
+
+
+def _origin(location: Location, text_field: str | None, everything: bool) -> Origin:
     """Prepared data stands for the documents that it kept."""
     if isinstance(location, Path) and is_prepared(location):
         log.warning("%s stands for its documents here. Its split, weights and tokenizer do not carry over.", location)
         data = Dataset(location)
         text_field = None if data.train.has_replies else "text"
         return Origin(corpus.shown(location), corpus.find_files([data.listing(KEPT)]), text_field)
-    return Origin(corpus.shown(location), corpus.find_files([location]), text_field)
+    return Origin(corpus.shown(location), corpus.find_files([location], everything), text_field)
 
 
 def _distinct(origins: list[Origin]) -> list[Origin]:
-    """A file belongs to the first source that has it."""
-    seen, distinct = set[Location](), list[Origin]()
-    for origin in origins:
-        places = {file.path if isinstance(file.path, str) else file.path.resolve(): file for file in origin.files}
-        files = [file for place, file in places.items() if place not in seen]
-        seen.update(places)
+    distinct = list[Origin]()
+    for origin, files in zip(origins, without_repeats([origin.files for origin in origins]), strict=True):
         if files:
             distinct.append(replace(origin, files=files))
         elif origin.weight:
