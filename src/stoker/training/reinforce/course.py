@@ -23,6 +23,7 @@ def reinforced(settings: RunSettings, data: Dataset, function: Function | None) 
     base = open_start(settings)
     assert how.reward and base
     reward, (train, val) = Reward(how.reward, function), (read_problems(data, side) for side in ("train", "val"))
+    reward.survey(prompt for prompt, _ in [*train, *val])
     syllabus = Syllabus(train, settings)
     rollouts = Rollouts(syllabus, reward, tokenizer)
     objective = GroupRelative(how, tokenizer.vocab_size, settings.model.logit_cap)
