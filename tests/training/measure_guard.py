@@ -61,7 +61,7 @@ TUNED = {
     "100 rare examples, LoRA": ("tickets-100", LORA),
     "noisy labels of one token, batch of 1": ("labels", {"train.batch_size": 1, "schedule.warmup": 0}),
     "noisy labels of one token, LoRA": ("labels", LORA | SMALL_BATCH),
-    "other languages, batch of 2": ("languages", SMALL_BATCH),
+    "other languages, batch of 2": ("languages", SMALL_BATCH | {"data.val_max_bytes": 20_000, "data.clean": "none"}),
 }
 
 
