@@ -126,3 +126,50 @@ def test_basic_cleaning_of_real_writing_changes_nothing_and_drops_only_duplicate
     for line in dropped:
         pair = [re.findall(r"[\u0e00-\u109f\u3040-\u9fff]|\w+", texts[line[key]].lower()) for key in ("id", "twin")]
         assert line["reason"].endswith("duplicate") and jaccard(*pair) > 0.55
+
+
+NOTICE = """Copyright 2021 The Boiler Room. Licensed under the Furnace License, Version 2 (the "License"). You may use,
+copy and change this file only as the License allows, and you must keep this notice in each copy that you pass on to
+anyone else, whether or not you charge for it.
+
+The file comes as it is, with no warranty of any kind, stated or implied, and its authors are in no event liable for any
+damages that may arise from its use, even if they were told that such a thing could happen. See the License."""
+
+
+def commented(mark, text=NOTICE):
+    return "".join(f"{mark} {line}\n" for line in text.splitlines())
+
+
+FRAMES = {
+    "hashes": "#!/usr/bin/env python\n" + commented("#") + "BODY\n",
+    "block": "/*\n" + commented(" *") + " */\nBODY\n",
+    "docstring": f'import os\n"""\n{NOTICE}\n"""\n\nBODY\n',
+    "batch": commented("REM") + "BODY\n",
+    "long": commented("//", "\n".join([NOTICE, gibberish(90, 2000), NOTICE])) + "\nBODY\n",
+    "banner": commented("--", gibberish(91, 150)) + "BODY\n",
+    "footer": f"BODY\n\n{NOTICE}\n",
+    "book": f"{gibberish(92)}\n*** START OF THE PROJECT GUTENBERG EBOOK A ***\nBODY\n"
+    f"*** END OF THE PROJECT GUTENBERG EBOOK A ***\n{gibberish(93, 2000)}",
+}
+
+
+def test_a_shared_notice_makes_no_duplicates_and_hides_none(tmp_path):
+    texts, twins = [], {}
+    for seed, frame in enumerate(FRAMES.values()):
+        short, long = gibberish(100 + seed, 12), gibberish(200 + seed, 150)
+        bodies = [short, gibberish(300 + seed, 12), f"f{seed} = a + b", f"f{seed} = a - b", long]
+        originals = [frame.replace("BODY", body) for body in bodies]
+        copies = {0: originals[0].replace("2021", "2022") + "\n", 4: frame.replace("BODY", long + " and more")}
+        twins |= {str(len(texts) + 5 + at): str(len(texts) + twin) for at, twin in enumerate(copies)}
+        texts += [*originals, *copies.values()]
+    assert {name: line["twin"] for name, line in Prepared(tmp_path, texts).dropped.items()} == twins
+
+
+def test_files_that_differ_only_in_their_opening_comments_stay(tmp_path):
+    texts = [commented("//", gibberish(seed)) + "package boiler\n" for seed in range(2)]
+    assert not Prepared(tmp_path, texts).dropped
+
+
+def test_notices_alone_are_still_near_copies(tmp_path):
+    texts = [NOTICE, NOTICE.replace("2021", "2022"), gibberish(0)]
+    assert list(Prepared(tmp_path, texts).dropped) == ["1"]

@@ -2,22 +2,28 @@
 
 Two signatures agree in a share of their places that estimates the Jaccard similarity s of the two sets of runs. A pair
 is compared if it agrees in a whole band, which happens with probability 1 - (1 - s⁶)²¹: 0.93 at 0.7, and 0.998 at 0.8.
+
+A licence header would make short files alike, so pairs are found by their text without such notices. A notice is only
+guessed at, and so a document goes only if all of its text is similar too.
 """
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from stoker.compiled import compiled
+from stoker.corpus.notices import notice_words
 from stoker.corpus.words import Hashes, mix, ngrams, words
 
 PLACES, BANDS, BAND_PLACES = 128, 21, 6
 RUN_WORDS = 5
 LEAST_WORDS = 10  # in a shorter document, punctuation or case may be most of the meaning
 UNSIGNED = np.full(PLACES, 2**32 - 1, np.uint32)  # the minimum over no runs
+UNSIGNED_PAIR = np.tile(UNSIGNED, 2)
 
 _MOST_RIVALS = 256  # that one document is compared with, so that a huge family of pages takes linear time
 
-Signatures = NDArray[np.uint16]  # (documents, PLACES): the low bits are enough to compare minima
+Signatures = NDArray[np.uint16]  # (documents, PLACES or 2 * PLACES): the low bits are enough to compare minima
 Indices = NDArray[np.int64]
 
 
@@ -35,10 +41,26 @@ def minima(runs: Hashes) -> NDArray[np.uint32]:
     return least
 
 
-def signature(text: bytes) -> NDArray[np.uint32]:
-    """That of a text in pieces is the minimum of theirs."""
-    hashes = words(text).hashes
-    return minima(ngrams(hashes, RUN_WORDS)) if len(hashes) >= LEAST_WORDS else UNSIGNED
+def signatures(text: bytes) -> NDArray[np.uint32]:
+    """(2 * PLACES): that of the text without its notices, then that of all of it. Near copies agree in both.
+
+    Those of a text in pieces are the minima of theirs.
+    """
+    found = words(text)
+    if len(found.hashes) < LEAST_WORDS:
+        return UNSIGNED_PAIR
+    runs, in_notice = ngrams(found.hashes, RUN_WORDS), notice_words(text, found)
+    own = np.flatnonzero(~in_notice) if in_notice.any() else ()
+    if not len(own):
+        return np.tile(minima(runs), 2)
+    if len(own) < LEAST_WORDS:  # so little counts as the same only if it is so exactly, with its punctuation
+        start = found.ends[own[0] - 1] if own[0] else 0
+        end = found.starts[own[-1] + 1] if own[-1] + 1 < len(in_notice) else len(text)
+        digest = xxhash.xxh3_64_intdigest(b"".join(text[start:end].split()))
+        return np.concatenate([minima(np.array([digest], np.uint64)), minima(runs)])
+    is_own = ~in_notice[RUN_WORDS // 2 : -(RUN_WORDS // 2)]  # a run goes by its middle word
+    without = minima(runs[is_own])
+    return np.concatenate([without, np.minimum(without, minima(runs[~is_own]))])
 
 
 @compiled
@@ -53,9 +75,9 @@ def band_keys(signatures: Signatures) -> Hashes:
 
 
 @compiled
-def _agreement(signatures: Signatures, a: int, b: int) -> float:
+def _agreement(signatures: Signatures, a: int, b: int, first_place: int) -> float:
     same = 0
-    for place in range(PLACES):
+    for place in range(first_place, first_place + PLACES):
         same += signatures[a, place] == signatures[b, place]
     return same / PLACES
 
@@ -69,7 +91,7 @@ def similar_pairs(signatures: Signatures, keys: Hashes, order: Indices, threshol
             count = 0
         before = len(pairs)
         for rival in rivals[: min(count, _MOST_RIVALS)]:
-            if _agreement(signatures, rival, document) >= threshold:
+            if _agreement(signatures, rival, document, 0) >= threshold:
                 pairs.append((rival, document))
         if len(pairs) == before:
             rivals[count % _MOST_RIVALS] = document
@@ -116,7 +138,9 @@ def choose_twins(
             count = 0
         best = threshold - 1e-9
         for rival in staying[: 0 if fixed[document] else min(count, _MOST_RIVALS)]:
-            share = _agreement(signatures, rival, document)
+            share = _agreement(signatures, rival, document, 0)
+            if share > best:
+                share = min(share, _agreement(signatures, rival, document, signatures.shape[1] - PLACES))
             if share > best:
                 best = share
                 twins[document], similarities[document] = rival, share

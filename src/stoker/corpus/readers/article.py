@@ -26,8 +26,10 @@ _FURNITURE = re.compile(
     r"|advert|(?<![a-z])(ads?|tags?|meta|date|bio|more|cta|print|rating)(?![a-z])|sidebar|widget|footer|menu|nav"
     r"|breadcrumb|cookie|consent|popup|modal|banner|byline|author|pagina|pager|outbrain|taboola|trending|popular|teaser"
     r"|toolbar|follow|screen-reader|sr-only|visually-?hidden|editsection|linenos|timestamp|credit|gallery|slideshow"
+    r"|latest"
 )
-_NOTES = re.compile(r"footnote|endnote|admonition|callout")
+_SURE_FURNITURE = re.compile(r"newsletter|advert|related|read-more|cookie-|comments?-(list|area)")
+_CONTENT = re.compile(r"footnote|endnote|admonition|callout|toctree|references|bibliograph")
 _OF_READERS = re.compile(r"comment|reply|avatar|author|user")
 
 
@@ -43,16 +45,20 @@ def _extractor() -> Callable[..., str | None]:
 def main_text(markup: str) -> str:
     """Empty if there is none."""
     root = parse(markup)
+    for menu in root.xpath("(//nav | //*[@role='navigation'])[not(.//main | .//article | .//h1 | .//p[3])]"):
+        menu.clear(keep_tail=True)
     # Its deduplication remembers earlier pages, so the result would depend on which process saw them.
     found = _extractor()(root, include_comments=False, deduplicate=False, fast=True) or ""
     sizes = _found_sizes(root, found)
-    if not sizes[root]:
-        marked = root.xpath("//main | //article | //*[@role='main']")
-        if len(marked) != 1 and found:
-            return found
-        article = marked[0] if marked else root
+    mains = root.xpath("//main | //*[@role='main']")
+    if sizes[root]:
+        article = _article(mains[0] if len(mains) == 1 and 3 * sizes[mains[0]] > sizes[root] else root, sizes)
+    elif len(marked := mains or root.xpath("//article")) == 1:
+        article = marked[0]
+    elif found:
+        return found
     else:
-        article = _article(root, sizes)
+        article = root
     for element in list(_furniture(article, sizes)):
         element.clear(keep_tail=True)
     return to_text(article)
@@ -79,28 +85,33 @@ def _found_sizes(root: Element, found: str) -> Counter[Element]:
     return sizes
 
 
-def _article(root: Element, sizes: Counter[Element]) -> Element:
-    """The deepest element with most of the main text, widened to the whole of what it is a section of."""
-    article = root
+def _article(top: Element, sizes: Counter[Element]) -> Element:
+    """The deepest element with most of the main text, widened to the whole of what it is a part of."""
+    article = top
     while (child := max(article, key=sizes.__getitem__, default=None)) is not None:
-        if sizes[child] < _MOST * sizes[root] or child.tag in ("p", "pre", "ul", "ol", "dl", "blockquote"):
+        if sizes[child] < _MOST * sizes[top] or child.tag in ("p", "pre", "ul", "ol", "dl", "blockquote"):
             break
         article = child
     for outer in [article, *article.iterancestors()]:
         is_marked = outer.tag in ("article", "main") or outer.get("role") == "main"
-        if outer.tag in ("table", "section") or _continues(outer, article, is_marked):
+        if outer.tag in ("table", "section") or ((is_marked or outer.tag == "body") and _is_plain(outer)):
             article = outer
         if is_marked:
-            break
+            return outer if outer.find(".//section") is not None else article
+        if _goes_on(outer):
+            article = outer.getparent()
     return article
 
 
-def _continues(outer: Element, inner: Element, is_marked: bool) -> bool:
-    if (is_marked or outer.tag == "body") and _is_plain(outer):
+def _goes_on(part: Element) -> bool:
+    """Whether a sibling is a further section, or a further block of paragraphs with the same class."""
+    siblings = [*part.itersiblings(part.tag), *part.itersiblings(part.tag, preceding=True)]
+    if _is_section(part) and any(map(_is_section, siblings)):
         return True
-    if is_marked and outer.find(".//section") is not None:
-        return True
-    return inner.getparent() is outer and _is_section(inner) and sum(map(_is_section, outer)) > 1
+    alike = [sibling for sibling in siblings if sibling.get("class", "") == part.get("class")]
+    return bool(part.xpath("ancestor::article")) and any(
+        sibling.xpath(".//p[string-length() > 200]") for sibling in alike
+    )
 
 
 def _is_plain(element: Element) -> bool:
@@ -151,26 +162,26 @@ def _furniture(article: Element, sizes: Counter[Element]) -> Iterator[Element]:
         element = pending.pop()
         if 2 * sizes[element] <= sizes[article] and _is_furniture(element, sizes[element] > 0):
             yield element
-        elif element.tag not in ("pre", "code"):  # a highlighter has a class called "comment"
+        elif element.tag not in ("pre", "code") and not _CONTENT.search(_names(element)):  # "comment" is a colour
             pending.extend(element)
 
 
 def _is_furniture(element: Element, was_found: bool) -> bool:
     tag, names = element.tag, _names(element)
     if tag in _CONTROLS or element.get("role") in _CONTROL_ROLES:
-        return not was_found or tag == "nav"
-    if was_found or tag in ("pre", "code", *_HEADINGS) or _NOTES.search(names):
+        return not was_found
+    if tag in ("pre", "code", "dl", "dt", "dd", "tr", "td", "th", "details", *_HEADINGS) or _CONTENT.search(names):
+        return False
+    if (_SURE_FURNITURE if was_found else _FURNITURE).search(names):
+        if tag not in BLOCKS:
+            return not element.xpath("ancestor::p | ancestor::dt | ancestor::td") and bool(element.get("class"))
+        if tag != "table" and not element.xpath("blockquote | .//pre"):
+            return not _is_among_sections(element)
+    if tag in ("ul", "ol", "div", "p", "table", "aside") and _link_share(element) > (0.2 if tag == "aside" else 0.75):
+        # In a section, links are its references or its contents.
+        return not element.xpath("ancestor::td[../*[2]] | ancestor::dd | ancestor::li | parent::section[h1 | h2 | h3]")
+    if was_found:
         return False
     if element.get("hidden") == "" or element.get("aria-hidden") == "true" or _HIDDEN.search(element.get("style", "")):
         return element.get("role") != "tabpanel"
-    if tag in ("footer", "form"):
-        return element.getparent().tag not in ("blockquote", "figure")
-    if tag == "aside":
-        return _link_share(element) > 0.2 or bool(_FURNITURE.search(names))
-    if tag not in BLOCKS:
-        return bool(_FURNITURE.search(element.get("class", ""))) and not element.xpath("ancestor::p | ancestor::dt")
-    if tag not in ("dl", "dt", "dd", "table", "tr", "td", "th", "details") and _FURNITURE.search(names):
-        return not _is_among_sections(element)
-    if tag in ("ul", "ol", "div", "p", "table") and not element.xpath("ancestor::td[../*[2]] | ancestor::dd"):
-        return _link_share(element) > 0.75
-    return False
+    return tag in ("footer", "form") and element.getparent().tag not in ("blockquote", "figure")

@@ -171,7 +171,9 @@ def _between(above: Line, below: Line, margin: float, spacing: float, is_new_pag
         return "" if is_close and (abs(step) > 0.1 or not below.text[0].isalnum()) else " "
     is_unspaced = _UNSPACED.match(above.text[-1]) and _UNSPACED.match(below.text)
     next_word = 1 if is_unspaced else len(below.text.split()[0])
-    was_wrapped = above.right - above.left > 14 * above.size and above.right + 0.6 * size * (next_word + 3) > margin
+    # A row of a table is wide for its few characters.
+    is_prose = 14 < (above.right - above.left) / above.size < 0.68 * len(above.text.encode(errors="replace"))
+    was_wrapped = is_prose and above.right + 0.6 * size * (next_word + 3) > margin
     is_ended = above.text.rstrip("\"'”’)").endswith((".", "?", "!", ":", "。"))
     if abs(above.size - below.size) > 0.12 * size and not (was_wrapped and below.text[0].islower()):
         return "\n\n"
