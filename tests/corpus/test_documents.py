@@ -100,7 +100,7 @@ def test_a_pdf_has_its_words_mended_across_lines_columns_and_pages(read):
 def test_lines_that_only_look_like_running_heads_stay(read):
     texts = [(f"Question {n}", f"The answer is on shelf {n}") for n in range(1, 4)]
     text = read("a.pdf", pdf(*(line(title, 700, size=14) + line(body, 688) for title, body in texts)))
-    assert text.split("\n\n") == [part for pair in texts for part in pair][:-1] + [texts[-1][1] + "\n"]
+    assert text.strip().split("\n\n") == [part for pair in texts for part in pair]
 
 
 def test_scans_are_named(read, capsys):
@@ -162,7 +162,8 @@ def epub(**more):
     page = '<?xml version="1.0"?><html xmlns="http://www.w3.org/1999/xhtml"><head><title/></head><body>{}</body></html>'
     package = (
         '<package xmlns="http://www.idpf.org/2007/opf"><manifest>'
-        '<item id="a" href="a.xhtml"/><item id="z" href="text/z%20z.xhtml"/><item id="n" href="n.xhtml" properties="nav"/>'
+        '<item id="a" href="a.xhtml"/><item id="z" href="text/z%20z.xhtml"/>'
+        '<item id="n" href="n.xhtml" properties="nav"/>'
         '</manifest><spine><itemref idref="n"/><itemref idref="z"/><itemref idref="a"/></spine></package>'
     )
     members = {

@@ -208,7 +208,7 @@ def test_json_lists(read, many, indent, wrapped):
     content = json.dumps({"v": 1.25, "data": many, "tags": ["a"]} if wrapped else many, indent=indent)
     assert read("a.json", content) == many
     for cut in random.Random(0).sample(range(1, len(content)), 20):
-        with pytest.raises(StokerError, match=r"a.json, (line|record) \d+, is not valid JSON") as caught:
+        with pytest.raises(StokerError, match=r"a.json, .*(line|record) \d+, is not valid JSON") as caught:
             read("a.json", content[:cut])
         assert not isinstance(caught.value, NotText)
 
@@ -324,8 +324,9 @@ ENTITIES = b'<!DOCTYPE a [<!ENTITY a "aaaa"><!ENTITY b "&a;&a;&a;">]>'
         ("a.xlsx", workbook(a=ROWS)[:-20], "damaged or cut off"),
         ("a.xlsx", repacked(workbook(a=ROWS), "xl/worksheets/sheet2.xml", lambda xml: xml[:-300]), "damaged"),
         ("a.xlsx", repacked(workbook(a=ROWS), "xl/workbook.xml", lambda xml: ENTITIES + xml), "XML entities"),
+        ("a.xlsx", workbook(a=[["text"], ["=== Notes ==="]]), "formula with no saved value, in cell A2"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_bad_records_are_located(read, name, content, message):
     with pytest.raises(StokerError, match=f"{name}.*{message}"):

@@ -75,11 +75,15 @@ def band_keys(signatures: Signatures) -> Hashes:
 
 
 @compiled
-def _agreement(signatures: Signatures, a: int, b: int, first_place: int) -> float:
-    same = 0
-    for place in range(first_place, first_place + PLACES):
-        same += signatures[a, place] == signatures[b, place]
-    return same / PLACES
+def _agreement(signatures: Signatures, a: int, b: int) -> float:
+    """Where a document has two signatures, the lesser of their agreements."""
+    least = PLACES
+    for first in range(0, signatures.shape[1], PLACES):
+        same = 0
+        for place in range(first, first + PLACES):
+            same += signatures[a, place] == signatures[b, place]
+        least = min(least, same)
+    return least / PLACES
 
 
 @compiled
@@ -91,7 +95,7 @@ def similar_pairs(signatures: Signatures, keys: Hashes, order: Indices, threshol
             count = 0
         before = len(pairs)
         for rival in rivals[: min(count, _MOST_RIVALS)]:
-            if _agreement(signatures, rival, document, 0) >= threshold:
+            if _agreement(signatures, rival, document) >= threshold:
                 pairs.append((rival, document))
         if len(pairs) == before:
             rivals[count % _MOST_RIVALS] = document
@@ -138,9 +142,7 @@ def choose_twins(
             count = 0
         best = threshold - 1e-9
         for rival in staying[: 0 if fixed[document] else min(count, _MOST_RIVALS)]:
-            share = _agreement(signatures, rival, document, 0)
-            if share > best:
-                share = min(share, _agreement(signatures, rival, document, signatures.shape[1] - PLACES))
+            share = _agreement(signatures, rival, document)
             if share > best:
                 best = share
                 twins[document], similarities[document] = rival, share

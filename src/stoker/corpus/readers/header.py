@@ -79,6 +79,8 @@ def _evidence(rows: Sequence[Cells], is_known: IsKnown) -> tuple[int, int]:
         shape, shapes = _shape(cell), list(map(_shape, column))
         if shape == "number":
             numbers += 1
+        elif shape == "letter" and {"A", "B"} <= set(first) and first.index(cell) == index and index + 1 < len(first):
+            continue  # the names of choices
         elif 10 * column.count(cell) > len(column):
             values += 1
         elif _is_name(cell, is_known) or (shape != "blank" and set(shapes) == {"number"}):
@@ -110,7 +112,7 @@ def records_of(rows: Iterator[Row], is_known: IsKnown, label: str, unit: str, ra
     names: list[str] = []
     for number, name in enumerate(map(str.strip, first), 1):
         names.append(name if top.is_header and name and name not in names else str(number))
-    unnamed = [name for name, cell in zip(names, first, strict=True) if not cell.strip()]
+    unnamed = [name for name, cell in zip(names, first, strict=True) if top.is_header and not cell.strip()]
     width, least = len(names), len(names) - len(unnamed)
 
     for number, cells in chain(sample[top.titles + top.is_header :], rows):

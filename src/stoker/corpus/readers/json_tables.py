@@ -20,7 +20,7 @@ from stoker.messages import log
 
 _DECODER = json.JSONDecoder(strict=False)  # people leave tabs in strings
 _VISIBLE = re.compile(r"[^ \t\n\x1a]")
-_TWO_LINES = re.compile(r"\s*[{\[][^\n]*[}\]][ \t]*\n\s*[{\[]")
+_TWO_LINES = re.compile(r"\s*+[{\[](?=[^\n]*+\n\s*+[{\[])[^\n]*[}\]][ \t]*\n")
 _LAID_OUT = re.compile(r"\s*(\[|\{[ \t]*\n)")  # under a JSON Lines name, this is plain JSON
 
 _CHAT_NAMES = re.compile(r"messages|conversations?|chat|dialog(ue)?", re.IGNORECASE)
@@ -189,12 +189,15 @@ class _Events:
         """For ijson. A block ends before a comma, so that no number or escape is cut."""
         if not size:
             return b""
-        raw.check_size(self._size, self._label, "record", self._number)
-        block = next(self._blocks, "")
-        text = self._held + block
-        cut = text.rfind(",") if block else -1
-        text, self._held = (text[:cut], text[cut:]) if cut > 0 else (text, "")
-        self._size += len(text)
+        text, self._held = self._held, ""
+        for block in self._blocks:
+            raw.check_size(self._size, self._label, "record", self._number)
+            self._size += len(block)
+            cut = block.rfind(",")
+            if cut > 0:
+                text, self._held = text + block[:cut], block[cut:]
+                break
+            text += block
         if "NaN" in text or "Infinity" in text:
             text = _NOT_A_NUMBER.sub("null", text)
         if "\\ud" in text or "\\uD" in text:
@@ -232,8 +235,9 @@ class _Events:
 
     def _invalid(self, error: Exception) -> StokerError:
         problem = str(error).partition("\n")[0].rstrip(".")
-        return StokerError(
-            f"{self._label}, record {self._number}, is not valid JSON: {problem}. Repair or remove the record."
+        return StokerError(  # ijson parses a block ahead
+            f"{self._label}, at or soon after record {self._number}, is not valid JSON: {problem}. "
+            "Repair or remove the record."
         )
 
 

@@ -17,7 +17,7 @@ BLOCKS = frozenset(
 _UNSEEN = ("script", "style", "template", "svg", "iframe", "object", "canvas", "audio", "video", "select", "rp", "rt")
 _PROLOG = re.compile(r"\A\s*(<\?xml[^>]*>\s*)?(<!DOCTYPE[^>\[]*\[.*?\]\s*>)?", re.DOTALL)
 _SELF_CLOSED = re.compile(r"<(a|div|span|p|title|script|style|textarea|iframe|svg)(\s[^<>]*)?/>")
-_CONTROLS = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\xad\ufffe\uffff]")  # with the soft hyphen
+_CONTROLS = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 _BLANKS = re.compile(r"[^\S\u2028]+")
 _BREAK = "\u2028"  # stands for <br> until the blanks around it have been collapsed
 _LOWERED = str.maketrans("0123456789", "₀₁₂₃₄₅₆₇₈₉")
@@ -108,7 +108,8 @@ def to_text(root: Element, gap: str = "\n") -> str:
     def end_block(text: str | None = None) -> None:
         nonlocal marker, separator
         if text is None:
-            text = "\n".join(line.strip() for line in _BLANKS.sub(" ", "".join(inline)).split(_BREAK)).strip()
+            joined = "".join(inline).replace("\xad", "")  # a soft hyphen is not seen
+            text = "\n".join(line.strip() for line in _BLANKS.sub(" ", joined).split(_BREAK)).strip()
             text = re.sub(r"\n\n+", gap, text)
         inline.clear()
         if text:

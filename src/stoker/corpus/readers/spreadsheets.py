@@ -4,6 +4,7 @@ import csv
 import datetime
 import re
 import warnings
+import zipfile
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
@@ -14,12 +15,13 @@ from stoker.corpus.readers.package import open_package
 from stoker.corpus.readers.raw import BATCH, MAX_RECORD, check_size
 from stoker.corpus.readers.table import IsKnown, Table
 from stoker.corpus.readers.text import whole_lines
-from stoker.corpus.unpacking import Damaged, Stream, as_damage
+from stoker.corpus.unpacking import BLOCK, Damaged, Stream, as_damage
 from stoker.errors import StokerError
 
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*')
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"?')
 _SHEET_ROWS = 2**20  # the most that the format allows
+_NO_VALUE = re.compile(rb'<c r="(\w+)"(?![^<>]*t="str")[^<>]*><f[^<>]*>[^<]*</f>(<v ?/>|<v></v>)?</c>')
 _ESCAPE = re.compile(r"_x(00[01][0-9A-F])_")  # how a workbook spells a control character
 
 
@@ -97,6 +99,7 @@ def workbook_tables(stream: Stream, is_known: IsKnown) -> Iterator[Table]:
     with open_package(stream) as package:
         if "xl/workbook.bin" in package.namelist():
             raise StokerError(f"{stream.label} is a binary workbook, which Stoker does not read. Save it as XLSX.")
+        _refuse_formulas_without_values(package, stream.label)
         with as_damage(stream.label), warnings.catch_warnings(action="ignore"):  # they are about looks
             workbook = openpyxl.load_workbook(package.fp, read_only=True, data_only=True, keep_links=False)
         for sheet in workbook.worksheets:
@@ -108,6 +111,20 @@ def workbook_tables(stream: Stream, is_known: IsKnown) -> Iterator[Table]:
                 padded = ((number, cells + [""] * (width - len(cells))) for number, cells in chain(sample, rows))
                 records = records_of(padded, is_known, label, "row", ragged=True)
                 yield Table(f"{stream.name}/{sheet.title}", label, "row", records, all_strings=True)
+
+
+def _refuse_formulas_without_values(package: zipfile.ZipFile, label: str) -> None:
+    """Scripts save them, also for any text that begins with an equals sign, and openpyxl would give an empty cell."""
+    for name in (name for name in package.namelist() if name.startswith("xl/worksheets/")):
+        with package.open(name) as sheet:
+            block = b""
+            while more := sheet.read(BLOCK):
+                block = block[-(2**16) :] + more  # a cell may lie across two reads
+                if b"</f>" in block and (cell := _NO_VALUE.search(block)):
+                    raise StokerError(
+                        f"{label} has a formula with no saved value, in cell {cell[1].decode()}. "
+                        "Open it in a spreadsheet program and save it, or save the table as CSV."
+                    )
 
 
 def _sheet_rows(sheet: Any, stream: Stream, label: str) -> Iterator[Row]:
