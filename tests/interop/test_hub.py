@@ -5,6 +5,7 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import count
 
 import pytest
 import torch
@@ -23,6 +24,8 @@ class Hub(BaseHTTPRequestHandler):
         folder, self.server.paths = self.server.models.get(name), [*self.server.paths, self.path]
         if name == "owner/gated":
             return self.reply(401, headers={"X-Error-Code": "GatedRepo"})
+        if self.command == "HEAD" and next(self.server.probes) == self.server.busy_at:
+            return self.reply(503)
         if self.server.fails(self.path):
             return self.reply(403)
         if folder is None:
@@ -56,6 +59,7 @@ def hub(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.models, server.asked, server.paths = {}, set(), []
         server.fails, server.mirror = lambda path: False, False
+        server.probes, server.busy_at = count(), None
         address = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", address)
         monkeypatch.setattr(
@@ -111,6 +115,17 @@ def test_a_file_that_fails_to_download_is_not_taken_for_absent(file, hub, edited
     for fails in (lambda path: False, lambda path: True):
         hub.fails = fails
         torch.testing.assert_close(dict(open_model("owner/model").weights), dict(open_model(folder).weights))
+
+
+def test_a_download_survives_a_503_on_any_one_probe(hub, saved, tmp_path, monkeypatch):
+    folder = hub.models["owner/model"] = saved("llama3")
+    monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda seconds: None)
+    open_model("owner/model")
+    for busy_at in range(next(hub.probes)):
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / f"cache-{busy_at}"))
+        hub.probes, hub.asked, hub.busy_at = count(), set(), busy_at
+        assert open_model("owner/model").tokenizer.chat_template
+        assert hub.asked == {path.name for path in folder.iterdir()}
 
 
 def test_another_architecture_is_refused_before_its_weights_download(hub, edited):

@@ -137,6 +137,19 @@ def test_the_server_writes_a_chat_with_the_same_ids(name, made, saved, tmp_path)
     assert reply["usage"]["prompt_tokens"] == len(ids)
 
 
+@pytest.mark.parametrize("name", ["delphi3", "my-Phi-3-like"])
+def test_the_files_name_changes_nothing(name, made, usual_tokenizer, tmp_path):
+    assert_same_ids(stoker.export(made(), tmp_path / f"{name}.gguf"), usual_tokenizer, hard_texts(4, 20))
+
+
+def test_the_server_takes_the_sampling_defaults(edited, tmp_path):
+    defaults = {"temperature": 0.5, "top_k": 7, "top_p": 0.75, "min_p": 0.125}
+    source = edited("qwen3", generation_config=defaults | {"do_sample": True, "repetition_penalty": 1.25})
+    with serving(stoker.export(source, tmp_path / "model.gguf")) as post:
+        used = post("completion", prompt="The", n_predict=1, grammar='root ::= "a"')["generation_settings"]
+    assert used.items() >= (defaults | {"repeat_penalty": 1.25, "repeat_last_n": 128}).items()
+
+
 def test_a_model_of_the_default_recipe_has_the_same_ids_and_perplexity(tmp_path):
     (text := tmp_path / "text.txt").write_text(prose(0, 1500) + "\n".join(hard_texts(1)), encoding="utf-8")
     run = stoker.train(text, tmp_path / "run", steps=60, settings={"train.device": "cpu"})

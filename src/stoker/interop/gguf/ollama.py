@@ -41,12 +41,13 @@ def template_padding(source: str) -> list[str]:
 
 
 def warnings(architecture: str, tokenizer: Tokenizer) -> list[str]:
-    if architecture != "qwen3" or _cuts_as_qwen(tokenizer):
-        return []
-    return [
-        "Use Ollama 0.30 or later. Older ones cut the text of every model with QK-norm as Qwen does, with a token for "
-        "each digit, and this model's tokenizer gives other ids."
-    ]
+    """What older versions get wrong whatever the files say."""
+    faults = []
+    if architecture == "qwen3" and not _cuts_as_qwen(tokenizer):
+        faults.append("cut this architecture's text as Qwen does, a digit at a time, unlike this model's tokenizer")
+    if tokenizer.chat_template is not None and _frame(tokenizer) is None:
+        faults.append("run no Jinja, and this model's chat template cannot be put into their own language")
+    return [f"Use Ollama 0.30 or later. Older ones {fault}." for fault in faults]
 
 
 def _cuts_as_qwen(tokenizer: Tokenizer) -> bool:
