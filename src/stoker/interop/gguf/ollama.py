@@ -13,7 +13,6 @@ from stoker.store.bundle import Bundle
 from stoker.store.sampling import sampler_defaults
 from stoker.tokenizer import Tokenizer
 from stoker.tokenizer.definition import QWEN_PATTERN, WORD_PATTERN, cuts, split_by
-from stoker.tokenizer.template import Template
 
 _NEAR = 100  # the edit distance within which Ollama takes a template for one that it knows
 _MARKER = re.compile(r"Message[A-Z]Marker")
@@ -111,7 +110,7 @@ def _frame(tokenizer: Tokenizer) -> _Frame | None:
     def around(*roles: str) -> list[str]:
         markers = [f"Message{chr(ord('A') + index)}Marker" for index in range(len(roles))]
         messages = [{"role": role, "content": marker} for role, marker in zip(roles, markers, strict=True)]
-        text = template.render(messages, True)
+        text = tokenizer.chat_text(messages)
         if _MARKER.findall(text) != markers:
             raise StokerError("The template moves, repeats or drops a message.")
         return _MARKER.split(text.removeprefix(begin))
@@ -119,7 +118,6 @@ def _frame(tokenizer: Tokenizer) -> _Frame | None:
     turns = ["user", "assistant", "user", "assistant", "user"]
     checks = [turns[:1], turns]
     try:
-        template = Template(tokenizer.chat_template, tokenizer.template_tokens)
         first, before_reply, after_reply, prompt = around(*turns[:3])
         try:
             before_system, after_system, _ = around("system", "user")
