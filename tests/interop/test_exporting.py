@@ -147,6 +147,15 @@ def test_the_warning_names_exactly_the_formats_that_refuse(
             assert stoker.export(folder, tmp_path / out).exists()
 
 
+def test_a_tokenizer_that_an_older_ollama_would_cut_otherwise_is_warned_of(made, usual_tokenizer, tmp_path, caplog):
+    parts = usual_tokenizer.parts()
+    parts["model"]["vocab"]["10"] = usual_tokenizer.vocab_size
+    joined = usual_tokenizer.changed(definition=json.dumps(parts))
+    for name, tokenizer in [("usual", usual_tokenizer), ("joined", joined)]:
+        stoker.export(made("qk-norm", tokenizer), tmp_path / f"{name}.gguf")
+        assert ("Use Ollama 0.30" in caplog.text) == (name == "joined")
+
+
 @pytest.mark.parametrize(("kind", "warned"), [("lora", False), ("qlora", False), ("prefix", True)])
 def test_an_adapter_that_cannot_merge_is_warned_of(kind, warned, usual_tokenizer, caplog):
     warn_unless_exportable(small_spec("qk-norm").adapted(AdapterSettings.parse({"kind": kind})), usual_tokenizer)

@@ -10,7 +10,6 @@ import stoker
 from interop.test_llama_cpp import CHAT
 from ollama_oracle import running
 from stoker.interop import open_model
-from stoker.tokenizer import train_bpe
 from stoker.tokenizer.replies import for_chats
 from support import prose
 
@@ -74,10 +73,11 @@ def test_the_modelfile_carries_the_sampling_defaults(ollama, edited, tmp_path):
     assert {key: float(value) for key, value in shown.items()} == pytest.approx(expected)
 
 
-def test_a_default_model_gets_its_own_ids_for_numbers(ollama, made, tmp_path, caplog):
+def test_a_default_model_gets_its_own_ids_for_numbers(ollama, tmp_path, caplog):
     chance = random.Random(0)
     numbers = " ".join(str(chance.choice([10, 25, 100, 1984, 2024, 31415])) for _ in range(500))
-    source = made("qk-norm", tokenizer=train_bpe([prose(0, 99), numbers], 400, True))
+    (tmp_path / "text.txt").write_text(numbers + "\n" + prose(0, 999), encoding="utf-8")
+    source = stoker.train(tmp_path / "text.txt", tmp_path / "run", steps=30, settings={"train.device": "cpu"})
     stoker.export(source, tmp_path / "model.gguf")
     assert "Ollama 0.30" not in caplog.text
     (tmp_path / "Modelfile").write_text("FROM ./model.gguf\n")
