@@ -78,6 +78,10 @@ def test_a_character_of_two_units_anywhere(save, encoding):
         assert read(save("a.txt", text.encode(encoding))) == [text]
 
 
+def test_one_zero_byte_makes_no_binary_file(save):
+    assert read(save("a.txt", f"a\0{TEXT}")) == [f"a\0{TEXT}"]
+
+
 def test_a_pasted_byte_does_not_spoil_utf8(save, capsys):
     assert read(save("a.txt", TEXT.encode() + b"caf\xe9")) == [TEXT + "café"]
     assert "not valid utf-8" in capsys.readouterr().err

@@ -112,11 +112,12 @@ def _encoding(data: bytes, label: str, at_start: bool = True) -> str:
     is_short = _beyond_ascii(sample) < 3 * _LEAST_EVIDENCE
     head_starts = {"cp1252": 0.5 if is_short else 0.03, "mac_roman": -0.2}  # by how common they are
 
-    def rank(match: CharsetMatch) -> tuple[int, float]:
-        """UTF-16 in the wrong byte order has no spaces."""
-        return -len(re.findall("[ \n]", str(match))), match.chaos - head_starts.get(match.encoding, 0)
+    def rank(match: CharsetMatch) -> tuple[int, float, str]:
+        name = "cp1252" if "cp1252" in match.could_be_from_charset else match.encoding
+        blanks = str(match).count(" ") + str(match).count("\n")  # UTF-16 in the wrong byte order has none
+        return -blanks, match.chaos - 0.6 * match.coherence - head_starts.get(name, 0), name
 
-    return min(matches, key=rank).encoding
+    return min(map(rank, matches))[-1]
 
 
 def _beyond_ascii(data: bytes) -> int:
@@ -126,7 +127,7 @@ def _beyond_ascii(data: bytes) -> int:
 def _is_wide(data: bytes) -> bool:
     """Whether it can only be UTF-16, UTF-32 or binary."""
     start = data[:_SAMPLE]
-    return 100 * start.count(0) > len(start) or start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return start.count(0) > 1 + len(start) / 100 or start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
 
 
 def _is_utf8(data: bytes) -> bool:
@@ -134,21 +135,15 @@ def _is_utf8(data: bytes) -> bool:
     if data.isascii():
         return True
     text = data.decode(errors="ignore")
-    return len(data) - len(text.encode()) <= len(text) - len(text.encode("ascii", "ignore"))
+    invalid = len(data) - len(text.encode())
+    return not invalid or invalid <= len(text) - len(text.encode("ascii", "ignore"))
 
 
 def _telling_lines(data: bytes) -> bytes:
     """The library looks at a few places only, so it gets just the lines that go beyond ASCII."""
     if len(data) >= BLOCK:  # it may end within a character, and no byte below 0x30 is part of one
         data = data.rstrip(bytes(range(0x30, 0x100))) or data
-    lines, size = dict[bytes, None](), 0
-    for line in data.splitlines():
-        if not line.isascii() and line not in lines:
-            lines[line] = None
-            size += len(line)
-            if size > _SAMPLE:
-                break
-    return b"\n".join(lines)
+    return b"\n".join(dict.fromkeys(line for line in data.splitlines() if not line.isascii()))
 
 
 def _without_strays(text: str) -> tuple[str, int]:

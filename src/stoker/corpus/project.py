@@ -42,18 +42,19 @@ _MINIFIED_LINE = 500  # bytes, on average
 
 _LARGEST_SECRET = 2**15  # bytes
 _SECRET_WORD = r"(?:secret|token|passw(?:or)?d|passphrase|credentials?|(?:api|access|account|private|secret)[-_ ]?key)"
-_SECRET_HINT = ("key", "secret", "token", "pass", "credential", "://")
 _SUGGESTIVE_NAME = re.compile(
     rf"(?:^|[^a-z])(?:{_SECRET_WORD}|key|env|auth|creds|login|kaggle|kubeconfig|service[-_]?account)s?(?![a-z])"
 )
-_PRIVATE_KEY = re.compile(
-    r"-----BEGIN [A-Z0-9 ]*PRIVATE KEY[A-Z ]*-----(?s:.){0,200}?[A-Za-z0-9+/]{40}|PuTTY-User-Key-File-\d"
-)
-_PROVIDER_TOKEN = re.compile(
-    r"(?:A[KS]IA[A-Z0-9]{16}|AIza[\w-]{35}|gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{40,}|glpat-[\w-]{20,}"
-    r"|hf_[A-Za-z0-9]{30,}|sk-(?=[\w-]*\d)(?=[\w-]*[A-Z])[\w-]{32,}|[sr]k_live_\w{20,}|xox[abprs]-[\w-]{20,}"
-    r"|npm_[A-Za-z0-9]{36}|pypi-AgE[\w-]{40,}|ya29\.[\w-]{30,}|AGE-SECRET-KEY-1\w{50,})(?![\w-])"
-)
+_PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z0-9 ]*PRIVATE KEY[A-Z ]*-----(?s:.){0,200}?[A-Za-z0-9+/]{40}")
+_TOKEN_SHAPES = {  # each provider's prefix, and what follows it
+    **dict.fromkeys(["AKIA", "ASIA"], r"[A-Z0-9]{16}"),
+    **dict.fromkeys(["ghp_", "gho_", "ghs_", "hf_", "npm_", "gsk_", "sk_live_"], r"(?=\w*[A-Z])[A-Za-z0-9]{24,}"),
+    **dict.fromkeys(["AIza", "github_pat_", "pypi-AgE", "ya29.", "AGE-SECRET-KEY-1"], r"[\w-]{30,}"),
+    **dict.fromkeys(["sk-", "glpat-", "xoxb-", "xoxp-"], r"(?=[\w-]*\d)[\w-]{20,}"),
+}
+_TOKENS = {
+    prefix: re.compile(rf"(?<![\w-]){re.escape(prefix)}{rest}(?![\w-])") for prefix, rest in _TOKEN_SHAPES.items()
+}
 _ASSIGNMENT = re.compile(
     rf"""(?:{_SECRET_WORD}|[-_]key(?:-data)?|[-_](?:pass|pwd))["']?[ \t]*[:=][ \t]*["']?([^\s"',;]+)""", re.IGNORECASE
 )
@@ -118,18 +119,13 @@ def _is_secret(head: bytes, name: str, suffix: str) -> bool:
         return "secret access key" in header or (suggestive and bool(_SECRET_COLUMN.search(header)))
     if suffix == ".json" and re.search(r'\A\[|"(?:text|content|messages|instruction|question|prompt)"\s*:', text):
         return False
-    if _PROVIDER_TOKEN.fullmatch(text) or (suggestive and _RANDOM.fullmatch(text)):
+    if (suggestive and _RANDOM.fullmatch(text)) or _PRIVATE_KEY.search(text):
         return True
-    lowered = text.lower()
-    if not (suggestive or any(hint in lowered for hint in _SECRET_HINT)):
-        return False
-    if _PRIVATE_KEY.search(text):
+    plainly, is_code = suggestive or _is_environment(text), bool(CODE.fullmatch(name))
+    tokens = [token for prefix, shape in _TOKENS.items() if prefix in text for token in shape.findall(text)]
+    if any(plainly or not _is_example(token) for token in tokens):
         return True
-    plainly = suggestive or _is_environment(text)
-    is_code = bool(CODE.fullmatch(name))
-    if any(plainly or not _is_example(token) for token in _PROVIDER_TOKEN.findall(text)):
-        return True
-    if is_code and not plainly:
+    if not plainly and (is_code or not any(hint in text.lower() for hint in ("key", "secret", "token", "pass", "@"))):
         return False
     values = [*_ASSIGNMENT.findall(text), *_URL_PASSWORD.findall(text)]
     values = [value for value in values if not _PLACEHOLDER.search(value)]
@@ -154,7 +150,7 @@ def _is_prose(text: str, suffix: str) -> bool:
 
 def _is_environment(text: str) -> bool:
     """Whether it is a copy of a .env file."""
-    lines = [line for line in map(str.strip, text.splitlines()) if line and not line.startswith("#")]
+    lines = [line for line in map(str.strip, text[:_HEADER].splitlines()) if line and not line.startswith("#")]
     return sum(bool(_ENVIRONMENT_LINE.match(line)) for line in lines) > 0.8 * len(lines)
 
 

@@ -131,11 +131,13 @@ def without_repeats(groups: Sequence[Sequence[SourceFile]]) -> list[list[SourceF
     placed = [[(_place(file.path), file) for file in group] for group in groups]
     named = {place for group in placed for place, file in group if file.named}
     read = {place for group in placed for place, file in group if not file.left_out}
+    if len(groups) > 1:  # a folder that one source leaves out may be another source
+        read |= _folders_of(read)
     seen, distinct = set[Location](), list[list[SourceFile]]()
     for group in placed:
         distinct.append([])
         for place, file in group:
-            if place not in seen and not (file.left_out and (place in read or _is_read_within(place, file, read))):
+            if place not in seen and not (file.left_out and place in read):
                 seen.add(place)
                 distinct[-1].append(replace(file, named=True) if place in named and not file.named else file)
     return distinct
@@ -145,10 +147,9 @@ def _place(location: Location) -> Location:
     return location if isinstance(location, str) else location.resolve()
 
 
-def _is_read_within(place: Location, file: SourceFile, read: set[Location]) -> bool:
-    """Whether a folder that one source leaves out is read, in part at least, as another."""
-    inside = str(place).removesuffix("/") + "/"
-    return file.name.endswith("/") and any(str(other).startswith(inside) for other in read)
+def _folders_of(places: Iterable[Location]) -> set[Location]:
+    parents = {place.parent for place in places if isinstance(place, Path)}
+    return {folder for parent in parents for folder in (parent, *parent.parents)}
 
 
 def _remote_files(url: str, everything: bool) -> list[SourceFile]:
@@ -190,7 +191,10 @@ def _local_files(source: Path, everything: bool) -> list[SourceFile]:
     elif matches := _matches(source):
         root = Path(*takewhile(lambda part: not re.search(r"[*?[]", part), source.parts[:-1]))
     else:
-        raise StokerError(f"The source {source} does not exist. Check the path.")
+        message = f"The source {source} does not exist. Check the path."
+        if " " in str(source) and str(source) == source.stem:
+            message += ' In Python, give short texts as records: [{"text": ...}].'
+        raise StokerError(message)
 
     def read(name: str) -> bytes:
         with (root / name).open("rb") as file:

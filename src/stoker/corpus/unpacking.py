@@ -12,7 +12,7 @@ import tarfile
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager
 from functools import partial
 from itertools import chain
 from typing import IO, Any
@@ -308,7 +308,7 @@ def _tar_members(stream: Stream) -> Iterator[Stream]:
             else:
                 members.spare_if_all_ignored(name for name, _, _ in held)
             for name, _, content in chain(held, rest):
-                yield from members.streams(name, partial(nullcontext, content))
+                yield from members.streams(name, partial(closing, content))
     except Damaged as error:
         raise Damaged(stream.label, error.cause, where) from None
 
