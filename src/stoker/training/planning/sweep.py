@@ -42,7 +42,8 @@ def sweep(
     """
     asked = stack([layers.read_toml(local_path(config)) if config else {}, layers.nest(settings or {})])
     _check(asked, time, flops, tokens, check, lr, widths, preset)
-    if section(asked, "data").get("val_fraction") in (0, "0") and val is None:
+    sources, val = listed(sources), listed(val)
+    if section(asked, "data").get("val_fraction") in (0, "0") and not val:
         raise StokerError(f"{NEEDS_VALIDATION} Leave out data.val_fraction=0, or give --val.")
     timed = {} if flops is not None or tokens is not None else {"time": DEFAULT_TIME if time is None else time}
     train = TrainSettings.parse(section(asked, "train") | timed, "train.")
@@ -77,8 +78,8 @@ def sweep(
 
     with runs.claim():
         named = layers.preset(preset) if preset else {}
-        for_data = section(asked if only_prepared(listed(sources), listed(val)) else stack([named, asked]), "data")
-        data = runs.data(listed(sources), listed(val), for_data, vocab_size)
+        for_data = section(asked if only_prepared(sources, val) else stack([named, asked]), "data")
+        data = runs.data(sources, val, for_data, vocab_size)
         designer = replace(blank, vocab_size=data.tokenizer.vocab_size, unique=text_tokens(data))
         if "runs" not in runs.design:
             designed = design(designer)
