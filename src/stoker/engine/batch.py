@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from stoker.engine.scheduler import Piece, Plan, Sequence
+from stoker.engine.scheduler import Piece, Plan
+from stoker.engine.sequences import Sequence
 from stoker.pinning import upload
 
 # The lines of a packed batch. The first three describe each row, and the others each row that needs logits.

@@ -3,7 +3,7 @@
 import collections.abc
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
@@ -15,7 +15,8 @@ from stoker.engine.executor import Executor, Launched
 from stoker.engine.loading import LOOKUP, Loaded, Prompt, draft_network, open_on, prompt_ids
 from stoker.engine.output import Delta, Finish, Logprob, TextStream
 from stoker.engine.sampling import Sampling, child_seed
-from stoker.engine.scheduler import Piece, Scheduler, Sequence
+from stoker.engine.scheduler import Piece, Scheduler
+from stoker.engine.sequences import Sequence
 from stoker.engine.settings import EngineSettings
 from stoker.errors import StokerError
 
@@ -118,8 +119,11 @@ class Engine:
         if (token := max(sampling.logit_bias, default=0)) >= self.tokenizer.vocab_size:
             raise StokerError(f"logit_bias has the token {token}, and the last one is {self.tokenizer.vocab_size - 1}.")
 
-    def add(self, prompt: Prompt, sampling: Sampling | None = None, **options: Any) -> int:
-        """Queue a request, and return its id. `options` are fields of `Sampling`."""
+    def add(self, prompt: Prompt, sampling: Sampling | None = None, *, group: Hashable = None, **options: Any) -> int:
+        """Queue a request, and return its id. `options` are fields of `Sampling`.
+
+        Each request has an equal share of the engine, except that those with the same `group` have one between them.
+        """
         sampling, ids = _sampling(sampling, options), self.encode(prompt)
         self.check(ids, sampling)
         request, length = next(self._ids), len(ids)
@@ -128,16 +132,19 @@ class Engine:
         shared = sampling.n > 1 and not self.model.network.spec.recurrent
         salt = b"" if self.settings.prefix_cache else request.to_bytes(8) if shared else None
         wanted = 0 if sampling.prompt_logprobs else length - 1
-        choices = {}
-        for index in range(sampling.n):
-            own_seed = child_seed(sampling.seed, index)
-            sequence = Sequence(list(ids), length, limit, sampling, own_seed, salt, length, wanted, sampling.reshapes)
-            text = TextStream(self.tokenizer, ids, sampling.stop)
-            choices[sequence] = _Choice(request, index, text, sampling.end_ids(self.tokenizer))
         with self._lock:
-            self._choices |= choices
-            self._requests[request] = list(choices)
-            self._scheduler.waiting += choices
+            queue, sequences = self._scheduler.queue, []
+            own_group = queue.group(object() if group is None else group)
+            for index in range(sampling.n):
+                seed = child_seed(sampling.seed, index)
+                sequence = Sequence(
+                    list(ids), length, limit, sampling, seed, salt, length, wanted, sampling.reshapes, own_group
+                )
+                text = TextStream(self.tokenizer, ids, sampling.stop)
+                self._choices[sequence] = _Choice(request, index, text, sampling.end_ids(self.tokenizer))
+                sequences.append(sequence)
+            self._requests[request] = sequences
+            queue.add(own_group, sequences)
         return request
 
     def abort(self, request: int) -> None:
@@ -151,6 +158,11 @@ class Engine:
     @property
     def busy(self) -> bool:
         return bool(self._requests or self._unread)
+
+    @property
+    def step_tokens_planned(self) -> int:
+        """The tokens of the step that is running, or of the last one. Another thread may read it during a step."""
+        return self._scheduler.planned_tokens
 
     def step(self) -> list[Delta]:
         """Run one batch, and return what is new for the requests of `add`. If it raises, every request is dropped.
@@ -183,7 +195,7 @@ class Engine:
     def stats(self) -> EngineStats:
         scheduler, counts = self._scheduler, self._counts
         return EngineStats(
-            len(scheduler.running), len(scheduler.waiting), scheduler.pool.count,
+            len(scheduler.running), scheduler.queue.waiting, scheduler.pool.count,
             scheduler.pool.count - scheduler.pool.free, counts["prompt"], counts["cached"], counts["generated"],
             counts["preemptions"] + scheduler.preemptions, counts["drafted"], counts["accepted"], self._executor.flops,
         )  # fmt: skip
@@ -213,8 +225,9 @@ class Engine:
         requests, mail, unfinished = list[int](), list[Delta](), sum(sampling.n for _, sampling in orders)
         try:
             with self._lock:
+                group = object()
                 for order in orders:
-                    requests.append(self.add(*order))
+                    requests.append(self.add(*order, group=group))
                     self._mail[requests[-1]] = mail
                     for sequence in self._requests[requests[-1]]:
                         self._choices[sequence].whole = whole

@@ -1,35 +1,25 @@
 """Which tokens each step computes. It holds no tensors.
 
-A sequence has tokens, and the cache has some of them. Each step gives each sequence some more to compute, first come
-first served, which covers a chunk of a prompt (Agrawal et al. 2023), one new token (Yu et al. 2022) and a draft alike.
+A sequence has tokens, and the cache has some of them. Each step gives each sequence some more to compute, which covers
+a chunk of a prompt (Agrawal et al. 2023), one new token (Yu et al. 2022) and a draft alike. Within a group it is first
+come first served. Between groups, the slots, the blocks and each step's tokens are shared.
 """
 
-from collections import deque
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from stoker.engine.blocks import BlockPool, block_key
-from stoker.engine.sampling import Sampling
+from stoker.engine.sequences import FairQueue, Sequence
 
 SCORED_ROWS = 256  # of prompts in one step, since each needs a row of logits
 
-
-@dataclass(slots=True, eq=False, weakref_slot=True)
-class Sequence:
-    tokens: list[int]  # the prompt, and what has come back from the device
-    prompt_length: int
-    limit: int  # the length at which it ends
-    sampling: Sampling
-    seed: int
-    salt: bytes | None  # it shares blocks with the sequences of this salt; None: with none
-    length: int  # counts a token that the device has drawn and not yet handed back
-    wanted: int  # the first position whose logits are still to be computed
-    shaped: bool  # more than a temperature stands between its logits and its draws
-    computed: int = 0  # the positions that are in the cache, or will be when the planned steps have run
-    cached: int | None = None  # the prompt's tokens that it found there at first
-    slot: int | None = None
-    blocks: list[int] = field(default_factory=list)
-    keys: list[bytes] = field(default_factory=list)  # of its leading blocks
+# A group's only sequence gives way if it has run for this many times the turn of one that waits, and has as long to go.
+_TURNS_BEFORE_GIVING_WAY = 4
+# What a sequence gives up may have to be computed again. That is held to a share of all the tokens that are computed,
+# beyond a burst of some full steps.
+_RECOMPUTED_SHARE, _RECOMPUTED_STEPS = 1 / 16, 4
 
 
 @dataclass(slots=True)
@@ -58,18 +48,39 @@ class Scheduler:
     ) -> None:  # fmt: skip
         """`drafts(sequence, most)` says how many tokens will be guessed for a sequence."""
         self.pool, self.preemptions = BlockPool(blocks), 0
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []
+        self.queue = FairQueue(step_tokens)
+        self.running: list[Sequence] = []  # in the order in which they are served, so the last is preempted first
         self._block_size, self._step_tokens, self._drafts = block_size, step_tokens, drafts
-        self._slots = list(reversed(range(slots)))
+        self._slots = list(reversed(range(min(slots, step_tokens))))  # each running sequence needs a token of a step
+        self._tokens_left, self._scored_left = step_tokens, SCORED_ROWS  # in the step that is being planned
+        self._debt = 0.0  # tokens given up for other groups, less the share of all work that may go on them
+        self._out_of_order = False
+
+    @property
+    def planned_tokens(self) -> int:
+        """Of the latest step."""
+        return self._step_tokens - self._tokens_left
 
     def plan(self) -> Plan:
-        plan, budget, scored, preemptions = Plan(), self._step_tokens, SCORED_ROWS, self.preemptions
-        index = 0
-        while (
-            budget and scored and (index < len(self.running) or (preemptions == self.preemptions and self._admit(plan)))
-        ):
-            sequence, index = self.running[index], index + 1
+        plan, queue = Plan(), self.queue
+        queue.step += 1
+        self._tokens_left, self._scored_left = self._step_tokens, SCORED_ROWS
+        if len(queue.groups) > 1:
+            self._make_room(plan)
+            if self._out_of_order:
+                self._interleave_groups()
+        preemptions = self.preemptions
+        prompts = self._plan_decoding(plan)
+        if prompts or queue.waiting:
+            self._plan_prompts(plan, prompts, admitting=preemptions == self.preemptions)
+        if self._debt:
+            self._debt = max(0.0, self._debt - self.planned_tokens * _RECOMPUTED_SHARE)
+        return plan
+
+    def _plan_decoding(self, plan: Plan) -> list[Sequence]:
+        """A new token for each sequence that is ready for one. Returns the others, whose prompts are unfinished."""
+        prompts, budget = [], self._tokens_left
+        for index, sequence in enumerate(self.running):  # growing may shorten the list from its end
             start, known = sequence.computed, sequence.length
             if known >= sequence.limit:  # its last token is on its way back
                 continue
@@ -79,23 +90,120 @@ class Scheduler:
                 sequence.computed = sequence.wanted = known
                 sequence.length, budget = known + 1, budget - 1
                 continue
-            stop, drafts = min(known, start + budget), 0
-            if sequence.wanted < known - 1:
-                stop = min(stop, sequence.wanted + scored)
-                scored -= max(0, stop - sequence.wanted)
-            elif self._drafts and start == known - 1:
-                room = (len(sequence.blocks) + self.pool.free) * self._block_size  # a guess preempts nobody
-                drafts = self._drafts(sequence, max(0, min(budget - 1, sequence.limit - known - 1, room - stop)))
-            stop += drafts
+            if start < known - 1:
+                prompts.append(sequence)
+                continue
+            drafts = 0
+            if self._drafts:
+                # A guess preempts nobody, and takes no other sequence's token, nor all that a new prompt could have.
+                room = (len(sequence.blocks) + self.pool.free) * self._block_size - known
+                spare = budget - (len(self.running) - index) - len(prompts)
+                if len(self.queue.groups) > 1:
+                    spare -= self._step_tokens // 8
+                drafts = self._drafts(sequence, max(0, min(spare, sequence.limit - known - 1, room)))
+            stop = known + drafts
             if stop > len(sequence.blocks) * self._block_size and not self._grow(sequence, stop, plan):
                 break
-            plan.pieces.append(Piece(sequence, start, stop, max(0, stop - sequence.wanted), drafts, known))
+            self._add_piece(plan, sequence, stop, drafts)
             budget -= stop - start
-            sequence.computed, sequence.wanted = stop - drafts, max(sequence.wanted, stop - drafts)
-            sequence.length += stop >= known
-            if sequence.salt is not None:
-                self._publish(sequence)
-        return plan
+        self._tokens_left = budget
+        return prompts
+
+    def _plan_prompts(self, plan: Plan, prompts: list[Sequence], admitting: bool) -> None:
+        """The shortest go first, but each leaves half of what remains of the step to those after it."""
+        prompts.sort(key=lambda sequence: sequence.length - sequence.computed)
+        for sequence in prompts:
+            if admitting:
+                with self._half_of_the_step():
+                    self._start_waiting(plan, passing=sequence)
+            if sequence is prompts[-1]:
+                self._plan_chunk(plan, sequence)
+            else:
+                with self._half_of_the_step():
+                    self._plan_chunk(plan, sequence)
+        if admitting:
+            self._start_waiting(plan)
+
+    @contextmanager
+    def _half_of_the_step(self) -> Iterator[None]:
+        tokens, scored = self._tokens_left // 2, self._scored_left // 2
+        self._tokens_left -= tokens
+        self._scored_left -= scored
+        yield
+        self._tokens_left += tokens
+        self._scored_left += scored
+
+    def _start_waiting(self, plan: Plan, passing: Sequence | None = None) -> None:
+        """An unfinished prompt is passed only by a much shorter one. One of like length may share its prefix."""
+        most_tokens = math.inf if passing is None else (passing.length - passing.computed) / 2
+        while self._tokens_left and self._scored_left and self.queue.waiting and self._slots:
+            sequence = self.queue.next()
+            if (passing and passing.group is sequence.group) or not self._admit(plan, sequence, most_tokens):
+                return
+            self._plan_chunk(plan, sequence)
+
+    def _plan_chunk(self, plan: Plan, sequence: Sequence) -> None:
+        """The sequence has had the blocks for it since it was admitted."""
+        stop = min(sequence.length, sequence.computed + self._tokens_left)
+        if sequence.wanted < sequence.length - 1:
+            stop = min(stop, sequence.wanted + self._scored_left)
+            self._scored_left -= max(0, stop - sequence.wanted)
+        if stop > sequence.computed:
+            self._tokens_left -= stop - sequence.computed
+            self._add_piece(plan, sequence, stop, drafts=0)
+
+    def _add_piece(self, plan: Plan, sequence: Sequence, stop: int, drafts: int) -> None:
+        known = sequence.length
+        plan.pieces.append(Piece(sequence, sequence.computed, stop, max(0, stop - sequence.wanted), drafts, known))
+        sequence.computed, sequence.wanted = stop - drafts, max(sequence.wanted, stop - drafts)
+        if stop >= known:
+            sequence.length += 1
+        if sequence.salt is not None:
+            self._publish(sequence)
+
+    def _make_room(self, plan: Plan) -> None:
+        """While the next sequence lacks a slot or blocks, take them from a group that has had more than its share."""
+        while self.queue.waiting:
+            sequence = self.queue.next()
+            blocks = -(-sequence.length // self._block_size)
+            if self._slots and blocks + len(self.running) <= self.pool.free:
+                return
+            siblings = sequence.group.running
+            if siblings and siblings[-1].computed < siblings[-1].prompt_length:  # it may share that prompt's blocks
+                return
+            while not self._admit(plan, sequence):
+                if (victim := self._giving_way_to(sequence)) is None:
+                    return
+                free = self.pool.free
+                self._preempt(plan, victim, turn_is_over=True)
+                victim.debt = (self.pool.free - free) * self._block_size
+                self._debt += victim.debt
+
+    def _giving_way_to(self, sequence: Sequence) -> Sequence | None:
+        group, most_debt = sequence.group, _RECOMPUTED_STEPS * self._step_tokens
+        if group.running:
+            most_debt //= 2  # the rest is kept for groups that have nothing running
+        if self._debt >= most_debt or not self.running:
+            return None
+        largest = max((each.group for each in self.running), key=lambda other: len(other.running))
+        if len(largest.running) > len(group.running) + 1:
+            return largest.running[-1]
+        # A sequence that is about to end frees its place at no cost.
+        if group.running or any(each.limit - each.length <= group.turn for each in self.running):
+            return None
+        steps = _TURNS_BEFORE_GIVING_WAY * group.turn
+        long_running = (
+            each for each in self.running if min(self.queue.step - each.admitted_at, each.limit - each.length) >= steps
+        )
+        return min(long_running, key=lambda each: each.admitted_at, default=None)
+
+    def _interleave_groups(self) -> None:
+        """Every group's first sequence comes before any group's second, and so on."""
+        self._out_of_order = False
+        if len(self.running) > 1 and any(len(each.group.running) > 1 for each in self.running):
+            groups = {each.group for each in self.running}
+            ranks = {each: rank for group in groups for rank, each in enumerate(group.running)}
+            self.running.sort(key=ranks.__getitem__)
 
     def accept(self, sequence: Sequence, drafts: int) -> None:
         """This many guesses were right, so they are in the cache and the sequence is as much longer."""
@@ -105,19 +213,35 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         """Its slot and blocks are free at once: a step that still uses them runs before any that reuses them."""
-        if sequence.slot is None:
-            self.waiting.remove(sequence)
-            return
+        self.queue.remove(sequence)
+        if sequence.slot is not None:
+            self._release(sequence)
+        if self._debt:  # what it gave up will not be computed again
+            self._debt = max(0.0, self._debt - sequence.debt) if self.queue.groups else 0.0
+
+    def _release(self, sequence: Sequence) -> None:
+        assert sequence.slot is not None
         self.running.remove(sequence)
         self.pool.release(sequence.blocks)
         self._slots.append(sequence.slot)
         sequence.slot, sequence.computed, sequence.blocks, sequence.keys = None, 0, [], []
 
-    def _admit(self, plan: Plan) -> bool:
-        """Start the first in the queue, if all its tokens fit and leave each running sequence a block to grow into."""
-        if not (self.waiting and self._slots):
+    def _preempt(self, plan: Plan, sequence: Sequence, turn_is_over: bool) -> None:
+        """It has no piece in this plan. Later it computes again what the prefix cache has not kept."""
+        self.queue.suspend(sequence, turn_is_over)
+        self._release(sequence)
+        self.preemptions += 1
+        if sequence in plan.admitted:
+            plan.admitted.remove(sequence)
+
+    def _admit(self, plan: Plan, sequence: Sequence, most_tokens: float = math.inf) -> bool:
+        """Start it, if all its tokens fit and leave each running sequence a block to grow into.
+
+        `most_tokens` is the most that it may have to compute.
+        """
+        if not self._slots or len(sequence.tokens) < sequence.length:  # preempted, with a token still on its way back
             return False
-        sequence, blocks, keys = self.waiting[0], list[int](), list[bytes]()
+        blocks, keys = list[int](), list[bytes]()
         while sequence.salt is not None and len(keys) < sequence.wanted // self._block_size:
             key = self._next_key(sequence, keys)
             if (block := self.pool.share(key)) is None:
@@ -125,26 +249,30 @@ class Scheduler:
             blocks.append(block)
             keys.append(key)
         missing = -(-sequence.length // self._block_size) - len(blocks)
-        if missing + len(self.running) > self.pool.free:
+        uncached = sequence.length - len(blocks) * self._block_size
+        if missing + len(self.running) > self.pool.free or uncached > most_tokens:
             self.pool.release(blocks)
             return False
         sequence.slot, sequence.keys, sequence.computed = self._slots.pop(), keys, len(blocks) * self._block_size
         sequence.blocks = blocks + [self.pool.take() for _ in range(missing)]
         if sequence.cached is None:
             sequence.cached = sequence.computed
-        self.running.append(self.waiting.popleft())
+        if sequence.debt:  # what it has found in the cache was not lost after all
+            self._debt = max(0.0, self._debt - max(0, sequence.debt - uncached))
+            sequence.debt = 0
+        self.queue.start(sequence)
+        self.running.append(sequence)
+        self._out_of_order = True
         plan.admitted.append(sequence)
         return True
 
     def _grow(self, sequence: Sequence, length: int, plan: Plan) -> bool:
-        """When no block is free, the youngest sequence gives up its own, to be computed again. That may be this one."""
+        """When no block is free, the last of the running sequences gives up its own. That may be this one."""
         while len(sequence.blocks) * self._block_size < length:
             while not self.pool.free:
-                youngest = self.running[-1]
-                self.remove(youngest)
-                self.waiting.appendleft(youngest)
-                self.preemptions += 1
-                if youngest is sequence:
+                last = self.running[-1]
+                self._preempt(plan, last, turn_is_over=False)
+                if last is sequence:
                     return False
             plan.grown.append((sequence, len(sequence.blocks)))
             sequence.blocks.append(self.pool.take())

@@ -10,7 +10,8 @@ from weakref import WeakKeyDictionary
 
 from stoker.engine.batch import Batch, Tables
 from stoker.engine.runner import Runner
-from stoker.engine.scheduler import Piece, Sequence
+from stoker.engine.scheduler import Piece
+from stoker.engine.sequences import Sequence
 
 
 class Drafter:

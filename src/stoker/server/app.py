@@ -52,8 +52,8 @@ def build_app(engine: Engine, worker: Worker, settings: ServerSettings, name: st
 
     @get("/health")
     async def health() -> Response:
-        if not worker.healthy:
-            raise ApiError(503, "The engine is not working. The server's log has the cause.", code="unhealthy")
+        if problem := worker.problem():
+            raise ApiError(503, problem, code="unhealthy")
         return JSONResponse({"status": "ok"})
 
     @get("/metrics")

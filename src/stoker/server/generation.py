@@ -61,7 +61,7 @@ class Generation:
         body = await read_body(request, self.settings)
         arrived = time.perf_counter()
         with self.worker.places(1):  # so a full server spends nothing on tokenising
-            return Job(await asyncio.to_thread(self.take_order, body), arrived)
+            return Job(await self.worker.health.read(self.take_order, body), arrived)
 
 
 async def _watch(job: Job, receive: Receive) -> None:

@@ -14,6 +14,7 @@ class ServerSettings(Section):
     max_body: Count = 8_000_000  # bytes
     allow_origins: tuple[str, ...] = ()
     patience: Seconds = 60.0  # with a client that has stopped sending or reading
+    stall_time: Seconds = 30.0  # without progress, beyond what a step may need, after which /health fails
     grace: Seconds = 5.0  # for running requests, once the server is told to stop
 
     @field_validator("allow_origins")
