@@ -183,7 +183,7 @@ def test_a_model_with_no_template_stops_at_the_next_turn(start, tiny_model):
     tokenizer.chat_template = None
     served = start(LanguageModel(tiny_model.network, tokenizer))
     added, add = [], served.engine.add
-    served.engine.add = lambda ids, sampling: added.append((ids, sampling.stop)) or add(ids, sampling)
+    served.engine.add = lambda ids, how, **more: added.append((ids, how.stop)) or add(ids, how, **more)
     chat(served, stop=["!"] * 32)
     assert added == [(tokenizer.encode_chat(HELLO), (*"!" * 32, *tokenizer.chat_stops))]
 

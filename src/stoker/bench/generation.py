@@ -59,7 +59,7 @@ class Generation:
         where = settings.device, settings.precision, settings.kernels
         self._model = _untrained(model, form, *where) if model in WORKLOADS else open_on(model, *where)
         self.device, self._seconds, self._random = self._model.device, seconds, random.Random(0)
-        own = {"prefix_cache": False} | settings.engine.model_dump(exclude_unset=True)
+        own = {"prefix_cache": False, "sampling_defaults": False} | settings.engine.model_dump(exclude_unset=True)
         self.engine = Engine(self._model, settings={f"engine.{key}": value for key, value in own.items()})
         self.ready_seconds, self._costs = time.perf_counter() - start, dict[Load, tuple[float, float]]()
         self.loads = self.fitted(_GPU_LOADS if self.on_gpu else _CPU_LOADS)

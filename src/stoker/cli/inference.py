@@ -18,10 +18,18 @@ from stoker.messages import log, printable
 if TYPE_CHECKING:
     from stoker.engine import Engine
 
-Temperature = Annotated[float, Option(metavar="T", help="0 always takes the likeliest token.")]
-TopK = Annotated[int | None, Option(metavar="K", help="Draw from the K likeliest tokens.")]
-TopP = Annotated[float, Option(metavar="P", help="Draw from the likeliest tokens that add up to P.")]
-Repetition = Annotated[float, Option(metavar="R", help="Above 1, tokens that came before become less likely.")]
+Temperature = Annotated[
+    float | None, Option(metavar="T", help="0 always takes the likeliest token (the model's default, or 0.8).")
+]
+TopK = Annotated[
+    int | None, Option(metavar="K", help="Draw from the K likeliest tokens, or with 0 from all (the model's, or 0).")
+]
+TopP = Annotated[
+    float | None, Option(metavar="P", help="Draw from the likeliest tokens that add up to P (the model's, or 1).")
+]
+Repetition = Annotated[
+    float | None, Option(metavar="R", help="Above 1, tokens that came before become less likely (the model's, or 1).")
+]
 
 
 def write_out(pieces: Iterable[str]) -> None:
@@ -71,10 +79,10 @@ def generate(
     model: shared.Model,
     prompt: Annotated[str, Option(metavar="TEXT", help="The text to continue.")] = "",
     max_tokens: Annotated[int, Option(metavar="N", help="Stop after this many tokens.")] = 200,
-    temperature: Temperature = 0.8,
+    temperature: Temperature = None,
     top_k: TopK = None,
-    top_p: TopP = 1.0,
-    repetition_penalty: Repetition = 1.0,
+    top_p: TopP = None,
+    repetition_penalty: Repetition = None,
     stop: Annotated[list[str] | None, Option(metavar="TEXT", help="Stop before this text. May be repeated.")] = None,
     seed: shared.Seed = None,
     chat: Annotated[bool, Option("--chat", help="Answer the prompt as a user's message.")] = False,
@@ -100,7 +108,8 @@ def generate(
 ) -> None:
     """Continue a prompt, and print the continuation."""
     from stoker.engine import Sampling, search
-    from stoker.engine.language_model import write
+    from stoker.engine.defaults import with_defaults
+    from stoker.engine.language_model import DEFAULTS, write
     from stoker.engine.strategies import Strategy
 
     asked = {kind: n for kind, n in {"best-of": best_of, "vote": vote, "beam": beam}.items() if n is not None}
@@ -112,10 +121,8 @@ def generate(
         raise StokerError("--chat-template goes with --chat.")
     if any("\\n" in text for text in [*(stop or []), step or ""]):
         log.warning("In --stop and --step, \\n is a backslash and an n. For a line feed, bash and zsh take $'\\n'.")
-    options: dict[str, Any] = {
-        "max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p,
-        "repetition_penalty": repetition_penalty, "seed": seed, "stop": stop or [],
-    }  # fmt: skip
+    options = shared.given(temperature=temperature, top_k=top_k, top_p=top_p, repetition_penalty=repetition_penalty)
+    options |= {"max_tokens": max_tokens, "seed": seed, "stop": stop or []}
     details: dict[str, Any] = {"answer": answer, "keep": keep, "step": step}
     kind, samples = next(iter(asked.items()), ("best-of", 1))
     Sampling.parse(options), Strategy.parse({"kind": kind, "samples": samples} | details)  # before the model loads
@@ -131,7 +138,9 @@ def generate(
     if asked:
         judge = function and (lambda _, completion: function(prompt, completion))
         result |= asdict(search(engine, given, kind, samples, scorer=judge, **details, **options))
-    pieces = [result["text"]] if asked else write(engine, given, Sampling.parse(options))
+        pieces: Iterable[str] = [result["text"]]
+    else:
+        pieces = write(engine, given, with_defaults(DEFAULTS | engine.sampling_defaults, options))
     if as_json:
         result["text"] = "".join(pieces)
     else:
@@ -168,10 +177,10 @@ def chat(
     model: shared.Model,
     system: Annotated[str | None, Option(metavar="TEXT", help="A system message.")] = None,
     max_tokens: Annotated[int, Option(min=1, metavar="N", help="The longest reply.")] = 1024,
-    temperature: Temperature = 0.8,
+    temperature: Temperature = None,
     top_k: TopK = None,
-    top_p: TopP = 1.0,
-    repetition_penalty: Repetition = 1.0,
+    top_p: TopP = None,
+    repetition_penalty: Repetition = None,
     seed: shared.Seed = None,
     chat_template: shared.ChatTemplate = None,
     draft: shared.Draft = None,
@@ -190,10 +199,8 @@ def chat(
     engine = open_engine(
         model, draft, settings, True, chat_template, device=device, precision=precision, kernels=kernels
     )
-    conversation = Conversation(
-        engine, system, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p,
-        repetition_penalty=repetition_penalty, seed=seed,
-    )  # fmt: skip
+    options = shared.given(temperature=temperature, top_k=top_k, top_p=top_p, repetition_penalty=repetition_penalty)
+    conversation = Conversation(engine, system, max_tokens=max_tokens, seed=seed, **options)
     if typed:
         with suppress(ImportError):
             import readline  # noqa: F401  (gives `input` editing and a history)

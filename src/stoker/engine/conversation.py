@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from stoker.engine.core import ContextError, Engine
-from stoker.engine.sampling import Sampling, child_seed
+from stoker.engine.defaults import with_defaults
+from stoker.engine.language_model import DEFAULTS
+from stoker.engine.sampling import child_seed
 from stoker.messages import log
 
 
@@ -12,7 +14,8 @@ class Conversation:
     """`options` are fields of `Sampling`. When the context runs short, the model no longer sees the oldest turns."""
 
     def __init__(self, engine: Engine, system: str | None = None, **options: Any) -> None:
-        self._engine, self._sampling = engine, Sampling.parse(options)
+        defaults = {"temperature": DEFAULTS["temperature"]} | engine.sampling_defaults
+        self._engine, self._sampling = engine, with_defaults(defaults, options)
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self.turns: list[dict[str, str]] = []
 

@@ -5,12 +5,14 @@ import threading
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import count
 from typing import Any
 
 from stoker import config, hardware
 from stoker.config import Section
 from stoker.corpus import Source
+from stoker.engine.defaults import usable_defaults, with_defaults
 from stoker.engine.executor import Executor, Launched
 from stoker.engine.loading import LOOKUP, Loaded, Prompt, draft_network, open_on, prompt_ids
 from stoker.engine.output import Delta, Finish, Logprob, TextStream
@@ -105,6 +107,17 @@ class Engine:
         self._requests: dict[int, list[Sequence]] = {}
         self._in_flight: Launched | None = None
 
+    @cached_property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """The model's own, as fields of `Sampling`. They hold where a request's options do not say."""
+        return usable_defaults(self.model.generation_config) if self.settings.sampling_defaults else {}
+
+    def _sampling(self, sampling: Sampling | None, options: Mapping[str, Any]) -> Sampling:
+        """A `Sampling` has a value for every field, so scoring and training are not swayed by the model's defaults."""
+        if isinstance(sampling, Sampling):
+            return Sampling.parse(dict(sampling) | dict(options)) if options else sampling
+        return with_defaults(self.sampling_defaults, dict(sampling or {}) | dict(options))
+
     def encode(self, prompt: Prompt) -> list[int]:
         return prompt_ids(self.tokenizer, prompt)
 
@@ -124,7 +137,7 @@ class Engine:
 
         Each request has an equal share of the engine, except that those with the same `group` have one between them.
         """
-        sampling, ids = _sampling(sampling, options), self.encode(prompt)
+        sampling, ids = self._sampling(sampling, options), self.encode(prompt)
         self.check(ids, sampling)
         request, length = next(self._ids), len(ids)
         # With max_tokens=0 a token is drawn all the same, and dropped.
@@ -202,7 +215,7 @@ class Engine:
 
     def stream(self, prompt: Prompt, sampling: Sampling | None = None, **options: Any) -> Iterator[Delta]:
         """One request's deltas as they come. Leaving early aborts it."""
-        sampling, ids = _sampling(sampling, options), self.encode(prompt)
+        sampling, ids = self._sampling(sampling, options), self.encode(prompt)
         self.check(ids, sampling)
         return self._serve([(ids, sampling)], whole=False)
 
@@ -217,7 +230,7 @@ class Engine:
         each = sampling if isinstance(sampling, collections.abc.Sequence) else [sampling] * len(prompts)
         if len(each) != len(prompts):
             raise StokerError(f"There are {len(prompts)} prompts and {len(each)} samplings.")
-        orders = [(prompt, _sampling(own, options)) for prompt, own in zip(prompts, each, strict=True)]
+        orders = [(prompt, self._sampling(own, options)) for prompt, own in zip(prompts, each, strict=True)]
         return sorted(self._serve(orders, whole=True), key=lambda delta: (delta.request, delta.index))
 
     def _serve(self, orders: collections.abc.Sequence[tuple[Prompt, Sampling]], whole: bool) -> Iterator[Delta]:
@@ -326,11 +339,3 @@ class Engine:
         self._requests[request].remove(sequence)
         if not self._requests[request]:
             del self._requests[request]
-
-
-def _sampling(sampling: Sampling | None, options: Mapping[str, Any]) -> Sampling:
-    return (
-        sampling
-        if isinstance(sampling, Sampling) and not options
-        else Sampling.parse(dict(sampling or {}) | dict(options))
-    )

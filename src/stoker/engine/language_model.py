@@ -12,6 +12,7 @@ from torch import Tensor
 
 from stoker.corpus import Source
 from stoker.engine.core import Engine
+from stoker.engine.defaults import with_defaults
 from stoker.engine.loading import Loaded, Prompt, open_on
 from stoker.engine.output import TextStream
 from stoker.engine.sampling import Sampling, child_seed
@@ -31,7 +32,8 @@ class LanguageModel(Loaded):
     @property
     def _engine(self) -> Engine:
         """A new one whenever the weights have moved, since its cache and its CUDA graphs are tied to them."""
-        own = Loaded(self.network, self.tokenizer, self.kernels)  # so that the engine does not keep this model alive
+        # A copy, so that the engine does not keep this model alive.
+        own = Loaded(self.network, self.tokenizer, self.kernels, self.generation_config)
         key = [*vars(own).values(), *((weight.data_ptr(), weight.dtype) for weight in self.network.parameters())]
         with _building:
             if self not in _engines or _engines[self][0] != key:
@@ -53,12 +55,14 @@ class LanguageModel(Loaded):
         """The continuation of `prompt`, up to `max_tokens` (200) tokens or the end of a document.
 
         `options` are fields of `Sampling`, such as `temperature` (0.8), `top_k`, `top_p`, `seed` and `stop`.
+        The model's own sampling defaults hold for those that are not given.
         """
         return "".join(self.stream(prompt, **options))
 
     def stream(self, prompt: Prompt = "", **options: Any) -> Iterator[str]:
         """`generate`, in pieces as they are written. A bad argument raises here, not on the first piece."""
-        return write(self._engine, prompt, Sampling.parse(DEFAULTS | options))
+        engine = self._engine
+        return write(engine, prompt, with_defaults(DEFAULTS | engine.sampling_defaults, options))
 
 
 def write(engine: Engine, prompt: Prompt, sampling: Sampling) -> Iterator[str]:
@@ -96,4 +100,4 @@ def _pieces(engine: Engine, window: list[int], sampling: Sampling) -> Iterator[s
 def load(model: Source, *, device: str = "auto", precision: str = "auto", kernels: str = "auto") -> LanguageModel:
     """Load a run folder (its best checkpoint), a checkpoint, a Hugging Face folder or a hub name."""
     loaded = open_on(model, device, precision, kernels)
-    return LanguageModel(loaded.network, loaded.tokenizer, loaded.kernels)
+    return LanguageModel(loaded.network, loaded.tokenizer, loaded.kernels, loaded.generation_config)

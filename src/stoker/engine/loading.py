@@ -1,7 +1,8 @@
 """A model on its device, with its tokenizer."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
+from typing import Any
 
 import torch
 
@@ -13,6 +14,7 @@ from stoker.interop.models import merged
 from stoker.kernels.backend import Backend, check
 from stoker.messages import log
 from stoker.model import Transformer, build, parameter_count
+from stoker.store.bundle import Bundle
 from stoker.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int]
@@ -21,10 +23,20 @@ _MEMORY_SHARE = 0.6
 
 
 class Loaded:
-    """`network` is the PyTorch module, from token ids to logits, and `tokenizer` makes the ids."""
+    """`network` is the PyTorch module, from token ids to logits, and `tokenizer` makes the ids.
 
-    def __init__(self, network: Transformer, tokenizer: Tokenizer, kernels: Backend = "auto") -> None:
+    `generation_config` has the model's sampling defaults, under the keys of the file of that name.
+    """
+
+    def __init__(
+        self,
+        network: Transformer,
+        tokenizer: Tokenizer,
+        kernels: Backend = "auto",
+        generation_config: Mapping[str, Any] | None = None,
+    ) -> None:
         self.network, self.tokenizer, self.kernels = network, tokenizer, kernels
+        self.generation_config = dict(generation_config or {})
 
     @property
     def device(self) -> torch.device:
@@ -40,19 +52,24 @@ def placement(device: str, precision: str, kernels: str) -> tuple[torch.device, 
 
 def open_on(model: Source, device: str, precision: str, kernels: str) -> Loaded:
     where, dtype, backend = placement(device, precision, kernels)
-    return Loaded(*read_to(model, where, dtype), backend)
+    bundle = open_model(model, merge=False)
+    return Loaded(_network(bundle, where, dtype), bundle.tokenizer, backend, bundle.sampling)
 
 
 def read_to(model: Source, device: torch.device, dtype: torch.dtype) -> tuple[Transformer, Tokenizer]:
-    """A LoRA is merged, which makes it free. Only a QLoRA that would crowd the device stays packed."""
     bundle = open_model(model, merge=False)
+    return _network(bundle, device, dtype), bundle.tokenizer
+
+
+def _network(bundle: Bundle, device: torch.device, dtype: torch.dtype) -> Transformer:
+    """A LoRA is merged, which makes it free. Only a QLoRA that would crowd the device stays packed."""
     crowds = parameter_count(bundle.spec) * dtype.itemsize > _MEMORY_SHARE * hardware.memory_bytes(device)
     if bundle.spec.adapter.packing and crowds:
         log.info("The model stays in 4 bits, which is slower: merged, it would take most of the device's memory.")
     else:
         bundle = merged(bundle)
     weights = {name: w.to(device, dtype if w.is_floating_point() else w.dtype) for name, w in bundle.weights.items()}
-    return build(bundle.spec, weights).eval(), bundle.tokenizer
+    return build(bundle.spec, weights).eval()
 
 
 def draft_network(draft: Source | Loaded, target: Loaded) -> Transformer:

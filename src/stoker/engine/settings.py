@@ -17,4 +17,5 @@ class EngineSettings(Section):
     prefix_cache: bool = True
     cuda_graphs: bool = True
     overlap: bool | None = None  # plan a step while the one before it runs; None: on a CUDA GPU, without a draft
+    sampling_defaults: bool = True  # use the model's own where a request gives none
     draft_tokens: int = Field(4, gt=0, le=32)

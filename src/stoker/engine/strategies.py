@@ -14,6 +14,7 @@ from pydantic import Field, model_validator
 
 from stoker.config import Section
 from stoker.engine.core import Engine
+from stoker.engine.defaults import with_defaults
 from stoker.engine.language_model import DEFAULTS
 from stoker.engine.loading import Prompt
 from stoker.engine.output import Delta, TextStream
@@ -72,7 +73,10 @@ def search(
     if not (scorer is None or callable(scorer)):
         raise StokerError("The scorer is a function of a prompt and a completion. For likelihood, leave it out.")
     how = Strategy.parse({"kind": strategy, "samples": samples, "answer": answer, "keep": keep, "step": step})
-    sampling = Sampling.parse(DEFAULTS | options)
+    defaults = DEFAULTS | engine.sampling_defaults
+    if defaults["temperature"] == 0 and samples > 1:  # to ask for several samples is to ask for sampling
+        defaults["temperature"] = DEFAULTS["temperature"]
+    sampling = with_defaults(defaults, options)
     if sampling.n > 1 or sampling.max_tokens == 0 or (sampling.temperature == 0 and samples > 1):
         raise StokerError("A search needs samples that differ: a temperature and max_tokens above 0, and no n.")
     if how.kind == "beam" and (sampling.presence_penalty or sampling.frequency_penalty):

@@ -36,6 +36,7 @@ def build_app(engine: Engine, worker: Worker, settings: ServerSettings, name: st
 
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "stoker"}
     card |= {"max_model_len": engine.context, "chat": engine.tokenizer.chat_template is not None}
+    card["sampling_defaults"] = engine.sampling_defaults
     page = (files("stoker.server") / "playground.html").read_text(encoding="utf-8")
     page_headers = {"Content-Security-Policy": _policy(page), "X-Content-Type-Options": "nosniff"}
     get = partial(app.api_route, methods=["GET", "HEAD"])

@@ -57,9 +57,9 @@ class Desk:
             for given in asked.prompt:
                 self._refuse_if_huge(given)
                 ids = self._engine.encode(given)
-                most = asked.max_tokens
-                if most is None:
-                    most = max(1, min(_DEFAULT_TOKENS, self._engine.context - len(ids)))
+                most = _DEFAULT_TOKENS if asked.max_tokens is None else asked.max_tokens
+                if asked.max_tokens is None or asked.fit_context:
+                    most = self._fitted(most, ids)
                 own = sampling.model_copy(update={"max_tokens": most, "prompt_logprobs": asked.echo and scores})
                 self._engine.check(ids, own)
                 if not isinstance(given, str):
@@ -85,13 +85,20 @@ class Desk:
         with _blaming("messages"):
             self._refuse_if_huge("".join(message.content for message in asked.messages))
             ids = tokenizer.encode_chat(messages)
+            if asked.fit_context and sampling.max_tokens:
+                sampling = sampling.model_copy(update={"max_tokens": self._fitted(sampling.max_tokens, ids)})
             self._engine.check(ids, sampling)
         return self._order(asked, [Prompt(ids, sampling)])
+
+    def _fitted(self, max_tokens: int, ids: list[int]) -> int:
+        """A prompt that leaves no room is still asked for a token, so that it is refused."""
+        return min(max_tokens, max(1, self._engine.context - len(ids)))
 
     def _sampling(self, asked: Common, prompts: int, **more: Any) -> Sampling:
         if self._name and asked.model not in (None, "", self._name):
             raise unknown_model(str(asked.model), self._name)
-        sampling = validate(Sampling, asked.model_dump(include=_SAMPLING) | {"ignore_end": asked.ignore_eos} | more)
+        given = asked.model_dump(include=_SAMPLING, exclude_unset=True) | {"ignore_end": asked.ignore_eos} | more
+        sampling = validate(Sampling, self._engine.sampling_defaults | given)
         if max(sampling.logit_bias, default=0) >= (size := self._engine.tokenizer.vocab_size):
             raise invalid_value("logit_bias", f"token ids must be below {size}")
         if prompts * asked.n > self._capacity:  # waiting would not help, so this is no 429

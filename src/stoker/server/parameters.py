@@ -53,6 +53,7 @@ class Common(_Strict):
     top_k: int | None = None
     repetition_penalty: float = 1.0
     ignore_eos: bool = False
+    fit_context: bool = False  # Stoker's own: lower max_tokens to what the context has room for
 
     @field_validator("stop", mode="before")
     @classmethod
