@@ -75,17 +75,19 @@ class RawText:
             "val": [origin.name for origin in self.inputs.origins if origin.is_val],
         }
         self.fingerprint = _fingerprint(self.inputs)
+        self._recognised = {self.fingerprint}
 
     def has_fingerprint(self, stored: str) -> bool:
         """Whether a run or a prepared folder that stored this fingerprint was made from these sources.
 
         One that was made before a project's other files stayed out has a fingerprint that covers them too.
         """
-        if stored == self.fingerprint:
+        if stored in self._recognised:
             return True
         files = [*_files([*self.inputs.origins, *self.inputs.good]), *self.inputs.excluded]
         if not any(file.left_out for file in files) or stored != _fingerprint(self._gather(everything=True)):
             return False
+        self._recognised.add(stored)
         log.warning(
             "The data that is already there includes the sources' ignored, vendored, generated or secret files. "
             "To leave them out, start again with another --out."
