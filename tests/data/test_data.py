@@ -57,7 +57,7 @@ def test_the_shortest_text(tmp_path):
 
 @pytest.mark.parametrize("tokenizer", ["char", "bpe"])
 def test_prepared_documents_decode_to_the_source(tokenizer, tmp_path):
-    texts = [prose(seed, 20) + "<|endoftext|>" for seed in range(30)] + [prose(99, 5000)]
+    texts = [prose(seed, 20) + " It ends with <|endoftext|>, they say." for seed in range(30)] + [prose(99, 5000)]
     result = stoker.prepare(write_jsonl(tmp_path / "a.jsonl", texts), tmp_path / "data", tokenizer=tokenizer)
     data = Dataset(tmp_path / "data")
     documents = [ids.tolist() for stream in (data.train, data.val) for ids in stream.documents()]

@@ -15,58 +15,18 @@ from hypothesis import strategies as st
 import stoker
 from preparing import listing
 from stoker import StokerError
-from stoker.corpus import Origin, find_files
+from stoker.corpus import find_files, read_items
 from stoker.data import Dataset, Sampler, show
-from stoker.data.examples import as_example, read_examples, shape_in
 from stoker.data.packing import AsPacked, Blend, Examples, PackedRows, WithEnds, best_fit
+from stoker.records import Reading
 from support import write_jsonl, write_rows
 
 USER, REPLY = {"role": "user", "content": "Who?"}, {"role": "assistant", "content": "Zoë"}
 SYSTEM = {"role": "system", "content": "Be brief."}
-SENTENCE = "The stoker feeds the boiler all night long."
 
 
 def sums(count, first=0):
     return [{"question": f"{n} + {n}?", "answer": "!" * (n % 7) + str(2 * n)} for n in range(first, first + count)]
-
-
-@pytest.mark.parametrize(
-    ("record", "messages", "replies"),
-    [
-        ({"messages": [USER, REPLY, USER]}, [USER, REPLY, USER], [1]),
-        ({"messages": [REPLY, USER, REPLY]}, [REPLY, USER, REPLY], [2]),
-        ({"messages": [USER, REPLY | {"weight": 0}, USER, REPLY | {"tool_calls": None}]}, [USER, REPLY] * 2, [3]),
-        ({"messages": [{"role": "User", "content": [{"type": "text", "text": "Who?"}]}, REPLY]}, [USER, REPLY], [1]),
-        ({"prompt": "Who?", "messages": str([USER, REPLY])}, [USER, REPLY], [1]),
-        (
-            {"system": "Be brief.",
-             "conversations": [{"from": "human", "value": "Who?"}, {"from": "gpt", "value": "Zoë"}]},
-            [SYSTEM, USER, REPLY],
-            [2],
-        ),
-        ({"prompt": [USER, REPLY, USER], "completion": [REPLY]}, [USER, REPLY] * 2, [3]),
-        ({"prompt": [USER], "completion": [REPLY]}, [USER, REPLY], [1]),
-        ({"instruction": "Who?", "input": "", "output": "Zoë", "text": "###"}, [USER, REPLY], [1]),
-        ({"instruction": "Who?", "output": "Zoë", "history": [["Who?", "Zoë"]]}, [USER, REPLY] * 2, [3]),
-        ({"instruction": "A", "context": "B", "response": "Zoë"}, [USER | {"content": "A\n\nB"}, REPLY], [1]),
-        ({"system_prompt": "Be brief.", "question": "Who?", "response": "Zoë"}, [SYSTEM, USER, REPLY], [2]),
-        ({"prompt": json.dumps([USER]), "completion": json.dumps([REPLY])}, [USER, REPLY], [1]),
-        ({"system": np.nan, "instruction": "", "input": "Who?", "output": "Zoë"}, [USER, REPLY], [1]),
-        ({"question": "Who?", "answer": np.nan}, [USER, REPLY | {"content": ""}], []),
-        ({"question": "Who?", "answer": None}, [USER, REPLY | {"content": ""}], []),
-        ({" Question": "Who?", "ANSWER": 0}, [USER, REPLY | {"content": "0"}], [1]),
-    ],
-)  # fmt: skip
-def test_shapes_of_chats(record, messages, replies):
-    example = as_example(record, "here")
-    assert (example.messages, example.replies, example.plain) == (messages, replies, False)
-    assert as_example(example.record(), "here") == example
-
-
-def test_only_a_completion_has_no_template_unless_the_format_says_so():
-    pair, answer = {"prompt": "Who?", "completion": "Zoë"}, {"question": "Who?", "answer": "Zoë"}
-    assert as_example(pair, "").record() == pair == as_example(answer, "", "completion").record()
-    assert as_example(pair, "", "chat").record() == {"messages": [USER, REPLY]}
 
 
 def test_every_kind_of_file_gives_the_same_chats(tmp_path):
@@ -82,33 +42,12 @@ def test_every_kind_of_file_gives_the_same_chats(tmp_path):
             [["id", "Messages"], *([1, json.dumps(r["messages"])] for r in records)]
         )
     for path in tmp_path.iterdir():
-        assert [example.record() for example in read_examples(find_files([path]))] == records, path.name
-
-
-@pytest.mark.parametrize(
-    ("record", "message"),
-    [
-        ({"messages": [SYSTEM, USER]}, "line 4, has no reply"),
-        ({"messages": []}, "line 4, has no reply"),
-        ({"messages": [USER, {"role": "robot", "content": "Hi"}]}, "line 4, message 2, has the unknown role 'robot'"),
-        ({"messages": [USER, {"role": "tool", "content": "1"}, REPLY]}, "line 4: .* role 'tool'"),
-        ({"messages": [USER, {"role": "assistant", "tool_calls": [{"id": 1}]}]}, "message 2, calls a tool"),
-        ({"messages": [USER | {"content": [{"type": "image_url"}]}, REPLY]}, "message 1, holds a JSON list"),
-        ({"messages": [USER, {"role": "assistant"}]}, "message 2, has no content"),
-        ({"messages": [USER, REPLY] * 501}, "1,002 messages, over the limit"),
-        ({"question": "Who?"}, "line 4, is no chat.*Its fields are: question"),
-    ],
-)
-def test_a_bad_record_is_named(tmp_path, record, message):
-    with pytest.raises(StokerError, match=message):
-        stoker.prepare(write_rows(tmp_path / "a.jsonl", [*sums(3), record]), tmp_path / "data", tokenizer="char")
-    assert [path.name for path in tmp_path.iterdir()] == ["a.jsonl"]
+        assert [example.record() for example in read_items(find_files([path]), Reading())] == records, path.name
 
 
 def test_what_does_not_go_with_examples_is_refused(tmp_path, story):
     chats, out = write_rows(tmp_path / "a.jsonl", sums(9)), tmp_path / "data"
     for sources, options, message in [
-        ([chats, story], {}, "a.jsonl holds chats or pairs, and .*story.txt does not"),
         (chats, {"repeats": 200}, "--repeats is for text"),
         (story, {"chat_template": "{{ messages }}"}, "the sources are text"),
         (story, {"new_tokens": 9}, "needs --from or --tokenizer MODEL"),
@@ -120,36 +59,6 @@ def test_what_does_not_go_with_examples_is_refused(tmp_path, story):
             stoker.prepare(sources, out, tokenizer="char", settings={"data.format": "auto"}, **options)
 
 
-def test_text_stays_text(tmp_path, story):
-    records = [each | {"text": f"Sum number {at} is easy."} for at, each in enumerate(sums(30))]
-    both = write_rows(tmp_path / "both.jsonl", records)
-    folder = tmp_path / "texts"
-    folder.mkdir()
-    (folder / "story.txt").write_bytes(story.read_bytes())
-    (folder / "faq.csv").write_text("question,answer\nWho is it that feeds the boiler all night?,Zoë\n", "utf-8")
-    for number, (source, options) in enumerate([(both, {}), (both, {"text_field": "question"}), (folder, {})]):
-        data = stoker.prepare(source, tmp_path / f"data{number}", tokenizer="char", **options)
-        assert not Dataset(tmp_path / data.path).train.has_replies
-
-
-@pytest.mark.parametrize(
-    ("fields", "for_a_new_model", "with_a_tokenizer"),
-    [
-        ({"text": SENTENCE, "prompt": "Write"}, False, False),
-        ({"text": SENTENCE, "question": "Who?", "answer": "Zoë"}, False, False),
-        ({"content": SENTENCE, "user": "zoe", "target": 1}, False, False),
-        ({"text": SENTENCE, "instruction": "Who?", "output": "Zoë"}, False, True),
-        ({"question": "Who?", "answer": SENTENCE}, False, True),
-        ({"prompt": SENTENCE, "completion": "yes"}, True, True),
-        ({"messages": json.dumps([USER, REPLY])}, True, True),
-    ],
-)
-def test_records_that_could_be_text_or_examples(tmp_path, fields, for_a_new_model, with_a_tokenizer):
-    origin = Origin("a", find_files([write_rows(tmp_path / "a.jsonl", [fields] * 3)]), None)
-    found = [bool(shape_in(origin, "auto", for_model)) for for_model in (False, True)]
-    assert found == [for_a_new_model, with_a_tokenizer]
-
-
 def test_cleaning_and_the_split(tmp_path):
     leak = "one two three four five six seven eight nine ten eleven twelve thirteen"
     again = [each | {"answer": "Also " + each["answer"]} for each in sums(100)]
@@ -157,7 +66,6 @@ def test_cleaning_and_the_split(tmp_path):
     folder = tmp_path / "chats"
     folder.mkdir()
     write_rows(folder / "a.jsonl", sums(100) + again + odd)
-    (folder / "README.md").write_text("These are sums.")
     result = stoker.prepare(folder, tmp_path / "d", tokenizer="char", exclude=write_jsonl(tmp_path / "e.jsonl", [leak]))
     assert result.dropped == {"exact duplicate": 2, "empty reply": 1, "overlaps --exclude": 1}
     assert [line["reason"] for line in listing(result, dropped=True)][1:3] == ["exact duplicate", "empty reply"]
@@ -171,7 +79,7 @@ def test_cleaning_and_the_split(tmp_path):
     given_val = stoker.prepare(
         folder, tmp_path / "v", tokenizer="char", val=write_rows(tmp_path / "v.jsonl", sums(3, 98))
     )
-    assert given_val.dropped["copy of validation text"] == 2
+    assert given_val.dropped["copy of validation text"] == 4  # with those that ask the same
     again = stoker.prepare(result, tmp_path / "again", tokenizer="char", val=tmp_path / "v.jsonl")
     assert (again.documents_read, Dataset(tmp_path / "again").train.has_replies) == (203, True)
 

@@ -8,7 +8,8 @@ import pyarrow.parquet
 import pytest
 
 from stoker import StokerError
-from stoker.data.examples import as_example
+from stoker.corpus import find_files, read_items
+from stoker.records import Reading
 from stoker.scoring.exam import Exam, read_exams
 from stoker.scoring.settings import TaskSettings
 from stoker.scoring.tasks import read_task
@@ -94,7 +95,7 @@ def test_the_fields_decide_the_kind(row, template, kind, prompt, answers, tmp_pa
 
 
 def test_each_row_keeps_its_passage(tmp_path):
-    rows = [{"query": "Who?", "context": passage, "answer": "Ann"} for passage in (None, "Ann ran.", "Who")]
+    rows = [{"query": "Who?", "context": passage, "answer": "Ann"} for passage in (None, "Ann ran.", "Who?")]
     task = read_task(write_rows(tmp_path / "a.jsonl", rows))
     assert [each.prompt for each in task.questions] == ["Who?", "Ann ran.\nWho?", "Who?"]
 
@@ -110,7 +111,8 @@ def test_each_row_keeps_its_passage(tmp_path):
 def test_a_chat_is_asked_as_fine_tuning_shows_it(row, tmp_path):
     (question,) = read_task(write_rows(tmp_path / "a.jsonl", [row])).questions
     turns = [{"role": "user", "content": question.message}, {"role": "assistant", "content": question.answers[0]}]
-    assert [*question.history, *turns] == as_example(row, "").messages
+    (example,) = read_items(find_files([tmp_path / "a.jsonl"]), Reading())
+    assert [*question.history, *turns] == example.messages
 
 
 @pytest.mark.parametrize(
@@ -146,7 +148,9 @@ GOOD = {"query": "Who?", "choices": ["a", "b"], "gold": 0}
         ([GOOD, GOOD | {"gold": None}], "line 2, has no value for 'gold'"),
         ([GOOD, GOOD | {"choices": ["a"]}], "line 2, needs a list of two or more"),
         ([GOOD, GOOD | {"choices": ["a", " "]}], "line 2, has an empty 'choices'"),
-        ([GOOD | {"query": ["a"]}], "has a list where 'query' needs text"),
+        ([GOOD | {"scene": "Ann ran into the hall."}], "'scene' may be part of the question.*--field context=scene"),
+        ([{"question": "Who?", "choices": ["a", "b", "c"], "answer": n} for n in (1, 2)], "from 0 .* or from 1"),
+        ([GOOD | {"image": "hall.png"}], "picture or a sound in 'image'"),
         ([{"question": "1+0?", "choices": ["1", "0"], "answer": "1"}], "index or its text"),
         ([{"question": " ", "answer": "a"}], "has an empty 'question'"),
         ([{"question": "Why?", "answer": ""}], "has an empty 'answer'"),

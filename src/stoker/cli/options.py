@@ -21,6 +21,11 @@ TokenizerKind = Annotated[
 VocabSize = Annotated[str | None, Option(metavar="N", help="The size of the vocabulary to train.")]
 NewTokens = Annotated[str | None, Option(metavar="N", help="Add this many tokens to a model's vocabulary.")]
 TextField = Annotated[str | None, Option(metavar="NAME", help="The field or column that holds the text.")]
+Fields = Annotated[
+    list[str] | None,
+    Option("--field", metavar="ROLE=NAME", help="Give a field a role, such as prompt, context or response."),
+]
+IgnoreFields = Annotated[list[str] | None, Option("--ignore-field", metavar="NAME", help="A field to leave unread.")]
 Clean = Annotated[
     str | None, Option(metavar="none|basic|web", help="basic, the default, repairs encodings and drops duplicates.")
 ]

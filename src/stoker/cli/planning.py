@@ -74,6 +74,8 @@ def sweep(
     tokenizer: shared.TokenizerKind = None,
     vocab_size: shared.VocabSize = None,
     text_field: shared.TextField = None,
+    field: shared.Fields = None,
+    ignore_field: shared.IgnoreFields = None,
     clean: shared.Clean = None,
     device: shared.Device = None,
     precision: shared.Precision = None,
@@ -90,6 +92,7 @@ def sweep(
     settings = _settings(
         assignments, data__tokenizer=tokenizer, data__vocab_size=vocab_size, data__text_field=text_field,
         data__clean=clean, train__seed=seed, train__device=device, train__precision=precision,
+        data__field=field, data__ignore_field=ignore_field,
     )  # fmt: skip
     result = run_sweep(
         sources, out, time=time, flops=flops, tokens=tokens, check=check, lr=lr, widths=widths, preset=preset,
@@ -98,12 +101,27 @@ def sweep(
     _print(result, as_json)
 
 
+def _with_roles(columns: dict[str, str | None], fields: list[str] | None) -> dict[str, Any]:
+    for assignment in fields or []:
+        role, _, name = assignment.partition("=")
+        if role not in columns or not name:
+            raise stoker.StokerError(
+                f"--field needs ROLE=NAME, but got '{assignment}'. The roles are: {', '.join(columns)}."
+            )
+        columns = columns | {role: name}
+    return columns
+
+
 def fit(
     runs: Annotated[str, Argument(metavar="RUNS.csv|DIR", help="A table with a row for each run, or a sweep.")],
     params_column: Annotated[str | None, Option(metavar="NAME", help="The column of model sizes.")] = None,
     tokens_column: Annotated[str | None, Option(metavar="NAME", help="The column of training tokens.")] = None,
     flops_column: Annotated[str | None, Option(metavar="NAME", help="Or that of FLOPs, as 6 × size × tokens.")] = None,
     loss_column: Annotated[str | None, Option(metavar="NAME", help="The column of losses.")] = None,
+    field: Annotated[
+        list[str] | None, Option(metavar="ROLE=NAME", help="Or name a column by role: params, tokens, flops or loss.")
+    ] = None,
+    ignore_field: shared.IgnoreFields = None,
     drop_worst: Annotated[int, Option(min=0, metavar="N", help="Leave out the N highest losses.")] = 0,
     bootstrap: Annotated[int, Option(min=0, max=10_000, metavar="N", help="Resamples for the intervals.")] = 200,
     seed: Annotated[int, Option(min=0, metavar="N", help="Fixes the resamples.")] = 0,
@@ -115,10 +133,11 @@ def fit(
     from stoker.planner import charts, fitting
 
     picture = None if chart is None else ChartFile(chart)
+    given = {"params": params_column, "tokens": tokens_column, "flops": flops_column, "loss": loss_column}
+    columns = {f"{role}_column": name for role, name in _with_roles(given, field).items()}
     result = fitting.fit(
-        runs, params_column=params_column, tokens_column=tokens_column, flops_column=flops_column,
-        loss_column=loss_column, drop_worst=drop_worst, bootstrap=bootstrap, seed=seed,
-    )  # fmt: skip
+        runs, **columns, ignored=ignore_field or (), drop_worst=drop_worst, bootstrap=bootstrap, seed=seed
+    )
     _print(result, as_json)
     if picture:
         charts.draw_fit(result, picture)
@@ -128,6 +147,8 @@ def trends(
     table: Annotated[str, Argument(metavar="TABLE.csv", help="Epoch AI's models or hardware, or any dated table.")],
     date_column: Annotated[str | None, Option(metavar="NAME", help="The column of dates.")] = None,
     column: Annotated[list[str] | None, Option(metavar="NAME", help="A column to fit. May be repeated.")] = None,
+    field: Annotated[list[str] | None, Option(metavar="date=NAME", help="Or name the column of dates so.")] = None,
+    ignore_field: shared.IgnoreFields = None,
     split: Annotated[
         list[int] | None, Option(metavar="YEAR", help="A year that begins an era (2010). May be repeated.")
     ] = None,
@@ -141,7 +162,15 @@ def trends(
     from stoker.planner.trends import trends as fit_trends
 
     picture = None if chart is None else ChartFile(chart)
-    result = fit_trends(table, date_column=date_column, columns=column or [], splits=split or [], where=where or [])
+    date_column = _with_roles({"date": date_column}, field)["date"]
+    result = fit_trends(
+        table,
+        date_column=date_column,
+        columns=column or [],
+        splits=split or [],
+        where=where or [],
+        ignored=ignore_field or (),
+    )
     _print(result, as_json)
     if picture:
         charts.draw_trends(result, picture)

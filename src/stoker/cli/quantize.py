@@ -39,6 +39,8 @@ def quantize(
     ] = None,
     context: Annotated[int | None, Option(metavar="N", help="Tokens in a window of either text (1,024).")] = None,
     text_field: shared.TextField = None,
+    field: shared.Fields = None,
+    ignore_field: shared.IgnoreFields = None,
     damping: Annotated[float | None, Option(metavar="X", help="Of GPTQ's Hessian (0.01).")] = None,
     smoothing: Annotated[float | None, Option(metavar="X", help="SmoothQuant's strength, 0 to 1 (0.5).")] = None,
     seed: shared.Seed = None,
@@ -52,7 +54,7 @@ def quantize(
         bits=bits, group=group, symmetric=symmetric or None, cache_bits=cache_bits, calibration=calibration,
         calibration_tokens=calibration_tokens, text=text, text_tokens=text_tokens, context=context,
         text_field=text_field, damping=damping, smoothing=smoothing, seed=seed, device=device, precision=precision,
-        kernels=kernels,
+        kernels=kernels, field=field, ignore_field=ignore_field,
     )  # fmt: skip
     result = stoker.quantize(model, out, method=method, **options)
     print(json.dumps(result.as_json()) if as_json else printable(result.as_table()))

@@ -9,12 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from stoker import corpus
-from stoker.corpus import Location, Origin, SourceFile
+from stoker.corpus import Location, Markers, Origin, SourceFile
 from stoker.data import Dataset, Sampler, is_prepared
 from stoker.data.dataset import KEPT
-from stoker.data.examples import Example, read_examples, shape_in
+from stoker.data.model_tokenizer import markers_of
 from stoker.data.shards import Tokens
 from stoker.errors import StokerError
+from stoker.records import Example, Reading
 from stoker.tokenizer import Tokenizer
 
 _USUAL_TOKEN, _LONGEST_TOKEN = 4, 16  # characters in a token, as the mean over a text
@@ -24,24 +25,26 @@ _LEAST_READ = 2**20  # of a file that is opened at all
 Document = Iterable[str] | Example
 
 
-def opening(sources: Sequence[Location], field: str | None, tokenizer: Tokenizer, tokens: int) -> Iterator[Tokens]:
+def opening(sources: Sequence[Location], reading: Reading, tokenizer: Tokenizer, tokens: int) -> Iterator[Tokens]:
     """The documents in order, each for `tokens` at least if it is that long. Of prepared data, its validation text."""
     for source in sources:
         if data := in_own_ids(source, tokenizer):
             yield from (_without_begin(ids, tokenizer) for ids in data.val.documents())
             continue
-        for document in _documents(*_files(source, field)):
+        for document in corpus.read_items(*_files(source, reading), markers_of(tokenizer)):
             yield _encode(next(_cut_text(document, _LONGEST_TOKEN * tokens)), tokenizer)
 
 
 def shuffled(
-    sources: Sequence[Location], field: str | None, tokenizer: Tokenizer, context: int, tokens: int, seed: int
+    sources: Sequence[Location], reading: Reading, tokenizer: Tokenizer, context: int, tokens: int, seed: int
 ) -> Iterator[Tokens]:
     """Passages of about `context` tokens, drawn evenly from the whole of the sources: `tokens`, or all there are."""
     if len(sources) == 1 and (data := in_own_ids(sources[0], tokenizer)):
         return (_without_begin(ids, tokenizer) for ids in _as_training_saw(data, context, tokens, seed))
     chance, length = random.Random(seed), context * (1 if tokenizer.kind == "char" else _USUAL_TOKEN)
-    passages = chain.from_iterable(_passages(*_files(source, field), length, chance) for source in sources)
+    passages = chain.from_iterable(
+        _passages(*_files(source, reading), markers_of(tokenizer), length, chance) for source in sources
+    )
     return (_encode(passage, tokenizer) for passage in _draw(passages, _LONGEST_TOKEN * tokens, chance))
 
 
@@ -64,30 +67,29 @@ def _as_training_saw(data: Dataset, context: int, tokens: int, seed: int) -> Ite
     return Sampler(data.train, context, seed, data.mixture).windows(0, count)[:, :-1]
 
 
-def _files(source: Location, field: str | None) -> tuple[list[SourceFile], str | None, bool]:
-    """The files, their text field, and whether they hold chats. Prepared data stands for the documents that it kept."""
+def _files(source: Location, reading: Reading) -> tuple[list[SourceFile], Reading]:
+    """Prepared data stands for the documents and examples that it kept."""
     if data := _prepared(source):
-        source, field = data.listing(KEPT), "text"
+        source = data.listing(KEPT)
     files = corpus.find_files([source])
-    return files, field, bool(shape_in(Origin(corpus.shown(source), files, field), "auto", for_model=True))
-
-
-def _documents(files: Sequence[SourceFile], field: str | None, chats: bool) -> Iterator[Document]:
-    return read_examples(files) if chats else corpus.read_documents(files, field)
+    return files, Origin(corpus.shown(source), files).reading(reading)
 
 
 def _passages(
-    files: list[SourceFile], field: str | None, chats: bool, length: int, chance: random.Random
+    files: list[SourceFile], reading: Reading, markers: Markers, length: int, chance: random.Random
 ) -> Iterator[str | Example]:
     """Of a source that is too large to read through, the starts of some of its files."""
     parts = [files]
-    if sum(file.size or _MOST_READ for file in files) > _MOST_READ:
+    if sum(file.size or _MOST_READ for file in files if not file.left_out) > _MOST_READ:
+        files = [file for file in files if not file.left_out]
         count = min(len(files), _MOST_READ // _LEAST_READ)
         files = chance.sample(files, len(files))
         parts = [files[first::count] for first in range(count)]
     for part in parts:
         left = _MOST_READ // len(parts)
-        for passage in chain.from_iterable(_cut_text(each, length) for each in _documents(part, field, chats)):
+        for passage in chain.from_iterable(
+            _cut_text(each, length) for each in corpus.read_items(part, reading, markers)
+        ):
             yield passage
             if (left := left - _size(passage)) <= 0:
                 break
@@ -122,7 +124,7 @@ def _draw(passages: Iterable[str | Example], characters: int, chance: random.Ran
 
 
 def _size(passage: str | Example) -> int:
-    return len(passage) if isinstance(passage, str) else sum(len(each["content"]) for each in passage.messages)
+    return len(passage) if isinstance(passage, str) else sum(map(len, passage.texts()))
 
 
 def _encode(passage: str | Example, tokenizer: Tokenizer) -> Tokens:
@@ -131,8 +133,10 @@ def _encode(passage: str | Example, tokenizer: Tokenizer) -> Tokens:
         return tokenizer.encode_array(passage)
     try:
         if passage.plain or not tokenizer.chat_template:
-            return tokenizer.encode_array(("" if passage.plain else "\n").join(m["content"] for m in passage.messages))
-        return _without_begin(np.array(tokenizer.encode_chat(passage.messages, reply=False)), tokenizer)
+            return tokenizer.encode_array(("" if passage.plain else "\n").join(passage.texts()))
+        return _without_begin(
+            np.array(tokenizer.encode_chat(passage.messages, False, passage.tools or None)), tokenizer
+        )
     except StokerError as error:
         raise StokerError(f"{passage.where}: {error}") from None
 

@@ -10,6 +10,7 @@ from stoker.compress.methods import NEEDS_TEXT, USES_TEXT
 from stoker.compress.settings import Calibration, widest_input
 from stoker.corpus import Location
 from stoker.data import Dataset, is_prepared
+from stoker.data.preview import show_ids
 from stoker.data.shards import Tokens
 from stoker.errors import StokerError
 from stoker.messages import log, plural
@@ -37,7 +38,7 @@ def choose_texts(
     settings: Calibration,
 ) -> Texts:  # fmt: skip
     """`home` is where the model came from. If that is a run, its own data stands in for what is not given."""
-    spec, tokenizer, field = model.spec, model.tokenizer, settings.text_field
+    spec, tokenizer, reading = model.spec, model.tokenizer, settings.reading(for_model=True)
     context, wanted = settings.window(spec), settings.tokens(spec) * (method in USES_TEXT)
     check_context(spec, context)
     own = [] if calibration else _data_of(home)
@@ -54,7 +55,7 @@ def choose_texts(
     sources, most, held = calibration or own, settings.text_tokens or _SCORED_TOKENS, 0
     free = int(tokenizer.begin_id is None)  # then nothing predicts a document's first token
     if text or _has_validation(sources, tokenizer):
-        scored = _first(passages.opening(text or sources, field, tokenizer, most + free), most, free)
+        scored = _first(passages.opening(text or sources, reading, tokenizer, most + free), most, free)
         name = _named(text) or f"the validation text of {_named(sources)}"
     elif sources:
         scored, name, held = [], f"a held-out part of {_named(sources)}", settings.text_tokens or _HELD_OUT_TOKENS
@@ -63,7 +64,9 @@ def choose_texts(
         name = "a built-in page of English"
     drawn: list[Tokens] = []
     if sources and (total := wanted + held):
-        drawn = _first(passages.shuffled(sources, field, tokenizer, context, total, settings.seed), total, free)
+        drawn = _first(passages.shuffled(sources, reading, tokenizer, context, total, settings.seed), total, free)
+    if drawn and calibration:
+        show_ids("A calibration passage", drawn[0].tolist(), [], tokenizer)
     if held:
         found = sum(len(ids) - free for ids in drawn)
         scored, drawn = _split(drawn, min(held, max(found - wanted, int(_HELD_OUT_SHARE * found))), free)
@@ -91,7 +94,8 @@ def _data_of(home: Path) -> list[Location]:
 
 
 def _has_validation(sources: Sequence[Location], tokenizer: Tokenizer) -> bool:
-    return len(sources) == 1 and passages.in_own_ids(sources[0], tokenizer) is not None
+    data = passages.in_own_ids(sources[0], tokenizer) if len(sources) == 1 else None
+    return data is not None and len(data.val) > 0
 
 
 def _named(sources: Sequence[Location]) -> str:

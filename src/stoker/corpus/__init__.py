@@ -1,9 +1,9 @@
 """Find the user's files, read them as documents, clean and deduplicate them, and split off validation text."""
 
-from stoker.corpus.pipeline import Inputs, Origin, select
-from stoker.corpus.readers import read_documents
+from stoker.corpus.pipeline import Corpus, Inputs, Origin, select
+from stoker.corpus.readers import Markers, read_documents, read_items, read_rows
 from stoker.corpus.selection import Fate, Piece, Selection, Share
-from stoker.corpus.settings import CleaningSettings
+from stoker.corpus.settings import CleaningSettings, FieldSettings
 from stoker.corpus.sources import (
     Location,
     Source,
@@ -20,9 +20,12 @@ from stoker.corpus.tasks import Tasks, Workers
 
 __all__ = [
     "CleaningSettings",
+    "Corpus",
     "Fate",
+    "FieldSettings",
     "Inputs",
     "Location",
+    "Markers",
     "Origin",
     "Piece",
     "Selection",
@@ -38,6 +41,8 @@ __all__ = [
     "fingerprint",
     "local_path",
     "read_documents",
+    "read_items",
+    "read_rows",
     "select",
     "shown",
 ]

@@ -1,14 +1,17 @@
 """The stages that turn files into a cleaned, deduplicated and split corpus."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from stoker.corpus.duplicates import Duplicates, Indices, find_duplicates
-from stoker.corpus.readers import extract, read_documents, scan
-from stoker.corpus.readers.serial import warn_of_skips
+from stoker.corpus.examples import ExamplePart, reasons, select_examples
+from stoker.corpus.readers import Document, Markers, extract, read_documents, scan_every_string
+from stoker.corpus.readers.serial import refuse_mostly_bad, report_skips
 from stoker.corpus.screening import PART_CHARACTERS, Screen, cut_into_parts
 from stoker.corpus.selection import Fate, Selection
 from stoker.corpus.settings import CleaningSettings
@@ -18,7 +21,11 @@ from stoker.corpus.spool import Mask, Part, Spans, Spool, merge
 from stoker.corpus.tasks import Tasks
 from stoker.errors import StokerError
 from stoker.messages import count, log, plural
+from stoker.records import Reading
+from stoker.records.names import key_of
+from stoker.records.usage import Usage
 
+KEPT = "documents.jsonl.zst"  # the listing in prepared data
 _TASK_FILES = 1000
 
 
@@ -32,6 +39,16 @@ class Origin:
     weight: float | None = None
     is_val: bool = False
 
+    @property
+    def is_listing(self) -> bool:
+        """Whether it is what prepared data kept, whose fields are Stoker's own."""
+        return [file.name for file in self.files] == [KEPT]
+
+    def reading(self, asked: Reading) -> Reading:
+        if not self.is_listing:
+            return asked
+        return Reading(ignored=("source", "split", "edits", "quality"), for_model=True)
+
 
 @dataclass(frozen=True)
 class Inputs:
@@ -40,16 +57,45 @@ class Inputs:
     excluded: Sequence[SourceFile] = field(default_factory=list)
 
 
-def select(inputs: Inputs, settings: CleaningSettings, tasks: Tasks) -> Selection:
-    spool = _read(inputs, settings, tasks)
-    log.info("Read %s, %s bytes.", plural(len(spool), "document"), count(spool.offsets[-1]))
+class Corpus(NamedTuple):
+    text: Selection | None  # None if the sources hold only examples
+    examples: list[ExamplePart]
+
+
+def select(inputs: Inputs, settings: CleaningSettings, reading: Reading, markers: Markers, tasks: Tasks) -> Corpus:
+    spool, examples = _read(inputs, settings, reading, markers, tasks)
+    if not examples:
+        assert spool
+        text = _select_text(spool, inputs, settings, reading, tasks, must_hold_out=True)
+        _require_text(text, inputs.origins)
+        return Corpus(text, [])
+    text_bytes = int(spool.sizes[~spool.dropped].sum()) if spool else 0
+    for_text = {"--clean web": settings.clean == "web", "--repeats": settings.repeat_bytes, "--quality": inputs.good}
+    if not text_bytes and (flag := next((flag for flag, given in for_text.items() if given), None)):
+        raise StokerError(f"{flag} is for text, and the sources hold only chats or pairs. Leave it out.")
+    # Beside examples, a few notes give validation text only if they can spare their share; and the other way round.
+    mostly_text, is_val = text_bytes > 4 * sum(each.size for each in examples), [each.is_val for each in inputs.origins]
+    examples = select_examples(examples, is_val, settings, must_hold_out=not mostly_text)
+    selection = _select_text(spool, inputs, settings, reading, tasks, must_hold_out=mostly_text) if spool else None
+    for side, subject in (("train", "The sources hold"), ("val", "--val holds"))[: 1 + any(is_val)]:
+        mine = np.flatnonzero(np.array(is_val) == (side == "val"))
+        has_text = selection and (selection.fates[np.isin(selection.spool.sources, mine)] == Fate.KEPT).any()
+        if not has_text and not any(side in each.fates for each in examples):
+            dropped = reasons([each for each in examples if each.part.source in mine]) or "all of it"
+            raise StokerError(f"{subject} no example that can be used. Dropped: {dropped}.")
+    return Corpus(selection, examples)
+
+
+def _select_text(
+    spool: Spool, inputs: Inputs, settings: CleaningSettings, reading: Reading, tasks: Tasks, must_hold_out: bool
+) -> Selection:
     given = np.array([origin.is_val for origin in inputs.origins])[spool.sources]
     fates = np.where(spool.dropped, Fate.SCREENED, Fate.KEPT).astype(np.uint8)
     scores = None
     if inputs.good and (pool := ~spool.dropped & ~given).any():
         from stoker.corpus import quality
 
-        texts = (text for origin in inputs.good for text in read_documents(origin.files, origin.text_field))
+        texts = (text for origin in inputs.good for text in read_documents(origin.files, origin.reading(reading)))
         good = (piece.encode() for text in texts for piece in text)
         scores = quality.score_documents(spool, pool, good, tasks)
         fates[pool & ~quality.resample(scores, spool.digests, settings.quality_alpha)] = Fate.LOW_QUALITY
@@ -58,10 +104,10 @@ def select(inputs: Inputs, settings: CleaningSettings, tasks: Tasks) -> Selectio
     twins, repeats = found.twins.copy(), (found.twins != np.arange(len(spool))) & ~given
     if settings.clean != "none":
         fates[repeats] = np.where(spool.digests[twins] == spool.digests, Fate.EXACT, Fate.NEAR)[repeats]
-    if given.any():
+    if not settings.val_fraction or any(origin.is_val for origin in inputs.origins):
         copies, val = np.flatnonzero(repeats & given[twins]), spool.spans(given & ~spool.dropped)
     else:
-        copies, val = _split(spool, fates == Fate.KEPT, found, inputs.origins, settings)
+        copies, val = _split(spool, fates == Fate.KEPT, found, inputs.origins, settings, must_hold_out)
         twins[copies] = np.where(repeats, twins, found.families)[copies]
     fates[copies] = Fate.VAL_COPY
     if len(copies):
@@ -69,13 +115,7 @@ def select(inputs: Inputs, settings: CleaningSettings, tasks: Tasks) -> Selectio
 
     names = [origin.name for origin in inputs.origins]
     selection = Selection(spool, names, fates, twins, found.similarities, scores, val, cuts=val[:0])
-    _require_text(selection, ~given, "The sources hold")
-    if given.any():
-        _require_text(selection, given, "--val holds")
-    for source, origin in enumerate(inputs.origins):
-        if origin.weight:
-            _require_text(selection, spool.sources == source, f"{origin.name} has a weight, but holds")
-    if not settings.repeat_bytes:
+    if not settings.repeat_bytes or not (fates == Fate.KEPT).any():
         return selection
     from stoker.corpus.substrings import find_repeats
 
@@ -83,21 +123,22 @@ def select(inputs: Inputs, settings: CleaningSettings, tasks: Tasks) -> Selectio
 
 
 def _all_strings(files: Sequence[SourceFile]) -> Iterator[str]:
-    for raw in (raw for file in files for raw in scan(file, every_field=True)):
+    for raw in (raw for file in files for raw in scan_every_string(file)):
         if raw.kind == "skipped":
             log.warning("--exclude skipped a file. %s", raw.meta["message"])
-        yield from (document.text for document in extract(raw))
+        yield from (document.text for document in extract(raw) if isinstance(document, Document))
 
 
 def _bundles(files: Sequence[SourceFile]) -> Iterator[list[SourceFile]]:
     """Small files share a task."""
     bundle, size = list[SourceFile](), 0
     for file in files:
-        if bundle and (size + (file.size or PART_CHARACTERS) > PART_CHARACTERS or len(bundle) == _TASK_FILES):
+        own = 0 if file.left_out else file.size or PART_CHARACTERS
+        if bundle and (size + own > PART_CHARACTERS or len(bundle) == _TASK_FILES):
             yield bundle
             bundle, size = [], 0
         bundle.append(file)
-        size += file.size or PART_CHARACTERS
+        size += own
     yield bundle
 
 
@@ -111,34 +152,83 @@ def excluded_runs(inputs: Inputs, tasks: Tasks) -> tuple[Path, list[int]] | None
     return path, tasks.once("excluding", lambda: write_runs(_all_strings(inputs.excluded), path))
 
 
-def _read(inputs: Inputs, settings: CleaningSettings, tasks: Tasks) -> Spool:
-    excluded = excluded_runs(inputs, tasks)
-    bundles = [(number, files) for number, origin in enumerate(inputs.origins) for files in _bundles(origin.files)]
+def _read(
+    inputs: Inputs, settings: CleaningSettings, reading: Reading, markers: Markers, tasks: Tasks
+) -> tuple[Spool | None, list[ExamplePart]]:
+    excluded, origins = excluded_runs(inputs, tasks), inputs.origins
+    bundles = [(number, files) for number, origin in enumerate(origins) for files in _bundles(origin.files)]
     stems = [tasks.folder / f"part-{number}" for number in range(len(bundles))]
-    jobs = [(files, inputs.origins[at].text_field, stem) for (at, files), stem in zip(bundles, stems, strict=True)]
+    jobs = [
+        (files, origins[source].reading(reading), markers, stem)
+        for (source, files), stem in zip(bundles, stems, strict=True)
+    ]
     parts = [
         Part(stem.with_name(f"{stem.name}-{number}"), source)
         for (source, _), stem, made in zip(bundles, stems, tasks.map("reading", cut_into_parts, jobs), strict=True)
         for number in range(made)
     ]
-    if not parts:
-        raise StokerError("The sources are empty: they hold no text.")
-    screens = [Screen(settings, excluded, origin.is_val) for origin in inputs.origins]
-    messages = tasks.map("cleaning", Screen.__call__, [(screens[part.source], part) for part in parts])
+    screens = [Screen(settings, markers, excluded, origin.is_val) for origin in origins]
+    results = tasks.map("cleaning", Screen.__call__, [(screens[part.source], part) for part in parts])
     for part in parts:
         part.file("raw").unlink(missing_ok=True)
-    skipped = [message for each in messages for message in each]
-    warn_of_skips(skipped, len(skipped))
-    return Spool(parts)
+    _refuse_bad_files(results)
+    _report_fields(origins, reading, parts, results)
+    report_skips([(reason, message) for result in results for reason, message in result["skipped"]])
+
+    texts = [part for part, result in zip(parts, results, strict=True) if result["rows"]]
+    examples = [ExamplePart(p, **r["examples"]) for p, r in zip(parts, results, strict=True) if r["examples"]]
+    if not (texts or examples):
+        raise StokerError("The sources are empty: they hold no text.")
+    spool, found = Spool(texts) if texts else None, []
+    if examples:
+        found.append(plural(sum(len(each.fates) for each in examples), "example"))
+    if spool and (spool.offsets[-1] or not examples):
+        found.append(f"{plural(len(spool), 'document')}, {count(spool.offsets[-1])} bytes")
+    log.info("Read %s.", " and ".join(found))
+    return spool, examples
 
 
-def _require_text(selection: Selection, documents: Mask, subject: str) -> None:
-    if not (selection.fates[documents] == Fate.KEPT).any():
-        raise StokerError(f"{subject} no text that can be used. Dropped: {selection.reasons(documents)}.")
+def _refuse_bad_files(results: Sequence[dict[str, Any]]) -> None:
+    good, bad, first_problems = Counter[str](), Counter[str](), dict[str, str]()
+    for result in results:
+        for label, (good_here, bad_here, problem) in result["tallies"].items():
+            good[label] += good_here
+            bad[label] += bad_here
+            if problem:
+                first_problems.setdefault(label, problem)
+    for label, problem in first_problems.items():
+        refuse_mostly_bad(bad[label], good[label], problem)
+
+
+def _report_fields(
+    origins: Sequence[Origin], reading: Reading, parts: Sequence[Part], results: Sequence[dict[str, Any]]
+) -> None:
+    usages = [Usage() for _ in origins]
+    for part, result in zip(parts, results, strict=True):
+        usages[part.source].update(result["fields"].items())
+    seen = {key_of(name) or name for usage in usages for name in usage.fields}
+    for assignment in reading.roles:
+        role, _, name = assignment.partition("=")
+        is_in_turns = key_of(role) in ("reasoning", "text", "content", "keep", "weight")  # or was checked by its reader
+        if (key_of(name) or name) not in seen and not is_in_turns:
+            raise StokerError(f"--field {assignment} names a field that no record has. Check its spelling.")
+    for origin, usage in zip(origins, usages, strict=True):
+        if not origin.is_listing:
+            usage.report(origin.name)
+
+
+def _require_text(selection: Selection, origins: Sequence[Origin]) -> None:
+    sources = selection.spool.sources
+    given = np.array([origin.is_val for origin in origins])[sources]
+    needs = [(~given, "The sources hold"), (given, "--val holds")][: 1 + origins[0].is_val]
+    needs += [(sources == at, f"{each.name} has a weight, but holds") for at, each in enumerate(origins) if each.weight]
+    for documents, subject in needs:
+        if not (selection.fates[documents] == Fate.KEPT).any():
+            raise StokerError(f"{subject} no text that can be used. Dropped: {selection.reasons(documents)}.")
 
 
 def _split(
-    spool: Spool, kept: Mask, found: Duplicates, origins: Sequence[Origin], settings: CleaningSettings
+    spool: Spool, kept: Mask, found: Duplicates, origins: Sequence[Origin], settings: CleaningSettings, must: bool
 ) -> tuple[Indices, Spans]:
     """In a weighted mixture each source gives its own share, so that none is held out whole."""
     pools = [kept]
@@ -149,7 +239,7 @@ def _split(
         return np.empty(0, np.int64), np.empty((0, 2), np.int64)
     limits = [max(1000, settings.val_max_bytes * spool.sizes[pool].sum() / total) for pool in pools]
     limits = limits if len(pools) > 1 else [settings.val_max_bytes]
-    held = [hold_out(spool, pool, found, fraction, limit) for pool, limit in zip(pools, limits, strict=True)]
+    held = [hold_out(spool, pool, found, fraction, limit, must) for pool, limit in zip(pools, limits, strict=True)]
     val = merge(np.concatenate([each.spans for each in held]))
     if (share := np.diff(val).sum() / total) > 2.5 * fraction and kept.sum() > 1:
         log.warning("Validation takes whole documents, here %.0f%% of the text. --val can name less.", 100 * share)

@@ -4,26 +4,29 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import xxhash
 
-from stoker.corpus.readers import Document, Raw, extract, in_pieces, scan
+from stoker.corpus.examples import EXCLUDED, write_examples
+from stoker.corpus.readers import Document, Dropped, Markers, Raw, extract, in_pieces, scan
 from stoker.corpus.repair import is_binary, repair
 from stoker.corpus.settings import CleaningSettings
 from stoker.corpus.sources import SourceFile
 from stoker.corpus.spool import AS_CLEANED, Note, Part, as_compared
 from stoker.corpus.tasks import writing
+from stoker.records import Example, Reading
+from stoker.records.usage import Usage
 
 if TYPE_CHECKING:
     from stoker.corpus.exclusion import Excluded
 
 PART_CHARACTERS = 2**22
+_EXAMPLE_CHARACTERS = 2**19
 _PART_RECORDS = 2**15
-EXCLUDED = "overlaps --exclude"
 
 
-def cut_into_parts(files: Sequence[SourceFile], text_field: str | None, stem: Path) -> int:
+def cut_into_parts(files: Sequence[SourceFile], reading: Reading, markers: Markers, stem: Path) -> int:
     """Writes `STEM-0.raw` and so on, and returns how many. A compressed file can only be read in order, so this
     does nothing that could wait for the next stage."""
     batch: list[Raw] = []
@@ -38,10 +41,11 @@ def cut_into_parts(files: Sequence[SourceFile], text_field: str | None, stem: Pa
         count, size = count + 1, 0
         batch.clear()
 
-    for raw in (raw for file in files for raw in scan(file, text_field)):
+    for raw in (raw for file in files for raw in markers.separate_pieces(scan(file, reading))):
         batch.append(raw)
         size += len(raw.payload)
-        if size >= PART_CHARACTERS or len(batch) >= _PART_RECORDS:
+        has_examples = raw.meta.get("schema", {}).get("has_examples")  # which take longer, so their parts are smaller
+        if size >= (_EXAMPLE_CHARACTERS if has_examples else PART_CHARACTERS) or len(batch) >= _PART_RECORDS:
             flush()
     if batch:
         flush()
@@ -57,37 +61,59 @@ def _raws(path: Path) -> Iterator[Raw]:
 @dataclass(frozen=True)
 class Screen:
     settings: CleaningSettings
+    markers: Markers
     excluded: tuple[Path, list[int]] | None = None  # what `exclusion.write_runs` made
     is_val: bool = False  # validation text is scored as the user gave it, apart from its encoding
 
-    def __call__(self, part: Part) -> list[str]:
-        """Writes the part. Returns a message for each file that was skipped."""
+    def __call__(self, part: Part) -> dict[str, Any]:
+        """Writes the part's documents and examples.
+
+        Returns the number of `rows` of text, what `write_examples` says of the `examples`, the `skipped` files with
+        reason and message, the `fields` with whether each was used, and for each file of examples, the `tallies` of
+        good and bad records with the first problem.
+        """
         excluded = None
         if self.excluded:
             from stoker.corpus.exclusion import Excluded
 
             excluded = Excluded(*self.excluded)
-        texts, notes, opens, skipped = list[bytes](), list[Note](), list[bool](), list[str]()
+        rows, examples = list[tuple[bytes, Note, bool]](), list[Example | Dropped]()
+        skipped, tallies, usage = list[tuple[str, str]](), dict[str, list[Any]](), Usage()
         for raw in _raws(part.file("raw")):
             if raw.kind == "skipped":
-                texts.append(b"")
-                notes.append({"id": raw.meta["id"], "reason": raw.meta["reason"]})
-                opens.append(True)
-                skipped.append(raw.meta["message"])
-                continue
-            for document in (piece for whole in extract(raw) for piece in in_pieces(whole)):
-                text, note = self._judge(document, self.settings.clean, excluded)
-                if self.is_val:
-                    cleaned, gentle = text, "none" if self.settings.clean == "none" else "basic"
-                    text, note = self._judge(document, gentle, None)
-                    note |= {AS_CLEANED: cleaned.decode()} if cleaned != text else {}
-                texts.append(text)
-                notes.append({"id": document.id} | note)
-                opens.append(not document.piece)
-        compared = map(as_compared, texts, notes)
-        digests = [xxhash.xxh3_64_intdigest(text.strip().replace(b"\r\n", b"\n")) for text in compared]
-        part.write(texts, notes, digests, opens)
-        return skipped
+                rows.append((b"", {"id": raw.meta["id"], "reason": raw.meta["reason"]}, True))
+                skipped.append((raw.meta["reason"], raw.meta["message"]))
+            good, problems = 0, []
+            for item in (item for found in extract(raw, usage) for item in self.markers.apply(found)):
+                if isinstance(item, Document):
+                    rows += [self._row(piece, excluded) for piece in in_pieces(item)]
+                elif isinstance(item, Dropped) and not item.problem:
+                    rows.append((item.text.encode(), {"id": item.id, "reason": item.reason}, True))
+                else:
+                    examples.append(item)
+                if isinstance(item, Dropped) and item.problem:
+                    problems.append(item.problem)
+                else:
+                    good += 1
+            if raw.meta.get("schema", {}).get("has_examples"):
+                before = tallies.get(raw.meta["label"], [0, 0, ""])
+                first = before[2] or next(iter(problems), "")
+                tallies[raw.meta["label"]] = [before[0] + good, before[1] + len(problems), first]
+        if rows:
+            texts, notes, opens = map(list, zip(*rows, strict=True))
+            compared = map(as_compared, texts, notes)
+            digests = [xxhash.xxh3_64_intdigest(text.strip().replace(b"\r\n", b"\n")) for text in compared]
+            part.write(texts, notes, digests, opens)
+        written = write_examples(part, examples, None if self.is_val else excluded) if examples else None
+        return {"rows": len(rows), "examples": written, "skipped": skipped, "fields": usage.fields, "tallies": tallies}
+
+    def _row(self, document: Document, excluded: "Excluded | None") -> tuple[bytes, Note, bool]:
+        text, note = self._judge(document, self.settings.clean, excluded)
+        if self.is_val:
+            cleaned, gentle = text, "none" if self.settings.clean == "none" else "basic"
+            text, note = self._judge(document, gentle, None)
+            note |= {AS_CLEANED: cleaned.decode()} if cleaned != text else {}
+        return text, {"id": document.id} | note, not document.piece
 
     def _judge(self, document: Document, level: str, excluded: "Excluded | None") -> tuple[bytes, Note]:
         """A document that stays gets its edited text, and one that goes keeps the text that it came with."""

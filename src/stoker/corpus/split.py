@@ -17,17 +17,18 @@ class HeldOut(NamedTuple):
     copies: NDArray[np.int64]  # documents that repeat a text whose tail is held out, and so have to go
 
 
-def hold_out(spool: Spool, pool: Mask, found: Duplicates, fraction: float, max_bytes: float) -> HeldOut:
+def hold_out(spool: Spool, pool: Mask, found: Duplicates, fraction: float, max_bytes: float, must: bool) -> HeldOut:
     """Whole groups of similar documents from the `pool`; or the tail of a single text.
 
     Groups are families. Text from a template may be one huge family, so then they are clusters around a twin, and
-    if many documents still share one, only exact copies stay together.
+    if many documents still share one, only exact copies stay together. Unless some text `must` be held out, none is
+    where every group is too large.
     """
     documents = np.flatnonzero(pool)
     wanted = min(spool.sizes[documents].sum() * fraction, max_bytes)
     for leaders in (found.families[documents], found.twins[documents], documents):
-        group, sizes, held = _choose(spool, documents, leaders, wanted)
-        if enough := sizes[held].sum() >= wanted / 5:
+        group, sizes, held = choose_groups(spool.digests[leaders], spool.sizes[documents], wanted)
+        if enough := not must or sizes[held].sum() >= wanted / 5:
             break
         smallest = np.argmin(np.where(held, np.inf, sizes))
         members = documents[group == smallest]
@@ -44,10 +45,13 @@ def hold_out(spool: Spool, pool: Mask, found: Duplicates, fraction: float, max_b
     return HeldOut(spool.spans(documents[held[group]]), documents[:0])
 
 
-def _choose(spool: Spool, documents: Indices, leaders: Indices, wanted: float) -> tuple[Indices, NDArray[Any], Mask]:
-    """Each document's group, each group's bytes, and the groups that make up about `wanted` bytes."""
-    group = np.unique(spool.digests[leaders], return_inverse=True)[1]
-    sizes, total = np.bincount(group, spool.sizes[documents]), 0.0
+def choose_groups(digests: NDArray[Any], lengths: NDArray[Any], wanted: float) -> tuple[Indices, NDArray[Any], Mask]:
+    """Each text's group, each group's bytes, and the groups that make up about `wanted` bytes.
+
+    `digests` has, for each text, that of the one which leads its group.
+    """
+    group = np.unique(digests, return_inverse=True)[1]
+    sizes, total = np.bincount(group, lengths), 0.0
     held = np.zeros(len(sizes), np.bool_)
     for index in np.flatnonzero(sizes <= 1.5 * wanted):  # the order of hashes is random, and the same on every run
         if total >= wanted:

@@ -24,45 +24,41 @@ Card = dict[str, Any]
 
 
 def example(note: Mapping[str, Any], text: str) -> dict[str, Any]:
-    facts = {key: note[key] for key in ("id", "twin", "similarity", "quality") if key in note}
+    facts = {key: note[key] for key in ("id", "twin", "similarity", "quality", "problem") if key in note}
     return facts | {"text": text[:_EXCERPT] + "…" * (len(text) > _EXCERPT)}
 
 
 def gather(
-    selection: Selection,
-    origins: Sequence[Origin],
-    results: Sequence[Mapping[str, Any]],
-    tokenizer: Tokenizer,
-    lengths: NDArray[np.int64],
+    origins: Sequence[Origin], results: Sequence[tuple[int, Mapping[str, Any]]], lengths: NDArray[np.int64]
 ) -> Card:
-    """`results` are those of `encode_part`, and `lengths` are the training documents', in tokens."""
+    """`results` are those of encoding each part, after its source. `lengths` are the training texts', in tokens."""
     counts = [Counter[str]() for _ in origins]
     dropped, edits, examples = Counter[str](), Counter[str](), dict[str, list[Any]]()
-    for part, result in zip(selection.spool.parts, results, strict=True):
-        counts[part.source].update(result["counts"])
+    for source, result in results:
+        counts[source].update(result["counts"])
         dropped.update(result["dropped"])
         edits.update(result["edits"])
         for reason, more in result["examples"].items():
             examples[reason] = (examples.get(reason, []) + more)[:EXAMPLES]
-    spans = {each.name: selection.train(at) for at, each in enumerate(origins) if counts[at]["train_tokens"]}
+    card = _counted(origins, counts, dict(dropped.most_common()), examples, lengths)
+    card |= {"edits": dict(edits), "clusters": {"count": 0, "largest": []}, "bytes_per_token": {}}
+    whole = sum(counts, Counter[str]())
+    replies = {side: [whole[f"{side}_example_tokens"], whole[f"{side}_replies"]] for side in ("train", "val")}
+    replies = {side: sizes for side, sizes in replies.items() if sizes[0]}
+    return card | {"replies": replies} if replies else card
+
+
+def of_text(selection: Selection, tokenizer: Tokenizer) -> Card:
+    """The parts of the card that only documents have."""
+    spans = {name: spans for source, name in enumerate(selection.names) if len(spans := selection.train(source))}
     samples = {name: list(selection.spool.sample(each, _SAMPLE_BYTES, window=2**11)) for name, each in spans.items()}
     clusters, largest = selection.clusters(most=10)
-    return _counted(origins, counts, dict(dropped.most_common()), examples, lengths) | {
-        "edits": dict(edits),
+    sizes = bytes_per_token(tokenizer, samples) if samples else {}
+    return {
         "clusters": {"count": clusters, "largest": largest},
-        "bytes_per_token": {str(size): row for size, row in bytes_per_token(tokenizer, samples).items()},
+        "bytes_per_token": {str(size): row for size, row in sizes.items()},
         "round_trips": all(tokenizer.round_trips(text) for texts in samples.values() for text in texts[:8]),
     }
-
-
-def of_examples(
-    origins: Sequence[Origin], counts: Sequence[Counter[str]], dropped: Card, examples: Card, lengths: NDArray[np.int64]
-) -> Card:
-    """The card of chats or pairs. `examples` are those of what was dropped."""
-    whole = sum(counts, Counter[str]())
-    replies = {side: [whole[f"{side}_tokens"], whole[f"{side}_replies"]] for side in ("train", "val")}
-    unused = {"edits": {}, "clusters": {"count": 0, "largest": []}, "bytes_per_token": {}}
-    return _counted(origins, counts, dropped, examples, lengths) | unused | {"replies": replies}
 
 
 def _counted(
@@ -71,7 +67,8 @@ def _counted(
     names, tokens = [origin.name for origin in origins], [each["train_tokens"] for each in counts]
     shares = iter(mix(names, tokens, [origin.weight for origin in origins]))
     sources = [
-        {"name": origin.name, "files": len(origin.files), "share": next(shares).share if each["train_tokens"] else 0}
+        {"name": origin.name, "files": sum(not file.left_out for file in origin.files)}
+        | {"share": next(shares).share if each["train_tokens"] else 0}
         | {key: each[key] for key in _COUNTS}
         for origin, each in zip(origins, counts, strict=True)
     ]
@@ -116,7 +113,7 @@ def as_markdown(card: Card, settings: Mapping[str, Any]) -> str:
             "# Data card\n\n",
             _table("Sources", [*columns, f"Epochs in {total:,} tokens"], sources),
             _table(
-                "Replies, which alone are learnt",
+                "Replies, which alone are learnt of an example",
                 ["Examples", "Tokens", "In replies", "Share"],
                 ([side, size, part, f"{part / size:.1%}"] for side, (size, part) in card.get("replies", {}).items()),
             ),

@@ -45,20 +45,24 @@ def _line(piece: Piece, source: str) -> str:
 
 
 class _Stream:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, with_ends: bool) -> None:
+        self._end = np.array([tokenizer.end_id] if with_ends else [], np.uint32)
         self._tokenizer = tokenizer
         self._begin = np.array([] if tokenizer.begin_id is None else [tokenizer.begin_id], np.uint32)
         self._ids: list[Tokens] = [self._begin[:0]]
         self._starts: list[int] = []
         self.counts = Counter[str]()
 
-    def add(self, text: str, opens: bool) -> None:
+    def add(self, text: str, opens: bool, closes: bool) -> None:
         if text:
             if opens:
                 self._starts.append(self.counts["tokens"])
-                self._ids.append(self._begin)
-            self._ids.append(self._tokenizer.encode_array(text, continues=not opens))
-            self.counts.update(tokens=len(self._ids[-1]) + opens * len(self._begin), bytes=len(text.encode()))
+            ids = self._tokenizer.encode_array(text, continues=not opens)
+            for part, is_there in ((self._begin, opens), (ids, True), (self._end, closes)):
+                if is_there and len(part):
+                    self._ids.append(part)
+                    self.counts["tokens"] += len(part)
+            self.counts["bytes"] += len(text.encode())
 
     def save(self, path: Path) -> None:
         with writing(path) as file:
@@ -66,12 +70,20 @@ class _Stream:
 
 
 def encode_part(
-    share: Share, source: str, definition: Path, special: tuple[int | None, int | None], probes: Sequence[bytes]
+    share: Share,
+    source: str,
+    definition: Path,
+    special: tuple[int | None, int | None],
+    probes: Sequence[bytes],
+    with_ends: bool,
 ) -> dict[str, Any]:
-    """Returns the part's counts and examples, and which of the `probes` its training text holds."""
+    """Returns the part's counts and examples, and which of the `probes` its training text holds.
+
+    `with_ends` closes each document with the end token, which it needs where examples stand between documents.
+    """
     tokenizer = _tokenizer(definition.read_text(encoding="utf-8"), *special)
     tokenizer.expect(int(share.documents.max(initial=0)))
-    train, val = _Stream(tokenizer), _Stream(tokenizer)
+    train, val = _Stream(tokenizer, with_ends), _Stream(tokenizer, with_ends)
     kept, dropped, texts = list[str](), list[str](), list[str]()
     counts, reasons, edits, examples = Counter[str](), Counter[str](), Counter[str](), dict[str, list[Any]]()
     for piece in share.pieces():
@@ -83,8 +95,8 @@ def encode_part(
             if piece.opens and len(examples.setdefault(reason, [])) < EXAMPLES:
                 examples[reason].append(example(piece.note, piece.train))
             continue
-        train.add(piece.train, piece.opens)
-        val.add(piece.val, piece.opens_val)
+        train.add(piece.train, piece.opens, piece.closes or bool(piece.val))
+        val.add(piece.val, piece.opens_val, piece.closes)
         texts.append(piece.train)
         edits.update(piece.note.get("edits", {}))
         for passage in piece.removed:

@@ -1,15 +1,21 @@
 """The tokenizer of any MODEL as that model uses it, with its stop tokens and chat template, and without PyTorch."""
 
+import json
+from dataclasses import dataclass
 from pathlib import Path
 
-from stoker.corpus import local_path
+from stoker.corpus import Markers, local_path
 from stoker.store.folder import MANIFEST, holds, read_record
 from stoker.store.hf_records import CONFIG, GENERATION, read_json
 from stoker.store.hf_tokenizer import USUAL_FILES, read_model_tokenizer
 from stoker.store.run import RunFolder
-from stoker.store.tokenizer_file import read_tokenizer
+from stoker.store.tokenizer_file import TOKENIZER, read_tokenizer, write_tokenizer
 from stoker.tokenizer import Tokenizer, open_tokenizer
+from stoker.tokenizer.definition import SEPARATOR
+from stoker.tokenizer.messages import Message
 from stoker.tokenizer.opening import find_tokenizer
+from stoker.tokenizer.parsing import parse_chat
+from stoker.tokenizer.replies import without_end_marker
 
 
 def of_model(name: str) -> Tokenizer:
@@ -24,3 +30,56 @@ def of_model(name: str) -> Tokenizer:
     if isinstance(config.get("vocab_size"), int) and "model_type" in config:
         return read_model_tokenizer(folder, name, config, config["vocab_size"])
     return open_tokenizer(name, several_documents=True)
+
+
+@dataclass(frozen=True)
+class StoredTokenizer:
+    """A tokenizer in a folder, as a task is sent it. Each worker opens it once."""
+
+    folder: Path
+    entry: str  # its entry in a manifest, as JSON
+    written: int  # the file's time, since a later job may write another tokenizer into the same folder
+
+    @classmethod
+    def write(cls, folder: Path, tokenizer: Tokenizer) -> "StoredTokenizer":
+        entry = write_tokenizer(folder, tokenizer)
+        stored = cls(folder.resolve(), json.dumps(entry), (folder / TOKENIZER).stat().st_mtime_ns)
+        stored._remember(tokenizer)
+        return stored
+
+    def open(self) -> Tokenizer:
+        if (tokenizer := _LATEST.get(self)) is None:
+            self._remember(tokenizer := read_tokenizer(self.folder, json.loads(self.entry)))
+        return tokenizer
+
+    def _remember(self, tokenizer: Tokenizer) -> None:
+        _LATEST.clear()
+        _LATEST[self] = tokenizer
+
+
+_LATEST: dict[StoredTokenizer, Tokenizer] = {}
+
+
+@dataclass(frozen=True)
+class _ChatParser:
+    tokenizer: Tokenizer | StoredTokenizer
+
+    def _open(self) -> Tokenizer:
+        return self.tokenizer.open() if isinstance(self.tokenizer, StoredTokenizer) else self.tokenizer
+
+    def parse(self, text: str) -> tuple[list[Message], bool] | None:
+        return parse_chat(self._open(), text)
+
+    def without_end(self, text: str) -> str:
+        return without_end_marker(self._open(), text)
+
+
+def markers_of(tokenizer: Tokenizer | None, folder: Path | None = None) -> Markers:
+    """How text is written for this model. With a `folder` to keep the tokenizer in, it can be sent to workers."""
+    if tokenizer is None:
+        return Markers()
+    ids = [token for token in (tokenizer.begin_id, tokenizer.end_id) if token in tokenizer.special_ids]
+    separators = tuple(dict.fromkeys([SEPARATOR, *(tokenizer.spelling(token) for token in ids if token is not None)]))
+    if tokenizer.chat_template is None:
+        return Markers(separators)
+    return Markers(separators, _ChatParser(StoredTokenizer.write(folder, tokenizer) if folder else tokenizer))

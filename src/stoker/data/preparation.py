@@ -1,6 +1,6 @@
 """`stoker prepare` and `stoker show`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,9 +8,11 @@ from stoker.config import flatten, nest
 from stoker.corpus import Source, Sources, Workers, local_path
 from stoker.data.dataset import CARD, DROPPED, KEPT, Dataset, is_prepared
 from stoker.data.inputs import RawText
+from stoker.data.preview import show_first
 from stoker.data.settings import DataSettings
 from stoker.data.writing import write_dataset
 from stoker.errors import StokerError
+from stoker.records.fields import Roles, assignments, listed_names
 from stoker.store.folder import require_vacant
 
 
@@ -40,6 +42,8 @@ def prepare(
     new_tokens: int | str | None = None,
     chat_template: str | None = None,
     text_field: str | None = None,
+    field: Roles | None = None,
+    ignore_field: Sequence[str] | None = None,
     clean: str | None = None,
     language: str | None = None,
     repeats: int | None = None,
@@ -53,10 +57,11 @@ def prepare(
 
     A source may end in a weight: 'books@0.3'. `settings` has `data` keys as in `--set`: `{"data.similarity": 0.8}`.
     Chats and pairs are recognised, and written with `chat_template`, which is Jinja text, or the tokenizer's own.
+    `field`, as in `{"prompt": "q"}`, and `ignore_field` settle the fields that could be read in two ways.
     Calling it again continues an interrupted job, and after a finished one does nothing.
     """
     given = data_flags(tokenizer, vocab_size, new_tokens, chat_template, text_field, clean, language, repeats)
-    given |= flatten(settings or {})
+    given |= field_flags(field, ignore_field) | flatten(settings or {})
     if strange := [key for key in given if not key.startswith("data.")]:
         raise StokerError(f"`prepare` takes only data settings, such as data.similarity, and not '{strange[0]}'.")
     chosen, folder = DataSettings.parse(nest(given).get("data", {}), "data."), local_path(out)
@@ -65,8 +70,9 @@ def prepare(
         require_vacant(folder)
         write_dataset(text, chosen, folder, where)
     data = Dataset(folder)
-    if (data.manifest["sources"], DataSettings.parse(data.manifest["settings"])) != (text.fingerprint, chosen):
+    if not text.has_fingerprint(data.manifest["sources"]) or DataSettings.parse(data.manifest["settings"]) != chosen:
         raise StokerError(f"--out {folder} was prepared from other text or settings. Choose another folder.")
+    show_first(data)
     read, dropped = data.manifest["documents_read"], data.manifest["dropped"]
     return PrepareResult(
         path=str(folder),
@@ -94,6 +100,11 @@ def data_flags(
     flags = {"tokenizer": tokenizer, "vocab_size": vocab_size, "text_field": text_field, "clean": clean}
     flags |= {"language": language, "repeat_bytes": repeats, "new_tokens": new_tokens, "chat_template": chat_template}
     return {f"data.{key}": value for key, value in flags.items() if value is not None}
+
+
+def field_flags(field: Roles | None, ignore_field: Sequence[str] | None) -> dict[str, Any]:
+    flags = {"data.field": assignments(field), "data.ignore_field": listed_names(ignore_field)}
+    return {key: list(value) for key, value in flags.items() if value}
 
 
 def show(data: Source, dropped: bool = False, card: bool = False) -> Iterator[bytes]:

@@ -1,6 +1,6 @@
 """How text becomes prepared data."""
 
-from typing import Literal, Self
+from typing import Self
 
 from pydantic import Field, model_validator
 
@@ -16,7 +16,6 @@ class DataSettings(CleaningSettings):
     vocab_size: Count | None = None  # None: chosen from the size of the text and of the model
     new_tokens: Count | None = None  # to add to the vocabulary of a model's tokenizer
     ascii_tokens: bool = False  # let those be any words, which changes how English is cut too
-    format: Literal["auto", "text", "chat", "completion"] = "auto"  # how records are read
     chat_template: str | None = Field(None, min_length=1)  # Jinja; None: the model's own, or else a plain one
 
     @model_validator(mode="after")

@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stoker.corpus import Origin, Selection, local_path
+from stoker.corpus import Corpus, Fate, Origin, Selection, local_path
+from stoker.corpus.examples import SIDES, ExamplePart, read_examples
 from stoker.data.mixture import mix
 from stoker.data.model_tokenizer import of_model
 from stoker.data.settings import DataSettings
 from stoker.errors import StokerError
 from stoker.messages import log, plural
+from stoker.records import Example
 from stoker.store.run import RunFolder
 from stoker.tokenizer import Tokenizer, open_tokenizer, sample_bytes, train_bpe, train_char, train_unigram
 from stoker.tokenizer.growing import require_merges, with_characters, with_end_token, with_merges
@@ -30,9 +32,9 @@ def published(name: str, several_documents: bool) -> Tokenizer:
     return open_tokenizer(str(best or name), several_documents)
 
 
-def base_tokenizer(settings: DataSettings, base: Tokenizer | None, for_examples: bool) -> Tokenizer | None:
-    """The tokenizer of the model that the data is for, with its stop tokens and template, if those matter."""
-    if base is None and settings.tokenizer not in TRAINED and (for_examples or settings.new_tokens):
+def model_tokenizer(settings: DataSettings, base: Tokenizer | None) -> Tokenizer | None:
+    """The tokenizer of the model that the data is for, with its stop tokens and template. None for a new one."""
+    if base is None and settings.tokenizer not in TRAINED:
         base = of_model(settings.tokenizer)
     if settings.new_tokens:
         if base is None:
@@ -42,31 +44,68 @@ def base_tokenizer(settings: DataSettings, base: Tokenizer | None, for_examples:
 
 
 def make_tokenizer(
-    selection: Selection, origins: Sequence[Origin], settings: DataSettings, vocab_limit: int, several: bool,
-    base: Tokenizer | None,
-) -> Tokenizer:  # fmt: skip
+    corpus: Corpus, origins: Sequence[Origin], settings: DataSettings, vocab_limit: int, base: Tokenizer | None
+) -> Tokenizer:
     """`vocab_limit` caps the size that is chosen when the settings name none."""
-    pieces = (piece for share in selection.shares() for piece in share.pieces() if "reason" not in piece.note)
-    text = _Text(
-        (piece.train + piece.val for piece in pieces),
-        partial(_sample, selection, origins),
-        int(np.diff(selection.train()).sum()),
+    texts = [_of_documents(corpus.text, origins)] if corpus.text and len(corpus.text.train()) else []
+    texts += [_of_examples(corpus.examples)] if corpus.examples else []
+    size = sum(each.size for each in texts)
+
+    def sample(limit: int) -> Iterator[str]:
+        return (text for each in texts for text in each.sample(max(1, limit * each.size // size)))
+
+    whole = chain(_documents(corpus.text), _messages(corpus.examples, SIDES), [PLAIN_WORDS] if corpus.examples else [])
+    text = _Text(whole, sample, size)
+    return (
+        _grown(base, text, settings) if base else _trained(text, settings, vocab_limit, _are_several(corpus, origins))
     )
-    return _grown(base, text, settings) if base else _trained(text, settings, vocab_limit, several)
 
 
-def tokenizer_for_examples(
-    texts: Callable[[Sequence[str]], Iterator[str]], has_chats: bool, settings: DataSettings, vocab_limit: int,
-    base: Tokenizer | None,
-) -> Tokenizer:  # fmt: skip
-    """`texts` gives the messages of the examples on some sides of the split."""
-    size = sum(len(text.encode()) for text in texts(["train"]))
-    whole = chain(texts(["train", "val"]), [PLAIN_WORDS] * has_chats)
-    text = _Text(whole, lambda limit: islice(texts(["train"]), 0, None, 1 + size // limit), size)
-    made = _grown(base, text, settings) if base else _trained(text, settings, vocab_limit, True)
-    if settings.chat_template and not has_chats:
+def for_examples(tokenizer: Tokenizer, parts: Sequence[ExamplePart], settings: DataSettings) -> Tokenizer:
+    """With an end token and, if any example is a chat, with a template that has a place for all that they hold."""
+    features = {feature for part in parts for feature in part.features}
+    if "chats" in features:
+        return for_chats(
+            tokenizer, settings.chat_template, tools="tools" in features, reasoning="reasoning" in features
+        )
+    if settings.chat_template:
         raise StokerError("A completion follows its prompt with no chat template. To use one, set data.format=chat.")
-    return for_chats(made, settings.chat_template) if has_chats else with_end_token(made)
+    return with_end_token(tokenizer)
+
+
+def _are_several(corpus: Corpus, origins: Sequence[Origin]) -> bool:
+    """One text needs no token between documents."""
+    if corpus.examples or corpus.text is None:
+        return True
+    if len(corpus.text.train()) > 1 or len(corpus.text.val) > 1:
+        return True
+    return not origins[0].is_val and bool((corpus.text.fates == Fate.KEPT).sum() > 1)
+
+
+def _documents(selection: Selection | None) -> Iterator[str]:
+    pieces = (piece for share in selection.shares() for piece in share.pieces()) if selection else ()
+    return (piece.train + piece.val for piece in pieces if "reason" not in piece.note)
+
+
+def _messages(parts: Sequence[ExamplePart], sides: Sequence[str]) -> Iterator[str]:
+    for each in parts:
+        for example, fate in zip(read_examples(each.part), each.fates, strict=True):
+            if fate in sides and isinstance(example, Example):
+                yield from example.texts()
+
+
+def _of_documents(selection: Selection, origins: Sequence[Origin]) -> "_Sampled":
+    return _Sampled(partial(_sample, selection, origins), int(np.diff(selection.train()).sum()))
+
+
+def _of_examples(parts: Sequence[ExamplePart]) -> "_Sampled":
+    size = max(1, sum(each.size * each.fates.count("train") // len(each.fates) for each in parts))
+    return _Sampled(lambda limit: islice(_messages(parts, ["train"]), 0, None, 1 + size // limit), size)
+
+
+class _Sampled(NamedTuple):
+    sample: Callable[[int], Iterable[str]]
+    size: int
 
 
 class _Text(NamedTuple):
@@ -115,7 +154,8 @@ def _sample(selection: Selection, origins: Sequence[Origin], limit: int) -> Iter
     """About `limit` bytes of training text, from each source by its share of the mixture as far as its text goes."""
     spans = [selection.train(source) for source in range(len(origins))]
     sizes = [int(np.diff(each).sum()) for each in spans]
-    mixture = mix([origin.name for origin in origins], sizes, [origin.weight for origin in origins])
+    weights = [origin.weight if size else None for origin, size in zip(origins, sizes, strict=True)]
+    mixture = mix([origin.name for origin in origins], sizes, weights)
     for ingredient, text in zip(mixture, (each for each in spans if len(each)), strict=True):
         for window in selection.spool.sample(text, min(limit, sum(sizes)) * ingredient.share + 1):
             # The trainer's time is quadratic in the length of a word, and DNA or base64 is one word.

@@ -1,53 +1,72 @@
-"""From text files to a folder of token shards."""
+"""From files of text, chats and pairs to a folder of token shards."""
 
 import json
 import shutil
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 import stoker
 from stoker import corpus
-from stoker.corpus import Origin, Selection, Tasks, Workers
+from stoker.corpus import Corpus, Origin, Tasks, Workers
+from stoker.corpus.examples import SIDES
+from stoker.corpus.readers.serial import refuse_mostly_bad
 from stoker.corpus.split import probes
 from stoker.corpus.spool import Part
 from stoker.data import card
 from stoker.data.dataset import CARD, DROPPED, KEPT
 from stoker.data.encoding import encode_part
-from stoker.data.example_writing import write_examples
-from stoker.data.examples import shape_in
+from stoker.data.example_encoding import REFUSED, encode_examples
 from stoker.data.inputs import RawText
 from stoker.data.mixture import Ingredient, report_epochs
+from stoker.data.model_tokenizer import StoredTokenizer, markers_of
 from stoker.data.settings import USUAL_VOCAB_LIMIT, DataSettings
 from stoker.data.shards import Tokens, write_stream
-from stoker.data.vocabulary import TRAINED, base_tokenizer, make_tokenizer, published
+from stoker.data.vocabulary import for_examples, make_tokenizer, model_tokenizer
 from stoker.errors import StokerError
 from stoker.messages import log, plural
 from stoker.store.folder import resumable, seal, staged
-from stoker.store.tokenizer_file import TOKENIZER, write_tokenizer
+from stoker.store.tokenizer_file import TOKENIZER
 from stoker.tokenizer import Tokenizer
 
 _SMALL_BYTES = 2**20  # less takes no longer than starting workers would
 
 
+class _Encoded(NamedTuple):
+    """The documents or the examples of one part, as tokens on disk."""
+
+    part: Part
+    is_text: bool
+    result: dict[str, Any]
+
+    def file(self, kind: str) -> Path:
+        return self.part.file(kind if self.is_text else f"example-{kind}")
+
+
 def write_dataset(
-    text: RawText, settings: DataSettings, out: Path, workers: Workers, vocab_limit: int = USUAL_VOCAB_LIMIT,
+    text: RawText,
+    settings: DataSettings,
+    out: Path,
+    workers: Workers,
+    vocab_limit: int = USUAL_VOCAB_LIMIT,
     base: Tokenizer | None = None,
-) -> None:  # fmt: skip
+) -> None:
     """`vocab_limit` caps the vocabulary that is chosen when the settings name no size.
 
     `base` is the tokenizer of a model to continue. It keeps its ids, and may gain tokens or a chat template.
     """
-    examples = _holds_examples(text, settings, for_model=base is not None or settings.tokenizer not in TRAINED)
+    origins, model = text.inputs.origins, model_tokenizer(settings, base)
+    reading = settings.reading(for_model=model is not None)
+    if reading.text_fields and settings.format in ("chat", "completion"):
+        raise StokerError(f"--text-field is for text, and data.format is {settings.format}. Leave one of them out.")
     job: list[Any] = [stoker.__version__, text.fingerprint, settings.model_dump(), vocab_limit]
-    job += [[origin.name, [file.name for file in origin.files]] for origin in text.inputs.origins]
-    if base := base_tokenizer(settings, base, examples):
-        job.append([base.definition, base.begin_id, base.chat_template, sorted(base.stop_ids)])
-    elif settings.tokenizer not in TRAINED:  # a wrong name should not wait for the cleaning
-        job.append(published(settings.tokenizer, True).definition)
+    job += [[origin.name, [file.name for file in origin.files]] for origin in origins]
+    if model:
+        job.append([model.definition, model.begin_id, model.chat_template, sorted(model.stop_ids), base is None])
     if settings.clean == "web":
         from stoker.corpus.web import check_languages
 
@@ -55,95 +74,151 @@ def write_dataset(
     if workers == Workers() and text.stored_bytes < _SMALL_BYTES:
         workers = Workers(1)
     with staged(out) as scratch, resumable(out, json.dumps(job)) as work, Tasks(work, workers) as tasks:
-        if examples:
-            manifest = write_examples(text.inputs, settings, vocab_limit, base, tasks, scratch)
-        else:
-            selection = corpus.select(text.inputs, settings, tasks)
-            manifest = _write(selection, text.inputs.origins, settings, vocab_limit, base, tasks, scratch)
+        templated = model.with_chat_template(settings.chat_template) if model and settings.chat_template else model
+        found = corpus.select(text.inputs, settings, reading, markers_of(templated, work), tasks)
+        # For text alone, a new model takes only the vocabulary of --tokenizer MODEL.
+        kept_base = model if found.examples or settings.new_tokens else base
+        tokenizer = _tokenizer(found, origins, settings, vocab_limit, kept_base, tasks)
+        manifest = _write(found, origins, settings, tokenizer, tasks, scratch)
         seal(scratch, "stoker-data", {"sources": text.fingerprint, "settings": settings.model_dump(), **manifest})
 
 
-def _holds_examples(text: RawText, settings: DataSettings, for_model: bool) -> bool:
-    """Whether the sources are chats or pairs, and not text. It refuses the settings that are for the other kind."""
-    origins, chosen = text.inputs.origins, settings.format in ("chat", "completion")
-    shapes = [shape_in(origin, settings.format, for_model) for origin in origins]
-    if not (chosen or any(shapes)):
+def _tokenizer(
+    found: Corpus,
+    origins: Sequence[Origin],
+    settings: DataSettings,
+    vocab_limit: int,
+    base: Tokenizer | None,
+    tasks: Tasks,
+) -> Tokenizer:
+    if not found.examples:
         if settings.chat_template:
             raise StokerError("--chat-template is for training on chats, and the sources are text. Leave it out.")
-        return False
-    if not (chosen or all(shapes)):
-        one, other = origins[shapes.index(max(shapes))].name, origins[shapes.index(())].name
-        raise StokerError(
-            f"{one} holds chats or pairs, and {other} does not. Give sources of one kind. "
-            "With --from, --replay mixes in the other."
-        )
-    for_text = {"--clean web": settings.clean == "web", "--repeats": settings.repeat_bytes}
-    for_text |= {"--quality": bool(text.inputs.good), "--text-field": bool(settings.text_field)}
-    if flag := next((flag for flag, given in for_text.items() if given), None):
-        raise StokerError(f"{flag} is for text, and {origins[-1].name} is read as chats or pairs. Leave it out.")
-    for origin, shape in zip(origins, shapes, strict=True):
-        if shape:
-            log.info("%s: learning replies, from %s.", origin.name, " and ".join(map(repr, shape)))
-    return True
+        if settings.format in ("chat", "completion"):
+            raise StokerError(f"data.format is {settings.format}, and the sources hold no chat and no pair.")
+        if not (found.text and len(found.text.train())):
+            raise StokerError("The text is too short to split into training and validation text. Add text.")
+
+    def train() -> list[Any]:
+        made = make_tokenizer(found, origins, settings, vocab_limit, base)
+        return [made.definition, made.begin_id, made.end_id]
+
+    made = tasks.once("tokenizer", train)
+    tokenizer = base.changed(definition=made[0]) if base else Tokenizer(*made)
+    return for_examples(tokenizer, found.examples, settings) if found.examples else tokenizer
 
 
 def _write(
-    selection: Selection, origins: Sequence[Origin], settings: DataSettings, vocab_limit: int, base: Tokenizer | None,
-    tasks: Tasks, out: Path,
-) -> dict[str, Any]:  # fmt: skip
-    if not (train_spans := len(selection.train())):
-        raise StokerError("The text is too short to split into training and validation text. Add text.")
-    several, parts = train_spans > 1 or len(selection.val) > 1, selection.spool.parts
-    several |= not origins[0].is_val and (selection.fates == corpus.Fate.KEPT).sum() > 1
-
-    def train_tokenizer() -> list[Any]:
-        made = make_tokenizer(selection, origins, settings, vocab_limit, bool(several), base)
-        return [made.definition, made.begin_id, made.end_id]
-
-    made = tasks.once("tokenizer", train_tokenizer)
-    tokenizer = base.changed(definition=made[0]) if base else Tokenizer(*made)
-    manifest: dict[str, Any] = {"tokenizer": write_tokenizer(out, tokenizer)}
-    passages, special = probes(selection.spool, selection.val), (tokenizer.begin_id, tokenizer.end_id)
-    definition = (out / TOKENIZER).resolve()
-    jobs = ((share, origins[share.part.source].name, definition, special, passages) for share in selection.shares())
-    results = tasks.map("encoding", encode_part, jobs)
-
-    for side in ("train", "val"):
-        manifest[side] = write_stream(out, side, _tokens(parts, side), tokenizer.vocab_size)
-        manifest[side]["bytes"] = sum(result["counts"][f"{side}_bytes"] for result in results)
+    found: Corpus, origins: Sequence[Origin], settings: DataSettings, tokenizer: Tokenizer, tasks: Tasks, out: Path
+) -> dict[str, Any]:
+    stored = StoredTokenizer.write(out, tokenizer)
+    manifest: dict[str, Any] = {"tokenizer": json.loads(stored.entry)}
+    passages = probes(found.text.spool, found.text.val) if found.text else []
+    encoded = _encode(found, origins, stored, tokenizer, passages, tasks)
+    for side in SIDES:
+        manifest[side] = _write_side(out, side, encoded, tokenizer.vocab_size)
     if not manifest["train"]["tokens"]:
         raise StokerError("All of the training text repeats the validation text, so --repeats leaves none.")
     for name, kind in ((KEPT, "kept"), (DROPPED, "dropped")):
         with (out / name).open("wb") as whole:
-            for part in parts:
-                with part.file(kind).open("rb") as frame:
+            for each in encoded:
+                with each.file(kind).open("rb") as frame:
                     shutil.copyfileobj(frame, whole)
 
     lengths = np.diff(np.fromfile(out / manifest["train"]["starts"], "<i8"), append=manifest["train"]["tokens"])
-    summary = card.gather(selection, origins, results, tokenizer, lengths)
+    summary = card.gather(origins, [(each.part.source, each.result) for each in encoded], lengths)
+    if found.text:
+        summary |= card.of_text(found.text, tokenizer)
     (out / CARD).write_text(card.as_markdown(summary, settings.model_dump()), encoding="utf-8", newline="\n")
     sources = [each for each in summary["sources"] if each["train_tokens"]]
     mixture = [Ingredient(each["name"], each["train_tokens"], each["share"]) for each in sources]
-    mixture *= any(origin.weight for origin in origins)
+    if not any(origin.weight for origin in origins):
+        mixture = []
     report_epochs(mixture, manifest["train"]["tokens"], "in one pass")
-    _report(summary, len({probe for result in results for probe in result["probes"]}) / max(1, len(passages)))
-    counts = {"documents_read": len(selection.spool), "dropped": summary["dropped"]}
+    repeated = {probe for each in encoded for probe in each.result.get("probes", ())}
+    _report(summary, encoded, len(repeated) / max(1, len(passages)))
+    if found.examples:
+        manifest["chats"] = any("chats" in part.features for part in found.examples)
+    read = sum(each["documents_read"] for each in summary["sources"])
+    counts = {"documents_read": read, "dropped": summary["dropped"]}
     return manifest | counts | {"mixture": list(map(asdict, mixture)), "card": summary}
 
 
-def _tokens(parts: Sequence[Part], side: str) -> Iterator[tuple[Any, Tokens]]:
-    for part in parts:
-        with np.load(part.file(side)) as stored:
+def _encode(
+    found: Corpus,
+    origins: Sequence[Origin],
+    stored: StoredTokenizer,
+    tokenizer: Tokenizer,
+    passages: Sequence[bytes],
+    tasks: Tasks,
+) -> list[_Encoded]:
+    """In the order of the stream: each source's examples, then its documents."""
+    jobs = [(share, origins[share.part.source].name, stored) for share in found.examples]
+    results = tasks.map("encoding examples", encode_examples, jobs)
+    encoded = [_Encoded(share.part, False, result) for share, result in zip(found.examples, results, strict=True)]
+    if refused := [each["examples"][REFUSED][0]["problem"] for each in results if REFUSED in each["examples"]]:
+        bad = sum(each["dropped"].get(REFUSED, 0) for each in results)
+        refuse_mostly_bad(bad, sum(each["counts"].get("documents_kept", 0) for each in results), refused[0])
+    if found.text:
+        alike = (stored.folder / TOKENIZER, (tokenizer.begin_id, tokenizer.end_id), passages, bool(found.examples))
+        shares = ((share, origins[share.part.source].name, *alike) for share in found.text.shares())
+        results = tasks.map("encoding", encode_part, shares)
+        encoded += [_Encoded(part, True, result) for part, result in zip(found.text.spool.parts, results, strict=True)]
+    return sorted(encoded, key=lambda each: each.part.source)
+
+
+def _write_side(out: Path, side: str, encoded: Sequence[_Encoded], vocab_size: int) -> dict[str, Any]:
+    size = {"bytes": sum(each.result["counts"].get(f"{side}_bytes", 0) for each in encoded)}
+    if all(each.is_text for each in encoded):
+        return write_stream(out, side, _tokens(encoded, side), vocab_size) | size
+    entry = write_stream(out, side, _tokens(encoded, side), vocab_size) | size | {"replies": f"{side}-replies.bin"}
+    edges = np.append(np.fromfile(out / entry["starts"], "<i8"), entry["tokens"])
+    with (out / entry["replies"]).open("wb") as file:
+        text = _write_replies(file, side, encoded, edges)
+    return entry | {"text": text} if text else entry
+
+
+def _tokens(encoded: Sequence[_Encoded], side: str) -> Iterator[tuple[Any, Tokens]]:
+    for each in encoded:
+        with np.load(each.file(side)) as stored:
             yield stored["starts"], stored["ids"]
 
 
-def _report(summary: card.Card, repeated_val: float) -> None:
-    if dropped := summary["dropped"]:
-        reasons = ", ".join(f"{reason} ({number:,})" for reason, number in dropped.items())
-        log.info("Dropped %s: %s.", plural(sum(dropped.values()), "document"), reasons)
-        if 2 * sum(dropped.values()) > sum(each["documents_read"] for each in summary["sources"]):
+def _write_replies(file: BinaryIO, side: str, encoded: Sequence[_Encoded], edges: Tokens) -> list[list[int]]:
+    """All of a document but its first token is learnt. Returns the ranges of the stream that hold documents."""
+    text: list[list[int]] = []
+    start = 0
+    for each in encoded:
+        stop = start + each.result["counts"].get(f"{side}_tokens", 0)
+        if each.is_text:
+            opened = np.arange(*np.searchsorted(edges[:-1], [start, stop]))
+            replies = np.stack([edges[opened] + 1, edges[opened + 1]], axis=1)
+            if text and text[-1][1] == start:
+                text[-1][1] = stop
+            elif start < stop:
+                text.append([start, stop])
+        else:
+            with np.load(each.file(side)) as stored:
+                replies = stored["replies"] + start
+        file.write(replies.astype("<i8").tobytes())
+        start = stop
+    return text
+
+
+def _report(summary: card.Card, encoded: Sequence[_Encoded], repeated_val: float) -> None:
+    of_text, of_examples = Counter[str](), Counter[str]()
+    for each in encoded:
+        (of_text if each.is_text else of_examples).update(each.result["dropped"])
+    for reason, number in of_examples.most_common():
+        first = next(each.result["examples"][reason][0] for each in encoded if reason in each.result["examples"])
+        where = first.get("problem") or f"The first is {first['id']}."
+        log.warning("Dropped %s: %s. %s", plural(number, "example"), reason, where)
+    if of_text:
+        reasons = ", ".join(f"{reason} ({number:,})" for reason, number in of_text.most_common())
+        log.info("Dropped %s: %s.", plural(of_text.total(), "document"), reasons)
+        if 2 * of_text.total() > sum(each["documents_read"] for each in summary["sources"]):
             log.warning("Most documents were dropped. `stoker show --dropped` lists them.")
-    if not summary["round_trips"]:
+    if not summary.get("round_trips", True):
         log.warning("This tokenizer changes some of the text: its tokens do not decode to the same characters.")
     if repeated_val >= 0.1:
         log.warning(

@@ -2,7 +2,9 @@
 
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -90,15 +92,16 @@ class Fit:
 def fit(
     runs: Source, *, params_column: str | None = None, tokens_column: str | None = None,
     flops_column: str | None = None, loss_column: str | None = None, drop_worst: int = 0,
-    bootstrap: int = RESAMPLES, seed: int = 0,
+    ignored: Sequence[str] = (), bootstrap: int = RESAMPLES, seed: int = 0,
 ) -> Fit:  # fmt: skip
     """`runs` is a table with a row for each run, or a sweep's folder. `drop_worst` leaves out the highest losses."""
     if 0 < bootstrap < 20:
         raise StokerError("--bootstrap needs at least 20 resamples for an interval, or 0 for none.")
     if (folder := local_path(runs)).is_dir() and not (runs := folder / RUNS).is_file():
         raise StokerError(f"{folder} has no {RUNS}. Give a table, or a folder in which `sweep` has finished runs.")
-    sheet = Sheet(runs)
+    sheet = Sheet(runs, ignored, [*chain(*_NAMES.values())])
     points = _read(sheet, params_column, tokens_column, flops_column, loss_column)
+    sheet.report()
     if (left := len(points.loss) - drop_worst) < _FEWEST <= len(points.loss):
         raise StokerError(f"--drop-worst {drop_worst} leaves fewer than {_FEWEST} of the {len(points.loss)} runs.")
     points = points.take(np.sort(np.argsort(points.loss, kind="stable")[: max(0, left)]))

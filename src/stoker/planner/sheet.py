@@ -1,27 +1,29 @@
-"""A table of numbers in a CSV or TSV file, which may be compressed."""
+"""A table of numbers, in any format of records."""
 
-import csv
 import io
 import math
 import re
-from collections.abc import Iterable
-from statistics import median_low
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.corpus import Source, as_paths, find_files, shown
+from stoker.corpus import Source, SourceFile, as_paths, find_files, shown
 from stoker.corpus.decoding import empty, read_text
+from stoker.corpus.readers.records import valid_values
+from stoker.corpus.readers.spreadsheets import csv_tables
+from stoker.corpus.readers.tables import open_tables
 from stoker.corpus.unpacking import streams
 from stoker.errors import StokerError
-from stoker.messages import plural
 from stoker.planner import amounts
+from stoker.records.names import key_of
+from stoker.records.usage import Usage
+from stoker.records.values import as_text
 
 Array = NDArray[np.float64]
 
 MOST_TEXT = 2**26
-_TITLE_ROWS = 30  # the most that may stand above the header
 _MISSING = re.compile(r"|[-–—?]+|#?n/?a|[-+]?inf(inity)?|nan|null|none|unknown|#[\w/]+[!?]", re.IGNORECASE)
 _SUMMARY = re.compile(r"(grand |sub)?total|sum|average|mean", re.IGNORECASE)
 
@@ -30,76 +32,77 @@ class Row(NamedTuple):
     line: int
     cells: list[str]
 
-    @property
-    def filled(self) -> int:
-        return sum(map(bool, self.cells))
+
+def _one_file(source: Source) -> SourceFile:
+    first, *others = find_files(as_paths([source]))
+    if others:
+        raise StokerError(f"{source} holds several files. Name the one table.")
+    return first
 
 
-def folded(name: str) -> str:
-    return re.sub(r"[\W_]+", "", name.lower())
+def _check_size(size: int, label: str) -> None:
+    if size > MOST_TEXT:
+        raise StokerError(f"{label} is over the limit of {MOST_TEXT >> 20} MiB for a table.")
 
 
 def whole_text(source: Source) -> tuple[str, str]:
     """The name of one file, for messages, and its text."""
-    first, *others = find_files(as_paths([source]))
-    if others:
-        raise StokerError(f"{source} holds several files. Name the one table.")
-    for stream in streams(first):
-        if stream.suffix in (".xlsx", ".xls", ".ods", ".numbers"):
-            raise StokerError(f"{stream.label} is a workbook. Save the sheet as CSV.")
+    for stream in streams(file := _one_file(source)):
         text = io.StringIO()
         for block in read_text(stream):
-            if text.write(block) and text.tell() > MOST_TEXT:
-                raise StokerError(f"{stream.label} is over the limit of {MOST_TEXT >> 20} MiB for a table.")
+            text.write(block)
+            _check_size(text.tell(), stream.label)
         return stream.label, text.getvalue().rstrip("\x1a")
-    raise empty(shown(first.path))
+    raise empty(shown(file.path))
 
 
-def _rows(text: str, delimiter: str) -> list[Row]:
-    """From the header on, which is the first row of names that is as full as the usual row. Empty if there is none."""
-    reader, rows, line = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True), [], 1
-    for cells in reader:
-        if any(cells := [cell.strip() for cell in cells]):
-            rows.append(Row(line, cells))
-        line = reader.line_num + 1
-    usual = median_low([row.filled for row in rows[min(_TITLE_ROWS, len(rows) // 2) :]] or [0])
-    for index, row in enumerate(rows[:_TITLE_ROWS]):
-        full = row.filled >= max(2, usual - (not row.cells[0]))  # a column of row numbers has no name
-        if full and all(math.isnan(amounts.number(cell)) for cell in row.cells):
-            return rows[index:]
-    return []
+def _first_table(source: Source, usual: Sequence[str]) -> tuple[str, list[tuple[int, dict[str, str]]]]:
+    """A file that is in no format of records by its name, such as runs.txt, is read as CSV."""
+
+    def is_known(name: str) -> bool:
+        return key_of(name) in map(key_of, usual)
+
+    for stream in streams(file := _one_file(source)):
+        for table in open_tables(stream, is_known, ragged=True) or csv_tables(stream, is_known, True):
+            records, size = [], 0
+            for number, value in valid_values(table):
+                if not isinstance(value, dict):
+                    raise StokerError(f"{table.label}, {table.unit} {number}, is not an object with named fields.")
+                records.append((number, {name: as_text(cell).strip() for name, cell in value.items()}))
+                _check_size(size := size + sum(map(len, records[-1][1].values())) + len(value), table.label)
+            if records and not table.is_aside and len({name for _, record in records for name in record}) > 1:
+                return table.label, records
+        if stream.head.strip():
+            raise StokerError(f"{stream.label} has no header. It needs a row that names its columns, of two or more.")
+    raise empty(shown(file.path))
 
 
 class Sheet:
-    def __init__(self, source: Source) -> None:
-        self.label, text = whole_text(source)
-        if not text.strip():
-            raise empty(self.label)
-        csv.field_size_limit(max(csv.field_size_limit(), MOST_TEXT))
-        layouts = [rows for delimiter in ",;\t|" if delimiter in text and (rows := _rows(text, delimiter))]
-        if not layouts:
+    def __init__(self, source: Source, ignored: Sequence[str] = (), usual: Sequence[str] = ()) -> None:
+        """`usual` are names that its columns may have, which help to find the header."""
+        self.label, records = _first_table(source, usual)
+        every = list(dict.fromkeys(name for _, record in records for name in record))
+        if every == [str(number + 1) for number in range(len(every))]:
             raise StokerError(f"{self.label} has no header. It needs a row that names its columns, of two or more.")
-        header, *rows = max(layouts, key=lambda rows: sum(len(row.cells) == len(rows[0].cells) for row in rows))
-        self.names, width = header.cells, len(header.cells)
+        self.names = [name for name in every if key_of(name) not in map(key_of, ignored)]
         self.rows: list[Row] = []
-        for row in rows:
-            note = len(row.cells) == 1 or (
-                row.filled == 1 and row.cells[0] and math.isnan(amounts.number(row.cells[0]))
-            )
-            if note or row.cells == header.cells or _SUMMARY.fullmatch(row.cells[0].rstrip(":")):
-                continue
-            if any(row.cells[width:]):
-                raise StokerError(
-                    f"{self.label}, line {row.line}, has {plural(len(row.cells), 'cell')} where the table has {width}. "
-                    'Repair the row: a cell that holds the delimiter needs double quotes, as in "7,000,000".'
-                )
-            self.rows.append(Row(row.line, (row.cells + [""] * width)[:width]))
+        self._usage = Usage()
+        self._usage.update((name, False) for name in every)
+        for line, record in records:
+            first, filled = record.get(every[0], ""), sum(map(bool, record.values()))
+            is_note = len(record) == 1 or (filled == 1 and first and math.isnan(amounts.number(first)))
+            if not is_note and not _SUMMARY.fullmatch(first.rstrip(":")):
+                self.rows.append(Row(line, [record.get(name, "") for name in self.names]))
+
+    def report(self) -> None:
+        """Says which columns have been read."""
+        self._usage.report(self.label)
 
     def find(self, usual: Iterable[str]) -> str | None:
         """The first of these names that a column has, whatever its case and punctuation. A unit may follow."""
-        bare = {folded(re.sub(r"[(\[（].*", "", name)): name for name in reversed(self.names)}
-        known = bare | {folded(name): name for name in reversed(self.names)}
-        return next((known[folded(name)] for name in usual if folded(name) and folded(name) in known), None)
+        bare = {key_of(re.sub(r"[(\[（].*", "", name)): name for name in reversed(self.names)}
+        known = bare | {key_of(name): name for name in reversed(self.names)}
+        return next((known[key_of(name)] for name in usual if key_of(name) and key_of(name) in known), None)
 
     def choose(self, flag: str, asked: str | None, usual: Iterable[str] = ()) -> str:
         if name := asked if asked in self.names else self.find([asked] if asked else usual):
@@ -109,9 +112,10 @@ class Sheet:
         raise StokerError(f"{self.label} has {lacks}: {names}.")
 
     def cells(self, name: str) -> list[str]:
-        if self.names.count(name) > 1:
+        if any(re.fullmatch(rf"{re.escape(name)} \(\d+\)", other) for other in self.names):
             raise StokerError(f"{self.label} has several columns named '{name}'. Rename all but one.")
         column = self.names.index(name)
+        self._usage.update([(name, True)])
         return [row.cells[column] for row in self.rows]
 
     def numbers(self, name: str, small: bool = False) -> Array:

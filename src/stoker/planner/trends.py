@@ -85,10 +85,10 @@ class Trends:
 
 def trends(
     table: Source, *, date_column: str | None = None, columns: Sequence[str] = (), splits: Sequence[float] = (),
-    where: Sequence[str] = (),
+    where: Sequence[str] = (), ignored: Sequence[str] = (),
 ) -> Trends:  # fmt: skip
     """A new era begins at each year in `splits`. `where` keeps the rows whose COLUMN=TEXT holds that text."""
-    sheet = Sheet(table)
+    sheet = Sheet(table, ignored, _DATES)
     for condition in where:
         name, equals, text = (part.strip() for part in condition.partition("="))
         if not (name and equals):
@@ -116,6 +116,7 @@ def trends(
             f"on at least 3 dates over a year or more. "
             f"It has {plural(len(sheet.rows), 'row')}{' that match' * bool(where)}."
         )
+    sheet.report()
     warnings = [f"Too few rows or dates {era} for a trend in {', '.join(names)}." for era, names in lacking.items()]
     for warning in warnings:
         log.warning("%s", warning)

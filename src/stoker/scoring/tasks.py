@@ -8,26 +8,23 @@ from typing import Literal
 
 from stoker import corpus
 from stoker.corpus import Source
-from stoker.corpus.decoding import well_formed
-from stoker.corpus.readers.whole import Record, read_records
-from stoker.data.examples import TELLING, as_example, shape_of
 from stoker.errors import StokerError
-from stoker.scoring import choices
-from stoker.scoring.fields import Row
-from stoker.tokenizer.messages import Message
+from stoker.records import Reading, Row, chats, choices, examples, names
+from stoker.records.names import key_of
+from stoker.records.usage import Usage
+from stoker.records.values import as_text, is_blank, parsed, well_formed
+from stoker.tokenizer.messages import Message, Tool
 
 Kind = Literal["last-word", "multiple-choice", "generated"]
 
-_PROMPTS = ("query", "prompt", "context", "ctx", "input", "text")  # these stand as they are
-_QUESTIONS = ("question", "problem", "goal", "instruction")  # these are asked
-_PASSAGES = ("context", "passage", "article", "input")
-_ANSWERS = (
-    "answer", "answers", "final_answer", "target", "solution", "completion", "output", "response", "ground_truth",
-    "reference", "label",
-)  # fmt: skip
+_ASKED = ("question", "problem", "goal", "instruction", "instructions")  # any other prompt stands as it is
+_AS_IT_IS = ("query", "prompt", "context", "ctx", "input", "inputs", "text", *names.SPEAKER)
+_ANSWERS = (*names.ANSWER, "solution", *names.RESPONSE, "reference", "label")
 _FIELD = re.compile(r"\{(\w[\w -]*)\}")
 _LEAD = re.compile(r"[^\W\d][^\n:{]{0,40}:|#+ \w+")  # such as "Q:" and "### Instruction"
-_ENDINGS = re.compile(r"(\.(jsonl?|ndjson|jsonlines|[ct]sv|parquet|t?gz|xz|zstd?|bz2|zip|tar))+$", re.IGNORECASE)
+_ENDINGS = re.compile(
+    r"(\.(jsonl?|ndjson|jsonlines|[ct]sv|parquet|arrow|xlsx|t?gz|xz|zstd?|bz2|zip|tar))+$", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +35,7 @@ class Question:
     gold: int = 0  # the right choice, or the answer that an example shows
     history: tuple[Message, ...] = ()  # the messages before `message`
     where: str = ""
+    tools: tuple[Tool, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -49,73 +47,106 @@ class Task:
     chat: bool = False  # its rows are chats
 
 
-def read_task(source: Source, template: str | None = None) -> Task:
+def read_task(source: Source, template: str | None = None, reading: Reading | None = None) -> Task:
     """A file, or a folder or glob of files of one task. `template` makes each prompt, from fields in braces."""
     if template is not None and not _FIELD.search(template := well_formed(template)):
         raise StokerError("--template needs a field in braces, as in 'Question: {question}'.")
     (location,) = corpus.as_paths(source)
     parts = (_ENDINGS.sub("", part).strip("*") for part in PurePosixPath(corpus.shown(location)).parts[::-1])
     name = next(filter(None, parts), "task")  # piqa/*.jsonl is piqa
-    rows = [Row(record) for record in read_records(corpus.find_files([location]), {*_PROMPTS, *_QUESTIONS, *TELLING})]
-    first = rows[0]
-    if _is_chat(first):
+    if not (rows := list(corpus.read_rows(corpus.find_files([location]), reading or Reading()))):
+        raise StokerError(f"{corpus.shown(location)} has no records. Give JSON Lines, JSON, CSV or Parquet files.")
+    if _is_chat(rows[0]):
         if template is not None:
             raise StokerError(f"The rows of {name} are chats, which take no --template.")
-        return Task(name, "generated", [_chat(row) for row in rows], chat=True)
-    kind = _kind(first, template)
-    if kind == "last-word" and not first.name_of(["continuation"]):
-        rows = [_without_last_word(row) for row in rows]
-    if kind == "multiple-choice":
-        answers = choices.with_gold(rows)
+        task = Task(name, "generated", [_chat(row) for row in rows], chat=True)
     else:
-        answers = [(row.texts(["continuation"] if kind == "last-word" else _ANSWERS), 0) for row in rows]
-    field = first.name_of([*_PROMPTS[:2], *_QUESTIONS, *_PROMPTS]) or ""
-    questions = []
-    for row, (texts, gold) in zip(rows, answers, strict=True):
-        prompt, message = _asked(row, field) if template is None else [_filled(template, row)] * 2
-        questions.append(Question(prompt, message, texts, gold, _system(row), row.where))
-    opening = "Question:" if template is None and field in _QUESTIONS else _opening(template or "", questions)
-    return Task(name, kind, questions, opening)
+        kind = _kind(rows[0], template)
+        questions = [_question(row, kind, template) for row in rows]
+        is_asked = template is None and "Question: " in questions[0].prompt and rows[0].first(_ASKED)
+        task = Task(name, kind, questions, "Question:" if is_asked else _opening(template or "", questions))
+    usage = Usage()
+    for row in rows:
+        usage.add(row)
+    usage.report(name)
+    return task
 
 
 def _kind(row: Row, template: str | None) -> Kind:
-    if template is not None or row.name_of(_PROMPTS + _QUESTIONS):
-        if choices.offered(row):
+    if template is not None or row.fields.keys() & {*_ASKED, *_AS_IT_IS}:
+        if choices.has_choices(row):
             return "multiple-choice"
-        if row.name_of(["continuation"]):
+        if "continuation" in row.fields:
             return "last-word"
-        if row.name_of(_ANSWERS):
+        if row.fields.keys() & set(_ANSWERS):
             return "generated"
-        if row.name_of(["text"]) and not row.name_of(_QUESTIONS):
+        if "text" in row.fields and not row.first(_ASKED):
             return "last-word"
     raise StokerError(
         f"{row.where}, is not a task that Stoker knows. Its fields are: {row.listed}. A task has context and "
-        "continuation; query, choices and gold; or question and answer. For a prompt from other fields, "
-        "use --template '{NAME}'."
+        "continuation; query, choices and gold; or question and answer. Name other fields as in --field question=NAME "
+        "--field answer=NAME, or make a prompt of them with --template '{NAME}'."
     )
 
 
-def _without_last_word(row: Row) -> Row:
-    """LAMBADA as it was published: one text, whose last space comes before the word."""
-    context, _, word = row.text(["text"]).strip().rpartition(" ")
+def _question(row: Row, kind: Kind, template: str | None) -> Question:
+    examples.refuse_media(row)
+    gold = 0
+    if kind == "multiple-choice":
+        offer = choices.take_offer(row)
+        answers, gold = offer.texts, choices.right_choice(row, offer, row.schema.gold)
+    else:
+        answers = (_continuation(row),) if kind == "last-word" else _answers(row)
+    prompt, message = _asked(row) if template is None else [_filled(template, row)] * 2
+    turns, tools = examples.take_setting(row, [])
+    history = tuple(turn.message for turn in turns)
+    if template is None:
+        said = [*history, {"role": "user", "content": prompt}, *({"role": "assistant", "content": a} for a in answers)]
+        examples.refuse_left_over(row, said, "may be part of the question", ["context"], but=examples.REPLY_SIDE)
+    return Question(prompt, message, answers, gold, history, row.where, tuple(tools))
+
+
+def _required(row: Row, keys: Sequence[str]) -> str:
+    if key := row.first(keys):
+        return key
+    if blank := next((key for key in keys if row.fields.get(key) is not None), None):
+        raise StokerError(f"{row.where}, has an empty '{row.name(blank)}'. Fill it in, or remove the row.")
+    raise StokerError(f"{row.where}, has no value for '{keys[0]}'. Its fields are: {row.listed}.")
+
+
+def _continuation(row: Row) -> str:
+    """LAMBADA as it was published has one text, whose last space comes before the word."""
+    if "continuation" in row.fields or "text" not in row.fields:
+        return examples.take_text(row, _required(row, ["continuation"]))
+    context, _, word = as_text(row.fields[_required(row, ["text"])]).strip().rpartition(" ")
     if not context:
         raise StokerError(f"{row.where}, has one word, and so no last word to predict. For plain text, use --text.")
-    return Row(Record(row.where, row.fields | {"text": context, "continuation": word}))
+    row.fields["text"] = context
+    return word
 
 
-def _asked(row: Row, field: str) -> tuple[str, str]:
-    """The prompt, and the message, which has its passage where fine-tuning puts it."""
-    text = row.text([field], blank=field not in _QUESTIONS)
-    prompt = f"Question: {text}\nAnswer:" if field in _QUESTIONS else text
-    passage = row.text(_PASSAGES, blank=True) if field not in _PROMPTS[2:] and row.name_of(_PASSAGES) else ""
-    if not passage.strip() or (field not in _QUESTIONS and passage in text):
-        return prompt, text
-    return f"{passage}\n{prompt}", f"{text}\n\n{passage}"
+def _answers(row: Row) -> tuple[str, ...]:
+    key = _required(row, _ANSWERS)
+    answers = examples.take_answers(row, key)
+    if key not in names.ANSWER and isinstance(row.fields[key], list):
+        answers = [as_text(answer) for answer in row.fields[key]]
+    if any(map(is_blank, answers)):
+        raise StokerError(f"{row.where}, has an empty '{row.name(key)}'. Fill it in, or remove the row.")
+    return tuple(answers)
 
 
-def _system(row: Row) -> tuple[Message, ...]:
-    text = row.text(names, blank=True) if row.name_of(names := ("system", "system_prompt")) else ""
-    return ({"role": "system", "content": text},) if text else ()
+def _asked(row: Row) -> tuple[str, str]:
+    """The prompt, which ends with its question; and the message, which has the same parts as fine-tuning puts them."""
+    if asked := [key for key in _ASKED if row.fields.get(key) is not None]:
+        _required(row, [*asked, *_AS_IT_IS])
+    keys = examples.prompt_keys(row)
+    keys += [key for key in row.present(names.TEXT) if not keys or row.is_content(key)]
+    parts = examples.take_distinct(row, keys)
+    if not parts and not any(row.fields.get(key) is not None for key in _AS_IT_IS):
+        _required(row, _ASKED)
+    main = next((key for key in (*_ASKED, *_AS_IT_IS) if key in parts), None)
+    last = f"Question: {parts[main]}\nAnswer:" if main in _ASKED else parts.get(main or "", "")
+    return "\n".join([*(text for key, text in parts.items() if key != main), last]), "\n\n".join(parts.values())
 
 
 def _opening(template: str, questions: Sequence[Question]) -> str:
@@ -128,19 +159,29 @@ def _opening(template: str, questions: Sequence[Question]) -> str:
 
 
 def _filled(template: str, row: Row) -> str:
-    return _FIELD.sub(lambda field: row.text([field[1]], blank=True), template).lstrip("\n")
+    def text(field: re.Match[str]) -> str:
+        wanted = key_of(field[1])
+        key = next((key for key, own in row.names.items() if key_of(own[0]) == wanted), wanted)
+        if row.fields.get(key) is None:
+            raise StokerError(f"{row.where}, has no value for '{field[1]}'. Its fields are: {row.listed}.")
+        return examples.take_text(row, key)
+
+    return _FIELD.sub(text, template).lstrip("\n")
 
 
 def _is_chat(row: Row) -> bool:
     """In any shape that fine-tuning reads: all the messages in one field, or those before the reply."""
-    shape = shape_of(row.fields)
-    is_chat = len(shape) == 1 or (bool(shape) and isinstance(row.fields[shape[0]], list))
-    return is_chat and not choices.offered(row)
+    prompts = (parsed(row.fields[key]) for key in examples.prompt_keys(row))
+    is_chat = examples.chat_key(row) or any(chats.is_chat(prompt, by_name=True) for prompt in prompts)
+    return bool(is_chat) and not choices.has_choices(row)
 
 
 def _chat(row: Row) -> Question:
-    messages = as_example(row.fields, row.where).messages
+    example = examples.as_example(row)
+    messages = example.messages
     if [each["role"] for each in messages[-2:]] != ["user", "assistant"] or not messages[-1]["content"].strip():
         raise StokerError(f"{row.where}, must end with a user's message and the assistant's right reply.")
+    if len(messages) - 1 not in example.replies:
+        raise StokerError(f"{row.where}, has a reply that is labelled as not right. Remove the row.")
     asked, reply = (each["content"] for each in messages[-2:])
-    return Question(asked, asked, (reply,), history=tuple(messages[:-2]), where=row.where)
+    return Question(asked, asked, (reply,), 0, tuple(messages[:-2]), row.where, tuple(example.tools))

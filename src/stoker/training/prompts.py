@@ -1,22 +1,22 @@
 """Prompts with no reply to learn from: for a teacher to answer, or for a reward to judge the answers to."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from stoker.corpus import SourceFile, read_documents, shown
-from stoker.corpus.readers.whole import read_records
+from stoker.corpus import Origin, SourceFile, read_documents, read_rows, shown
 from stoker.data import DataSettings, RawText
-from stoker.data import examples as shapes
+from stoker.data.example_encoding import encode_with_tools
+from stoker.data.preview import show_ids
 from stoker.errors import StokerError
 from stoker.messages import log, plural
+from stoker.records import Reading, Row, Schema, chats, examples, names
+from stoker.records.usage import Usage
+from stoker.records.values import parsed
 from stoker.tokenizer import Tokenizer
-from stoker.tokenizer.messages import Message
+from stoker.tokenizer.messages import Message, Tool
 from stoker.training.material import Texts
-
-_NAMES = (*shapes._CHATS, *shapes._PROMPTS, "text")
-_AROUND = (*shapes._CONTEXTS, *shapes._SYSTEMS, "history")
 
 
 @dataclass(frozen=True)
@@ -25,81 +25,115 @@ class Prompt:
     messages: list[Message]  # the last is the user's
     is_chat: bool  # otherwise the model continues that one message's text as it stands
     fields: dict[str, Any]  # the whole record
+    tools: list[Tool] = field(default_factory=list)
 
     @property
     def text(self) -> str:
         return self.messages[-1]["content"]
 
 
-def _as_prompt(fields: dict[str, Any], where: str, settings: DataSettings, has_template: bool) -> Prompt:
+def _as_prompt(row: Row, format: str, has_template: bool) -> Prompt:
     """A chat that ends with a reply is its prompt, and that reply is its `answer`."""
-    values = {name.strip().lower(): value for name, value in fields.items() if value is not None}
-    names = [settings.text_field.strip().lower()] if settings.text_field else _NAMES
-    if (name := next((name for name in names if name in values), None)) is None:
-        raise StokerError(
-            f"{where}, has no prompt. Its fields are: {', '.join(name[:60] for name in list(values)[:40]) or 'none'}. "
-            "Call it `prompt`, `question` or `messages`, or name its field with --text-field."
-        )
-    given = shapes._as_list(values[name]) or values[name]
-    around = {key: values[key] for key in _AROUND if key in values and key != name}
-    turns, length = shapes._turns([given, ""], around, where)
-    messages = [shapes._message(turn, f"{where}, message {at},") for at, turn in enumerate(turns[:length], 1)]
+    examples.refuse_media(row)
+    if row.reading.text_fields or not (examples.chat_key(row) or row.fields.keys() & set(names.QUESTION)):
+        _find_prompt(row)
+    as_turns = [chats.is_chat(parsed(row.fields[key]), by_name=True) for key in examples.prompt_keys(row)]
+    turns, tools = examples.take_prompt(row)
+    messages, fields = [turn.message for turn in turns], dict(row.record)
+    if answer := next((key for key in examples.REPLY_SIDE if row.is_given(key)), None):
+        fields["answer"] = row.take(answer)
     if messages and messages[-1]["role"] == "assistant":
         reply = messages.pop()["content"]
-        fields = fields if "answer" in values else fields | {"answer": reply}
-    if not messages or messages[-1]["role"] not in ("user", "tool"):
-        raise StokerError(f"{where}, has no message from the user at its end. Add one, or remove the record.")
-    if not messages[-1]["content"].strip():
-        raise StokerError(f"{where}, has an empty prompt. Fill it in, or remove the record.")
-    if settings.format == "completion" and len(messages) > 1:
-        raise StokerError(f"{where}, has {len(messages)} messages, and data.format=completion takes one text.")
-    by_itself = has_template or len(messages) > 1 or isinstance(given, list)
-    return Prompt(where, messages, by_itself if settings.format == "auto" else settings.format == "chat", fields)
+        if not (answer or row.first(["answer"])):
+            fields["answer"] = reply
+    is_chat = bool(examples.chat_key(row) or any(as_turns) or tools)
+    if is_chat and (not messages or messages[-1]["role"] not in ("user", "tool")):
+        raise StokerError(f"{row.where}, has no message from the user at its end. Add one, or remove the record.")
+    if not messages or messages[-1]["role"] == "system" or not messages[-1]["content"].strip():
+        raise StokerError(f"{row.where}, has an empty prompt. Fill it in, or remove the record.")
+    if format == "completion" and (len(messages) > 1 or tools):
+        raise StokerError(f"{row.where}, has {len(messages)} messages, and data.format=completion takes one text.")
+    is_chat = is_chat or has_template or len(messages) > 1 if format == "auto" else format == "chat"
+    return Prompt(row.where, messages, is_chat, fields, tools)
 
 
-def _records(files: Sequence[SourceFile]) -> Iterator[tuple[str, dict[str, Any]]]:
+def _find_prompt(row: Row) -> None:
+    """A record's text is its prompt, if it has no other or the user named it. Then it alone is."""
+    if row.reading.text_fields and "text" in row.fields:
+        for key in row.fields.keys() & {*names.QUESTION, *names.MESSAGES, *names.SPEAKER, *names.TITLE}:
+            row.rename(key, f"other {key}")
+    elif examples.prompt_keys(row) and not row.reading.text_fields:
+        return
+    if "text" not in row.fields:
+        raise StokerError(
+            f"{row.where}, has no prompt. Its fields are: {row.listed}. "
+            "Call it `prompt`, `question` or `messages`, or name its field with --field prompt=NAME."
+        )
+    row.rename("text", "prompt")
+
+
+def _rows(origin: Origin, reading: Reading) -> Iterator[Row]:
     """A text file has a prompt on each line. Beside files of records it counts only if it was named."""
-    has_records = any(shapes._RECORD_FILE.search(file.name) for file in files)
-    for file in files:
-        if shapes._RECORD_FILE.search(file.name):
-            yield from read_records([file], _NAMES)
-        elif file.named or not has_records:
-            lines = (line for document in read_documents([file], None) for line in "".join(document).split("\n"))
-            for number, line in enumerate(lines, 1):
-                if line.strip():
-                    yield f"{shown(file.path)}, line {number}", {"prompt": line}
+    others = list[SourceFile]()
+    yield from (rows := list(read_rows(origin.files, reading, others.append)))
+    for file in others:
+        if rows and not file.named:
+            log.warning("Skipped %s, which is not a file of records. Name it to use its lines.", shown(file.path))
+            continue
+        lines = (line for document in read_documents([file]) for line in "".join(document).split("\n"))
+        for number, line in enumerate(lines, 1):
+            if line.strip():
+                yield Row({"prompt": line}, f"{shown(file.path)}, line {number}", Schema(), Reading())
 
 
 class PromptFiles:
     """The sources of a run on prompts. As with a `Material`, they are checked before anything is written."""
 
     def __init__(self, texts: Texts, out: Path, settings: DataSettings) -> None:
-        text = RawText(texts.sources, out, settings.text_field, texts.val)
-        self._origins, self._reading = text.inputs.origins, settings
-        self.fingerprint, self.names = text.fingerprint, text.names
-        if texts.quality or texts.exclude or any(origin.weight for origin in self._origins):
+        self.text, self._settings = RawText(texts.sources, out, settings.text_field, texts.val), settings
+        self.fingerprint, self.names = self.text.fingerprint, self.text.names
+        self.has_fingerprint = self.text.has_fingerprint
+        if texts.quality or texts.exclude or any(origin.weight for origin in self.text.inputs.origins):
             raise StokerError("Prompts are all used, and equally often. Leave out --quality, --exclude and weights.")
+
+    def uses(self, name: str) -> bool:
+        """Whether the run has another use for this field than to show it to the model."""
+        return False
 
     def read(self, tokenizer: Tokenizer) -> tuple[list[Prompt], list[Prompt]]:
         """Those to train on, and those of --val. A text goes through the chat template if `tokenizer` has one."""
         train, val = list[Prompt](), list[Prompt]()
-        for origin in self._origins:
-            for where, fields in _records(origin.files):
-                prompt = _as_prompt(fields, where, self._reading, tokenizer.chat_template is not None)
+        for origin in self.text.inputs.origins:
+            usage = Usage()
+            for row in _rows(origin, origin.reading(self._settings.reading(for_model=True))):
+                prompt = _as_prompt(row, self._settings.format, tokenizer.chat_template is not None)
+                row.taken.update(key for key, own in row.names.items() if self.uses(own[0]))
+                if not row.reading.text_fields:
+                    could_be = "may be part of the prompt"
+                    examples.refuse_left_over(row, prompt.messages, could_be, ["context"], but=examples.REPLY_SIDE)
+                usage.add(row)
                 (val if origin.is_val else train).append(prompt)
+            usage.report(origin.name)
         if not train or (self.names["val"] and not val):
             raise StokerError(f"{'--val holds' if train else 'The sources hold'} no prompt.")
+        show_ids("A prompt", _ids(train[0], tokenizer), [], tokenizer)
         return train, val
+
+
+def _ids(prompt: Prompt, tokenizer: Tokenizer) -> list[int]:
+    try:
+        if not prompt.is_chat:
+            return tokenizer.encode_prompt(prompt.text)
+        return encode_with_tools(tokenizer, prompt.messages, prompt.tools)
+    except StokerError as error:
+        raise StokerError(f"{prompt.where}: {error}") from None
 
 
 def encoded(prompts: Sequence[Prompt], tokenizer: Tokenizer, context: int) -> list[tuple[Prompt, list[int]]]:
     """Those that leave room for a reply, each with the ids that generation would give the model."""
     kept, too_long = [], []
     for prompt in prompts:
-        try:
-            ids = tokenizer.encode_chat(prompt.messages) if prompt.is_chat else tokenizer.encode_prompt(prompt.text)
-        except StokerError as error:
-            raise StokerError(f"{prompt.where}: {error}") from None
+        ids = _ids(prompt, tokenizer)
         if len(ids) < context:
             kept.append((prompt, ids))
         else:

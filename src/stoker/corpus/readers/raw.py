@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from stoker.corpus.decoding import NotText
 from stoker.errors import StokerError
+from stoker.records import Example
 
 MAX_RECORD = 2**24  # characters in one JSON value, row or WARC text; a text file has no limit
 BATCH = 2**20  # characters of records in one Raw
@@ -12,13 +13,13 @@ BATCH = 2**20  # characters of records in one Raw
 class Raw(NamedTuple):
     """A stretch of a file, decoded but not parsed. It can be stored, or sent to another machine.
 
-    | kind    | payload                    | meta                                  |
-    |---------|----------------------------|---------------------------------------|
-    | text    | a document, or a piece     | id, piece                             |
-    | html    | a page                     | id                                    |
-    | jsonl   | whole lines                | name, label, line, field, every_field |
-    | rows    | JSON: a list of [id, text] | html: whether the texts are pages     |
-    | skipped | nothing                    | id, reason, message                   |
+    | kind    | payload                          | meta                                     |
+    |---------|----------------------------------|------------------------------------------|
+    | text    | a document, or a piece           | id, piece                                |
+    | html    | a page                           | id                                       |
+    | jsonl   | whole lines                      | name, label, unit, schema, reading, line |
+    | rows    | JSON: a list of [number, record] | name, label, unit, schema, reading       |
+    | skipped | nothing                          | id, reason, message                      |
     """
 
     kind: str
@@ -32,11 +33,16 @@ class Document(NamedTuple):
     piece: int | None = None  # 0, 1, ... for the parts of a large text, which share an id
 
 
-class Wanted(NamedTuple):
-    """Which part of a record is its text."""
+class Dropped(NamedTuple):
+    """A record that is not to be learnt."""
 
-    field: str | None = None
-    every_field: bool = False
+    id: str
+    reason: str
+    text: str
+    problem: str = ""  # what is wrong with a bad example; a document that is labelled so has none
+
+
+Item = Document | Example | Dropped
 
 
 def skipped(name: str, why: NotText) -> Raw:

@@ -1,151 +1,229 @@
-"""What JSON, CSV and Parquet share: finding the text field, and turning a record into a document."""
+"""From a table of records, in any format, to documents and examples, or to rows for a task or a set of prompts."""
 
 import json
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from itertools import chain, islice
 from typing import Any
 
-from stoker.corpus.decoding import NotText, empty, well_formed
-from stoker.corpus.readers.raw import BATCH, Document, Raw, Wanted, check_size
-from stoker.corpus.unpacking import Stream
+from stoker.corpus.decoding import NotText, empty
+from stoker.corpus.project import left_out
+from stoker.corpus.readers.html import check_page, main_text
+from stoker.corpus.readers.json_lines import InvalidLine, invalid, parse_lines
+from stoker.corpus.readers.raw import BATCH, Document, Dropped, Item, Raw, check_size
+from stoker.corpus.readers.table import Numbered, Table
+from stoker.corpus.readers.tables import open_tables
+from stoker.corpus.sources import SourceFile, shown
+from stoker.corpus.unpacking import streams
 from stoker.errors import StokerError
 from stoker.messages import log
+from stoker.records import BadRecord, Reading, Row, Schema, documents, examples, names, schema
+from stoker.records.usage import Usage
+from stoker.records.values import as_text, count_words, strings, well_formed
 
-USUAL_FIELDS = ("text", "content", "body", "document")
-
-Numbered = tuple[int, Any]  # a record after its line or its place in the file
-
-_SAMPLE = 100  # records
-_HEADINGS = ("id", "title", "headline", "subject")  # labels, however long
-_LABEL_WORDS, _PROSE_WORDS = 6, 4  # the most that a label has on average, and the least that prose has
+_SAMPLE = 500  # records, or fewer if they fill a batch
 
 
-def folded(name: str) -> str:
-    return name.strip().lower()
+def _values(table: Table) -> Iterator[Numbered]:
+    if table.lines is None:
+        return table.records
+    return chain.from_iterable(parse_lines(lines, first) for first, lines in table.lines)
 
 
-def sample_of(records: Iterator[Numbered]) -> list[Numbered]:
-    """Take the first records, as many as are needed to choose a field."""
-    sample, size = [], 0
-    for numbered in records:
-        sample.append(numbered)
-        size += sum(map(len, _strings(numbered[1])))
-        if len(sample) == _SAMPLE or size > BATCH:
+def _first_values(table: Table) -> list[Numbered]:
+    """The table can then be read from its start again."""
+    if table.lines is not None:
+        first, lines = next((block for block in table.lines if not block[1].isspace()), (1, ""))
+        table.lines = chain([(first, lines)], table.lines)
+        return list(islice(parse_lines(lines, first), _SAMPLE))
+    values, size = [], 0
+    for numbered in islice(table.records, _SAMPLE):
+        values.append(numbered)
+        if (size := size + sum(map(len, strings(numbered[1])))) > BATCH:
             break
-    return sample
+    table.records = chain(values, table.records)
+    return values
 
 
-def choose_field(sample: list[Numbered], wanted: Wanted, label: str, unit: str, insist: bool = False) -> Wanted:
-    """With `insist`, prose in an unclear field is an error even in a folder: the file is surely meant as data."""
-    values = [record for _, record in sample if record is not None]
-    if not sample:
-        raise empty(label)
-    records = [record for record in values if isinstance(record, dict)]
-    if wanted.every_field or (not records and all(isinstance(value, str) for value in values)):
-        return wanted
-    if field := _find(records, wanted.field) if wanted.field else obvious_field(records):
-        if not wanted.field and folded(field) not in USUAL_FIELDS:
-            log.info("%s: reading the field '%s'. Choose another with --text-field.", label, field)
-        return Wanted(field)
-    number, record = next(numbered for numbered in sample if not isinstance(numbered[1], str | None))
-    where = f"{label}, {unit} {number},"
-    message = _no_field(where, _names(records), wanted.field) if records else _not_a_string(where, record)
-    if insist and any(_words(value) >= _PROSE_WORDS for value in values):
-        raise StokerError(message)
-    raise NotText(message, "no text field")
+class _Sampled:
+    """Some values of a table, and what they show about its fields."""
+
+    def __init__(self, table: Table, values: list[Numbered], reading: Reading) -> None:
+        self.table, self.values = table, values
+        found = ((self.where(number), schema.as_fields(value)) for number, value in values)
+        self.sample = [(where, record) for where, record in found if record is not None]
+        self.schema = schema.infer(self.sample, reading, table.all_strings, columnar=table.unit == "row")
+        self.is_one_object = table.unit == "record" and len(values) == 1
+
+    def where(self, number: int) -> str:
+        return f"{self.table.label}, {self.table.unit} {number}"
+
+    def refuse_media(self, reading: Reading) -> None:
+        for name in self.table.media:
+            if names.key_of(name) not in reading.ignored_keys:
+                raise examples.media_error(self.table.label, name)
 
 
-def document(record: Any, wanted: Wanted, name: str, label: str, unit: str, number: int) -> Document:
-    text, identity = record, None
-    if isinstance(record, dict):
-        identity = record.get("id", record.get("ID", record.get("Id")))
-        if not wanted.every_field:
-            field = wanted.field or obvious_field([record])
-            if field not in record and not (field := field and _find([record], field)):
-                raise StokerError(_no_field(f"{label}, {unit} {number},", list(record), wanted.field))
-            text = record[field]
-    if wanted.every_field:
-        text = "\n".join(_strings(record))
-    if not isinstance(text, str | None):
-        raise StokerError(_not_a_string(f"{label}, {unit} {number},", text))
-    own = isinstance(identity, str | int | float) and identity != ""
-    return Document(well_formed(str(identity)) if own else f"{name}:{number}", well_formed(text or ""))
+def scan_table(table: Table, reading: Reading) -> Iterator[Raw]:
+    """The serial half: it learns the fields from the first records, and passes the records on in batches."""
+    sampled = _Sampled(table, _first_values(table), reading)
+    if not sampled.values:
+        raise empty(table.label)
+    if table.is_aside and (reading.text_fields or not any(sampled.schema.content.values())):
+        _pass_over(table)
+        return
+    found = schema.for_training(sampled.schema, sampled.sample, reading)
+    if found.has_examples:
+        sampled.refuse_media(reading)
+    else:
+        _require_text(sampled, reading)
+        table.unwanted |= _never_text(sampled, reading)
+    meta: dict[str, Any] = {"name": table.name, "label": table.label, "unit": table.unit}
+    meta |= {"schema": asdict(found), "reading": asdict(reading)}
+    if table.lines is not None:
+        yield from (Raw("jsonl", lines, meta | {"line": first}) for first, lines in table.lines)
+        return
+    batch, size = list[str](), 0
+    for number, record in table.records:
+        if table.unwanted and isinstance(record, dict):
+            record = {name: value for name, value in record.items() if name not in table.unwanted}
+        batch.append(json.dumps([number, record], ensure_ascii=False))
+        check_size(len(batch[-1]), table.label, table.unit, number)
+        if (size := size + len(batch[-1])) >= BATCH:
+            yield Raw("rows", well_formed(f"[{','.join(batch)}]"), meta)
+            batch, size = [], 0
+    if batch:
+        yield Raw("rows", well_formed(f"[{','.join(batch)}]"), meta)
 
 
-def holds_pages(field: str | None) -> bool:
-    return folded(field or "") == "html"
+def _pass_over(aside: Table) -> None:
+    fields = [name for _, record in aside.records for name in record]
+    log.info("%s: passed over %s beside the records.", aside.label, ", ".join(f"'{name[:60]}'" for name in fields[:12]))
 
 
-def batches(records: Iterable[Numbered], wanted: Wanted, stream: Stream, unit: str) -> Iterator[Raw]:
-    """For records that scanning had to parse anyway."""
-    rows, size = list[tuple[str, str]](), 0
-    meta = {"html": holds_pages(wanted.field)}
-    for number, record in records:
-        identity, text, _ = document(record, wanted, stream.name, stream.label, unit, number)
-        check_size(len(text), stream.label, unit, number)
-        rows.append((identity, text))
-        if (size := size + len(identity) + len(text)) >= BATCH:
-            yield Raw("rows", json.dumps(rows, ensure_ascii=False), dict(meta))
-            rows, size = [], 0
-    if rows:
-        yield Raw("rows", json.dumps(rows, ensure_ascii=False), meta)
+def _require_text(sampled: _Sampled, reading: Reading) -> None:
+    """Records with no text at all are someone's settings or measurements, which a folder may well hold."""
+    for number, value in sampled.values:
+        if isinstance(value, InvalidLine):
+            raise StokerError(invalid(sampled.table.label, number, value.problem))
+    if all(isinstance(value, str | None) for _, value in sampled.values):
+        return
+    if not sampled.sample:
+        number, value = next(each for each in sampled.values if not isinstance(each[1], str | None))
+        problem = _not_a_record(sampled.where(number), value)
+        has_prose = any(count_words(text) >= 4 for _, value in sampled.values for text in strings(value))
+        raise StokerError(problem) if has_prose else NotText(problem, "no text field")
+    fields = list(dict.fromkeys(name for _, record in sampled.sample for name in record))
+    has_text = any(sampled.schema.content.values())
+    missing = [wanted for wanted in reading.text_fields if not documents.named_field(fields, wanted)]
+    if missing or not (has_text or reading.text_fields):
+        lacks = f"has no field '{missing[0]}'" if missing else "has no obvious text field"
+        listed = well_formed(", ".join(name[:60] for name in fields[:40])) or "none"
+        problem = f"{sampled.sample[0][0]}, {lacks}. Its fields are: {listed}. Choose one with --text-field."
+        raise StokerError(problem) if has_text and not sampled.is_one_object else NotText(problem, "no text field")
+    if not reading.text_fields and not sampled.is_one_object:
+        schema.refuse_unclear_text(sampled.schema, sampled.sample, reading)
 
 
-def _no_field(where: str, names: list[str], field: str | None) -> str:
-    problem = f"has no field '{field}'" if field else "has no obvious text field"
-    listed = well_formed(", ".join(name[:60] for name in names[:40])) or "none"
-    return f"{where} {problem}. Its fields are: {listed}. Choose one with --text-field."
+def _never_text(sampled: _Sampled, reading: Reading) -> set[str]:
+    """The columns that need not be read. A record's `id` is needed, and so is a field that may yet hold a sentence."""
+    fields = {name for _, record in sampled.sample for name in record if names.key_of(name) != "id"}
+    if reading.text_fields:
+        return fields - {documents.named_field(list(fields), wanted) for wanted in reading.text_fields}
+    passed = {name for name in fields if not sampled.schema.content.get(name) and not reading.knows(name)}
+    return {name for name in passed if names.is_label(name) or names.is_metadata(name)}
 
 
-def _not_a_string(where: str, value: Any) -> str:
-    return f"{where} holds a JSON {type(value).__name__} where its text should be. Make it a string."
+def _not_a_record(where: str, value: Any) -> str:
+    return f"{where}, holds a JSON {type(value).__name__} where its text should be. Make it a string."
 
 
-def _names(records: list[dict[str, Any]]) -> list[str]:
-    return list(dict.fromkeys(name for record in records for name in record))
+def extract_records(raw: Raw, usage: Usage) -> Iterator[Item]:
+    """The half that can run anywhere."""
+    name, label, unit, found = raw.meta["name"], raw.meta["label"], raw.meta["unit"], Schema(**raw.meta["schema"])
+    asked = raw.meta["reading"]
+    reading = Reading(tuple(asked["roles"]), tuple(asked["ignored"]), asked["format"], asked["for_model"])
+    for number, value in parse_lines(raw.payload, raw.meta["line"]) if raw.kind == "jsonl" else json.loads(raw.payload):
+        where = f"{label}, {unit} {number}"
+        try:
+            if isinstance(value, InvalidLine):
+                problem = invalid(label, number, value.problem)
+                raise StokerError(problem) if value.is_cut else BadRecord(problem)
+            if isinstance(value, str | None):
+                yield Document(f"{name}:{number}", as_text(value))
+                continue
+            if (record := schema.as_fields(value)) is None:
+                raise BadRecord(_not_a_record(where, value))
+            row = Row(record, where, found, reading)
+            item = _document(row, f"{name}:{number}") if documents.is_document(row) else examples.as_example(row)
+        except BadRecord as error:
+            if not found.has_examples:
+                raise StokerError(str(error)) from None
+            text = value.text if isinstance(value, InvalidLine) else as_text(value)
+            yield Dropped(where, error.reason, text, str(error))
+        else:
+            usage.add(row)
+            yield item
 
 
-def _find(records: list[dict[str, Any]], field: str) -> str | None:
-    names = _names(records)
-    return field if field in names else next((name for name in names if folded(name) == folded(field)), None)
+def _document(row: Row, place: str) -> Document | Dropped:
+    own = row.fields.get("id")
+    identity = well_formed(str(own)) if isinstance(own, str | int | float) and own != "" else place
+
+    def page_text(markup: str) -> str:
+        check_page(len(markup), markup.count("<"), f"The record {identity}")
+        return main_text(markup)
+
+    is_kept = documents.says_to_keep(row)
+    text = documents.take_document(row, page_text)
+    return Document(identity, text) if is_kept else Dropped(identity, examples.LABELLED_BAD, text)
 
 
-def obvious_field(records: list[dict[str, Any]]) -> str | None:
-    strings = list(dict.fromkeys(name for record in records for name, v in record.items() if isinstance(v, str)))
-    usual = [name for usual in USUAL_FIELDS if (name := _find(records, usual))]
-    if found := next((name for name in usual if name in strings), None):
-        return found
-    if found := next((name for name in usual if all(record.get(name) is None for record in records)), None):
-        return found
-    strings = [name for name in strings if folded(name) != "id"]
-    # Beside a list, an object or a null, a lone string is more likely a label than the text.
-    others = (value for record in records for name, value in record.items() if name not in strings)
-    if len(strings) == 1 and all(isinstance(value, str | int | float) for value in others):
-        return strings[0]
-    return _prose_field(records, strings)
+def valid_values(table: Table) -> Iterator[Numbered]:
+    for number, value in _values(table):
+        if isinstance(value, InvalidLine):
+            raise StokerError(invalid(table.label, number, value.problem))
+        yield number, value
 
 
-def _prose_field(records: list[dict[str, Any]], strings: list[str]) -> str | None:
-    """The one field of sentences among short labels."""
-    words = Counter[str]()
-    for record in records:
-        words.update({name: _words(value) for name, value in record.items() if folded(name) not in _HEADINGS})
-    (name, most), (_, runner_up) = [*words.most_common(2), ("", 0), ("", 0)][:2]
-    plain = most >= max(_PROSE_WORDS * len(records), 2 * runner_up) and runner_up <= _LABEL_WORDS * len(records)
-    return name if plain and name in strings else None
+def table_strings(table: Table) -> Iterator[str]:
+    """All the strings of each record, whatever its fields are, as lines of one text."""
+    return (well_formed("\n".join(strings(value))) for _, value in valid_values(table))
 
 
-def _words(value: Any) -> int:
-    """Scripts that are written without spaces have about two characters a word."""
-    starts = (text[:2000] for text in _strings(value))
-    return sum(max(len(text.split()), sum(c >= "\u0e00" for c in text) // 2) for text in starts)
+def read_rows(
+    files: Sequence[SourceFile], reading: Reading, otherwise: Callable[[SourceFile], None] | None = None
+) -> Iterator[Row]:
+    """For tasks and prompts, which are held in memory, so each table's fields are judged by all its records.
+
+    Files that are not records are passed over, or given to `otherwise`.
+    """
+    for file in files:
+        had_tables = False
+        for stream in streams(file):
+            if left_out(stream) or not stream.head:
+                continue
+            try:
+                for table in open_tables(stream, reading.knows) or ():
+                    for row in _rows(table, reading):
+                        had_tables = True
+                        yield row
+            except NotText:
+                if file.named and not stream.is_member:
+                    raise
+        if not had_tables and otherwise and not file.left_out:
+            otherwise(file)
+        elif not had_tables and file.named:
+            raise StokerError(f"{shown(file.path)} has no records. Give a JSON Lines, JSON, CSV or Parquet file.")
 
 
-def _strings(value: Any) -> Iterator[str]:
-    pending = [value]
-    while pending:
-        value = pending.pop()
-        if isinstance(value, str):
-            yield value
-        elif isinstance(value, dict | list | tuple):
-            pending += reversed(value.values() if isinstance(value, dict) else value)
+def _rows(table: Table, reading: Reading) -> Iterator[Row]:
+    if table.is_aside:
+        _pass_over(table)
+        return iter(())
+    sampled = _Sampled(table, list(valid_values(table)), reading)
+    sampled.refuse_media(reading)
+    for number, value in sampled.values:
+        if not isinstance(value, dict) and schema.as_fields(value) is None:
+            raise StokerError(f"{sampled.where(number)}, is not an object with named fields.")
+    return (Row(record, where, sampled.schema, reading) for where, record in sampled.sample)

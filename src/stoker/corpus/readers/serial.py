@@ -1,66 +1,102 @@
-"""Both halves of reading in one process, for callers that want only the texts."""
+"""Both halves of reading in one process, for callers that want only the texts and examples."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, groupby
 
 from stoker.corpus.decoding import empty
 from stoker.corpus.readers.formats import extract, scan
+from stoker.corpus.readers.markers import Markers
+from stoker.corpus.readers.raw import Document, Dropped, Item
 from stoker.corpus.sources import SourceFile, shown
 from stoker.errors import StokerError
 from stoker.messages import log, plural
+from stoker.records import Example, Reading
+from stoker.records.usage import Usage
 
 _NAMED_SKIPS = 5
+_EXPECTED = ("ignored", "vendored", "generated")  # what any project has, which is no cause for a warning
 
 
-def read_documents(files: Sequence[SourceFile], text_field: str | None = None) -> Iterator[Iterable[str]]:
-    """Every document that has text, in blocks, which must be read before the next document is asked for.
+def read_documents(files: Sequence[SourceFile], reading: Reading | str | None = None) -> Iterator[Iterable[str]]:
+    """As `read_items`, for a caller that has no use for examples: each is the text of its fields."""
+    reading = reading if isinstance(reading, Reading) else Reading.of(reading)
+    return (item for item in read_items(files, replace(reading, format="text")) if not isinstance(item, Example))
 
-    Raises if a named file has no text, or if all the files have none.
+
+def read_items(
+    files: Sequence[SourceFile], reading: Reading, markers: Markers | None = None
+) -> Iterator[Iterable[str] | Example]:
+    """Every example with a reply, and every document with text, in blocks that must be read before the next item.
+
+    Raises if a named file has nothing, or if all the files have nothing.
     """
-    reasons, skips, found = list[str](), 0, False
+    skips, usage, found, markers = list[tuple[str, str]](), Usage(), False, markers or Markers()
 
-    def skip(message: str) -> None:
-        nonlocal skips
-        skips += 1
-        if len(reasons) < _NAMED_SKIPS:
-            reasons.append(message)
-
-    def numbered_pieces(file: SourceFile) -> Iterator[tuple[int, str]]:
+    def numbered(file: SourceFile) -> Iterator[tuple[int, Item]]:
         number = 0
-        for raw in scan(file, text_field):
+        for raw in markers.separate_pieces(scan(file, reading)):
             if raw.kind == "skipped":
-                skip(raw.meta["message"])
-            for document in extract(raw):
-                number += not document.piece
-                yield number, document.text
+                skips.append((raw.meta["reason"], raw.meta["message"]))
+            for item in chain.from_iterable(map(markers.apply, extract(raw, usage))):
+                number += not (isinstance(item, Document) and item.piece)
+                yield number, item
 
-    for file in files:
-        has_text, skips_before = False, skips
-        for _, pieces in groupby(numbered_pieces(file), key=lambda piece: piece[0]):
-            if blocks := _unless_blank(text for _, text in pieces):
-                found = has_text = True
-                yield blocks
-        if not has_text and file.named:
-            raise empty(shown(file.path))
-        if not has_text and skips == skips_before:
-            skip(str(empty(shown(file.path))))
+    try:
+        for file in files:
+            good, bad, skips_before = 0, list[str](), len(skips)
+            for _, group in groupby(numbered(file), key=lambda each: each[0]):
+                items = (item for _, item in group)
+                first, rest = next(items), (item.text for item in items if isinstance(item, Document))
+                if isinstance(first, Dropped):
+                    if first.problem:
+                        bad.append(first.problem)
+                elif item := _unless_blank(first.text, rest) if isinstance(first, Document) else _with_reply(first):
+                    good, found = good + 1, True
+                    yield item
+            if bad:
+                refuse_mostly_bad(len(bad), good, bad[0])
+                log.warning("Passed over %s. The first: %s", plural(len(bad), "bad record"), bad[0])
+            if not good and file.named:
+                raise empty(shown(file.path))
+            if not good and len(skips) == skips_before:
+                skips.append(("empty", str(empty(shown(file.path)))))
+    finally:  # a caller may need only the first few
+        usage.report(shown(files[0].path) if len(files) == 1 else plural(len(files), "file"))
     if not found:
-        raise StokerError(" ".join(["None of the source's files holds text.", *reasons[:1]]))
-    warn_of_skips(reasons, skips)
+        raise StokerError(" ".join(["None of the source's files holds text.", *(message for _, message in skips[:1])]))
+    report_skips(skips)
 
 
-def warn_of_skips(messages: Sequence[str], skips: int) -> None:
-    """Names the first few skipped files, and counts the rest."""
-    for message in messages[:_NAMED_SKIPS]:
+def refuse_mostly_bad(bad: int, good: int, first_problem: str) -> None:
+    """A bad record among good ones is dropped. Where most are bad, the file is not what it was taken for."""
+    if bad > good:
+        others = f" That file has {plural(bad, 'such record')} of {bad + good:,}." if bad > 1 else ""
+        raise StokerError(first_problem + others)
+
+
+def report_skips(skips: Sequence[tuple[str, str]]) -> None:
+    """Each is a reason and a message. It names the first few, with secrets first, and counts the rest by reason."""
+    if expected := Counter(reason for reason, _ in skips if reason in _EXPECTED):
+        counts = ", ".join(f"{reason} ({number:,})" for reason, number in expected.most_common())
+        log.info("Left out these files and folders: %s. Name one as a source to read it.", counts)
+    ordered = sorted((skip for skip in skips if skip[0] not in _EXPECTED), key=lambda skip: skip[0] != "secret")
+    for _, message in ordered[:_NAMED_SKIPS]:
         log.warning("Skipped a file. %s", message)
-    if skips > _NAMED_SKIPS:
-        log.warning("Skipped %s with no text.", plural(skips - _NAMED_SKIPS, "more file"))
+    if rest := Counter(reason for reason, _ in ordered[_NAMED_SKIPS:]):
+        counts = ", ".join(f"{reason} ({number:,})" for reason, number in rest.most_common())
+        log.warning("Skipped %s: %s.", plural(rest.total(), "more file"), counts)
 
 
-def _unless_blank(blocks: Iterator[str]) -> Iterable[str] | None:
+def _with_reply(example: Example) -> Example | None:
+    return example if example.replies else None
+
+
+def _unless_blank(first: str, rest: Iterator[str]) -> Iterable[str] | None:
     leading = []
-    for block in blocks:
+    for block in chain([first], rest):
         leading.append(block)
         if block.strip():
-            return chain(leading, blocks)
+            return chain(leading, rest)
     return None

@@ -45,7 +45,7 @@ class Answers(PromptFiles):
             train, val = (self._folder / f"{side}.jsonl" for side in ("train", "val"))
             text, as_written = (
                 RawText(train, folder, val=val if val.exists() else None),
-                {"text_field": None, "format": "auto"},
+                {"text_field": None, "field": (), "ignore_field": (), "format": "auto"},
             )
             write_dataset(text, settings.model_copy(update=as_written), folder, workers, vocab_limit, tokenizer)
         return Dataset(folder)
@@ -54,6 +54,7 @@ class Answers(PromptFiles):
         settings, teacher, done = self._settings, self._teacher, self._folder / _JOB
         sampled = {key: value for key, value in settings.distill.model_dump().items() if key.startswith("answer")}
         read = [self.fingerprint, settings.data.text_field, settings.data.format]
+        read += [*settings.data.field, *settings.data.ignore_field]
         job = json.dumps([teacher.identity, *read, sampled, settings.train.seed])
         if done.is_file() and done.read_text() == job:
             return
@@ -111,6 +112,7 @@ def _answers(engine: Engine, asked: Asked, settings: RunSettings, seed: int) -> 
         if prompt.is_chat:  # only the teacher's own reply is learnt
             earlier = [each | {"weight": 0} if each["role"] == "assistant" else each for each in prompt.messages]
             record = {"messages": [*earlier, {"role": "assistant", "content": answer.text.strip()}]}
+            record["tools"] = prompt.tools
         results.append(("cut" if answer.finish == "length" else "kept" if answer.text.strip() else "blank", record))
     return results
 

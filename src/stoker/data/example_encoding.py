@@ -1,0 +1,92 @@
+"""The last stage for chats and pairs: each part becomes tokens with the ranges to learn, and lines of the listings."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from stoker.corpus.examples import SIDES, ExamplePart, read_examples
+from stoker.corpus.readers import Dropped
+from stoker.corpus.tasks import writing
+from stoker.data import card
+from stoker.data.encoding import frame
+from stoker.data.model_tokenizer import StoredTokenizer
+from stoker.errors import StokerError
+from stoker.records import Example
+from stoker.records.examples import text_of
+from stoker.tokenizer import Tokenizer
+from stoker.tokenizer.messages import Message, Tool
+from stoker.tokenizer.replies import Labelled, labelled_chat, labelled_pair
+
+REFUSED = "refused by the chat template"
+
+
+def labelled(example: Example, tokenizer: Tokenizer) -> list[Labelled]:
+    try:
+        if example.plain:
+            return [labelled_pair(tokenizer, *(message["content"] for message in example.messages))]
+        return labelled_chat(tokenizer, example.messages, example.replies, example.tools or None)
+    except StokerError as error:
+        raise StokerError(f"{example.where}: {error}") from None
+
+
+def encode_with_tools(tokenizer: Tokenizer, messages: Sequence[Message], tools: Sequence[Tool]) -> list[int]:
+    """A prompt for a model whose template stays as it is, and so has to have a place for the tools."""
+    ids = tokenizer.encode_chat(messages, tools=tools or None)
+    if tools and ids == tokenizer.encode_chat(messages):
+        raise StokerError(
+            "The model's chat template has no place for tools. Fine-tune it on chats with tools first, or leave them "
+            "out with --ignore-field tools."
+        )
+    return ids
+
+
+def encode_examples(share: ExamplePart, source: str, stored: StoredTokenizer) -> dict[str, Any]:
+    """Returns its counts and some of what was dropped, as `encode_part` does for text."""
+    tokenizer, counts, reasons = stored.open(), Counter[str](), Counter[str]()
+    arrays = {side: {what: list[int]() for what in ("ids", "starts", "replies")} for side in SIDES}
+    listings, shown = {"kept": list[str](), "dropped": list[str]()}, dict[str, list[Any]]()
+    for item, fate in zip(read_examples(share.part), share.fates, strict=True):
+        if isinstance(item, Dropped):
+            line = {"id": item.id, "source": source, "reason": fate, "problem": item.problem, "text": item.text}
+        else:
+            line = {"id": item.where, "source": source, "reason": fate, "text": "\n".join(item.texts())}
+        counts.update(documents_read=1, bytes_read=len(line["text"].encode()))
+        if isinstance(item, Example) and fate in SIDES:
+            try:
+                sequences = labelled(item, tokenizer)
+            except StokerError as error:
+                line |= {"reason": REFUSED, "problem": str(error)}
+            else:
+                _append(sequences, arrays[fate])
+                counts["documents_kept"] += 1
+                counts[f"{fate}_bytes"] += sum(len(text_of(item.messages[at]).encode()) for at in item.replies)
+                text = "".join(tokenizer.decode(ids) for ids, _ in sequences)
+                line = {"id": item.where, "source": source, "split": fate, "text": text}
+        if reason := line.get("reason"):
+            reasons[reason] += 1
+            if reasons[reason] <= card.EXAMPLES:
+                shown.setdefault(reason, []).append(card.example(line, line["text"]))
+        record = item.record() if isinstance(item, Example) else {}
+        listings["dropped" if reason else "kept"].append(json.dumps(line | record, ensure_ascii=False) + "\n")
+
+    for side, lists in arrays.items():
+        with writing(share.part.file(f"example-{side}")) as file:
+            np.savez(file, allow_pickle=False, **{what: np.array(values, np.int64) for what, values in lists.items()})
+        tokens, edges = len(lists["ids"]), lists["replies"]
+        counts.update({f"{side}_tokens": tokens, f"{side}_example_tokens": tokens})
+        counts[f"{side}_replies"] = sum(edges[1::2]) - sum(edges[::2])
+    for kind, lines in listings.items():
+        with writing(share.part.file(f"example-{kind}")) as file:
+            file.write(frame(lines))
+    return {"counts": counts, "dropped": reasons, "edits": {}, "examples": shown}
+
+
+def _append(sequences: list[Labelled], arrays: dict[str, list[int]]) -> None:
+    for ids, replies in sequences:
+        start = len(arrays["ids"])
+        arrays["starts"].append(start)
+        arrays["ids"] += ids
+        arrays["replies"] += [start + edge for reply in replies for edge in reply]
