@@ -22,7 +22,6 @@ from stoker.corpus.tasks import Tasks
 from stoker.errors import StokerError
 from stoker.messages import count, log, plural
 from stoker.records import Reading
-from stoker.records.names import key_of
 from stoker.records.usage import Usage
 
 KEPT = "documents.jsonl.zst"  # the listing in prepared data
@@ -172,7 +171,7 @@ def _read(
     for part in parts:
         part.file("raw").unlink(missing_ok=True)
     _refuse_bad_files(results)
-    _report_fields(origins, reading, parts, results)
+    _report_fields(origins, parts, results)
     report_skips([(reason, message) for result in results for reason, message in result["skipped"]])
 
     texts = [part for part, result in zip(parts, results, strict=True) if result["rows"]]
@@ -200,18 +199,10 @@ def _refuse_bad_files(results: Sequence[dict[str, Any]]) -> None:
         refuse_mostly_bad(bad[label], good[label], problem)
 
 
-def _report_fields(
-    origins: Sequence[Origin], reading: Reading, parts: Sequence[Part], results: Sequence[dict[str, Any]]
-) -> None:
+def _report_fields(origins: Sequence[Origin], parts: Sequence[Part], results: Sequence[dict[str, Any]]) -> None:
     usages = [Usage() for _ in origins]
     for part, result in zip(parts, results, strict=True):
         usages[part.source].update(result["fields"].items())
-    seen = {key_of(name) or name for usage in usages for name in usage.fields}
-    for assignment in reading.roles:
-        role, _, name = assignment.partition("=")
-        is_in_turns = key_of(role) in ("reasoning", "text", "content", "keep", "weight")  # or was checked by its reader
-        if (key_of(name) or name) not in seen and not is_in_turns:
-            raise StokerError(f"--field {assignment} names a field that no record has. Check its spelling.")
     for origin, usage in zip(origins, usages, strict=True):
         if not origin.is_listing:
             usage.report(origin.name)
