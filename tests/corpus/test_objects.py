@@ -61,6 +61,7 @@ def test_strings_that_are_texts(texts):
         ["notse.txt"],
         ["boks"],
         ["books", "my other notes"],
+        ["data/My Old Books 1", "data/My Old Books 2", "data/My Old Books 3", "data/My Old Books 4"],
         ["The Lord of the Rings"],
         ["My Documents/the long list of things.txt", "web@0.3"],
         ["code", "web", "wiki", "news", "papers", "forums"],

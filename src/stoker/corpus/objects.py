@@ -32,6 +32,7 @@ _PATH_SHAPE = re.compile(
     r"([a-z0-9]+::)*[a-z][a-z0-9+]+://\S*"  # a URL
     r"|(~?/|\.\.?/|[a-z]:\\)[^/\s*].*"  # it starts at a root
     r"|.*[\w*?\]}]\.[a-z][a-z0-9]{0,8}(@[\d.]+%?)?"  # it ends in an extension
+    r"|[^/!?,]+/[^!?,]*[^!?,.]"  # it has folders, and is no sentence
     r"|[!-~]*[/\\*@][!-~]*",
     re.IGNORECASE,
 )

@@ -45,7 +45,8 @@ _SECRET_WORD = r"(?:secret|token|passw(?:or)?d|passphrase|credentials?|(?:api|ac
 _SUGGESTIVE_NAME = re.compile(
     rf"(?:^|[^a-z])(?:{_SECRET_WORD}|key|env|auth|creds|login|kaggle|kubeconfig|service[-_]?account)s?(?![a-z])"
 )
-_PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z0-9 ]*PRIVATE KEY[A-Z ]*-----(?s:.){0,200}?[A-Za-z0-9+/]{40}")
+_KEY_MARK = re.compile(r"-----BEGIN [A-Z0-9 ]*PRIVATE KEY[A-Z ]*-----")
+_PRIVATE_KEY = re.compile(_KEY_MARK.pattern + r"(?s:.){0,200}?[A-Za-z0-9+/]{40}")
 _TOKEN_SHAPES = {  # each provider's prefix, and what follows it
     **dict.fromkeys(["AKIA", "ASIA"], r"[A-Z0-9]{16}"),
     **dict.fromkeys(["ghp_", "gho_", "ghs_", "hf_", "npm_", "gsk_", "sk_live_"], r"(?=\w*[A-Z])[A-Za-z0-9]{24,}"),
@@ -56,7 +57,9 @@ _TOKENS = {
     prefix: re.compile(rf"(?<![\w-]){re.escape(prefix)}{rest}(?![\w-])") for prefix, rest in _TOKEN_SHAPES.items()
 }
 _ASSIGNMENT = re.compile(
-    rf"""(?:{_SECRET_WORD}|[-_]key(?:-data)?|[-_](?:pass|pwd))["']?[ \t]*[:=][ \t]*["']?([^\s"',;]+)""", re.IGNORECASE
+    rf"""(?:{_SECRET_WORD}|[-_]key(?:-data)?|[-_](?:pass|pwd))["']?[ \t]*[:=][ \t]*["']?"""
+    r"""([^\s"',;]++)(?=["']|[,;]?[ \t\r]*(?:#|$))""",  # a value ends its line, unlike a word in a sentence
+    re.IGNORECASE | re.MULTILINE,
 )
 _URL_PASSWORD = re.compile(r"://[^\s:/@]*:([^\s/@]+)@")
 _PLACEHOLDER = re.compile(r"^[$<{%\[]|[(\[]|^(?:none|null|true|false|str|\d{1,3}|\W+)$|your|xxx|\.\.\.", re.IGNORECASE)
@@ -119,9 +122,10 @@ def _is_secret(head: bytes, name: str, suffix: str) -> bool:
         return "secret access key" in header or (suggestive and bool(_SECRET_COLUMN.search(header)))
     if suffix == ".json" and re.search(r'\A\[|"(?:text|content|messages|instruction|question|prompt)"\s*:', text):
         return False
-    if (suggestive and _RANDOM.fullmatch(text)) or _PRIVATE_KEY.search(text):
+    is_code = bool(CODE.fullmatch(name))  # which may have the mark in order to look for it
+    if (suggestive and _RANDOM.fullmatch(text)) or (_PRIVATE_KEY if is_code else _KEY_MARK).search(text):
         return True
-    plainly, is_code = suggestive or _is_environment(text), bool(CODE.fullmatch(name))
+    plainly = suggestive or _is_environment(text)
     tokens = [token for prefix, shape in _TOKENS.items() if prefix in text for token in shape.findall(text)]
     if any(plainly or not _is_example(token) for token in tokens):
         return True
