@@ -1,7 +1,7 @@
 """The oracle is the harness's own `hf` model, on an export of the same weights."""
 
 import json
-from importlib.util import find_spec
+import shutil
 
 import pytest
 
@@ -9,7 +9,7 @@ import stoker
 from stoker.cli import evaluate as commands
 from support import prose, run_cli, write_rows
 
-needs_harness = pytest.mark.skipif(not find_spec("lm_eval"), reason="needs the extra `harness`: pip install lm-eval")
+needs_harness = pytest.mark.oracle("lm_eval")
 TEMPLATE = (
     "{% for m in messages %}{{ bos_token + m.role + '\n' + m.content + '\n' }}{% endfor %}{{ bos_token + 'The\n' }}"
 )
@@ -20,7 +20,7 @@ TASKS = {
     "write": {
         "output_type": "generate_until",
         "doc_to_target": "{{choices[0]}}",
-        "generation_kwargs": {"until": ["!"], "max_gen_toks": 12, "do_sample": False},
+        "generation_kwargs": {"until": ["!"], "max_gen_toks": 12, "do_sample": False, "num_beams": 1},
     },
 }
 
@@ -36,8 +36,6 @@ def folder(tmp_path_factory):
         stoker.train(texts, folder / "run", preset="tiny", steps=40, vocab_size=320, settings=settings), folder / "hf"
     )
     (folder / "hf" / "chat_template.jinja").write_text(TEMPLATE)
-    config = folder / "hf" / "tokenizer_config.json"  # the harness encodes the template's text, control tokens too
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"split_special_tokens": False}))
     choices = ["feeds the boiler", "hears", "wet coal at dawn"]
     rows = [{"query": prose(seed, seed % 7) + "The stoker", "choices": choices, "gold": seed % 3} for seed in range(12)]
     files = {"data_files": {"test": str(write_rows(folder / "quiz.jsonl", rows))}, "cache_dir": str(folder / "cache")}
@@ -48,14 +46,14 @@ def folder(tmp_path_factory):
     return folder
 
 
-def through(model, folder, tasks, **options):
+def through(model, folder, tasks, export=None, **options):
     from lm_eval import simple_evaluate
     from lm_eval.tasks import TaskManager
 
     import stoker.scoring.harness  # noqa: F401  (registers the model)
 
     manager = TaskManager(include_path=str(folder / "tasks"), include_defaults=False)
-    arguments = {"pretrained": str(folder / "hf")} | ({"dtype": "float32"} if model == "hf" else {})
+    arguments = {"pretrained": str(export or folder / "hf")} | ({"dtype": "float32"} if model == "hf" else {})
     return simple_evaluate(model, arguments, tasks, device="cpu", task_manager=manager, bootstrap_iters=10, **options)
 
 
@@ -70,6 +68,31 @@ def test_the_adapter_answers_as_the_harness_own_model_does(folder, tasks, chat):
     for task in tasks:
         found, wanted = (flat([row["resps"] for row in samples[task]]) for samples in (ours, theirs))
         assert len(found) >= 12 and found == (wanted if task == "write" else pytest.approx(wanted, rel=1e-4)), task
+
+
+@needs_harness
+@pytest.mark.parametrize("has_begin_token", [True, False])
+def test_a_text_opens_with_the_tokenizers_begin_or_else_end_token(folder, tmp_path, has_begin_token):
+    """As in Qwen's models, config.json has a begin token that the tokenizer does not name."""
+    export = shutil.copytree(folder / "hf", tmp_path / "hf")
+
+    def change(name, **fields):
+        (export / name).write_text(json.dumps(json.loads((export / name).read_text()) | fields))
+
+    change("config.json", bos_token_id=70)
+    change("generation_config.json", bos_token_id=70)
+    change("tokenizer.json", post_processor=None)
+    if not has_begin_token:
+        change("tokenizer_config.json", bos_token=None)
+    assert stoker.load(export).tokenizer.begin_id == 70
+    ours, theirs = (through(model, folder, ["rolling"], export)["samples"]["rolling"] for model in ("stoker", "hf"))
+    assert flat([row["resps"] for row in ours]) == pytest.approx(flat([row["resps"] for row in theirs]), rel=1e-4)
+
+
+@needs_harness
+def test_a_search_that_stoker_lacks_is_refused(folder):
+    with pytest.raises(stoker.StokerError, match="num_beams"):
+        through("stoker", folder, ["write"], gen_kwargs={"num_beams": 4})
 
 
 @needs_harness

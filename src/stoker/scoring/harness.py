@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import xxhash
@@ -23,6 +24,9 @@ from stoker.scoring.accuracy import likelihoods
 from stoker.scoring.likelihood import Likelihood, Request
 
 _MAX_TOKENS = 256  # the harness's own default
+# Options of transformers' `generate`, at the values with which they change nothing.
+_NEUTRAL = {"num_beams": 1, "num_return_sequences": 1, "length_penalty": 1, "no_repeat_ngram_size": 0, "top_k": -1}
+_NEUTRAL |= {"min_new_tokens": 0, "min_p": 0, "typical_p": 1, "early_stopping": False, "use_cache": True}
 # The harness wants a chat as text, and here text never spells a control token. So a chat travels as JSON after this.
 _CHAT = "\U0010fffbchat:"
 
@@ -47,13 +51,19 @@ class StokerLM(TemplateLM):  # type: ignore[misc]
         if not 2 <= self.max_length <= (most := pretrained.network.spec.context):
             raise StokerError(f"--context must be from 2 to the model's own, {most:,}.")
 
-    @property
+    @cached_property
     def eot_token_id(self) -> int:
-        return self.prefix_token_id if self._tokens.end_id is None else self._tokens.end_id
+        return self._named_token("eos_token", "bos_token")
 
-    @property
+    @cached_property
     def prefix_token_id(self) -> int:
-        return self._tokens.opening()[0]
+        return self._named_token("bos_token", "eos_token")
+
+    def _named_token(self, *roles: str) -> int:
+        """The harness goes by the tokenizer's own names, whatever ids config.json gives."""
+        named = self._tokens.template_tokens
+        ids = {token["content"]: token["id"] for token in self._tokens.parts()["added_tokens"]}
+        return next((ids[named[role]] for role in roles if named.get(role) in ids), self._tokens.opening()[0])
 
     @property
     def tokenizer_name(self) -> str:
@@ -92,7 +102,7 @@ class StokerLM(TemplateLM):  # type: ignore[misc]
             return likelihoods(self.model.network, [request.within(self.max_length) for request in requests])
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
-        found = self._score([Request(tuple(ids or self._tokens.opening()), tuple(more)) for _, ids, more in requests])
+        found = self._score([Request(tuple(ids or [self.prefix_token_id]), tuple(more)) for _, ids, more in requests])
         return [(each.logprob, each.greedy) for each in found]
 
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
@@ -127,6 +137,9 @@ class StokerLM(TemplateLM):  # type: ignore[misc]
         own = {"max_tokens": options.pop("max_gen_toks"), "stop": stops, "seed": child_seed(self._seed, number)}
         if not options.pop("do_sample"):
             own["temperature"] = 0
+        for name, neutral in _NEUTRAL.items():
+            if options.get(name) == neutral:
+                del options[name]
         if unknown := options.keys() - Sampling.model_fields.keys():
             raise StokerError(f"The task's generation_kwargs have {', '.join(sorted(unknown))}, which Stoker lacks.")
         return Sampling.parse(options | own)
