@@ -14,7 +14,7 @@ import psutil
 import torch
 
 from stoker.errors import StokerError
-from stoker.hardware.cards import Card, listed
+from stoker.hardware.cards import Card, has_memory, listed
 from stoker.messages import plural
 
 Precision = Literal["auto", "fp32", "bf16", "fp16", "fp8"]
@@ -43,16 +43,21 @@ def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
         raise StokerError(f"Unknown precision '{precision}'. Use auto, fp32, bf16, fp16 or fp8.")
     if precision == "fp8" and not has_fp8(device):
         raise StokerError(
-            f"{describe(device)} has no FP8 arithmetic, which needs an NVIDIA GPU of compute capability 8.9 or later "
-            "(RTX 40, L4, H100). Use the precision auto."
+            f"{describe(device)} has no FP8 arithmetic that Stoker can use: it needs an NVIDIA GPU of compute "
+            "capability 8.9 or later (RTX 40, L4, H100). Use the precision auto."
         )
     if precision == "bf16" and device.type == "cuda" and not native_bf16:
         raise StokerError(f"{describe(device)} has no bf16 arithmetic. Use the precision fp16 or fp32.")
     return DTYPES.get(precision, torch.bfloat16 if native_bf16 else torch.float32)
 
 
+def is_nvidia(device: torch.device) -> bool:
+    """PyTorch's ROCm builds call AMD's cards `cuda` too, and give an MI300 the compute capability 9.4."""
+    return device.type == "cuda" and torch.version.hip is None
+
+
 def has_fp8(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+    return is_nvidia(device) and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
 def precision_of(dtype: torch.dtype) -> str:
@@ -105,7 +110,9 @@ def keep_freed_memory() -> None:
 
 
 def _listed(device: torch.device, dtype: torch.dtype) -> Card | None:
-    return listed(describe(device)) if device.type == "cuda" and dtype != torch.float32 else None
+    """Some drivers give a slice of a card the name of the whole, and only its memory tells."""
+    card = listed(describe(device)) if device.type == "cuda" and dtype != torch.float32 else None
+    return card if card and has_memory(card, memory_bytes(device)) else None
 
 
 def best_seconds(work: Callable[[], object], device: torch.device) -> float:

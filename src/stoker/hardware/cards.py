@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stoker.errors import StokerError
 
@@ -40,6 +40,8 @@ CARDS = {
     "h100-nvl": _card("NVIDIA H100 NVL", 835, 93, 3900, 64, 25, 400, 2.4),
     "h100-pcie": _card("NVIDIA H100 PCIe", 756, 79, 2000, 64, 25, 350, 2.1),
     "h100": _card("NVIDIA H100", 989, 79, 3350, 450, 50, 700, 2.5),
+    "a100-pcie-40gb": _card("NVIDIA A100 PCIe 40GB", 312, 39, 1555, 32, 25, 250, 1.0, fp8=False),
+    "a100-pcie": _card("NVIDIA A100 PCIe 80GB", 312, 79, 1935, 32, 25, 300, 1.4, fp8=False),
     "a100-40gb": _card("NVIDIA A100 40GB", 312, 39, 1555, 300, 25, 400, 1.2, fp8=False, sustained=_A100),
     "a100": _card("NVIDIA A100 80GB", 312, 79, 2039, 300, 25, 400, 1.6, fp8=False, sustained=_A100),
     "l40s": _card("NVIDIA L40S", 362, 44, 864, 32, 6, 350, 1.0),
@@ -57,15 +59,53 @@ CARDS = {
 }
 
 
+# Words of a name that do not make it another card. Any other word does, as in RTX 3090 Ti and GRID A100-4C.
+_PLAIN_WORD = re.compile(r"nvidia|geforce|tesla|amd|instinct|google|graphics|gpu|oam|sxm\d?|hbm\d?e?")
+_MIG_PROFILE = re.compile(r"\bmig[ -](?:(\d)c\.)?([1-7])g\.(\d+)gb\S*", re.IGNORECASE)
+_MIG_SLICES = 7
+_PCIE_LINK = 64e9  # no card on PCIe alone has a faster one
+
+
 def _words(name: str) -> set[str]:
-    name = re.sub(r"\b(\d\d) ?(gi?b?)?\b", r"\1gb ", re.sub(r"rtx|tpu", " ", name.lower()))  # the memory
+    name = re.sub(r"rtx|tpu", " ", name.lower())
+    name = re.sub(r"\b(\d\d\b|\d{2,3}(?= ?g))(?: ?gi?b?\b)?", r"\1gb ", name)  # the memory
     return set(re.findall(r"[a-z]+\d*[a-z]*|\d+[a-z]*", name))
 
 
+def has_memory(card: Card, memory: float) -> bool:
+    """Whether that many bytes are this card's. The size on the box is somewhat more than a program can have."""
+    return 0.9 * card.memory <= memory <= 1.12 * card.memory
+
+
+def _describes(word: str, card: Card) -> bool:
+    if size := re.fullmatch(r"(\d+)gb", word):
+        return has_memory(card, int(size[1]) * GIB)
+    return bool(_PLAIN_WORD.fullmatch(word)) or (word == "pcie" and card.link <= _PCIE_LINK)
+
+
 def listed(name: str) -> Card | None:
-    """The first card whose key has only words of `name`, such as 'NVIDIA H100 80GB HBM3'."""
-    words = set() if "laptop" in name.lower() else _words(name)
-    return next((card for key, card in CARDS.items() if _words(key) <= words), None)
+    """The card that a name such as 'NVIDIA H100 80GB HBM3' means. None for a variant whose figures are not here."""
+    words = _words(_MIG_PROFILE.sub(" ", name))
+    for key, card in CARDS.items():
+        if _words(key) <= words and all(_describes(word, card) for word in words - _words(key)):
+            profile = _MIG_PROFILE.search(name)
+            return _mig_slice(card, profile) if profile else card
+    return None
+
+
+def _mig_slice(card: Card, profile: re.Match[str]) -> Card:
+    """A slice has sevenths of the arithmetic, the bandwidth of its share of the memory, and no fast links."""
+    compute, memory = int(profile[1] or profile[2]) / _MIG_SLICES, min(1.0, int(profile[3]) * GIB / card.memory)
+    return replace(
+        card,
+        name=f"{card.name} {profile[0]}",
+        flops=compute * card.flops,
+        memory=int(0.95 * memory * card.memory),
+        bandwidth=memory * card.bandwidth,
+        link=card.network,
+        watts=compute * card.watts,
+        price=compute * card.price,
+    )
 
 
 def card_named(name: str) -> Card:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from stoker.errors import StokerError
+from stoker.hardware import is_nvidia
 
 Backend = Literal["auto", "own", "reference"]
 
@@ -23,7 +24,7 @@ _backend: Backend = "auto"
 def use(backend: Backend) -> Iterator[None]:
     """Choose the kernels for this process until the block ends.
 
-    On CUDA, `auto` runs the faster of Stoker's kernel and cuBLAS or cuDNN; elsewhere it runs PyTorch's ops.
+    On NVIDIA's GPUs, `auto` runs the faster of Stoker's kernel and cuBLAS or cuDNN; elsewhere it runs PyTorch's ops.
     `own` insists on Stoker's kernels. `reference` runs anywhere. Where Triton is wanted and cannot run, an op
     raises: it never falls back.
     """
@@ -38,7 +39,7 @@ def use(backend: Backend) -> Iterator[None]:
 
 
 def wants_triton(device: torch.device) -> bool:
-    return _backend == "own" or (_backend == "auto" and device.type == "cuda")
+    return _backend == "own" or (_backend == "auto" and is_nvidia(device))
 
 
 def insists() -> bool:
@@ -56,6 +57,8 @@ def triton_obstacle(device: torch.device) -> str | None:
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"
     if device.type != "cuda" and not (interpreted and device.type == "cpu"):
         return "they need a CUDA GPU"
+    if device.type == "cuda" and not is_nvidia(device):
+        return "they use NVIDIA's instructions, and this is an AMD GPU"
     if find_spec("triton") is None:
         return "Triton is not installed (pip install triton)"
     if interpreted:

@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stoker import hardware
 from stoker.kernels.activation import Activation, activate_reference, is_recomputed
 from stoker.kernels.backend import insists, runs_triton, widen
 from stoker.kernels.overlap import aside
@@ -114,7 +115,7 @@ def check(x: Tensor, weight: Tensor, scales: Tensor) -> None:
     if runs_triton(x):
         if x.element_size() != 2:
             raise ValueError("the FP8 kernels take bf16 or fp16 inputs")
-        if x.is_cuda and torch.cuda.get_device_capability(x.device) < (8, 9):
+        if x.is_cuda and not hardware.has_fp8(x.device):
             raise ValueError("FP8 needs a GPU of compute capability 8.9 or later")
 
 

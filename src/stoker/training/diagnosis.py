@@ -34,7 +34,7 @@ def doctor() -> Diagnosis:
         why = "no NVIDIA GPU or driver was found" if torch.version.cuda else "this PyTorch was built without CUDA"
         notes.append(f"Training runs on the CPU: {why}.")
     if obstacle:
-        remedy = " Until then, commands need --kernels reference." if device.type == "cuda" else ""
+        remedy = " Until then, commands need --kernels reference." if hardware.is_nvidia(device) else ""
         notes.append(f"Stoker's Triton kernels will not run: {obstacle}.{remedy}")
     runs = dict.fromkeys(_FUSED, "Triton") | {"attention": "Triton or cuDNN, by shape", "matmul": "cuBLAS or Triton"}
     runs |= dict.fromkeys(("paged attention", "sampling"), "Triton")
