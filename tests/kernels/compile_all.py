@@ -27,7 +27,7 @@ from stoker.quant import Quantization
 
 ARCHITECTURE = int(sys.argv[1])
 TARGET = GPUTarget("cuda", ARCHITECTURE, 32)
-SHARED_MEMORY = (227 if ARCHITECTURE == 90 else 99) * 1024  # the least of any card of that generation
+SHARED_MEMORY = (227 if ARCHITECTURE in (90, 100) else 99) * 1024  # the least of any card of that generation
 EXHAUSTIVE = bool(os.environ.get("STOKER_TEST_ALL"))
 variants, built = set(), set()
 
@@ -54,6 +54,7 @@ def pretend_to_have_the_gpu():
         module = importlib.import_module(info.name)
         module.runs_triton = lambda tensor: True
         module.has_large_tiles = lambda tensor: ARCHITECTURE == 90 and tensor.element_size() <= 2
+        module.has_large_shared_memory = lambda device: ARCHITECTURE in (90, 100)
 
 
 def train_one_step(choices, dtype, fp8=False):

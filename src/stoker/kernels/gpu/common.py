@@ -64,7 +64,16 @@ def multiprocessors(x: Tensor) -> int:
 
 def has_large_tiles(x: Tensor) -> bool:
     """Whether the tiles that were tuned on Hopper fit: they need elements of at most 16 bits and its shared memory."""
-    return x.is_cuda and x.element_size() <= 2 and torch.cuda.get_device_capability(x.device)[0] == 9
+    return hardware.is_nvidia(x.device) and x.element_size() <= 2 and torch.cuda.get_device_capability(x.device)[0] == 9
+
+
+def has_large_shared_memory(device: torch.device | None) -> bool:
+    """Hopper and the data centre's Blackwell give a program 227 KiB. Other cards may give as little as 99 KiB.
+
+    None stands for the current GPU.
+    """
+    on_gpu = torch.cuda.is_available() if device is None else device.type == "cuda"
+    return on_gpu and torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
 def as_rows(x: Tensor) -> Tensor:

@@ -10,13 +10,16 @@ An 8-bit cache has a scale for each head of each token. Those of the keys go on 
 the probabilities. No launch depends on how long a sequence is, so one CUDA graph serves every length.
 """
 
+from functools import lru_cache
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from stoker.kernels.gpu.attention import MAX_HEAD_SIZE
-from stoker.kernels.gpu.common import LOG2_E, Pointer, Scalar, launch, multiprocessors
+from stoker.kernels.gpu.common import LOG2_E, Pointer, Scalar, has_large_shared_memory, launch, multiprocessors
 from stoker.kernels.gpu.rounding import INT8_STEP, magnitude, to_levels, unit_of
 from stoker.kernels.paged import Pages, cut
 from stoker.pinning import upload
@@ -55,9 +58,11 @@ def _attend(
 ) -> None:  # fmt: skip
     """out: (rows, heads, splits, size). tiles: each one's first row and its count; without it, each row is one.
 
-    With only one vector CACHED for each token, KV_HEADS is the number of programs that share a row's heads.
+    KV_HEADS is the number of programs that share a row's heads. Several of them may read one head of the cache, and
+    all do if only one vector is CACHED for each token.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
+    READERS: tl.constexpr = KV_HEADS // ((CACHED + 1) // 2)
     kv_head, part = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
     first, count, split = part // splits, 1, part % splits
     if tiles is not None:
@@ -85,7 +90,7 @@ def _attend(
     for at in range(begin, end, N):
         column = at + tl.arange(0, N)
         cell = tl.load(my_blocks + column // BLOCK, column < end, other=0).to(tl.int64) * BLOCK + column % BLOCK
-        key, to_value = cell * CACHED + kv_head * (CACHED > 1), CACHED // 2
+        key, to_value = cell * CACHED + kv_head // READERS * (CACHED > 1), CACHED // 2
         keys, stored = cache + key[:, None] * SIZE + element, (column < end)[:, None] & (element < SIZE)
         k = tl.load(keys, stored, other=0.0).to(q.dtype)
         s = tl.dot(q, k.T, input_precision="ieee")
@@ -129,20 +134,31 @@ def _padded(size: int) -> int:
     return max(16, triton.next_power_of_2(size))
 
 
-def _side(size: int, dtype: torch.dtype) -> int:
-    """These fit the 99 KiB of shared memory of any supported card."""
-    return min(64, max(16, 16384 // (_padded(size) * dtype.itemsize)))
+class _Tiling(NamedTuple):
+    group: int  # the query heads that one program takes
+    decoding: int  # the queries that a program holds for a single row
+    running: int  # and for the rows of a run
+    keys: int
 
 
-def _group(heads: int, cached: int) -> int:
-    """The query heads that one program takes."""
-    return heads // (cached // 2) if cached > 1 else max(count for count in range(1, 17) if heads % count == 0)
+@lru_cache
+def _tiling(heads: int, cached: int, size: int, dtype: torch.dtype, device: torch.device | None) -> _Tiling:
+    """Queries and keys both pass through shared memory. In 99 KiB, wide heads leave room for only a few queries."""
+    head_bytes = _padded(size) * dtype.itemsize
+    side = min(64, max(16, 16384 // head_bytes))
+    sharing = heads // (cached // 2) if cached > 1 else heads
+    most = max(64, triton.next_power_of_2(sharing))
+    if not has_large_shared_memory(device):
+        most = min(128, 32768 // head_bytes) if head_bytes <= 2048 else 4
+    group = max(count for count in range(1, min(most, sharing if cached > 1 else 16) + 1) if sharing % count == 0)
+    decoding, running = (min(most, max(least, triton.next_power_of_2(group))) for least in (16, side))
+    return _Tiling(group, decoding, running, side)
 
 
-def tile_rows(heads: int, cached: int, size: int, dtype: torch.dtype) -> int:
-    """The rows of a run that one program takes."""
-    group = _group(heads, cached)
-    return max(_side(size, dtype), triton.next_power_of_2(group)) // group
+def tile_rows(heads: int, cached: int, size: int, dtype: torch.dtype, device: torch.device | None = None) -> int:
+    """The rows of a run that one program takes, by default on the current GPU."""
+    tiling = _tiling(heads, cached, size, dtype, device)
+    return tiling.running // tiling.group
 
 
 def _tiles(pages: Pages, size: int) -> Tensor:
@@ -156,18 +172,19 @@ def attend(qkv: Tensor, cache: Tensor, pages: Pages, scales: Tensor | None, scal
     qkv, (rows, fused, size), cached = qkv.contiguous(), qkv.shape, cache.shape[1]
     if size > (limit := MAX_HEAD_SIZE if cached > 1 else MAX_SHARED_SIZE):
         raise ValueError(f"heads of {size} are past the attention kernel's limit of {limit}")
-    heads, padded, group = fused - cached, _padded(size), _group(fused - cached, cached)
-    out, kv_heads = qkv.new_empty(rows, heads, size), heads // group
+    heads, padded = fused - cached, _padded(size)
+    tiling = _tiling(heads, cached, size, qkv.dtype, qkv.device)
+    out, kv_heads = qkv.new_empty(rows, heads, size), heads // tiling.group
     where, blocks = (pages.table, pages.slots, pages.positions), pages.table.shape[1]
     launch(
         _store, rows, cache, scales, qkv, *where, blocks, Q=heads, KV=cached, SIZE=size,
         ROWS=triton.next_power_of_2(cached), PADDED=padded, BLOCK=pages.block_size,
     )  # fmt: skip
 
-    head_bytes, side = padded * qkv.element_size(), _side(size, qkv.dtype)
+    head_bytes = padded * qkv.element_size()
     constants = {
         "HEADS": heads, "KV_HEADS": kv_heads, "CACHED": cached, "SIZE": size, "PADDED": padded,
-        "BLOCK": pages.block_size, "WINDOW": pages.window, "N": side, "num_warps": 4 if padded <= 512 else 8,
+        "BLOCK": pages.block_size, "WINDOW": pages.window, "N": tiling.keys, "num_warps": 4 if padded <= 512 else 8,
         "num_stages": 3 if head_bytes <= 256 else 2,
     }  # fmt: skip
     if pairs := pages.singles * kv_heads:
@@ -178,14 +195,14 @@ def attend(qkv: Tensor, cache: Tensor, pages: Pages, scales: Tensor | None, scal
             lses = parts.new_empty(parts.shape[:-1])
         launch(
             _attend, pairs * splits, parts, lses, qkv, cache, scales, *where, None, blocks, splits, scale,
-            M=max(16, triton.next_power_of_2(group)), **constants,
+            M=tiling.decoding, **constants,
         )  # fmt: skip
         if splits > 1:
             launch(_join, pages.singles * heads, out, parts, lses, splits, SIZE=size, PADDED=padded, SPLITS=MAX_SPLITS)
     if pages.runs:
-        tiles = _tiles(pages, tile_rows(heads, cached, size, qkv.dtype))
+        tiles = _tiles(pages, tiling.running // tiling.group)
         launch(
             _attend, len(tiles) * kv_heads, out, None, qkv, cache, scales, *where, tiles, blocks, 1, scale,
-            M=max(side, triton.next_power_of_2(group)), **constants,
+            M=tiling.running, **constants,
         )  # fmt: skip
     return out
