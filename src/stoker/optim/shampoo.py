@@ -27,6 +27,8 @@ def state_sizes(rows: int, columns: int, settings: OptimizerSettings) -> dict[st
 
 
 def _inverse_fourth_root(factor: Tensor) -> Tensor:
+    if not factor.is_cuda:  # Apple's GPU has no float64
+        factor = factor.cpu()
     values, vectors = torch.linalg.eigh(factor.nan_to_num().double())  # it raises on what is not finite
     values = values.clamp(min=0) + DAMPING * values[:, -1:].clamp(min=1e-30)
     return vectors * values[:, None] ** -0.25 @ vectors.mT
@@ -46,7 +48,7 @@ def direction(grad: Tensor, state: Mapping[str, Tensor], step: int, settings: Op
     for side, gram in (("left", g @ g.mT), ("right", g.mT @ g)):
         factor, root = state[side].view_as(gram).lerp_(gram, 1 - beta2), state[f"{side}_root"].view_as(gram)
         if step % settings.shampoo_every == 0 or step.bit_count() == 1:  # at first the factors change fast
-            root.copy_(_inverse_fourth_root(factor))  # its scale, and so its bias, is lost in the grafting
+            root.copy_(_inverse_fourth_root(factor).float())  # the grafting undoes its scale, and so its bias
         roots.append(root)
     p = roots[0] @ blocks(mean) @ roots[1]
     lengths = [torch.linalg.matrix_norm(x, keepdim=True) for x in (adam, p)]

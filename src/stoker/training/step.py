@@ -28,7 +28,7 @@ class Step:
         self._micro_batch_size, self._device = micro_batch_size, model.device
         self._parameters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         # The tokens that chose each expert on this rank, until someone clears it.
-        self.loads = torch.zeros(model.spec.layers, model.spec.experts.count, dtype=torch.float64, device=model.device)
+        self.loads = torch.zeros(model.spec.layers, model.spec.experts.count, dtype=torch.int64, device=model.device)
 
     def __call__(self, batch: Batch, rate: float, number: int, limit: float = math.inf) -> Tensor:
         """Take update `number` on a batch from the CPU, unless its gradient's norm reaches `limit`.
