@@ -76,10 +76,10 @@ def _choice(question: Question, row: Sequence[Likelihood]) -> dict[str, Any]:
 
 
 def engine_for(model: Loaded, exam: Exam, prompts: Sequence[Sequence[int]], context: int, **settings: Any) -> Engine:
-    """With a cache no larger than the task needs."""
+    """With a cache no larger than the task needs, and without the model's own sampling defaults."""
     needed = min(context, max(map(len, prompts)) + exam.settings.max_tokens)
     sizes = {"context": needed, "max_sequences": 64 if model.device.type == "cpu" else None}
-    return Engine(model, settings={"engine": sizes | settings})
+    return Engine(model, settings={"engine": sizes | settings | {"sampling_defaults": False}})
 
 
 def reply(engine: Engine, exam: Exam, prompts: Sequence[Sequence[int]], rows: range) -> list[dict[str, Any]]:

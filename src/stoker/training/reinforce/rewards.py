@@ -67,6 +67,9 @@ class Reward:
             answers = (each for prompt in prompts for each in _references(self.arguments(prompt)["answer"]))
             self._function = partial(has_the_answer, decimal_comma=uses_decimal_comma(answers))
 
+    def takes(self, field: str) -> bool:
+        return self._takes_all or _as_argument(field) in {each.name.lower() for each in self._named}
+
     def arguments(self, prompt: Prompt) -> dict[str, Any]:
         """The record's fields that the function asks for. "Final Answer" is the argument `final_answer`."""
         fields = {_as_argument(name): value for name, value in prompt.fields.items()}
