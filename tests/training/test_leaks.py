@@ -153,6 +153,39 @@ def test_a_run_that_began_with_scored_text_in_its_data_continues_with_it(model, 
     assert "general.txt in the training data, so its score as --general is too good" in capsys.readouterr().err
 
 
+def test_documents_among_chats_lose_only_the_passage(model, tmp_path):
+    (folder := tmp_path / "mixed").mkdir()
+    held, around = words(2000, 30), [words(2001, 30), words(2002, 30)]
+    write_rows(folder / "chats.jsonl", [chat(seed) for seed in range(6)])
+    write_jsonl(folder / "notes.jsonl", [held, "\n".join([around[0], held, around[1]]), words(2003, 30)])
+    (tmp_path / "general.txt").write_text(held)
+    val = write_rows(tmp_path / "val.jsonl", [chat(50)])
+    train(folder, tmp_path / "run", model, val=val, general=tmp_path / "general.txt")
+    data = Dataset(tmp_path / "run" / "data")
+    assert sorted(data.train.is_text()) == [False] * 6 + [True] * 2
+    learnt = "".join(data.tokenizer.decode(ids[ids >= 0].tolist()) for _, ids in Examples(data.train, 192))
+    assert found([held], learnt) == 0
+    assert all(text[9:-9] in learnt for text in [*around, words(2003, 30)])
+    assert learnt.count(OPENING) == 6 and SYSTEM["content"] not in learnt
+
+
+def test_the_field_flags_reach_the_replay_and_the_general_text(model, tmp_path):
+    def rows(name, first):
+        records = [{"left": words(first + n, 20), "right": words(first + 50 + n, 20)} for n in range(9)]
+        return write_rows(tmp_path / name, records)
+
+    data = (
+        tmp_path
+        / stoker.prepare(write_jsonl(tmp_path / "a.jsonl", [words(0, 200)]), tmp_path / "d", tokenizer=str(model)).path
+    )
+    others = {"replay": rows("replay.jsonl", 100), "general": rows("general.jsonl", 200)}
+    result = train(data, tmp_path / "run", model, field={"text": "left"}, ignore_field=["right"], **others)
+    replay = Dataset(tmp_path / "run" / "data" / "replay")
+    texts = text_of(replay, "train") + text_of(replay, "val")
+    assert [found([words(first + n, 20) for n in range(9)], texts) for first in (100, 150)] == [9, 0]
+    assert "general" in result.changes
+
+
 def test_a_task_among_the_prompts_stays_out(model, tmp_path):
     (folder := tmp_path / "prompts").mkdir()
     for name, seeds in (("train", range(8)), ("test", range(8, 11))):

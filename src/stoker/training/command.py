@@ -1,15 +1,16 @@
 """`stoker train`: prepare, plan, train, and report."""
 
+import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from stoker import config as layers
 from stoker.corpus import Source, Sources, Workers, as_paths, local_path
 from stoker.data.inputs import listed, one_source, with_weight
-from stoker.data.preparation import data_flags
+from stoker.data.preparation import data_flags, field_flags
 from stoker.errors import StokerError
 from stoker.interop.models import reopening
 from stoker.messages import log
@@ -19,6 +20,7 @@ from stoker.parallel import ParallelSettings
 from stoker.parallel.launch import launch
 from stoker.parallel.ranks import Ranks, joined, world_size
 from stoker.parallel.verdict import RankFailure
+from stoker.records import Roles
 from stoker.report import update_report
 from stoker.report.gains import changes
 from stoker.report.logs import Event, read_lines
@@ -53,7 +55,7 @@ class TrainResult:
     val_reward: float | None = None  # the mean on the held-out prompts, if the run has a reward
     chats: bool = False  # it learnt from chats
     # With a base: on each text, the bits per byte `before` and `after`, and the losses and the tokens.
-    changes: dict[str, dict[str, Any]] = field(default_factory=dict)
+    changes: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     trained_parameters: int = 0  # fewer than `parameters` with an adapter
     passes: float = 0.0  # over the run's own data
 
@@ -86,6 +88,8 @@ def train(
     new_tokens: int | str | None = None,
     chat_template: str | None = None,
     text_field: str | None = None,
+    field: Roles | None = None,
+    ignore_field: Sequence[str] | None = None,
     clean: str | None = None,
     language: str | None = None,
     repeats: int | None = None,
@@ -105,7 +109,8 @@ def train(
     With `reward`, a function or 'FILE.py:NAME', the sources are prompts, and the base learns to earn more of it.
     Settings come from `preset`, then the TOML file `config`, then the other arguments, then
     `settings`, whose keys are as in `--set`: `{"optimizer.lr": 0.01}`. `time` is '5m' or seconds.
-    The arguments from `tokenizer` to `cluster` are those of `prepare`.
+    The arguments from `tokenizer` to `cluster` are those of `prepare`. Of them, `field` and `ignore_field` also apply
+    to the records of `replay`, `general` and `task`.
     `devices` starts that many ranks on this machine. Under torchrun, all ranks call this alike and get the result.
     """
     replay, weight = (None, None) if replay is None else with_weight(one_source(replay, "--replay"))
@@ -125,6 +130,7 @@ def train(
     }
     given = {key: value for key, value in flags.items() if value is not None}
     given |= data_flags(tokenizer, vocab_size, new_tokens, chat_template, text_field, clean, language, repeats)
+    given |= field_flags(field, ignore_field)
     from_file = layers.read_toml(local_path(config)) if config else {}
     asked = stack([from_file, layers.nest(given | dict(settings or {}))])
     run, function = RunFolder(local_path(out)), reward if callable(reward) else None

@@ -10,6 +10,7 @@ from stoker.data import Dataset
 from stoker.errors import StokerError
 from stoker.messages import count, log
 from stoker.model import build
+from stoker.records import Reading
 from stoker.scoring import Score, Windows
 from stoker.scoring.text import english_sample
 from stoker.store.bundle import Bundle
@@ -29,7 +30,8 @@ def general_text(settings: RunSettings) -> list[str]:
     if isinstance(source, str) and corpus.shown(source) != source:
         raise StokerError("A run stores the address of --general, so it can have no password or query. Download it.")
     documents, left = list[str](), settings.data.val_max_bytes
-    for blocks in corpus.read_documents(corpus.find_files([source])):
+    reading = Reading.of(roles=settings.data.field, ignored=settings.data.ignore_field)
+    for blocks in corpus.read_documents(corpus.find_files([source]), reading):
         documents.append("")
         for block in blocks:
             documents[-1] += block.encode()[:left].decode(errors="ignore")

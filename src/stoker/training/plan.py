@@ -18,6 +18,7 @@ from stoker.config import Section, Table, flatten, nest
 from stoker.corpus import Workers
 from stoker.data import Dataset, RawText
 from stoker.data.overlap import Scored
+from stoker.data.preview import show_first
 from stoker.data.settings import USUAL_VOCAB_LIMIT
 from stoker.errors import StokerError
 from stoker.hardware.cards import Card
@@ -116,13 +117,16 @@ class Request:
         elif self._teacher and self.settings.distill.answers:
             self._text = Answers(texts, out, self.settings, self._teacher, self.device)
         else:
-            self._text = Material(texts, out, self.settings.data, section(asked, "data"))
+            for_sources = section(asked, "data")
+            if self._replay or self.settings.base.general or self.settings.tasks.files:  # the fields may be theirs
+                for_sources = {key: value for key, value in for_sources.items() if key not in ("field", "ignore_field")}
+            self._text = Material(texts, out, self.settings.data, for_sources)
         self._fingerprint = "+".join(each.fingerprint for each in (self._text, self._replay) if each)
         self._general = general_text(self.settings)
         self._scored_files = {
-            name: ScoredFiles(text, self.settings, _SUBJECTS[name])
+            name: ScoredFiles(each.text, self.settings, _SUBJECTS[name])
             for name, each in (("sources", self._text), ("replay", self._replay))
-            if isinstance(text := getattr(each, "text", None), RawText)
+            if each and isinstance(each.text, RawText)
         }
         self._removed_passages = False
 
@@ -187,8 +191,7 @@ class Request:
     def _has_fingerprint(self, stored: str) -> bool:
         parts, stored_parts = [each for each in (self._text, self._replay) if each], stored.split("+")
         return len(parts) == len(stored_parts) and all(
-            part.fingerprint == one or (isinstance(part, Material) and part.has_fingerprint(one))
-            for part, one in zip(parts, stored_parts, strict=True)
+            part.has_fingerprint(one) for part, one in zip(parts, stored_parts, strict=True)
         )
 
     def _difference(self, record: Table, but: Container[str] = ()) -> str | None:
@@ -260,6 +263,8 @@ class Request:
         for files in self._scored_files.values():
             files.leave_out()
         data, tokenizer = self._data(run, self.settings, self._vocab_limit(), search=True)
+        if not isinstance(self._text, Reinforcement):  # which has shown a prompt
+            show_first(data)
         size = tokenizer.vocab_size
         settings = self.settings
         if self._recipe:

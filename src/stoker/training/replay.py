@@ -17,8 +17,9 @@ class Replay(Material):
     """It is prepared apart from the domain's text, so that the run is validated on the domain alone."""
 
     def beside(self, run: RunFolder, settings: RunSettings, workers: Workers, tokenizer: Tokenizer) -> Dataset:
-        kept = DataSettings(val_max_bytes=settings.data.val_max_bytes)
-        if not settings.data.val_fraction:
+        data = settings.data
+        kept = DataSettings(val_max_bytes=data.val_max_bytes, field=data.field, ignore_field=data.ignore_field)
+        if not data.val_fraction:
             kept = kept.model_copy(update={"val_fraction": 0})
         return self.prepare(run.data / REPLAY_FOLDER, kept, workers, 0, tokenizer)
 

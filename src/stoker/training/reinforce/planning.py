@@ -19,7 +19,16 @@ from stoker.training.settings import RunSettings
 _GROUPS = {"cuda": 32, "other": 8}  # in each rank's batch
 _RATE_FACTOR = 0.03  # on fine-tuning's rates: a gradient from a few rewards is mostly noise
 # Of the sections `data` and `base`, only these have a part.
-_USED = ("data.text_field", "data.format", "data.val_fraction", "base.model", "base.general", "base.compare")
+_USED = (
+    "data.text_field",
+    "data.field",
+    "data.ignore_field",
+    "data.format",
+    "data.val_fraction",
+    "base.model",
+    "base.general",
+    "base.compare",
+)
 _UNUSED = ("train.z_loss", "train.max_epochs", "train.mask_documents", "train.begin_sequences", "train.wrap_text")
 
 
