@@ -16,6 +16,7 @@ from stoker.hardware.cards import Card
 from stoker.interop.huggingface import write_folder
 from stoker.store.bundle import Bundle
 from stoker.tokenizer import train_bpe
+from stoker.training.planning.sweep import sweep
 from stoker.training.recipe import Recipe
 from stoker.training.step import Step
 from stoker.training.trainer import Trainer
@@ -138,7 +139,9 @@ def test_weights_divide_a_pass_among_the_sources(folder, tmp_path, batches):
 def test_a_pass_with_a_reward_takes_every_prompt_once(folder, tmp_path, batches):
     prompts = write_rows(tmp_path / "prompts.jsonl", [{"prompt": f"#{n}#"} for n in range(11)])
     settings = {"reinforce.group": 2, "reinforce.max_tokens": 2, "train.batch_size": 8, "data.val_fraction": 0}
-    result = train(prompts, tmp_path / "run", folder / "model", settings, epochs=1, reward=lambda completion: 0.0)
+    result = train(
+        prompts, tmp_path / "run", folder / "model", settings, epochs=1, reward=lambda prompt, completion: 0.0
+    )
     tokenizer = Dataset(tmp_path / "run" / "data").tokenizer
     rows = [row for batch in batches for row in batch.tokens[(batch.targets >= 0).any(1)].tolist()]
     assert Counter(int(re.search(r"#(\d+)#", tokenizer.decode(row))[1]) for row in rows) == dict.fromkeys(range(11), 2)
@@ -219,5 +222,5 @@ def test_a_run_may_hold_nothing_out(folder, tmp_path, monkeypatch, batches, sour
 
 def test_a_sweep_needs_validation(story, tmp_path):
     with pytest.raises(StokerError, match="compared by their loss on validation text"):
-        stoker.sweep(story, tmp_path / "sweep", flops=1e10, settings={"data.val_fraction": 0})
+        sweep(story, tmp_path / "sweep", flops=1e10, settings={"data.val_fraction": 0})
     assert not (tmp_path / "sweep").exists()
