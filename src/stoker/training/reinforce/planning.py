@@ -50,6 +50,9 @@ class Reinforcement(PromptFiles):
         assert settings.reinforce.reward
         self._reward, self._context = Reward(settings.reinforce.reward, function), settings.context
 
+    def uses(self, name: str) -> bool:
+        return self._reward.takes(name)
+
     def _check(self, settings: RunSettings) -> None:
         if not settings.base.model or settings.distill.teacher:
             raise StokerError(
