@@ -198,7 +198,7 @@ def many(request, monkeypatch):
     """Records that are past the size up to which a file is parsed at once, or are not."""
     if request.param == "streamed":
         monkeypatch.setattr("stoker.corpus.readers.raw.MAX_RECORD", 1500)
-        monkeypatch.setattr("stoker.corpus.readers.raw.BATCH", 37)
+        monkeypatch.setattr("stoker.corpus.readers.json_tables._PIECE", 37)
     return [{"n": -1.5e-9, "big": 2**64, "ok": [False, None], "text": text + '😀": NaN'} for text in TEXTS * 8]
 
 
@@ -345,7 +345,7 @@ def test_bad_records_are_located(read, name, content, message):
 )
 def test_records_past_the_limit(read, monkeypatch, name, content):
     monkeypatch.setattr("stoker.corpus.readers.raw.MAX_RECORD", 100)
-    monkeypatch.setattr("stoker.corpus.readers.raw.BATCH", 50)
+    monkeypatch.setattr("stoker.corpus.readers.json_tables._PIECE", 50)
     with pytest.raises(StokerError, match=r"(line|row|record) \d, is over the limit"):
         read(name, content)
 

@@ -52,7 +52,7 @@ def signatures(text: bytes) -> NDArray[np.uint32]:
     runs, in_notice = ngrams(found.hashes, RUN_WORDS), notice_words(text, found)
     own = np.flatnonzero(~in_notice) if in_notice.any() else ()
     if not len(own):
-        return np.tile(minima(runs), 2)
+        return np.concatenate([minima(runs)] * 2)
     if len(own) < LEAST_WORDS:  # so little counts as the same only if it is so exactly, with its punctuation
         start = found.ends[own[0] - 1] if own[0] else 0
         end = found.starts[own[-1] + 1] if own[-1] + 1 < len(in_notice) else len(text)

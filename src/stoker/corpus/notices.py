@@ -18,10 +18,11 @@ _SURE = (
 _LIKELY = (
     "permission permissions permitted rights reserved terms conditions hereby notice notices granted agreement law "
     "legal patent distribute distributed distribution derivative contributor contributors foundation shall prohibited "
-    "covered convey copies trademark donations software"
+    "covered convey copies trademark donations software entity definition definitions means contract ownership"
 )
 _LEAST_SURE = 3  # words in a notice
-_LONGEST_GAP = 50  # words between two of the lists'
+# Words between two of the lists'. A whole licence has longer gaps than a header, so each sure word allows more.
+_FIRST_GAP, _MORE_GAP, _LONGEST_GAP = 30, 6, 400
 _LEAST_COMMENT = 20  # words
 
 _COMMENTS = re.compile(
@@ -54,7 +55,7 @@ def _legal_passages(hashes: Hashes, table: Hashes, is_sure: Mask) -> Mask:
         slot = hashes[at] & np.uint64(len(table) - 1)
         if table[slot] != hashes[at]:
             continue
-        if at - latest > _LONGEST_GAP:
+        if at - latest > min(_FIRST_GAP + _MORE_GAP * count, _LONGEST_GAP):
             count = 0
         latest = at
         if is_sure[slot]:

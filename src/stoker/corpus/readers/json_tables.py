@@ -29,26 +29,31 @@ _HELD_OUT = re.compile(r"(test|val|valid|validation|dev|eval)([\W_]?(set|data))?
 _DESCRIPTIVE = re.compile(r"title|description|summary|notes?|comments?|source", re.IGNORECASE)
 _CREDITS = re.compile(r"licen[cs]|copyright|citation|meta|info|canary|author", re.IGNORECASE)
 _LONGEST_TOKEN = 8  # a literal or an escape that is cut off fails this near to the end
+_PIECE = 2**16  # characters that ijson parses at once
 _PROSE = 40  # characters in a string with spaces
 
 # Python writes these, and ijson refuses them: a field that is not a number, and half of a surrogate pair.
-_NOT_A_NUMBER = re.compile(r'(?<=[^\\\s\[:,]":)\s*(NaN|-?Infinity)')
+_NOT_A_NUMBER = re.compile(r'":(?<=[^\\\s\[:,]":)\s*(NaN|-?Infinity)')
+_SURROGATE_START = re.compile(r"\\u[dD]")
 _SURROGATES = re.compile(r"(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f]..", re.IGNORECASE)
 
 
 def json_tables(stream: Stream, is_known: IsKnown) -> Iterator[Table]:
     rest = read_text(stream)
-    start = next(rest, "")
+    blocks = [start := next(rest, "")]
     if stream.suffix == ".json" or _LAID_OUT.match(start):
-        while len(start) <= raw.MAX_RECORD and not _TWO_LINES.match(start) and (block := next(rest, "")):
-            start += block
+        size = len(start)
+        while size <= raw.MAX_RECORD and (block := next(rest, "")):
+            blocks.append(block)
+            size += len(block)
+        start = "".join(blocks)
         if not _TWO_LINES.match(start):
             if len(start) <= raw.MAX_RECORD:
                 yield from _parsed_tables(start, stream, is_known)
             else:
-                yield from _streamed_tables(start, rest, stream, is_known)
+                yield from _streamed_tables(start, chain(blocks, rest), stream, is_known)
             return
-    yield Table(stream.name, stream.label, "line", iter(()), whole_lines(chain([start], rest), stream.label))
+    yield Table(stream.name, stream.label, "line", iter(()), whole_lines(chain(blocks, rest), stream.label))
 
 
 def _table(stream: Stream, records: Iterable[Any], part: str = "") -> Table:
@@ -198,9 +203,8 @@ class _Events:
                 text, self._held = text + block[:cut], block[cut:]
                 break
             text += block
-        if "NaN" in text or "Infinity" in text:
-            text = _NOT_A_NUMBER.sub("null", text)
-        if "\\ud" in text or "\\uD" in text:
+        text = _NOT_A_NUMBER.sub('":null', text)
+        if _SURROGATE_START.search(text):
             text = _SURROGATES.sub(lambda escape: escape[1] or "\ufffd", text)
         return text.rstrip("\x1a").encode()
 
@@ -241,9 +245,10 @@ class _Events:
         )
 
 
-def _streamed_tables(start: str, rest: Iterator[str], stream: Stream, is_known: IsKnown) -> Iterator[Table]:
-    pieces = (start[at : at + raw.BATCH] for at in range(0, len(start), raw.BATCH))
-    events = _Events(chain(pieces, rest), stream.label)
+def _streamed_tables(start: str, blocks: Iterator[str], stream: Stream, is_known: IsKnown) -> Iterator[Table]:
+    """`blocks` are all of the text, and `start` is as much as one record may be."""
+    pieces = (block[at : at + _PIECE] for block in blocks for at in range(0, len(block), _PIECE))
+    events = _Events(pieces, stream.label)
     if not start.lstrip().startswith("{") or re.search(r"\n\}\s*\n\{", start):  # not one object
         members = (events.until("end_array") if event[0] == "start_array" else [event] for event in events.until(""))
         yield _table(stream, map(events.record, chain.from_iterable(members)))
