@@ -155,7 +155,9 @@ def test_docx(read):
         f"{item(run('Coal'))}{item(run('Water'))}<w:tbl>{row(run('a'), run('b'))}{row(run('1'), run('2'))}</w:tbl>"
     )
     expected = "Zoë <b> 10^6 Pa[1]\n\nTake x^(n+1)\n\n1. Coal\n2. Water\n\n| a | b |\n| 1 | 2 |\n\n1. At sea level.\n"
-    assert read("a.docx", content) == read("download", content) == read("a.zip", zipped({"b.DOCX": content})) == expected
+    assert (
+        read("a.docx", content) == read("download", content) == read("a.zip", zipped({"b.DOCX": content})) == expected
+    )
 
 
 def epub(**more):

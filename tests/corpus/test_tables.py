@@ -114,6 +114,7 @@ def arrow_stream(columns):
         ("a.tsv.xz", lambda rows: lzma.compress(delimited(rows, delimiter="\t").encode())),
         ("a.xlsx", lambda rows: workbook(a=rows)),
         ("a.xlsx", lambda rows: workbook(a=[["Reviews"], [], *([None, *row] for row in rows)])),
+        ("a.xlsx", lambda rows: workbook(cover=[["Reviews"], ["Exported in May"]], a=rows)),
         ("download.bin", lambda rows: workbook(a=[["Exported", "today"], *rows])),
     ],
 )

@@ -17,9 +17,11 @@ from stoker.corpus.readers.table import IsKnown, Table
 from stoker.corpus.readers.text import whole_lines
 from stoker.corpus.unpacking import BLOCK, Damaged, Stream, as_damage
 from stoker.errors import StokerError
+from stoker.messages import log, plural
 
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*')
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"?')
+_COVER_ROWS, _COVER_LINE = 4, 40  # the most rows of a cover sheet, and bytes in each
 _SHEET_ROWS = 2**20  # the most that the format allows
 _NO_VALUE = re.compile(rb'<c r="(\w+)"(?![^<>]*t="str")[^<>]*><f[^<>]*>[^<]*</f>(<v ?/>|<v></v>)?</c>')
 _ESCAPE = re.compile(r"_x(00[01][0-9A-F])_")  # how a workbook spells a control character
@@ -102,15 +104,28 @@ def workbook_tables(stream: Stream, is_known: IsKnown) -> Iterator[Table]:
         _refuse_formulas_without_values(package, stream.label)
         with as_damage(stream.label), warnings.catch_warnings(action="ignore"):  # they are about looks
             workbook = openpyxl.load_workbook(package.fp, read_only=True, data_only=True, keep_links=False)
-        for sheet in workbook.worksheets:
-            label = f"{stream.label}, sheet '{sheet.title}'"
-            rows = _sheet_rows(sheet, stream, label)
-            if sample := list(islice(rows, SAMPLE_ROWS)):
-                # A sheet stores no empty cells at the end of a row.
-                width = max(len(cells) for _, cells in sample)
-                padded = ((number, cells + [""] * (width - len(cells))) for number, cells in chain(sample, rows))
-                records = records_of(padded, is_known, label, "row", ragged=True)
-                yield Table(f"{stream.name}/{sheet.title}", label, "row", records, all_strings=True)
+        labels = {sheet: f"{stream.label}, sheet '{sheet.title}'" for sheet in workbook.worksheets}
+        sheets = {sheet: _sheet_rows(sheet, stream, label) for sheet, label in labels.items()}
+        starts = {sheet: list(islice(rows, _COVER_ROWS + 1)) for sheet, rows in sheets.items()}
+        tables = [sheet for sheet, start in starts.items() if not _is_cover(start, is_known)]
+        for sheet, rows in sheets.items():
+            if not (sample := starts[sheet] + list(islice(rows, SAMPLE_ROWS))):
+                continue
+            if tables and sheet not in tables:
+                log.info("%s: passed over its %s beside the tables.", labels[sheet], plural(len(sample), "short line"))
+                continue
+            # A sheet stores no empty cells at the end of a row.
+            width = max(len(cells) for _, cells in sample)
+            padded = ((number, cells + [""] * (width - len(cells))) for number, cells in chain(sample, rows))
+            records = records_of(padded, is_known, labels[sheet], "row", ragged=True)
+            yield Table(f"{stream.name}/{sheet.title}", labels[sheet], "row", records, all_strings=True)
+
+
+def _is_cover(start: list[Row], is_known: IsKnown) -> bool:
+    """A few short lines with no header, such as a title and the date of an export."""
+    lines = [cell.strip() for _, cells in start for cell in cells if cell.strip()]
+    is_short = all(len(line.encode()) <= _COVER_LINE and not is_known(line) for line in lines)
+    return len(lines) == len(start) <= _COVER_ROWS and is_short
 
 
 def _refuse_formulas_without_values(package: zipfile.ZipFile, label: str) -> None:
