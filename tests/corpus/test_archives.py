@@ -76,7 +76,7 @@ def test_members(raws, name, content):
 def test_what_only_looks_like_an_archive(raws):
     assert [raw.kind for raw in raws("a.txt", b"." * 256 + b"mustard")] == ["text"]
     with pytest.raises(NotText, match="binary"):
-        list(raws("a.docx", zipped({"word/document.xml": b"<w:p>words</w:p>"})))
+        list(raws("a.jar", zipped({"notes.txt": b"words"})))
     with pytest.raises(NotText, match=r"a\.zip holds no text.*a\.png is a binary"):
         list(raws("a.zip", zipped({"a.png": bytes(99)})))
 

@@ -1,4 +1,5 @@
 import io
+import json
 import random
 import shutil
 import subprocess
@@ -8,10 +9,12 @@ import zipfile
 import fsspec
 import pytest
 
-from stoker.corpus.project import left_out, skip
+import stoker
+from stoker.corpus.project import left_out
 from stoker.corpus.sources import find_files, fingerprint
 from stoker.corpus.unpacking import streams
 from stoker.data.inputs import RawText
+from stoker.data.preparation import show
 
 # Made up, and put together here so that no scanner takes this file for a leak.
 BODY = "\n".join(["MIIEvQIBADANBgkqhkiG9w0BAQEFAASCBKcwggSjAgEAAoIBAQC7VJTUt9Us8cKj"] * 20)
@@ -131,12 +134,17 @@ def test_a_project_anywhere(project, tmp_path, kind, request):
     assert verdicts(source) == {prefix + name: reason for name, reason in expected.items()}
 
 
-def test_no_message_quotes_a_secret(project):
-    for stream in (stream for file in find_files([project]) for stream in streams(file)):
-        if reason := left_out(stream):
-            message = str(skip(stream, reason))
-            assert stream.name.rstrip("/") in message
-            assert not any(secret in message for secret in (AWS, HUB, "hunter2", BODY[:20]))
+def test_they_are_listed_and_no_secret_is_shown(project, tmp_path, capsys):
+    for name in KEPT:  # some of them show a key
+        if name != "build/chapter.txt":
+            (project / name).unlink()
+    stoker.prepare(project, tmp_path / "data", tokenizer="char", val=["The king read."])
+    dropped = b"".join(show(tmp_path / "data", dropped=True)).decode()
+    reasons = {row["id"]: row["reason"] for row in map(json.loads, dropped.splitlines())}
+    assert reasons == {name: reason for name, (reason, _) in LEFT_OUT.items()}
+    told = dropped + b"".join([*show(tmp_path / "data"), *show(tmp_path / "data", card=True)]).decode()
+    told += capsys.readouterr().err
+    assert not any(secret in told for secret in (AWS, HUB, "hunter2", BODY[:20]))
 
 
 def test_what_is_named_is_read(project):

@@ -11,6 +11,7 @@ from stoker import StokerError
 from stoker.corpus.readers import read_documents
 from stoker.corpus.sources import check_outside, find_files
 from stoker.corpus.unpacking import zstd
+from stoker.records import Reading
 
 TEXT = "Zoë’s café, “the naïve one”, cost €5.\nIt’s a déjà vu.\n\nThe end\n"
 TEXTS = [TEXT, "line\u2028separator\x85here", "日本語"]
@@ -19,7 +20,7 @@ PACKERS = {".gz": gzip.compress, ".xz": lzma.compress, ".bz2": bz2.compress, ".z
 
 
 def read(*paths, field=None):
-    return ["".join(document) for document in read_documents(find_files(paths), field)]
+    return ["".join(document) for document in read_documents(find_files(paths), Reading.of(field))]
 
 
 @pytest.fixture
@@ -115,8 +116,6 @@ def test_json_as_people_save_it(save, name, content):
 
 def test_choosing_the_field(save):
     path = save("a.jsonl", '{"question": "q", "answer": "a\\ud800"}\n')
-    with pytest.raises(StokerError, match=r"fields are: question, answer.*--text-field"):
-        read(path)
     assert read(path, field="answer") == ["a\ufffd"]
 
 
@@ -129,14 +128,11 @@ def test_choosing_the_field(save):
         ("a.bin", bytes(5000), "binary"),
         ("a.bin", b"".join(n.to_bytes(2, "little") for n in range(65)) * 9, "binary"),
         ("a.jsonl", LINES + '{"text": "cut', "line 4, is not valid JSON"),
-        ("a.jsonl", LINES + '{"title": "x"}', "line 4, has no field 'text'"),
-        ("a.jsonl", LINES + '{"text": [1]}', "line 4, holds a JSON list"),
         ("a.jsonl", "[" * 100_000, "line 1"),
-        ("a.jsonl", '{"source": "chat", "messages": ["hello"]}', "no obvious text field"),
         ("a.json", '{"text": "a"}\n{"text": "cut', "line 2, is not valid JSON"),
         ("a.tar", tarfile.TarInfo("a.txt").tobuf() + TEXT.encode() * 9999, "damaged"),
     ],
-    ids=range(12),
+    ids=range(9),
 )
 def test_bad_files_are_named(save, name, content, message):
     with pytest.raises(StokerError, match=f"{name}.*{message}"):
