@@ -136,11 +136,26 @@ def test_short_requests_without_end_starve_neither_a_generation_nor_a_prompt():
         simulation.step()
 
 
-def test_taking_turns_recomputes_little():
-    simulation = Simulation(slots=8, prefix_cache=False)
+@pytest.mark.parametrize("prefix_cache", [True, False], ids=["prefix cache", "none"])
+def test_short_requests_get_in_while_long_ones_take_turns(prefix_cache):
+    simulation = Simulation(slots=32, prefix_cache=prefix_cache)
+    for _ in range(100):
+        simulation.add(prompt=500, tokens=5000)
+    simulation.step(600)
+    for _ in range(8):
+        simulation.steps_until_done(simulation.add(tokens=1), most=30)
+        simulation.step(20)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"prefix_cache": False}, {"cache_tokens": 2**14}, {"cache_tokens": 2**15}], ids=str
+)
+def test_taking_turns_recomputes_little(settings):
+    simulation = Simulation(slots=8, **settings)
     simulation.steps_until_done(*[simulation.add(prompt=1000, tokens=600) for _ in range(40)])
     assert simulation.scheduler.preemptions
-    assert simulation.computed < 40 * 1600 * (1 + 1 / 15) + 4 * 2048 + 1600
+    burst = 4 * 2048 + 1600 + settings.get("cache_tokens", 0) / 4  # the last is what the cache was expected to keep
+    assert simulation.computed < 40 * 1600 * (1 + 1 / 15) + burst
 
 
 def test_requests_that_come_together_compute_their_common_start_once():

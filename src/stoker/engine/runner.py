@@ -106,7 +106,7 @@ class Runner:
         return packed, partial(self._compute, packed, len(batch.slots), len(batch.picks), batch.runs, {})
 
     def _redraw(self, batch: Batch, packed: Tensor, logits: Tensor, drawn: Tensor) -> Tensor:
-        """Few requests ask for shaping, so no graph holds it, and their rows are drawn again."""
+        """No graph holds the shaping, so the rows that ask for it are drawn again."""
         index = upload(torch.tensor(batch.shaped), logits.device)
         again = _draw(self._shape(batch, batch.shaped, logits[index].float()), packed[:, index])
         return drawn.index_put((index,), again)

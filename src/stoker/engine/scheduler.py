@@ -11,15 +11,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from stoker.engine.blocks import BlockPool, block_key
-from stoker.engine.sequences import FairQueue, Sequence
+from stoker.engine.sequences import LONGEST_TURN, FairQueue, Group, Sequence
 
 SCORED_ROWS = 256  # of prompts in one step, since each needs a row of logits
 
 # A group's only sequence gives way if it has run for this many times the turn of one that waits, and has as long to go.
 _TURNS_BEFORE_GIVING_WAY = 4
-# What a sequence gives up may have to be computed again. That is held to a share of all the tokens that are computed,
-# beyond a burst of some full steps.
-_RECOMPUTED_SHARE, _RECOMPUTED_STEPS = 1 / 16, 4
+# What it gives up may have to be computed again. That is held to a share of all the tokens that are computed, beyond a
+# burst of some full steps. Short requests have a budget of their own, so that long ones taking turns cannot use it up.
+_SHARE_FOR_SHORT, _SHARE_FOR_LONG, _BURST_STEPS = 1 / 2, 1 / 16, 4
 
 
 @dataclass(slots=True)
@@ -41,6 +41,35 @@ class Plan:
     grown: list[tuple[Sequence, int]] = field(default_factory=list)  # and the index of a new block
 
 
+class RecomputeBudget:
+    """A token bucket for the work that is lost when sequences give way to other groups."""
+
+    def __init__(self, share: float, burst: int) -> None:
+        self._share, self._burst, self._debt = share, burst, 0.0
+        self._paused: dict[Sequence, tuple[int, int]] = {}  # the positions that each had computed, and its charge
+
+    @property
+    def exhausted(self) -> bool:
+        return self._debt >= self._burst
+
+    @property
+    def paused_tokens(self) -> int:
+        return sum(computed for computed, _ in self._paused.values())
+
+    def earn(self, tokens: float) -> None:
+        self._debt = max(0.0, self._debt - tokens * self._share)
+
+    def charge(self, sequence: Sequence, computed: int, expected_loss: int) -> None:
+        self._paused[sequence] = computed, expected_loss
+        self._debt += expected_loss
+
+    def settle(self, sequence: Sequence, kept: float) -> None:
+        """Correct its charge, if it has one, now that it is known how many positions it need not compute again."""
+        if sequence in self._paused:
+            computed, charged = self._paused.pop(sequence)
+            self._debt = max(0.0, self._debt - charged + max(0, computed - kept))
+
+
 class Scheduler:
     def __init__(
         self, blocks: int, block_size: int, slots: int, step_tokens: int,
@@ -53,7 +82,9 @@ class Scheduler:
         self._block_size, self._step_tokens, self._drafts = block_size, step_tokens, drafts
         self._slots = list(reversed(range(min(slots, step_tokens))))  # each running sequence needs a token of a step
         self._tokens_left, self._scored_left = step_tokens, SCORED_ROWS  # in the step that is being planned
-        self._debt = 0.0  # tokens given up for other groups, less the share of all work that may go on them
+        self._for_short = RecomputeBudget(_SHARE_FOR_SHORT, _BURST_STEPS * step_tokens)
+        self._for_long = RecomputeBudget(_SHARE_FOR_LONG, _BURST_STEPS * step_tokens)
+        self._budgets = self._for_short, self._for_long
         self._out_of_order = False
 
     @property
@@ -73,8 +104,8 @@ class Scheduler:
         prompts = self._plan_decoding(plan)
         if prompts or queue.waiting:
             self._plan_prompts(plan, prompts, admitting=preemptions == self.preemptions)
-        if self._debt:
-            self._debt = max(0.0, self._debt - self.planned_tokens * _RECOMPUTED_SHARE)
+        for budget in self._budgets:
+            budget.earn(self.planned_tokens)
         return plan
 
     def _plan_decoding(self, plan: Plan) -> list[Sequence]:
@@ -171,19 +202,20 @@ class Scheduler:
             siblings = sequence.group.running
             if siblings and siblings[-1].computed < siblings[-1].prompt_length:  # it may share that prompt's blocks
                 return
+            short = not siblings and sequence.group.turn < LONGEST_TURN
+            budget = self._for_short if short else self._for_long
             while not self._admit(plan, sequence):
-                if (victim := self._giving_way_to(sequence)) is None:
+                if budget.exhausted or (victim := self._giving_way_to(sequence.group)) is None:
                     return
-                free = self.pool.free
+                computed, free = victim.computed, self.pool.free
                 self._preempt(plan, victim, turn_is_over=True)
-                victim.debt = (self.pool.free - free) * self._block_size
-                self._debt += victim.debt
+                # The prefix cache should keep all that is paused while that is a small part of the free blocks.
+                room = self.pool.free * self._block_size
+                likely_kept = victim.salt is not None and budget.paused_tokens + computed < room / 4
+                budget.charge(victim, computed, 0 if likely_kept else (self.pool.free - free) * self._block_size)
 
-    def _giving_way_to(self, sequence: Sequence) -> Sequence | None:
-        group, most_debt = sequence.group, _RECOMPUTED_STEPS * self._step_tokens
-        if group.running:
-            most_debt //= 2  # the rest is kept for groups that have nothing running
-        if self._debt >= most_debt or not self.running:
+    def _giving_way_to(self, group: Group) -> Sequence | None:
+        if not self.running:
             return None
         largest = max((each.group for each in self.running), key=lambda other: len(other.running))
         if len(largest.running) > len(group.running) + 1:
@@ -216,8 +248,10 @@ class Scheduler:
         self.queue.remove(sequence)
         if sequence.slot is not None:
             self._release(sequence)
-        if self._debt:  # what it gave up will not be computed again
-            self._debt = max(0.0, self._debt - sequence.debt) if self.queue.groups else 0.0
+        for budget in self._budgets:
+            budget.settle(sequence, kept=math.inf)
+            if not self.queue.groups:  # an idle engine starts afresh
+                budget.earn(math.inf)
 
     def _release(self, sequence: Sequence) -> None:
         assert sequence.slot is not None
@@ -257,9 +291,8 @@ class Scheduler:
         sequence.blocks = blocks + [self.pool.take() for _ in range(missing)]
         if sequence.cached is None:
             sequence.cached = sequence.computed
-        if sequence.debt:  # what it has found in the cache was not lost after all
-            self._debt = max(0.0, self._debt - max(0, sequence.debt - uncached))
-            sequence.debt = 0
+        for budget in self._budgets:
+            budget.settle(sequence, kept=sequence.computed)
         self.queue.start(sequence)
         self.running.append(sequence)
         self._out_of_order = True

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from stoker.engine.sampling import Sampling
 
 # A turn is taken to last as long as the tokens that are asked for, up to this many, since most replies end early.
-_LONGEST_TURN = 32
+LONGEST_TURN = 32
 _PROMPT_TOKENS_PER_STEP = 128  # how a prompt counts towards a turn
 
 
@@ -38,7 +38,6 @@ class Sequence:
     cached: int | None = None  # the prompt's tokens that it found there at first
     slot: int | None = None
     admitted_at: int = 0  # the step
-    debt: int = 0  # the cached tokens that it gave up for another group, until it runs again
     blocks: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)  # of its leading blocks
 
@@ -118,7 +117,7 @@ class FairQueue:
             self._served[group] = None
         elif group.waiting:
             sequence = group.waiting[0]
-            steps = min(sequence.limit - sequence.length, _LONGEST_TURN)
+            steps = min(sequence.limit - sequence.length, LONGEST_TURN)
             steps += sequence.length // self._prompt_tokens_per_step
             group.turn = 1 << max(0, steps.bit_length() - 1)
             self._unserved[group.turn][group] = None
