@@ -17,7 +17,7 @@ import signal
 import subprocess
 import sys
 import tarfile
-from contextlib import chdir, suppress
+from contextlib import chdir, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -29,6 +29,7 @@ import stoker
 from released import cases
 from stoker import StokerError
 from stoker.cli.commands import app
+from stoker.corpus.unpacking import zstd
 from stoker.training.base import Base
 from stoker.training.planning import runs as sweep_runs
 from stoker.training.trainer import Trainer
@@ -49,15 +50,20 @@ def interrupting():
     return patch.object(Trainer, "_advance", advance_and_interrupt)
 
 
-def naming_bases_relatively():
-    """A patch under which a run stores its base's path as it was typed, and not as this machine resolves it."""
-    initialise = Base.__init__
+@contextmanager
+def storing_relative_paths():
+    """Runs store their base's path, and documents their source's, as it was typed."""
+    initialise, absolute = Base.__init__, Path.absolute
 
     def initialise_relatively(self, model, *arguments):
         initialise(self, model, *arguments)
         self.folder = Path(model)
 
-    return patch.object(Base, "__init__", initialise_relatively)
+    def absolute_unless_source(path):
+        return path if path.is_relative_to("sources") else absolute(path)
+
+    with patch.object(Base, "__init__", initialise_relatively), patch.object(Path, "absolute", absolute_unless_source):
+        yield
 
 
 def write_sources(folder):
@@ -163,6 +169,8 @@ def require_no_absolute_path(folder):
     private = [os.fsencode(path) for path in (folder.parent, cases.HERE, Path(stoker.__file__).parent)]
     for path in folder.rglob("*"):
         content = os.fsencode(path.readlink()) if path.is_symlink() else path.read_bytes() if path.is_file() else b""
+        if path.suffix == ".zst" and content:
+            content = zstd.decompress(content)
         assert not any(each in content for each in private), f"{path} holds an absolute path"
 
 
@@ -190,16 +198,16 @@ def main():
     os.environ["PYTHONPATH"] = str(package.parent)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     logging.getLogger("stoker").setLevel(logging.WARNING)
-    with TemporaryDirectory() as scratch, patch("socket.gethostname", lambda: "localhost"):
+    with TemporaryDirectory() as scratch:
         stored = Path(scratch, "stored")
         stored.mkdir()
-        with chdir(stored), naming_bases_relatively():
+        with chdir(stored), storing_relative_paths():
             expected = store()
-        require_no_absolute_path(stored)
         with chdir(shutil.copytree(stored, Path(scratch, "copy"), symlinks=True)):
             write_golden({way: cases.train_briefly(way, Path("golden", way)) for way in cases.WAYS})
             expected |= carry_on()
         (stored / "expected.json").write_text(json.dumps(expected))
+        require_no_absolute_path(stored)
         write_archive(stored)
 
 
