@@ -56,7 +56,7 @@ def take_offer(row: Row) -> Offer:
     labels: Any = []
     gold = row.take(key) if (key := gold_key(row)) else None
     if _is_listed_apart(row):
-        wrong = [text for key in row.present(names.DISTRACTORS) for text in _items(row.take(key))]
+        wrong = [text for key in row.present(names.DISTRACTORS) for text in items(row.take(key))]
         given: Any = sorted({as_text(gold).strip(), *wrong})  # so that the right one has no fixed place
         source, gold = row.present(names.DISTRACTORS)[0], as_text(gold).strip()
     elif source := row.first(names.CHOICES) or "":
@@ -82,11 +82,12 @@ def take_offer(row: Row) -> Offer:
     )
 
 
-def _items(value: Any) -> list[str]:
-    items = parsed(value)
-    if not isinstance(items, list):
-        items = as_text(value).split("; ")
-    return [text for item in items if (text := as_text(item).strip())]
+def items(value: Any) -> list[str]:
+    """A list, or its items with semicolons between them."""
+    listed = parsed(value)
+    if not isinstance(listed, list):
+        listed = as_text(value).split("; ")
+    return [text for item in listed if (text := as_text(item).strip())]
 
 
 def gold_reading(rows: Sequence[Row], offers: Sequence[Offer]) -> str:
@@ -138,7 +139,10 @@ def as_lines(offer: Offer, how: str) -> str:
     labels: Iterable[object] = offer.labels or ascii_uppercase
     if how in (FROM_ZERO, FROM_ONE) or len(offer.texts) > len(ascii_uppercase):
         labels = count(0 if how == FROM_ZERO else 1)
-    return "\n".join(f"{label}. {text}" for label, text in zip(labels, offer.texts, strict=False))
+    lines = list(zip(labels, offer.texts, strict=False))
+    if all(re.match(rf"\(?{re.escape(str(label))}\s?[.):]", text) for label, text in lines):
+        return "\n".join(offer.texts)
+    return "\n".join(f"{label}. {text}" for label, text in lines)
 
 
 def _place(wanted: object, among: Sequence[str]) -> int:

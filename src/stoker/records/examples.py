@@ -17,7 +17,7 @@ EMPTY_REPLY, LABELLED_BAD = "empty reply", "labelled not to be learnt"
 
 _REPLY = (*names.RESPONSE, *names.WORKING, *names.ANSWER)
 # What comes after a prompt, and so must not be shown with it.
-REPLY_SIDE = frozenset((*_REPLY, *names.REASONING, *names.GOLD, *names.BAD, "correctanswers", "cotcontent", "exp"))
+REPLY_SIDE = frozenset((*_REPLY, *names.REASONING, *names.GOLD, *names.BAD, *names.ALIASES, *names.DERIVATION))
 _ROLES = ("context", "reasoning", "response")  # that a field with no role could have
 _TRANSCRIPT_START = "\n\nHuman:"
 _TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ?")  # as in Anthropic's preference data
@@ -170,7 +170,9 @@ def _asked(row: Row) -> list[Turn]:
         used = "\n".join(text_of(turn.message) for turn in turns)
         keys = [other for other in keys if other != key and not repeats(row.fields[other], used)]
     texts = list(take_distinct(row, keys).values())
-    if choices.has_choices(row):
+    if (key := row.first(names.CHOICES)) and isinstance(parsed(row.fields[key]), str):  # written out already
+        texts.append(take_text(row, key))
+    elif choices.has_choices(row):
         offer = choices.take_offer(row)
         if not is_blank(offer.gold):
             choices.right_choice(row, offer, row.schema.gold)
@@ -358,7 +360,7 @@ def is_rendering(value: Any, messages: list[Message]) -> bool:
 
 
 def refuse_left_over(
-    row: Row, messages: list[Message], could_be: str, roles: Sequence[str], but: Container[str] = ("correctanswers",)
+    row: Row, messages: list[Message], could_be: str, roles: Sequence[str], but: Container[str] = names.ALIASES
 ) -> None:
     """`but` are the keys of content that this reading has no use for."""
     if row.left_over():

@@ -27,6 +27,8 @@ REASONING = _keys("reasoningcontent reasoning thinking thought thoughts think co
 RESPONSE = _keys("completion output response reply assistant bot gpt chosen")
 WORKING = _keys("solution explanation rationale working")
 ANSWER = _keys("answer answers finalanswer target targets bestanswer correctanswer groundtruth expectedanswer")
+ALIASES = _keys("aliases correctanswers answeraliases")  # other answers that are right too
+DERIVATION = _keys("cotcontent exp equation formula")  # how the makers of a task came to its answer
 # The right choice. The first few are always an index.
 INDEX = _keys("gold label answeridx answerindex correctindex goldindex goldnumber")
 GOLD = (*INDEX, *_keys("answerkey answer correct correctanswer correctoption target"))

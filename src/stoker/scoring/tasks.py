@@ -132,7 +132,9 @@ def _answers(row: Row) -> tuple[str, ...]:
         answers = [as_text(answer) for answer in row.fields[key]]
     if any(map(is_blank, answers)):
         raise StokerError(f"{row.where}, has an empty '{row.name(key)}'. Fill it in, or remove the row.")
-    return tuple(answers)
+    for more in row.present(names.ALIASES):
+        answers += choices.items(row.take(more))
+    return tuple(dict.fromkeys(answers))
 
 
 def _asked(row: Row) -> tuple[str, str]:
