@@ -53,10 +53,14 @@ class ChatEncoder:
             or (token.content.strip() and token.content in frame)
             or (token.content in tool_frame and _BRACKETED.fullmatch(token.content))
         }
-        self.stops = {backend.id_to_token(i): i for i in stop_ids if i in controls}
+        self.stops = {backend.id_to_token(i) for i in stop_ids}
         self.control_ids = {token.content: i for i, token in controls.items()}
         self.spelt = _any_of(self.control_ids)
+        self.strips_blanks = any(token.lstrip or token.rstrip for token in controls.values())
         self._template = Template(source, named_tokens, self.mark)
+        respellings = _respellings(backend, controls)
+        # A stop token may be an ordinary word of the vocabulary. Nothing marks it, but it can come with a mark.
+        controls |= {i: AddedToken(word) for i in stop_ids if i not in added and (word := backend.id_to_token(i))}
 
         # A twin of the tokenizer, on the same model, knows the control tokens only by aliases that nobody can guess.
         # The library then treats the text around them, with its prefix spaces and stripping, as it always does.
@@ -69,7 +73,7 @@ class ChatEncoder:
         self._twin = tokenizers.Tokenizer(backend.model)
         self._twin.normalizer, self._twin.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
         self._twin.add_tokens(list(twins.values()))
-        self._ids = _respellings(backend, controls) | {self._twin.token_to_id(t.content): [i] for i, t in twins.items()}
+        self._ids = respellings | {self._twin.token_to_id(t.content): [i] for i, t in twins.items()}
 
     def encode(self, messages: Sequence[Mapping[str, Any]], reply: bool, tools: Sequence[Tool] | None) -> list[int]:
         adapted, schemas = self.adapt(messages, tools)

@@ -69,6 +69,11 @@ class Tokenizer:
         """A new copy of the definition, parsed, with every default filled in."""
         return json.loads(self._backend.to_str())
 
+    @property
+    def has_compiled_encoder(self) -> bool:
+        """Such a tokenizer does nothing to the start of a text, so the stretches of a chat can be encoded apart."""
+        return self._word_rule is not None
+
     @cached_property
     def _fast(self) -> "FastEncoder":
         from stoker.tokenizer.fast import FastEncoder

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from stoker.errors import StokerError
 from stoker.tokenizer.messages import ROLES, Message, Tool
+from stoker.tokenizer.sandbox import OverBudgetError
 from stoker.tokenizer.template import Template
 
 # The texts of sample chats are digits, which no template trims, escapes or changes the case of.
@@ -70,14 +71,19 @@ class Conventions:
     """Each is found when it is first needed."""
 
     def __init__(self, template: Template) -> None:
-        self._template = template
+        self._template, self._is_endless = template, False
 
     def sample(
         self, messages: Sequence[Message], reply: bool = False, tools: Sequence[Tool] | None = None, **variables: Any
     ) -> str:
         """What the template writes, or nothing if it refuses."""
+        if self._is_endless:
+            return ""
         try:
             return self._template.render(messages, reply, tools, **variables)
+        except OverBudgetError:
+            self._is_endless = True  # each further sample would take as long
+            return ""
         except StokerError:
             return ""
 
@@ -143,6 +149,15 @@ class Conventions:
             self.sample([_ASKS, turn("assistant", content), *chat[2:]]) != self.sample(chat).replace(ANSWER, content)
             for chat in chats
         )
+
+    @cached_property
+    def _keeps_think_blocks(self) -> bool:
+        reply = turn("assistant", think_block(REASONING) + ANSWER)
+        return self.reads_think_blocks and REASONING in self.sample([_ASKS, reply])
+
+    @property
+    def needs_none_beside_calls(self) -> bool:
+        return self._call_form is not None and self._call_form.content_as_none
 
     @cached_property
     def _call_form(self) -> _CallForm | None:
@@ -230,7 +245,7 @@ class Conventions:
                     message[self.reasoning_key] = block[1].strip()
         elif self.reasoning_key:
             message[self.reasoning_key] = reasoning
-        elif self.reads_think_blocks and "tool_calls" not in message:
+        elif self._keeps_think_blocks and "tool_calls" not in message:
             message["content"] = think_block(reasoning) + message["content"]
 
     def _with_id(self, call: dict[str, Any], place: list[int]) -> dict[str, Any]:

@@ -15,7 +15,8 @@ _START = r"""
 _CALLS = r"""
         {%- for call in message['tool_calls'] or [] -%}
             {%- set arguments = call['function']['arguments'] -%}
-            {%- set extended.text = extended.text + ('\n' if extended.text else '')
+            {%- set ends_line = not extended.text or extended.text.endswith('\n') -%}
+            {%- set extended.text = extended.text + ('' if ends_line else '\n')
                 + '<tool_call>\n{"name": "' + call['function']['name'] + '", "arguments": '
                 + (arguments if arguments is string else arguments | tojson) + '}\n</tool_call>' -%}
         {%- endfor -%}
@@ -35,6 +36,12 @@ _REPLY_WITH_OWN_CALLS = r"""
         {%- if message['tool_calls'] -%}
             {%- set reply = {'role': 'assistant', 'content': extended.text, 'tool_calls': message['tool_calls']} -%}
         {%- endif -%}
+        {%- set extended.messages = extended.messages + [reply] -%}
+"""
+# For a template that writes calls only beside a content of none, which not every program lets through.
+_BARE_CALLS = r"""
+    {%- elif message['tool_calls'] and not extended.text -%}
+        {%- set reply = {'role': 'assistant', 'content': none, 'tool_calls': message['tool_calls']} -%}
         {%- set extended.messages = extended.messages + [reply] -%}
 """
 # Results, and what the user says straight after them, share one turn, since some templates insist that turns alternate.
@@ -111,6 +118,8 @@ def extended(source: str, conventions: Conventions, tools: bool, reasoning: bool
         parts.append(_REPLY_WITH_OWN_CALLS)
     else:
         parts.append(_REPLY.replace(" KEPT", kept))
+    if conventions.needs_none_beside_calls:
+        parts.append(_BARE_CALLS)
     if results:
         parts.append(_RESULTS)
     parts.append(_OTHERS)

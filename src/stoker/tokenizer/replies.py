@@ -13,7 +13,7 @@ from stoker.tokenizer.conventions import ANSWER, ARGUMENT, QUESTION, sample_call
 from stoker.tokenizer.extending import extended
 from stoker.tokenizer.growing import with_characters, with_end_token
 from stoker.tokenizer.messages import Message, Tool
-from stoker.tokenizer.turns import Turn, TurnWriter
+from stoker.tokenizer.turns import OPENS_BLOCK, Turn, TurnWriter
 
 # It has no token of its own, so it needs no new embedding, and an adapter can learn it.
 PLAIN_TEMPLATE = (
@@ -25,7 +25,7 @@ PLAIN_TEMPLATE = (
 PLAIN_WORDS = "System:User:Assistant:\n"  # what it writes
 
 _ENDING_NAME = re.compile(r"end.?of.?(?:text|turn|sentence)|im_end|\|end\||eo[st]|</s>", re.IGNORECASE)
-_SHORT = 512  # characters: the openings of turns and default system prompts, which come again and again
+_SHORT = 256  # characters: enough for the openings of turns and default system prompts, which come again and again
 
 
 class Labelled(NamedTuple):
@@ -127,33 +127,34 @@ def labelled_chat(
         shapes = tuple(_Shape.of(message) for message in messages[: indices[-1] + 1])
         if lost := _lost_part(encoder, shapes, indices, len(tools or ()), end):
             raise StokerError(f"The chat template leaves out {lost}.")
-    return [labelled for turns in sequences for labelled in _encoded(encoder, turns)]
+    return [labelled for turns in sequences for labelled in _encoded(tokenizer, turns)]
 
 
-def _encoded(encoder: ChatEncoder, turns: Sequence[Turn]) -> Iterator[Labelled]:
+def _encoded(tokenizer: Tokenizer, turns: Sequence[Turn]) -> Iterator[Labelled]:
     """Tokens never reach across a control token, so each stretch is encoded once, after the one that precedes it."""
     ids: list[int] = []
     ranges: list[tuple[int, int]] = []
     anchor = ""  # the last control token of `ids`
 
     def after(anchor: str, text: str) -> list[int]:
-        found = _short_ids(encoder, anchor + text) if len(text) < _SHORT else encoder.ids(anchor + text)
+        found = _ids(tokenizer, anchor + text)
         return found[1:] if anchor else found
 
     for _, context, reply in turns:
         settled = context.rfind(CLOSE) + 1
         if settled:
             ids += after(anchor, context[:settled])
-            anchor = context[context.rfind(OPEN) : settled]
+            anchor = context[context.rfind(OPEN, 0, settled) : settled]
         header = context[settled:]
         opening, whole = after(anchor, header), after(anchor, header + reply)
         if whole[: len(opening)] == opening:
             ranges.append((len(ids) + len(opening), len(ids) + len(whole)))
-        elif _switches_thinking_off(encoder, context, reply):
-            ranges.append((len(ids), len(ids) + len(whole)))
+        elif _switches_thinking_off(tokenizer.chat_encoder, context, reply):
+            shared = next(at for at, (one, other) in enumerate(zip(opening, whole, strict=False)) if one != other)
+            ranges.append((len(ids) + shared, len(ids) + len(whole)))
         else:
             # A token joins the prompt's end to the reply's start, which generation cannot do. Later prompts have it.
-            own = ids + opening + continuation_ids(encoder.ids, reply)
+            own = ids + opening + continuation_ids(tokenizer.chat_encoder.ids, reply)
             yield Labelled(own, [*ranges, (len(ids) + len(opening), len(own))])
             ranges = []
         ids += whole
@@ -162,16 +163,36 @@ def _encoded(encoder: ChatEncoder, turns: Sequence[Turn]) -> Iterator[Labelled]:
         yield Labelled(ids, ranges)
 
 
+def _ids(tokenizer: Tokenizer, text: str) -> list[int]:
+    """Of marked text, by the compiled encoder where there is one."""
+    encoder, stretches = tokenizer.chat_encoder, MARKED.split(text)
+    if not tokenizer.has_compiled_encoder or encoder.strips_blanks or tokenizer.kind == "unigram":
+        return encoder.ids(text)
+    ids: list[int] = []
+    for at, stretch in enumerate(stretches):
+        if at % 2 and stretch in encoder.control_ids:
+            ids.append(encoder.control_ids[stretch])
+        elif at % 2 or OPEN in stretch or CLOSE in stretch:  # the template has cut a token up
+            return encoder.ids(text)
+        elif len(stretch) < _SHORT:
+            ids += _remembered_stretch(tokenizer, stretch)
+        else:
+            ids += tokenizer.encode_array(stretch).tolist()
+    return ids
+
+
 @lru_cache(maxsize=256)
-def _short_ids(encoder: ChatEncoder, text: str) -> list[int]:
-    return encoder.ids(text)
+def _remembered_stretch(tokenizer: Tokenizer, text: str) -> list[int]:
+    return tokenizer.encode_array(text).tolist()
 
 
 def _switches_thinking_off(encoder: ChatEncoder, context: str, reply: str) -> bool:
-    """Whether the reply closes an empty block just as the template's own prompt does when it is told not to think."""
-    opened = re.search(rf"{OPEN}<think>{CLOSE}\s*\Z", context[-32:])
-    closing = re.match(rf"\s*{OPEN}</think>{CLOSE}", reply)
-    if not (opened and closing):
+    """Whether the reply closes an empty block of the model's own tokens, as its prompt does with thinking off.
+
+    Generation does give the model such ids, and teaching them leaves it able to think when the prompt asks it to.
+    """
+    opened, closing = OPENS_BLOCK.search(context), re.match(rf"\s*{OPEN}?</think>", reply)
+    if not (opened and closing) or len(encoder.ids(opened[0].rstrip())) > 1:
         return False
     return opened[0] + closing[0] in encoder.render([turn("user", QUESTION)], True, enable_thinking=False)
 

@@ -21,7 +21,8 @@ from jinja2.visitor import NodeTransformer
 from stoker.errors import StokerError
 
 # What any chat may take. A long one gets more: see `_Budget._extend`.
-_STEPS = 200_000  # turns of loops, calls, and the items of lists that are made
+_STEPS = 100_000  # turns of loops, filters, and the items of lists that are made
+_STEPS_OF_A_CALL = 10
 _CHARACTERS = 2**25  # of all the strings that are made on the way
 _OUTPUT = 2**20  # characters
 _SECONDS = 2.0  # of the processor, for slow steps such as searches of long strings
@@ -30,6 +31,10 @@ _INTEGER_BITS = 4096
 _PADDING = {"center", "ljust", "rjust", "zfill", "expandtabs", "indent", "tojson", "batch", "slice", "to_bytes"}
 _WIDTH = re.compile(r"(?:%[-+ #]*|\{[^{}:]*:[^{}\d]*)(\d*)\.?(\d*)")
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+
+
+class OverBudgetError(StokerError):
+    """A template has done more work than any sound one needs."""
 
 
 class _Budget:
@@ -64,7 +69,7 @@ class _Budget:
         else:
             return
         if self._variables is None:
-            raise StokerError(f"The chat template {problem}. Mend it, or give another with --chat-template.")
+            raise OverBudgetError(f"The chat template {problem}. Mend it, or give another with --chat-template.")
         self._extend(self._variables)
         self.check()
 
@@ -72,7 +77,7 @@ class _Budget:
         """Once, by the size of the chat. Published templates look at all the messages again for each message."""
         self._variables = None
         size, count = len(repr(variables)), min(len(variables["messages"]), 2000)
-        self.steps += 2 * size + 1000 * count
+        self.steps += 8 * size + 1000 * count
         self.characters += size * (64 + min(count, 500))
         self.output += 16 * size
         self._deadline += size * 1e-5 + count * 5e-3
@@ -193,7 +198,8 @@ class BoundedSandbox(ImmutableSandboxedEnvironment):
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         budget = _BUDGET.get()
-        budget.step()
+        budget.steps -= _STEPS_OF_A_CALL
+        budget.check()
         method = getattr(function, "__wrapped__", function)  # Jinja wraps str.format
         if isinstance(subject := getattr(method, "__self__", None), str | bytes | int):
             if method.__name__ == "join":

@@ -11,7 +11,7 @@ from stoker.tokenizer.messages import Message, Tool
 
 _EXACT_MESSAGES = 12  # up to here, rendering the whole history costs no more than rendering a window twice
 _THINK, _END_THINK = f"{OPEN}?<think>{CLOSE}?", f"{OPEN}?</think>{CLOSE}?"
-_OPENS_BLOCK = re.compile(rf"{_THINK}(\s*)\Z")
+OPENS_BLOCK = re.compile(rf"{_THINK}(\s*)\Z")
 _CLOSES_BLOCK = re.compile(rf"(?:{_THINK}\s*)?{_END_THINK}\s*\Z")
 _LEADING_EMPTY_BLOCK = re.compile(rf"\A\s*(?:{_THINK}\s*)?{_END_THINK}\s*")
 _OWN_BLOCK = re.compile(rf"\A.*{_END_THINK}", re.DOTALL)
@@ -121,7 +121,7 @@ class TurnWriter:
         if size < len(header):
             size = len(re.sub(rf"(?:{OPEN}[^{CLOSE}]*|</?\w*)\Z", "", header[:size]))  # no part of a token or tag
         # The prompt may end by switching reasoning off, which a reply with reasoning cannot follow.
-        if (has_block or key in message) and not _OPENS_BLOCK.search(header):
+        if (has_block or key in message) and not OPENS_BLOCK.search(header):
             prompt = prompt.removesuffix(header[size:])
         start = framing.index(header[:size], after) + size if size else len(shared_start(short_prompt, whole))
         return prompt, whole[start:]
@@ -139,7 +139,7 @@ class TurnWriter:
             if closed := _CLOSES_BLOCK.search(prompt[-_TAIL:]):
                 prompt = prompt.removesuffix(closed[0])
             reply = block + _LEADING_EMPTY_BLOCK.sub("", reply)
-        if opened := _OPENS_BLOCK.search(prompt[-_TAIL:]):
+        if opened := OPENS_BLOCK.search(prompt[-_TAIL:]):
             if "</think>" not in reply:
                 reply = self._encoder.mark_tags("\n</think>\n\n") + reply
             reply = re.sub(rf"\A\s*{_THINK}(?:{opened[1]})?", "", reply)
