@@ -14,14 +14,13 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from stoker.errors import StokerError
-from stoker.tokenizer.messages import ROLES, Message, Tool
+from stoker.tokenizer.messages import REASONING_KEYS, ROLES, Message, Tool
 from stoker.tokenizer.sandbox import OverBudgetError
 from stoker.tokenizer.template import Template
 
 # The texts of sample chats are digits, which no template trims, escapes or changes the case of.
 SYSTEM, QUESTION, ANSWER, REASONING, FUNCTION, ARGUMENT, RESULT, SCHEMA = (f"7390{n}0937" for n in range(1, 9))
 
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought")
 _THINK_BLOCK = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 _STRICT_ID = re.compile("[A-Za-z0-9]{9}")  # Mistral's rule, which is the only one that templates enforce
 
@@ -125,7 +124,7 @@ class Conventions:
         replies = [turn("assistant", ANSWER)]
         if self._call_form:
             replies.append(self._call_form.written(turn("assistant", "", tool_calls=[sample_call()])))
-        for reply, key in product(replies, _REASONING_KEYS):
+        for reply, key in product(replies, REASONING_KEYS):
             if REASONING in self.sample([_ASKS, reply | {key: REASONING}]):
                 return key
         return None
@@ -242,7 +241,7 @@ class Conventions:
             if block and self.reasoning_key and not self.reads_think_blocks:
                 message["content"] = message["content"][block.end() :]
                 if block[1].strip():
-                    message[self.reasoning_key] = block[1].strip()
+                    message["reasoning_content"] = message[self.reasoning_key] = block[1].strip()
         elif self.reasoning_key:
             message[self.reasoning_key] = reasoning
         elif self._keeps_think_blocks and "tool_calls" not in message:

@@ -60,7 +60,11 @@ _OTHERS = r"""
     {%- else -%}
         {%- set extended.messages = extended.messages + [message] -%}
     {%- endif -%}
+"""
+_NOTE_RESULT = r"""
     {%- set extended.after_result = message['role'] == 'tool' -%}
+"""
+_END_OF_LOOP = r"""
 {%- endfor -%}
 """
 _SCHEMAS = r"""
@@ -120,9 +124,8 @@ def extended(source: str, conventions: Conventions, tools: bool, reasoning: bool
         parts.append(_REPLY.replace(" KEPT", kept))
     if conventions.needs_none_beside_calls:
         parts.append(_BARE_CALLS)
-    if results:
-        parts.append(_RESULTS)
-    parts.append(_OTHERS)
+    parts += [_RESULTS, _OTHERS, _NOTE_RESULT] if results else [_OTHERS]
+    parts.append(_END_OF_LOOP)
     if schemas:
         parts.append(_SCHEMAS.replace("HOW_TO_CALL", _HOW_TO_CALL if calls else ""))
     if not conventions.writes_system:

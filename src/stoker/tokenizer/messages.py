@@ -12,6 +12,7 @@ Message = dict[str, Any]
 Tool = dict[str, Any]  # {"type": "function", "function": {"name": ..., "description": ..., "parameters": {...}}}
 
 ROLES = ("system", "user", "assistant")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 TRANSCRIPT_STOPS = ("\n\nUser:", "\nUser:", "\n\nAssistant:", "\nAssistant:")
 
 
@@ -51,8 +52,9 @@ def _checked(message: Mapping[str, Any], where: str, roles: Sequence[str]) -> Me
         fields["role"] = "system"
     if fields["role"] not in roles:
         raise StokerError(f"{where} has the role {fields['role'][:40]!r}. This model knows: {', '.join(roles)}.")
-    if not fields.get("reasoning_content", "").strip():
-        fields.pop("reasoning_content", None)
+    reasonings = [fields.pop(key) for key in REASONING_KEYS if key in fields]
+    if reasoning := next((text for text in reasonings if text.strip()), None):
+        fields["reasoning_content"] = reasoning
     if calls:
         fields["tool_calls"] = _checked_functions(calls, f"{where}.tool_calls")
         if not all(isinstance(call["function"].get("arguments"), dict) for call in calls):

@@ -124,7 +124,7 @@ def labelled_chat(
     adapted, schemas = encoder.adapt(messages, tools)
     sequences = TurnWriter(encoder, adapted, schemas, end).sequences(indices)
     if indices:
-        shapes = tuple(_Shape.of(message) for message in messages[: indices[-1] + 1])
+        shapes = tuple(_Shape.of(message) for message in adapted[: indices[-1] + 1])
         if lost := _lost_part(encoder, shapes, indices, len(tools or ()), end):
             raise StokerError(f"The chat template leaves out {lost}.")
     return [labelled for turns in sequences for labelled in _encoded(tokenizer, turns)]
