@@ -4,6 +4,13 @@ import json
 
 import pytest
 import torch
+
+import stoker
+from llama_cpp_oracle import serving
+from stoker.model import build, initial_weights
+from stoker.store.bundle import Bundle, write_bundle
+from stoker.tokenizer.replies import PLAIN_TEMPLATE, for_chats, labelled_chat
+from support import exhaustive, small_spec
 from tokenizer.templates import (
     CHATML,
     OPENS_THINK,
@@ -15,13 +22,6 @@ from tokenizer.templates import (
     tokenizer_for,
     user,
 )
-
-import stoker
-from llama_cpp_oracle import serving
-from stoker.model import build, initial_weights
-from stoker.store.bundle import Bundle, write_bundle
-from stoker.tokenizer.replies import PLAIN_TEMPLATE, for_chats, labelled_chat
-from support import exhaustive, small_spec
 
 pytestmark = pytest.mark.oracle("llama.cpp")
 WITH_TOOLS = [user("Ask"), assistant("", "Muse", ["Key"]), result("Got", "Key"), assistant("Say", "Ponder")]

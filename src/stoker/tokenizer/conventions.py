@@ -91,6 +91,13 @@ class Conventions:
         chats = ([_ASKS], [_ASKS, turn("assistant", ANSWER), _ASKS], [turn("system", SYSTEM), _ASKS])
         return "".join(self.sample(chat) for chat in chats)
 
+    def own_text(self) -> str:
+        """All that it adds to ordinary chats, with a reasoning block if it opens one."""
+        text = self.frame() + self.sample([_ASKS, turn("assistant", ANSWER)]) + self.sample([_ASKS], True)
+        if "<think>" in text:
+            text += think_block("")
+        return re.sub(f"{SYSTEM}|{QUESTION}|{ANSWER}", "", text)
+
     def tool_frame(self) -> str:
         """What it writes around schemas, calls and results."""
         return self._tool_sample([sample_call()]) + self._tool_sample([sample_call(), sample_call()])
@@ -171,17 +178,24 @@ class Conventions:
     def _tool_sample(self, calls: list[dict[str, Any]], named: bool = True) -> str:
         if self._call_form is None:
             return ""
-        result = turn("tool", RESULT)
-        if named:
-            result["name"] = FUNCTION
-        if "id" in calls[0]:
-            result["tool_call_id"] = calls[0]["id"]
+        results = [turn("tool", RESULT) for _ in calls]
+        for call, result in zip(calls, results, strict=True):
+            if named:
+                result["name"] = call["function"]["name"]
+            if "id" in call:
+                result["tool_call_id"] = call["id"]
         reply = self._call_form.written(turn("assistant", "", tool_calls=calls))
-        return self.sample([_ASKS, reply, *[result] * len(calls)], True, [sample_tool()])
+        return self.sample([_ASKS, reply, *results], True, [sample_tool()])
 
     @cached_property
     def _needs_ids(self) -> bool:
-        return not self._tool_sample([{key: value for key, value in sample_call().items() if key != "id"}])
+        """Whether it refuses calls without ids, or writes none but needs them to match results to calls."""
+        calls = [sample_call(), sample_call(SCHEMA) | {"id": "call00002"}]
+        bare = [{key: value for key, value in call.items() if key != "id"} for call in calls]
+        with_ids = self._tool_sample(calls)
+        return not self._tool_sample(bare[:1]) or (
+            calls[0]["id"] not in with_ids and with_ids != self._tool_sample(bare)
+        )
 
     @cached_property
     def _needs_strict_ids(self) -> bool:
@@ -269,6 +283,8 @@ class Conventions:
         unanswered.remove(call)
         if self._needs_ids:
             result["tool_call_id"] = call["id"]
+        elif "id" in call:
+            result.setdefault("tool_call_id", call["id"])
         if self._reads_result_names:
             result.setdefault("name", call["function"]["name"])
 

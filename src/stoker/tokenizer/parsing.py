@@ -80,6 +80,8 @@ class _Grammar:
                 frame = _THINK_OPENING.sub("", frame)
                 if before == "start" or frame.strip():
                     self._next[before].setdefault(frame, after)
+                if after == "assistant" and frame.endswith("</think>"):  # only a reply without reasoning opens so
+                    self._next[before].setdefault(frame.removesuffix("</think>"), after)
             if reply:
                 self._prompts[fields[-1]] |= {between[-1].rstrip(), _THINK_OPENING.sub("", between[-1]).rstrip()}
             else:
@@ -125,7 +127,8 @@ class _Grammar:
             return None
         _, at, field = step
         fields: list[tuple[str, str]] = []
-        while step := self._step(field, text, at):
+        end = len(text.rstrip())
+        while (step := self._step(field, text, at)) and not self._is_ending(field, text, step[0], end):
             fields.append((field, text[at : step[0]]))
             _, at, field = step
         if not (ending := self._ending(field, text[at:])):
@@ -145,6 +148,11 @@ class _Grammar:
             if before == "reasoning":
                 messages[-1]["reasoning_content"] = reasoning
         return (messages, asks) if any(message["role"] == "user" for message in messages) else None
+
+    def _is_ending(self, field: str, text: str, start: int, end: int) -> bool:
+        """A chat's last frame may begin as one does that leads to another field."""
+        frames = self._prompts[field] | self._closings[field]
+        return any(start + len(frame) == end and text.startswith(frame, start) for frame in frames)
 
     def _ending(self, field: str, rest: str) -> tuple[str, bool] | None:
         """The content of the last field, and whether a generation prompt ends the text."""

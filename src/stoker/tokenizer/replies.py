@@ -9,7 +9,16 @@ from typing import NamedTuple
 from stoker.errors import StokerError
 from stoker.tokenizer.chat import CLOSE, MARKED, OPEN, REPLY_TAG, ChatEncoder
 from stoker.tokenizer.codec import Tokenizer, continuation_ids
-from stoker.tokenizer.conventions import ANSWER, ARGUMENT, QUESTION, sample_call, sample_tool, turn
+from stoker.tokenizer.conventions import (
+    ANSWER,
+    ARGUMENT,
+    QUESTION,
+    REASONING,
+    sample_call,
+    sample_tool,
+    think_block,
+    turn,
+)
 from stoker.tokenizer.extending import extended
 from stoker.tokenizer.growing import with_characters, with_end_token
 from stoker.tokenizer.messages import Message, Tool
@@ -52,8 +61,15 @@ def for_chats(
         ends = {"pad_token": tokenizer.spelling(tokenizer.end_id or 0), "eos_token": tokenizer.spelling(endings[0])}
         named = ends | tokenizer.template_tokens | {"eos_token": ends["eos_token"]}
     source = extended(source, tokenizer.chat_encoder.conventions, tools, reasoning)
-    if tokenizer.kind == "char" and (template or tools or reasoning):
-        tokenizer = with_characters(tokenizer, [source, string.ascii_letters, string.digits, string.punctuation, "\n"])
+    if tokenizer.kind == "char":
+        texts = (
+            [tokenizer.chat_encoder.spelt.sub("", tokenizer.chat_encoder.conventions.own_text())] if template else []
+        )
+        if tools:
+            texts += [string.ascii_letters, string.digits, string.punctuation, " \n"]
+        if reasoning:
+            texts.append(think_block(""))
+        tokenizer = with_characters(tokenizer, texts)
     return tokenizer.changed(chat_template=source, stop_ids=[*tokenizer.stop_ids, *endings], named_tokens=named)
 
 
@@ -71,7 +87,12 @@ def reply_endings(tokenizer: Tokenizer) -> list[int]:
         return [token for token in ids if token is not None and token in tokenizer.special_ids]
 
     asks = turn("user", QUESTION)
-    stops = special_after(ANSWER, encoder.render([asks, turn("assistant", ANSWER)], False))[:1] or [tokenizer.end_id]
+    closing = special_after(ANSWER, encoder.render([asks, turn("assistant", ANSWER)], False))
+    inner: list[int] = []  # a token that also ends the reasoning does not end the reply
+    if key := encoder.conventions.reasoning_key:
+        reasoned = encoder.render([asks, turn("assistant", ANSWER, **{key: REASONING})], False)
+        inner = special_after(REASONING, reasoned.partition(ANSWER)[0])
+    stops = [token for token in closing if token not in inner][:1] or [tokenizer.end_id]
     if not encoder.conventions.writes_calls:
         return stops
     # Llama ends a call with another token once it is told of built-in tools.

@@ -21,7 +21,7 @@ _TAIL = 64  # characters at the end of a prompt that may belong to a think block
 class Turn(NamedTuple):
     """`context` follows the reply before it in the same sequence. `reply` ends with a stop token."""
 
-    index: int
+    message: int  # the index of the reply
     context: str
     reply: str
 
@@ -83,7 +83,7 @@ class TurnWriter:
         return turns
 
     def _confirmed(self, text: str, turns: Sequence[Turn]) -> str | None:
-        whole = "".join(self._prompt_and_reply(self._messages[: turns[-1].index + 1]))
+        whole = "".join(self._prompt_and_reply(self._messages[: turns[-1].message + 1]))
         return whole if whole == text + "".join(each.context + each.reply for each in turns) else None
 
     def _render(self, messages: list[Message], reply: bool) -> str:
