@@ -6,6 +6,7 @@ import pytest
 from stoker.report import write_report
 from stoker.store.folder import write_record
 
+HOSTILE = "</pre><script>document.title='x'</script><img src=x> | `a` &amp; \"'"
 SETTINGS = {"model": {"layers": 2, "width": 64, "context": 8}, "train": {"batch_size": 4}, "optimizer": {"lr": 0.02}}
 
 
@@ -31,6 +32,20 @@ def make_run(tmp_path):
         return run
 
     return make
+
+
+@pytest.fixture
+def hostile_run(make_run):
+    said = {"text": HOSTILE + "x" * 300}
+    events = [
+        (0, "start", 0, {"device": HOSTILE}),
+        (1, "sample", 10, said),
+        (2, "spike", 20, {"kind": "non-finite", "action": "skip", "loss": None, "samples": [76, 80]} | said),
+        (3, "slow_rank", 30, {"rank": 3, "host": HOSTILE, "ratio": 1.5}),
+        (4, "failure", 100, {"message": HOSTILE}),
+    ]
+    vitals = [{"step": 50, "time": 3, "gradient": [1, 2]}]
+    return make_run("<b>run", events=events, vitals=vitals, sources={"train": [HOSTILE + "y" * 200]})
 
 
 class Page:

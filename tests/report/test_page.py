@@ -1,4 +1,3 @@
-import html
 import json
 import os
 import re
@@ -10,13 +9,12 @@ import numpy as np
 import pytest
 
 import stoker
+from report.conftest import HOSTILE
 from stoker import StokerError
 from stoker.data import Dataset
 from stoker.report import plot, write_report
 from stoker.report.history import History
 from stoker.store.run import RunFolder
-
-HOSTILE = "</pre><script>document.title='x'</script><img src=x> | `a` &amp; \"'"
 
 
 def points(path):
@@ -27,20 +25,6 @@ def value_at(chart, height):
     """Reads a height off a linear chart by its labels, as a person would."""
     ticks = [(float(text.get("y")[:-1]) * 10, float(text.text)) for text in chart.xpath(".//text[@class='y']")]
     return np.polyval(np.polyfit(*zip(*ticks, strict=True), 1), height)
-
-
-@pytest.fixture
-def hostile_run(make_run):
-    said = {"text": HOSTILE + "x" * 300}
-    events = [
-        (0, "start", 0, {"device": HOSTILE}),
-        (1, "sample", 10, said),
-        (2, "spike", 20, {"kind": "non-finite", "action": "skip", "loss": None, "samples": [76, 80]} | said),
-        (3, "slow_rank", 30, {"rank": 3, "host": HOSTILE, "ratio": 1.5}),
-        (4, "failure", 100, {"message": HOSTILE}),
-    ]
-    vitals = [{"step": 50, "time": 3, "gradient": [1, 2]}]
-    return make_run("<b>run", events=events, vitals=vitals, sources={"train": [HOSTILE + "y" * 200]})
 
 
 def test_a_real_run(trained, tmp_path, page):
@@ -231,24 +215,3 @@ def test_it_needs_no_pytorch(make_run):
     code = "import sys; sys.modules['torch'] = None; import stoker.report.trackers, stoker.data.card\n"
     code += "stoker.report.write_report(sys.argv[1:])"
     subprocess.run([sys.executable, "-c", code, make_run()], check=True, timeout=60)
-
-
-def test_in_a_browser_the_style_applies_and_nothing_overflows(hostile_run, tmp_path):
-    browser = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-    if not browser:
-        pytest.skip("needs Chromium or Chrome on the PATH")
-    # The page allows no script, so another page frames it and measures it.
-    frames = "".join(f"<iframe src=page.html width={width} height=9000></iframe>" for width in (340, 800, 1400))
-    (tmp_path / "probe.html").write_text(f"""{frames}<output></output><script>
-        onload = () => document.querySelector("output").textContent = JSON.stringify(
-          [...document.querySelectorAll("iframe")].map(({{contentDocument: page}}) => [
-            [...page.querySelectorAll("html, .scroll, pre")].some(box => box.scrollWidth > box.clientWidth),
-            page.querySelector(".frame").clientHeight, page.querySelector("pre").innerText.slice(0, 14)]))</script>""")
-    write_report([hostile_run], tmp_path / "page.html")
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
-    flags += " --disable-component-update --allow-file-access-from-files --dump-dom"
-    flags += " --no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
-    command = [browser, *flags.split(), "--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={tmp_path / 'user'}"]
-    dom = subprocess.run([*command, (tmp_path / "probe.html").as_uri()], capture_output=True, text=True, timeout=90)
-    measured = json.loads(html.unescape(re.search("<output>(.*)</output>", dom.stdout)[1]))
-    assert measured == [[False, height, "</pre><script>"] for height in (260, 340, 340)]
