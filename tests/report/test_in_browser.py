@@ -101,7 +101,8 @@ def overfitted(data):
 
 @pytest.fixture(scope="module")
 def brief(data):
-    return train(data, data.with_name("brief"), 4)
+    """The same text as `data`, with another tokenizer."""
+    return train(prepare(data.with_name("pieces"), seed=0, tokenizer="bpe", vocab_size=280), data.with_name("brief"), 4)
 
 
 @pytest.fixture(scope="module")
@@ -164,25 +165,23 @@ def test_an_adapter_without_validation(reader, adapted, brief):
 
 def test_other_data_at_the_same_path_is_not_shown(reader, tmp_path):
     run = train(prepare(tmp_path / "data", seed=1), tmp_path / "run", 2)
-    assert "words-1.txt" in reader.report(run).text("#data")
+    assert "words-1.txt" in reader.report(run).text("#data") and "tokenizer\nchar" in reader.text("#settings")
     shutil.rmtree(tmp_path / "data")
     prepare(tmp_path / "data", seed=2)
     assert "now holds other data" in reader.report(run).text("#data") and not reader.tables("data")
+    assert "tokenizer" not in reader.text("#settings")
 
 
 def test_only_runs_with_one_validation_text_share_a_table_and_a_chart(reader, overfitted, brief, adapted, tmp_path):
-    bytewise = train(prepare(tmp_path / "same", seed=0, tokenizer="bpe", vocab_size=280), tmp_path / "bytewise", 2)
     other = train(prepare(tmp_path / "different", seed=1), tmp_path / "other", 2)
-    assert len(reader.report(overfitted, brief, bytewise).tables("summary")) == 1
+    assert len(reader.report(overfitted, brief).tables("summary")) == 1
     assert "same validation text" not in reader.text("header")
-    tables = reader.report(overfitted, other, adapted, bytewise).tables("summary")
-    assert [[row["Run"] for row in rows] for rows in tables] == [["overfitted", "bytewise"], ["other"], ["adapted"]]
+    tables = reader.report(overfitted, other, adapted, brief).tables("summary")
+    assert [[row["Run"] for row in rows] for rows in tables] == [["overfitted", "brief"], ["other"], ["adapted"]]
     assert "not all scored on the same validation text" in reader.text(".notice")
-    names = (
-        "[each.querySelector('b').innerText, [...each.querySelectorAll('path')].map(line => line.textContent)]"
-    )
+    names = "[each.querySelector('b').innerText, [...each.querySelectorAll('path')].map(line => line.textContent)]"
     charts = dict(reader.each("figure", names))
-    assert charts["Validation text 1: loss"] == ["overfitted", "bytewise"]
+    assert charts["Validation text 1: loss"] == ["overfitted", "brief"]
     assert charts["Validation text 2: loss"] == ["other"] and "Validation loss" not in charts
 
 
@@ -214,8 +213,9 @@ def test_rollbacks_and_their_factors_are_those_of_the_command(reader, data, tmp_
     with pytest.raises(stoker.StokerError, match="3 rollbacks did not help"):
         train(data, tmp_path / "run", 20, changes)
     cuts = ["multiplied by 0.25.", "multiplied by 0.25, to 0.0625 times the planned rate."]
-    # A job that completes a rollback after a kill logs it once more.
+    # A job that completes a rollback after a kill logs it once more, and so does one that gives up with checkpoints.
     lines = read_jsonl(tmp_path / "run" / "events.jsonl")
+    lines.insert(-1, events(tmp_path / "run", "rollback")[-1] | {"skipped": []})
     again = without(tmp_path / "run", tmp_path / "again")
     write_rows(again / "events.jsonl", [line for line in lines for _ in range(1 + (line["event"] == "rollback"))])
     for run in (tmp_path / "run", again):

@@ -1,4 +1,4 @@
-"""Finds the data that a run trained on, and gives its card's tables and what its validation text is."""
+"""Finds the data that a run trained on, and reads its card, its settings, its epochs and its validation text."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ import xxhash
 from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode
 
+from stoker.config import flatten
 from stoker.errors import StokerError
 from stoker.report.history import History
 from stoker.report.words import Table, significant
@@ -113,6 +114,17 @@ def passes_so_far(run: History) -> float | None:
         return _passes(run, _find_data(run))
     except StokerError:
         return _passes(run, None)
+
+
+def run_settings(run: History) -> dict[str, Any]:
+    """Data that was prepared beforehand has its own settings, and those that the run stored were never used."""
+    if "data" not in run.record or run.record["data"] not in run.record.get("fingerprint", ""):
+        return run.settings
+    try:
+        prepared = flatten({"data": _find_data(run).manifest["settings"]})
+    except StokerError:
+        prepared = {}
+    return {key: value for key, value in run.settings.items() if not key.startswith("data.")} | prepared
 
 
 def validation_identity(run: History) -> str:

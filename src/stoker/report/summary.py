@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from stoker.messages import count, plural
-from stoker.report.card import passes_so_far, validation_identity
+from stoker.report.card import passes_so_far, run_settings, validation_identity
 from stoker.report.history import History, smoothing
 from stoker.report.logs import Event
 from stoker.report.outcome import outcome
@@ -135,7 +135,7 @@ def _spelled(value: Any) -> str:
 
 def settings(run: History) -> dict[str, str]:
     sources = {f"sources.{side}": "\n".join(names) for side, names in run.record.get("sources", {}).items() if names}
-    return sources | {key: _spelled(value) for key, value in run.settings.items()}
+    return sources | {key: _spelled(value) for key, value in run_settings(run).items()}
 
 
 def settings_by_section(run: History) -> dict[str, list[tuple[str, str, bool]]]:
