@@ -173,3 +173,11 @@ def test_files_that_differ_only_in_their_opening_comments_stay(tmp_path):
 def test_notices_alone_are_still_near_copies(tmp_path):
     texts = [NOTICE, NOTICE.replace("2021", "2022"), gibberish(0)]
     assert list(Prepared(tmp_path, texts).dropped) == ["1"]
+
+
+def test_short_texts_that_differ_in_a_word_stay_on_one_side_of_the_split(tmp_path):
+    texts = [f"{gibberish(story, 16)} {number}" for story in range(20) for number in range(3)]
+    done = Prepared(tmp_path, [*texts, texts[0].upper()])
+    assert list(done.dropped) == ["60"]
+    sides = {frozenset(done.kept[str(3 * story + n)]["split"] for n in range(3)) for story in range(20)}
+    assert sides == {frozenset(["train"]), frozenset(["val"])}

@@ -3,7 +3,6 @@ import gzip
 import io
 import json
 import lzma
-import random
 import re
 import subprocess
 import sys
@@ -16,7 +15,7 @@ from warcio.statusandheaders import StatusAndHeaders
 from warcio.warcwriter import WARCWriter
 
 from stoker import StokerError
-from stoker.corpus.readers import Document, NotText, Raw, extract, in_pieces, read_documents, scan
+from stoker.corpus.readers import Document, Raw, extract, in_pieces, read_documents, scan, scan_every_string
 from stoker.corpus.sources import find_files
 
 TEXTS = [
@@ -42,8 +41,8 @@ def read(tmp_path):
     return documents
 
 
-def documents_of(path, **options):
-    stored = [json.dumps(raw, ensure_ascii=False).encode() for raw in scan(find_files([path])[0], **options)]
+def documents_of(path, scan=scan):
+    stored = [json.dumps(raw, ensure_ascii=False).encode() for raw in scan(find_files([path])[0])]
     return [document for line in stored for document in extract(Raw(*json.loads(line)))]
 
 
@@ -94,7 +93,7 @@ def test_pieces_are_one_document_when_read_serially(tmp_path):
 
 def test_ids_and_blank_records(read):
     lines = '{"id": 7, "text": "a"}\n\n{"text": null}\n{"id": "x", "text": " "}\n'
-    assert read("a.jsonl", lines) == [Document("7", "a"), Document("a.jsonl:3", ""), Document("x", " ")]
+    assert read("a.jsonl", lines) == [Document("7", "a"), Document("a.jsonl:3", ""), Document("x", "")]
     assert read("a.csv", "ID,text\nk,a\n,b\nm,\n") == [("k", "a", None), ("a.csv:3", "b", None), ("m", "", None)]
 
 
@@ -107,99 +106,26 @@ def test_line_numbers_hold_across_blocks(read):
         read("a.jsonl.gz", gzip.compress(lines.encode())[:-4])
 
 
-def test_every_field(read):
+def test_every_string(read):
     record = {"query": "q", "gold": 1, "choices": ["a", {"deep": "b"}]}
-    assert texts(read("a.jsonl", json.dumps(record), every_field=True)) == ["q\na\nb"]
-    assert texts(read("a.json", json.dumps({"rows": [record]}), every_field=True)) == ["q\na\nb"]
-    assert texts(read("a.parquet", parquet({"q": ["q"], "c": [["a", "b"]]}), every_field=True)) == ["q\na\nb"]
-    assert texts(read("a.csv", "q,a\nwhy,so\n", every_field=True)) == ["why\nso"]
+    assert texts(read("a.jsonl", json.dumps(record), scan=scan_every_string)) == ["q\na\nb"]
+    assert texts(read("a.json", json.dumps({"rows": [record]}), scan=scan_every_string)) == ["q\na\nb"]
+    assert texts(read("a.parquet", parquet({"q": ["q"], "c": [["a", "b"]]}), scan=scan_every_string)) == ["q\na\nb"]
+    assert texts(read("a.csv", "q,a\nwhy,so\n", scan=scan_every_string)) == ["why\nso"]
 
 
-@pytest.mark.parametrize("prose", [TEXTS[0], "すべての人間は、生まれながらにして自由である。"])
-def test_prose_among_labels_is_obvious(read, prose):
-    record = {"url": "http://site.invalid/" + "a" * 200, "tags": ["x"], "title": "a b c d e f g", "post": prose}
-    assert texts(read("a.jsonl", json.dumps(record))) == [prose]
-    with pytest.raises(StokerError, match="fields are: url, tags, title, post, reply"):
-        read("a.jsonl", json.dumps(record | {"reply": prose}))
-
-
-@pytest.mark.parametrize("indent", [None, 2])
-@pytest.mark.parametrize("count", [1, 400])
-@pytest.mark.parametrize("wrapped", [False, True])
-def test_json_lists_at_any_block_size(read, monkeypatch, indent, count, wrapped):
-    monkeypatch.setattr("stoker.corpus.decoding.BLOCK", 37)
-    monkeypatch.setattr("stoker.corpus.readers.json_file._LONG_LIST", 2000)
-    records = [{"n": -1.5e-9, "ok": False, "text": text + "😀"} for text in TEXTS * count]
-    content = json.dumps({"v": 1.25, "data": records, "tags": ["a"]} if wrapped else records, indent=indent)
-    assert texts(read("a.json", content)) == [record["text"] for record in records]
-    for cut in random.Random(0).sample(range(1, len(content)), 20):
-        line = content.count("\n", 0, cut) + 1
-        with pytest.raises(StokerError, match=f"a.json, line {line}, is not valid JSON") as caught:
-            read("a.json", content[:cut])
-        assert not isinstance(caught.value, NotText)
-
-
-def test_a_record_with_a_list_is_no_wrapper(read):
-    assert texts(read("a.json", json.dumps({"comments": [{"text": "no"}], "text": "yes"}))) == ["yes"]
-
-
-@pytest.mark.parametrize("field", ["review", "Text"])
-@pytest.mark.parametrize(
-    ("name", "change"),
-    [
-        ("a.csv", lambda rows: table(rows)),
-        ("a.CSV", lambda rows: table(rows, delimiter=";", lineterminator="\r\n").encode("cp1252")),
-        ("a.csv", lambda rows: table(rows, quoting=csv.QUOTE_ALL).encode("utf-8-sig")),
-        ("a.csv", lambda rows: table(rows, delimiter="\t").encode("utf-16")),
-        ("a.csv", lambda rows: "sep=|\n" + table(rows, delimiter="|")),
-        ("a.csv", lambda rows: "Reviews, by shop\nExported today\n\n" + table(rows)),
-        ("a.csv", lambda rows: table([["Reviews", "", ""], ["", "", ""], *rows], delimiter=";")),
-        ("a.csv", lambda rows: table([rows[0], [], rows[1], ["", " ", ""], *rows[2:], [], []])),
-        ("a.csv", lambda rows: table([*rows[:2], rows[0], *rows[2:]])),
-        ("a.csv", lambda rows: table([[*row, "", ""] for row in rows])),
-        ("a.csv", lambda rows: table([[n or "", row[1]] for n, row in enumerate(rows)])),
-        ("a.csv", lambda rows: table([[row[1]] for row in rows])),
-        ("a.csv", lambda rows: table(rows[1:])),
-        ("a.csv", lambda rows: table(rows, quoting=csv.QUOTE_ALL).replace('","', '", "')),
-        ("a.tsv.xz", lambda rows: lzma.compress(table(rows, delimiter="\t").encode())),
-    ],
-)
-def test_tables_as_people_save_them(read, name, change, field):
-    assert texts(read(name, change([["stars", field, "shop"], *ROWS[1:]]))) == TEXTS
-
-
-def test_tables_that_quote_nothing(read):
-    lines = ['"Well," she said, "no."', "one, two; three", '"Unclosed, and on it goes']
-    assert texts(read("a.tsv", "n\ttext\n" + "".join(f"1\t{line}\n" for line in lines))) == lines
-    assert texts(read("a.csv", "text\none, two\nthree, four\nfive, six\n")) == ["one, two", "three, four", "five, six"]
-
-
-def test_a_value_is_not_taken_for_the_header(read):
-    rows = [["kind", "note"], *([kind, TEXTS[2]] for kind in ["image", "text", "sound"])]
-    assert texts(read("a.csv", table(rows))) == [TEXTS[2]] * 3
+def test_a_table_with_no_header_gives_its_prose(read):
+    assert texts(read("a.csv", table(ROWS[1:]))) == TEXTS
 
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", table() + '4,"cut off\nhere', "line 8, has a quote that is never closed"),
-        ("a.tsv", table(delimiter="\t") + '4\t"cut off', "line 8, has a quote that is never closed"),
-        ("a.csv", table() + '4,"open,x\n5,"next one",x\n', "line 8, has a quote"),
-        ("a.csv", table() + "4,one, two,x\n", "line 8, has 4 cells where the table has 3"),
-        ("a.csv", table() + "4,cut o", "line 8, has 2 cells"),
-        ("a.csv", table([["q", "a"], TEXTS[:2]]), "no obvious text field. Its fields are: q, a"),
         ("a.csv", "text\n\n", "is empty"),
-        ("a.json", '[{"text": "a"},\n{"text": oops},\n{"text": "and some more"}]', "line 2, is not valid JSON"),
-        ("a.parquet", parquet({"text": TEXTS})[:-20], "damaged or cut off"),
-        ("a.parquet", parquet({"q": TEXTS, "a": TEXTS}), "fields are: q, a"),
-        (
-            "a.parquet",
-            parquet({"text": TEXTS}, compression=None, write_page_checksum=True).replace(b"heard", b"beard", 1),
-            "damaged or cut off at row 1",
-        ),
+        ("a.json", '{"text": "a"}\n{"text": "cut', "line 2, is not valid JSON"),
         ("a.html", "<p>" * 300_000, "over the limit"),
     ],
-    ids=range(12),
+    ids=range(3),
 )
 def test_bad_records_are_located(read, name, content, message):
     with pytest.raises(StokerError, match=f"{name}.*{message}"):

@@ -160,6 +160,10 @@ def test_a_header_is_found(read, rows):
     assert read("a.csv", delimited(rows)) == [dict(zip(rows[0], row, strict=True)) for row in rows[1:]]
 
 
+def test_a_repeated_name_gets_its_column_number(read):
+    assert read("a.csv", "text,n,n\na,1,2\n") == [{"text": "a", "n": "1", "n (3)": "2"}]
+
+
 def test_random_tables_come_back_as_written(read):
     draw = random.Random(0)
     pieces = ["coal ", "and ", "steam ", "é ", ", ", "; ", '"', "\n", "|", "12 ", "? "]

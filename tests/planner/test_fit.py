@@ -97,7 +97,7 @@ def test_every_spelling_of_a_number(number, spelling):
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        ([], "0 different runs"),
+        ([], "no header with rows below it"),
         (RUNS[:5], "5 different runs"),
         (RUNS[:3] * 4, "3 different runs"),
         (RUNS[:8], "2 model sizes"),

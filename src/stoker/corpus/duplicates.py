@@ -59,18 +59,18 @@ def find_duplicates(spool: Spool, alive: Mask, val: Mask, threshold: float, task
 
 
 def _sign(part: Part, wanted: Mask) -> None:
-    from stoker.corpus.minhash import PLACES, UNSIGNED_PAIR, signatures
+    from stoker.corpus.minhash import NO_SKETCH, SKETCH, sketch
 
     texts = map(as_compared, part.texts(), part.notes())
-    signed = [signatures(text) if want else UNSIGNED_PAIR for text, want in zip(texts, wanted, strict=True)]
-    save_array(part.file("signatures"), np.array(signed, np.uint32).reshape(-1, 2 * PLACES))
+    signed = [sketch(text) if want else NO_SKETCH for text, want in zip(texts, wanted, strict=True)]
+    save_array(part.file("signatures"), np.array(signed, np.uint32).reshape(-1, SKETCH))
 
 
 def _gather(spool: Spool, folder: Path) -> None:
     """Writes the documents that have a signature: their numbers, their signatures, and each band's keys."""
     from stoker.corpus import minhash
 
-    signed, unfinished = [], minhash.UNSIGNED_PAIR
+    signed, unfinished = [], minhash.NO_SKETCH
     with ExitStack() as stack:
         names = ["signatures", *(f"keys-{band}" for band in range(minhash.BANDS))]
         whole, *bands = (stack.enter_context(writing(folder / name)) for name in names)
@@ -79,10 +79,10 @@ def _gather(spool: Spool, folder: Path) -> None:
             if not len(documents):
                 continue
             signatures = np.minimum.reduceat(np.load(part.file("signatures")), firsts)
-            signatures[0], unfinished = np.minimum(signatures[0], unfinished), minhash.UNSIGNED_PAIR
+            signatures[0], unfinished = np.minimum(signatures[0], unfinished), minhash.NO_SKETCH
             if spool.starts[documents[-1] + 1] > spool.text.edges[number + 1]:  # it goes on in the next part
                 documents, signatures, unfinished = documents[:-1], signatures[:-1], signatures[-1]
-            keep = (signatures != minhash.UNSIGNED_PAIR).any(axis=1)
+            keep = (signatures != minhash.NO_SKETCH).any(axis=1)
             signed.append(documents[keep])
             short = signatures[keep].astype(np.uint16)
             for file, content in zip([whole, *bands], [short, *minhash.band_keys(short)], strict=True):
@@ -91,9 +91,9 @@ def _gather(spool: Spool, folder: Path) -> None:
 
 
 def _signatures(folder: Path) -> NDArray[np.uint16]:
-    from stoker.corpus.minhash import PLACES
+    from stoker.corpus.minhash import SKETCH
 
-    return np.asarray(np.memmap(folder / "signatures", np.uint16, "r")).reshape(-1, 2 * PLACES)
+    return np.asarray(np.memmap(folder / "signatures", np.uint16, "r")).reshape(-1, SKETCH)
 
 
 def _compare(folder: Path, band: int, threshold: float) -> None:

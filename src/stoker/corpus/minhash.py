@@ -18,12 +18,14 @@ from stoker.corpus.words import Hashes, mix, ngrams, words
 PLACES, BANDS, BAND_PLACES = 128, 21, 6
 RUN_WORDS = 5
 LEAST_WORDS = 10  # in a shorter document, punctuation or case may be most of the meaning
+SHORT_WORDS = 25  # and in one shorter than this, a single word may be
 UNSIGNED = np.full(PLACES, 2**32 - 1, np.uint32)  # the minimum over no runs
-UNSIGNED_PAIR = np.tile(UNSIGNED, 2)
+SKETCH = 2 * PLACES + 1
+NO_SKETCH = np.full(SKETCH, 2**32 - 1, np.uint32)
 
 _MOST_RIVALS = 256  # that one document is compared with, so that a huge family of pages takes linear time
 
-Signatures = NDArray[np.uint16]  # (documents, PLACES or 2 * PLACES): the low bits are enough to compare minima
+Signatures = NDArray[np.uint16]  # (documents, PLACES or SKETCH): the low bits are enough to compare minima
 Indices = NDArray[np.int64]
 
 
@@ -41,26 +43,30 @@ def minima(runs: Hashes) -> NDArray[np.uint32]:
     return least
 
 
-def signatures(text: bytes) -> NDArray[np.uint32]:
-    """(2 * PLACES): that of the text without its notices, then that of all of it. Near copies agree in both.
+def sketch(text: bytes) -> NDArray[np.uint32]:
+    """(SKETCH,): the signature of the text without its notices, that of all of it, and 1 if the first is of few words.
 
-    Those of a text in pieces are the minima of theirs.
+    That of a text in pieces is the minimum of theirs.
     """
     found = words(text)
     if len(found.hashes) < LEAST_WORDS:
-        return UNSIGNED_PAIR
+        return NO_SKETCH
     runs, in_notice = ngrams(found.hashes, RUN_WORDS), notice_words(text, found)
-    own = np.flatnonzero(~in_notice) if in_notice.any() else ()
-    if not len(own):
-        return np.concatenate([minima(runs)] * 2)
-    if len(own) < LEAST_WORDS:  # so little counts as the same only if it is so exactly, with its punctuation
-        start = found.ends[own[0] - 1] if own[0] else 0
-        end = found.starts[own[-1] + 1] if own[-1] + 1 < len(in_notice) else len(text)
+    own_words = len(in_notice) - np.count_nonzero(in_notice)
+    if own_words in (0, len(in_notice)):
+        own_words = len(in_notice)
+        own = whole = minima(runs)
+    elif own_words < LEAST_WORDS:  # so little counts as the same only if it is so exactly, with its punctuation
+        first, last = np.flatnonzero(~in_notice)[[0, -1]]
+        start = found.ends[first - 1] if first else 0
+        end = found.starts[last + 1] if last + 1 < len(in_notice) else len(text)
         digest = xxhash.xxh3_64_intdigest(b"".join(text[start:end].split()))
-        return np.concatenate([minima(np.array([digest], np.uint64)), minima(runs)])
-    is_own = ~in_notice[RUN_WORDS // 2 : -(RUN_WORDS // 2)]  # a run goes by its middle word
-    without = minima(runs[is_own])
-    return np.concatenate([without, np.minimum(without, minima(runs[~is_own]))])
+        own, whole = minima(np.array([digest], np.uint64)), minima(runs)
+    else:
+        own, whole = minima(ngrams(found.hashes[~in_notice], RUN_WORDS)), minima(runs)
+    result = np.empty(SKETCH, np.uint32)
+    result[:PLACES], result[PLACES:-1], result[-1] = own, whole, own_words < SHORT_WORDS
+    return result
 
 
 @compiled
@@ -78,12 +84,18 @@ def band_keys(signatures: Signatures) -> Hashes:
 def _agreement(signatures: Signatures, a: int, b: int) -> float:
     """Where a document has two signatures, the lesser of their agreements."""
     least = PLACES
-    for first in range(0, signatures.shape[1], PLACES):
+    for first in range(0, signatures.shape[1] - 1, PLACES):
         same = 0
         for place in range(first, first + PLACES):
             same += signatures[a, place] == signatures[b, place]
         least = min(least, same)
     return least / PLACES
+
+
+@compiled
+def _differ_in_few_words(sketches: Signatures, a: int, b: int) -> bool:
+    """Whether one of the two is short, and their words are not the same."""
+    return bool(sketches[a, -1] or sketches[b, -1]) and not (sketches[a, :PLACES] == sketches[b, :PLACES]).all()
 
 
 @compiled
@@ -132,6 +144,7 @@ def choose_twins(
 ) -> tuple[Indices, NDArray[np.float32]]:
     """For each document, the most similar earlier one that has no twin of its own, and their similarity; or
     itself, if none reaches the threshold. A `fixed` one has no twin. With `only_fixed`, no other is a twin.
+    Otherwise a short document is the twin only of one with the same words. `signatures` are whole sketches.
 
     A family may be a chain whose ends have little in common, so belonging to one is no reason to go.
     """
@@ -143,7 +156,7 @@ def choose_twins(
         best = threshold - 1e-9
         for rival in staying[: 0 if fixed[document] else min(count, _MOST_RIVALS)]:
             share = _agreement(signatures, rival, document)
-            if share > best:
+            if share > best and (only_fixed or not _differ_in_few_words(signatures, rival, document)):
                 best = share
                 twins[document], similarities[document] = rival, share
         if twins[document] == document and (fixed[document] or not only_fixed):

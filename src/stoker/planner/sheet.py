@@ -73,7 +73,7 @@ def _first_table(source: Source, usual: Sequence[str]) -> tuple[str, list[tuple[
             if records and not table.is_aside and len({name for _, record in records for name in record}) > 1:
                 return table.label, records
         if stream.head.strip():
-            raise StokerError(f"{stream.label} has no header. It needs a row that names its columns, of two or more.")
+            raise StokerError(f"{stream.label} has no header with rows below it. A table needs two or more columns.")
     raise empty(shown(file.path))
 
 

@@ -111,7 +111,10 @@ def records_of(rows: Iterator[Row], is_known: IsKnown, label: str, unit: str, ra
     header = first if top.is_header and len(first) > 1 else None
     names: list[str] = []
     for number, name in enumerate(map(str.strip, first), 1):
-        names.append(name if top.is_header and name and name not in names else str(number))
+        if top.is_header and name:
+            names.append(f"{name} ({number})" if name in names else name)
+        else:
+            names.append(str(number))
     unnamed = [name for name, cell in zip(names, first, strict=True) if top.is_header and not cell.strip()]
     width, least = len(names), len(names) - len(unnamed)
 
