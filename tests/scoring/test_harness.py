@@ -2,12 +2,15 @@
 
 import json
 import shutil
+import sys
+from functools import partialmethod
 
 import pytest
 
 import stoker
 from stoker.cli import evaluate as commands
-from support import prose, run_cli, write_rows
+from stoker.cli.commands import app
+from support import prose, write_rows
 
 needs_harness = pytest.mark.oracle("lm_eval")
 TEMPLATE = (
@@ -96,14 +99,18 @@ def test_a_search_that_stoker_lacks_is_refused(folder):
 
 
 @needs_harness
-def test_both_commands_agree_with_the_harness(folder):
+def test_both_commands_agree_with_the_harness(folder, monkeypatch):
+    from lm_eval.tasks import TaskManager
+
+    # The index of the harness's own thousands of tasks takes half a minute.
+    monkeypatch.setattr(TaskManager, "__init__", partialmethod(TaskManager.__init__, include_defaults=False))
+    monkeypatch.setattr(sys, "argv", ["stoker"])
     theirs = through("hf", folder, ["choice"])["results"]["choice"]
     ours = stoker.evaluate(folder / "run", task=folder / "quiz.jsonl", device="cpu")
     wanted = [theirs[f"{key},none"] for key in ("acc", "acc_stderr", "acc_norm")]
     assert [ours.accuracy, ours.accuracy_stderr, ours.accuracy_norm] == pytest.approx(wanted)
     flags = ["--tasks", folder / "tasks" / "choice.yaml", "--output_path", folder / "out", "--device", "cpu"]
-    done = run_cli("harness", folder / "run", *flags)
-    assert done.returncode == 0, done.stderr
+    app(list(map(str, ["harness", folder / "run", *flags])), standalone_mode=False)
     (written,) = (folder / "out").rglob("results*.json")
     assert json.loads(written.read_text())["results"]["choice"]["acc_norm,none"] == theirs["acc_norm,none"]
 

@@ -16,11 +16,16 @@ Counts = str | None
 
 def evaluate(
     models: Annotated[list[str], Argument(metavar="MODEL...", help="A model, or several to put side by side.")],
-    text: Annotated[list[str] | None, Option(metavar="SOURCE", help="The text to score.")] = None,
+    text: Annotated[list[str] | None, Option(metavar="SOURCE", help="Text, chats or pairs to score.")] = None,
     task: Annotated[list[str] | None, Option(metavar="FILE", help="A file of questions. May be repeated.")] = None,
     context: Annotated[int | None, Option(metavar="N", help="Tokens in a window; the model's by default.")] = None,
     limit: Annotated[int | None, Option(metavar="N", help="Score only the first N documents or rows.")] = None,
     text_field: shared.TextField = None,
+    field: shared.Fields = None,
+    ignore_field: shared.IgnoreFields = None,
+    format: Annotated[
+        str | None, Option(metavar="text|chat|completion", help="How to read the records of --text, as data.format.")
+    ] = None,
     shots: Annotated[int | None, Option(metavar="N", help="Show N solved examples before each question.")] = None,
     examples: Annotated[str | None, Option(metavar="FILE", help="Their source. By default, the other rows.")] = None,
     template: Annotated[str | None, Option(metavar="TEXT", help="The prompt, with {fields} of the row.")] = None,
@@ -45,7 +50,7 @@ def evaluate(
     kernels: shared.Kernels = None,
     as_json: shared.Json = False,
 ) -> None:
-    """Measure perplexity on a text, and accuracy on tasks."""
+    """Measure the loss on text or chats, and accuracy on tasks."""
     from stoker.scoring import as_table, compare
 
     if any("\\n" in each for each in [*(stop or []), template or "", separator or "", step or ""]):
@@ -53,6 +58,7 @@ def evaluate(
     judge = read_scorer(scorer)
     options = shared.given(
         task=task, context=context, limit=limit, text_field=text_field, shots=shots, examples=examples,
+        field=field or None, ignore_field=ignore_field or None, format=format,
         template=template, separator=separator, chat=chat or None, max_tokens=max_tokens, stop=stop or None,
         answer=answer, best_of=best_of, vote=vote, beam=beam, temperature=temperature, step=step, chart=chart,
         scorer=judge, records=records, seed=seed, device=device, precision=precision, kernels=kernels,

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from stoker import corpus, hardware, kernels
-from stoker.corpus import Source, Sources
+from stoker.corpus import CleaningSettings, Source, Sources
+from stoker.data.inputs import one_source
 from stoker.engine import LanguageModel, load
 from stoker.engine.strategies import Scorer
 from stoker.errors import StokerError
@@ -16,12 +17,14 @@ from stoker.interop import open_model
 from stoker.messages import log
 from stoker.model import ModelSpec
 from stoker.outputs import ChartFile, RecordsFile
+from stoker.records import Example
 from stoker.scoring import accuracy, effort
 from stoker.scoring.chart import draw
 from stoker.scoring.exam import Exam, read_exams
+from stoker.scoring.held_out import held_out_windows
 from stoker.scoring.results import Evaluation
 from stoker.scoring.settings import TaskSettings
-from stoker.scoring.text import Windows, check_context, read_text, text_windows
+from stoker.scoring.text import Windows, check_context, read_text
 from stoker.tokenizer import Tokenizer
 
 Model = Source | LanguageModel
@@ -40,8 +43,8 @@ def evaluate(model: Model | list[Model] | tuple[Model, ...], text: Sources | Non
 
 def compare(
     models: Sequence[Model], text: Sources | None = None, *, task: Sources | None = None, context: int | None = None,
-    limit: int | None = None, text_field: str | None = None, scorer: Scorer | None = None,
-    chart: Source | None = None, records: Source | None = None, **options: Any,
+    limit: int | None = None, text_field: str | None = None, format: str | None = None,
+    scorer: Scorer | None = None, chart: Source | None = None, records: Source | None = None, **options: Any,
 ) -> list[Evaluation]:  # fmt: skip
     """The first `limit` documents or rows, with `context` tokens in sight (each model's own).
 
@@ -53,19 +56,25 @@ def compare(
     texts, sources = corpus.as_paths(text), corpus.as_paths(task)
     if not models or not (texts or sources):
         raise StokerError("Give a model, and something to score it on: --text SOURCE, --task FILE, or both.")
+    if options.get("examples") is not None:
+        options["examples"] = os.fspath(one_source(options["examples"], "--examples"))
+    fields = {key: value for key in ("field", "ignore_field") if (value := options.pop(key, None))}
+    reading = CleaningSettings.parse(fields | {"text_field": text_field, "format": format or "auto"}).reading(True)
+    if format and not texts:
+        raise StokerError("--format goes with --text.")
     options = {key: os.fspath(value) if isinstance(value, Path) else value for key, value in options.items()}
     placement = {key: options.pop(key) for key in _PLACEMENT if key in options}
     if placement and any(isinstance(model, LanguageModel) for model in models):
         raise StokerError("A model that is loaded has its device, precision and kernels. Give them to `load`.")
     searches = effort.Searches.parse({key: options.pop(key) for key in effort.Searches.model_fields if key in options})
-    settings = TaskSettings.parse(options | {"limit": limit})
+    settings = TaskSettings.parse(options | fields | {"limit": limit})
     if not sources and (given := [*options, *(["records"] if records else [])]):
         raise StokerError(f"--{given[0].replace('_', '-')} goes with --task.")
     drawing = None if chart is None else ChartFile(chart)
     kept = None if records is None else _records_file(records, [*sources, *texts, *corpus.as_paths(settings.examples)])
     exams = read_exams(sources, settings)
     _check_searches(searches, exams, scorer, drawing)
-    work = _Work(read_text(texts, limit, text_field) if texts else [], exams, context, searches, scorer)
+    work = _Work(read_text(texts, limit, reading) if texts else [], limit, exams, context, searches, scorer)
 
     names = [
         f"model {number}" if isinstance(model, LanguageModel) else corpus.shown(Path(model))
@@ -115,13 +124,14 @@ class _Encoded(NamedTuple):
 
 @dataclass(frozen=True)
 class _Work:
-    documents: list[str]
+    held_out: list[str | Example]
+    limit: int | None
     exams: list[Exam]
     context: int | None
     searches: effort.Searches
     scorer: Scorer | None
 
-    def encode(self, spec: ModelSpec, tokenizer: Tokenizer) -> _Encoded:
+    def encode(self, spec: ModelSpec, tokenizer: Tokenizer, name: str) -> _Encoded:
         context = self.context or spec.context
         check_context(spec, context)
         longest = min(context, spec.context)
@@ -129,20 +139,26 @@ class _Work:
             exam.prompts(tokenizer, longest) if exam.kind == "generated" else exam.requests(tokenizer, context)
             for exam in self.exams
         ]
-        return _Encoded(text_windows(tokenizer, self.documents, context) if self.documents else None, rows, longest)
+        windows = held_out_windows(self.held_out, self.limit, tokenizer, context, name) if self.held_out else None
+        return _Encoded(windows, rows, longest)
 
     def encode_ahead(self, model: Model, name: str) -> _Encoded:
         opened = model if isinstance(model, LanguageModel) else open_model(model, merge=False)
         try:
             return self.encode(
-                opened.network.spec if isinstance(opened, LanguageModel) else opened.spec, opened.tokenizer
+                opened.network.spec if isinstance(opened, LanguageModel) else opened.spec, opened.tokenizer, name
             )
         except StokerError as error:
             raise StokerError(f"For {name}: {error}") from None
 
     def put_to(self, model: LanguageModel, name: str, encoded: _Encoded | None) -> Evaluation:
         network = model.network
-        windows, encoded_rows, context = encoded or self.encode(network.spec, model.tokenizer)
+        windows, encoded_rows, context = encoded or self.encode(network.spec, model.tokenizer, name)
+        if encoded is None:  # the first model
+            if windows:
+                windows.show_first()
+            for exam, rows in zip(self.exams, encoded_rows, strict=True):
+                exam.show_first(model.tokenizer, rows[0])
         if model.device.type == "cpu":
             hardware.keep_freed_memory()
         with kernels.use(model.kernels), hardware.current(model.device):

@@ -5,9 +5,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from textwrap import shorten
+from typing import cast
 
 from stoker import corpus
 from stoker.corpus import Source, Sources
+from stoker.data.example_encoding import encode_with_tools
+from stoker.data.preview import show_ids
 from stoker.engine import Sampling
 from stoker.engine.loading import prompt_ids
 from stoker.errors import StokerError
@@ -23,12 +27,15 @@ class Exam:
     """Making one reads and checks the files. It holds nothing of any model."""
 
     def __init__(self, source: Source, settings: TaskSettings) -> None:
-        task = read_task(source, settings.template)
+        task = read_task(source, settings.template, settings.reading())
         self.name, self.kind, self.settings, self.chat = task.name, task.kind, settings, settings.chat or task.chat
         self.questions, self._opening = task.questions[: settings.limit], task.opening
+        # Only a chat has a place for tools and for earlier turns.
+        turns = (turn for each in task.questions for turn in each.history)
+        self.chat |= any(each.tools for each in task.questions) or any(turn["role"] != "system" for turn in turns)
         if settings.examples and not settings.shots:
             raise StokerError("--examples needs --shots N, the number of them to show.")
-        pool = read_task(settings.examples, settings.template) if settings.examples else task
+        pool = read_task(settings.examples, settings.template, settings.reading()) if settings.examples else task
         if pool.kind != task.kind:
             raise StokerError(f"{task.name} is a {task.kind} task, and the examples are of a {pool.kind} one.")
         # Every row gets the same examples, which are then computed once. A spare stands in for the row itself.
@@ -59,7 +66,9 @@ class Exam:
 
     def prompt(self, question: Question) -> str:
         solved = [(each.prompt, each.answers[each.gold]) for each in self._shown(question)]
-        return "".join(f"{asked}{self._joint(asked, right)}{right}\n\n" for asked, right in solved) + question.prompt
+        system = [message["content"] for message in question.history if message["role"] == "system"]
+        shots = [f"{asked}{self._joint(asked, right)}{right}" for asked, right in solved]
+        return "\n\n".join([*system, *shots, question.prompt])
 
     def _chat_ids(self, question: Question, tokenizer: Tokenizer) -> list[int]:
         messages = [message for message in question.history if message["role"] == "system"]
@@ -67,7 +76,18 @@ class Exam:
             messages += [{"role": "user", "content": each.message}]
             messages += [{"role": "assistant", "content": each.answers[each.gold]}]
         messages += [message for message in question.history if message["role"] != "system"]
-        return tokenizer.encode_chat([*messages, {"role": "user", "content": question.message}])
+        return encode_with_tools(tokenizer, [*messages, {"role": "user", "content": question.message}], question.tools)
+
+    def show_first(self, tokenizer: Tokenizer, encoded: list[int] | list[Request]) -> None:
+        """`encoded` is the first of `prompts` or of `requests`."""
+        what = f"The first row of {self.name}"
+        if self.kind == "generated":
+            show_ids(what, cast(list[int], encoded), [], tokenizer)
+            log.info("Its right answer: %s", shorten(self.key(0).gold, 200))
+        else:
+            request = cast(list[Request], encoded)[self.questions[0].gold]
+            ids = [*request.context, *request.continuation]
+            show_ids(what, ids, [(len(request.context), len(ids))], tokenizer, "its right answer")
 
     def requests(self, tokenizer: Tokenizer, context: int) -> list[list[Request]]:
         """For each question, one for each of its answers."""

@@ -64,7 +64,8 @@ def as_table(evaluations: Sequence[Evaluation]) -> str:
     """A column for each model. ± is one standard error."""
     columns = [dict(_cells(evaluation)) for evaluation in evaluations]
     rows, group = [["", "", *(evaluation.model for evaluation in evaluations)]], None
-    for key in columns[-1]:  # the first has no gains
+    keys = list(dict.fromkeys(key for column in reversed(columns) for key in column))  # the first has no gains
+    for key in keys:
         rows.append([key[0] * (key[0] != group), key[1], *(column.get(key, "") for column in columns)])
         group = key[0]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -73,8 +74,8 @@ def as_table(evaluations: Sequence[Evaluation]) -> str:
 
 def _cells(evaluation: Evaluation) -> Iterator[tuple[tuple[str, str], str]]:
     if text := evaluation.text:
-        yield from _measures("text", asdict(text))
-        yield ("text", "size"), f"{text.tokens:,} tokens, {text.bytes:,} bytes"
+        yield from _measures(text.scope, asdict(text))
+        yield (text.scope, "size"), f"{text.tokens:,} tokens, {text.bytes:,} bytes"
     for task in evaluation.tasks:
         group = f"{task.task} ({task.kind}, {plural(task.rows, 'row')}{f', {task.shots}-shot' * bool(task.shots)})"
         yield from _measures(group, task.as_json())

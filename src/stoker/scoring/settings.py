@@ -1,11 +1,14 @@
 """How a task is put to a model."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import Field, field_validator
 
 from stoker.config import Count, Section
+from stoker.records import Reading
+from stoker.records.fields import assignments
 
 
 class TaskSettings(Section):
@@ -18,11 +21,15 @@ class TaskSettings(Section):
     max_tokens: int = Field(256, gt=0)  # of a generated answer
     stop: tuple[str, ...] | None = None  # None: at the start of another question
     answer: str | None = None  # a regular expression: its last match in a reply is the final answer
+    field: tuple[str, ...] = ()  # each is ROLE=NAME
+    ignore_field: tuple[str, ...] = ()
     seed: int = Field(0, ge=0, lt=2**63)  # of the examples and of any sampling
 
-    @field_validator("stop", "files", mode="before", check_fields=False)
+    @field_validator("stop", "files", "field", "ignore_field", mode="before", check_fields=False)
     @classmethod
     def _listed(cls, given: Any) -> Any:
+        if isinstance(given, Mapping):
+            return assignments(given)
         return [given] if isinstance(given, str) else given
 
     @field_validator("answer")
@@ -32,6 +39,9 @@ class TaskSettings(Section):
             return re.compile(answer).pattern
         except (re.error, OverflowError, RecursionError) as error:
             raise ValueError(f"it is no regular expression: {error}") from None
+
+    def reading(self) -> Reading:
+        return Reading(self.field, self.ignore_field)
 
     @property
     def pattern(self) -> re.Pattern[str] | None:

@@ -13,12 +13,14 @@ import torch
 from torch import Tensor
 
 from stoker import corpus, kernels
-from stoker.corpus import Sources
+from stoker.corpus import Markers, Sources
 from stoker.data import is_prepared
+from stoker.data.preview import show_ids
 from stoker.data.shards import Tokens
 from stoker.errors import StokerError
 from stoker.messages import log
 from stoker.model import ModelSpec, Transformer
+from stoker.records import Example, Reading
 from stoker.scoring.likelihood import BATCH_TOKENS
 from stoker.scoring.progress import counted
 from stoker.scoring.uncertainty import ratio_error
@@ -43,6 +45,7 @@ class TextScore(Score):
     loss_stderr: float | None
     perplexity_stderr: float | None
     bits_per_byte_stderr: float | None
+    scope: str = "text"  # or "replies", or "replies and text"
 
 
 class Windows:
@@ -51,6 +54,8 @@ class Windows:
     If the tokenizer has a begin token, each window starts from it alone, and every token is scored.
     Otherwise a window starts from the token before it, and a document's first token is not scored.
     """
+
+    scope = "text"  # what is scored, in words
 
     def __init__(self, documents: Iterable[Tokens], text_bytes: int, tokenizer: Tokenizer, context: int) -> None:
         self._windows: list[tuple[int, Tokens, int]] = []  # the token to start from, the targets, the document
@@ -89,6 +94,14 @@ class Windows:
     def nats(self, network: Callable[..., Tensor], device: torch.device, batches: Iterable[range]) -> float:
         return math.fsum(torch.stack([network(*self.tensors(batch, device)) for batch in batches]).tolist())
 
+    def show_first(self) -> None:
+        """The first window of the first document or example."""
+        at = min(range(len(self._windows)), key=lambda index: self._windows[index][2])
+        tokens, targets = (each[0].tolist() for each in self.tensors(range(at, at + 1), torch.device("cpu")))
+        edges = np.flatnonzero(np.diff([False, False, *(target >= 0 for target in targets), False]))
+        ids = [*tokens, targets[-1]] if targets[-1] >= 0 else tokens
+        show_ids("The start of --text", ids, edges.reshape(-1, 2).tolist(), self._tokenizer, "scored")
+
     def from_nats(self, nats: float) -> Score:
         loss = nats / self.tokens
         return Score(loss, math.exp(min(loss, 700)), nats / math.log(2) / self.bytes, self.tokens, self.bytes)
@@ -111,7 +124,8 @@ class Windows:
         units = units if units.max() + 1 >= _FEW_DOCUMENTS else np.arange(len(units))
         loss, per_byte = (ratio_error(np.bincount(units, nats), np.bincount(units, n)) for n in (tokens_in, bytes_in))
         perplexity, bits = loss and loss * score.perplexity, per_byte and per_byte / math.log(2)
-        return TextScore(**vars(score), loss_stderr=loss, perplexity_stderr=perplexity, bits_per_byte_stderr=bits)
+        errors = {"loss_stderr": loss, "perplexity_stderr": perplexity, "bits_per_byte_stderr": bits}
+        return TextScore(**vars(score), **errors, scope=self.scope)
 
 
 def check_context(spec: ModelSpec, context: int) -> None:
@@ -122,21 +136,16 @@ def check_context(spec: ModelSpec, context: int) -> None:
         log.warning("--context %d is past the model's own, %d, so it may do badly there.", context, spec.context)
 
 
-def read_text(text: Sources, limit: int | None, text_field: str | None) -> list[str]:
+def read_text(text: Sources, limit: int | None, reading: Reading | None) -> list[str | Example]:
+    """Documents and examples, with any markers of a model's still in them."""
     paths = corpus.as_paths(text)
     if prepared := [path for path in paths if isinstance(path, Path) and is_prepared(path)]:
         raise StokerError(f"{prepared[0]} is prepared data. --text takes the text files themselves.")
-    return list(map("".join, islice(corpus.read_documents(corpus.find_files(paths), text_field), limit)))
+    items = corpus.read_items(corpus.find_files(paths), reading or Reading(), Markers(separators=()))
+    return [item if isinstance(item, Example) else "".join(item) for item in islice(items, limit)]
 
 
 def english_sample(tokenizer: Tokenizer) -> list[str]:
     """The paragraphs of a page that a model wrote. A character model gets only those that it can write."""
     paragraphs = (files("stoker.scoring") / "general.txt").read_text(encoding="utf-8").strip().split("\n\n")
     return list(filter(tokenizer.round_trips, paragraphs)) if tokenizer.kind == "char" else paragraphs
-
-
-def text_windows(tokenizer: Tokenizer, documents: Sequence[str], context: int) -> Windows:
-    windows = Windows.of_texts(documents, tokenizer, context)
-    if not windows.tokens:
-        raise StokerError("The text is too short to score: it needs at least two tokens.")
-    return windows

@@ -27,7 +27,11 @@ _IDLE = [Request((0,), (0,))]  # for a rank with no batch left, whose shards the
 
 def exams_of(settings: RunSettings) -> list[Exam]:
     """Reads the files, and refuses what the layout cannot score."""
-    exams, parallel = read_exams(settings.tasks.files, settings.tasks), settings.parallel
+    own, data = settings.tasks, settings.data
+    if not (own.field or own.ignore_field):  # `--field` and `--ignore-field` then hold for the tasks' records too
+        roles = tuple(each for each in data.field if not each.startswith("text="))
+        own = own.model_copy(update={"field": roles, "ignore_field": data.ignore_field})
+    exams, parallel = read_exams(own.files, own), settings.parallel
     generated = [exam.name for exam in exams if exam.kind == "generated"]
     if generated and parallel.splits_model:
         raise StokerError(
