@@ -1,9 +1,10 @@
 """A record as a document: all the fields that hold content, one after another."""
 
 from collections.abc import Callable
+from typing import Any
 
 from stoker.records import chats, examples, names
-from stoker.records.fields import BadRecord, Row, prose
+from stoker.records.fields import BadRecord, Row, may_be_sentence, prose
 from stoker.records.names import key_of
 from stoker.records.values import as_text, count_words, is_blank, well_formed
 
@@ -69,6 +70,31 @@ def take_document(row: Row, page_text: Callable[[str], str]) -> str:
     ):
         raise BadRecord(f"{row.where}, has no text. Its fields are: {row.listed}. Choose one with --text-field.")
     return "\n\n".join(parts.values())
+
+
+class PlainText:
+    """The short way through the records of a corpus: one field of text, among fields that cannot hold content."""
+
+    def __init__(self, row: Row) -> None:
+        """`row` is a document that has been taken. Later records with its fields are read as it was."""
+        used = [name for key in row.taken for name in row.names.get(key, ())]
+        is_plain = len(used) == 1 and key_of(used[0]) != "html" and not row.schema.has_examples
+        self._names, self._text = row.record.keys() if is_plain else None, used[0] if is_plain else ""
+        self._doubtful = []  # the other fields, each with whether any value of it would matter, or only a sentence
+        for name in () if row.reading.text_fields else row.record.keys() - {self._text, *row.schema.copies}:
+            judged = row.schema.content.get(name)
+            always = judged is None or judged or key_of(name) in _LABELS
+            if key_of(name) not in row.reading.ignored_keys and (always or not names.is_about_record(name)):
+                self._doubtful.append((name, always))
+
+    def text(self, record: dict[str, Any]) -> str | None:
+        """None if this record needs a closer look."""
+        if record.keys() != self._names or not isinstance(text := record[self._text], str):
+            return None
+        for name, always in self._doubtful:
+            if not is_blank(record[name]) and (always or may_be_sentence(record[name])):
+                return None
+        return well_formed(text)
 
 
 def _is_in(key: str, part: str, whole: str) -> bool:

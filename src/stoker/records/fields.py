@@ -217,7 +217,7 @@ class Row:
         name, value = self.names[key][0], self.fields[key]
         if self.is_given(key) or self.schema.content.get(name):
             return not is_blank(value)
-        if name in self.schema.content and not _may_be_sentence(value):
+        if name in self.schema.content and not may_be_sentence(value):
             return False
         return not is_blank(value) and holds_content(name, [value]) and self._is_new(name, value)
 
@@ -242,7 +242,7 @@ def repeats(value: Any, text: str) -> bool:
     return all(part.strip() in text for part in parts)
 
 
-def _may_be_sentence(value: Any) -> bool:
+def may_be_sentence(value: Any) -> bool:
     return len(value) >= 2 * _SENTENCE if isinstance(value, str) else isinstance(value, list | dict)
 
 

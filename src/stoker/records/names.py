@@ -102,6 +102,10 @@ def is_label(name: str) -> bool:
     return words_of(name)[-1] in _LABELS or key_of(name) in _LABELS
 
 
+def is_about_record(name: str) -> bool:
+    return is_label(name) or is_metadata(name)
+
+
 def is_negative(name: str) -> bool:
     """`rejected_response` and `wrong_answer` are not what a model should learn."""
     return not _NEGATIVE.isdisjoint(words_of(name))

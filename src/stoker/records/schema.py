@@ -183,7 +183,7 @@ def _telling(rows: Sequence[Row]) -> list[str]:
     telling = []
     for name in rows[0].record:
         values = [row.record.get(name) for row in rows]
-        is_named = rows[0].reading.knows(name) or names.is_label(name) or names.is_metadata(name)
+        is_named = rows[0].reading.knows(name) or names.is_about_record(name)
         is_plain = all(isinstance(value, str | int) and not is_reference(value) for value in values)
         is_row_number = key_of(name).isdigit() or key_of(name).startswith("unnamed")  # as pandas writes them
         is_score = bool(re.fullmatch(r"-?\d*\.\d+", str(values[0])))

@@ -131,7 +131,7 @@ def _never_text(sampled: _Sampled, reading: Reading) -> set[str]:
     if reading.text_fields:
         return fields - {documents.named_field(list(fields), wanted) for wanted in reading.text_fields}
     passed = {name for name in fields if not sampled.schema.content.get(name) and not reading.knows(name)}
-    return {name for name in passed if names.is_label(name) or names.is_metadata(name)}
+    return {name for name in passed if names.is_about_record(name)}
 
 
 def _not_a_record(where: str, value: Any) -> str:
@@ -143,7 +143,11 @@ def extract_records(raw: Raw, usage: Usage) -> Iterator[Item]:
     name, label, unit, found = raw.meta["name"], raw.meta["label"], raw.meta["unit"], Schema(**raw.meta["schema"])
     asked = raw.meta["reading"]
     reading = Reading(tuple(asked["roles"]), tuple(asked["ignored"]), asked["format"], asked["for_model"])
+    plain, id_field = None, None
     for number, value in parse_lines(raw.payload, raw.meta["line"]) if raw.kind == "jsonl" else json.loads(raw.payload):
+        if plain and isinstance(value, dict) and (text := plain.text(value)) is not None:
+            yield Document(_own_id(value.get(id_field)) or f"{name}:{number}", text)
+            continue
         where = f"{label}, {unit} {number}"
         try:
             if isinstance(value, InvalidLine):
@@ -163,12 +167,17 @@ def extract_records(raw: Raw, usage: Usage) -> Iterator[Item]:
             yield Dropped(where, error.reason, text, str(error))
         else:
             usage.add(row)
+            if isinstance(item, Document) and record is value:
+                plain, id_field = documents.PlainText(row), row.name("id")
             yield item
 
 
+def _own_id(value: Any) -> str:
+    return well_formed(str(value)) if isinstance(value, str | int | float) else ""
+
+
 def _document(row: Row, place: str) -> Document | Dropped:
-    own = row.fields.get("id")
-    identity = well_formed(str(own)) if isinstance(own, str | int | float) and own != "" else place
+    identity = _own_id(row.fields.get("id")) or place
 
     def page_text(markup: str) -> str:
         check_page(len(markup), markup.count("<"), f"The record {identity}")
