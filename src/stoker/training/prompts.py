@@ -90,7 +90,7 @@ class PromptFiles:
     """The sources of a run on prompts. As with a `Material`, they are checked before anything is written."""
 
     def __init__(self, texts: Texts, out: Path, settings: DataSettings) -> None:
-        self.text, self._settings = RawText(texts.sources, out, settings.text_field, texts.val), settings
+        self.text, self._data_settings = RawText(texts.sources, out, settings.text_field, texts.val), settings
         self.fingerprint, self.names = self.text.fingerprint, self.text.names
         self.has_fingerprint = self.text.has_fingerprint
         if texts.quality or texts.exclude or any(origin.weight for origin in self.text.inputs.origins):
@@ -105,8 +105,8 @@ class PromptFiles:
         train, val = list[Prompt](), list[Prompt]()
         for origin in self.text.inputs.origins:
             usage = Usage()
-            for row in _rows(origin, origin.reading(self._settings.reading(for_model=True))):
-                prompt = _as_prompt(row, self._settings.format, tokenizer.chat_template is not None)
+            for row in _rows(origin, origin.reading(self._data_settings.reading(for_model=True))):
+                prompt = _as_prompt(row, self._data_settings.format, tokenizer.chat_template is not None)
                 row.taken.update(key for key, own in row.names.items() if self.uses(own[0]))
                 if not row.reading.text_fields:
                     could_be = "may be part of the prompt"
