@@ -53,16 +53,18 @@ def placement(device: str, precision: str, kernels: str) -> tuple[torch.device, 
 def open_on(model: Source, device: str, precision: str, kernels: str) -> Loaded:
     where, dtype, backend = placement(device, precision, kernels)
     bundle = open_model(model, merge=False)
-    return Loaded(_network(bundle, where, dtype), bundle.tokenizer, backend, bundle.sampling)
+    return Loaded(_network(model, bundle, where, dtype), bundle.tokenizer, backend, bundle.sampling)
 
 
 def read_to(model: Source, device: torch.device, dtype: torch.dtype) -> tuple[Transformer, Tokenizer]:
     bundle = open_model(model, merge=False)
-    return _network(bundle, device, dtype), bundle.tokenizer
+    return _network(model, bundle, device, dtype), bundle.tokenizer
 
 
-def _network(bundle: Bundle, device: torch.device, dtype: torch.dtype) -> Transformer:
+def _network(model: Source, bundle: Bundle, device: torch.device, dtype: torch.dtype) -> Transformer:
     """A LoRA is merged, which makes it free. Only a QLoRA that would crowd the device stays packed."""
+    if bundle.spec.quantization.method == "fp8" and device.type == "mps":
+        raise StokerError(f"{model} is quantised to FP8, which PyTorch lacks on Apple's GPU. Pass --device cpu.")
     crowds = parameter_count(bundle.spec) * dtype.itemsize > _MEMORY_SHARE * hardware.memory_bytes(device)
     if bundle.spec.adapter.packing and crowds:
         log.info("The model stays in 4 bits, which is slower: merged, it would take most of the device's memory.")
