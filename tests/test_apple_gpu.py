@@ -154,7 +154,9 @@ def test_quantising(folder, tmp_path, method):
 
 
 def test_fp8_is_refused_up_front(folder, tmp_path):
+    stoker.quantize(folder / "base", tmp_path / "fp8", method="fp8", text=folder / "text.txt", text_tokens=96)
     for attempt in (
+        lambda: stoker.load(tmp_path / "fp8"),
         lambda: stoker.load(folder / "base", precision="fp8"),
         lambda: stoker.quantize(folder / "base", tmp_path / "again", method="fp8"),
     ):

@@ -20,7 +20,7 @@ _BETWEEN_BOXES = re.compile(
     r"|[\s$.]*Or\b[^.\n]*"
 )
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
-_STATED = re.compile(r"\banswer(?: is\b:?| ?[:=])|答案[是为：:]+", re.IGNORECASE)
+_STATED = re.compile(r"(?<!find the )(?<!get the )\banswer(?: is\b:?| ?[:=])|答案[是为：:]+", re.IGNORECASE)
 _SECOND_THOUGHTS = re.compile(r"\b(?:actually|wait|correction|on second thoughts?|no,|I mean)", re.IGNORECASE)
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+(?![Oo]r\b|[\s0-9a-z])|\n")
 _EXPLANATION = re.compile(r",? (?:because|since|which|as (?=[a-z]+ ))|, (?:not|as|where|with|and (?=[a-z]{2}))")

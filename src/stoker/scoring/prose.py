@@ -48,7 +48,7 @@ class _Formula:
 def concluded(text: str, several: bool = False) -> str | None:
     """The last value in `text`, with its unit, and with any alternatives that are offered beside it.
 
-    "3 and 4" counts as two values if `several` are expected, or if nothing stands between them but the "and".
+    "3 and 4" counts as two values. So does "3 apples and 4 pears" if `several` are expected.
     """
     if (spelt := text.lower().replace("-", " ").strip(" .!\n")) in _NUMBER_WORDS:
         return str(_NUMBER_WORDS[spelt])
@@ -62,7 +62,7 @@ def concluded(text: str, several: bool = False) -> str | None:
     if not claimed:
         return None
     first = last = next(at for at, each in enumerate(formulas) if each is (main or claimed)[-1])
-    while first > 0 and _joined(formulas[first - 1], formulas[first], several):
+    while first > 0 and _joined(formulas[first], several):
         first -= 1
     if _BOUND.search(formulas[first].before):
         return None
@@ -71,11 +71,12 @@ def concluded(text: str, several: bool = False) -> str | None:
     return " or ".join([*(each.text.rstrip(",") for each in formulas[first:last]), str(formulas[last])])
 
 
-def _joined(earlier: _Formula, later: _Formula, several: bool) -> bool:
-    between = later.before.split()
-    if _ALTERNATIVE.search(later.before) or between in (["and"], ["to"]):
+def _joined(later: _Formula, several: bool) -> bool:
+    if _ALTERNATIVE.search(later.before):
         return True
-    return several and between[-1:] == ["and"]
+    if later.before in ("and", "to", "plus", "times", "divided by") and not re.match(r"[0-9.]+ ?=", later.text):
+        return True
+    return several and later.before.split()[-1:] == ["and"]
 
 
 def _sentences(text: str) -> list[list[_Formula]]:
@@ -142,11 +143,11 @@ def is_formula(text: str) -> bool:
     text = re.sub(r"(?<![\\a-zA-Z])([a-z]{2,}) ?(?:\^\{?[23]\}?|[²³])", r"\1", TEXT.sub(r" \1", text))  # cm^2
     if re.search(r"(?<![\\a-zA-Z])[a-zA-Z]+[0-9]", re.sub(r"\\[a-zA-Z]+|sqrt|[0-9][eE](?=[0-9])", " ", text)):
         return False  # a code, such as B52 or H2O
-    if re.search(r"[^\W\d_]{2}:", text):
+    if re.search(r"[^\W\d_](?:[^\W\d_]:|: )", text):
         return False
     chunks = [found[0].rstrip(".,;") for found in _CHUNK.finditer(text)]
     around = zip(chunks, ["", *chunks], [*chunks[1:], ""], strict=False)
     words = [_as_word(chunk, before, after) for chunk, before, after in around]
     shape = "".join("f" if word is None or len(word) == 1 else "&" if word in ("or", "and") else "w" for word in words)
-    starts_with_word = bool(words) and words[0] is not None and len(words[0]) == 1 and shape[1:2] == "w"
+    starts_with_word = len(words) > 1 and words[0] is not None and (shape[1] == "w" or chunks[1][:1].isdigit())
     return bool(_VALUE.search(text) and re.fullmatch(r"f+w{0,3}(?:&f+w{0,3})*", shape)) and not starts_with_word

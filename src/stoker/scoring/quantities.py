@@ -73,7 +73,8 @@ AFTER_UNIT = re.compile(
 )
 _UNIT = re.compile(
     r"(?:\s+|(?<=[0-9])-(?=[a-z]{3})|(?<=[0-9])(?=/[a-z]{3}|(?:st|nd|rd|th|[ckm]m|[km]g|ml|ft|lbs?|oz|mph|[ap]m)\b))"
-    r"((?:/?[^\W\d_]{2}|a (?=[a-z]{3})|[mgshlL]\b(?!\^\{?[4-9])|[^\W\d_a-zA-Z])(?:[^\W\d_]|[ /.'’-]|\^\{?[23]\}?)*)$"
+    r"(?![abcxyz]{2,3}\b)((?:/?[^\W\d_]{2}|a (?=[a-z]{3})|[mgshlL]\b(?!\^\{?[4-9])|[^\W\d_a-zA-Z])"
+    r"(?:[^\W\d_]|[ /.'’-]|\^\{?[23]\}?)*)$"
 )
 _IN_BASE = re.compile(r"(-?[0-9][0-9A-Z.]*)_\{?([0-9]+)\}?")
 _PLAIN = re.compile(r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,3})?")
@@ -83,6 +84,7 @@ _FRACTION = re.compile(r"(?:([0-9]+) ?)?\\frac\{(-?[0-9.]+)\}\{([0-9.]+)\}|(?:([
 _SCIENTIFIC = re.compile(r"([0-9.]+) ?(?:\\times|\\cdot|[*x]) ?10\^\{?(-?[0-9]{1,3})\}?")
 # Sums that are not worked out, and dates, times, versions and telephone numbers, which only look like sums.
 _LITERAL = re.compile(r"-?\(?[0-9.]+(?:(?:[-+*/:. \u202f()]|\\times|\\cdot)++[0-9.]++)+\)?")
+_SPACING = re.compile(r"(?<![0-9]) | (?![0-9])")
 _SEPARATOR = re.compile(r"[(\[{]|[)\]}]|(?:[,;]\s*)?\b(?:or|and)\b|;|,(?![0-9]{3}\b)|(?<![0-9]),")
 _VARIABLE = re.compile(r"[^\W\d_ei]")
 _RELATION = re.compile(r"(?<![<>!])=|\\approx")
@@ -229,7 +231,7 @@ class Comparison:
         if expected.number is not None and _VARIABLE.search(re.sub(r"\\[a-zA-Z]+", " ", given.expression)):
             return False  # which spares the verifier most of what an untrained model writes
         if any(each.number is None and _LITERAL.fullmatch(each.expression) for each in (expected, given)):
-            return expected.expression.replace(" ", "") == given.expression.replace(" ", "")
+            return _SPACING.sub("", expected.expression) == _SPACING.sub("", given.expression)
         return _verify(*(_as_latex(each) for each in (expected, given)))
 
     def _scale_is_understood(self, expected: Quantity, given: Quantity) -> bool:
