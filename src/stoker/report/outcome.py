@@ -61,10 +61,10 @@ def outcome(run: History) -> Outcome:
     faults = []
     if found := decline(run):
         faults.append("overfitted" if found.overfitted else "past its best")
-        kept = f"Commands that open this run use the checkpoint of step {found.best.step:,}."
-        if not run.settings.get("checkpoint.save", True):
-            kept = "No checkpoint was saved."
-        notices.append(f"{found.describe()} {kept}")
+        kept = ""
+        if run.status.finished and run.settings.get("checkpoint.save", True):
+            kept = f" Commands that open this run use the checkpoint of step {found.best.step:,}."
+        notices.append(found.describe() + kept)
     own = gains.changes(run.events, run.best.step).get("validation") if run.best and not run.rewards else None
     if own and own.after > own.before:
         faults.append("worse than its base")
@@ -88,5 +88,5 @@ def _state(run: History) -> tuple[str, list[str]]:
         return "silent", [f"A job holds the run, but has written nothing for {duration(now - written)}. It may hang."]
     progress = f"had reached step {run.step:,}" if latest else "had not started to train"
     return "running", [
-        f"As of {moment(now)} the run {progress}. This page does not update itself: `stoker report` writes a new one."
+        f"As of {moment(now)} the run {progress}. This page does not update itself: write the report again."
     ]
