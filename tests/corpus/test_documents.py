@@ -300,3 +300,16 @@ def test_every_section_of_an_article_stays_whatever_its_name(section, readers_in
 )
 def test_the_parts_of_an_article_keep_their_meaning(markup, text):
     assert main_text(page(f"<p>{PROSE[0]}</p>{markup}<p>{PROSE[1]}</p>")) == f"{PROSE[0]}\n{text}\n{PROSE[1]}"
+
+
+@pytest.mark.parametrize(
+    "box",
+    [
+        '<section class="comments"><h2>Comments</h2><p>Great post, thank you!</p></section>',
+        '<section class="newsletter"><h2>Subscribe</h2><p>Get our letter each week.</p></section>',
+        f'<section class="related"><h2>Related</h2>{MENU}</section>',
+    ],
+)
+def test_boxes_after_the_sections_go(box):
+    sections = f'<section><h2>One</h2><p>{PROSE[0]}</p></section><section class="social"><p>{PROSE[1]}</p></section>'
+    assert main_text(page(sections + box)) == f"One\n{PROSE[0]}\n{PROSE[1]}"

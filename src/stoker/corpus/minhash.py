@@ -52,7 +52,7 @@ def sketch(text: bytes) -> NDArray[np.uint32]:
     if len(found.hashes) < LEAST_WORDS:
         return NO_SKETCH
     runs, in_notice = ngrams(found.hashes, RUN_WORDS), notice_words(text, found)
-    own_words = len(in_notice) - np.count_nonzero(in_notice)
+    own_words = len(in_notice) - int(np.count_nonzero(in_notice))
     if own_words in (0, len(in_notice)):
         own_words = len(in_notice)
         own = whole = minima(runs)

@@ -16,6 +16,7 @@ from stoker.corpus.readers.markup import BLOCKS, Element, parse, to_text
 _HEADINGS = ("h1", "h2", "h3", "h4", "h5", "h6")
 _NOT_LETTERS = re.compile(r"[\W_]+")
 _KEY = 24  # letters by which a block is recognised in trafilatura's text
+_LEAST_SECTION = 160  # characters
 _MOST = 0.9  # of the main text lies in the element that is chosen
 
 _CONTROLS = frozenset({"nav", "menu", "button", "input", "textarea", "label", "dialog", "noscript"})
@@ -23,7 +24,7 @@ _CONTROL_ROLES = frozenset({"navigation", "search", "menu", "menubar", "toolbar"
 _HIDDEN = re.compile(r"display:\s*none|visibility:\s*hidden")
 _FURNITURE = re.compile(
     r"comment|disqus|respond|repl(y|ies)|related|recommend|shar(e|ing)|social|newsletter|subscri|sign-?up|promo|sponsor"
-    r"|advert|(?<![a-z])(ads?|tags?|meta|date|bio|more|cta|print|rating)(?![a-z])|sidebar|widget|footer|menu|nav"
+    r"|advert|(?<![a-z])(ads?|tags?|meta|date|bio|more|cta|print|rating)(?![a-z])|sidebar|widget|footer|menu|(?<![a-z])nav(?!ie|al)"
     r"|breadcrumb|cookie|consent|popup|modal|banner|byline|author|pagina|pager|outbrain|taboola|trending|popular|teaser"
     r"|toolbar|follow|screen-reader|sr-only|visually-?hidden|editsection|linenos|timestamp|credit|gallery|slideshow"
     r"|latest"
@@ -49,6 +50,8 @@ def main_text(markup: str) -> str:
         menu.clear(keep_tail=True)
     # Its deduplication remembers earlier pages, so the result would depend on which process saw them.
     found = _extractor()(root, include_comments=False, deduplicate=False, fast=True) or ""
+    if 4 * len(found) < sum(len(paragraph.text_content()) for paragraph in root.iter("p")):  # worth its slower ways
+        found = _extractor()(root, include_comments=False, deduplicate=False) or ""
     sizes = _found_sizes(root, found)
     mains = root.xpath("//main | //*[@role='main']")
     if sizes[root]:
@@ -97,7 +100,8 @@ def _article(top: Element, sizes: Counter[Element]) -> Element:
         if outer.tag in ("table", "section") or ((is_marked or outer.tag == "body") and _is_plain(outer)):
             article = outer
         if is_marked:
-            return outer if outer.find(".//section") is not None else article
+            has_more = sizes[outer] > sizes[article] or outer.find(".//section") is not None
+            return outer if has_more or outer.tag == "article" else article
         if _goes_on(outer):
             article = outer.getparent()
     return article
@@ -128,9 +132,15 @@ def _names(element: Element) -> str:
     return f"{element.get('class', '')} {element.get('id', '')}".lower()
 
 
+def _heading(element: Element) -> Element | None:
+    return next((child for child in element.xpath("*|*/*")[:4] if child.tag in _HEADINGS), None)
+
+
 def _is_section(element: Element) -> bool:
     """A heading with the author's own prose below it. Readers' comments have names, dates or a form."""
-    if element.tag not in ("section", "div") or not any(child.tag in _HEADINGS for child in element.xpath("*|*/*")[:4]):
+    if element.tag not in ("section", "div"):
+        return False
+    if _heading(element) is None and not (element.tag == "section" and _is_plain(element)):
         return False
     if element.xpath("boolean(.//form | .//textarea | .//input[@type='email'] | .//article | .//time)"):
         return False
@@ -142,17 +152,20 @@ def _is_section(element: Element) -> bool:
 
 
 def _is_among_sections(element: Element) -> bool:
-    """Whatever its name, it is then a part of the article."""
+    """Whatever its name, it is then a part of the article. A short box at the end has yet to prove that."""
     if not _is_section(element):
         return False
-    heading = next(element.iter(*_HEADINGS))
-    if element.tag == "section" and not re.search(r"comment|respon|repl|discuss", heading.text_content(), re.I):
-        return True
-    parent = element.getparent()
-    peers = (peer for peer in parent.iterchildren(element.tag) if peer is not element)
-    if element.tag == "div":
-        peers = (peer for peer in peers if peer.get("class", "").split()[:1] == element.get("class", "").split()[:1])
-    return parent.tag == "section" or any(map(_is_section, peers))
+    is_followed = any(map(_is_section, element.itersiblings(element.tag)))
+    has_peers = is_followed or any(map(_is_section, element.itersiblings(element.tag, preceding=True)))
+    is_long = len(" ".join(element.text_content().split())) > _LEAST_SECTION
+    if "comment" in _names(element):
+        return has_peers and (is_long or is_followed)
+    heading = _heading(element)
+    if heading is not None and _letters(heading.text_content().lower()).endswith(
+        _letters(element.get("id", "")) or " "
+    ):
+        return True  # generators of documents make a section's id of its heading
+    return (has_peers or element.tag == "section") and (is_long or is_followed)
 
 
 def _furniture(article: Element, sizes: Counter[Element]) -> Iterator[Element]:
