@@ -14,6 +14,7 @@ from stoker.data.sampler import Rows
 from stoker.errors import StokerError
 from stoker.messages import count, log, plural
 from stoker.scoring import Windows
+from stoker.scoring.replies import ReplyWindows
 from stoker.store.bundle import Bundle
 from stoker.store.run import RunFolder
 from stoker.tokenizer import Tokenizer
@@ -24,7 +25,7 @@ from stoker.training.distill.objective import with_teacher
 from stoker.training.hooks import Journal
 from stoker.training.loop import Notes
 from stoker.training.objective import NextToken, Objective
-from stoker.training.packed import Packed, ReplyWindows, require_replies
+from stoker.training.packed import Packed, require_replies
 from stoker.training.replay import replayed
 from stoker.training.settings import RunSettings
 from stoker.training.trainer import Hook, Trainer

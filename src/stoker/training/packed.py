@@ -1,17 +1,13 @@
-"""Fine-tuning on packed examples: the objective, and validation on the replies."""
+"""Fine-tuning on packed examples: the objective, and what the context costs them."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from stoker.data.packing import Examples
 from stoker.errors import StokerError
 from stoker.messages import log, plural
-from stoker.scoring import Windows
-from stoker.tokenizer import Tokenizer
 from stoker.training.objective import Batch
 
 
@@ -33,33 +29,6 @@ class Packed:
             z_loss=self.z_loss,
         )
         return loss, (batch.targets >= 0).sum()
-
-
-class ReplyWindows(Windows):
-    """A window for each example, in which only the replies and their stop tokens are scored."""
-
-    def __init__(self, examples: Examples, tokenizer: Tokenizer) -> None:
-        super().__init__([], 0, tokenizer, 1)
-        in_order = list(examples)
-        longest_first = sorted(range(len(in_order)), key=lambda index: -len(in_order[index][0]))
-        self._examples = [in_order[index] for index in longest_first]
-        documents = examples.documents[longest_first].tolist()
-        self._windows = [
-            (int(ids[0]), targets, document) for (ids, targets), document in zip(self._examples, documents, strict=True)
-        ]
-        # The pieces of a document are decoded together, since a cut may fall inside a character.
-        scored = defaultdict[int, list[int]](list)
-        for document, (_, targets) in zip(examples.documents.tolist(), in_order, strict=True):
-            scored[document] += targets[targets >= 0].tolist()
-        replies = list(scored.values())
-        texts = (tokenizer.decode([token for token in ids if token not in tokenizer.stop_ids]) for ids in replies)
-        self.tokens, self.bytes = sum(map(len, replies)), max(1, sum(len(text.encode()) for text in texts))
-
-    def tensors(self, batch: range, device: torch.device) -> tuple[Tensor, Tensor]:
-        tokens, targets = super().tensors(batch, torch.device("cpu"))
-        for row, (ids, _) in zip(tokens, self._examples[batch.start : batch.stop], strict=False):
-            row[: len(ids)] = torch.from_numpy(ids)
-        return tokens.to(device), targets.to(device)
 
 
 def require_replies(examples: Examples, side: str, context: int, most: int) -> None:
