@@ -70,18 +70,19 @@ class Conventions:
     """Each is found when it is first needed."""
 
     def __init__(self, template: Template) -> None:
-        self._template, self._is_endless = template, False
+        self._template = template
+        self._endless_with_tools: set[bool] = set()  # each further sample of that kind would take as long
 
     def sample(
         self, messages: Sequence[Message], reply: bool = False, tools: Sequence[Tool] | None = None, **variables: Any
     ) -> str:
         """What the template writes, or nothing if it refuses."""
-        if self._is_endless:
+        if bool(tools) in self._endless_with_tools:
             return ""
         try:
             return self._template.render(messages, reply, tools, **variables)
         except OverBudgetError:
-            self._is_endless = True  # each further sample would take as long
+            self._endless_with_tools.add(bool(tools))
             return ""
         except StokerError:
             return ""

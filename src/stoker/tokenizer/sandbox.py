@@ -25,7 +25,7 @@ _STEPS = 100_000  # turns of loops, filters, and the items of lists that are mad
 _STEPS_OF_A_CALL = 10
 _CHARACTERS = 2**25  # of all the strings that are made on the way
 _OUTPUT = 2**20  # characters
-_SECONDS = 2.0  # of the processor, for slow steps such as searches of long strings
+_SECONDS = 4.0  # of the processor, for slow steps such as searches of long strings
 _INTEGER_BITS = 4096
 
 _PADDING = {"center", "ljust", "rjust", "zfill", "expandtabs", "indent", "tojson", "batch", "slice", "to_bytes"}
