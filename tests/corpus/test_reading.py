@@ -83,9 +83,18 @@ def test_one_zero_byte_makes_no_binary_file(save):
     assert read(save("a.txt", f"a\0{TEXT}")) == [f"a\0{TEXT}"]
 
 
-def test_a_pasted_byte_does_not_spoil_utf8(save, capsys):
-    assert read(save("a.txt", TEXT.encode() + b"caf\xe9")) == [TEXT + "café"]
-    assert "not valid utf-8" in capsys.readouterr().err
+@pytest.mark.parametrize("copies", [1, 500])
+def test_a_pasted_byte_is_named(save, copies):
+    path = save("a.txt", TEXT.encode() * copies + b"caf\xe9\n")
+    with pytest.raises(StokerError, match=rf"line {4 * copies + 1}, is not valid utf-8.*mixes encodings"):
+        read(path.parent)
+
+
+@pytest.mark.parametrize(
+    "text", ["日本語" * 5000, "a" + "😀" * 5000, "\x1b[31mréd\x1b[0m\n" * 40, "─┬┐│" * 90], ids=range(4)
+)
+def test_utf8_that_is_not_like_prose(save, text):
+    assert read(save("a.txt", text)) == [text]
 
 
 @pytest.mark.parametrize("suffix", PACKERS)
