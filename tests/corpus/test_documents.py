@@ -190,12 +190,12 @@ def test_entities_in_an_epub_are_not_expanded(read):
 
 RTF = (
     r"{\rtf1\ansi\ansicpg1251{\fonttbl{\f0 Arial;}}{\*\generator Pad;}\'c4\'e0, {\b Zo\u235?} \{\u-10179?\u-8704?\par "
-    r"{\pict\pngblip 89504e47}Next\par}"
+    r"{\pict\pngblip 89504e47}10{\super 6}{\footnote\pard A {\i note}.} Pa}"
 )
 
 
 def test_rtf(read):
-    assert read("a.rtf", RTF) == read("a.doc.gz", gzip.compress(RTF.encode())) == "Да, Zoë {😀\nNext\n"
+    assert read("a.rtf", RTF) == read("a.doc.gz", gzip.compress(RTF.encode())) == "Да, Zoë {😀\n10^6 Pa\nA note.\n"
 
 
 def test_notebooks(read):

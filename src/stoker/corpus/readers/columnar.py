@@ -169,7 +169,7 @@ def _converter(kind: Any) -> Callable[[Any], Any] | None:
     from pyarrow import types
 
     if hasattr(kind, "extension_name"):
-        special = {"arrow.json": json.loads, "arrow.uuid": str}
+        special: dict[str, Callable[[Any], Any]] = {"arrow.json": json.loads, "arrow.uuid": str}
         return special.get(kind.extension_name) or _converter(kind.storage_type)
     if types.is_dictionary(kind):
         return _converter(kind.value_type)

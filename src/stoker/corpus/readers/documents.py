@@ -28,7 +28,8 @@ _NOT_READ = {
     (".ppt", ".pptx", ".pps", ".ppsx", ".odp", ".key"): ("a presentation", "PDF"),
     (".mobi", ".azw", ".azw3", ".djvu"): ("an e-book", "EPUB or PDF"),
 }
-_RTF_MARKS = re.compile(r"\\[\\{}]|[{}]")
+_RTF_MARKS = re.compile(r"\\[\\{}]|\{(\\\*)?\\footnote\b|[{}]")
+_RTF_EXPONENT = re.compile(r"(\\super(?:\\[a-z]+-?\d*)*+)\s+(?=-?\d)")
 _PICTURE_DATA = re.compile(r"data:[\w/+.-]+;base64,[\w+/=]+")
 
 
@@ -114,13 +115,27 @@ def _rtf_text(stream: Stream) -> str:
     data = _whole(stream)
     page = re.search(rb"\\ansicpg(\d+)", data[:1024])
     source = decode_page(data, stream.label, [f"cp{int(page[1])}"] if page else [])
-    marks = _RTF_MARKS.findall(source)
-    if marks.count("{") > marks.count("}"):
-        raise Damaged(stream.label, "it has no closing brace")
+    source = _RTF_EXPONENT.sub(r"\1 ^", _with_footnotes_last(source, stream.label))
     with as_damage(stream.label):
         text = rtf_to_text(source, errors="replace")
     # A character past U+FFFF is written as its two halves.
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").replace("\0", "")
+
+
+def _with_footnotes_last(source: str, label: str) -> str:
+    """RTF with its footnotes as closing paragraphs, since striprtf would leave them out."""
+    groups: list[re.Match[str]] = []
+    footnotes: list[str] = []
+    for mark in _RTF_MARKS.finditer(source):
+        if mark[0].startswith("{"):
+            groups.append(mark)
+        elif mark[0] == "}" and groups:
+            opening = groups.pop()
+            if not groups:
+                return source[: mark.start()] + "".join(footnotes) + source[mark.start() :]
+            if opening[0] != "{" and len(groups) < 10:  # nested ones would be copied again and again
+                footnotes.append("\\par{" + source[opening.end() : mark.end()].lstrip())
+    raise Damaged(label, "it has no closing brace")
 
 
 def _notebook_text(stream: Stream) -> str:
