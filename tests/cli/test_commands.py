@@ -37,6 +37,7 @@ def test_mistakes_get_one_line_and_status_2(trained, story, tmp_path):
         (["train", story, "--out", story / "run"], "Not a directory"),
         (["train", story, "--val", "a.txt", "b.txt", "--out", tmp_path / "run"], "Quote the glob"),
         (["prepare", "~$absent", "--out", tmp_path / "data"], "does not exist"),
+        (["prepare", "My notes on the boiler, and on how to feed it.", "--out", tmp_path / "data"], "does not exist"),
     ]:
         done = run_cli(*arguments)
         assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)

@@ -4,16 +4,28 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+
+class SourcePath(str):
+    """From Python, a list of sentences is text to train on. On the command line, every word is a path."""
+
+    def __fspath__(self) -> str:
+        return str(self)
+
+
 Sources = Annotated[
     list[str],
-    Argument(metavar="SOURCE...", help="Files, folders, globs or URLs. SOURCE@0.3 gives one a share of the mix."),
+    Argument(
+        metavar="SOURCE...",
+        parser=SourcePath,
+        help="Files, folders, globs or URLs. SOURCE@0.3 gives one a share of the mix.",
+    ),
 ]
 Model = Annotated[
     str, Argument(metavar="MODEL", help="A run folder, a checkpoint, a Hugging Face folder or a hub name.")
 ]
 Val = Annotated[
     list[str] | None,
-    Option(metavar="SOURCE", help="Validation text. By default some of the source is held out."),
+    Option(metavar="SOURCE", parser=SourcePath, help="Validation text. By default some of the source is held out."),
 ]
 TokenizerKind = Annotated[
     str | None, Option(metavar="bpe|unigram|char|MODEL", help="A kind of tokenizer to train, or one to reuse.")
@@ -33,8 +45,12 @@ Language = Annotated[str | None, Option(metavar="en,de|any", help="The languages
 Repeats = Annotated[
     int | None, Option(metavar="BYTES", help="Remove repeated passages of this length or more. 200 is usual.")
 ]
-Quality = Annotated[list[str] | None, Option(metavar="SOURCE", help="Good examples. Favour documents like them.")]
-Exclude = Annotated[list[str] | None, Option(metavar="SOURCE", help="An evaluation set to keep out of training.")]
+Quality = Annotated[
+    list[str] | None, Option(metavar="SOURCE", parser=SourcePath, help="Good examples. Favour documents like them.")
+]
+Exclude = Annotated[
+    list[str] | None, Option(metavar="SOURCE", parser=SourcePath, help="An evaluation set to keep out of training.")
+]
 Workers = Annotated[int | None, Option(metavar="N", help="Processes that prepare text. By default one for each core.")]
 Cluster = Annotated[str | None, Option(metavar="ADDRESS", help="A Dask scheduler to prepare text on.")]
 Device = Annotated[str | None, Option(metavar="auto|cpu|cuda|cuda:N|mps", help="Where to run.")]

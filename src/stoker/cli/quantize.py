@@ -26,13 +26,19 @@ def quantize(
     symmetric: Annotated[bool, Option("--symmetric", help="No zero points, as in GGUF's Q4_0.")] = False,
     cache_bits: Annotated[int | None, Option(metavar="8|16", help="Of the cached keys and values (16).")] = None,
     calibration: Annotated[
-        list[str] | None, Option(metavar="SOURCE", help="Text or chats to calibrate on. By default a run's own data.")
+        list[str] | None,
+        Option(
+            metavar="SOURCE",
+            parser=shared.SourcePath,
+            help="Text or chats to calibrate on. By default a run's own data.",
+        ),
     ] = None,
     calibration_tokens: Annotated[
         str | None, Option(metavar="N", help="How many to draw from it: 16k to 262k, by the model's size.")
     ] = None,
     text: Annotated[
-        list[str] | None, Option(metavar="SOURCE", help="The text to score. By default some is held out.")
+        list[str] | None,
+        Option(metavar="SOURCE", parser=shared.SourcePath, help="The text to score. By default some is held out."),
     ] = None,
     text_tokens: Annotated[
         str | None, Option(metavar="N", help="Score only the first N tokens (32,768; of held-out text, 8,192).")

@@ -85,7 +85,7 @@ def _listed(sources: Any, nested: bool) -> list[str | os.PathLike[str]]:
 
 def _of_list(items: list[Any], nested: bool) -> list[str | os.PathLike[str]]:
     """The list's own records become one source, and so do its texts. Each stands where its first item stood."""
-    strings = [item for item in items if isinstance(item, str)]
+    strings = [item for item in items if isinstance(item, str) and not isinstance(item, os.PathLike)]
     are_texts = _are_texts(strings, nested)
     groups: dict[str, list[Any]] = {}
     found: list[Any] = []

@@ -19,10 +19,13 @@ _NAMED_SKIPS = 5
 _EXPECTED = ("ignored", "vendored", "generated")  # what any project has, which is no cause for a warning
 
 
-def read_documents(files: Sequence[SourceFile], reading: Reading | str | None = None) -> Iterator[Iterable[str]]:
+def read_documents(files: Sequence[SourceFile], reading: Reading | None = None) -> Iterator[Iterable[str]]:
     """As `read_items`, for a caller that has no use for examples: each is the text of its fields."""
-    reading = reading if isinstance(reading, Reading) else Reading.of(reading)
-    return (item for item in read_items(files, replace(reading, format="text")) if not isinstance(item, Example))
+    return (
+        item
+        for item in read_items(files, replace(reading or Reading(), format="text"))
+        if not isinstance(item, Example)
+    )
 
 
 def read_items(
