@@ -48,10 +48,12 @@ def _vocabulary() -> tuple[Hashes, Mask]:
 
 
 @compiled
-def _legal_passages(hashes: Hashes, table: Hashes, is_sure: Mask) -> Mask:
-    marked = np.zeros(len(hashes), np.bool_)
+def _mark_notices(hashes: Hashes, start: int, end: int, table: Hashes, is_sure: Mask) -> Mask:
+    """The words before `start` and from `end` on, and the legal passages between."""
+    marked = np.ones(len(hashes), np.bool_)
+    marked[start:end] = False
     first = last = latest = count = 0  # the passage's first and last sure words, and its latest of either list
-    for at in range(len(hashes)):
+    for at in range(start, end):
         slot = hashes[at] & np.uint64(len(table) - 1)
         if table[slot] != hashes[at]:
             continue
@@ -65,6 +67,8 @@ def _legal_passages(hashes: Hashes, table: Hashes, is_sure: Mask) -> Mask:
             if count >= _LEAST_SURE:
                 marked[first if count == _LEAST_SURE else last : at + 1] = True
             last = at
+    if marked.all():  # a short text between two notices was taken for a part of them
+        marked[start:end] = False
     return marked
 
 
@@ -80,8 +84,4 @@ def notice_words(text: bytes, found: Words) -> Mask:
             first = int(np.searchsorted(found.starts, start.end()))
         if end := _BOOK_END.search(text):
             last = max(first, int(np.searchsorted(found.starts, end.start())))
-    marked = np.ones(len(found.hashes), np.bool_)
-    marked[first:last] = _legal_passages(found.hashes[first:last], *_vocabulary())
-    if marked.all():  # a short text between two notices was taken for a part of them
-        marked[first:last] = False
-    return marked
+    return _mark_notices(found.hashes, first, last, *_vocabulary())

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
-from stoker.corpus.decoding import NotText, decode_page, empty, read_text, well_formed
+from stoker.corpus.decoding import NotText, decode_page, empty, read_text
 from stoker.corpus.readers import markup
 from stoker.corpus.readers.json_tables import parse_values
 from stoker.corpus.readers.package import encrypted, open_package
@@ -18,6 +18,7 @@ from stoker.corpus.readers.text import in_pieces
 from stoker.corpus.readers.word import docx_text
 from stoker.corpus.unpacking import Damaged, Stream, as_damage
 from stoker.errors import StokerError
+from stoker.records.values import well_formed
 
 MAX_DOCUMENT = 2**28  # bytes of a PDF, RTF or notebook file, which is held in memory
 
