@@ -83,6 +83,7 @@ RIGHT = [
     (r"\boxed{\begin{bmatrix} 0.2 \\ 3 \end{bmatrix}}", r"\begin{pmatrix} 1/5 \\ 3 \end{pmatrix}"),
     # Choices and words.
     ("B) Paris", "(B)"),
+    ("So the answer is P.", "(P)"),
     ("A is too small, so I choose option C.", "C"),
     ("The answer is B because A is too small.", "B"),
     (r"\boxed{C}", r"\text{(C)}"),

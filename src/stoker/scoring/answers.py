@@ -25,10 +25,10 @@ _SECOND_THOUGHTS = re.compile(r"\b(?:actually|wait|correction|on second thoughts
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+(?![Oo]r\b|[\s0-9a-z])|\n")
 _EXPLANATION = re.compile(r",? (?:because|since|which|as (?=[a-z]+ ))|, (?:not|as|where|with|and (?=[a-z]{2}))")
 _LIST_MARKER = re.compile(r"^\s*(?:Step )?[0-9]+[.):] ", re.MULTILINE)
-_CHOICE = re.compile(r"(?i:option |choice )?(?:\(([A-Ja-j])\)|\[([A-J])\]|([A-Ja-j])\)|([A-Ja-j])(?=[.:,]?$|[.:,] ))")
+_CHOICE = re.compile(r"(?i:option |choice )?(?:\(([A-Za-z])\)|\[([A-Z])\]|([A-Za-z])\)|([A-Za-z])(?=[.:,]?$|[.:,] ))")
 _CHOICE_IN_PROSE = re.compile(
-    r"(?<!not )(?:\(([A-J])\)|\b(?i:option|choice|is|be|choose|pick|or|and) ([A-J])(?![\w+#'’-])(?!(?<=[AI]) [a-z])"
-    r"|\b([A-J])(?= (?:is (?:the )?(?:correct|right|answer)|or|and [A-J]\b)))"
+    r"(?<!not )(?:\(([A-Z])\)|\b(?i:option|choice|is|be|choose|pick|or|and) ([A-Z])(?![\w+#'’-])(?!(?<=[AI]) [a-z])"
+    r"|\b([A-Z])(?= (?:is (?:the )?(?:correct|right|answer)|or|and [A-Z]\b)))"
 )
 _ARTICLES = frozenset(("a", "an", "the"))
 _YES_OR_NO = frozenset(("yes", "no", "true", "false"))
@@ -264,11 +264,11 @@ def _letter(span: _Span) -> str | None:
     """None if there are several, since a reply that offers two choices has made neither."""
     text = unwrapped(span.text)
     first_line = text.partition("\n")[0].strip()
-    if re.search(r"^(?:\S+,? or |(?:\S+ ){1,3}or \(?[A-J]\b)", first_line) and (span.mark or len(first_line) < 20):
+    if re.search(r"^(?:\S+,? or |(?:\S+ ){1,3}or \(?[A-Z]\b)", first_line) and (span.mark or len(first_line) < 20):
         return None
-    if leading := _CHOICE.match(first_line) or re.match(r"([A-J]) (?:because|since|as|[-–—(])", first_line):
-        others = re.match(r"[\s,]*(?:(?i:or|and|maybe|perhaps) |/ ?)*\(?[A-J]\b(?! [a-z])", first_line[leading.end() :])
-        listed = span.mark is None and len(re.findall(r"^\(?[A-J][.)] ", text, re.MULTILINE)) > 1
+    if leading := _CHOICE.match(first_line) or re.match(r"([A-Z]) (?:because|since|as|[-–—(])", first_line):
+        others = re.match(r"[\s,]*(?:(?i:or|and|maybe|perhaps) |/ ?)*\(?[A-Z]\b(?! [a-z])", first_line[leading.end() :])
+        listed = span.mark is None and len(re.findall(r"^\(?[A-Z][.)] ", text, re.MULTILINE)) > 1
         if others or listed or re.match(r"\W*(?:is )?(?:not|wrong|incorrect)\b", first_line[leading.end() :]):
             return None
         return next(filter(None, leading.groups())).upper()

@@ -124,8 +124,9 @@ class Windows:
         units = units if units.max() + 1 >= _FEW_DOCUMENTS else np.arange(len(units))
         loss, per_byte = (ratio_error(np.bincount(units, nats), np.bincount(units, n)) for n in (tokens_in, bytes_in))
         perplexity, bits = loss and loss * score.perplexity, per_byte and per_byte / math.log(2)
-        errors = {"loss_stderr": loss, "perplexity_stderr": perplexity, "bits_per_byte_stderr": bits}
-        return TextScore(**vars(score), **errors, scope=self.scope)
+        return TextScore(
+            **vars(score), loss_stderr=loss, perplexity_stderr=perplexity, bits_per_byte_stderr=bits, scope=self.scope
+        )
 
 
 def check_context(spec: ModelSpec, context: int) -> None:
