@@ -99,7 +99,9 @@ def test_an_8_bit_cache(backend, dtype, heads, kv_heads, size, block, window, sp
 
 @backends
 @dtypes
-@pytest.mark.parametrize(("heads", "size", "length"), [(3, 20, 9), large(12, 288, 500), large(128, 576, 200)])
+@pytest.mark.parametrize(
+    ("heads", "size", "length"), [(3, 20, 9), (8, 576, 2), large(12, 288, 500), large(128, 576, 200)]
+)
 def test_one_vector_can_be_every_heads_key_and_value(backend, dtype, heads, size, length):
     rows, at = make((length, heads + 1, size), dtype), ints(range(length))
     expected = attention_in_float64(torch.cat([2 * rows[:, :-1].double(), rows[:, -1:], rows[:, -1:]], 1), 1, 0, 0)
