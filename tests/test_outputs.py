@@ -66,7 +66,7 @@ def test_a_report_is_told_from_other_pages(trained, tmp_path):
 
 
 def test_commands_refuse_before_they_work(trained, story, tmp_path):
-    task = write_rows(tmp_path / "task.jsonl", [{"question": "The", "answer": "stoker"}])
+    task = write_rows(tmp_path / "task.jsonl", [{"prompt": "The", "answer": "stoker"}])
     (mine := tmp_path / "mine").mkdir()
     for name in ("a.jsonl", "a.svg", "a.gguf", "runs.csv"):
         (mine / name).write_text("mine")
@@ -88,7 +88,7 @@ def test_commands_refuse_before_they_work(trained, story, tmp_path):
 
 
 def test_the_same_evaluation_runs_again(trained, tmp_path):
-    task = write_rows(tmp_path / "task.jsonl", [{"question": "The", "answer": "stoker"}])
+    task = write_rows(tmp_path / "task.jsonl", [{"prompt": "The", "answer": "stoker"}])
     for _ in range(2):
         stoker.evaluate(trained.path, task=task, records=tmp_path / "rows.jsonl", max_tokens=2)
     assert len(read_jsonl(tmp_path / "rows.jsonl")) == 1
