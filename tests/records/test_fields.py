@@ -78,6 +78,32 @@ SHAPES = [
     ({"system": float("nan"), "instruction": "", "input": "Who?", "output": "Zoë"}, [USER, REPLY], [1]),
     ({" Question": "Who?", "ANSWER": 0}, [USER, said("0")], [1]),
     ({"user_question": "Who?", "model_answer": "Zoë"}, [USER, REPLY], [1]),
+    ({"source": "Who?", "target": "Zoë"}, [USER, REPLY], [1]),
+    ({"task": "Name the one who stokes", "response": "Zoë"}, [asked("Name the one who stokes"), REPLY], [1]),
+    ({"instruction": "Run", "input": "a.py", "output": "Zoë"}, [asked("Run\n\na.py"), REPLY], [1]),
+    ({"input": "2024-01-11", "output": "Zoë"}, [asked("2024-01-11"), REPLY], [1]),
+    (
+        {"prompt": "Who?", "output": [{"text": "Zoë", "type": "PER"}]},
+        [USER, said('[{"text": "Zoë", "type": "PER"}]')],
+        [1],
+    ),
+    ({"prompt": "Who?", "target": ["Zoë", "Bo"]}, [USER, said("Zoë\nBo")], [1]),
+    ({"problem": "Who?", "solution": "Halve 12.", "answer": 2}, [USER, said("Halve 12.\n\n2")], [1]),
+    ({"ctx": "Who?", "answers": ["Bo", "Zoë"], "correct": "B"}, [asked("Who?\n\nA. Bo\nB. Zoë"), said("B")], [1]),
+    ({"conversations": ["Who?", "Zoë"], "source": "wiki"}, [USER, REPLY], [1]),
+    ({"request": {"messages": [USER]}, "response": {"choices": [{"message": REPLY}]}}, [USER, REPLY], [1]),
+    ({"messages": [USER, REPLY], "reasoning": "off", "posted": "January 11, 2024 at 10:00 AM"}, [USER, REPLY], [1]),
+    ({"messages": [USER | {"sent": "Tue, 11 Jan 2024 10:00:00 GMT"}, REPLY | {"thinking": False}]}, [USER, REPLY], [1]),
+    (
+        {"messages": [USER, REPLY], "chat_template_kwargs": {"custom_instructions": "Be brief."}},
+        [SYSTEM, USER, REPLY],
+        [2],
+    ),
+    (
+        {"prompt": "Who?", "response": "Zoë", "source": "Zoë Stoker, The Boiler and its Fire, Ely Press"},
+        [USER, REPLY],
+        [1],
+    ),
     ({"q": "Who?", "a": "Zoë"}, [USER, REPLY], [1]),
     ({"user": "Who?", "assistant": "Zoë"}, [USER, REPLY], [1]),
     ({"question": "Who?", "answers": {"text": ["Zoë", "she"], "answer_start": [0, 4]}}, [USER, REPLY], [1]),
@@ -267,6 +293,8 @@ def test_a_short_field_is_content_if_only_it_tells_the_prompts_apart(read):
     rows = [{"instruction": "Translate", "term": word, "output": french} for word, french in words.items()]
     with pytest.raises(StokerError, match="--field context=term"):
         read(rows)
+    with pytest.raises(StokerError, match="--field context=country"):
+        read([{"instruction": "Name its capital.", "country": name, "output": name[::-1]} for name in words])
     assert read(rows, roles={"context": "term"})[0].texts() == ["Translate\n\ncat", "chat"]
 
 
@@ -280,6 +308,69 @@ def test_a_label_of_numbers(read):
         read(rows(str, str))
     assert len(read(rows(str, str), roles={"keep": "label"})) == 4
     assert len(read(rows(str, str), ignored=["label"])) == 8
+
+
+@pytest.mark.parametrize(
+    ("name", "good", "bad"),
+    [
+        ("should_train", True, False),
+        ("train_on_turn", "yes", "no"),
+        ("no_loss", False, True),
+        ("is_masked", 0, 1),
+        ("step_loss_mask", 1, 0),
+        ("is_desirable", "True", "False"),
+        ("feedback", "neutral", "bad"),
+        ("thumbs", "up", "down"),
+        ("label", 1, -1),
+        ("weight", 0.5, 0),
+    ],
+)
+def test_labels_by_any_name(read, name, good, bad):
+    rows = [{"prompt": "Who?", "response": reply, name: label} for reply, label in (("Zoë", good), ("Bo", bad))]
+    assert [example.texts()[1] for example in read(rows)] == ["Zoë"]
+    assert read({"messages": [USER, REPLY | {name: bad}, USER, REPLY | {name: good}]})[0].replies == [3]
+
+
+def test_a_class_or_a_score_is_no_verdict(read):
+    assert (
+        len(read([{"question": f"{n}?", "answer": "yes" if n % 2 else "no", "label": bool(n % 2)} for n in range(8)]))
+        == 8
+    )
+    assert len(read([{"question": f"{n}?", "answer": n, "label": n % 3, "rating": n % 2} for n in range(8)])) == 8
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("evidence", SENTENCE),
+        ("topic", "who feeds the boiler at night"),
+        ("constraint", "Answer in French"),
+        ("picks", ["Rome", "Paris"]),
+    ],
+)
+@pytest.mark.parametrize("role", ["context", "reasoning", "explanation"])
+def test_each_flag_that_a_refusal_names_settles_it(read, name, value, role):
+    record = {"question": "Who?", "context": "Night", "answer": "Zoë", name: value}
+    with pytest.raises(StokerError, match=f"--field {role}={name}.*--ignore-field {name}"):
+        read(record)
+    text = "".join(read(record, roles={role: name})[0].texts())
+    assert all(part in text for part in strings(record))
+    assert read(record, ignored=name)[0].texts() == ["Who?\n\nNight", "Zoë"]
+
+
+def test_both_sides_of_a_pair_without_usual_names(read):
+    phrases = {"Good morning": "Bonjour", "Thank you": "Merci", "See you later": "Salut"}
+    for rows in (
+        [{"customer": SENTENCE, "agent": prose(1, 2)}],
+        [{"english": a, "french": b} for a, b in phrases.items()],
+    ):
+        with pytest.raises(StokerError, match="could be one document, or a prompt and its reply"):
+            read(rows)
+
+
+def test_tools_on_the_system_message(read):
+    (example,) = read({"messages": [SYSTEM | {"functions": '[{"name": "find"}]'}, USER, REPLY]})
+    assert example.tools == [{"type": "function", "function": {"name": "find"}}]
 
 
 def test_flags_that_make_no_sense():
@@ -311,6 +402,7 @@ OTHERS = [
     "body",
     "source",
 ]
+OTHERS += ["task", "reason", "header", "agent"]
 
 
 def generated(draw, use):
@@ -332,7 +424,7 @@ def generated(draw, use):
         OTHERS + made_up + (["explanation", "reasoning"] if use == "examples" else []), draw.randint(0, 3)
     )
     fields = [(name, 0) for name in draw.choice(CORES[use])]
-    fields += [(name, draw.choice([0] * 6 + [505]) if name != "source" else 0) for name in more]
+    fields += [(name, draw.choice([0] * 6 + [505]) if name not in ("source", "task", "reason") else 0) for name in more]
     draw.shuffle(fields)
     rows = []
     for n in range(510 if any(start for _, start in fields) else 4):

@@ -194,3 +194,14 @@ def test_the_command_shows_an_example_and_names_what_it_passes_over(see, tmp_pat
     said = capsys.readouterr().err
     assert "a.jsonl: reading 'question', 'answer'. Passed over: 'id', 'url'.\n" in said
     assert "  | Who is 0?<|im_end|>\n  | <|im_start|>assistant\n  | ⟦Zoë<|im_end|>⟧\n" in said
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"instruction": "Who?", "output": "Zoë<|im_end|>\n"},
+        {"prompt": "<|im_start|>user\nWho?<|im_end|>\n", "completion": "<|im_start|>assistant\nZoë<|im_end|>"},
+    ],
+)
+def test_markers_in_a_reply_are_the_templates(see, tmp_path, record):
+    assert see(write_rows(tmp_path / "a.jsonl", [record])).texts == [chat("user", "Who?", "assistant", "⟦Zoë")]

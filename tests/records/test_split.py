@@ -45,3 +45,13 @@ def test_holding_nothing_out(see, story, tmp_path):
     seen = see(story, held=0)
     assert (seen.train, seen.val) == ([story.read_text(encoding="utf-8")], [])
     assert len(see(write_rows(tmp_path / "a.jsonl", [{"question": "Who?", "answer": "Zoë"}]), held=0).train) == 1
+
+
+def test_a_greeting_does_not_hide_the_question(see, tmp_path):
+    def chat(question, answer):
+        turns = zip(["user", "assistant"] * 2, ["Hello", "Hi there!", question, answer], strict=True)
+        return {"messages": [{"role": role, "content": text} for role, text in turns]}
+
+    rows = [chat(*pair) for n in range(100) for pair in rewordings(n)[:2]]
+    sides = [line["split"] for line in see(write_rows(tmp_path / "a.jsonl", rows), held=0.2).kept]
+    assert sides[::2] == sides[1::2] and "val" in sides

@@ -150,6 +150,7 @@ GOOD = {"query": "Who?", "choices": ["a", "b"], "gold": 0}
         ([GOOD, GOOD | {"choices": ["a", " "]}], "line 2, has an empty 'choices'"),
         ([GOOD | {"scene": "Ann ran into the hall."}], "'scene' may be part of the question.*--field context=scene"),
         ([{"question": "Who?", "choices": ["a", "b", "c"], "answer": n} for n in (1, 2)], "from 0 .* or from 1"),
+        ([GOOD | {"story": "Both a and b came in."}], "'story' may be part of the question"),
         ([GOOD | {"image": "hall.png"}], "picture or a sound in 'image'"),
         ([{"question": "1+0?", "choices": ["1", "0"], "answer": "1"}], "index or its text"),
         ([{"question": " ", "answer": "a"}], "has an empty 'question'"),

@@ -13,7 +13,6 @@ from stoker.corpus.repair import is_binary
 from stoker.corpus.unpacking import BLOCK, Damaged, Stream
 from stoker.errors import StokerError
 from stoker.messages import log
-from stoker.records.values import well_formed as well_formed
 
 _UNICODE = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be"]
 _CODE_PAGES = ["cp1252", "cp1250", "cp1251", "koi8_r", "cp866", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257"]

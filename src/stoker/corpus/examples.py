@@ -26,11 +26,11 @@ if TYPE_CHECKING:
 SIDES = ("train", "val")
 EXCLUDED = "overlaps --exclude"
 
-# What the main process holds of an example. The digests are of its record, its first user message, all that it is
-# asked, and all its replies. The signatures are MinHash over pairs of words, of that message and of the whole chat.
+# What the main process holds of an example. The digests are of its record, its first and its longest user message, all
+# that it is asked, and all its replies. The signatures are MinHash over pairs of words.
 _ENTRY = np.dtype(
     [
-        *((name, "<u8") for name in ("digest", "question", "prompt", "reply", "size")),
+        *((name, "<u8") for name in ("digest", "opening", "question", "prompt", "reply", "size")),
         *((name, "<u2", 64) for name in ("question_signature", "chat_signature")),
     ]
 )
@@ -60,13 +60,14 @@ def _signature(text: str) -> NDArray[np.uint32]:
 
 def _entry(example: Example) -> tuple[Any, ...]:
     turns = [(message["role"], text_of(message)) for message in example.messages]
-    question = next((text for role, text in turns if role == "user"), "")
+    asked = [text for role, text in turns if role == "user"] or [""]
+    question = max(asked, key=len)  # the first may be only a greeting
     prompt = "\n".join(text for role, text in turns if role != "assistant")
     reply = "\n".join(turns[at][1] for at in example.replies)
     chat = "\n".join(text for role, text in turns if role != "system")
     digest = _digest(json.dumps(example.record()))
     is_own = len(reply.split(maxsplit=_OWN_REPLY_WORDS)) >= _OWN_REPLY_WORDS
-    digests = digest, _wording(question), _wording(prompt), _wording(reply) if is_own else digest
+    digests = digest, _wording(asked[0]), _wording(question), _wording(prompt), _wording(reply) if is_own else digest
     return *digests, sum(len(text.encode()) for _, text in turns), _signature(question), _signature(chat)
 
 
@@ -152,6 +153,7 @@ def _hold_out(entries: NDArray[Any], settings: CleaningSettings, must: bool) -> 
     held = _choose(entries, groups, wanted, must)
     likenesses = [_equal_pairs(entries["question"]), _similar_pairs(entries["chat_signature"])]
     likenesses += [_equal_pairs(entries["reply"]), _similar_pairs(entries["question_signature"])]
+    likenesses += [_equal_pairs(entries["opening"])]
     for pairs in likenesses:
         connect(joined := groups.copy(), pairs)
         chosen = _choose(entries, joined, wanted, must)

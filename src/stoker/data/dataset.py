@@ -7,6 +7,7 @@ from typing import Any
 
 import xxhash
 
+from stoker.corpus import pipeline
 from stoker.corpus.unpacking import zstd
 from stoker.data.mixture import Ingredient
 from stoker.data.shards import TokenStream
@@ -15,7 +16,7 @@ from stoker.store.folder import MANIFEST, holds, read_record, verify
 from stoker.store.tokenizer_file import read_tokenizer
 
 # These are for people, and training does not need them.
-KEPT, DROPPED, CARD = "documents.jsonl.zst", "dropped.jsonl.zst", "card.md"
+KEPT, DROPPED, CARD = pipeline.KEPT, "dropped.jsonl.zst", "card.md"
 
 
 def is_prepared(path: Path) -> bool:

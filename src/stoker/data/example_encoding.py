@@ -18,7 +18,7 @@ from stoker.records import Example
 from stoker.records.examples import text_of
 from stoker.tokenizer import Tokenizer
 from stoker.tokenizer.messages import Message, Tool
-from stoker.tokenizer.replies import Labelled, labelled_chat, labelled_pair
+from stoker.tokenizer.replies import Labelled, labelled_chat, labelled_pair, without_end_marker
 
 REFUSED = "refused by the chat template"
 
@@ -27,7 +27,13 @@ def labelled(example: Example, tokenizer: Tokenizer) -> list[Labelled]:
     try:
         if example.plain:
             return [labelled_pair(tokenizer, *(message["content"] for message in example.messages))]
-        return labelled_chat(tokenizer, example.messages, example.replies, example.tools or None)
+        messages = [
+            message | {"content": without_end_marker(tokenizer, message["content"])}
+            if message["role"] == "assistant"
+            else message
+            for message in example.messages
+        ]
+        return labelled_chat(tokenizer, messages, example.replies, example.tools or None)
     except StokerError as error:
         raise StokerError(f"{example.where}: {error}") from None
 

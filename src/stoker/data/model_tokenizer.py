@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from stoker.corpus import Markers, local_path
@@ -15,7 +16,6 @@ from stoker.tokenizer.definition import SEPARATOR
 from stoker.tokenizer.messages import Message
 from stoker.tokenizer.opening import find_tokenizer
 from stoker.tokenizer.parsing import parse_chat
-from stoker.tokenizer.replies import without_end_marker
 
 
 def of_model(name: str) -> Tokenizer:
@@ -60,18 +60,8 @@ class StoredTokenizer:
 _LATEST: dict[StoredTokenizer, Tokenizer] = {}
 
 
-@dataclass(frozen=True)
-class _ChatParser:
-    tokenizer: Tokenizer | StoredTokenizer
-
-    def _open(self) -> Tokenizer:
-        return self.tokenizer.open() if isinstance(self.tokenizer, StoredTokenizer) else self.tokenizer
-
-    def parse(self, text: str) -> tuple[list[Message], bool] | None:
-        return parse_chat(self._open(), text)
-
-    def without_end(self, text: str) -> str:
-        return without_end_marker(self._open(), text)
+def _parse_chat(stored: StoredTokenizer, text: str) -> tuple[list[Message], bool] | None:
+    return parse_chat(stored.open(), text)
 
 
 def markers_of(tokenizer: Tokenizer | None, folder: Path | None = None) -> Markers:
@@ -82,4 +72,6 @@ def markers_of(tokenizer: Tokenizer | None, folder: Path | None = None) -> Marke
     separators = tuple(dict.fromkeys([SEPARATOR, *(tokenizer.spelling(token) for token in ids if token is not None)]))
     if tokenizer.chat_template is None:
         return Markers(separators)
-    return Markers(separators, _ChatParser(StoredTokenizer.write(folder, tokenizer) if folder else tokenizer))
+    if folder is None:
+        return Markers(separators, partial(parse_chat, tokenizer))
+    return Markers(separators, partial(_parse_chat, StoredTokenizer.write(folder, tokenizer)))

@@ -171,7 +171,8 @@ def _write_side(out: Path, side: str, encoded: Sequence[_Encoded], vocab_size: i
     size = {"bytes": sum(each.result["counts"].get(f"{side}_bytes", 0) for each in encoded)}
     if all(each.is_text for each in encoded):
         return write_stream(out, side, _tokens(encoded, side), vocab_size) | size
-    entry = write_stream(out, side, _tokens(encoded, side), vocab_size) | size | {"replies": f"{side}-replies.bin"}
+    entry: dict[str, Any] = write_stream(out, side, _tokens(encoded, side), vocab_size) | size
+    entry |= {"replies": f"{side}-replies.bin"}
     edges = np.append(np.fromfile(out / entry["starts"], "<i8"), entry["tokens"])
     with (out / entry["replies"]).open("wb") as file:
         text = _write_replies(file, side, encoded, edges)

@@ -1,14 +1,16 @@
 """The turns and tools of a chat, from the layouts that people save into the one that chat templates read."""
 
 import json
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from stoker.records import names
 from stoker.records.fields import BadRecord, Row, holds_content, repeats, two_ways
+from stoker.records.labels import says_to_learn
 from stoker.records.names import key_of
-from stoker.records.values import as_text, is_blank, parsed, verdict, well_formed
+from stoker.records.values import as_text, is_blank, parsed, well_formed
 from stoker.tokenizer.messages import Message, Tool
 
 NOT_TEXT = "not only text"  # the reason for dropping a chat about a picture or a sound
@@ -27,6 +29,21 @@ _CONTENT_KEYS = ("content", "value", "text", "parts", "message", "utterance", "o
 _CALL_KEYS = ("toolcalls", "functioncall", "functioncalls", "toolcall")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_PART_TYPE = re.compile(
+    r"(input_|output_|redacted_)?(text|refusal|thinking|reasoning|image|audio|video|file|document)(_url)?"
+    r"|tool_(use|call|result)|function_call"
+)
+_BARE_PART = {
+    "text",
+    "thought",
+    "functioncall",
+    "functionresponse",
+    "inlinedata",
+    "filedata",
+    "image",
+    "audio",
+    "video",
+}
 _PAIRED = (("user", "human", *names.QUESTION, "input"), ("assistant", *names.RESPONSE, "answer"))
 
 
@@ -34,6 +51,7 @@ _PAIRED = (("user", "human", *names.QUESTION, "input"), ("assistant", *names.RES
 class Turn:
     message: Message
     learn: bool = True
+    tools: Sequence[Tool] = ()  # some layouts keep them on the system message
 
 
 def is_chat(value: Any, by_name: bool = False) -> bool:
@@ -44,19 +62,6 @@ def is_chat(value: Any, by_name: bool = False) -> bool:
     if by_name:
         return any(known) or "role" in value[0]
     return all(known) and not _pair_keys(_by_key(value[0]))
-
-
-def says_to_learn(fields: Mapping[str, Any]) -> bool:
-    """False if any of the usual fields says not to learn this turn or record."""
-    if any(verdict(fields[key]) is False for key in names.KEEP if key in fields):
-        return False
-    if any(verdict(fields[key]) for key in names.SKIP if key in fields):
-        return False
-    return not any(verdict(fields[key]) is False or _is_negative(fields[key]) for key in names.WEIGHT if key in fields)
-
-
-def _is_negative(weight: Any) -> bool:
-    return isinstance(weight, int | float) and weight < 0
 
 
 def read_turns(saved: list[Any], row: Row) -> list[Turn]:
@@ -113,7 +118,9 @@ def _read_turn(item: Any, where: str, row: Row) -> Iterator[tuple[str, Turn]]:
             fields[role] = fields.pop(key)
     if any(not is_blank(fields[key]) for key in names.MEDIA if key in fields):
         raise _not_text(where, "a picture or a sound")
-    learn = says_to_learn(fields) and not is_marked_bad(fields)
+    kept = {name: value for name, value in item.items() if key_of(name) not in row.reading.ignored_keys}
+    learn = says_to_learn({row.reading.given.get(key_of(name), name): value for name, value in kept.items()})
+    tools = [tool for key in names.TOOLS if key in fields for tool in read_tools(parsed(fields.pop(key)), row)]
     if pair := _pair_keys(fields):
         roles = zip(("system", "user", "assistant"), ("system", *pair), strict=True)
         messages = [{"role": role, "content": as_text(fields.pop(key, ""))} for role, key in roles]
@@ -125,18 +132,7 @@ def _read_turn(item: Any, where: str, row: Row) -> Iterator[tuple[str, Turn]]:
         if (key := key_of(name)) in fields and _is_unread(name, fields[key], messages):
             raise two_ways(where.rstrip(","), name, "has text that is neither content nor a call", ["reasoning"])
     for message in messages:
-        yield role, Turn(message, learn)
-
-
-def is_marked_bad(fields: Mapping[str, Any]) -> bool:
-    if any(verdict(fields[key]) is False for key in names.GOOD if key in fields and _is_verdict(key, fields[key])):
-        return True
-    return any(verdict(fields[key]) for key in names.BAD if key in fields)
-
-
-def _is_verdict(key: str, value: Any) -> bool:
-    """A rating of 0 is a score."""
-    return key not in ("rating", "quality") or isinstance(value, bool) or not str(value)[:1].isdigit()
+        yield role, Turn(message, learn, tools)
 
 
 def _is_unread(name: str, value: Any, messages: list[Message]) -> bool:
@@ -162,8 +158,9 @@ def _messages(role: str, fields: dict[str, Any], where: str, pads_nulls: bool) -
         return [{"role": "assistant", "content": "", "tool_calls": read_calls(saved, where, pads_nulls)}]
     parts = _Parts(content, where, pads_nulls, is_result=role == "tool")
     for key in names.REASONING:
-        if key in fields and (thought := as_text(fields.pop(key))).strip() and thought not in parts.thoughts:
-            parts.thoughts.append(thought)
+        thought = fields.pop(key, None)
+        if not is_blank(thought) and holds_content(key, [thought]) and as_text(thought) not in parts.thoughts:
+            parts.thoughts.append(as_text(thought))
     for key in _CALL_KEYS:
         if key in fields and not is_blank(saved := parsed(fields.pop(key))):
             parts.calls += read_calls(saved, where, pads_nulls)
@@ -208,6 +205,7 @@ class _Parts:
             self.calls += read_calls(fields.get("functioncall") or parsed(text) or part, self._where, self._pads_nulls)
         elif kind == "tool_result" or "functionresponse" in fields:
             result = fields.get("functionresponse", part)
+            result = result if isinstance(result, dict) else {"response": result}
             inner = _Parts(result.get("response", result.get("content")), self._where, False, is_result=True)
             known = {"tool_call_id": result.get("tool_use_id"), "name": result.get("name")}
             self.results.append(
@@ -225,8 +223,7 @@ def is_parts(value: Any) -> bool:
     """Whether a list is content in parts, and not data such as a tool returns."""
     if not isinstance(value, list) or not value or not all(isinstance(part, dict) for part in value):
         return False
-    marks = {"text", "functioncall", "functionresponse", "inlinedata", "filedata"}
-    return all("type" in part or _by_key(part).keys() & marks for part in value)
+    return all(_PART_TYPE.fullmatch(str(part.get("type"))) or _by_key(part).keys() <= _BARE_PART for part in value)
 
 
 def parts_text(parts: list[Any], where: str) -> str:
@@ -244,7 +241,7 @@ def read_calls(saved: Any, where: str, pads_nulls: bool) -> list[dict[str, Any]]
         function = (call.get("function") or call) if isinstance(call, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise BadRecord(f"{where} has a tool call that names no function.")
-        given = next((function[key] for key in _ARGUMENT_KEYS if not is_blank(function.get(key))), {})
+        given: Any = next((function[key] for key in _ARGUMENT_KEYS if not is_blank(function.get(key))), {})
         arguments = parsed(given)
         if not isinstance(arguments, dict):
             raise BadRecord(f"{where} has a tool call whose arguments are not a JSON object.")
@@ -257,7 +254,9 @@ def read_calls(saved: Any, where: str, pads_nulls: bool) -> list[dict[str, Any]]
 
 
 def read_tools(saved: Any, row: Row) -> list[Tool]:
-    tools = []
+    tools: list[Tool] = []
+    if is_blank(saved) or saved == "null":
+        return tools
     for tool in saved if isinstance(saved, list) else [saved]:
         tool = parsed(tool)
         if isinstance(tool, dict) and (declared := _by_key(tool).get("functiondeclarations")):

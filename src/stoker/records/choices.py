@@ -11,7 +11,19 @@ from stoker.records import names
 from stoker.records.fields import BadRecord, Row, flag, two_ways
 from stoker.records.values import as_text, is_blank, parsed
 
-_COLUMNS = ("choice", "option", "answer", "ending", "sol", "op", "")  # each before a number or a letter
+_COLUMNS = (
+    "choice",
+    "option",
+    "answer",
+    "ending",
+    "sol",
+    "op",
+    "opt",
+    "ans",
+    "alternative",
+    "candidate",
+    "",
+)  # each before a number or a letter
 _GOLD = (*names.GOLD, "cop")
 FROM_ZERO, FROM_ONE, BY_TEXT = "an index from 0", "an index from 1", "its text"
 
@@ -23,7 +35,15 @@ class Offer(NamedTuple):
 
 
 def has_choices(row: Row) -> bool:
-    return bool(row.first(names.CHOICES) or _columns(row) or (row.first(names.DISTRACTORS) and row.first(names.ANSWER)))
+    return bool(_list_key(row) or _columns(row) or (row.first(names.DISTRACTORS) and row.first(names.ANSWER)))
+
+
+def _list_key(row: Row) -> str | None:
+    """`answers` are the choices if another field says which of them is right."""
+    if key := row.first(names.CHOICES):
+        return key
+    is_list = "answers" in row.fields and isinstance(parsed(row.fields["answers"]), list)
+    return "answers" if is_list and row.first(key for key in _GOLD if key not in ("answer", "target")) else None
 
 
 def gold_key(row: Row) -> str | None:
@@ -55,11 +75,12 @@ _FIRST_COLUMNS = [f"{stem}{second}" for stem in _COLUMNS for second in "b1"]
 def take_offer(row: Row) -> Offer:
     labels: Any = []
     gold = row.take(key) if (key := gold_key(row)) else None
+    row.taken.update(key for key in row.present(_GOLD) if len(as_text(row.fields[key])) <= 2)  # it is said twice
     if _is_listed_apart(row):
         wrong = [text for key in row.present(names.DISTRACTORS) for text in items(row.take(key))]
         given: Any = sorted({as_text(gold).strip(), *wrong})  # so that the right one has no fixed place
         source, gold = row.present(names.DISTRACTORS)[0], as_text(gold).strip()
-    elif source := row.first(names.CHOICES) or "":
+    elif source := _list_key(row) or "":
         given = row.take_parsed(source)
         if isinstance(given, dict) and "text" in given:  # ARC's two lists
             labels, given = given.get("label", []), given["text"]
@@ -104,7 +125,7 @@ def gold_reading(rows: Sequence[Row], offers: Sequence[Offer]) -> str:
         and (asked := FROM_ONE if key == "goldnumber" else FROM_ZERO) in fitting
     ):
         return asked
-    columns = [] if first.first(names.CHOICES) else _columns(first)
+    columns = [] if _list_key(first) else _columns(first)
     if columns and columns[0].endswith("1") and FROM_ONE in fitting:
         fitting.pop(FROM_ZERO, None)  # the answer 2 is the column option2
     how, places = next(iter(fitting.items()))

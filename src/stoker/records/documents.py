@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from stoker.records import chats, examples, names
+from stoker.records import examples, labels, names
 from stoker.records.fields import BadRecord, Row, may_be_sentence, prose
 from stoker.records.names import key_of
 from stoker.records.values import as_text, count_words, is_blank, well_formed
@@ -83,8 +83,11 @@ class PlainText:
         self._doubtful = []  # the other fields, each with whether any value of it would matter, or only a sentence
         for name in () if row.reading.text_fields else row.record.keys() - {self._text, *row.schema.copies}:
             judged = row.schema.content.get(name)
-            always = judged is None or judged or key_of(name) in _LABELS
-            if key_of(name) not in row.reading.ignored_keys and (always or not names.is_about_record(name)):
+            label = labels.label_of(name)
+            always = judged is not False or bool(label and not label.of_reply) or key_of(name) in row.reading.given
+            if key_of(name) not in row.reading.ignored_keys and (
+                always or not (names.is_label(name) or names.is_metadata(name))
+            ):
                 self._doubtful.append((name, always))
 
     def text(self, record: dict[str, Any]) -> str | None:
@@ -130,8 +133,4 @@ def _text(name: str, value: object, page_text: Callable[[str], str]) -> str:
 
 def says_to_keep(row: Row) -> bool:
     """A document's weight or `label` is metadata. Only a field such as `keep` or `skip` speaks of learning it."""
-    keys = [key for key in _LABELS.intersection(row.fields) if row.name(key) not in row.schema.not_verdicts]
-    return not keys or chats.says_to_learn({key: row.take(key) for key in keys})
-
-
-_LABELS = frozenset((*names.KEEP, *names.SKIP)) - {"loss"}
+    return labels.says_to_learn(examples.take_labels(row, of_replies=False))

@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Container, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from stoker.errors import StokerError
-from stoker.records import chats, choices, names
+from stoker.records import chats, choices, labels, names
 from stoker.records.chats import Turn
-from stoker.records.fields import BadRecord, Row, flag, ignore_flag, repeats
-from stoker.records.values import as_text, count_words, is_blank, parsed, strings, verdict
+from stoker.records.fields import BadRecord, Row, flag, ignore_flag, prose, repeats
+from stoker.records.values import as_text, count_words, has_phrase, is_blank, parsed, strings
 from stoker.tokenizer.messages import Message, Tool
 
 MOST_MESSAGES = 10_000
@@ -17,8 +18,12 @@ EMPTY_REPLY, LABELLED_BAD = "empty reply", "labelled not to be learnt"
 
 _REPLY = (*names.RESPONSE, *names.WORKING, *names.ANSWER)
 # What comes after a prompt, and so must not be shown with it.
-REPLY_SIDE = frozenset((*_REPLY, *names.REASONING, *names.GOLD, *names.BAD, *names.ALIASES, *names.DERIVATION))
-_ROLES = ("context", "reasoning", "response")  # that a field with no role could have
+REPLY_SIDE = frozenset((*_REPLY, *names.REASONING, *names.GOLD, "rejected", *names.ALIASES, *names.DERIVATION))
+_ROLES = ("context", "reasoning", "explanation")  # that a field with no role could have
+_MEDIA_LINKS = [f"{key}url" for key in names.MEDIA]
+_SPEAKS_OF_MEDIA = re.compile(
+    r"<image>|\b(th(e|is)|shown) (image|picture|photo|figure|video|audio|clip)", re.IGNORECASE
+)
 _TRANSCRIPT_START = "\n\nHuman:"
 _TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ?")  # as in Anthropic's preference data
 
@@ -60,7 +65,10 @@ def chat_key(row: Row) -> str | None:
     for key in names.MESSAGES:
         if key in row.fields:
             value = parsed(row.fields[key])
-            if value == [] or chats.is_chat(value, by_name=True) or (row.is_given(key) and isinstance(value, list)):
+            if value == [] or chats.is_chat(value, by_name=True):
+                return key
+            # Texts alone take turns, as in LIMA.
+            if isinstance(value, list) and (row.is_given(key) or (len(value) > 1 and key in names.MESSAGES[:3])):
                 return key
     return None
 
@@ -68,7 +76,7 @@ def chat_key(row: Row) -> str | None:
 def prompt_keys(row: Row) -> list[str]:
     """The fields that make up the user's message, in the order in which they are written."""
     asked = row.present(names.QUESTION)
-    speakers = [key for key in row.present(names.SPEAKER) if row.is_content(key) or _is_answered(row, key)]
+    speakers = [] if asked else [key for key in row.present(names.SPEAKER) if _is_prompt(row, key)]
     contexts = [key for key in row.present(names.CONTEXT) if row.is_content(key)]
     if not (asked or speakers or any(key.startswith("input") or key in ("context", "ctx") for key in contexts)):
         return []
@@ -76,16 +84,18 @@ def prompt_keys(row: Row) -> list[str]:
     return [*titles, *asked, *speakers, *contexts]
 
 
-def _is_answered(row: Row, speaker: str) -> bool:
-    """`user` is a name beside a review, and the user's turn beside `assistant`."""
-    return speaker in ("user", "human") and bool(row.first(("assistant", "bot", "gpt")))
+def _is_prompt(row: Row, key: str) -> bool:
+    """`user` is a name beside a review, and the user's turn beside `assistant`. So it is with `source` and `target`."""
+    partners = ("target", "tgt") if key in ("source", "src") else ("assistant", "bot", "gpt")
+    is_alone = not row.first((*names.TEXT, *names.CONTEXT))
+    return row.is_content(key) or (is_alone and key != "task" and bool(row.first(partners)))
 
 
 def reply_key(row: Row) -> str | None:
     """The main field of the reply, even if it is blank in this record."""
     has_question = bool(row.first(names.QUESTION))
     keys = (*names.RESPONSE, "solution", *names.ANSWER)
-    if has_question and choices.has_choices(row) and (gold := choices.gold_key(row)):
+    if choices.has_choices(row) and (gold := choices.gold_key(row)):
         return row.first(names.RESPONSE) or gold
     return (
         row.first(keys)
@@ -101,7 +111,7 @@ def is_example(row: Row) -> bool:
         value = parsed(row.fields[key])
         if chats.is_chat(value) or (isinstance(value, str) and value.startswith(_TRANSCRIPT_START)):
             return True
-    return bool(prompt_keys(row) and (reply_key(row) or (choices.has_choices(row) and choices.gold_key(row))))
+    return bool(prompt_keys(row) and reply_key(row))
 
 
 def preference_keys(row: Row) -> tuple[str, str] | None:
@@ -116,7 +126,7 @@ def preference_keys(row: Row) -> tuple[str, str] | None:
 
 
 def _is_reply(value: Any) -> bool:
-    return isinstance(value, list | dict) or (isinstance(value, str) and verdict(value) is None)
+    return isinstance(value, list | dict) or (isinstance(value, str) and labels.verdict(value) is None)
 
 
 def refuse_preferences(row: Row) -> None:
@@ -124,7 +134,7 @@ def refuse_preferences(row: Row) -> None:
     if not (keys := preference_keys(row)):
         return
     if any(map(row.is_given, _REPLY)):
-        row.taken.update(keys)
+        row.superseded.update(keys)
         return
     chosen, rejected = map(row.name, keys)
     raise StokerError(
@@ -211,31 +221,34 @@ def _history(row: Row) -> list[Turn]:
 
 def _tools(row: Row, turns: list[Turn]) -> list[Tool]:
     """Schemas that the system message spells out already are not written a second time."""
-    if not (key := row.first(names.TOOLS)) or is_blank(saved := row.take_parsed(key)) or saved == "null":
-        return []
-    tools = chats.read_tools(saved, row)
+    key = row.first(names.TOOLS)
+    tools = chats.read_tools(row.take_parsed(key), row) if key else []
+    tools += [tool for turn in turns for tool in turn.tools if tool not in tools]
     system = "\n".join(turn.message["content"] for turn in turns if turn.message["role"] == "system")
     spelt = (text for tool in tools for text in strings([tool["function"].get(k) for k in ("name", "description")]))
     return [] if system and "parameters" in system and all(text in system for text in spelt) else tools
 
 
 def take_answers(row: Row, key: str) -> list[str]:
-    """One answer, or several of which each is right. SQuAD and TriviaQA have them inside an object."""
+    """A reply. `answers` may list several of which each is right, and SQuAD and TriviaQA have them inside an object."""
     value = row.take_parsed(key) if key == "answers" else row.take(key)
-    if key not in names.ANSWER:
+    if key in names.ANSWER and isinstance(value, dict) and {"value", "aliases"} <= value.keys():
+        return [as_text(answer) for answer in (value["value"], *(value["aliases"] or ()))]
+    if key != "answers":
         return [take_text(row, key)]
-    if isinstance(value, dict) and "value" in value and "aliases" in value:
-        value = [value["value"], *value["aliases"]]
-    elif isinstance(value, dict) and "text" in value:
-        value = value["text"]
-    if not isinstance(value, list):
+    answers = value["text"] if isinstance(value, dict) and isinstance(value.get("text"), list) else value
+    if not isinstance(answers, list):
         return [as_text(value)]
-    texts = [item.get("text", item) if isinstance(item, dict) else item for item in value]
+    texts = [
+        item["text"] if isinstance(item, dict) and [*prose(item)] == [item.get("text")] else item for item in answers
+    ]
     return [as_text(value)] if any(isinstance(text, dict | list) for text in texts) else [*map(as_text, texts)] or [""]
 
 
 def _take_reply(row: Row, key: str, has_tools: bool) -> list[Turn]:
     value = parsed(row.fields[key])
+    with suppress(TypeError, KeyError, IndexError):
+        value = value["choices"][0]["message"]  # a response of OpenAI's API, as a log has it
     saved = value if isinstance(value, list) else [value]
     if chats.is_chat(saved):
         row.take(key)
@@ -247,16 +260,20 @@ def _take_reply(row: Row, key: str, has_tools: bool) -> list[Turn]:
         _, *pieces = _TRANSCRIPT_TURN.split(row.take(key))
         return _turns([{"role": r, "content": c} for r, c in zip(pieces[::2], pieces[1::2], strict=True)], row)
 
-    texts = {key: take_answers(row, key)[0]}
-    if key not in names.RESPONSE or not row.is_given(key):
-        # Working and a final answer are parts of one reply. Two whole replies are not, and one is left over.
-        others = (*names.WORKING, *names.ANSWER) if key in names.WORKING else names.WORKING[key in names.RESPONSE :]
-        if choices.has_choices(row) and (gold := choices.gold_key(row)):
-            others = (*names.WORKING, gold)
-        texts |= {other: take_answers(row, other)[0] for other in row.present(others) if other != key}
+    # Working and a final answer are parts of one reply. Two whole replies are not, so one of those is left over.
+    parts = [*names.WORKING, *names.ANSWER] if key in names.WORKING else list(names.WORKING)
+    if key in names.RESPONSE:
+        parts.remove("solution")
+    if choices.has_choices(row) and (gold := choices.gold_key(row)):
+        parts = [*names.WORKING, gold]
+    if key in names.RESPONSE and row.is_given(key):  # the user has chosen among the replies
+        parts = [part for part in parts if row.is_given(part)]
+        row.superseded.update(other for other in _REPLY if other not in parts)
+    texts = {part: take_answers(row, part)[0] for part in (key, *row.present(parts))}
     whole = max(texts.values(), key=len)
-    ordered = [texts[key] for key in row.fields if key in texts and (texts[key] is whole or texts[key] not in whole)]
-    return [Turn({"role": "assistant", "content": "\n\n".join(ordered)})]
+    ordered = [texts[key] for key in row.fields if key in texts]
+    said = [text for text in ordered if text is whole or not has_phrase(whole, text)]
+    return [Turn({"role": "assistant", "content": "\n\n".join(dict.fromkeys(said))})]
 
 
 def take_exchange(row: Row) -> tuple[list[Turn], list[Tool], int]:
@@ -290,10 +307,15 @@ def as_example(row: Row) -> Example:
     if not replies:
         raise BadRecord(f"{row.where}, has no reply to learn from: no assistant message follows a user message.")
     thought, last = row.first(names.REASONING), messages[replies[-1]]
-    if thought and "reasoning_content" not in last and not repeats(row.fields[thought], last["content"]):
+    if (
+        thought
+        and row.is_content(thought)
+        and "reasoning_content" not in last
+        and not repeats(row.fields[thought], last["content"])
+    ):
         last["reasoning_content"] = take_text(row, thought)
 
-    wanted = sorted(set(replies).intersection(_wanted(row, turns))) if _has_labels(row, turns) else replies
+    wanted = sorted(set(replies).intersection(_wanted(row, turns)))
     learnt = [at for at in wanted if text_of(messages[at]).strip()]
     reason = "" if learnt else EMPTY_REPLY if wanted else LABELLED_BAD
     example = Example(row.where, messages, learnt, _is_plain(row, messages, tools), tools, reason)
@@ -301,29 +323,33 @@ def as_example(row: Row) -> Example:
     return example
 
 
-_LABELS = frozenset((*names.KEEP, *names.SKIP, *names.WEIGHT, *names.GOOD, *names.BAD, "weights"))
-
-
-def _has_labels(row: Row, turns: list[Turn]) -> bool:
-    return not _LABELS.isdisjoint(row.fields) or not all(turn.learn for turn in turns)
+def take_labels(row: Row, of_replies: bool) -> dict[str, Any]:
+    """The record's labels, each under a name that `labels` knows."""
+    found = {}
+    for key, (name, *_) in row.names.items():
+        known_as = key if row.is_given(key) else name
+        label = labels.label_of(known_as)
+        if not label or key in row.taken or name in row.schema.not_verdicts or (label.of_reply and not of_replies):
+            continue
+        value = parsed(row.fields[key])
+        if row.is_given(key) or not row.is_content(key):
+            found[known_as] = value
+            row.taken.add(key)
+    return found
 
 
 def _wanted(row: Row, turns: list[Turn]) -> list[int]:
     """The turns that no label rules out. A label may be on the record, on a turn, or in a list with one for each."""
-    keys = [
-        key for key in row.present(_LABELS) if key not in row.taken and row.name(key) not in row.schema.not_verdicts
-    ]
-    labels = {key.removesuffix("s") if key == "weights" else key: parsed(row.fields[key]) for key in keys}
-    row.taken.update(key for key in keys if not row.is_content(key) or row.is_given(key))
+    given = take_labels(row, of_replies=True)
     replies = [at for at, turn in enumerate(turns) if turn.message["role"] == "assistant"]
     wanted = []
     for number, at in enumerate(replies):
         own = {}
-        for key, label in labels.items():
-            if isinstance(label, list) and len(label) in (len(turns), len(replies)):
-                label = label[at if len(label) == len(turns) else number]
-            own[key] = label
-        if turns[at].learn and chats.says_to_learn(own) and not chats.is_marked_bad(own):
+        for name, value in given.items():
+            if isinstance(value, list) and len(value) in (len(turns), len(replies)):
+                value = value[at if len(value) == len(turns) else number]
+            own[name] = value
+        if turns[at].learn and labels.says_to_learn(own):
             wanted.append(at)
     return wanted
 
@@ -340,7 +366,11 @@ def _is_plain(row: Row, messages: list[Message], tools: list[Tool]) -> bool:
 
 
 def refuse_media(row: Row) -> None:
-    if key := next((key for key in row.present(names.MEDIA) if not is_blank(parsed(row.fields[key]))), None):
+    """A picture's URL is metadata, unless the text speaks of a picture."""
+    keys = row.present(names.MEDIA)
+    if (links := row.present(_MEDIA_LINKS)) and any(map(_SPEAKS_OF_MEDIA.search, prose(row.record))):
+        keys += links
+    if key := next((key for key in keys if not is_blank(parsed(row.fields[key]))), None):
         raise media_error(f"{row.where},", row.name(key))
 
 
@@ -354,7 +384,8 @@ def media_error(where: str, name: str) -> BadRecord:
 
 def is_rendering(value: Any, messages: list[Message]) -> bool:
     """Whether a text is these messages written out in some template, as the `text` of Alpaca is."""
-    said = [message["content"].strip() for message in messages if message["role"] in ("user", "assistant")][-2:]
+    last = {message["role"]: message["content"].strip() for message in messages}
+    said = [last.get("user", ""), last.get("assistant", "")]
     pieces = (piece.strip() for text in said for piece in text.rpartition("</think>")[2].split("\n\n"))
     return isinstance(value, str) and any(said) and all(piece in value for piece in pieces)
 

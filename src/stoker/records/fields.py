@@ -14,13 +14,24 @@ from typing import Any, Literal
 from stoker.errors import StokerError
 from stoker.records import names
 from stoker.records.names import key_of
-from stoker.records.values import as_text, count_words, is_blank, is_reference, parsed, well_formed
+from stoker.records.values import (
+    as_text,
+    count_words,
+    has_phrase,
+    is_blank,
+    is_name,
+    is_reference,
+    is_sentence,
+    parsed,
+    well_formed,
+)
 
 Format = Literal["auto", "text", "chat", "completion"]
 # As the Python API takes them: {"prompt": "q"}, {"text": ["title", "story"]}, "prompt=q", or a list of those strings.
 Roles = Mapping[str, str | Sequence[str]] | Sequence[str]
 
 _PHRASE, _SENTENCE = 4, 8  # words
+_SWITCHES = {"on", "off", "true", "false", "yes", "no", "none", "auto", "low", "medium", "high", "0", "1"}
 
 
 class BadRecord(StokerError):
@@ -116,11 +127,12 @@ def _is_inner_metadata(name: str, value: Any) -> bool:
     return is_short and names.is_label(name) and key_of(name) not in ("speaker", "name")
 
 
-def _words(value: Any) -> int:
-    """A list of labels is still labels, so its longest string counts."""
+def _words(value: Any, together: bool) -> int:
+    """Of a list of classes only the longest counts, however many there are."""
     if isinstance(value, str):
         return count_words(value)
-    return max(map(count_words, prose(value)), default=0)
+    counts = list(map(count_words, prose(value)))
+    return sum(counts) if together else max(counts, default=0)
 
 
 def is_varied(values: Sequence[Any]) -> bool:
@@ -129,17 +141,26 @@ def is_varied(values: Sequence[Any]) -> bool:
 
 def holds_content(name: str, values: Sequence[Any]) -> bool:
     """Whether a field is something for a model to read, and not metadata. `values` are those of some records."""
-    if key_of(name) in names.CONTENT:
-        return not values or not all(map(is_reference, values))
+    key = key_of(name)
+    if key in names.TEXT and values:
+        return not all(map(is_reference, values))
+    if key in names.REASONING and values:  # it may only switch reasoning on
+        return not all(isinstance(value, bool) or str(value).strip().lower() in _SWITCHES for value in values)
+    if key in names.CONTENT:
+        return True
     if names.is_metadata(name) or not values:
         return False
-    words, varied = fmean(map(_words, values)), is_varied(values)
-    if names.is_label(name):
+    is_label, varied = names.is_label(name), is_varied(values)
+    words = fmean(_words(value, together=not is_label) for value in values)
+    texts = [value for value in values if isinstance(value, str)]
+    if 2 * sum(map(is_name, texts)) > len(values) and (is_label or words < _PHRASE):
+        return False
+    if names.is_identifier(name):
         return varied and words >= _SENTENCE
-    if not varied:  # one of a few classes, or one of a few instructions
-        return words >= _SENTENCE or (words >= 2 and all(as_text(value).rstrip()[-1:] in ".?!:。" for value in values))
-    is_proper_name = all(isinstance(value, str) and value.istitle() for value in values)
-    return words >= _PHRASE or (words >= 2 and not is_proper_name)
+    are_sentences = 2 * sum(map(is_sentence, texts)) > len(values)
+    if is_label:
+        return words >= _SENTENCE if are_sentences and not varied else varied and words >= _PHRASE
+    return are_sentences or words >= (2 if varied else _SENTENCE)
 
 
 @dataclass(frozen=True)
@@ -150,7 +171,7 @@ class Schema:
     keys: dict[str, str] = field(default_factory=dict)  # for the fields whose role is not the one that their name has
     has_examples: bool = False
     gold: str = ""  # how its rows name the right choice
-    not_verdicts: list[str] = field(default_factory=list)  # fields such as a `label` that names classes
+    not_verdicts: list[str] = field(default_factory=list)  # labels that turn out to be classes or scores
     copies: list[str] = field(default_factory=list)  # fields that are another form of a document's text
     pads_nulls: bool = False  # a columnar file gives every object the keys of all the others
 
@@ -163,6 +184,7 @@ class Row:
         self.fields: dict[str, Any] = {}
         self.names: dict[str, list[str]] = {}  # the file's own, by key
         self.taken: set[str] = set()
+        self.superseded: set[str] = set()  # content in whose place the user has put another field
         given, ignored = reading.given, reading.ignored_keys
         claimed = {given[own] for name in record if (own := key_of(name) or name) in given} if given else ()
         for name, value in record.items():
@@ -170,7 +192,9 @@ class Row:
             if own in ignored:
                 continue
             key = given.get(own) or schema.keys.get(name, own)
-            if own not in given and (key in claimed or key in self.fields):
+            if own not in given and key in claimed and key not in names.CONTEXT:
+                continue  # the user put another field in its place
+            if own not in given and key not in claimed and key in self.fields:
                 key = f"other {name}"
             if key in self.fields:  # the user gave one role to several fields
                 value = "\n\n".join(filter(None, map(as_text, (self.fields[key], value))))
@@ -195,7 +219,7 @@ class Row:
 
     def is_given(self, key: str) -> bool:
         """Whether the user gave a field this role."""
-        return key in self.names and (key_of(self.names[key][0]) or self.names[key][0]) in self.reading.given
+        return any((key_of(name) or name) in self.reading.given for name in self.names.get(key, ()))
 
     def present(self, keys: Iterable[str]) -> list[str]:
         """Those of `keys` that have a value. If the user named the field for one, that comes first."""
@@ -224,11 +248,12 @@ class Row:
     def _is_new(self, name: str, value: Any) -> bool:
         if name not in self.schema.content:
             return True
-        return not names.is_label(name) and _words(value) >= _SENTENCE
+        return not names.is_label(name) and _words(value, together=False) >= _SENTENCE
 
     def left_over(self, used: str = "") -> list[str]:
         """The keys of the content that was not taken, apart from what `used` has already."""
-        keys = (key for key in self.fields if key not in self.taken and self.is_content(key))
+        done = self.taken | self.superseded
+        keys = (key for key in self.fields if key not in done and self.is_content(key))
         return [key for key in keys if not (used and repeats(self.fields[key], used))]
 
     def refuse(self, key: str, could_be: str, roles: Sequence[str]) -> StokerError:
@@ -239,7 +264,7 @@ def repeats(value: Any, text: str) -> bool:
     """Whether `text` already has all that `value` says."""
     value = parsed(value)
     parts = prose(value) if isinstance(value, list | dict) else [as_text(value)]
-    return all(part.strip() in text for part in parts)
+    return all(has_phrase(text, part) for part in parts)
 
 
 def may_be_sentence(value: Any) -> bool:

@@ -14,34 +14,27 @@ def _keys(names: str) -> Keys:
 TEXT = _keys("text content body document")
 TITLE = _keys("title headline heading")
 MESSAGES = _keys("messages conversations conversation chat dialog dialogue")
-SYSTEM = _keys("system systemprompt systemmessage systeminstruction")
+SYSTEM = _keys("system systemprompt systemmessage systeminstruction custominstructions preamble")
 HISTORY = _keys("history chathistory")
 TOOLS = _keys("tools functions availabletools")
 QUESTION = _keys("instruction instructions prompt question problem query goal")
 # These are a prompt only where there is none of those, and they hold language.
-SPEAKER = _keys("user human source src q")
+SPEAKER = _keys("user human task source src q")
 CONTEXT = _keys("input inputs context ctx passage passages article support hint")
-CHOICES = _keys("choices options endings candidates")
-DISTRACTORS = _keys("incorrectanswers wronganswers distractors distractor1 distractor2 distractor3 distractor4")
+CHOICES = _keys("choices options endings candidates alternatives answerchoices answeroptions")
+DISTRACTORS = _keys(
+    "incorrectanswers wronganswers bestincorrectanswer distractors distractor1 distractor2 distractor3 distractor4"
+)
 REASONING = _keys("reasoningcontent reasoning thinking thought thoughts think cot chainofthought complexcot")
 RESPONSE = _keys("completion output response reply assistant bot gpt chosen")
 WORKING = _keys("solution explanation rationale working")
-ANSWER = _keys("answer answers finalanswer target targets bestanswer correctanswer groundtruth expectedanswer")
+ANSWER = _keys("answer answers finalanswer target targets tgt bestanswer correctanswer groundtruth expectedanswer")
 ALIASES = _keys("aliases correctanswers answeraliases")  # other answers that are right too
 DERIVATION = _keys("cotcontent exp equation formula")  # how the makers of a task came to its answer
 # The right choice. The first few are always an index.
 INDEX = _keys("gold label answeridx answerindex correctindex goldindex goldnumber")
 GOLD = (*INDEX, *_keys("answerkey answer correct correctanswer correctoption target"))
-MEDIA = _keys("image images imagepath imagefile picture pictures photo photos audio audios audiopath video videos")
-
-# Whether to learn a record or a turn. The verdicts speak of a reply, so a document's `label` is only its class.
-KEEP = _keys("keep train training trainable learn include loss lossmask haveloss hasloss calculateloss")
-SKIP = _keys("masked mask skip ignore exclude drop")
-WEIGHT = _keys("weight lossweight lossscale sampleweight")
-GOOD = _keys(
-    "label ktotag good isgood correct iscorrect accepted approved desirable thumbsup feedback rating verdict quality"
-)
-BAD = _keys("bad isbad rejected isrejected incorrect thumbsdown")
+MEDIA = _keys("image images img imagepath imagefile picture pictures photo photos audio audios audiopath video videos")
 
 # The parts of a document, which are content however short they are.
 PARTS = (
@@ -56,28 +49,34 @@ CONTENT = frozenset(
     (*PARTS, *MESSAGES, *SYSTEM, *HISTORY, *TOOLS, *QUESTION, *CONTEXT, *CHOICES, *DISTRACTORS, *REASONING, *RESPONSE)
 ) | {*WORKING, *ANSWER, "continuation"} - {"target"}
 
-ROLES = _keys("text system prompt context history messages tools choices reasoning response gold keep")
-KNOWN = frozenset((*CONTENT, *SPEAKER, *ANSWER, *GOLD, *KEEP, *SKIP, *WEIGHT))
+ROLES = _keys("text system prompt context history messages tools choices reasoning response explanation gold keep")
+KNOWN = frozenset((*CONTENT, *SPEAKER, *ANSWER, *GOLD, "keep", "skip", "weight"))
 
-# A name that ends with one of these words is metadata whatever it holds.
+# What a name says by its last word. These are metadata whatever they hold.
 _METADATA = frozenset(
     _keys(
         "meta metadata attributes annotations provenance license licenses licence copyright rights citation author "
-        "authors tags keywords categories header headers agent moderation signals usage config kwargs"
+        "authors tags keywords categories headers moderation signals usage config"
     )
 )
-# A name that ends with one of these is metadata unless it holds a sentence of its own in each record.
-_LABELS = frozenset(
+# These tell records apart, or say where one came from. They are metadata unless each holds a whole sentence.
+_IDENTIFIERS = frozenset(
     _keys(
-        "id ids uid uuid guid key index idx ind row number no seed hash digest url urls uri link links href doi "
-        "date time timestamp year at created added updated modified published version revision dump snapshot "
-        "score scores rating ratings reward rank votes likes stars count len length size tokens words "
-        "file filename path ext extension format name names by user username speaker annotator annotators writer "
-        "publisher organization organisation affiliation journal venue site website domain country city state "
-        "region location place language languages lang locale source src origin dataset corpus collection repo "
-        "split subset partition set category subcategory class label labels tag topic topics subject subtopic "
-        "genre type kind task level difficulty grade audience style tone intent sentiment status stage "
-        "model generator provider method reason info flags skills ability"
+        "id uid uuid guid key index idx ind row no seed hash digest url uri link href doi "
+        "date time timestamp at created added updated modified published version revision dump snapshot "
+        "score rating reward rank vote like star count len length size token word "
+        "file filename path ext extension by username annotator writer model generator provider "
+        "publisher organization organisation affiliation journal venue site website origin dataset corpus collection "
+        "repo split subset partition"
+    )
+)
+# These are usually classes. They are metadata unless they hold language.
+_CLASSES = frozenset(
+    _keys(
+        "name number year format user speaker domain country city state region location place language lang locale "
+        "source src set category subcategory class label tag topic subject subtopic department team genre type kind "
+        "task level difficulty grade audience style tone intent sentiment status stage method reason info flag skill "
+        "ability"
     )
 )
 _NEGATIVE = frozenset(_keys("rejected dispreferred non wrong incorrect bad negative losing"))
@@ -95,15 +94,25 @@ def words_of(name: str) -> Keys:
 
 
 def is_metadata(name: str) -> bool:
-    return words_of(name)[-1] in _METADATA
+    return words_of(name)[-1] in _METADATA or key_of(name) == "useragent"
+
+
+def is_identifier(name: str) -> bool:
+    return not _IDENTIFIERS.isdisjoint(_last_word(name))
 
 
 def is_label(name: str) -> bool:
-    return words_of(name)[-1] in _LABELS or key_of(name) in _LABELS
+    return is_identifier(name) or not _CLASSES.isdisjoint(_last_word(name))
+
+
+def _last_word(name: str) -> Keys:
+    """And its singular. `word` alone is no count of words."""
+    last = words_of(name)[-1]
+    return () if key_of(name) in ("word", "token") else (last, last.removesuffix("s"), key_of(name))
 
 
 def is_about_record(name: str) -> bool:
-    return is_label(name) or is_metadata(name)
+    return is_identifier(name) or is_metadata(name)
 
 
 def is_negative(name: str) -> bool:

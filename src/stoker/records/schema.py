@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from statistics import fmean
@@ -10,7 +10,7 @@ from string import ascii_uppercase
 from typing import Any
 
 from stoker.errors import StokerError
-from stoker.records import chats, choices, documents, examples, names
+from stoker.records import chats, choices, documents, examples, labels, names
 from stoker.records.fields import (
     BadRecord,
     Reading,
@@ -25,13 +25,12 @@ from stoker.records.fields import (
 )
 from stoker.records.names import key_of
 from stoker.records.usage import listed
-from stoker.records.values import as_text, count_words, is_blank, is_reference, parsed, verdict
+from stoker.records.values import as_text, count_words, is_blank, is_reference, parsed
 
 Sample = Sequence[tuple[str, dict[str, Any]]]  # records, each after the place where it stands
 
 _JUDGED = 100  # values of a field that decide whether it holds content
 _REPLIES = (*names.RESPONSE, "solution", *names.ANSWER)
-_VERDICTS = frozenset((*names.KEEP, *names.SKIP, *names.GOOD, *names.BAD))
 _LETTERS = re.compile(r"\w+")
 
 
@@ -45,7 +44,7 @@ def as_fields(value: Any) -> dict[str, Any] | None:
         if isinstance(inner, dict) and not names.is_metadata(name):
             if "stem" in inner and key_of(name) == "question":  # as AI2 publishes them
                 inner = {name if key == "stem" else key: item for key, item in inner.items()}
-            elif not _holds_example(inner) or _holds_example(value):
+            elif key_of(name) != "chattemplatekwargs" and (not _holds_example(inner) or _holds_example(value)):
                 continue
             others = {key: item for key, item in value.items() if key != name}
             return others | {f"{name}.{key}" if key in others else key: item for key, item in inner.items()}
@@ -71,7 +70,8 @@ def infer(sample: Sample, reading: Reading, all_strings: bool = False, columnar:
     content = {name: holds_content(name, values) for name, values in judged.items() if values or reading.knows(name)}
     keys = {} if reading.text_fields else _roles(judged, content, reading, all_strings)
     content |= {name: True for name, key in keys.items() if key not in names.GOLD}
-    not_verdicts = [name for name, values in columns.items() if key_of(name) in _VERDICTS and not _are_verdicts(values)]
+    maybe = [name for name in columns if labels.label_of(name) and key_of(name) not in reading.given]
+    not_verdicts = [name for name in maybe if "weight" not in name.lower() and labels.is_scale(judged[name])]
     schema = Schema(content, keys, not_verdicts=not_verdicts, pads_nulls=columnar)
     if reading.text_fields:
         return schema
@@ -132,7 +132,7 @@ def _quiz_without_header(columns: dict[str, list[Any]], reading: Reading) -> dic
 
 def _lone_string(columns: dict[str, list[Any]], all_strings: bool) -> dict[str, str]:
     """The only string among numbers and ids is the text, however short. Beside a list or an object it is a label."""
-    if any(isinstance(value, list | dict) for values in columns.values() for value in values[:1]):
+    if any(isinstance(value, list | dict) for values in columns.values() for value in values):
         return {}
 
     def is_text(value: Any) -> bool:
@@ -141,11 +141,6 @@ def _lone_string(columns: dict[str, list[Any]], all_strings: bool) -> dict[str, 
 
     texts = [name for name, values in columns.items() if key_of(name) != "id" and any(map(is_text, values))]
     return {texts[0]: "text"} if len(texts) == 1 else {}
-
-
-def _are_verdicts(values: Iterable[Any]) -> bool:
-    lists = (value if isinstance(value := parsed(saved), list) else [value] for saved in values)
-    return all(verdict(item) is not None or item is None for items in lists for item in items)
 
 
 def _gold(rows: Sequence[Row]) -> str:
@@ -178,41 +173,38 @@ def _telling(rows: Sequence[Row]) -> list[str]:
     """Where the prompts repeat and the replies do not, a field that varies with them is content, however short."""
     prompts = {repr([row.fields[key] for key in examples.prompt_keys(row)]) for row in rows}
     replies = {repr(row.fields.get(examples.reply_key(row) or "")) for row in rows}
-    if 2 * len(prompts) > len(replies):
+    if len(replies) < 3 or 2 * len(prompts) > len(replies):
         return []
     telling = []
     for name in rows[0].record:
         values = [row.record.get(name) for row in rows]
-        is_named = rows[0].reading.knows(name) or names.is_about_record(name)
+        is_named = key_of(name) in (*names.CONTENT, *names.ANSWER, *names.GOLD) or names.is_about_record(name)
         is_plain = all(isinstance(value, str | int) and not is_reference(value) for value in values)
         is_row_number = key_of(name).isdigit() or key_of(name).startswith("unnamed")  # as pandas writes them
         is_score = bool(re.fullmatch(r"-?\d*\.\d+", str(values[0])))
-        if is_plain and is_varied(values) and not (is_named or is_row_number or is_score):
+        if is_plain and is_varied(values) and not (is_named or is_row_number or is_score or labels.label_of(name)):
             telling.append(name)
     return telling
 
 
 def _classes(rows: Sequence[Row]) -> list[str]:
-    """A `label` of 0 and 1 may judge the reply or name a class. It judges if a prompt has both, as in KTO's data."""
-    labelled = [row for row in rows if row.present(["label"]) and examples.reply_key(row) != "label"]
-    if not labelled or labelled[0].is_given("label") or choices.has_choices(labelled[0]):
+    """The field called `label`, if it names a class and does not judge the reply."""
+    rows = [row for row in rows if row.present(["label"]) and examples.reply_key(row) != "label"]
+    if not rows or rows[0].is_given("label") or choices.has_choices(rows[0]):
         return []
-    spellings = {as_text(row.fields["label"]).strip().lower().removesuffix(".0") for row in labelled}
-    if not spellings <= {"0", "1", "positive", "negative"} or spellings <= {"1", "positive"}:
+    if (name := rows[0].name("label")) in rows[0].schema.not_verdicts:
         return []
-    by_prompt, by_label = defaultdict[str, set[str]](set), defaultdict[str, set[str]](set)
-    for row in labelled:
-        label, chat = as_text(row.fields["label"]), row.fields.get(examples.chat_key(row) or "")
-        prompt = parsed(chat)[:-1] if chat else [row.fields[key] for key in examples.prompt_keys(row)]
-        by_prompt[repr(prompt)].add(label)
-        by_label[label].add(repr(parsed(chat)[-1:] if chat else row.fields.get(examples.reply_key(row) or "")))
-    if 2 * sum(len(labels) > 1 for labels in by_prompt.values()) >= len(by_prompt):
-        return []
-    name = labelled[0].name("label")
-    if len(labelled) > 2 * len(by_label) and all(len(replies) == 1 for replies in by_label.values()):
-        return [name]  # the reply spells the class
-    where = labelled[0].where.rpartition(",")[0]
-    raise two_ways(where, name, "could say which replies to learn, or only name a class", ["keep"])
+    judged = []
+    for row in rows:
+        if chat := examples.chat_key(row):
+            turns = parsed(row.fields[chat])
+        else:
+            turns = [row.fields.get(key or "") for key in (*examples.prompt_keys(row), examples.reply_key(row))]
+        judged.append(labels.Judged(repr(turns[:-1]), repr(turns[-1:]), row.fields["label"]))
+    if (judges := labels.judges_replies(judged)) is None:
+        could_be = "could say which replies to learn, or only name a class"
+        raise two_ways(rows[0].where.rpartition(",")[0], name, could_be, ["keep"])
+    return [] if judges else [name]
 
 
 def refuse_unclear_text(schema: Schema, sample: Sample, reading: Reading) -> None:
@@ -220,8 +212,13 @@ def refuse_unclear_text(schema: Schema, sample: Sample, reading: Reading) -> Non
     held = {name: key_of(name) for name, is_content in schema.content.items() if is_content}
     if reading.format == "text" or any(schema.keys.get(name, key) in names.TEXT for name, key in held.items()):
         return
-    long = [name for name, key in held.items() if key not in names.TITLE and _mean_words(sample, name) >= 4]
-    if len(long) > 1 and (unknown := [name for name in long if held[name] not in names.PARTS]):
+    words = {name: _mean_words(sample, name) for name in schema.content if key_of(name) not in names.TITLE}
+    long = [name for name in held if words.get(name, 0) >= 4]
+    if not long:  # as in a phrase book, whose other side may be too short to count as content
+        most = max((words.get(name, 0) for name in held), default=0)
+        plain = [name for name in words if not (names.is_label(name) or names.is_metadata(name))]
+        long = [name for name in plain if name in held or (0 < most <= 3 * words[name] and _varies(sample, name))]
+    if len(long) > 1 and (unknown := [name for name in long if key_of(name) not in names.PARTS]):
         first, second = (name[:60] for name in long[:2])
         row = Row(sample[0][1], sample[0][0], schema, reading)
         raise StokerError(
@@ -230,6 +227,10 @@ def refuse_unclear_text(schema: Schema, sample: Sample, reading: Reading) -> Non
             f"{flag('text', first)} {flag('text', second)}, or {flag('prompt', first)} {flag('response', second)}; "
             f"or leave one out, as with {ignore_flag(unknown[-1][:60])}."
         )
+
+
+def _varies(sample: Sample, name: str) -> bool:
+    return is_varied([record.get(name) for _, record in sample[:_JUDGED]])
 
 
 def _mean_words(sample: Sample, name: str) -> float:

@@ -11,19 +11,20 @@ from typing import Any
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # A string is matched first, so that what stands inside one is left alone.
 _ITEM_END = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[}\]])(\s+(?=['"{\[]))?""", re.DOTALL)
+_DATE_WORD = (
+    r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|mon|tue|wed|thu|fri|sat|sun)"
+    r"(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember|day|sday|nesday|rsday|urday)?"
+    r"|st|nd|rd|th|at|[ap]m|[tz]|utc|[a-z][dms]t"
+)
 _REFERENCE = re.compile(
-    r"""[a-z][\w+.-]*://\S+ | www\.\S+ | <?urn:\S+ | \S+@\S+\.\w+    # addresses
-    | (?:[^\n.!?,]{0,80}[/\\])?[\w. ()-]{1,80}\.(?:txt|md|rst|pdf|docx?|html?|xml|jsonl?|csv|py|png|jpe?g|gz)  # files
-    | (?=\D*\d)(?=[^a-f]*[a-f])[\da-f-]{16,}                         # hashes
-    | \d{4}-\d\d-\d\d(?:[T ][\d:.]+\s?(?:Z|UTC|[+-][\d:]+)?)?        # dates""",
+    rf"""[a-z][\w+.-]*://\S+ | www\.\S+ | <?urn:\S+ | \S+@\S+\.\w+            # addresses
+    | (?:\S+[ ]){{0,2}}\S+\.(?:txt|md|rst|pdf|docx?|html?|xml|jsonl?|csv|py|png|jpe?g|gz)  # files
+    | (?=\D*\d)(?=[^a-f]*[a-f])[\da-f-]{{16,}}                                # hashes
+    | (?=.{{0,40}}\d{{4}})(?=.*\D)(?:[\d\s,.:/+-]|(?:{_DATE_WORD})(?![a-z])){{6,50}}+  # dates""",
     re.VERBOSE | re.IGNORECASE | re.ASCII,
 )
 _WORD = re.compile(r"(?<!\S)(?!\S*://)\S*[^\W\d_]")
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff]")
-_YES = {"true", "yes", "y", "1", "1.0", "good", "ok", "correct", "accepted", "approved", "desirable", "chosen", "keep"}
-_YES |= {"up", "thumbs_up", "like", "pass", "passed", "helpful", "positive"}
-_NO = {"false", "no", "n", "0", "0.0", "bad", "wrong", "incorrect", "rejected", "undesirable", "drop", "discard"}
-_NO |= {"down", "thumbs_down", "dislike", "fail", "failed", "unhelpful", "negative"}
 
 
 def well_formed(text: str) -> str:
@@ -100,11 +101,23 @@ def count_words(text: str) -> int:
     return max(sum(1 for word in start.split() if _WORD.match(word)), len(_UNSPACED.findall(start)) // 2)
 
 
-def verdict(value: Any) -> bool | None:
-    """Yes or no, however a file spells it. None for any other value."""
-    if not isinstance(value, str | int | float):
-        return None
-    spelling = str(value).strip().lower().replace(" ", "_")
-    if spelling in _YES:
+def is_sentence(text: str) -> bool:
+    """Whether a few words read as language, and not as a name or a class."""
+    words = count_words(text)
+    if words >= 2 and text.rstrip()[-1] in ".?!:。？！" and not is_name(text):
         return True
-    return False if spelling in _NO else None
+    return words >= 3 and text.lstrip()[0].isupper() and not is_name(text)
+
+
+def is_name(text: str) -> bool:
+    """Whether most of its words are capitalised, as in a person's name or a citation."""
+    initials = [word[0] for word in text[:400].split()[1:] if word[0].isalpha()]
+    return text.lstrip()[:1].isupper() and 2 * sum(map(str.isupper, initials)) > len(initials) and not text.isupper()
+
+
+def has_phrase(text: str, phrase: str) -> bool:
+    """A short phrase must stand as words of its own: 2 is not in 12."""
+    phrase = phrase.strip()
+    if len(phrase) > 20 or not phrase.isascii() or phrase not in text:
+        return phrase in text
+    return bool(re.search(rf"(?<![A-Za-z0-9]){re.escape(phrase)}(?![A-Za-z0-9])", text))

@@ -128,8 +128,13 @@ def _continuation(row: Row) -> str:
 def _answers(row: Row) -> tuple[str, ...]:
     key = _required(row, _ANSWERS)
     answers = examples.take_answers(row, key)
-    if key not in names.ANSWER and isinstance(row.fields[key], list):
-        answers = [as_text(answer) for answer in row.fields[key]]
+    value = parsed(row.fields[key])
+    if isinstance(value, dict) and key != "answers" and "text" in value:
+        value = value["text"] if isinstance(value["text"], list) else [value["text"]]
+    # Any of a list is right. In a cell, [1, 2] is more likely one answer.
+    is_list = isinstance(value, list) and (value is row.fields[key] or all(isinstance(item, str) for item in value))
+    if value and is_list and key != "answers":
+        answers = [as_text(answer) for answer in value]
     if any(map(is_blank, answers)):
         raise StokerError(f"{row.where}, has an empty '{row.name(key)}'. Fill it in, or remove the row.")
     for more in row.present(names.ALIASES):

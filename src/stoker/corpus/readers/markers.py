@@ -1,29 +1,23 @@
 """Text that was written out for a model already: documents between end markers, and chats in the model's template."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol
 
 from stoker.corpus.readers.raw import Document, Item, Raw
 from stoker.records import Example
 from stoker.tokenizer.definition import SEPARATOR
 from stoker.tokenizer.messages import Message
 
-
-class ChatParser(Protocol):
-    def parse(self, text: str) -> tuple[list[Message], bool] | None:
-        """The messages of a text that is wholly a chat in the template, and whether it ends by asking for a reply."""
-
-    def without_end(self, text: str) -> str:
-        """A reply without the end markers that it spells."""
+# The messages of a text that is wholly a chat in the template, and whether it ends by asking for a reply.
+ChatParser = Callable[[str], tuple[list[Message], bool] | None]
 
 
 @dataclass(frozen=True)
 class Markers:
     separators: tuple[str, ...] = (SEPARATOR,)  # the spellings of the begin and end tokens
-    template: ChatParser | None = None
+    parse_chat: ChatParser | None = None
 
     @cached_property
     def _between_documents(self) -> re.Pattern[str]:
@@ -56,23 +50,26 @@ class Markers:
                 yield self._chat(document) or document
 
     def _chat(self, document: Document) -> Example | None:
-        if not (found := self.template and self.template.parse(document.text)):
+        if not (found := self.parse_chat and self.parse_chat(document.text)):
             return None
         replies = [at for at, message in enumerate(found[0]) if at and message["role"] == "assistant"]
         return Example(document.id, found[0], replies) if replies else None
 
     def _as_chat(self, example: Example) -> Example:
         """A pair whose prompt is in the template, up to where the reply begins, is that chat."""
-        if not self.template or len(example.messages) != 2 or not example.replies:
+        if not self.parse_chat or len(example.messages) != 2 or not example.replies:
             return example
         prompt, reply = example.messages
-        if not (asked := self.template.parse(prompt["content"])) or not asked[1]:
+        if not (asked := self.parse_chat(prompt["content"])):
             return example
-        whole = self.template.parse(prompt["content"] + reply["content"])  # the prompt may have opened its reasoning
+        # The prompt may have opened the reasoning, or have left the reply's own opening to it.
+        whole = self.parse_chat(prompt["content"] + reply["content"])
         if whole and len(whole[0]) == len(asked[0]) + 1 and len(reply) == 2:
             messages = whole[0]
+        elif asked[0][-1]["role"] != "assistant":
+            messages = [*asked[0], reply]
         else:
-            messages = [*asked[0], reply | {"content": self.template.without_end(reply["content"])}]
+            return example
         return replace(example, messages=messages, replies=[len(messages) - 1], plain=False)
 
     def separate_pieces(self, raws: Iterable[Raw]) -> Iterator[Raw]:

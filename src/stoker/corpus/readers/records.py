@@ -131,7 +131,7 @@ def _never_text(sampled: _Sampled, reading: Reading) -> set[str]:
     if reading.text_fields:
         return fields - {documents.named_field(list(fields), wanted) for wanted in reading.text_fields}
     passed = {name for name in fields if not sampled.schema.content.get(name) and not reading.knows(name)}
-    return {name for name in passed if names.is_about_record(name)}
+    return {name for name in passed if names.is_label(name) or names.is_metadata(name)}
 
 
 def _not_a_record(where: str, value: Any) -> str:
