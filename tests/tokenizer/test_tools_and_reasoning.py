@@ -168,6 +168,16 @@ def test_only_text_that_is_wholly_a_chat_is_parsed(text, expected):
     assert parse_chat(tokenizer_for(DEFAULT_SYSTEM), text) == expected
 
 
+@pytest.mark.parametrize("between", ["", " ", "\n\n", "\r\n"])
+@pytest.mark.parametrize("after_role", ["\n", " \n", "\r\n", " "])
+def test_blanks_around_the_markers_do_not_matter(between, after_role):
+    chat = [system("Be calm."), user("Ask"), assistant("Say"), user("More")]
+    text = "".join(f"<|im_start|>{turn['role']}{after_role}{turn['content']}<|im_end|>{between}" for turn in chat)
+    assert parse_chat(tokenizer_for(CHATML), text) == (chat, False)
+    assert parse_chat(tokenizer_for(CHATML), text + "<|im_start|>assistant") == (chat, True)
+    assert parse_chat(tokenizer_for(CHATML), ASKED + "  x = 1")[0][1] == assistant("  x = 1")
+
+
 def test_results_in_a_role_of_their_own_are_no_chat_for_a_template_without_one():
     assert parse_chat(tokenizer_for(CHATML), f"{ASKED}{CALL}<|im_end|>\n<|im_start|>tool\nGot<|im_end|>\n") is None
     assert parse_chat(tokenizer_for(CHATML).changed(chat_template=None), ASKED) is None

@@ -105,11 +105,23 @@ class _Grammar:
             openings.setdefault(self._begin + bare, field)
         self._next["start"] = {frame: field for frame, field in openings.items() if frame.strip()}
 
-    @staticmethod
-    def _any_of(frames: list[str]) -> tuple[re.Pattern[str], list[str]]:
+    def _any_of(self, frames: list[str]) -> tuple[re.Pattern[str], list[str]]:
         frames.sort(key=len, reverse=True)
-        groups = (f"({re.escape(frame).replace(_DATE, '.{1,40}?')})" for frame in frames)
+        groups = (f"({self._pattern(frame).replace(_DATE, '.{1,40}?')})" for frame in frames)
         return re.compile("|".join(groups) or "(?!)"), frames
+
+    def _pattern(self, frame: str) -> str:
+        """People write the blanks around control tokens in many ways. Without such tokens, blanks are the frame."""
+        core = frame.strip()
+        pieces = re.split(f"({self._encoder.spelt.pattern})", core)  # the odd ones are control tokens
+        if len(pieces) == 1:
+            return re.escape(frame)
+        before, _, after = map(re.escape, frame.partition(core))
+        if before and not pieces[0]:
+            before = f"(?:{before})?"
+        if after and len(pieces[-1].split()) <= 1:  # its own blanks come first, so a content keeps any further ones
+            after = rf"(?:{after}|\s+|\Z)" if pieces[-1] else rf"(?:{after}|\s*)"
+        return before + r"\s*".join(re.escape(piece.strip()) for piece in pieces if piece.strip()) + after
 
     def _step(self, field: str, text: str, at: int) -> tuple[int, int, str] | None:
         """Where the frame after this field starts and ends, and the field that follows it."""
