@@ -12,7 +12,11 @@ import stoker
 from stoker import StokerError, kernels
 from stoker.adapt import Merged, untrained_tokens
 from stoker.interop import huggingface, open_model
-from stoker.model import AdapterSettings, build, parameter_table
+from stoker.model import AdapterSettings, ModelSpec, build, parameter_table
+from stoker.optim import OptimizerSettings
+from stoker.parallel import ParallelSettings
+from stoker.planner import memory
+from stoker.planner.workload import Workload
 from stoker.store.bundle import Bundle
 from stoker.store.run import RunFolder
 from stoker.tokenizer import Tokenizer, train_bpe
@@ -167,3 +171,12 @@ def test_graphed_steps_train_the_rows(kind, tied, tune, tmp_path):
     assert reply(graphed) == "ok<|im_end|>"
     model = stoker.load(graphed)
     assert model.generate(model.tokenizer.encode_chat(ASKS), temperature=0, max_tokens=9) == "ok"
+
+
+def test_the_planner_counts_the_copy_of_the_head():
+    def peak(tokens):
+        spec = ModelSpec(vocab_size=2**17, width=256, layers=1, context=64)
+        spec = spec.adapted(AdapterSettings(kind="lora", tokens=tokens))
+        return memory.peak(Workload(spec, OptimizerSettings(), ParallelSettings(), 1, 1)).buffers
+
+    assert peak((1, 2)) - peak(()) == 2 * 2**17 * (256 + 64)

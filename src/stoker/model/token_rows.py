@@ -9,6 +9,11 @@ from stoker import kernels
 _ALIGNMENT = 64  # columns, as the matmuls want them
 
 
+def padded_count(tokens: int) -> int:
+    """The columns that so many tokens add to the head."""
+    return tokens + -tokens % _ALIGNMENT
+
+
 class TokenRows(nn.Module):
     """Row `i` of `weight` is added to the row of token `tokens[i]`. No gradient of the whole table is ever made."""
 
@@ -22,7 +27,8 @@ class TokenRows(nn.Module):
 
     def place_ids(self) -> None:
         """Beside the weight, ahead of time, since a CUDA graph cannot hold a copy from the host."""
-        ids = [token - self.first_token for token in self.tokens] + [-1] * (-len(self.tokens) % _ALIGNMENT)
+        ids = [token - self.first_token for token in self.tokens]
+        ids += [-1] * (padded_count(len(ids)) - len(ids))
         self.register_buffer("ids", torch.tensor(ids, device=self.weight.device), persistent=False)
 
     def _padded(self) -> Tensor:

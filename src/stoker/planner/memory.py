@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from stoker.kernels.activation import is_recomputed
+from stoker.model.token_rows import padded_count
 from stoker.planner import sublayers
 from stoker.planner.workload import Workload
 
@@ -112,6 +113,8 @@ def peak(work: Workload) -> Memory:
     logits /= -(-logits // _LOGITS)
     padded = itemsize * work.head * (spec.vocab_size % 64 > 0)
     loss = itemsize * (logits + 3 * tokens * spec.width) + 4 * work.head + padded
+    if spec.adapter.tokens:  # the loss reads a copy of the head that has further columns for them
+        loss += itemsize * work.head * (1 + padded_count(len(spec.adapter.tokens)) / spec.width)
     gathered = itemsize * (work.head + 2 * work.gathered_block) * (work.parallel.stage == 3)
     by_matrix = work.optimizer.kind in ("muon", "shampoo") and not work.parallel.offload
     moments = [
