@@ -20,7 +20,9 @@ Entries = Mapping[str, bool]  # the names in a folder, and whether each is a fol
 
 _INSTALLED = {"node_modules", "bower_components", "jspm_packages", "site-packages", "dist-packages", "__pypackages__"}
 _MAYBE_VENDORED = re.compile(r"_?vendor(ed|s)?|(third|3rd)[-_]?party|pods|carthage", re.IGNORECASE)
-_MAYBE_BUILT = re.compile(r"_?build|_site|dist|target|out|obj|coverage|htmlcov|(cmake-)?build[-_]\w+", re.IGNORECASE)
+_MAYBE_BUILT = re.compile(
+    r"_?build|_site|dist|target|out|obj|coverage|htmlcov|(cmake-)?build[-_](debug|release)", re.IGNORECASE
+)
 _ENVIRONMENT_MARKS = {"pyvenv.cfg", "conda-meta"}
 _OUTPUT_MARKS = {"CACHEDIR.TAG", "CMakeCache.txt", ".ninja_log", ".buildinfo", ".doctrees", "doctrees"}
 _PROJECT_MARKS = re.compile(
@@ -32,10 +34,12 @@ CODE = re.compile(
     r"|o|a|d|so|dll|exe|lib|rlib|wasm|whl)",
     re.IGNORECASE,
 )
+# What a build reads and does not write. Projects do have packages called build, target or coverage.
+_HANDWRITTEN = re.compile(r".*(?<!\.d)\.(c|cc|cpp|go|rs|java|kt|swift|cs|tsx?|scss)", re.IGNORECASE)
 _PAGE = re.compile(r".*\.html?", re.IGNORECASE)
 _TEXT = re.compile(
     r"(?!readme|licen[cs]e|copying|notice|change|authors|modules\.txt|robots\.txt)"
-    r".*\.(txt|md|rst|tex|pdf|docx|epub|rtf|jsonl|csv|tsv|xlsx|parquet|arrow)(\.\w+)?",
+    r".*\.(txt|md|rst|tex|org|adoc|eml|srt|vtt|pdf|docx|epub|rtf|ipynb|jsonl|csv|tsv|xlsx|parquet|arrow)(\.\w+)?",
     re.IGNORECASE,
 )
 _GENERATED_FILE = re.compile(
@@ -114,15 +118,16 @@ class Project:
         if self._is_ignored(folder):
             return folder, IGNORED
         inside = self._entries(folder).keys()
-        if inside & _ENVIRONMENT_MARKS or (_MAYBE_VENDORED.fullmatch(name) and self._holds_code(folder, pages=False)):
+        if inside & _ENVIRONMENT_MARKS or (_MAYBE_VENDORED.fullmatch(name) and self._holds_code(folder, built=False)):
             return folder, VENDORED
         if inside & _OUTPUT_MARKS or name.endswith((".egg-info", ".dist-info")):
             return folder, GENERATED
         in_project = _MAYBE_BUILT.fullmatch(name) and any(map(_PROJECT_MARKS.fullmatch, self._entries(parent)))
-        return folder, GENERATED if in_project and self._holds_code(folder, pages=True) else ""
+        is_built = in_project and "__init__.py" not in inside and self._holds_code(folder, built=True)
+        return folder, GENERATED if is_built else ""
 
-    def _holds_code(self, folder: str, pages: bool) -> bool:
-        """Whether there is more code than text among the first names in it. `pages` counts HTML as code."""
+    def _holds_code(self, folder: str, built: bool) -> bool:
+        """Whether there is more code than text among the first names in it. If `built`, only what builds write is."""
         pending, balance, left = deque([folder]), 0, _SAMPLED_NAMES
         while pending and left:
             current = pending.popleft()
@@ -130,11 +135,13 @@ class Project:
                 left -= 1
                 if is_folder:
                     pending.append(f"{current}{name}/")
-                elif CODE.fullmatch(name) or (pages and _PAGE.fullmatch(name)):
+                elif built and _HANDWRITTEN.fullmatch(name):
+                    balance -= 1
+                elif CODE.fullmatch(name) or (built and _PAGE.fullmatch(name)):
                     balance += 1
                 elif _TEXT.fullmatch(name) or _PAGE.fullmatch(name):
                     balance -= 1
-        return balance > 0 or (balance == 0 and not left)  # so many names without a text are packages
+        return balance > 0 or (balance == 0 and len(pending) > _SAMPLED_NAMES // 4)  # so many folders are packages
 
     def _is_ignored(self, path: str) -> bool:
         """As in git, the nearest ignore file that mentions the path decides."""

@@ -41,27 +41,38 @@ _SOURCE_MAP = re.compile(rb'\s*\{\s*"version"\s*:\s*3\s*,\s*"(?:file|sources|sou
 _MINIFIED_LINE = 500  # bytes, on average
 
 _LARGEST_SECRET = 2**15  # bytes
-_SECRET_WORD = r"(?:secret|token|passw(?:or)?d|passphrase|credentials?|(?:api|access|account|private|secret)[-_ ]?key)"
-_SUGGESTIVE_NAME = re.compile(
-    rf"(?:^|[^a-z])(?:{_SECRET_WORD}|key|env|auth|creds|login|kaggle|kubeconfig|service[-_]?account)s?(?![a-z])"
-)
+_SURE_WORD = r"(?:secret|passw(?:or)?d|passphrase|credentials?|(?:api|access|account|private|secret)[-_ ]?key)"
+_SURE_NAME = re.compile(rf"(?:^|[^a-z])(?:{_SURE_WORD}|env|creds|kaggle|kubeconfig|service[-_]?account)s?(?![a-z])")
+_SUGGESTIVE_NAME = re.compile(_SURE_NAME.pattern + r"|(?:^|[^a-z])(?:token|key|auth|login)s?(?![a-z])")
+_LIST_NAME = re.compile(rf"(?:my[-_ ])?(?:{_SURE_WORD}|creds|(?:recovery|backup)[-_ ]code)s?(?:\.\w+)?")
+_SETTINGS = {".ini", ".cfg", ".conf", ".cnf", ".properties", ".yml", ".yaml", ".toml", ".tfvars"}
 _KEY_MARK = re.compile(r"-----BEGIN [A-Z0-9 ]*PRIVATE KEY[A-Z ]*-----")
 _PRIVATE_KEY = re.compile(_KEY_MARK.pattern + r"(?s:.){0,200}?[A-Za-z0-9+/]{40}")
 _TOKEN_SHAPES = {  # each provider's prefix, and what follows it
     **dict.fromkeys(["AKIA", "ASIA"], r"[A-Z0-9]{16}"),
     **dict.fromkeys(["ghp_", "gho_", "ghs_", "hf_", "npm_", "gsk_", "sk_live_"], r"(?=\w*[A-Z])[A-Za-z0-9]{24,}"),
     **dict.fromkeys(["AIza", "github_pat_", "pypi-AgE", "ya29.", "AGE-SECRET-KEY-1"], r"[\w-]{30,}"),
-    **dict.fromkeys(["sk-", "glpat-", "xoxb-", "xoxp-"], r"(?=[\w-]*\d)[\w-]{20,}"),
+    **dict.fromkeys(["sk-", "glpat-", "xoxb-", "xoxp-"], r"(?=[\w-]*[A-Za-z]\d)[\w-]{20,}"),
 }
 _TOKENS = {
     prefix: re.compile(rf"(?<![\w-]){re.escape(prefix)}{rest}(?![\w-])") for prefix, rest in _TOKEN_SHAPES.items()
 }
 _ASSIGNMENT = re.compile(
-    rf"""(?:{_SECRET_WORD}|[-_]key(?:-data)?|[-_](?:pass|pwd))["']?[ \t]*[:=][ \t]*["']?"""
-    r"""([^\s"',;]++)(?=["']|[,;]?[ \t\r]*(?:#|$))""",  # a value ends its line, unlike a word in a sentence
+    rf"""(?:(?P<sure>{_SURE_WORD}|[-_](?:pass|pwd))|token|[-_]key(?:-data)?)"""
+    r"""(?:["']?[ \t]*[:=][ \t]*["']?|["'],[ \t]*["'])"""
+    r"""(?P<value>[^\s"',;]++)(?=["']|[,;]?[ \t\r]*(?:#|$))""",  # a value ends its line, unlike a word in a sentence
     re.IGNORECASE | re.MULTILINE,
 )
+_HARMLESS_NAME = re.compile(
+    r"(?<![a-z])(?:cache|cit(?:e|ation)|doc|sort|primary|foreign|partition|public|next|page|eos|bos|pad|unk|sep|mask)"
+    r"[-_]?(?:key|token)",
+    re.IGNORECASE,
+)
+# Letters with a digit among them, as no word or label has.
+_LIKE_A_PASSWORD = re.compile(r"(?=[!-~]*\d)(?=[!-~]*[A-Za-z])[!-~]{6,}")
 _URL_PASSWORD = re.compile(r"://[^\s:/@]*:([^\s/@]+)@")
+_URL = re.compile(r"\w+://[^\s@]*(?!\S)")  # with no password in it
+_JSON_RECORDS = re.compile(r'\A\[|"(?:text|content|messages|instruction|question|prompt)"\s*:')
 _PLACEHOLDER = re.compile(r"^[$<{%\[]|[(\[]|^(?:none|null|true|false|str|\d{1,3}|\W+)$|your|xxx|\.\.\.", re.IGNORECASE)
 _RANDOM = re.compile(r"(?=.*\d.*\d)(?=.*[A-Za-z])(?!.*[a-z]{3}[-_./][a-z]{3,}[-_./])[\w+/=.~-]{20,}", re.ASCII)
 _ENVIRONMENT_LINE = re.compile(r"(?:export |set )?[A-Z][A-Z0-9_]*=")
@@ -102,6 +113,8 @@ def _is_generated(head: bytes, name: str, suffix: str) -> bool:
         return False
     comments = (_LEADING_MARKUP_COMMENTS if suffix in _MARKUP else _LEADING_COMMENTS).match(start)
     header = comments[0] if comments else b""
+    if suffix in (".txt", ".text") and _is_prose(_ascii(head[:_LARGEST_SECRET]), suffix):  # such as a transcript
+        return False
     if suffix in _MARKUP and _SAYS_IN_PART.search(header):
         return False
     if any(map(_SIGNATURE.search, header.splitlines())):
@@ -111,33 +124,66 @@ def _is_generated(head: bytes, name: str, suffix: str) -> bool:
 
 def _is_secret(head: bytes, name: str, suffix: str) -> bool:
     """A document that shows a key among its sentences is text. A small file that is there to hold one is not."""
+    if suffix in _TABLES:
+        return _is_table_of_logins(_ascii(head[:_HEADER]).partition("\n")[0].strip().lower(), name)
     if len(head) > _LARGEST_SECRET:
         return False
-    text = head.replace(b"\0", b"").decode(errors="ignore").lstrip("\ufeff").strip()  # the ASCII in UTF-16 too
+    text, is_code = _ascii(head), bool(CODE.fullmatch(name))
+    is_list = bool(_LIST_NAME.fullmatch(name)) and not is_code
+    tokens = [token for prefix, shape in _TOKENS.items() if prefix in text for token in shape.findall(text)]
+    has_real_token = not all(map(_is_example, tokens))
+    if (is_list and has_real_token) or text.startswith("# Netscape HTTP Cookie File"):
+        return True
     if (suffix in _MARKUP or suffix in _PLAIN) and _is_prose(text, suffix):
         return False
-    suggestive = bool(_SUGGESTIVE_NAME.search(name))
-    if suffix in _TABLES:
-        header = text.partition("\n")[0].strip().lower()
-        return "secret access key" in header or (suggestive and bool(_SECRET_COLUMN.search(header)))
-    if suffix == ".json" and re.search(r'\A\[|"(?:text|content|messages|instruction|question|prompt)"\s*:', text):
+    if suffix == ".json" and not is_list and _is_data(text, name):
         return False
-    is_code = bool(CODE.fullmatch(name))  # which may have the mark in order to look for it
-    if (suggestive and _RANDOM.fullmatch(text)) or (_PRIVATE_KEY if is_code else _KEY_MARK).search(text):
+    if is_list and any(map(_LIKE_A_PASSWORD.fullmatch, re.split(r"""[\s"'<>,]+""", _URL.sub("", text)))):
         return True
-    plainly = suggestive or _is_environment(text)
-    tokens = [token for prefix, shape in _TOKENS.items() if prefix in text for token in shape.findall(text)]
-    if any(plainly or not _is_example(token) for token in tokens):
+    if has_real_token or (_PRIVATE_KEY if is_code else _KEY_MARK).search(text):  # code may look for the mark
         return True
-    if not plainly and (is_code or not any(hint in text.lower() for hint in ("key", "secret", "token", "pass", "@"))):
+    if _SUGGESTIVE_NAME.search(name) and (tokens or _RANDOM.fullmatch(text)):
+        return True
+    return _assigns_secret(text, name, suffix, is_code)
+
+
+def _ascii(data: bytes) -> str:
+    """Enough of the text to find keys in, even if it is UTF-16."""
+    return data.replace(b"\0", b"").decode(errors="ignore").lstrip("\ufeff").strip()
+
+
+def _is_data(json_text: str, name: str) -> bool:
+    return bool(_JSON_RECORDS.search(json_text)) or (_is_prose(json_text, ".json") and not _SURE_NAME.search(name))
+
+
+def _is_table_of_logins(header: str, name: str) -> bool:
+    if "secret access key" in header:
+        return True
+    return bool(_SECRET_COLUMN.search(header) and (_SUGGESTIVE_NAME.search(name) or "username" in header))
+
+
+def _assigns_secret(text: str, name: str, suffix: str, is_code: bool) -> bool:
+    """The more the file and the setting are named for a secret, the less the value needs to look like one."""
+    if not any(hint in text.lower() for hint in ("key", "secret", "token", "pass", "pwd", "credential", "@")):
         return False
-    values = [*_ASSIGNMENT.findall(text), *_URL_PASSWORD.findall(text)]
-    values = [value for value in values if not _PLACEHOLDER.search(value)]
-    if is_code:  # where `password = other.password` is no secret
-        values = [value for value in values if f'"{value}"' in text or f"'{value}'" in text]
-    if plainly and not (is_code and re.search(r"\b(?:def|function|func|fn|class)\b", text)):
-        return bool(values)
-    return any(_RANDOM.fullmatch(value) and not _is_example(value) for value in values)
+    text = _HARMLESS_NAME.sub("", text)
+    is_program = is_code and bool(re.search(r"\b(?:def|function|func|fn|class|interface)\b", text))
+    is_for_secrets = not is_program and (bool(_SURE_NAME.search(name)) or _is_environment(text))
+    is_suggestive = not is_program and bool(_SUGGESTIVE_NAME.search(name))
+    is_settings = suffix in _SETTINGS or (not is_program and "config" in name)
+    settings = [(bool(found["sure"]), found["value"]) for found in _ASSIGNMENT.finditer(text)]
+    for is_sure, value in [*settings, *((True, password) for password in _URL_PASSWORD.findall(text))]:
+        if _PLACEHOLDER.search(value):
+            continue
+        if is_code and f'"{value}"' not in text and f"'{value}'" not in text:  # as in `password = other.password`
+            continue
+        if is_for_secrets and is_sure:
+            return True
+        if (is_for_secrets or is_suggestive or (is_settings and is_sure)) and _LIKE_A_PASSWORD.fullmatch(value):
+            return True
+        if _RANDOM.fullmatch(value) and not _is_example(value):
+            return True
+    return False
 
 
 def _is_prose(text: str, suffix: str) -> bool:
