@@ -103,6 +103,21 @@ def test_lines_that_only_look_like_running_heads_stay(read):
     assert text.strip().split("\n\n") == [part for pair in texts for part in pair]
 
 
+def test_a_question_and_its_answer_on_each_page_are_no_running_heads(read):
+    pages = [line(f"Question {at}", 740) + lines(PROSE[at], 690) + line("Answer: yes", 600) for at in range(1, 6)]
+    expected = [text for at in range(1, 6) for text in (f"Question {at}", PROSE[at], "Answer: yes")]
+    assert read("a.pdf", pdf(*pages)) == "\n\n".join(expected) + "\n"
+
+
+def test_damage_inside_a_page_is_an_error(read):
+    content = pdf(lines(PROSE[0], 700), lines(PROSE[1], 700))
+    at = content.rindex(b"endstream") - 40
+    with pytest.raises(StokerError, match=r"a.pdf is damaged"):
+        read("a.pdf", content[:at] + bytes(20) + content[at + 20 :])
+    with pytest.raises(StokerError, match=r"a.rtf is damaged"):
+        read("a.rtf", RTF.replace("Zo", "\0" * 20))
+
+
 def test_scans_are_named(read, capsys):
     with pytest.raises(NotText, match=r"a\.pdf is a scan"):
         read("a.pdf", pdf(*[PICTURE + line("Scanned by a phone", 20)] * 2))
@@ -196,6 +211,22 @@ RTF = (
 
 def test_rtf(read):
     assert read("a.rtf", RTF) == read("a.doc.gz", gzip.compress(RTF.encode())) == "Да, Zoë {😀\n10^6 Pa\nA note.\n"
+
+
+LINK = r'{\field{\*\fldinst{HYPERLINK "http://localhost/"}}{\fldrslt{\ul link}}}'
+
+
+@pytest.mark.parametrize(
+    ("content", "text"),
+    [
+        (b"{\\rtf1 A {\\pict\\bin4 }\0\xff{}B}", "A B"),
+        (rb"{\rtf1 A {\pict\jpegblip \bin ffd8}B in C:\\bin}", r"A B in C:\bin"),
+        (rb"{\pard \ql A\par}{\pard \ql B\par}", "A\nB"),
+        (rf"{{\rtf1 A {LINK} and a {LINK} too}}", "A link and a link too"),
+    ],
+)
+def test_rtf_with_raw_pictures_no_header_or_links(read, content, text):
+    assert read("a.rtf", content) == text + "\n"
 
 
 def test_notebooks(read):
@@ -313,3 +344,38 @@ def test_the_parts_of_an_article_keep_their_meaning(markup, text):
 def test_boxes_after_the_sections_go(box):
     sections = f'<section><h2>One</h2><p>{PROSE[0]}</p></section><section class="social"><p>{PROSE[1]}</p></section>'
     assert main_text(page(sections + box)) == f"One\n{PROSE[0]}\n{PROSE[1]}"
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "<p>{}</p>" + "<div>" * 3000 + "<p>{}</p><p>{}</p>",
+        "<p>{}</p>" + "<font size=2>" * 3000 + "<p>{}<p>{}",
+        "<p>{}</p></body></html><p>{}</p><html><body><p>{}</p></body></html>",
+        "<main>" + "<article><h2>A post</h2><p>{}</p></article>" * 3 + "</main>",
+        "<h1>A thread</h1>" + '<div class="comment"><p>{}</p></div>' * 3,
+    ],
+    ids=["deep", "never closed", "after the end", "several articles", "only comments"],
+)
+def test_no_paragraph_is_lost_to_a_layout(layout):
+    text = main_text("<html><body>" + layout.format(*PROSE[:3]))
+    assert [paragraph for paragraph in text.split("\n") if paragraph in PROSE] == PROSE[:3]
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        '<div class="commentary">Why coal?</div>',
+        '<div class="correspondence">Why coal?</div>',
+        "<div><button>Why coal?</button><div hidden>It burns.</div></div>",
+        '<ul><li><label><input type="checkbox">Why coal?</label></li></ul>',
+    ],
+)
+def test_short_parts_that_look_like_furniture_stay(part):
+    assert "Why coal?" in main_text(page(f"<p>{PROSE[0]}</p>{part}<p>{PROSE[1]}</p>"))
+
+
+def test_a_title_and_an_opening_beside_the_body_stay():
+    body = "".join(f"<p>{paragraph}</p>" for paragraph in PROSE)
+    text = main_text(f"<body><div><h1>Shifts</h1><p>A lead.</p><div>{body}</div><p>The end.</p></div>")
+    assert text.split("\n") == ["Shifts", "A lead.", *PROSE, "The end."]

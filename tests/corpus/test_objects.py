@@ -131,3 +131,9 @@ def test_the_same_call_finds_its_prepared_data():
     assert stoker.prepare(iter(TEXTS), "data", **options) == first
     with pytest.raises(StokerError, match="other text"):
         stoker.prepare(TEXTS[1:], "data", **options)
+
+
+@pytest.mark.parametrize("rows", [[("Why?", "Heat."), ("How?", "Coal.")], [["A fine film", 1]] * 3])
+def test_rows_with_no_names_are_not_taken_for_texts(rows):
+    with pytest.raises(StokerError, match="fields have no names"):
+        find_files(as_paths(rows))

@@ -224,6 +224,12 @@ def test_json_as_python_writes_it(read, many):
     assert read("a.json", "\n".join(json.dumps(record, indent=1) for record in many)) == many
 
 
+def test_raw_tabs_and_line_feeds_in_strings(read, many):
+    records = [{"text": f'a\t"b, \\\n{record["text"]}\\'} for record in many]
+    content = json.dumps(records, indent="\t").replace("a\\t", "a\t").replace("\\\\\\n", "\\\\\n")
+    assert read("a.json", content) == records
+
+
 def test_nothing_beside_a_wrapped_list_is_lost(read, many, capsys):
     assert read("a.json", json.dumps({"poems": many, "essays": RECORDS})) == many + RECORDS
     assert read("a.json", json.dumps({"data": many, "intro": TEXTS[0], "v": 1})) == [*many, {"intro": TEXTS[0]}]

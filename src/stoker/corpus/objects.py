@@ -85,6 +85,11 @@ def _listed(sources: Any, nested: bool) -> list[str | os.PathLike[str]]:
 
 def _of_list(items: list[Any], nested: bool) -> list[str | os.PathLike[str]]:
     """The list's own records become one source, and so do its texts. Each stands where its first item stood."""
+    if _are_rows(items):
+        raise StokerError(
+            "A list of sources holds rows whose fields have no names. Give each as a record, as in "
+            '[{"prompt": prompt, "completion": completion} for prompt, completion in rows].'
+        )
     strings = [item for item in items if isinstance(item, str) and not isinstance(item, os.PathLike)]
     are_texts = _are_texts(strings, nested)
     groups: dict[str, list[Any]] = {}
@@ -102,6 +107,16 @@ def _of_list(items: list[Any], nested: bool) -> list[str | os.PathLike[str]]:
             found.append((groups[kind], kind))
         groups[kind].append(item)
     return [_write(*each) if isinstance(each, tuple) else each for each in found]
+
+
+def _are_rows(items: list[Any]) -> bool:
+    """Such as pairs of a question and its answer, each of which would otherwise be a source of two texts."""
+    if len(items) < 2 or not all(isinstance(item, list | tuple) and len(item) == len(items[0]) for item in items):
+        return False
+    if len(items[0]) < 2 or not all(isinstance(cell, str | int | float | None) for item in items for cell in item):
+        return False
+    is_shaped_so = isinstance(items[0], tuple) or len(items) > len(items[0])
+    return is_shaped_so and _are_texts([cell for cell in items[0] if isinstance(cell, str)], nested=True)
 
 
 def _are_texts(strings: list[str], nested: bool) -> bool:

@@ -23,10 +23,11 @@ _CONTROLS = frozenset({"nav", "menu", "button", "input", "textarea", "label", "d
 _CONTROL_ROLES = frozenset({"navigation", "search", "menu", "menubar", "toolbar", "dialog", "banner", "contentinfo"})
 _HIDDEN = re.compile(r"display:\s*none|visibility:\s*hidden")
 _FURNITURE = re.compile(
-    r"comment|disqus|respond|repl(y|ies)|related|recommend|shar(e|ing)|social|newsletter|subscri|sign-?up|promo|sponsor"
+    r"comment(?!ary)|disqus|(?<!cor)respond(?!ent)|repl(y|ies)|related|recommend|shar(e(?!d\b|holder)|ing)|social"
+    r"|newsletter|subscri|sign-?up|promo|sponsor|author(?!it|i[sz])|follow(?!ing)"
     r"|advert|(?<![a-z])(ads?|tags?|meta|date|bio|more|cta|print|rating)(?![a-z])|sidebar|widget|footer|menu|(?<![a-z])nav(?!ie|al)"
-    r"|breadcrumb|cookie|consent|popup|modal|banner|byline|author|pagina|pager|outbrain|taboola|trending|popular|teaser"
-    r"|toolbar|follow|screen-reader|sr-only|visually-?hidden|editsection|linenos|timestamp|credit|gallery|slideshow"
+    r"|breadcrumb|cookie|consent|popup|modal|banner|byline|pagina|pager|outbrain|taboola|trending|popular|teaser"
+    r"|toolbar|screen-reader|sr-only|visually-?hidden|editsection|linenos|timestamp|credit|gallery|slideshow"
     r"|latest"
 )
 _SURE_FURNITURE = re.compile(r"newsletter|advert|related|read-more|cookie-|comments?-(list|area)")
@@ -58,7 +59,7 @@ def main_text(markup: str) -> str:
         article = _article(mains[0] if len(mains) == 1 and 3 * sizes[mains[0]] > sizes[root] else root, sizes)
     elif len(marked := mains or root.xpath("//article")) == 1:
         article = marked[0]
-    elif found:
+    elif found and not _has_prose(root):
         return found
     else:
         article = root
@@ -99,12 +100,29 @@ def _article(top: Element, sizes: Counter[Element]) -> Element:
         is_marked = outer.tag in ("article", "main") or outer.get("role") == "main"
         if outer.tag in ("table", "section") or ((is_marked or outer.tag == "body") and _is_plain(outer)):
             article = outer
+        if outer.tag == "article" and any(
+            _is_peer(outer, other) for other in outer.getparent().iterchildren("article")
+        ):
+            return outer.getparent()
         if is_marked:
             has_more = sizes[outer] > sizes[article] or outer.find(".//section") is not None
             return outer if has_more or outer.tag == "article" else article
-        if _goes_on(outer):
+        if _goes_on(outer) or (outer is article and outer.xpath("parent::*[h1 and p]")):  # a title and an opening
             article = outer.getparent()
     return article
+
+
+def _is_peer(article: Element, other: Element) -> bool:
+    """Whether `other` is a further post or chapter, and no teaser or reader's comment."""
+    if other is article or other.get("class", "").split()[:1] != article.get("class", "").split()[:1]:
+        return False
+    return (
+        _has_prose(other) and _link_share(other) < 0.2 and 5 * len(other.text_content()) > len(article.text_content())
+    )
+
+
+def _has_prose(element: Element) -> bool:
+    return bool(element.xpath(".//p[string-length() > 200]"))
 
 
 def _goes_on(part: Element) -> bool:
@@ -113,9 +131,7 @@ def _goes_on(part: Element) -> bool:
     if _is_section(part) and any(map(_is_section, siblings)):
         return True
     alike = [sibling for sibling in siblings if sibling.get("class", "") == part.get("class")]
-    return bool(part.xpath("ancestor::article")) and any(
-        sibling.xpath(".//p[string-length() > 200]") for sibling in alike
-    )
+    return bool(part.xpath("ancestor::article")) and any(map(_has_prose, alike))
 
 
 def _is_plain(element: Element) -> bool:
@@ -173,7 +189,9 @@ def _furniture(article: Element, sizes: Counter[Element]) -> Iterator[Element]:
     pending = list(article)
     while pending:
         element = pending.pop()
-        if 2 * sizes[element] <= sizes[article] and _is_furniture(element, sizes[element] > 0):
+        # Where trafilatura finds nothing, as in a forum, what it takes for comments is all that the page has.
+        is_main = 2 * sizes[element] > sizes[article] if sizes[article] else _has_prose(element)
+        if not is_main and _is_furniture(element, sizes[element] > 0):
             yield element
         elif element.tag not in ("pre", "code") and not _CONTENT.search(_names(element)):  # "comment" is a colour
             pending.extend(element)
@@ -181,6 +199,10 @@ def _furniture(article: Element, sizes: Counter[Element]) -> Iterator[Element]:
 
 def _is_furniture(element: Element, was_found: bool) -> bool:
     tag, names = element.tag, _names(element)
+    if tag == "button" and (element.getparent().tag in _HEADINGS or element.text_content().rstrip().endswith("?")):
+        return False  # it unfolds a section or an answer
+    if tag == "label" and element.xpath("parent::li and not(ancestor::form)"):
+        return False  # an item of a checklist
     if tag in _CONTROLS or element.get("role") in _CONTROL_ROLES:
         return not was_found
     if tag in ("pre", "code", "dl", "dt", "dd", "tr", "td", "th", "details", *_HEADINGS) or _CONTENT.search(names):

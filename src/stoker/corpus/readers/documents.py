@@ -30,6 +30,7 @@ _NOT_READ = {
     (".mobi", ".azw", ".azw3", ".djvu"): ("an e-book", "EPUB or PDF"),
 }
 _RTF_MARKS = re.compile(r"\\[\\{}]|\{(\\\*)?\\footnote\b|[{}]")
+_RTF_BINARY = re.compile(rb"\\bin(?<!\\\\bin)(?![a-z])(\d{0,10}) ?")
 _RTF_EXPONENT = re.compile(r"(\\super(?:\\[a-z]+-?\d*)*+)\s+(?=-?\d)")
 _PICTURE_DATA = re.compile(r"data:[\w/+.-]+;base64,[\w+/=]+")
 
@@ -113,14 +114,29 @@ def _xml(book: zipfile.ZipFile, path: str) -> Any:
 def _rtf_text(stream: Stream) -> str:
     from striprtf.striprtf import rtf_to_text
 
-    data = _whole(stream)
+    data = _without_binary(_whole(stream))
+    if bytes(4) in data.rstrip(b"\0\r\n "):
+        raise Damaged(stream.label, "a part of it is zeros")
+    if b"{\\rtf1" not in data[:128]:
+        data = b"{\\rtf1 " + data + b"}"
     page = re.search(rb"\\ansicpg(\d+)", data[:1024])
     source = decode_page(data, stream.label, [f"cp{int(page[1])}"] if page else [])
     source = _RTF_EXPONENT.sub(r"\1 ^", _with_footnotes_last(source, stream.label))
+    # With no space here, striprtf adds a link's address, and takes all up to the line's last link for that address.
+    source = source.replace("\\fldinst{", "\\fldinst {")
     with as_damage(stream.label):
         text = rtf_to_text(source, errors="replace")
     # A character past U+FFFF is written as its two halves.
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").replace("\0", "")
+
+
+def _without_binary(rtf: bytes) -> bytes:
+    """A picture may be raw bytes after their count, with braces among them."""
+    kept, at = [], 0
+    while mark := _RTF_BINARY.search(rtf, at):
+        kept.append(rtf[at : mark.start()])
+        at = mark.end() + int(mark[1] or 0)
+    return b"".join([*kept, rtf[at:]])
 
 
 def _with_footnotes_last(source: str, label: str) -> str:

@@ -12,13 +12,13 @@ from typing import Any
 
 from stoker.corpus.decoding import NotText, read_text
 from stoker.corpus.readers import raw
+from stoker.corpus.readers.json_lines import DECODER
 from stoker.corpus.readers.table import IsKnown, Table
 from stoker.corpus.readers.text import whole_lines
 from stoker.corpus.unpacking import Stream
 from stoker.errors import StokerError
 from stoker.messages import log
 
-_DECODER = json.JSONDecoder(strict=False)  # people leave tabs in strings
 _VISIBLE = re.compile(r"[^ \t\n\x1a]")
 _TWO_LINES = re.compile(r"\s*+[{\[](?=[^\n]*+\n\s*+[{\[])[^\n]*[}\]][ \t]*\n")
 _LAID_OUT = re.compile(r"\s*(\[|\{[ \t]*\n)")  # under a JSON Lines name, this is plain JSON
@@ -34,6 +34,7 @@ _PROSE = 40  # characters in a string with spaces
 
 # Python writes these, and ijson refuses them: a field that is not a number, and half of a surrogate pair.
 _NOT_A_NUMBER = re.compile(r'":(?<=[^\\\s\[:,]":)\s*(NaN|-?Infinity)')
+_CONTROL = re.compile(rb"[\0-\x1f]")
 _SURROGATE_START = re.compile(r"\\u[dD]")
 _SURROGATES = re.compile(r"(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f]..", re.IGNORECASE)
 
@@ -67,7 +68,7 @@ def parse_values(text: str, label: str, is_known: IsKnown) -> list[Any]:
     values, at = [], 0
     try:
         while visible := _VISIBLE.search(text, at):
-            value, at = _DECODER.raw_decode(text, visible.start())
+            value, at = DECODER.raw_decode(text, visible.start())
             values.append(value)
     except json.JSONDecodeError as error:
         problem = error.msg.removesuffix(" at").removesuffix(" starting")
@@ -186,6 +187,7 @@ class _Events:
         import ijson
 
         self._blocks, self._label, self._held = blocks, label, ""
+        self._in_string = False  # at the end of what has been passed on
         self._events = ijson.basic_parse(self, multiple_values=True)
         self._errors = (ijson.JSONError, RecursionError, ValueError)
         self._number, self._size = 1, 0  # of the record that is being read
@@ -206,7 +208,17 @@ class _Events:
         text = _NOT_A_NUMBER.sub('":null', text)
         if _SURROGATE_START.search(text):
             text = _SURROGATES.sub(lambda escape: escape[1] or "\ufffd", text)
-        return text.rstrip("\x1a").encode()
+        return self._with_controls_escaped(text.rstrip("\x1a").encode())
+
+    def _with_controls_escaped(self, data: bytes) -> bytes:
+        """People leave tabs and line feeds in strings, and ijson has no option to accept them."""
+        pieces = data.replace(b"\\\\", b"\xfe").replace(b'\\"', b"\xff").split(b'"')  # UTF-8 has neither byte
+        strings = slice(0 if self._in_string else 1, None, 2)
+        self._in_string ^= len(pieces) % 2 == 0
+        if not _CONTROL.search(b"".join(pieces[strings])):
+            return data
+        pieces[strings] = [_CONTROL.sub(lambda found: b"\\u%04x" % found[0][0], each) for each in pieces[strings]]
+        return b'"'.join(pieces).replace(b"\xfe", b"\\\\").replace(b"\xff", b'\\"')
 
     def until(self, closing: str) -> Iterator[tuple[str, Any]]:
         """The first event of each member of the list or object that is open."""

@@ -17,6 +17,8 @@ BLOCKS = frozenset(
 _UNSEEN = ("script", "style", "template", "svg", "iframe", "object", "canvas", "audio", "video", "select", "rp", "rt")
 _PROLOG = re.compile(r"\A\s*(<\?xml[^>]*>\s*)?(<!DOCTYPE[^>\[]*\[.*?\]\s*>)?", re.DOTALL)
 _SELF_CLOSED = re.compile(r"<(a|div|span|p|title|script|style|textarea|iframe|svg)(\s[^<>]*)?/>")
+_PAGE_END = re.compile(r"</(body|html)\s*>", re.IGNORECASE)  # browsers show what follows, and lxml drops it
+_TAG = re.compile(r"</?([A-Za-z][\w:-]*+)[^<>]*>")
 _CONTROLS = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 _BLANKS = re.compile(r"[^\S\u2028]+")
 _BREAK = "\u2028"  # stands for <br> until the blanks around it have been collapsed
@@ -39,8 +41,12 @@ def parse(markup: str) -> Element:
     from lxml import etree, html
 
     markup = _SELF_CLOSED.sub(r"<\1\2></\1>", _CONTROLS.sub("", _PROLOG.sub("", markup)))
+    markup = _PAGE_END.sub("", markup)
     parser = html.HTMLParser(encoding="utf-8", remove_comments=True, remove_pis=True, huge_tree=True)
     root = etree.fromstring(markup.encode(errors="replace"), parser)
+    if any(error.type_name == "ERR_RESOURCE_LIMIT" or "depth" in error.message for error in parser.error_log):
+        # lxml stops 2,048 elements deep, which tags that are never closed can reach.
+        root = etree.fromstring(_TAG.sub(_flattened, markup).encode(errors="replace"), parser)
     if root is None:
         return html.Element("html")
     for script in root.xpath("//script[starts-with(@type, 'math/tex')]"):
@@ -56,6 +62,14 @@ def parse(markup: str) -> Element:
     for script in reversed(list(root.iter("sup", "sub"))):
         _replace(script, _script(script))
     return root
+
+
+def _flattened(tag: re.Match[str]) -> str:
+    """A block becomes a paragraph, which the next one closes. Of other tags, only those stay that change the text."""
+    name = tag[1].lower()
+    if name in (*_UNSEEN, "head", "title", "body", "nav", "pre", "br", "sup", "sub"):
+        return tag[0]
+    return "<p>" if name in BLOCKS else ""
 
 
 def _replace(element: Element, text: str) -> None:

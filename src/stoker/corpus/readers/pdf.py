@@ -22,6 +22,9 @@ _MOST_MEMORY = 2**32  # bytes
 _BASE_MEMORY = 2**27  # for Python and PDFium themselves
 _BASE_SECONDS, _SECONDS_PER_MIB = 30, 60  # of processor time; a book takes about one for each MiB
 
+_MARGIN = 0.22  # of a page's height, in which a running head may stand; LaTeX's page numbers are far up
+_NUMBERED_PART = re.compile(r"(question|exercise|problem|example|task|step|lesson|chapter|day|week) \d+", re.IGNORECASE)
+
 _HYPHENS = "\x02\ufffe\xad"  # at a line's end
 _UNREADABLE = re.compile("[\0\x01\x03-\x08\x0b-\x1f\x7f-\x9f\ue000-\uf8ff\ufffd]")
 _LIGATURES = {point: unicodedata.normalize("NFKC", chr(point)) for point in range(0xFB00, 0xFB07)}
@@ -37,6 +40,7 @@ class Line(NamedTuple):
     right: float
     baseline: float  # upwards
     size: float
+    height: float  # from 0 at the foot of the page to 1 at its top
 
 
 def pdf_text(data: bytes, stream: Stream) -> str:
@@ -124,13 +128,15 @@ def _at_edges(lines: list[Line], is_drawn: bool) -> Iterator[Line]:
         for rows, (outer, inner) in enumerate(pairwise(inwards), 1):
             edge = [line for line in lines if round(line.baseline) in inwards[:rows]]
             if abs(outer - inner) > 1.9 * max(line.size for line in edge):
-                yield from (line for line in edge if len(line.text) < 150)
+                yield from (line for line in edge if len(line.text) < 150 and not _MARGIN < line.height < 1 - _MARGIN)
                 break
 
 
 def _marks_of(text: str, page: int) -> Iterator[tuple[Any, ...]]:
     """What stays the same from page to page, if this line is a running head."""
     yield ("roman",) if _ROMAN.fullmatch(text) else ("text", text)
+    if _NUMBERED_PART.fullmatch(text):  # one on each page counts as the pages do
+        return
     for number in re.finditer(r"(?<![\d.])\d{1,5}(?![\d.])", text):
         before, after = text[: number.start()], text[number.end() :]
         if not (before and after) and not text.endswith((".", "?", "!", ":")):

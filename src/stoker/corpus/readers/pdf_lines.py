@@ -9,6 +9,7 @@ import json
 import math
 import re
 import sys
+import zlib
 from contextlib import suppress
 from typing import Any
 
@@ -16,10 +17,15 @@ import pypdfium2
 from pypdfium2 import raw as pdfium
 
 _LINE = re.compile(r"[^\s\0][^\r\n\x02\ufffe]*[\x02\ufffe]?")  # PDFium marks a hyphen at a line's end, and goes on
+_STREAM = re.compile(rb">>\s*stream\r?\n(?=\x78[\x01\x5e\x9c\xda])")  # one that begins as zlib's do
 
 
-def _lines(page: Any) -> list[tuple[str, float, float, float, float]]:
-    """Each line's text, left and right ends, baseline and font size. The axes turn with the text."""
+def _lines(page: Any) -> list[tuple[str, float, float, float, float, float]]:
+    """Each line's text, left and right ends, baseline, font size, and height as a share of the page's.
+
+    The axes turn with the text.
+    """
+    left, bottom, right, top = page.get_bbox()
     layer = page.get_textpage()
     handle, count = layer.raw, layer.count_chars()
     text = layer.get_text_range() if count else ""
@@ -48,7 +54,9 @@ def _lines(page: Any) -> list[tuple[str, float, float, float, float]]:
         for at in reversed(raised):
             content = f"{content[:at]}^{content[at:]}"
         baseline = sorted(place(at)[1] for at in (first, middle, last))[1]
-        lines.append((content, place(first)[0], place(last)[0] + size / 2, baseline, size))
+        corners = [up * cos - across * sin for across in (left, right) for up in (bottom, top)]
+        height = (baseline - min(corners)) / (max(corners) - min(corners) or 1.0)
+        lines.append((content, place(first)[0], place(last)[0] + size / 2, baseline, size, height))
     return lines
 
 
@@ -56,6 +64,20 @@ def _is_drawn(page: Any) -> bool:
     """Whether it has a picture, or more strokes than a few rules."""
     kinds = [part.type for part in page.get_objects()]
     return pdfium.FPDF_PAGEOBJ_IMAGE in kinds or kinds.count(pdfium.FPDF_PAGEOBJ_PATH) > 20
+
+
+def _check_streams(data: bytes) -> None:
+    """Raises zlib.error for a damaged one. PDFium would give a page's text up to the damage, and say nothing."""
+    if b"/Encrypt" in data:
+        return
+    at = 0
+    while (start := _STREAM.search(data, at)) and (end := data.find(b"endstream", start.end())) >= 0:
+        entries = data[at : start.start()].rpartition(b" obj")[2]
+        if b"/FlateDecode" in entries and b"/Image" not in entries:
+            packed, unpacker = data[start.end() : end].rstrip(b"\r\n"), zlib.decompressobj()
+            for block in range(0, len(packed), 2**12):  # each expands to 4 MiB at most
+                unpacker.decompress(packed[block : block + 2**12])
+        at = end
 
 
 def main() -> None:
@@ -67,12 +89,15 @@ def main() -> None:
         resource.setrlimit(resource.RLIMIT_CPU, (seconds, seconds))
         resource.setrlimit(resource.RLIMIT_DATA, (memory, memory))
     try:
-        pages = []
-        for page in pypdfium2.PdfDocument(sys.stdin.buffer.read()):
+        data, pages = sys.stdin.buffer.read(), []
+        _check_streams(data)
+        for page in pypdfium2.PdfDocument(data):
             lines = _lines(page)
             pages.append({"lines": lines, "is_drawn": len(lines) < 5 and _is_drawn(page)})
             page.close()
         json.dump({"pages": pages}, sys.stdout)
+    except zlib.error:
+        json.dump({"error": "a compressed part of it is corrupt"}, sys.stdout)
     except pypdfium2.PdfiumError as error:
         json.dump({"error": str(error)}, sys.stdout)
 

@@ -12,7 +12,7 @@ _CONTENTS = {
     "parquet": rb"PAR1\x15",
     "arrow": rb"ARROW1\0\0|FEA1\0\0\0\0|\xff\xff\xff\xff..[\0-\x0f]\0[\x04-\x20]\0\0\0",
     "pdf": rb"(\xef\xbb\xbf)?\s{0,99}%PDF-\d\.\d\s*[\r\n%]",
-    "rtf": rb"(\xef\xbb\xbf)?\{\\rtf1",
+    "rtf": rb"(\xef\xbb\xbf)?\s{0,99}\{\\(rtf1|pard ?\\)",  # pandoc writes paragraphs with no header
     "epub": rb"PK\x03\x04.{26}mimetype.{0,64}?application/epub\+zip",
     "docx": _OFFICE % (b"word", b"word"),
     "xlsx": _OFFICE % (b"xl", b"xl"),
