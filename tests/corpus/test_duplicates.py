@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import stoker
 from preparing import ALPHABETS, Prepared, gibberish, listing
 from stoker.corpus import minhash
+from stoker.corpus.notices import notice_words
 from stoker.corpus.words import words
 
 
@@ -181,3 +182,10 @@ def test_short_texts_that_differ_in_a_word_stay_on_one_side_of_the_split(tmp_pat
     assert list(done.dropped) == ["60"]
     sides = {frozenset(done.kept[str(3 * story + n)]["split"] for n in range(3)) for story in range(20)}
     assert sides == {frozenset(["train"]), frozenset(["val"])}
+
+
+def test_an_opening_docstring_is_a_notice():
+    text = (
+        b'"""' + b"Anyone may use this file as they please, and nobody promises that it works. " * 3 + b'"""\nrun(fast)'
+    )
+    assert (~notice_words(text, words(text))).sum() == 2

@@ -99,6 +99,7 @@ def test_data_sets_and_frames():
         [data],
         data.to_iterable_dataset(),
         data.with_format("numpy"),
+        data.with_format("pandas"),
         data["text"],
         frame,
         frame.text,

@@ -15,6 +15,7 @@ import pyarrow.parquet
 import pytest
 
 from stoker import StokerError
+from stoker.corpus import read_documents
 from stoker.corpus.readers import NotText
 from stoker.corpus.readers.tables import open_tables
 from stoker.corpus.sources import find_files
@@ -309,6 +310,12 @@ def test_the_bookkeeping_of_a_saved_data_set_is_no_data(read, name, content):
     with pytest.raises(NotText) as caught:
         read(name, content)
     assert caught.value.reason == "generated"
+
+
+def test_the_splits_of_a_saved_data_set_are_not_mixed(tmp_path):
+    (tmp_path / "dataset_dict.json").write_text('{"splits": ["train", "test"]}')
+    with pytest.raises(StokerError, match=r"splits \(train, test\).*--val"):
+        list(read_documents(find_files([tmp_path])))
 
 
 ENTITIES = b'<!DOCTYPE a [<!ENTITY a "aaaa"><!ENTITY b "&a;&a;&a;">]>'

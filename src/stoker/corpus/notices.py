@@ -27,6 +27,7 @@ _LEAST_COMMENT = 20  # words
 
 _COMMENTS = re.compile(
     rb"(?:\s*+(?:/\*.*?\*/|<!--.*?-->|\(\*.*?\*\)|\{-.*?-\}|<#.*?#>|--\[\[.*?\]\]|<\?(?:php|xml[^>]*>)"
+    rb'|""".*?"""'
     rb"|(?:#(?!include|define|if|pragma|import)|//|--|;|%|!)[^\n]*+))*+",
     re.DOTALL,
 )

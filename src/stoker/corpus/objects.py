@@ -68,6 +68,8 @@ def _listed(sources: Any, nested: bool) -> list[str | os.PathLike[str]]:
             raise StokerError(f"The DataFrame has two columns called '{repeated[0]}'. Rename one.")
         return [_write(sources.to_dict("records"), "records")]
     if _is_a(sources, "datasets", "Dataset") or _is_a(sources, "datasets", "IterableDataset"):
+        if getattr(sources, "format", {}).get("type") in ("pandas", "arrow", "polars"):  # each row would be a table
+            sources = sources.with_format(None, sources.format["columns"])
         return [_write(sources, "records")]
     if _is_a(sources, "datasets", "DatasetDict") or _is_a(sources, "datasets", "IterableDatasetDict"):
         splits = ", ".join(map(str, sources))

@@ -25,7 +25,7 @@ _LAID_OUT = re.compile(r"\s*(\[|\{[ \t]*\n)")  # under a JSON Lines name, this i
 
 _CHAT_NAMES = re.compile(r"messages|conversations?|chat|dialog(ue)?", re.IGNORECASE)
 _TEXT_LISTS = re.compile(r"data|texts?|documents?|content|body|train|test|prompts", re.IGNORECASE)
-_HELD_OUT = re.compile(r"(test|val|valid|validation|dev|eval)([\W_]?(set|data))?", re.IGNORECASE)
+HELD_OUT = re.compile(r"(test|val|valid|validation|dev|eval)([\W_]?(set|data))?", re.IGNORECASE)
 _DESCRIPTIVE = re.compile(r"title|description|summary|notes?|comments?|source", re.IGNORECASE)
 _CREDITS = re.compile(r"licen[cs]|copyright|citation|meta|info|canary|author", re.IGNORECASE)
 _LONGEST_TOKEN = 8  # a literal or an escape that is cut off fails this near to the end
@@ -157,7 +157,7 @@ def _own_content(beside: dict[str, Any], lists: list[str], is_known: IsKnown) ->
 
 
 def _refuse_splits(lists: list[str], label: str) -> None:
-    if len(lists) > 1 and any(map(_HELD_OUT.fullmatch, lists)):
+    if len(lists) > 1 and any(map(HELD_OUT.fullmatch, lists)):
         raise StokerError(f"{label} holds several lists: {', '.join(lists)}. Save each as a file, and name the one.")
 
 
