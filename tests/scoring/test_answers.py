@@ -64,6 +64,21 @@ RIGHT = [
     ("x = 5", "5"),
     ("So it is 0.5 or 1/2.", "1/2"),
     ("It leaves at 3:45 pm.", "3:45 pm"),
+    ("It adds up to 18.", "18"),
+    ("So 20% of 90 = 18.", "18"),
+    (r"\boxed{9 \times 2 = 18}", "18"),
+    ("She has 18. Would you like 3 more examples?", "18"),
+    (r"\boxed{10\text{ N}}", "10"),
+    ("The answer is 12 volts.", "12 V"),
+    ("It is -40°C.", "-40 degrees Celsius"),
+    ("She runs 5 miles per day.", "5 miles"),
+    ("The ratio is 3 : 4.", "3:4"),
+    ("7", "seven"),
+    ("الجواب هو ٤٢", "42"),
+    ("４２个", "42"),
+    ("x²", "x^2"),
+    (r"\boxed{0.1\overline{6}}", "1/6"),
+    (r"\boxed{\textbf{(B)}\ 12}", "12"),
     # Algebra.
     ("1+x", "x+1"),
     ("5", "x=5"),
@@ -73,6 +88,7 @@ RIGHT = [
     ("So we get x^2 + 2x + 1.", "(x+1)^2"),
     (r"The area is $12\pi$ square units.", r"12 \pi"),
     ("x = -2 or x = 1", "1,-2"),
+    ("x = -2 and x = 1", "1,-2"),
     (r"\boxed{-2} and \boxed{1}", "1,-2"),
     (r"\boxed{1+\sqrt{19}, 1-\sqrt{19}}", r"1 \pm \sqrt{19}"),
     ("{2, 1}", r"\{1,2\}"),
@@ -88,6 +104,9 @@ RIGHT = [
     ("The answer is B because A is too small.", "B"),
     (r"\boxed{C}", r"\text{(C)}"),
     ("Yes, it is.", "yes"),
+    ("Yes - it floats.", "yes"),
+    ("答案是 B。", "B"),
+    ("The answer is B. Wait, no, it is C.", "C"),
     ("The answer is Paris, because it lies on the Seine.", "Paris"),
     ("The answer is St. Louis. It lies on a river.", "St. Louis"),
     (r"\boxed{\text{Evelyn}}", "Evelyn"),
@@ -115,6 +134,22 @@ WRONG = [
     (r"\boxed{18} or 19", "18"),
     ("It is not 18.", "18"),
     ("It is more than 18.", "18"),
+    ("It is larger than 18.", "18"),
+    ("at most 18", "18"),
+    ("The answer is at least 18.", "18"),
+    ("The answer is 18 at most.", "18"),
+    (r"\boxed{18 \text{ at most}}", "18"),
+    ("It is over 18.", "18"),
+    ("It cannot be 18.", "18"),
+    ("Is it 18?", "18"),
+    ("It is 18. Or is it 19?", "18"),
+    ("17 oder 18", "18"),
+    ("It is neither 17 nor 18.", "18"),
+    ("3 out of 4", "4"),
+    ("一共有18万个。", "18"),
+    ("答案不是18。", "18"),
+    (r"\boxed{17 = 18}", "18"),
+    ("The answer is $x = 17 = 18$.", "18"),
     ("The answer is 18. Wait, no, it is 19.", "18"),
     ("<think>It is 18.", "18"),
     ("<think>It is 18.</think>I cannot say.", "18"),
@@ -131,6 +166,11 @@ WRONG = [
     ("2500%", "25"),
     ("0.25%", "0.25"),
     ("5 km", "5 cm"),
+    ("5 km/h", "5 km"),
+    ("5 ms", "5 m"),
+    ("5 A", "5 V"),
+    ("It takes 2 hours 30 minutes.", "30"),
+    ("The ratio is 3 : 4.", "4"),
     ("5 May", "5 March"),
     ("0.33", "1/3"),
     (".0000673", ".0000672"),
@@ -166,6 +206,10 @@ WRONG = [
     ("C++", "C"),
     ("Yes, or no", "yes"),
     ("vitamin", "vitamin A"),
+    ("The answer is B. Wait, no, it is C.", "B"),
+    ("The answer is Paris. No, wait, it is London.", "Paris"),
+    ("Yes. Actually, no.", "yes"),
+    ("call(first, second)", "call(first, a, second)"),
 ]
 
 
@@ -187,11 +231,22 @@ def test_a_pattern_alone_decides():
     assert not is_correct("5", "3.5", re.compile(r"(\d+)"))
 
 
+def test_the_records_show_a_number_in_its_own_form():
+    key = AnswerKey("1234,5")
+    assert [key.gold, *map(key.answer_in, ["$3.140", "2/4", "1,200.0"])] == ["1234.5", "3.14", "1/2", "1200"]
+
+
 def test_the_question_settles_scales_and_order():
     assert AnswerKey("5", "How many million people live there?").accepts("5 million")
     assert AnswerKey("0.5", "What percentage is left?").accepts("0.5%")
     assert AnswerKey("1, 2, 3", "Find all roots, in any order.").accepts(r"\boxed{3, 2, 1}")
     assert not AnswerKey("1, 2, 3", "Sort 3, 2, 1.").accepts(r"\boxed{3, 2, 1}")
+
+
+def test_a_limit_is_an_answer_only_to_a_question_that_asks_for_it():
+    most, least = AnswerKey("18", "How many books can she buy?"), AnswerKey("18", "How many boxes does he need?")
+    assert most.accepts("She can buy at most 18 books.") and not most.accepts("She can buy at least 18 books.")
+    assert least.accepts("The answer is at least 18.") and not least.accepts("The answer is at most 18.")
 
 
 def marks(task, replies):

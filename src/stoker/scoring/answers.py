@@ -4,10 +4,20 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Literal, NamedTuple
 
-from stoker.scoring.prose import concluded, is_formula
-from stoker.scoring.quantities import LONGEST, TEXT, TYPESET, Comparison, has_decimal_comma, read_quantity, unwrapped
+from stoker.scoring.prose import concluded, is_formula, spelt_number
+from stoker.scoring.quantities import (
+    LONGEST,
+    TEXT,
+    TYPESET,
+    Comparison,
+    has_decimal_comma,
+    is_false_equation,
+    read_quantity,
+    unwrapped,
+)
 
 _REASONING_END = re.compile(r"</(?:think|thinking|reasoning)>|\[/THINK\]|<\|channel\|>final<\|message\|>")
 _REASONING_START = re.compile(r"<(?:think|thinking|reasoning)>|\[THINK\]|<\|channel\|>analysis")
@@ -22,14 +32,18 @@ _BETWEEN_BOXES = re.compile(
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 _STATED = re.compile(r"(?<!find the )(?<!get the )\banswer(?: is\b:?| ?[:=])|答案[是为：:]+", re.IGNORECASE)
 _SECOND_THOUGHTS = re.compile(r"\b(?:actually|wait|correction|on second thoughts?|no,|I mean)", re.IGNORECASE)
+_RETRACTION = re.compile(r"(?<=[.!,;]\s)(?:no, wait|wait, no|actually,? no|correction:)(?!\w)", re.IGNORECASE)
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+(?![Oo]r\b|[\s0-9a-z])|\n")
 _EXPLANATION = re.compile(r",? (?:because|since|which|as (?=[a-z]+ ))|, (?:not|as|where|with|and (?=[a-z]{2}))")
+_READS_AS_PROSE = re.compile(r"[0-9][.!] |[0-9] \(|\bat (?:most|least)\b")
 _LIST_MARKER = re.compile(r"^\s*(?:Step )?[0-9]+[.):] ", re.MULTILINE)
-_CHOICE = re.compile(r"(?i:option |choice )?(?:\(([A-Za-z])\)|\[([A-Z])\]|([A-Za-z])\)|([A-Za-z])(?=[.:,]?$|[.:,] ))")
+_CHOICE = re.compile(r"(?i:option |choice )?(?:\(([A-Za-z])\)|\[([A-Z])\]|([A-Za-z])\)|([A-Za-z])(?=[.:,。]?$|[.:,] ))")
 _CHOICE_IN_PROSE = re.compile(
     r"(?<!not )(?:\(([A-Z])\)|\b(?i:option|choice|is|be|choose|pick|or|and) ([A-Z])(?![\w+#'’-])(?!(?<=[AI]) [a-z])"
     r"|\b([A-Z])(?= (?:is (?:the )?(?:correct|right|answer)|or|and [A-Z]\b)))"
 )
+_CHOICE_BEFORE_VALUE = re.compile(r"^\\text(?:bf)?\{\s*\([A-E]\)[\s\\]*\}(?:\s|\\[ ,;])*")
+_CODE = re.compile(r"[=()\[\]{}<>+*_]")
 _ARTICLES = frozenset(("a", "an", "the"))
 _YES_OR_NO = frozenset(("yes", "no", "true", "false"))
 
@@ -66,28 +80,28 @@ class AnswerKey:
         self._pattern, self._comparison = pattern, Comparison(question, decimal_comma)
         listed = [references] if isinstance(references, str) else list(references)
         self._verbatim = {each.strip() for each in listed if each.strip() and pattern is None}
-        self._golds = [gold for reference in listed for gold in _read_reference(reference, pattern)]
+        self._golds = [gold for reference in listed for gold in _read_reference(reference, pattern, question)]
 
     @property
     def gold(self) -> str:
         return self._shown(self._golds[0].answer, self._golds[0], self._comparison.decimal_comma is not False)
 
     def answer_in(self, reply: str) -> str | None:
-        answer = _answer(self._locate(reply), self._golds[0])
+        answer = self._answer(self._locate(reply), self._golds[0])
         return answer and self._shown(answer, self._golds[0], self._comparison.decimal_comma is not False)
 
     def accepts(self, reply: str) -> bool:
         if reply.strip() in self._verbatim:
             return True
         span = self._locate(reply)
-        return any(self._equal(gold.answer, _answer(span, gold), gold, span) for gold in self._golds)
+        return any(self._equal(gold.answer, self._answer(span, gold), gold, span) for gold in self._golds)
 
     def majority(self, replies: Sequence[str]) -> str:
         """The first reply with the commonest answer, however each writes it (Wang et al. 2023)."""
         gold, groups = self._golds[0], dict[str, list[str]]()
         for reply in replies:
             span = self._locate(reply)
-            if answer := _answer(span, gold):
+            if answer := self._answer(span, gold):
                 leader = next((each for each in groups if self._equal(each, answer, gold, span)), answer)
                 groups.setdefault(leader, []).append(reply)
         return max(groups.values(), key=len, default=replies)[0]
@@ -98,6 +112,14 @@ class AnswerKey:
         matches = [match[min(1, self._pattern.groups)] for match in self._pattern.finditer(_conclusion(reply))]
         return _Span(matches[-1] or "" if matches else "", "statement")
 
+    def _answer(self, span: _Span, gold: _Gold) -> str | None:
+        if gold.kind == "mathematics":
+            return _value(span, gold, self._comparison.question)
+        *taken_back, text = _RETRACTION.split(span.text)
+        if taken_back:
+            span = _Span(text.lstrip(" ,.!"), None)
+        return _letter(span) if gold.kind == "choice" else _words(span, gold)
+
     def _equal(self, expected: str, answer: str | None, gold: _Gold, span: _Span) -> bool:
         if answer is None or gold.kind != "mathematics":
             return answer == expected
@@ -105,11 +127,15 @@ class AnswerKey:
         return self._comparison.equal(expected, answer, typeset)
 
     def _shown(self, answer: str, gold: _Gold, may_have_comma: bool) -> str:
-        """A plain number appears as its value."""
+        """A plain number appears as its value: a fraction as a fraction, and a decimal as a decimal."""
         if gold.kind != "mathematics" or len(answer) > LONGEST or (has_decimal_comma(answer) and not may_have_comma):
             return answer
         quantity = read_quantity(answer, bool(self._comparison.decimal_comma))
-        return answer if quantity.number is None or quantity.scale else str(quantity.number)
+        if quantity.number is None or quantity.scale:
+            return answer
+        if quantity.number.denominator == 1 or re.search(r"/|\\frac|\\overline|\\bar", quantity.expression):
+            return str(quantity.number)
+        return str(Decimal(quantity.number.numerator) / quantity.number.denominator)
 
 
 def is_correct(reply: str, references: str | Iterable[str], pattern: re.Pattern[str] | None = None) -> bool:
@@ -133,6 +159,7 @@ def _conclusion(text: str) -> str:
 
 
 def _locate(text: str) -> _Span:
+    text = re.sub(r"[^\D0-9]", lambda digit: str(int(digit[0])), text)  # the digits of other scripts
     text = _DECORATION.sub("", re.sub(r"(?<=[\w)])\*\*(?=[0-9(])", "^", text)).strip()
     if hashes := _HASHES.search(text):  # the first, since a base model goes on to problems of its own
         return _within(hashes[1])
@@ -181,7 +208,7 @@ def _closing_brace(text: str, start: int) -> int | None:
     return None
 
 
-def _read_reference(reference: str, pattern: re.Pattern[str] | None) -> list[_Gold]:
+def _read_reference(reference: str, pattern: re.Pattern[str] | None, question: str) -> list[_Gold]:
     """`pattern` counts as a mark where it matches more than its group. Otherwise it would cut up a bare answer."""
     text = _conclusion(reference).strip() or reference
     matches = pattern.finditer(text) if pattern and pattern.groups else ()
@@ -204,8 +231,10 @@ def _read_reference(reference: str, pattern: re.Pattern[str] | None) -> list[_Go
 
     whole = _first_sentence(span.text) if span.mark == "statement" else span.text
     words = _Gold("words", _canonical(whole), lines=len(lines))
+    if spelt := spelt_number(whole):
+        return [words, _Gold("mathematics", spelt, bare_only=True)]
     *working, last = _LIST_MARKER.sub("", stated).strip().splitlines() or [""]
-    number = concluded(last[-LONGEST:]) if re.search("[0-9]", last) else None
+    number = concluded(last[-LONGEST:], question=question) if re.search("[0-9]", last) else None
     if number and (re.search("[0-9]", "".join(working)) or (span.mark and re.match(r"\W*[0-9]", last))):
         return [_Gold("mathematics", number, typeset=typeset)]  # a worked solution
     if number and len(last.split()) > 2 and (last.endswith(".") or "=" in last):
@@ -213,17 +242,13 @@ def _read_reference(reference: str, pattern: re.Pattern[str] | None) -> list[_Go
     return [words]
 
 
-def _answer(span: _Span, gold: _Gold) -> str | None:
-    if gold.kind == "mathematics":
-        return _value(span, gold)
-    if gold.kind == "choice":
-        return _letter(span)
+def _words(span: _Span, gold: _Gold) -> str | None:
     if span.mark != "statement":
         text = " ".join([line for line in span.text.splitlines() if line.strip()][: gold.lines])
     else:
         text = _first_sentence(span.text)
     if gold.answer in _YES_OR_NO and not re.search(r"\bor\b", text):
-        text = re.split(r"[,.!;:]", text)[0]
+        text = re.split(r"[,.!;:]| [-–] |—", text)[0]
     if span.mark == "statement" and _canonical(text) != gold.answer:
         text = _clause(text)
     return _canonical(text) or None
@@ -242,22 +267,29 @@ def _clause(text: str) -> str:
     return _EXPLANATION.split(_first_sentence(text), maxsplit=1)[0].strip()
 
 
-def _value(span: _Span, gold: _Gold) -> str | None:
+def _value(span: _Span, gold: _Gold, question: str) -> str | None:
     text, several = span.text.strip(), bool(re.search(r", |,-|\bor\b|\band\b|\\pm|[0-9],[0-9]\b", gold.answer))
     if span.mark == "box":
-        return text or None
+        return _unless_false(_CHOICE_BEFORE_VALUE.sub("", text), gold)
     if span.mark == "statement":
         second_thoughts = _SECOND_THOUGHTS.search(text, len(_clause(text)))
-        revised = second_thoughts and concluded(text[second_thoughts.end() :][-2 * LONGEST :], several)
+        revised = second_thoughts and concluded(text[second_thoughts.end() :][-2 * LONGEST :], several, question)
         if revised:
             return revised
-        if is_formula(_clause(text)) or concluded(_clause(text)[:LONGEST]):
+        if is_formula(_clause(text)) or concluded(_clause(text)[:LONGEST], question=question):
             text = _clause(text)
-    if "\n" not in text and len(text) <= LONGEST and is_formula(text) and not re.search(r"[0-9][.!] |[0-9] \(", text):
-        return text.removesuffix("!") if span.mark and "!" not in gold.answer else text
+    if "\n" not in text and len(text) <= LONGEST and is_formula(text) and not _READS_AS_PROSE.search(text):
+        return _unless_false(text.removesuffix("!") if span.mark and "!" not in gold.answer else text, gold)
     if gold.bare_only and not span.mark:
         return None
-    return concluded(text[-2 * LONGEST :], several)
+    return concluded(text[-2 * LONGEST :], several, question)
+
+
+def _unless_false(formula: str, gold: _Gold) -> str | None:
+    """For a formula that stands alone. In a sentence, words may make it true, as in "20% of 90 = 18"."""
+    if "=" in formula and "=" not in gold.answer and is_false_equation(formula[:LONGEST]):
+        return None
+    return formula or None
 
 
 def _letter(span: _Span) -> str | None:
@@ -284,5 +316,6 @@ def _canonical(answer: str) -> str:
     """Words lose their case, their articles and the punctuation around them, as in SQuAD."""
     answer = unicodedata.normalize("NFC", unwrapped(answer)).casefold()
     words = [word for each in answer.split() if (word := each.strip(".,;:?\"'*$“”‘’。"))]
-    kept = [word for word in words[:-1] if word not in _ARTICLES] + words[-1:]  # the A of vitamin A is none
+    articles = _ARTICLES - {"a"} if _CODE.search(answer) else _ARTICLES  # in code it is a variable
+    kept = [word for word in words[:-1] if word not in articles] + words[-1:]  # the A of vitamin A is none
     return " ".join(kept).rstrip("!") or answer.strip()

@@ -13,13 +13,32 @@ _CHUNK = re.compile(
 )
 _WORD = re.compile(r"[(\"'“‘]*([^\W\d_]+(?:[-'’./][^\W\d_]+)*)[)\"'”’]*")
 _OPERATORS = (*"-+*/^=<>×·÷−±≤≥≈", "\\cdot", "\\times", "\\pm", "\\in", "\\le", "\\ge", "\\cot", "\\sin", "\\cos")
-_VALUE = re.compile(r"[0-9０-９½⅓⅔¼¾π∞]|\\[a-zA-Z]|\bpi\b|[a-zA-Z] ?[-+*/^=]|\$[a-zA-Z]\$")
+_VALUE = re.compile(r"[0-9½⅓⅔¼¾π∞]|\\[a-zA-Z]|\bpi\b|[a-zA-Z] ?[-+*/^=]|\b[a-z][²³]|\$[a-zA-Z]\$")
 _ASIDE = re.compile(r"(?<=[\w%$}]) \((?!or\b)(?:[^(),]*|[^()]*[a-z]{3} [^()]*)\)(?! ?[-+*/^=(])")
-_ALTERNATIVE = re.compile(r"\b(?:or|maybe|perhaps|possibly)\b")
+_ALTERNATIVE = re.compile(r"\b(?:or|maybe|perhaps|possibly|vs|oder|ou|или)\b")
 _CIRCUMSTANCE = re.compile(r"\b(?:in|for|after|over|during|within|across|on|per)(?: (?:the|all|those|these))*$")
-_DENIAL = re.compile(r"(?:\bnot|n['’]t|\bnever|\binstead of|\brather than)(?: be| equal(?: to)?)?$")
-_BOUND = re.compile(r"\b(?:(?:more|less|fewer|greater) than|between|root of|half of|twice)$")
+_DENIAL = re.compile(
+    r"(?:\b(?:not|cannot|never|neither|nor|instead of|(?:rather|other) than|anything but|nicht|pas|не)|n['’]t|不是)"
+    r"(?: be| exactly| quite| equal(?: to)?)?$|\bwhether\b"
+)
+_OTHER_VALUE = re.compile(
+    r"\b(?:than(?: or equal to)?|between|out of|root of|half of|twice)$"
+    r"|(?:^|\b(?:is|are|be|was|were|it['’]s) )(?:just |well )?(?:over|under|below|above)$"
+)
+# A limit, and the words of a question that asks for it. "It adds up to 18" states none.
+_LIMITS = [
+    (
+        re.compile(r"\bat most$|(?:^|\b(?:is|are|be|was|were) )up to$"),
+        re.compile(r"\b(?:max\w*|most|greatest|largest|highest|longest|can|could)\b", re.IGNORECASE),
+    ),
+    (
+        re.compile(r"\bat least$"),
+        re.compile(r"\b(?:minim\w*|least|fewest|smallest|lowest|shortest|need\w*|must|should)\b", re.IGNORECASE),
+    ),
+]
 _QUALIFIER = re.compile(r" (?:and an? (?:half|third|quarter)|or (?:more|less|so)|is (?:not|wrong|incorrect))\b")
+_LARGER_UNIT = re.compile(r"(?:hour|minute|foot|feet|pound|dollar|year)s?(?: and)?")
+_SMALLER_UNIT = re.compile(r" (?:minute|second|inch|ounce|cent|month)")
 _UNITS = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen "
     "eighteen nineteen"
@@ -45,13 +64,20 @@ class _Formula:
         return " ".join([self.text.rstrip(","), *words.split()[:4]])
 
 
-def concluded(text: str, several: bool = False) -> str | None:
+def spelt_number(text: str) -> str | None:
+    """The digits of a text that is only a number below a hundred, in words."""
+    number = _NUMBER_WORDS.get(text.lower().replace("-", " ").strip(" .!\n"))
+    return None if number is None else str(number)
+
+
+def concluded(text: str, several: bool = False, question: str = "") -> str | None:
     """The last value in `text`, with its unit, and with any alternatives that are offered beside it.
 
     "3 and 4" counts as two values. So does "3 apples and 4 pears" if `several` are expected.
+    "At most 18" is no value, unless the `question` asks for the most.
     """
-    if (spelt := text.lower().replace("-", " ").strip(" .!\n")) in _NUMBER_WORDS:
-        return str(_NUMBER_WORDS[spelt])
+    if spelt := spelt_number(text):
+        return spelt
     sentences = _sentences(_ASIDE.sub("", text) if not TYPESET.search(text) and not several else text)
     if not sentences:
         return None
@@ -64,8 +90,12 @@ def concluded(text: str, several: bool = False) -> str | None:
     first = last = next(at for at, each in enumerate(formulas) if each is (main or claimed)[-1])
     while first > 0 and _joined(formulas[first], several):
         first -= 1
-    if _BOUND.search(formulas[first].before):
+    if _OTHER_VALUE.search(formulas[first].before):
         return None
+    for limit, asks_for_it in _LIMITS:
+        is_limit = limit.search(formulas[first].before) or limit.search(formulas[last].after)
+        if is_limit and not asks_for_it.search(question):
+            return None
     if first == last:
         return str(formulas[last])
     return " or ".join([*(each.text.rstrip(",") for each in formulas[first:last]), str(formulas[last])])
@@ -76,11 +106,14 @@ def _joined(later: _Formula, several: bool) -> bool:
         return True
     if later.before in ("and", "to", "plus", "times", "divided by") and not re.match(r"[0-9.]+ ?=", later.text):
         return True
+    if _LARGER_UNIT.fullmatch(later.before) and _SMALLER_UNIT.match(later.after):  # 2 hours 30 minutes
+        return True
     return several and later.before.split()[-1:] == ["and"]
 
 
 def _sentences(text: str) -> list[list[_Formula]]:
-    """The formulas of each sentence that has any."""
+    """The formulas of each sentence that has any. A question claims nothing."""
+    text = re.sub(r"(?<=[0-9]) : (?=[0-9])", ":", text)
     chunks = [found[0] for found in _CHUNK.finditer(re.sub(r"(?<=[^\W\d_]{2}):(?=\S)|(?<=[0-9] )\((?=or )", " ", text))]
     sentences: list[list[_Formula]] = [[]]
     words: list[str] = []
@@ -108,6 +141,8 @@ def _sentences(text: str) -> list[list[_Formula]]:
             in_clause = False
         # "It is 17. Or maybe 18." is one thought.
         if ending.strip(",;:，：；") and "".join(chunks[at + 1 : at + 2]).lower() != "or":
+            if ending.startswith(("?", "？")) and not any(_ALTERNATIVE.search(each.before) for each in sentences[-1]):
+                sentences[-1].clear()
             sentences.append([])
             words = []
     return [formulas for formulas in sentences if formulas]
@@ -118,7 +153,7 @@ def _as_word(chunk: str, before: str, after: str) -> str | None:
     found = _WORD.fullmatch(chunk)
     if not found or (found[1] in FUNCTIONS and found[1] != "sec") or found[1] in "π":
         return None
-    if re.fullmatch(r"[a-zA-Z](?:[-/][a-zA-Z])+", found[1]) and found[1] != "m/s":
+    if re.fullmatch(r"[a-zA-Z](?:[-/][a-zA-Z])+|[a-ln-z][²³]", found[1]) and found[1] != "m/s":
         return None
     if len(found[1]) == 1 and found[1].isascii():
         if before.endswith(_OPERATORS) or after in _OPERATORS or chunk != found[1]:

@@ -33,7 +33,7 @@ _SPELLINGS = [
         (r"\^\s*\{?\s*\\circ\s*\}?|\\degree|°", " degrees "),
         (r"\\?%", " percent "),
         (r"[−–]|\b(?:negative|minus) (?=[0-9])", "-"),
-        (r"(?<![0-9])([⁻]?[⁰¹²³⁴-⁹]+)|(?<=[0-9])([⁻]?[⁰¹²³⁴-⁹]+)", r"^{\1\2}"),
+        (r"⁻?[⁰¹²³⁴-⁹]+", r"^{\g<0>}"),
         (r"√\s*([0-9]+|[a-z])", r"\\sqrt{\1}"),
         (r"(?:√|(?<![\\a-zA-Z])sqrt)\s*\(([^()]*)\)", r"\\sqrt{\1}"),
         (rf"(?<![\\a-zA-Z])({'|'.join(sorted(FUNCTIONS - {'sec'}))})(?![a-zA-Z])", r"\\\1"),
@@ -42,7 +42,7 @@ _SPELLINGS = [
     ]
 ]
 _SYMBOLS = str.maketrans(
-    dict(zip("⁻⁰¹²³⁴⁵⁶⁷⁸⁹０１２３４５６７８９", "-" + "0123456789" * 2, strict=True))
+    dict(zip("⁻⁰¹²³⁴⁵⁶⁷⁸⁹", "-0123456789", strict=True))
     | {"π": r"\pi ", "∞": r"\infty ", "×": r"\times ", "·": r"\cdot ", "÷": "/", "±": r"\pm ", "∪": r"\cup "}
     | {"≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "≈": r"\approx ", "∈": r"\in ", "√": r"\sqrt "}
     | {"½": r"\frac{1}{2}", "⅓": r"\frac{1}{3}", "⅔": r"\frac{2}{3}", "¼": r"\frac{1}{4}", "¾": r"\frac{3}{4}"}
@@ -55,25 +55,31 @@ _SCALES: dict[str, Fraction | int] = {
     "hundred": 100,
     "thousand": 10**3,
     "million": 10**6,
+    "billion": 10**9,
+    "trillion": 10**12,
 }
-_SCALES |= {"billion": 10**9, "trillion": 10**12}
+_UNIT_SYMBOLS = {"A": "ampere", "J": "joule", "K": "kelvin", "N": "newton", "V": "volt", "W": "watt"}
+_UNIT_SYMBOLS |= {"C": "celsius", "F": "fahrenheit", "ms": "millisecond"}
 _ABBREVIATIONS = {
     "mm": "millimeter", "cm": "centimeter", "m": "meter", "km": "kilometer", "in": "inch", "inche": "inch",
     "ft": "foot", "feet": "foot", "yd": "yard", "mi": "mile", "mg": "milligram", "g": "gram", "kg": "kilogram",
     "lb": "pound", "oz": "ounce", "ml": "milliliter", "l": "liter", "s": "second", "sec": "second", "min": "minute",
     "h": "hour", "hr": "hour", "mph": "mile per hour", "deg": "degree", "sq": "square", "usd": "dollar", "eur": "euro",
+    "amp": "ampere",
 }  # fmt: skip
+_SPEED = re.compile(r"(?:\w*meter|foot|mile) per (?:square )?(?:second|minute|hour)")
 # After a number, these change its value or take back the claim.
 _NO_UNITS = re.compile(
     r"\b(?:or|not|squared|cubed|factorial|plus|minus|half|halves|thirds?|fourths?|fifths?|tenths?|wrong|incorrect)\b"
+    r"|\b(?:at most|at least|millionen|millones|milliard\w*)\b|^[百千万亿萬億半]"
 )
 AFTER_UNIT = re.compile(
     r"\b(?:in|a|an|the|each|every|for|of|on|at|to|from|and|but|so|if|when|that|is|are|was|were|do|does|did|will|left"
     r"|total|altogether|more|long)\b.*"
 )
 _UNIT = re.compile(
-    r"(?:\s+|(?<=[0-9])-(?=[a-z]{3})|(?<=[0-9])(?=/[a-z]{3}|(?:st|nd|rd|th|[ckm]m|[km]g|ml|ft|lbs?|oz|mph|[ap]m)\b))"
-    r"(?![abcxyz]{2,3}\b)((?:/?[^\W\d_]{2}|a (?=[a-z]{3})|[mgshlL]\b(?!\^\{?[4-9])|[^\W\d_a-zA-Z])"
+    r"(?:\s+|(?<=[0-9])-(?=[a-z]{3})|(?<=[0-9])(?=[\u4e00-\u9fff]|/[a-z]{3}|(?:st|nd|rd|th|[ckm]m|[km]g|ml|ft|lbs?|oz|mph|[ap]m)\b))"
+    r"(?![abcxyz]{2,3}\b)((?:/?[^\W\d_]{2}|a (?=[a-z]{3})|[mgshlLAJKNVW]\b(?!\^\{?[4-9])|[^\W\d_a-zA-Z])"
     r"(?:[^\W\d_]|[ /.'’-]|\^\{?[23]\}?)*)$"
 )
 _IN_BASE = re.compile(r"(-?[0-9][0-9A-Z.]*)_\{?([0-9]+)\}?")
@@ -81,6 +87,7 @@ _PLAIN = re.compile(r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,3})?")
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}(?:(?:[,\u202f][0-9]{3})+|(?:,[0-9]{2})+,[0-9]{3})(?:\.[0-9]+)?")
 _WITH_COMMA = re.compile(r"(?:[0-9]+|[1-9][0-9]{0,2}(?:[.\u202f][0-9]{3})+),[0-9]+|[1-9][0-9]{0,2}(?:\.[0-9]{3}){2,}")
 _FRACTION = re.compile(r"(?:([0-9]+) ?)?\\frac\{(-?[0-9.]+)\}\{([0-9.]+)\}|(?:([0-9]+) )?([0-9.]+) ?/ ?([0-9.]+)")
+_REPEATING = re.compile(r"([0-9]*\.([0-9]*))\\(?:overline|bar)\{([0-9]+)\}")
 _SCIENTIFIC = re.compile(r"([0-9.]+) ?(?:\\times|\\cdot|[*x]) ?10\^\{?(-?[0-9]{1,3})\}?")
 # Sums that are not worked out, and dates, times, versions and telephone numbers, which only look like sums.
 _LITERAL = re.compile(r"-?\(?[0-9.]+(?:(?:[-+*/:. \u202f()]|\\times|\\cdot)++[0-9.]++)+\)?")
@@ -128,6 +135,7 @@ def _tidy(text: str) -> str:
 
 
 def _unit_words(unit: str) -> list[str]:
+    unit = re.sub(r"\w+", lambda word: _UNIT_SYMBOLS.get(word[0], word[0]), unit)
     unit = unit.lower().replace("per cent", "percent").replace("/", " per ").replace("metre", "meter")
     unit = re.sub(r"(\w+) ?\^\{?2\}?", r"square \1", unit.replace("litre", "liter"))
     unit = re.sub(r"(\w+) ?\^\{?3\}?", r"cubic \1", unit)
@@ -147,6 +155,9 @@ def _number(text: str, decimal_comma: bool) -> Fraction | None:
         if fraction := _FRACTION.fullmatch(digits):
             whole, above, below = fraction.groups()[:3] if fraction[2] else fraction.groups()[3:]
             return sign * (int(whole or 0) + Fraction(above) / Fraction(below))
+        if repeating := _REPEATING.fullmatch(digits):
+            start, decimals, period = repeating.groups()
+            return sign * (Fraction(f"0{start}0") + Fraction(int(period), int("9" * len(period) + "0" * len(decimals))))
         if scientific := _SCIENTIFIC.fullmatch(digits):
             return sign * Fraction(f"{scientific[1]}e{scientific[2]}")
     except (ValueError, ZeroDivisionError):
@@ -158,6 +169,12 @@ def has_decimal_comma(text: str) -> bool:
     """Whether `text` is one number if its comma marks decimals, and is none if commas mark thousands."""
     digits = read_quantity(text).expression.lstrip("-+")
     return "," in digits and bool(_WITH_COMMA.fullmatch(digits)) and not _GROUPED.fullmatch(digits)
+
+
+def is_false_equation(text: str) -> bool:
+    """Whether it equates two different plain numbers, as 17 = 18 does."""
+    sides = (side.strip() for side in _tidy(text).split("="))
+    return len({Fraction(side) for side in sides if _PLAIN.fullmatch(side.removeprefix("-"))}) > 1
 
 
 @dataclass(frozen=True)
@@ -217,7 +234,7 @@ class Comparison:
         return Quantity(last.expression, quantity.unit, quantity.scale, last.number)
 
     def _same(self, expected: Quantity, given: Quantity) -> bool:
-        if not all(one == other for one, other in zip(expected.unit, given.unit, strict=False)):
+        if not _units_agree(expected.unit, given.unit):
             return False
         same_scale = expected.scale == given.scale or self._scale_is_understood(expected, given)
         if expected.number is not None and given.number is not None:
@@ -242,6 +259,13 @@ class Comparison:
         if scale in self.question.lower().replace("%", "percent"):
             return True
         return scale == "percent" and (not given.scale or given.number is None or abs(given.number) >= 1)
+
+
+def _units_agree(first: tuple[str, ...], second: tuple[str, ...]) -> bool:
+    """One may say more than the other, as "apples per day" does. But a speed is no length."""
+    shorter, longer = sorted((first, second), key=len)
+    is_speed = len(shorter) == 1 and _SPEED.match(" ".join(longer))
+    return longer[: len(shorter)] == shorter and not is_speed
 
 
 def _members(text: str) -> list[str]:
