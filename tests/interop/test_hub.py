@@ -26,6 +26,8 @@ class Hub(BaseHTTPRequestHandler):
             return self.reply(401, headers={"X-Error-Code": "GatedRepo"})
         if self.command == "HEAD" and next(self.server.probes) == self.server.busy_at:
             return self.reply(503)
+        if self.command == "GET" and self.server.paths.count(self.path) <= self.server.busy_requests:
+            return self.reply(503)
         if self.server.fails(self.path):
             return self.reply(403)
         if folder is None:
@@ -59,7 +61,7 @@ def hub(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.models, server.asked, server.paths = {}, set(), []
         server.fails, server.mirror = lambda path: False, False
-        server.probes, server.busy_at = count(), None
+        server.probes, server.busy_at, server.busy_requests = count(), None, 0
         address = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", address)
         monkeypatch.setattr(
@@ -126,6 +128,16 @@ def test_a_download_survives_a_503_on_any_one_probe(hub, saved, tmp_path, monkey
         hub.probes, hub.asked, hub.busy_at = count(), set(), busy_at
         assert open_model("owner/model").tokenizer.chat_template
         assert hub.asked == {path.name for path in folder.iterdir()}
+
+
+def test_a_503_on_the_bytes_of_a_file_is_retried_but_not_for_ever(hub, saved, monkeypatch):
+    folder = hub.models["owner/model"] = saved("llama3")
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    hub.busy_requests = 1000
+    with pytest.raises(StokerError, match=r"hub did not give it: .*503"):
+        open_model("owner/model")
+    hub.paths, hub.busy_requests = [], 4
+    torch.testing.assert_close(dict(open_model("owner/model").weights), dict(open_model(folder).weights))
 
 
 def test_another_architecture_is_refused_before_its_weights_download(hub, edited):

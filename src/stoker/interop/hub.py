@@ -6,11 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
 from pathlib import Path
 
+from stoker.corpus.download import RETRY
 from stoker.errors import StokerError
 from stoker.interop.families import from_config
 from stoker.interop.peft_config import ADAPTER_CONFIG, read_config
 from stoker.interop.peft_reading import ADAPTER_WEIGHTS, ORIGIN
 from stoker.interop.shards import INDEX, Shards, shard_names
+from stoker.messages import log
 from stoker.store.hf_records import CONFIG, GENERATION, read_json
 from stoker.store.hf_tokenizer import OLDER_FILES, USUAL_FILES, require_vocabulary, vocabulary_files
 from stoker.store.tokenizer_file import TOKENIZER
@@ -30,11 +32,10 @@ def repository(name: str) -> str | None:
 
 def download(name: str, revision: str | None = None) -> Path:
     """The model's folder in the Hugging Face cache, fetched if need be."""
-    from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 
     def whole() -> Path:
-        folder = Path(hf_hub_download(name, CONFIG, revision=revision)).parent
+        folder = _download_file(name, CONFIG, revision).parent
         from_config(read_json(folder / CONFIG), name)
         usable = vocabulary_files(folder) and all((folder / file).is_file() for file in shard_names(folder))
         if usable and not _answers(name, CONFIG, revision):
@@ -49,7 +50,7 @@ def download(name: str, revision: str | None = None) -> Path:
 
     def adapter(otherwise: Exception) -> Path:
         try:
-            folder = Path(hf_hub_download(name, ADAPTER_CONFIG, revision=revision)).parent
+            folder = _download_file(name, ADAPTER_CONFIG, revision).parent
         except EntryNotFoundError:
             raise otherwise from otherwise.__cause__
         read_config(folder, name)
@@ -67,6 +68,24 @@ def download(name: str, revision: str | None = None) -> Path:
         raise
     except Exception as error:  # the hub's HTTP client, and so its errors, differ between releases
         raise StokerError(_refusal(name, error)) from None
+
+
+def _download_file(name: str, file: str, revision: str | None) -> Path:
+    """The hub's client asks again when a server fails on a file's description, but not when it fails on its bytes."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import HfHubHTTPError
+
+    retry = RETRY
+    while True:
+        try:
+            return Path(hf_hub_download(name, file, revision=revision))
+        except HfHubHTTPError as error:
+            status = getattr(error.response, "status_code", 0)
+            if status < HTTPStatus.INTERNAL_SERVER_ERROR or not retry.total:
+                raise
+        log.info("%s: the hub answered %d for %s. Trying again.", name, status, file)
+        retry = retry.increment()
+        retry.sleep()
 
 
 def _answers(name: str, file: str, revision: str | None) -> bool:
@@ -89,12 +108,12 @@ def _fetch(name: str, folder: Path, files: Sequence[str]) -> None:
     Each is asked for by name, because `snapshot_download` passes off a partly filled folder as whole when the hub's
     listing fails. Weights come last, so a cache that has them has the rest.
     """
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import try_to_load_from_cache
 
     def fetch(file: str) -> None:
         try:
             if try_to_load_from_cache(name, file, revision=folder.name) is None:  # it remembers absent files too
-                hf_hub_download(name, file, revision=folder.name)
+                _download_file(name, file, folder.name)
         except Exception as error:  # by its status, since a mirror's 404 lacks the header that gives it a type
             answers = (getattr(cause, "response", None) for cause in _causes(error))
             if not any(answer is not None and answer.status_code == HTTPStatus.NOT_FOUND for answer in answers):
