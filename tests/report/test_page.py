@@ -195,6 +195,13 @@ def test_refusals_name_the_path(make_run, tmp_path):
     assert {path: path.stat().st_size for path in run.iterdir()} == before
 
 
+def test_a_url_is_not_taken_for_a_folder(make_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(StokerError, match="is a URL"):
+        write_report([make_run()], "s3://bucket/page.html")
+    assert not (tmp_path / "s3:").exists()
+
+
 def test_only_an_earlier_report_is_replaced(make_run, tmp_path):
     run, own = make_run(), tmp_path / "index.html"
     own.write_text("<h1>My site</h1>")

@@ -7,6 +7,7 @@ from stoker.report import gains
 from stoker.report.history import History
 from stoker.report.logs import Event
 from stoker.report.words import duration, moment
+from stoker.store.run import RunFolder
 
 _SILENCE_SECONDS = 1800  # longer than any step, validation or save
 _WORSE = 0.02  # a validation loss must rise by this much, and by this share of itself, to count as worse
@@ -58,6 +59,11 @@ def decline(run: History) -> Decline | None:
 
 def outcome(run: History) -> Outcome:
     state, notices = _state(run)
+    if state != "finished" and (ends := RunFolder(run.path).earlier_ends()):
+        notices.append(
+            f"This is an extension. The model that had finished stays in {ends[-1].path.name}, and commands that open "
+            "this run use it until the extension does better."
+        )
     faults = []
     if found := decline(run):
         faults.append("overfitted" if found.overfitted else "past its best")

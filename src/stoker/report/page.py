@@ -24,7 +24,7 @@ from stoker.report.experts import expert_charts
 from stoker.report.history import History
 from stoker.report.incidents import incidents
 from stoker.report.outcome import decline, outcome
-from stoker.store.folder import PARTIAL
+from stoker.store.folder import PARTIAL, require_local
 
 _MOST_SAMPLES = 24
 _MOST_INCIDENTS = 200
@@ -38,6 +38,7 @@ def write_report(runs: Sequence[Path], out: Path | None = None) -> Path:
     out = Path(out) if out else paths[0] / ("report.html" if len(paths) == 1 else "comparison.html")
     if out.suffix.lower() not in (".html", ".htm"):  # which also keeps it from replacing a file of the run
         raise StokerError(f"The report is a web page, so give it a name that ends in .html, not {out}.")
+    require_local(out)
     require_replaceable(out, "--out", is_report)
     try:
         histories = [History(path, name) for path, name in zip(paths, _names(paths), strict=True)]

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from stoker.engine import LanguageModel, load
 from stoker.engine.strategies import Scorer
 from stoker.errors import StokerError
 from stoker.interop import open_model
+from stoker.interop.models import reopening
 from stoker.messages import log
 from stoker.model import ModelSpec
 from stoker.outputs import ChartFile, RecordsFile
@@ -86,7 +88,8 @@ def compare(
     for model, name, encoded in zip(models, names, ahead, strict=True):
         if len(models) > 1:
             log.info("Scoring %s.", name)
-        result = work.put_to(model if isinstance(model, LanguageModel) else load(model, **placement), name, encoded)
+        with reopening() if encoded else nullcontext():
+            result = work.put_to(model if isinstance(model, LanguageModel) else load(model, **placement), name, encoded)
         found.append(result.against(found[0]) if found else result)
     if kept:
         kept.save(_records(found))
