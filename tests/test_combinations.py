@@ -1,4 +1,4 @@
-"""Every cell of the tables in docs/combinations.md."""
+"""Every cell of the tables of what combines, in docs/reference/compatibility.md."""
 
 from functools import cache
 from pathlib import Path
@@ -41,7 +41,8 @@ TEXT = "The stoker feeds the boiler. The stoker feeds"
 
 
 def cells(heading, answer):
-    section = (ROOT / "docs/combinations.md").read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
+    page = (ROOT / "docs/reference/compatibility.md").read_text(encoding="utf-8")
+    section = page.split(f"### {heading}\n")[1].split("\n#")[0]
     lines = [line for line in section.splitlines() if line.startswith("|")]
     top, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
     assert {cell for row in rows for cell in row[1:]} <= {"Yes", "No", ""}
@@ -259,7 +260,7 @@ USES = {
     "The prefix cache": lambda *given: writes(*given, prefix_cache=True),
     "`--draft`": lambda *given: writes(*given, draft="lookup"),
     "`engine.cache_bits=8`": lambda *given: writes(*given, cache_bits=8),
-    "`generate --strategy`": searches,
+    "`--best-of`, `--vote`, `--beam`": searches,
     "`eval --task`, `harness`": chooses,
     "`eval --text`": scores,
     "`train --from`": lambda *given: trains(*given, "base.model"),

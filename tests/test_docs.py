@@ -15,7 +15,7 @@ from stoker.server.settings import ServerSettings
 from stoker.training.settings import RunSettings, stack
 from support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 COMMANDS = typer.main.get_command(app).commands
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.M | re.S)
 # The flags of `train` and its like that stand for a setting.
@@ -109,7 +109,7 @@ def mistakes(page, text):
     checks = [(check_command, line, True) for line in shell_lines(text)]
     checks += [check for span in spans(text) for check in ((check_command, span, False), (check_mention, span))]
     checks += [(check_link, page, link) for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", FENCE.sub("", text))]
-    checks += [(check_file, path) for path in re.findall(r"(?<![\w/.])(tests/[\w/.]*\w|[a-z]+/[\w/]+\.py)", text)]
+    checks += [(check_file, path) for path in re.findall(r"(?<![\w/.])((?:tests|benchmarks)/[\w/.]*\w|[a-z]+/[\w/]+\.py)", text)]
     checks += [(compile, block, page.name, "exec") for language, block in FENCE.findall(text) if language == "python"]
     found = []
     for check, *arguments in checks:
@@ -120,7 +120,7 @@ def mistakes(page, text):
     return found
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_commands_settings_links_and_scripts_exist(page):
     assert mistakes(page, page.read_text(encoding="utf-8")) == []
 
@@ -141,7 +141,7 @@ def test_commands_settings_links_and_scripts_exist(page):
         "```\nstoker show DATA [--card]\n    [--kept]\n```",
         "```python\nprint(\n```",
         "[a](docs/absent.md)",
-        "[a](docs/data.md#absent)",
+        "[a](docs/guide/data.md#absent)",
         "`python tests/absent.py`",
     ],
 )

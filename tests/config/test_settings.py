@@ -76,5 +76,5 @@ def test_settings_files_as_editors_save_them(encoding, tmp_path):
 
 
 def test_the_manual_lists_every_setting_and_preset():
-    manual = (ROOT / "docs" / "settings.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs" / "reference" / "settings.md").read_text(encoding="utf-8")
     assert [name for name in [*RunSettings.key_names(), *config.presets()] if f"`{name}`" not in manual] == []
