@@ -109,7 +109,10 @@ def mistakes(page, text):
     checks = [(check_command, line, True) for line in shell_lines(text)]
     checks += [check for span in spans(text) for check in ((check_command, span, False), (check_mention, span))]
     checks += [(check_link, page, link) for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", FENCE.sub("", text))]
-    checks += [(check_file, path) for path in re.findall(r"(?<![\w/.])((?:tests|benchmarks)/[\w/.]*\w|[a-z]+/[\w/]+\.py)", text)]
+    checks += [
+        (check_file, path)
+        for path in re.findall(r"(?<![\w/.])((?:tests|benchmarks)/[\w/.]*\w|[a-z]+/[\w/]+\.py)", text)
+    ]
     checks += [(compile, block, page.name, "exec") for language, block in FENCE.findall(text) if language == "python"]
     found = []
     for check, *arguments in checks:
