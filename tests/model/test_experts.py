@@ -69,13 +69,16 @@ def test_a_capacity_drops_the_last_to_come_and_only_in_training():
     assert_near(whole[0, 0], gates[0, 0] * down @ (up @ x[0, 0]).relu().square(), 1e-5)
 
 
-def one_step(spec, limit=math.inf, **train):
+def one_step(spec, damage=1.0, **train):
     """Its result, and the trainer after it."""
     train = {"batch_size": 6, "precision": "fp32", "device": DEVICE.type} | train
     settings = RunSettings.parse({"model": spec.model_dump(), "train": train})
     trainer = Trainer(settings, Samples(settings.model), DEVICE, unequal_labels)
-    trainer.optimizer.load(random_weights(settings.model).items())
-    return trainer._advance(0.5, 6, limit).clone(), trainer
+    weights = random_weights(settings.model)
+    trainer.optimizer.load(
+        (name, weight * damage if name == "norm.weight" else weight) for name, weight in weights.items()
+    )
+    return trainer._advance(0.5, 6).clone(), trainer
 
 
 @pytest.mark.parametrize("name", ["switch", "deepseek"])
@@ -117,7 +120,7 @@ def test_the_bias_steps_against_the_load_unless_the_step_is_skipped():
     signs = (load.mean() - load).sign()
     assert signs.sum()  # or the biases would keep their mean by chance
     assert_near(trainer.optimizer.master[name], before + 0.5 * 0.01 * (signs - signs.mean()), 1e-6)
-    assert one_step(trainer.settings.model, limit=0.0)[1].optimizer.master[name].cpu().equal(before)
+    assert one_step(trainer.settings.model, damage=math.nan)[1].optimizer.master[name].cpu().equal(before)
 
 
 @pytest.mark.parametrize(

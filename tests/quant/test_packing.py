@@ -1,4 +1,4 @@
-"""The packed format, against QLoRA's table and a float64 transcription of docs/formats.md."""
+"""The packed format, against QLoRA's table and a float64 transcription of docs/reference/formats.md."""
 
 import numpy as np
 import pytest

@@ -64,7 +64,7 @@ def test_lines_of_text_a_named_field_and_a_chat_template(read):
 @pytest.mark.parametrize(
     ("record", "message"),
     [
-        ({"sum": "1+1"}, "line 1, has no prompt. Its fields are: sum"),
+        ({"sum": "1+1", "unit": "kg"}, "line 1, has no prompt. Its fields are: sum"),
         ({"prompt": " "}, "line 1, has an empty prompt"),
         ({"messages": [{"role": "wizard", "content": "1+1"}]}, "unknown role 'wizard'"),
         ({"messages": [{"role": "system", "content": "Be brief."}]}, "line 1, has no message from the user"),

@@ -9,6 +9,8 @@ import torch
 import stoker
 from stoker import StokerError
 from stoker.interop import open_model
+from stoker.report import write_report
+from stoker.scoring import compare
 from stoker.store import run as run_module
 from stoker.store.run import RunFolder, RunStatus
 from stoker.training.checkpoints import Checkpoints
@@ -94,6 +96,7 @@ def test_whatever_opens_an_unfinished_run_says_so_once(story, runs, killed, tmp_
         lambda model: stoker.load(model),
         lambda model: stoker.load(model / "latest"),
         lambda model: stoker.evaluate(model, text),
+        lambda model: compare([runs[0], model], text),
         lambda model: stoker.export(model, tmp_path / f"export-{model.name}"),
         lambda model: stoker.train(text, tmp_path / f"from-{model.name}", base=model, steps=1, settings=quick),
     ]
@@ -124,3 +127,5 @@ def test_an_interrupted_extension_opens_the_better_model(story, runs, tmp_path, 
         assert all(torch.equal(opened[name], expected[name]) for name in expected), step
         homes.add(best.is_relative_to(copy))
     assert homes == {True, False}
+    assert "had finished stays in finished-0000008" in write_report([copies[10]]).read_text()
+    assert "had finished stays" not in write_report([run]).read_text()

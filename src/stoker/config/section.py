@@ -64,4 +64,4 @@ def _suggest(key: str, known: list[str]) -> str:
     leaf = key.rsplit(".", 1)[-1]
     same_leaf = [name for name in known if name.rsplit(".", 1)[-1] == leaf]
     nearest = difflib.get_close_matches(key, same_leaf or known, n=1, cutoff=0)
-    return f"Did you mean '{nearest[0]}'? docs/settings.md lists them all."
+    return f"Did you mean '{nearest[0]}'? docs/reference/settings.md lists them all."

@@ -3,7 +3,7 @@
     row = | codes | a scale for each group of columns | a peak, zero points or outliers | padding |
 
 So a packed weight keeps its name, and is stored, sharded and cut into segments by rows, as any other matrix is.
-docs/formats.md has the bytes.
+docs/reference/formats.md has the bytes.
 """
 
 from dataclasses import dataclass

@@ -68,6 +68,8 @@ def infer(sample: Sample, reading: Reading, all_strings: bool = False, columnar:
     columns = {name: values for name, values in columns.items() if key_of(name) not in reading.ignored_keys}
     judged = {name: [parsed(value) for value in values[:_JUDGED]] for name, values in columns.items()}
     content = {name: holds_content(name, values) for name, values in judged.items() if values or reading.knows(name)}
+    if not any(content.values()):  # a text may look like a hash or a URL, if the records have nothing else
+        content |= {name: True for name in content if key_of(name) in names.TEXT}
     keys = {} if reading.text_fields else _roles(judged, content, reading, all_strings)
     content |= {name: True for name, key in keys.items() if key not in names.GOLD}
     maybe = [name for name in columns if labels.label_of(name) and key_of(name) not in reading.given]

@@ -54,7 +54,7 @@ class Scored(_Line):
 
 
 class Event(_Line):
-    """The fields of every kind of event. docs/formats.md says which kind has which."""
+    """The fields of every kind of event. docs/reference/formats.md says which kind has which."""
 
     event: str
     time: UnixTime

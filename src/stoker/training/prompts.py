@@ -116,7 +116,6 @@ class PromptFiles:
             usage.report(origin.name)
         if not train or (self.names["val"] and not val):
             raise StokerError(f"{'--val holds' if train else 'The sources hold'} no prompt.")
-        show_ids("A prompt", _ids(train[0], tokenizer), [], tokenizer)
         return train, val
 
 
@@ -127,6 +126,10 @@ def _ids(prompt: Prompt, tokenizer: Tokenizer) -> list[int]:
         return encode_with_tools(tokenizer, prompt.messages, prompt.tools)
     except StokerError as error:
         raise StokerError(f"{prompt.where}: {error}") from None
+
+
+def show_prompt(prompt: Prompt, tokenizer: Tokenizer) -> None:
+    show_ids("A prompt", _ids(prompt, tokenizer), [], tokenizer)
 
 
 def encoded(prompts: Sequence[Prompt], tokenizer: Tokenizer, context: int) -> list[tuple[Prompt, list[int]]]:

@@ -41,7 +41,7 @@ LADDER = [
     Rung(20, 1536, 2048, 256, 32768),
     Rung(24, 2048, 2048, 512, 32768),
 ]
-TUNED_WIDTHS = (384, 512)  # the rungs that docs/performance.md has ablations for
+TUNED_WIDTHS = (384, 512)  # the widths at which the recipe was tuned
 TOKENS_PER_WEIGHT = 4  # the least training that makes a size worth choosing
 WEIGHTS_PER_TEXT_TOKEN = 16  # past this, a larger model only memorises the text sooner
 _BYTES_PER_TOKEN = 3  # on the low side, since the files may be compressed

@@ -20,7 +20,7 @@ from stoker.store.run import RunFolder
 from stoker.tokenizer import Tokenizer
 from stoker.training.distill.teacher import Teacher
 from stoker.training.material import Texts
-from stoker.training.prompts import Prompt, PromptFiles, encoded
+from stoker.training.prompts import Prompt, PromptFiles, encoded, show_prompt
 from stoker.training.settings import RunSettings
 
 PART_ANSWERS = {"cuda": 2048, "other": 64}  # an interruption loses at most this many
@@ -59,6 +59,7 @@ class Answers(PromptFiles):
         if done.is_file() and done.read_text() == job:
             return
         train, val = self.read(teacher.bundle.tokenizer)
+        show_prompt(train[0], teacher.bundle.tokenizer)
         remove(self._folder)
         with staged(self._folder) as scratch, resumable(self._folder, f"{job} {self._part}") as work:
             _write({"train": train, "val": val}, teacher, settings, self._part, work, scratch)

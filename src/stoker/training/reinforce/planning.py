@@ -10,7 +10,7 @@ from stoker.data import Dataset, DataSettings
 from stoker.errors import StokerError
 from stoker.tokenizer import Tokenizer
 from stoker.training.material import Texts
-from stoker.training.prompts import PromptFiles
+from stoker.training.prompts import PromptFiles, show_prompt
 from stoker.training.reinforce.problems import write_problems
 from stoker.training.reinforce.rewards import Function, Reward
 from stoker.training.reinforce.rollouts import LENGTH_MULTIPLE
@@ -76,6 +76,7 @@ class Reinforcement(PromptFiles):
             train, val = prompts = self.read(tokenizer)
             for prompt in train + val:
                 self._reward.arguments(prompt)
+            show_prompt(train[0], tokenizer)
             write_problems(prompts, tokenizer, self._context, settings, folder)
         return Dataset(folder)
 
