@@ -22,7 +22,7 @@ import torch
 from stoker.parallel.board import LAUNCHER
 
 # None of these may touch CUDA, which does not survive a fork.
-_IMPORTED = ["stoker.training", "stoker.cli", "stoker.compiled", "pytest"]
+_IMPORTED = ["stoker.training", "stoker.cli", "stoker.compiled", "stoker.report.event_file", "pytest"]
 if not torch.cuda.is_available():
     _IMPORTED += ["torch._dynamo", "torch.distributed.fsdp"]  # which sharding and recomputation import late
 

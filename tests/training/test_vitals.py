@@ -1,11 +1,11 @@
 """The lines of vitals.jsonl against direct measurements, and alike in every layout."""
 
-import ctypes
 import json
 import math
 from pathlib import Path
 from types import SimpleNamespace
 
+import pynvml
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -132,19 +132,23 @@ def test_only_a_rank_that_stays_slow_is_named_and_only_once():
 def test_energy_is_the_difference_of_the_drivers_counter(monkeypatch):
     readings = iter([5_000, 7_500, None, 9_000, 9_500, 100])
 
-    def read(handle, total):
-        total._obj.value = reading = next(readings) or 0
-        return int(not reading)
+    def read(handle):
+        assert handle == "card"
+        if (reading := next(readings)) is None:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+        return reading
 
-    nvml = SimpleNamespace(
-        nvmlInit_v2=lambda: 0,
-        nvmlDeviceGetHandleByUUID=lambda uuid, _: int(uuid != b"GPU-abc"),
-        nvmlDeviceGetTotalEnergyConsumption=read,
-    )
-    monkeypatch.setattr(ctypes, "CDLL", lambda name: nvml)
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", {"GPU-abc": "card"}.get)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetTotalEnergyConsumption", read)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid="abc"))
     meter = energy.EnergyMeter(torch.device("cuda"))
     assert json.dumps([meter.joules() for _ in range(5)]) == "[2.5, NaN, NaN, 0.5, NaN]"
+
+
+def test_energy_is_unknown_for_a_card_that_nvml_does_not_know(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid="abc"))
+    assert math.isnan(energy.EnergyMeter(torch.device("cuda")).joules())
 
 
 @pytest.mark.gpu

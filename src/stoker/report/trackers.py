@@ -9,7 +9,6 @@ from typing import Any, Protocol
 
 from stoker.errors import StokerError
 from stoker.messages import log
-from stoker.report.event_file import EventFile
 from stoker.report.wandb_run import WandbRun
 
 
@@ -54,7 +53,7 @@ class Tracker:
 
 
 def check(tensorboard: bool, wandb: str | None) -> None:
-    """Refuse a tracker that cannot work, before any time is spent. TensorBoard's logs need nothing installed."""
+    """Refuse a tracker that cannot work, before any time is spent."""
     if wandb and not find_spec("wandb"):
         raise StokerError("Logging to Weights & Biases needs its client: pip install wandb.")
 
@@ -67,6 +66,8 @@ def open_trackers(
     check(tensorboard, wandb)
     sinks: list[_Sink] = [WandbRun(run, wandb, settings)] if wandb else []
     if tensorboard:
+        from stoker.report.event_file import EventFile  # importing TensorBoard takes a tenth of a second
+
         sinks.append(EventFile(run / "tensorboard"))
     tracker, failed = Tracker(sinks), False
     try:

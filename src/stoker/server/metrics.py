@@ -1,12 +1,10 @@
 """What /metrics reports. Only the event loop writes here, so nothing needs a lock."""
 
-from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
-from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, disable_created_metrics, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from stoker.engine import EngineStats
@@ -29,32 +27,20 @@ _COUNTERS = {
 }
 
 
-class Histogram:
-    """The library's own takes two locks and a linear search for each value, and this is called for each token."""
-
-    def __init__(self, name: str, meaning: str) -> None:
-        self._name, self._meaning = name, meaning
-        self._counts, self._sum = [0] * (len(_BOUNDS) + 1), 0.0
-
-    def observe(self, seconds: float, shared_by: int = 1) -> None:
-        self._counts[bisect_left(_BOUNDS, seconds / shared_by)] += shared_by
-        self._sum += seconds
-
-    def family(self) -> Metric:
-        buckets = list(zip([*map(str, _BOUNDS), "+Inf"], accumulate(self._counts), strict=True))
-        return HistogramMetricFamily(self._name, self._meaning, buckets, self._sum)
-
-
 class Metrics(Collector):
     def __init__(self, stats: EngineStats) -> None:
         self.stats = stats  # as of the engine's latest step
         self.requests: Counter[int] = Counter()  # by status
-        self.first_token = Histogram("stoker_time_to_first_token_seconds", "From arrival to a choice's first token.")
-        self.between_tokens = Histogram("stoker_time_between_tokens_seconds", "From one token to the next.")
-        self.duration = Histogram("stoker_request_seconds", "From arrival to the end of a successful reply.")
         self._registry = CollectorRegistry()
         self._registry.register(self)
+        disable_created_metrics()
+        self.first_token = self._histogram("time_to_first_token", "From arrival to a choice's first token.")
+        self.between_tokens = self._histogram("time_between_tokens", "From one token to the next.")
+        self.duration = self._histogram("request", "From arrival to the end of a successful reply.")
         ProcessCollector(registry=self._registry)
+
+    def _histogram(self, name: str, meaning: str) -> Histogram:
+        return Histogram(f"stoker_{name}_seconds", meaning, buckets=_BOUNDS, registry=self._registry)
 
     def collect(self) -> Iterator[Metric]:
         stats = self.stats
@@ -67,7 +53,6 @@ class Metrics(Collector):
         for status, number in sorted(self.requests.items()):
             requests.add_metric([str(status)], number)
         yield requests
-        yield from (histogram.family() for histogram in (self.first_token, self.between_tokens, self.duration))
 
     def exposition(self) -> bytes:
         return generate_latest(self._registry)

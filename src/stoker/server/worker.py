@@ -99,7 +99,9 @@ class Worker:
             choice = first + delta.index
             job.unread.append((choice, delta))
             if before := job.heard[choice]:
-                metrics.between_tokens.observe(now - before, len(delta.tokens) or 1)
+                tokens = len(delta.tokens) or 1  # speculation gives several at once, and they share the wait
+                for _ in range(tokens):
+                    metrics.between_tokens.observe((now - before) / tokens)
                 if job.order.stream:
                     due.add(job)
             else:

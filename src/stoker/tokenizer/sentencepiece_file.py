@@ -1,10 +1,6 @@
 """Convert a SentencePiece model into a `tokenizer.json` with the same ids."""
 
-import itertools
-import struct
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
@@ -15,7 +11,6 @@ Piece = tuple[str, float, int]  # its spelling, score and role
 
 _SPACE = "\u2581"
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
-_UNIGRAM, _BPE = 1, 2
 _NEVER = -1e4  # the score of a piece that text must not match
 _PROBES = [
     "The stoker's shovel feeds the boiler, and 12 valves hiss at once.",
@@ -28,6 +23,7 @@ _PROBES = [
 def convert(path: Path) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
     """The tokenizer, and its 'bos' and 'eos' tokens if it has them."""
     import sentencepiece
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
     data, original = path.read_bytes(), sentencepiece.SentencePieceProcessor()
     try:
@@ -37,20 +33,18 @@ def convert(path: Path) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
             f"{path} is not a SentencePiece model, or is damaged. Fetch it again, or give the model's tokenizer.json."
         ) from None
 
-    # The field numbers are those of sentencepiece_model.proto.
-    fields = list(_fields(data))
-    records = [dict(_fields(value)) for number, value in fields if number == 1]
-    pieces = [(r[1].decode(), struct.unpack("<f", r.get(2, bytes(4)))[0], r.get(3, _NORMAL)) for r in records]
-    trainer, normalizer = (dict(_fields(dict(fields).get(number, b""))) for number in (2, 3))
-    model_type, space_is_suffix, fallback = trainer.get(3, _UNIGRAM), trainer.get(24), bool(trainer.get(35))
-    character_map, prefix, squeeze = normalizer.get(2), normalizer.get(3, True), normalizer.get(4, True)
-    if model_type not in (_UNIGRAM, _BPE) or space_is_suffix:
+    model = ModelProto.FromString(data)
+    pieces = [(piece.piece, piece.score, piece.type) for piece in model.pieces]
+    trainer, normalizer = model.trainer_spec, model.normalizer_spec
+    model_type, fallback, character_map = trainer.model_type, trainer.byte_fallback, normalizer.precompiled_charsmap
+    prefix, squeeze = normalizer.add_dummy_prefix, normalizer.remove_extra_whitespaces
+    if model_type not in (trainer.UNIGRAM, trainer.BPE) or trainer.treat_whitespace_as_suffix:
         raise StokerError(
             f"{path} is a word or character model, or puts spaces after words. "
             "Give a unigram or BPE model that puts them before, or a tokenizer.json."
         )
 
-    backend = (_unigram if model_type == _UNIGRAM else _bpe)(pieces, original.unk_id(), fallback)
+    backend = (_unigram if model_type == trainer.UNIGRAM else _bpe)(pieces, original.unk_id(), fallback)
     backend.normalizer = normalizers.Sequence(
         ([normalizers.Precompiled(character_map)] if character_map else [])
         + ([normalizers.Prepend(" ")] if prefix else [])
@@ -117,27 +111,3 @@ def _user_defined(pieces: list[Piece]) -> list[str]:
 
 def _any_of(texts: list[str]) -> str:
     return "|".join("".join(f"\\x{{{ord(char):x}}}" for char in text) for text in texts)
-
-
-def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
-    """The numbers and values of a valid protocol buffer's fields: integers, and bytes for the rest."""
-    at = 0
-
-    def integer() -> int:
-        nonlocal at
-        value = 0
-        for shift in itertools.count(0, 7):
-            value |= (message[at] & 0x7F) << shift
-            at += 1
-            if message[at - 1] < 0x80:
-                break
-        return value
-
-    while at < len(message):
-        number, wire_type = divmod(integer(), 8)
-        if wire_type == 0:
-            yield number, integer()
-        else:
-            size = integer() if wire_type == 2 else {1: 8, 5: 4}[wire_type]
-            yield number, message[at : at + size]
-            at += size

@@ -1,25 +1,23 @@
 """The energy that a GPU has used, from the counter in NVIDIA's driver."""
 
-import ctypes
 import math
 from contextlib import suppress
 
+import pynvml
 import torch
 
 
 class EnergyMeter:
-    """NVML is part of the driver, so nothing has to be installed. GPUs before Volta have no counter."""
+    """GPUs before Volta have no counter, and those of other makers have no NVML."""
 
     def __init__(self, device: torch.device) -> None:
-        self._nvml: ctypes.CDLL | None = None
-        self._handle = ctypes.c_void_p()
+        self._handle = None
         if device.type == "cuda":
             # By UUID, because CUDA and NVML number the devices differently.
-            uuid = f"GPU-{torch.cuda.get_device_properties(device).uuid}".encode()
-            with suppress(OSError, AttributeError):
-                nvml = ctypes.CDLL("libnvidia-ml.so.1")
-                if not (nvml.nvmlInit_v2() or nvml.nvmlDeviceGetHandleByUUID(uuid, ctypes.byref(self._handle))):
-                    self._nvml = nvml
+            uuid = f"GPU-{torch.cuda.get_device_properties(device).uuid}"
+            with suppress(pynvml.NVMLError):
+                pynvml.nvmlInit()
+                self._handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
         self._last = self._total()
 
     def joules(self) -> float:
@@ -28,6 +26,7 @@ class EnergyMeter:
         return self._last - before if self._last >= before else math.nan
 
     def _total(self) -> float:
-        millijoules = ctypes.c_ulonglong()
-        read = getattr(self._nvml, "nvmlDeviceGetTotalEnergyConsumption", None)
-        return math.nan if read is None or read(self._handle, ctypes.byref(millijoules)) else millijoules.value / 1000
+        if self._handle is not None:
+            with suppress(pynvml.NVMLError):
+                return pynvml.nvmlDeviceGetTotalEnergyConsumption(self._handle) / 1000  # from millijoules
+        return math.nan
