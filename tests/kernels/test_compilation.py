@@ -33,4 +33,4 @@ def test_every_kernel_compiles(architecture, tmp_path):
 @pytest.mark.triton
 @pytest.mark.parametrize("architecture", [86, 89, 120])
 def test_the_widest_shapes_fit_the_shared_memory_of_small_cards(architecture, tmp_path):
-    assert "paged._attend" in compile_for(architecture, "measure_shared_memory.py", tmp_path).stdout
+    assert "paged._attend" in compile_for(architecture, "shared_memory.py", tmp_path).stdout

@@ -1,4 +1,4 @@
-"""Runs a function of a module under tests/ on real ranks, and brings back what each rank returns."""
+"""Runs a function of a test module or of a script on real ranks, and brings back what each rank returns."""
 
 import json
 import os
@@ -16,10 +16,12 @@ TESTS = Path(__file__).resolve().parent.parent
 
 def on_ranks(count, function, *arguments):
     """`function(ranks, *arguments)` on each rank. Arguments and results are JSON."""
-    path = os.pathsep.join(map(str, [TESTS, TESTS.parent / "src"]))
+    file = Path(function.__code__.co_filename).resolve()
+    root = TESTS if file.is_relative_to(TESTS) else file.parent
+    path = os.pathsep.join(map(str, [root, TESTS, TESTS.parent / "src"]))
     environment = {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     with TemporaryDirectory() as folder, patch.dict(os.environ, environment), forked_ranks():
-        module = ".".join(Path(function.__code__.co_filename).resolve().relative_to(TESTS).with_suffix("").parts)
+        module = ".".join(file.relative_to(root).with_suffix("").parts)
         call = [module, function.__name__, arguments, folder]
         launch("parallel.starting", [json.dumps(call, default=str)], count, 0, print, patience=300)
         return [json.loads(Path(folder, str(rank)).read_text()) for rank in range(count)]

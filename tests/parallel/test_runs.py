@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import load_file
 
 import stoker
-from parallel.measure_state import all_stages, paper
+from parallel.census import all_stages, paper
 from parallel.starting import on_ranks
 from stoker.config import parse_assignment
 from stoker.interop import open_model

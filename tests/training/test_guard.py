@@ -26,7 +26,7 @@ from stoker.training.objective import NextToken
 from stoker.training.settings import RunSettings
 from stoker.training.trainer import Trainer
 from support import events, outcome, prose, read_jsonl
-from training.measure_guard import corrupted
+from training.odd_data import corrupted
 
 STEPS, BATCH = 70, 8
 BLOCK = (45 * BATCH + 3, 200 * BATCH)  # longer than the whole run

@@ -6,7 +6,7 @@ import pytest
 
 import stoker
 from support import events, only_in_test_all, prose, read_jsonl, write_rows
-from training.measure_guard import tickets
+from training.odd_data import tickets
 
 QUIET = {"train.device": "cpu", "eval.samples": 0, "report.tensorboard": False}
 seeds = pytest.mark.parametrize("seed", [0, 1, 2])

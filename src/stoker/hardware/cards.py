@@ -31,7 +31,7 @@ def _card(name: str, tflops: float, gib: int, *rest: float, fp8: bool = True, **
     return Card(1e12 * tflops, gib * GIB, *rates, watts, price, fp8, name, **more)  # type: ignore[arg-type]
 
 
-_A100 = 0.756  # fitted to Megatron-LM's runs: tests/planner/measure_published.py
+_A100 = 0.756  # fitted to Megatron-LM's runs: benchmarks/measure_published.py
 # TFLOP/s, GiB, then GB/s of the memory, the link and the network, then watts and dollars.
 CARDS = {
     "b200": _card("NVIDIA B200", 2250, 178, 7700, 900, 50, 1000, 5.5),

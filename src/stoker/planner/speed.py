@@ -10,12 +10,12 @@ from stoker.planner.workload import Workload
 
 
 class Constants(NamedTuple):
-    # Fitted to Stoker's steps on an H100: tests/planner/measure_steps.py.
+    # Fitted to Stoker's steps on an H100: benchmarks/measure_steps.py.
     matmul: float = 1.067  # times the arithmetic's time at the card's sustained rate
     traffic: float = 0.79  # times the time of the passes over memory
     launch: float = 5.7e-6  # seconds between two kernels
     fp8: float = 1.77  # how many times as fast it multiplies
-    # Fitted to published runs: tests/planner/measure_published.py.
+    # Fitted to published runs: benchmarks/measure_published.py.
     wire: float = 0.88  # the share of a link's rate that a collective reaches
     waiting: float = 0.0022  # the share of a step that each doubling of the ranks loses to the slowest
 

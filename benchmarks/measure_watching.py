@@ -1,0 +1,46 @@
+"""What the guard and the logs cost GPT-2 124M on a GPU.
+
+    python benchmarks/measure_watching.py DATA
+
+The clock runs through the pauses too, but for validation. Vitals come twice as often as in a long run.
+"""
+
+import logging
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from unittest.mock import patch
+
+import stoker
+from stoker.training import hooks, job
+from stoker.training.trainer import Hook, Trainer
+
+STEPS = 12
+BOTH = {"eval.samples": 0, "eval.every_steps": 10**6, "checkpoint.save": False, "report.vitals_every": STEPS}
+BARE = {"guard.enabled": False, "report.tensorboard": False}
+seconds = {}
+
+
+def timed(name):
+    method = getattr(Trainer, name)
+
+    def call(*arguments):
+        start, result = time.perf_counter(), method(*arguments)
+        seconds[name] = time.perf_counter() - start
+        return result
+
+    return patch.object(Trainer, name, call)
+
+
+logging.getLogger("stoker").setLevel(logging.ERROR)
+for watched in (False, True, True, False):
+    with ExitStack() as stack:
+        for context in (timed("run"), timed("score")):
+            stack.enter_context(context)
+        if not watched:
+            stack.enter_context(patch.object(job, "Vitals", lambda *_: Hook()))
+            stack.enter_context(patch.object(hooks.Metrics, "observe", lambda *_: None))
+        run, settings = stack.enter_context(tempfile.TemporaryDirectory()), BOTH | ({} if watched else BARE)
+        result = stoker.train(sys.argv[1], run, preset="gpt2-124m", steps=STEPS, settings=settings)
+    print(f"{'watched' if watched else 'bare'}: {result.tokens / (seconds['run'] - seconds['score']):,.0f} tokens/s")
