@@ -7,32 +7,30 @@ import numpy as np
 from stoker.bench.measure import Result, Roofline
 from stoker.bench.peers import COMPILE, CUBLAS, CUDNN, FLASH, FLEX, LIGER, PEFT, STOKER, TRANSFORMERS
 from stoker.bench.report import Report
+from stoker.figures import BLUE, GREEN, GREY, ORANGE, PURPLE, SKY, VERMILION, panels
 from stoker.outputs import ChartFile
 
-# Okabe and Ito's colours, and a marker each, so that neither colour blindness nor overlap hides a peer.
+# A marker each, so that neither colour blindness nor overlap hides a peer.
 _STYLES = {
-    STOKER: ("#D55E00", "o"),
-    COMPILE: ("#0072B2", "s"),
-    TRANSFORMERS: ("#888888", "v"),
-    LIGER: ("#009E73", "^"),
-    CUBLAS: ("#56B4E9", "D"),
-    CUDNN: ("#56B4E9", "D"),
-    FLASH: ("#CC79A7", "P"),
-    FLEX: ("#E69F00", "X"),
+    STOKER: (VERMILION, "o"),
+    COMPILE: (BLUE, "s"),
+    TRANSFORMERS: (GREY, "v"),
+    LIGER: (GREEN, "^"),
+    CUBLAS: (SKY, "D"),
+    CUDNN: (SKY, "D"),
+    FLASH: (PURPLE, "P"),
+    FLEX: (ORANGE, "X"),
 }
 
 
 class Chart(ChartFile):
     def write(self, report: Report) -> None:
-        from matplotlib.figure import Figure
-
         assert report.roofline
         cases: dict[str, list[Result]] = {}
         for result in report.results:
             cases.setdefault(result.case, []).append(result)
         height = max(5.0, 1.5 + 0.15 * (len(report.results) + len(cases)))
-        figure = Figure(figsize=(13, height), layout="constrained")
-        roof, shares = figure.subplots(1, 2, width_ratios=(3, 2))
+        figure, (roof, shares) = panels(2, 2, (6.5, height), width_ratios=(3, 2))
         _draw_roof(roof, report.roofline, cases)
         _draw_shares(shares, report.roofline, cases)
         figure.suptitle(report.title)
@@ -89,7 +87,7 @@ def _draw_roof(axes: Any, roofline: Roofline, cases: dict[str, list[Result]]) ->
         axis.set_major_locator(LogLocator(subs=(1, 2, 5) if np.ptp(np.log10(axis.get_view_interval())) < 3 else (1,)))
         axis.set_major_formatter("{x:,g}")
         axis.set_minor_formatter("")
-    axes.grid(which="both", alpha=0.2)
+    axes.grid(which="minor", alpha=0.2)
     axes.legend(loc="best")
 
 
@@ -106,5 +104,6 @@ def _draw_shares(axes: Any, roofline: Roofline, cases: dict[str, list[Result]]) 
     axes.set_yticks(middles, [f"{number}. {name}" for number, name in enumerate(cases, 1)], fontsize=9)
     spare = max(1, (14 - row) / 2)  # keeps a few bars from filling the height
     axes.set(xlim=(0, max(112, axes.get_xlim()[1] * 1.08)), ylim=(row - 2 + spare, -spare))
+    axes.grid(False)
     axes.set_xlabel("Share of the roofline, %")
     axes.axvline(100, color="black", linewidth=1, alpha=0.3, zorder=0)

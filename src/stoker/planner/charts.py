@@ -5,43 +5,31 @@ from typing import Any
 
 import numpy as np
 
+from stoker.figures import BLUE, GREY, VERMILION, panels
 from stoker.outputs import ChartFile
 from stoker.planner import regression
 from stoker.planner.fitting import Fit
 from stoker.planner.trends import Trends
 
-_INK, _ACCENT = "#0072B2", "#D55E00"
-
-
-def _panels(panels: int, columns: int) -> tuple[Any, list[Any]]:
-    from matplotlib.figure import Figure
-
-    rows = -(-panels // columns)
-    figure = Figure(figsize=(5 * columns, 4.2 * rows), layout="constrained")
-    all_axes = [figure.add_subplot(rows, columns, index + 1) for index in range(panels)]
-    for axes in all_axes:
-        axes.grid(alpha=0.2)
-    return figure, all_axes
-
 
 def draw_fit(fit: Fit, picture: ChartFile) -> None:
     groups, (law, resampled, _), points = regression.budgets(fit.points), fit.predictor, fit.points
-    figure, (frontier, errors, *curves) = _panels(2 + bool(groups), 2 + bool(groups))
+    figure, (frontier, errors, *curves) = panels(2 + bool(groups), 2 + bool(groups))
     figure.suptitle(str(law))
     dots = frontier.scatter(points.flops, points.loss, c=points.parameters, norm="log", s=16)
     figure.colorbar(dots, ax=frontier, label="Parameters")
     cost = np.median(points.flops / (6 * points.parameters * points.tokens))  # a table may count attention too
     flops = np.geomspace(points.flops.min(), 10 * points.flops.max(), 60)
     best = [each.loss(size := each.best_size(flops / cost), flops / (6 * cost * size)) for each in [law, *resampled]]
-    frontier.plot(flops, best[0], color=_ACCENT, label="The law, at the best size")
+    frontier.plot(flops, best[0], color=VERMILION, label="The law, at the best size")
     if resampled:
         band = np.percentile(best[1:], [2.5, 97.5], axis=0)
-        frontier.fill_between(flops, *band, color=_ACCENT, alpha=0.25, linewidth=0, label="95% interval")
+        frontier.fill_between(flops, *band, color=VERMILION, alpha=0.25, linewidth=0, label="95% interval")
     frontier.set(xscale="log", xlabel="FLOPs", ylabel="Loss")
     frontier.legend()
 
     off = 100 * (points.loss / law.loss(points.parameters, points.tokens) - 1)
-    errors.scatter(points.tokens / points.parameters, off, color=_INK, s=16)
+    errors.scatter(points.tokens / points.parameters, off, color=BLUE, s=16)
     errors.axhline(0, color="black", linewidth=1)
     errors.set(xscale="log", xlabel="Tokens for each parameter", ylabel="Loss above the law, %")
     for axes in curves:
@@ -63,7 +51,7 @@ def _valley(axes: Any, x: Any, y: Any, label: str) -> None:
 
 def draw_rates(losses: Mapping[int, Mapping[float, float]], picture: ChartFile) -> None:
     """`losses` is by width, then by rate."""
-    figure, (axes,) = _panels(1, 1)
+    figure, (axes,) = panels(1, 1)
     for width, by_rate in losses.items():
         axes.plot(*zip(*sorted(by_rate.items()), strict=True), "o-", label=f"width {width}")
     axes.set(xscale="log", xlabel="optimizer.lr", ylabel="Validation loss")
@@ -73,9 +61,9 @@ def draw_rates(losses: Mapping[int, Mapping[float, float]], picture: ChartFile) 
 
 def draw_trends(trends: Trends, picture: ChartFile) -> None:
     count = len(trends.series)
-    figure, all_axes = _panels(count, 2 if count == 4 else min(3, count))
+    figure, all_axes = panels(count, 2 if count == 4 else min(3, count))
     for axes, (name, series) in zip(all_axes, trends.series.items(), strict=True):
-        axes.scatter(series.years, series.values, s=9, color="#888888", alpha=0.6, linewidths=0)
+        axes.scatter(series.years, series.values, s=9, color=GREY, alpha=0.6, linewidths=0)
         for each in series.trends:
             ends, label = np.array([each.first, each.last]), f"{each.era}: {each.slope:.2f} orders of magnitude a year"
             axes.plot(ends, 10 ** (each.intercept + each.slope * ends), linewidth=2, label=label)

@@ -4,19 +4,17 @@ from collections.abc import Sequence
 from itertools import cycle
 from typing import Any
 
+from stoker.figures import COLOURS, panels
 from stoker.scoring.results import Evaluation
 
-_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")  # Okabe and Ito's
 _STYLES = {"greedy": "*", "best-of": "o-", "vote": "s--", "beam": "^:"}
 
 
 def draw(evaluations: Sequence[Evaluation]) -> Any:
-    from matplotlib.figure import Figure
-
     tasks = list(dict.fromkeys(point.task for point in evaluations[0].searches))
-    figure = Figure(figsize=(7.5, 4.8 * len(tasks)), layout="constrained")
-    for task, (axes,) in zip(tasks, figure.subplots(len(tasks), squeeze=False), strict=True):
-        lines, labels, colours = [], [], cycle(_COLOURS)
+    figure, all_axes = panels(len(tasks), 1, (7.5, 4.8))
+    for task, axes in zip(tasks, all_axes, strict=True):
+        lines, labels, colours = [], [], cycle(COLOURS)
         for evaluation in evaluations:
             shared = next(colours) if len(evaluations) > 1 else None
             for strategy, style in _STYLES.items():
@@ -25,7 +23,7 @@ def draw(evaluations: Sequence[Evaluation]) -> Any:
                     labels.append(f"{evaluation.model}, {strategy}" if shared else strategy)
         axes.set(xscale="log", xlabel="FLOPs for each question", ylabel="Accuracy, % (± one standard error)")
         axes.set_title(task if len(evaluations) > 1 else f"{evaluations[0].model} on {task}", parse_math=False)
-        axes.grid(which="both", alpha=0.2)
+        axes.grid(which="minor", alpha=0.2)
         for text in axes.legend(lines, labels, title="Numbers are samples", title_fontsize=8).get_texts():
             text.set_parse_math(False)  # a name may have dollar signs
     return figure
