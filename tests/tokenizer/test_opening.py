@@ -142,3 +142,10 @@ def test_without_the_hub_an_earlier_download_serves(tmp_path, monkeypatch):
     assert open_tokenizer("a/b", False).vocab_size == 3
     with pytest.raises(StokerError, match="hub did not give it: no route"):
         open_tokenizer("a/c", False)
+
+
+def test_a_sentencepiece_model_with_a_piece_that_is_not_utf8_is_called_damaged(sentencepiece_model, tmp_path):
+    path = tmp_path / "tokenizer.model"
+    path.write_bytes(sentencepiece_model("bpe").read_bytes().replace("\u2581t".encode(), b"\xff\x96\x81t", 1))
+    with pytest.raises(StokerError, match="or is damaged"):
+        open_tokenizer(str(path), True)

@@ -26,15 +26,18 @@ def convert(path: Path) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
     from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
     data, original = path.read_bytes(), sentencepiece.SentencePieceProcessor()
+    damaged = StokerError(
+        f"{path} is not a SentencePiece model, or is damaged. Fetch it again, or give the model's tokenizer.json."
+    )
     try:
         original.LoadFromSerializedProto(data)
+        model = ModelProto.FromString(data)
     except (RuntimeError, OSError, ValueError):
-        raise StokerError(
-            f"{path} is not a SentencePiece model, or is damaged. Fetch it again, or give the model's tokenizer.json."
-        ) from None
-
-    model = ModelProto.FromString(data)
+        raise damaged from None
     pieces = [(piece.piece, piece.score, piece.type) for piece in model.pieces]
+    if original.unk_id() < 0 or any(isinstance(piece, bytes) for piece, _, _ in pieces):  # bytes: it is not UTF-8
+        raise damaged
+
     trainer, normalizer = model.trainer_spec, model.normalizer_spec
     model_type, fallback, character_map = trainer.model_type, trainer.byte_fallback, normalizer.precompiled_charsmap
     prefix, squeeze = normalizer.add_dummy_prefix, normalizer.remove_extra_whitespaces
