@@ -116,7 +116,7 @@ def test_graphed_steps_repeat_the_eager_ones_bit_for_bit(name):
 
 def test_the_bias_steps_against_the_load_unless_the_step_is_skipped():
     name, (_, trainer) = "blocks.1.feed_forward.balance", one_step(small_spec("deepseek"), micro_batch_size=2)
-    before, load = random_weights(trainer.settings.model)[name], trainer.take_loads()[1]
+    before, load = random_weights(trainer.settings.model)[name], trainer.take_loads()[1].float()
     signs = (load.mean() - load).sign()
     assert signs.sum()  # or the biases would keep their mean by chance
     assert_near(trainer.optimizer.master[name], before + 0.5 * 0.01 * (signs - signs.mean()), 1e-6)
