@@ -1,4 +1,4 @@
-"""Accelerators, by their makers' data sheets. docs/planning.md has the sources."""
+"""Accelerators, by their makers' data sheets. docs/reference/compatibility.md has the sources."""
 
 import difflib
 import re
