@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 import stoker
-from stoker.engine.memory import cache_bytes_per_token, state_bytes_per_sequence
+from stoker.engine.kv_cache import cache_bytes_per_token, state_bytes_per_sequence
 
 GPU = torch.cuda.is_available()
 SIZE = {"layers": 6, "width": 384, "context": 1024} if GPU else {"layers": 2, "width": 64, "context": 64}

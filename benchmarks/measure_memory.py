@@ -10,11 +10,11 @@ from pathlib import Path
 import torch
 
 from stoker import config
+from stoker.checkpoint.run_folder import RunFolder
+from stoker.checkpoint.saving import Saver
 from stoker.model import build, initial_weights, parameter_table
 from stoker.model.recompute import recompute
 from stoker.optim import Optimizer
-from stoker.store.run import RunFolder
-from stoker.store.saving import Saver
 from stoker.tokenizer import train_char
 from stoker.training.settings import RunSettings
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from stoker.config import parse_assignment
 from stoker.data import Sampler
-from stoker.training.loop import NotFiniteError
+from stoker.training.callback import NotFiniteError
 from trials import Trials
 
 parser = argparse.ArgumentParser()

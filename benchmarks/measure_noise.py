@@ -12,8 +12,8 @@ import sys
 import numpy as np
 from scipy.optimize import curve_fit
 
-from stoker.training.loop import Hook
-from stoker.training.noise import measure, noise_scale
+from stoker.training.callback import Callback
+from stoker.training.callbacks.noise_scale import measure, noise_scale
 from trials import Trials
 
 CONTEXT, MOST_TOKENS, WATCHED = 32, 4e6, 16
@@ -47,14 +47,14 @@ sizes, steps = np.array(list(best)), np.array([steps for steps, _ in best.values
 (_, critical), _ = curve_fit(lambda size, fewest, c: np.log(fewest * (1 + c / size)), sizes, np.log(steps), (50, 20))
 
 
-class Watch(Hook):
+class Watch(Callback):
     def __init__(self):
         self.measurements = []
 
-    def wants_pause(self, step):
+    def should_sync(self, step):
         return step % 10 == 0
 
-    def paused(self, trainer):
+    def on_sync(self, trainer):
         self.measurements.append(measure(trainer, trainer.state.cursor, WATCHED))
 
 

@@ -12,8 +12,8 @@ from scipy.optimize import least_squares
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from planner.published import FITTING, runs
-from stoker.planner.speed import FITTED
+from scaling.published import FITTING, runs
+from stoker.cost_model.step_time import FITTED
 
 every = runs(Path(sys.argv[1]))
 

@@ -12,15 +12,15 @@ from itertools import chain
 from pathlib import Path
 
 from stoker import hardware
-from stoker.compress.command import parse_settings, sizes
-from stoker.compress.fidelity import Predictions
-from stoker.compress.methods import quantized
-from stoker.compress.texts import choose_texts
-from stoker.compress.walk import Place
+from stoker.checkpoint.bundle import write_bundle
 from stoker.engine.loading import placement
 from stoker.interop import open_model
+from stoker.quantizer.api import parse_settings, sizes
+from stoker.quantizer.kl_eval import Predictions
+from stoker.quantizer.layerwise import Place
+from stoker.quantizer.methods import quantized
+from stoker.quantizer.texts import choose_texts
 from stoker.scoring.text import Windows, read_text
-from stoker.store.bundle import write_bundle
 
 ROWS = [
     *("rtn,bits=8", "gptq,bits=8", "awq,bits=8", "smoothquant", "llm-int8", "fp8", "fp8,calibration=no"),

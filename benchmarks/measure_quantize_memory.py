@@ -13,15 +13,15 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from stoker.compress.command import parse_settings
-from stoker.compress.fidelity import Predictions
-from stoker.compress.methods import quantized
-from stoker.compress.walk import Place
+from stoker.checkpoint.bundle import Bundle
 from stoker.config import preset
 from stoker.model import ModelSpec, parameter_count, parameter_table
 from stoker.model.transformer import initial_weights
+from stoker.quantizer.api import parse_settings
+from stoker.quantizer.kl_eval import Predictions
+from stoker.quantizer.layerwise import Place
+from stoker.quantizer.methods import quantized
 from stoker.scoring import Windows
-from stoker.store.bundle import Bundle
 
 
 class Random(Mapping):

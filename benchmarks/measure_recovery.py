@@ -20,10 +20,10 @@ import psutil
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 os.environ["OMP_NUM_THREADS"] = "1"
 
+from stoker.checkpoint import logs
+from stoker.checkpoint.run_folder import RunFolder
 from stoker.cli import main
 from stoker.parallel.board import LOOPBACK
-from stoker.store import logs
-from stoker.store.run import RunFolder
 from support import command, prose
 
 KILLS, FAULTS, PATIENCE = 50, 10, 5

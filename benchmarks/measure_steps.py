@@ -18,8 +18,8 @@ import torch
 from scipy.optimize import least_squares
 
 from stoker import config
+from stoker.cost_model import memory, step_time
 from stoker.hardware.cards import GIB, card_named
-from stoker.planner import memory, speed
 from stoker.training.recipe import MUON
 from stoker.training.settings import RunSettings, stack
 from stoker.training.sizing import workload
@@ -45,7 +45,7 @@ CALIBRATION = {
     "recipe 6 × 384": (recipe(6, 384, 1536, 32), 25.3 / 1615, None),
     "shakespeare": (step("shakespeare", 64, vocab_size=65), 2.95 / 580, None),
 }
-# `speed._FILLING` was fitted to these, on an H200.
+# `step_time._FILLING` was fitted to these, on an H200.
 SMALL = {
     "a sweep's 2 × 64": recipe(2, 64, 208, 32, vocab_size=1024, head_size=16, context=128),
     "a sweep's 5 × 192": recipe(5, 192, 640, 96, vocab_size=1024, head_size=32, context=128),
@@ -91,12 +91,14 @@ def run(name):
     return {"seconds": result.milliseconds / 1000, "gib": result.memory_gib, "card": card}
 
 
-def predicted(name, figures, constants=speed.FITTED):
+def predicted(name, figures, constants=step_time.FITTED):
     work = workload(RunSettings.parse(TABLES[name]))
-    return sum(speed.step_time(work, card_named(figures["card"]), constants=constants)), sum(memory.peak(work)) / GIB
+    return sum(step_time.step_time(work, card_named(figures["card"]), constants=constants)), sum(
+        memory.peak(work)
+    ) / GIB
 
 
-def show(name, figures, constants=speed.FITTED):
+def show(name, figures, constants=step_time.FITTED):
     (seconds, gib), real = predicted(name, figures, constants), figures["seconds"]
     role = "held out" if name in HELD_OUT | KINDS else "fitted"
     line = f"{name:<36}{role:<10}{1000 * real:7.1f} ms, {seconds / real - 1:+6.1%}"
@@ -109,13 +111,13 @@ def refit(found):
     found = {name: {"seconds": s, "gib": gib, "card": "h100"} for name, (_, s, gib) in CALIBRATION.items()} | found
 
     def constants(x):
-        return speed.FITTED._replace(matmul=x[0], traffic=x[1], launch=x[2] * 1e-6, fp8=x[3])
+        return step_time.FITTED._replace(matmul=x[0], traffic=x[1], launch=x[2] * 1e-6, fp8=x[3])
 
     def errors(x):
         return [np.log(predicted(name, found[name], constants(x))[0] / found[name]["seconds"]) for name in CALIBRATION]
 
     print("best:", constants(least_squares(errors, [1, 1, 2, 1.8], bounds=(0, [2, 3, 10, 2])).x.round(3).tolist()))
-    print("With the constants as they are in planner/speed.py:")
+    print("With the constants as they are in cost_model/step_time.py:")
     for name, figures in found.items():
         show(name, figures)
 

@@ -13,8 +13,9 @@ from contextlib import ExitStack
 from unittest.mock import patch
 
 import stoker
-from stoker.training import hooks, job
-from stoker.training.trainer import Hook, Trainer
+from stoker.training import job
+from stoker.training.callbacks import builtin
+from stoker.training.trainer import Callback, Trainer
 
 STEPS = 12
 BOTH = {"eval.samples": 0, "eval.every_steps": 10**6, "checkpoint.save": False, "report.vitals_every": STEPS}
@@ -39,8 +40,8 @@ for watched in (False, True, True, False):
         for context in (timed("run"), timed("score")):
             stack.enter_context(context)
         if not watched:
-            stack.enter_context(patch.object(job, "Vitals", lambda *_: Hook()))
-            stack.enter_context(patch.object(hooks.Metrics, "observe", lambda *_: None))
+            stack.enter_context(patch.object(job, "Vitals", lambda *_: Callback()))
+            stack.enter_context(patch.object(builtin.Metrics, "observe", lambda *_: None))
         run, settings = stack.enter_context(tempfile.TemporaryDirectory()), BOTH | ({} if watched else BARE)
         result = stoker.train(sys.argv[1], run, preset="gpt2-124m", steps=STEPS, settings=settings)
     print(f"{'watched' if watched else 'bare'}: {result.tokens / (seconds['run'] - seconds['score']):,.0f} tokens/s")

@@ -6,13 +6,13 @@ from pathlib import Path
 from stoker import hardware
 from stoker.config import nest
 from stoker.data import Dataset, Sampler
-from stoker.training.loop import Hook, NotFiniteError
-from stoker.training.objective import NextToken
+from stoker.training.callback import Callback, NotFiniteError
+from stoker.training.objective import CausalLMLoss
 from stoker.training.settings import RunSettings
 from stoker.training.trainer import Trainer
 
 
-class Losses(Hook):
+class Losses(Callback):
     """Of the training batches, each of which is new to the model. `enough` may end the run."""
 
     def __init__(self, enough=lambda losses: False):
@@ -21,10 +21,10 @@ class Losses(Hook):
     def observe(self, record):
         self.values.append(record.loss)
 
-    def wants_pause(self, step):
+    def should_sync(self, step):
         return self._enough(self.values)
 
-    def paused(self, trainer):
+    def on_sync(self, trainer):
         trainer.stopping = self._enough(self.values)
 
 
@@ -37,7 +37,7 @@ class Trials:
     def trainer(self, changes):
         settings = RunSettings.parse(nest(self._settings | changes))
         sampler = Sampler(self.data.train, settings.context, settings.train.seed)
-        trainer = Trainer(settings, sampler, self.device, NextToken())
+        trainer = Trainer(settings, sampler, self.device, CausalLMLoss())
         if self.device.type == "cuda":
             trainer.warm_up()  # compiles on every core
         return trainer

@@ -11,13 +11,13 @@ from stoker import messages as _messages  # noqa: F401  (sets up the logger befo
 from stoker.errors import StokerError
 
 if TYPE_CHECKING:
-    from stoker.compress import quantize
     from stoker.data import prepare
     from stoker.engine import Engine, LanguageModel, load, search
     from stoker.interop import export
+    from stoker.quantizer import quantize
+    from stoker.scaling.api import plan
     from stoker.scoring import evaluate
     from stoker.training import doctor, train
-    from stoker.training.planning import plan
 
 __version__ = "0.1.0"
 __all__ = [
@@ -42,9 +42,9 @@ _HOMES = {
     "evaluate": "scoring",
     "export": "interop",
     "load": "engine",
-    "plan": "training.planning",
+    "plan": "scaling.api",
     "prepare": "data",
-    "quantize": "compress",
+    "quantize": "quantizer",
     "search": "engine",
     "train": "training",
 }

@@ -9,9 +9,9 @@ import torch
 
 import stoker
 from stoker import StokerError
+from stoker.checkpoint.run_folder import RunFolder
 from stoker.interop import open_model
 from stoker.model import frozen_table, trained_count
-from stoker.store.run import RunFolder
 from support import exhaustive, only_in_test_all, outcome, read_jsonl, run_cli
 
 KINDS = ["lora", "qlora", "bottleneck", "prefix"]

@@ -162,7 +162,7 @@ def test_a_stream_may_be_collected_in_the_middle_of_a_step(monkeypatch):
     engine = engine_of(model_of())
     next(stream := engine.stream([1], max_tokens=40))
     launch = engine._executor.launch
-    monkeypatch.setattr(engine._executor, "launch", lambda plan: stream.close() or launch(plan))
+    monkeypatch.setattr(engine._executor, "launch", lambda scheduled: stream.close() or launch(scheduled))
     assert engine.generate([[1, 2]], temperature=0, max_tokens=3)[0].tokens == greedy(model_of(), [1, 2], 3)
     assert not engine.busy
 
@@ -183,7 +183,7 @@ def test_logits_that_are_not_finite_end_only_their_own_request():
 def test_a_step_that_fails_leaves_a_working_engine(monkeypatch):
     engine = engine_of(model_of())
     with monkeypatch.context() as patch:
-        patch.setattr(engine._executor, "launch", lambda plan: 1 / 0)
+        patch.setattr(engine._executor, "launch", lambda scheduled: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             engine.generate([list(range(12))])
     assert engine.generate([list(range(12))], temperature=0, max_tokens=3)[0].tokens == greedy(model_of(), range(12), 3)

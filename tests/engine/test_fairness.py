@@ -22,7 +22,7 @@ class Simulation:
     def __init__(self, slots=256, cache_tokens=2**20, step_tokens=2048, prefix_cache=True, overlap=False, drafts=None):
         self.scheduler = Scheduler(cache_tokens // BLOCK, BLOCK, slots, step_tokens, drafts)
         self.step_tokens, self.prefix_cache, self.overlap = step_tokens, prefix_cache, overlap
-        self.steps, self.computed, self.unfinished = 0, 0, Counter()
+        self.steps, self.num_computed_tokens, self.unfinished = 0, 0, Counter()
         self._random, self._in_flight, self._live = random.Random(0), [], set()
 
     def add(self, prompt=8, tokens=1, n=1, prompts=1, scored=False, stem=()):
@@ -43,17 +43,21 @@ class Simulation:
 
     def step(self, times=1):
         for _ in range(times):
-            plan = self.scheduler.plan()
-            assert all(sequence.slot is not None for sequence in plan.admitted)
-            assert all(piece.stop <= len(piece.sequence.blocks) * BLOCK for piece in plan.pieces)
-            tokens = sum(piece.stop - piece.start for piece in plan.pieces)
+            scheduled = self.scheduler.schedule()
+            assert all(sequence.slot is not None for sequence in scheduled.admitted)
+            assert all(chunk.stop <= len(chunk.sequence.blocks) * BLOCK for chunk in scheduled.chunks)
+            tokens = sum(chunk.stop - chunk.start for chunk in scheduled.chunks)
             assert tokens <= self.step_tokens
-            self.steps, self.computed, pieces = self.steps + 1, self.computed + tokens, plan.pieces
+            self.steps, self.num_computed_tokens, chunks = (
+                self.steps + 1,
+                self.num_computed_tokens + tokens,
+                scheduled.chunks,
+            )
             if self.overlap:
-                pieces, self._in_flight = self._in_flight, pieces
-            for piece in pieces:
-                sequence = piece.sequence
-                if piece.stop >= piece.known and sequence in self._live:
+                chunks, self._in_flight = self._in_flight, chunks
+            for chunk in chunks:
+                sequence = chunk.sequence
+                if chunk.stop >= chunk.num_tokens and sequence in self._live:
                     sequence.tokens.append(self._random.randrange(1000))
                     if len(sequence.tokens) == sequence.limit:
                         self.end(sequence)
@@ -155,13 +159,13 @@ def test_taking_turns_recomputes_little(settings):
     simulation.steps_until_done(*[simulation.add(prompt=1000, tokens=600) for _ in range(40)])
     assert simulation.scheduler.preemptions
     burst = 4 * 2048 + 1600 + settings.get("cache_tokens", 0) / 4  # the last is what the cache was expected to keep
-    assert simulation.computed < 40 * 1600 * (1 + 1 / 15) + burst
+    assert simulation.num_computed_tokens < 40 * 1600 * (1 + 1 / 15) + burst
 
 
 def test_requests_that_come_together_compute_their_common_start_once():
     simulation, stem = Simulation(), list(range(4800))
     simulation.steps_until_done(*[simulation.add(prompt=20, stem=stem) for _ in range(10)])
-    assert simulation.computed == 4800 + 10 * 20
+    assert simulation.num_computed_tokens == 4800 + 10 * 20
 
 
 def test_one_request_alone_is_never_preempted_for_a_slot():

@@ -5,7 +5,7 @@ import torch
 
 from engine.small import ALPHABET, engine_of, greedy, logprobs_of
 from stoker import LanguageModel
-from stoker.engine.memory import cache_bytes_per_token
+from stoker.engine.kv_cache import cache_bytes_per_token
 from stoker.model import AdapterSettings, build, parameter_table
 from stoker.quant import Quantization, mark_outliers
 from stoker.tokenizer import train_char

@@ -6,8 +6,8 @@ from transformers import RepetitionPenaltyLogitsProcessor, TemperatureLogitsWarp
 
 from engine.small import engine_of, greedy, logprobs_of, small_model
 from stoker.engine import Sampling
+from stoker.engine.logits_processors import truncate
 from stoker.engine.output import TextStream
-from stoker.engine.shaping import truncate
 from stoker.tokenizer import train_char
 
 PROMPT = [3, 1, 4, 1, 5, 9, 2, 6]

@@ -11,9 +11,9 @@ import torch
 import transformers
 from tokenizers import Tokenizer, processors
 
+from stoker.checkpoint.bundle import Bundle, write_bundle
 from stoker.model import parameter_table
 from stoker.quant import Quantization, mark_outliers
-from stoker.store.bundle import Bundle, write_bundle
 from stoker.tokenizer import train_bpe
 from support import prose, random_weights, small_spec
 

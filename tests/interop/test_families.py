@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import stoker
+from stoker.checkpoint.tokenizer_file import read_tokenizer, write_tokenizer
 from stoker.interop import open_model
-from stoker.store.tokenizer_file import read_tokenizer, write_tokenizer
 
 TEXTS = ["The stoker's  café, 日本 1234 e\u0301.\n\n", " Old Zoë", "  \tx", ""]
 IDS = list(range(5, 400, 9))

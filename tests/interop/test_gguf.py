@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM
 
 import stoker
 from stoker import StokerError
+from stoker.checkpoint.bundle import Bundle, write_bundle
 from stoker.interop import open_model
 from stoker.model import parameter_table
-from stoker.store.bundle import Bundle, write_bundle
 from stoker.tokenizer import Tokenizer, train_unigram
 from support import assert_near, exhaustive, prose, run_cli, snapshot
 

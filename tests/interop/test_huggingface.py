@@ -9,9 +9,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import stoker
 from stoker import StokerError
-from stoker.store.bundle import WEIGHTS, write_tensors
-from stoker.store.folder import seal
-from stoker.store.tokenizer_file import write_tokenizer
+from stoker.checkpoint.bundle import WEIGHTS, write_tensors
+from stoker.checkpoint.folder import seal
+from stoker.checkpoint.tokenizer_file import write_tokenizer
 from stoker.tokenizer import open_tokenizer, train_bpe, train_char, train_unigram
 from support import SPECS, prose, random_weights, small_spec, snapshot
 

@@ -12,7 +12,7 @@ from llama_cpp_oracle import ask, serving
 from stoker.interop import open_model
 from stoker.tokenizer import Tokenizer, train_bpe, train_char
 from stoker.tokenizer.definition import DIGIT_CUTS
-from stoker.tokenizer.growing import with_merges
+from stoker.tokenizer.extend_vocab import with_merges
 from stoker.tokenizer.replies import for_chats
 from support import assert_near, prose
 

@@ -15,7 +15,7 @@ from triton.backends.nvidia.compiler import CUDABackend, get_ptx_version_from_op
 from triton.runtime import JITFunction
 
 from stoker import kernels
-from stoker.kernels.gpu import attention, linear_attention, paged, routing, walking
+from stoker.kernels.gpu import attention, linear_attention, paged, routing, scan_common
 
 needs = defaultdict(dict)
 
@@ -62,7 +62,7 @@ def train_wide_heads(dtype):
         x = torch.zeros(1, 64, 1, size, dtype=dtype, requires_grad=True)
         kernels.linear_scan(x, x, x, x[..., 0], opens_document=opens).sum().backward()
     x, line = torch.zeros(1, 64, 128, dtype=dtype, requires_grad=True), torch.zeros(128)
-    modes, rates = torch.zeros(1, 64, walking.MAX_MODES, dtype=dtype), torch.zeros(128, walking.MAX_MODES)
+    modes, rates = torch.zeros(1, 64, scan_common.MAX_MODES, dtype=dtype), torch.zeros(128, scan_common.MAX_MODES)
     kernels.selective_scan(x, x, rates, modes, modes, line, x, opens_document=opens).sum().backward()
     kernels.diagonal_scan(x, rates.cfloat(), rates.cfloat(), opens_document=opens).sum().backward()
 

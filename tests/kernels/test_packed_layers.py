@@ -6,7 +6,7 @@ import torch
 from kernel_checks import dtypes, in_8_bits, large, make
 from stoker import kernels
 from stoker.kernels.activation import activate_reference
-from stoker.kernels.frozen import expand
+from stoker.kernels.lora import expand
 from stoker.kernels.quantized import Packed, packed_feed_forward, packed_linear
 from stoker.quant import Quantization, mark_outliers
 from support import DEVICE, GPU, TOLERANCE, assert_near
@@ -112,14 +112,14 @@ def test_unpacking_is_the_references(form, dtype):
 
 @pytest.mark.parametrize("form", ["smoothquant", pytest.param("fp8", marks=pytest.mark.fp8)])
 def test_rounding_takes_ties_subnormals_zeros_and_long_rows(form, monkeypatch):
-    from stoker.kernels.gpu import rounding
+    from stoker.kernels.gpu import quantize_rows
 
-    monkeypatch.setattr(rounding, "_WHOLE", 256)
+    monkeypatch.setattr(quantize_rows, "_WHOLE", 256)
     top, layout = 448 if form == "fp8" else 127, FORMS[form].packing.layout(600)
     steps = torch.arange(-300, 300, device=DEVICE)
     x = torch.stack([steps / 4, steps / 1024, steps * 0.0, steps / 4])
     x[:2, -1], x[3, 5] = top, torch.nan
-    levels, units, _ = rounding.round_rows(x, layout, None)
+    levels, units, _ = quantize_rows.round_rows(x, layout, None)
     assert torch.equal((levels.double() * units[:, None])[:3], in_8_bits(x[:3], levels.dtype))
     assert not units[3].isfinite()
 

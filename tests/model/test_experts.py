@@ -8,18 +8,18 @@ import torch
 import stoker
 from parallel.layouts import Samples, unequal_labels
 from stoker import StokerError, config
+from stoker.checkpoint.run_folder import RunFolder
 from stoker.model import ModelSpec, active_count, flops_per_token, parameter_count, parameter_table
-from stoker.model.view import Tally, WholeSequence
+from stoker.model.view import FullSequenceView, RouterStats
 from stoker.optim import OptimizerSettings
 from stoker.optim.layout import matrix_rules
-from stoker.store.run import RunFolder
 from stoker.training.settings import RunSettings
 from stoker.training.trainer import Trainer
 from support import DEVICE, assert_near, outcome, random_model, random_weights, read_jsonl, small_spec
 
 
 def tally_for(spec, weights):
-    return Tally(weights, torch.zeros(spec.layers, spec.experts.count, dtype=torch.float64))
+    return RouterStats(weights, torch.zeros(spec.layers, spec.experts.count, dtype=torch.float64))
 
 
 def test_mixtral_has_the_published_sizes():
@@ -38,7 +38,7 @@ def test_the_backward_pass_adds_the_papers_losses_and_the_result_lacks_them(name
     mixture, experts = model.blocks[1].feed_forward, model.spec.experts
     x, weights = torch.randn(3, 24, 32, dtype=torch.float64), torch.zeros(3, 24, dtype=torch.float64)
     weights[0], weights[1, 5:14] = 0.5, 0.5
-    plain = total = mixture(x, WholeSequence(None)).square().sum()
+    plain = total = mixture(x, FullSequenceView(None)).square().sum()
     loads = 0
     for tokens in (x[0], x[1, 5:14]):
         logits = tokens @ mixture.router.weight.T
@@ -49,7 +49,7 @@ def test_the_backward_pass_adds_the_papers_losses_and_the_result_lacks_them(name
         z_loss = logits.exp().sum(1).log().square().mean()
         total, loads = total + 0.5 * len(tokens) * (0.01 * balance + 0.001 * z_loss), loads + load
     tally = tally_for(model.spec, weights)
-    ours = mixture(x, WholeSequence(None, tally=tally)).square().sum()
+    ours = mixture(x, FullSequenceView(None, tally=tally)).square().sum()
     assert ours == plain
     wanted, gradient = (torch.autograd.grad(each, mixture.router.weight)[0] for each in (total, ours))
     assert_near(gradient, wanted, 1e-12)
@@ -59,8 +59,8 @@ def test_the_backward_pass_adds_the_papers_losses_and_the_result_lacks_them(name
 def test_a_capacity_drops_the_last_to_come_and_only_in_training():
     model, x = random_model(small_spec("switch")), torch.randn(2, 24, 32)
     mixture = model.blocks[1].feed_forward
-    whole = mixture(x, WholeSequence(None))
-    limited = mixture(x, WholeSequence(None, tally=tally_for(model.spec, torch.ones(2, 24))))
+    whole = mixture(x, FullSequenceView(None))
+    limited = mixture(x, FullSequenceView(None, tally=tally_for(model.spec, torch.ones(2, 24))))
     gates, chosen = mixture.router(x).softmax(-1).max(-1)
     kept = torch.tensor([[row[: at + 1].count(row[at]) <= 6 for at in range(24)] for row in chosen.tolist()])
     assert not kept.all() and whole.any(-1).all()
@@ -78,7 +78,7 @@ def one_step(spec, damage=1.0, **train):
     trainer.optimizer.load(
         (name, weight * damage if name == "norm.weight" else weight) for name, weight in weights.items()
     )
-    return trainer._advance(0.5, 6).clone(), trainer
+    return trainer.train_step(0.5, 6).clone(), trainer
 
 
 @pytest.mark.parametrize("name", ["switch", "deepseek"])

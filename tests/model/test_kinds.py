@@ -11,11 +11,11 @@ import torch.nn.functional as F
 import stoker
 from engine.small import engine_of, greedy, logprobs_of, small_model
 from stoker import StokerError, config, kernels
-from stoker.engine.memory import cache_bytes_per_token, state_bytes_per_sequence
+from stoker.checkpoint.run_folder import RunFolder
+from stoker.engine.kv_cache import cache_bytes_per_token, state_bytes_per_sequence
 from stoker.model import ModelSpec, build, parameter_count, parameter_table
 from stoker.model.limits import require_kernels
-from stoker.model.view import WholeSequence
-from stoker.store.run import RunFolder
+from stoker.model.view import FullSequenceView
 from support import DEVICE, GPU, KINDS, assert_near, exhaustive, outcome, random_model, random_weights, small_spec
 
 EVERY_MIXER = "attention,latent,linear,s4,mamba,mamba2,rwkv"
@@ -111,7 +111,7 @@ def test_presets_have_the_published_sizes(preset, vocabulary, published):
 def mixer_in_float64(name, **changes):
     mixer = random_model(small_spec(name, **changes), dtype=torch.float64).blocks[0].mixer
     x = torch.randn(1, 20, 32, dtype=torch.float64)
-    return mixer, x, mixer(x, WholeSequence(None), None, None)
+    return mixer, x, mixer(x, FullSequenceView(None), None, None)
 
 
 def test_linear_attention_is_the_papers_average_once_normalised():

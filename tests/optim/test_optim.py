@@ -9,7 +9,7 @@ from papers import PAPERS
 from stoker.model import parameter_table
 from stoker.optim import Optimizer, OptimizerSettings, Schedule
 from stoker.optim.loss_scale import LossScale
-from stoker.optim.muon import even_out, orthogonalize
+from stoker.optim.muon import normuon_scale, orthogonalize
 from support import DEVICE, assert_near, random_weights, small_spec
 
 
@@ -72,7 +72,7 @@ def test_polar_express_brings_even_small_singular_values_nearer_to_one():
 @pytest.mark.parametrize("tall", [True, False])
 def test_evening_out_equals_the_neurons_and_keeps_the_norm(tall):
     x = torch.randn(3, 40, 9, dtype=torch.float64) * torch.rand(3, 40, 1)
-    even = even_out(x if tall else x.mT, torch.zeros(120, dtype=torch.float64))
+    even = normuon_scale(x if tall else x.mT, torch.zeros(120, dtype=torch.float64))
     assert_near((even if tall else even.mT).norm(dim=2), x.norm(dim=(1, 2))[:, None].expand(3, 40) / 40**0.5, 1e-9)
 
 
@@ -101,7 +101,7 @@ def test_muon_with_every_refinement_follows_a_plain_loop():
             for part, (w, g) in enumerate(zip(weights[name].split(rows), grads[name].split(rows), strict=True)):
                 mean, neurons = state.setdefault((name, part), (torch.zeros_like(w), torch.zeros(max(w.shape))))
                 direction = orthogonalize(g.lerp(mean.lerp_(g, 1 - beta), beta)[None], polar_express=True)
-                w.mul_(0.95).sub_(even_out(direction, neurons)[0], alpha=0.1 * max(1, len(w) / w.shape[1]) ** 0.5)
+                w.mul_(0.95).sub_(normuon_scale(direction, neurons)[0], alpha=0.1 * max(1, len(w) / w.shape[1]) ** 0.5)
     for name in {name for name, _ in state}:
         assert_near(ours.master[name], weights[name], 1e-3, name)
 

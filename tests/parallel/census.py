@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from parallel.layouts import CPU, Samples
 from stoker.model import parameter_count
 from stoker.training.memory import state_bytes
-from stoker.training.objective import NextToken
+from stoker.training.objective import CausalLMLoss
 from stoker.training.settings import RunSettings
 from stoker.training.trainer import Trainer
 
@@ -61,7 +61,7 @@ def measure(ranks, stage, model):
         calls.append(None)
         if len(calls) == 6:
             found.extend(census.live())
-        return NextToken()(network, batch)
+        return CausalLMLoss()(network, batch)
 
     with census:
         Trainer(settings, Samples(settings.model), CPU, objective, ranks).run(2, [])

@@ -16,9 +16,9 @@ from stoker.config import merge, nest
 from stoker.data import Sampler
 from stoker.hardware import pick_device
 from stoker.parallel.launch import run_rank
-from stoker.training.objective import Batch, NextToken
+from stoker.training.objective import Batch, CausalLMLoss
 from stoker.training.settings import RunSettings
-from stoker.training.trainer import Hook, Trainer
+from stoker.training.trainer import Callback, Trainer
 from support import random_weights, small_spec
 
 CPU = torch.device("cpu")
@@ -44,10 +44,12 @@ def unequal_labels(model, batch):
     """A sequence has from none to all of its labels, by its first token. Token 3 opens a document."""
     length = batch.targets.shape[1]
     labelled = torch.arange(length, device=batch.tokens.device) < (batch.tokens[:, :1] % (length + 8) - 7)
-    return NextToken(separator=3, z_loss=1e-3)(model, Batch(batch.tokens, batch.targets.where(labelled, -1), batch[2]))
+    return CausalLMLoss(separator=3, z_loss=1e-3)(
+        model, Batch(batch.tokens, batch.targets.where(labelled, -1), batch[2])
+    )
 
 
-class Records(Hook, list):
+class Records(Callback, list):
     observe = list.append
 
 

@@ -9,7 +9,7 @@ import torch
 from parallel.layouts import CPU, Records, Samples
 from parallel.starting import on_ranks
 from stoker.model import build, initial_weights
-from stoker.training.objective import NextToken
+from stoker.training.objective import CausalLMLoss
 from stoker.training.settings import RunSettings
 from stoker.training.trainer import Trainer
 from support import small_spec
@@ -33,7 +33,7 @@ def with_stoker(spec, stage, ranks):
         "parallel": {"devices": ranks.size, "zero": stage},
     }
     records = Records()
-    Trainer(RunSettings.parse(settings), Counting(spec), CPU, NextToken(), ranks).run(STEPS, [records])
+    Trainer(RunSettings.parse(settings), Counting(spec), CPU, CausalLMLoss(), ranks).run(STEPS, [records])
     return [record.loss for record in records], [record.grad_norm for record in records]
 
 

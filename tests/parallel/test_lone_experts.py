@@ -81,7 +81,7 @@ def test_a_step_is_that_of_undivided_experts(axis, monkeypatch, name, zero, reco
         trainer = Trainer(settings, Samples(settings.model), DEVICE, unequal_labels)
         trainer.optimizer.load(random_weights(settings.model).items())
         trainer._begin_at(trainer.state)
-        results = torch.cat([trainer._advance(0.5, 6).clone() for _ in range(2)])
+        results = torch.cat([trainer.train_step(0.5, 6).clone() for _ in range(2)])
         if parallel:
             trainer.model.zero.wait()
             assert trainer.model.stages[0].blocks[1].feed_forward.mix.func is _mix_over

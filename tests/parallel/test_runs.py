@@ -17,11 +17,11 @@ from safetensors.torch import load_file
 import stoker
 from parallel.census import all_stages, paper
 from parallel.starting import on_ranks
+from stoker.checkpoint.run_folder import RunFolder
 from stoker.config import parse_assignment
 from stoker.interop import open_model
 from stoker.parallel.board import LOOPBACK
-from stoker.store.run import RunFolder
-from stoker.training.objective import NextToken
+from stoker.training.objective import CausalLMLoss
 from support import DEEPSEEK, assert_near, events, exhaustive, only_in_test_all, prose, read_jsonl, run_cli
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
@@ -62,7 +62,7 @@ def on_two(ranks, folder):
         train(folder, precision, layout, {"train.precision": precision})
     Path(folder, f"state-{ranks.rank}.json").write_text(json.dumps(all_stages(ranks, SMALL)))
     if not ranks.first:
-        NextToken.__call__ = Mock(side_effect=torch.OutOfMemoryError)
+        CausalLMLoss.__call__ = Mock(side_effect=torch.OutOfMemoryError)
     train(folder, "failing", "pipeline=2")
 
 

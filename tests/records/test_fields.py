@@ -16,7 +16,7 @@ from stoker.records import Example, Reading
 from stoker.records.values import strings
 from stoker.scoring.tasks import read_task
 from stoker.tokenizer import train_char
-from stoker.training.material import Texts
+from stoker.training.data_source import SourcePaths
 from stoker.training.prompts import PromptFiles
 from support import prose, write_rows
 
@@ -461,7 +461,7 @@ def test_every_marker_reaches_the_model_or_its_field_is_named(use, see, tmp_path
                 questions = read_task(file).questions
                 text = repr([(each.history, each.prompt, each.answers) for each in questions])
             elif use == "prompts":
-                prompts = PromptFiles(Texts(file), tmp_path / "out", DataSettings()).read(tokenizer)[0]
+                prompts = PromptFiles(SourcePaths(file), tmp_path / "out", DataSettings()).read(tokenizer)[0]
                 text = "\n".join(strings([prompt.messages for prompt in prompts]))
             else:
                 text = see(file, clean="none").whole.replace("⟦", "")

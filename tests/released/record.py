@@ -30,8 +30,8 @@ from released import cases
 from stoker import StokerError
 from stoker.cli.commands import app
 from stoker.corpus.unpacking import zstd
+from stoker.scaling import runs as sweep_runs
 from stoker.training.base import Base
-from stoker.training.planning import runs as sweep_runs
 from stoker.training.trainer import Trainer
 
 RELEASE_SHA256 = "1ab2c036be75f30c2a014c0d53c5bc2df47b7dde7f3cfff35d801c8b55d1bd71"  # of its Python files

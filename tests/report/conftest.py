@@ -3,8 +3,8 @@ import json
 import lxml.html
 import pytest
 
+from stoker.checkpoint.folder import write_record
 from stoker.report import write_report
-from stoker.store.folder import write_record
 
 HOSTILE = "</pre><script>document.title='x'</script><img src=x> | `a` &amp; \"'"
 SETTINGS = {"model": {"layers": 2, "width": 64, "context": 8}, "train": {"batch_size": 4}, "optimizer": {"lr": 0.02}}

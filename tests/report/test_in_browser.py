@@ -19,7 +19,7 @@ import chromium
 import stoker
 from stoker.messages import count
 from stoker.report import write_report
-from stoker.training.objective import NextToken
+from stoker.training.objective import CausalLMLoss
 from support import events, read_jsonl, write_rows
 
 SETTINGS = {
@@ -137,7 +137,7 @@ def test_a_run_that_overfitted_says_so_and_shows_its_best_step(reader, overfitte
 
 
 def test_the_sample_of_the_best_step_is_what_that_step_would_have_written(reader, overfitted, data, tmp_path):
-    with patch("stoker.training.samples.spread", return_value={overfitted.best_step}):
+    with patch("stoker.training.callbacks.samples.spread", return_value={overfitted.best_step}):
         train(data, tmp_path, STEPS, {"eval.every_steps": 10})
     (sample,) = events(tmp_path, "sample")
     assert reader.report(overfitted).each("#best pre", "each.textContent") == [sample["text"]]
@@ -186,7 +186,7 @@ def test_only_runs_with_one_validation_text_share_a_table_and_a_chart(reader, ov
 
 
 def test_a_continued_run_has_a_new_page_and_a_killed_one_is_not_running(reader, data, tmp_path):
-    run, calls, objective = tmp_path / "run", itertools.count(1), NextToken.__call__
+    run, calls, objective = tmp_path / "run", itertools.count(1), CausalLMLoss.__call__
 
     def eventful(*arguments):
         call = next(calls)
@@ -196,7 +196,7 @@ def test_a_continued_run_has_a_new_page_and_a_killed_one_is_not_running(reader, 
             shutil.copytree(run, tmp_path / "killed", symlinks=True)
         return objective(*arguments)
 
-    with patch.object(NextToken, "__call__", eventful):
+    with patch.object(CausalLMLoss, "__call__", eventful):
         with pytest.raises(KeyboardInterrupt):
             train(data, run, 8)
         assert reader.show(run / "report.html").text(".status") == "stopped"

@@ -11,10 +11,10 @@ import pytest
 import stoker
 from report.conftest import HOSTILE
 from stoker import StokerError
+from stoker.checkpoint.run_folder import RunFolder
 from stoker.data import Dataset
 from stoker.report import plot, write_report
 from stoker.report.history import History
-from stoker.store.run import RunFolder
 
 
 def points(path):

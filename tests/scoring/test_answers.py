@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from stoker.scoring import verifier
 from stoker.scoring.answers import AnswerKey, is_correct, uses_decimal_comma
-from stoker.scoring.exam import Exam
+from stoker.scoring.fewshot import TaskDataset
 from stoker.scoring.settings import TaskSettings
 from stoker.scoring.tasks import read_task
-from stoker.training.reinforce.rewards import Reward
+from stoker.training.methods.grpo.rewards import Reward
 from support import write_rows
 
 RIGHT = [
@@ -251,10 +251,10 @@ def test_a_limit_is_an_answer_only_to_a_question_that_asks_for_it():
 
 def marks(task, replies):
     """Those of `stoker eval`, which must also be those of the built-in reward."""
-    exam, reward = Exam(task, TaskSettings()), Reward("answer")
-    prompts = [SimpleNamespace(text=each.message, fields={"answer": list(each.answers)}) for each in exam.questions]
+    dataset, reward = TaskDataset(task, TaskSettings()), Reward("answer")
+    prompts = [SimpleNamespace(text=each.message, fields={"answer": list(each.answers)}) for each in dataset.questions]
     reward.survey(prompts)
-    found = [exam.key(row).accepts(reply) for row, reply in enumerate(replies)]
+    found = [dataset.key(row).accepts(reply) for row, reply in enumerate(replies)]
     assert list(map(reward, prompts, replies)) == found
     return found
 

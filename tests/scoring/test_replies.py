@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import stoker
-from stoker.scoring.exam import Exam
+from stoker.scoring.fewshot import TaskDataset
 from stoker.scoring.settings import TaskSettings
 from support import prose, run_cli, write_jsonl, write_rows
 
@@ -100,5 +100,5 @@ def test_a_task_takes_field_flags_and_shows_its_first_row(tuned, tmp_path):
 def test_a_rows_system_message_and_earlier_turns_reach_the_model(tuned, tmp_path):
     tokenizer, row = stoker.load(tuned).tokenizer, {"question": "Who feeds it?", "answer": "The stoker"}
     for more in ({"system": "Be brief."}, {"history": [["Hello.", "Be brief."]]}):
-        exam = Exam(write_rows(tmp_path / "task.jsonl", [row | more]), TaskSettings(max_tokens=2))
-        assert "Be brief." in tokenizer.decode(exam.prompts(tokenizer, 96)[0])
+        dataset = TaskDataset(write_rows(tmp_path / "task.jsonl", [row | more]), TaskSettings(max_tokens=2))
+        assert "Be brief." in tokenizer.decode(dataset.prompts(tokenizer, 96)[0])

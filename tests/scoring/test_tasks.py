@@ -10,7 +10,7 @@ import pytest
 from stoker import StokerError
 from stoker.corpus import find_files, read_items
 from stoker.records import Reading
-from stoker.scoring.exam import Exam, read_exams
+from stoker.scoring.fewshot import TaskDataset, read_task_datasets
 from stoker.scoring.settings import TaskSettings
 from stoker.scoring.tasks import read_task
 from stoker.tokenizer import train_char
@@ -126,7 +126,7 @@ def test_a_chat_is_asked_as_fine_tuning_shows_it(row, tmp_path):
 )
 def test_a_reply_stops_at_another_question(row, template, stops, tmp_path):
     file = write_rows(tmp_path / "a.jsonl", [row | {"answer": "Ann"}])
-    assert Exam(file, TaskSettings(template=template)).stops(None) == stops
+    assert TaskDataset(file, TaskSettings(template=template)).stops(None) == stops
 
 
 def test_an_answer_names_a_numbered_column(tmp_path):
@@ -174,25 +174,25 @@ def test_the_public_tasks(shared_data):
 
 def test_examples_never_show_the_row_itself(tmp_path):
     rows = [{"question": f"{n}?", "answer": f"is {n}"} for n in (1, 2, 3, 3)]
-    exam = Exam(file := write_rows(tmp_path / "a.jsonl", rows), TaskSettings(shots=2))
-    for question, number in zip(exam.questions, (1, 2, 3, 3), strict=True):
-        *shown, last = exam.prompt(question).split("\n\n")
+    dataset = TaskDataset(file := write_rows(tmp_path / "a.jsonl", rows), TaskSettings(shots=2))
+    for question, number in zip(dataset.questions, (1, 2, 3, 3), strict=True):
+        *shown, last = dataset.prompt(question).split("\n\n")
         assert sorted(shown) == [f"Question: {n}?\nAnswer: is {n}" for n in (1, 2, 3) if n != number]
         assert last == f"Question: {number}?\nAnswer:"
-    assert exam.stops(None) == ("\n", "\nQuestion:")
+    assert dataset.stops(None) == ("\n", "\nQuestion:")
     with pytest.raises(StokerError, match="--shots 3 is too many"):
-        Exam(file, TaskSettings(shots=3, examples=str(file)))
+        TaskDataset(file, TaskSettings(shots=3, examples=str(file)))
 
 
 def test_a_chat_shows_examples_as_turns(tmp_path):
     turns = [("system", "Be brief"), ("user", "Two?"), ("assistant", "2")]
     chats = write_rows(tmp_path / "a.jsonl", [{"messages": [{"role": r, "content": c} for r, c in turns]}])
     examples = write_rows(tmp_path / "b.jsonl", [{"question": "One?", "answer": "1"}])
-    exam, tokenizer = (
-        Exam(chats, TaskSettings(shots=1, examples=str(examples))),
+    dataset, tokenizer = (
+        TaskDataset(chats, TaskSettings(shots=1, examples=str(examples))),
         train_char([bytes(range(128)).decode()], False),
     )
-    (ids,) = exam.prompts(tokenizer, 400)
+    (ids,) = dataset.prompts(tokenizer, 400)
     assert tokenizer.decode(ids) == "System: Be brief\n\nUser: One?\n\nAssistant: 1\n\nUser: Two?\n\nAssistant:"
 
 
@@ -200,6 +200,8 @@ def test_tasks_with_one_file_name_are_told_apart(tmp_path):
     for name in ("piqa", "arc"):
         (tmp_path / name).mkdir()
         write_rows(tmp_path / name / "test.jsonl", [GOOD])
-    exams = read_exams([tmp_path / "piqa/test.jsonl", tmp_path / "arc/test.jsonl", tmp_path / "arc"], TaskSettings())
-    assert [exam.name for exam in exams] == ["piqa/test", "arc/test", "arc"]
+    datasets = read_task_datasets(
+        [tmp_path / "piqa/test.jsonl", tmp_path / "arc/test.jsonl", tmp_path / "arc"], TaskSettings()
+    )
+    assert [dataset.name for dataset in datasets] == ["piqa/test", "arc/test", "arc"]
     assert read_task(tmp_path / "piqa/*.jsonl").name == "piqa"

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from stoker import StokerError
 from stoker.tokenizer import Tokenizer, open_tokenizer, train_bpe, train_char, train_unigram
-from stoker.tokenizer.growing import old_pieces, with_characters, with_end_token, with_merges
+from stoker.tokenizer.extend_vocab import old_pieces, with_characters, with_end_token, with_merges
 from support import prose
 
 _draw = random.Random(0)

@@ -7,8 +7,8 @@ import torch
 
 import stoker
 from llama_cpp_oracle import serving
+from stoker.checkpoint.bundle import Bundle, write_bundle
 from stoker.model import build, initial_weights
-from stoker.store.bundle import Bundle, write_bundle
 from stoker.tokenizer.replies import PLAIN_TEMPLATE, for_chats, labelled_chat
 from support import exhaustive, small_spec
 from tokenizer.templates import (

@@ -14,18 +14,18 @@ import transformers
 import stoker
 from stoker import StokerError
 from stoker.adapt import Merged
+from stoker.checkpoint.bundle import Bundle, write_bundle
+from stoker.checkpoint.run_folder import RunFolder
 from stoker.data import Dataset, Sampler
 from stoker.engine.conversation import Conversation
 from stoker.interop import open_model
 from stoker.interop.huggingface import write_folder
 from stoker.model import AdapterSettings
 from stoker.server import Server, ServerSettings, bind
-from stoker.store.bundle import Bundle, write_bundle
-from stoker.store.run import RunFolder
 from stoker.tokenizer import train_bpe
 from stoker.training.base import Base
-from stoker.training.course import course_for
 from stoker.training.epochs import Epochs
+from stoker.training.methods.base import method_for
 from stoker.training.objective import Batch
 from stoker.training.replay import replayed
 from stoker.training.settings import RunSettings
@@ -267,10 +267,10 @@ def test_the_loss_of_packed_rows_is_that_of_each_reply_alone(folder, tmp_path, n
 
     run = RunFolder(tmp_path / "run")
     settings, data = RunSettings.parse(run.read()["settings"]), Dataset(run.data)
-    course = course_for(settings, data, run, torch.device("cpu"))
-    rows = course.rows.rows(0, Epochs(data, settings).budget(1).samples)
+    method = method_for(settings, data, run, torch.device("cpu"))
+    rows = method.rows.rows(0, Epochs(data, settings).budget(1).samples)
     assert len(rows[0]) < 9
-    nats, count = course.objective(stoker.load(result, device="cpu").network, Batch(*map(torch.from_numpy, rows)))
+    nats, count = method.objective(stoker.load(result, device="cpu").network, Batch(*map(torch.from_numpy, rows)))
     assert [nats.item(), count.item()] == pytest.approx(expected[:9].sum(0), rel=1e-5)
 
 

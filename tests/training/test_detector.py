@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stoker.parallel.ranks import Ranks
-from stoker.training.checkpoints import fallbacks
-from stoker.training.detector import LAG, Detector
-from stoker.training.ledger import Ledger, Retry
+from stoker.training.callbacks.checkpoint import fallbacks
+from stoker.training.guard.rollback_log import Rollback, RollbackLog
+from stoker.training.guard.spike_detector import LAG, SpikeDetector
 from stoker.training.settings import GuardSettings, TrainSettings
 
 GUARD = GuardSettings()
@@ -39,7 +39,7 @@ def harm_from(start):
 
 def first_alarm(records, harm=lambda step: 1.0, detector=None, checks=None):
     """`harm` gives the rise in loss that a check finds at a step. By default any suspicion is confirmed."""
-    detector, seen = detector or Detector(), defaultdict(lambda: records[0][0])
+    detector, seen = detector or SpikeDetector(), defaultdict(lambda: records[0][0])
     for record in records:
         seen[detector.step + 1] = record[0]
         alarm = detector.observe(*record, GUARD.tolerance, GUARD.patience)
@@ -132,7 +132,7 @@ def test_a_slow_climb_is_caught(seed, slope):
 
 @given(seeds, st.floats(0.002, 0.05), st.integers(1, 40), st.sampled_from([0, 50, 400]))
 def test_pruning_leaves_a_checkpoint_near_any_rollback(seed, slope, every, depth):
-    detector, saved = Detector(), []
+    detector, saved = SpikeDetector(), []
     for step, (loss, norm) in enumerate(curve(seed, 0.01, 1600), 1):
         if alarm := first_alarm([(loss + slope * max(0, step - 1200), norm)], detector=detector):
             break
@@ -145,27 +145,29 @@ def test_pruning_leaves_a_checkpoint_near_any_rollback(seed, slope, every, depth
 def test_a_restart_changes_no_decision(seed, cut):
     records = curve(seed, steps=100) + [(9.0, 1.0)] * 100
     harm = harm_from(130)
-    detector = Detector()
+    detector = SpikeDetector()
     early = first_alarm(records[:cut], harm, detector)
-    restarted = Detector.from_state(json.loads(json.dumps(asdict(detector), allow_nan=False)))
+    restarted = SpikeDetector.from_state(json.loads(json.dumps(asdict(detector), allow_nan=False)))
     assert (early or first_alarm(records[cut:], harm, restarted)) == first_alarm(records, harm)
 
 
 def test_a_state_with_limits_on_the_norm_and_no_reference_batches_goes_on():
-    detector, records = Detector(), curve(0, steps=200)
+    detector, records = SpikeDetector(), curve(0, steps=200)
     first_alarm(records[:100], detector=detector)
     state = {key: value for key, value in asdict(detector).items() if "references" not in key and key != "suspicion"}
     state["limits"] = [4.0] * LAG
-    assert first_alarm(records[100:], detector=Detector.from_state(state)) is None
-    assert first_alarm([(9.0, 1.0)] * 20, detector=Detector.from_state(state)).shown == 101
+    assert first_alarm(records[100:], detector=SpikeDetector.from_state(state)) is None
+    assert first_alarm([(9.0, 1.0)] * 20, detector=SpikeDetector.from_state(state)).shown == 101
 
 
 @given(st.lists(st.tuples(st.integers(0, 300), st.integers(1, 60)), max_size=6))
 def test_batches_step_over_every_skipped_range(tmp_path_factory, ranges):
     train = TrainSettings(batch_size=8, first_batch_size=2, ramp_steps=9)
     path = tmp_path_factory.getbasetemp() / "guard.json"
-    Ledger(path, train, Ranks()).store([Retry("spike", 1, 0, 1.0, 0, first, first + size) for first, size in ranges])
-    ledger, cursor = Ledger(path, train, Ranks()), 0
+    RollbackLog(path, train, Ranks()).store(
+        [Rollback("spike", 1, 0, 1.0, 0, first, first + size) for first, size in ranges]
+    )
+    ledger, cursor = RollbackLog(path, train, Ranks()), 0
     for step in range(1, 60):
         for first, size in sorted(ranges):
             if first < cursor + train.batch_at(step) and cursor < first + size:

@@ -11,11 +11,11 @@ from safetensors.torch import load_file
 
 import stoker
 from parallel.starting import on_ranks
+from stoker.checkpoint.run_folder import RunFolder
 from stoker.interop import open_model
-from stoker.store.run import RunFolder
-from stoker.training.distill.layers import spaced, thinned
-from stoker.training.distill.objective import Distillation
-from stoker.training.objective import Batch, NextToken
+from stoker.training.methods.distill.layers import spaced, thinned
+from stoker.training.methods.distill.objective import Distillation
+from stoker.training.objective import Batch, CausalLMLoss
 from support import assert_near, exhaustive, outcome, random_model, read_jsonl, run_cli, small_spec, write_jsonl
 
 QUICK = {"train.device": "cpu", "train.batch_size": 4, "eval.samples": 0, "report.tensorboard": False}
@@ -45,7 +45,9 @@ def test_the_objective_is_the_papers_on_whole_logits(small, large):
     teacher = random_model(small_spec(large, width=48, vocab_size=70, logit_cap=2.0), dtype=torch.float64)
     tokens, targets = torch.randint(2, 67, (2, 3, 12))
     tokens[:, 5], targets[:, 2] = 1, -1
-    objective = Distillation(NextToken(separator=1, begin=1), teacher, 67, share=0.7, temperature=3.0, student_cap=3.0)
+    objective = Distillation(
+        CausalLMLoss(separator=1, begin=1), teacher, 67, share=0.7, temperature=3.0, student_cap=3.0
+    )
     loss, count = objective(student, Batch(tokens, targets, torch.zeros(3, dtype=torch.int32)))
 
     tokens[:, 0] = 1

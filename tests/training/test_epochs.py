@@ -9,14 +9,14 @@ import pytest
 
 import stoker
 from stoker import StokerError
+from stoker.checkpoint.bundle import Bundle
 from stoker.cli.train import _summary
 from stoker.data import Dataset, Sampler
 from stoker.data.shards import TokenStream, write_stream
 from stoker.hardware.cards import Card
 from stoker.interop.huggingface import write_folder
-from stoker.store.bundle import Bundle
+from stoker.scaling.sweep import sweep
 from stoker.tokenizer import train_bpe
-from stoker.training.planning.sweep import sweep
 from stoker.training.recipe import Recipe
 from stoker.training.step import Step
 from stoker.training.trainer import Trainer

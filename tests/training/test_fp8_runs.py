@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 import stoker
 from stoker import StokerError
-from stoker.training import hooks
+from stoker.training.callbacks import builtin
 from support import read_jsonl
 
 pytestmark = pytest.mark.fp8
@@ -19,8 +19,8 @@ def train(story, monkeypatch):
     def train(out, precision, stop_at=None):
         settings = {"train.precision": precision, "model.dropout": 0.1, "eval.samples": 0}
         with monkeypatch.context() as patch:
-            patch.setattr(hooks.Interruption, "wants_pause", lambda self, step: step == stop_at)
-            patch.setattr(hooks.Interruption, "reason", stop_at and "SIGINT")
+            patch.setattr(builtin.Interruption, "should_sync", lambda self, step: step == stop_at)
+            patch.setattr(builtin.Interruption, "reason", stop_at and "SIGINT")
             return stoker.train(story, out, preset="tiny", tokenizer="char", steps=30, settings=settings)
 
     return train

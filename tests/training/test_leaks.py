@@ -9,15 +9,15 @@ import pytest
 
 import stoker
 from stoker import StokerError
+from stoker.checkpoint.bundle import Bundle
+from stoker.checkpoint.run_folder import RunFolder
 from stoker.data import Dataset, show
 from stoker.data.packing import Examples
 from stoker.interop.huggingface import write_folder
-from stoker.store.bundle import Bundle
-from stoker.store.run import RunFolder
 from stoker.tokenizer import train_bpe
 from stoker.training.leaks import ScoredFiles
-from stoker.training.plan import Request
 from stoker.training.replay import replayed
+from stoker.training.resolve import Request
 from stoker.training.settings import RunSettings
 from support import outcome, prose, random_weights, small_spec, snapshot, write_jsonl, write_rows
 

@@ -13,11 +13,11 @@ import stoker
 from stoker.data import DataSettings
 from stoker.engine import Engine
 from stoker.interop import open_model
-from stoker.training.distill import answers
-from stoker.training.material import Texts
+from stoker.training.data_source import SourcePaths
+from stoker.training.methods.distill import answers
+from stoker.training.methods.grpo.records import PromptRecord, split
+from stoker.training.methods.grpo.rewards import Reward
 from stoker.training.prompts import Prompt, PromptFiles
-from stoker.training.reinforce.problems import Problem, split
-from stoker.training.reinforce.rewards import Reward
 from support import prose, read_jsonl
 
 USER = [{"role": "user", "content": "1+1?"}]
@@ -32,7 +32,7 @@ def read(trained, tmp_path):
         tokenizer = open_model(trained).tokenizer
         (tmp_path / name).write_bytes((content if isinstance(content, str) else json.dumps(content)).encode())
         tokenizer = tokenizer.with_chat_template(template) if template else tokenizer
-        return PromptFiles(Texts(tmp_path / name), tmp_path / "out", DataSettings(**settings)).read(tokenizer)[0]
+        return PromptFiles(SourcePaths(tmp_path / name), tmp_path / "out", DataSettings(**settings)).read(tokenizer)[0]
 
     return read
 
@@ -76,7 +76,7 @@ def test_bad_prompts(read, record, message):
 
 
 def test_no_prompt_is_on_both_sides():
-    problems = [Problem(PROMPT, [number % 50]) for number in range(150)]
+    problems = [PromptRecord(PROMPT, [number % 50]) for number in range(150)]
     train, val = split(problems, [])
     assert (len(train), len(val)) == (135, 5)
     assert not {ids[0] for _, ids in train} & {ids[0] for _, ids in val}

@@ -13,15 +13,15 @@ from hypothesis import strategies as st
 
 import stoker
 from parallel.starting import on_ranks
+from stoker.checkpoint.run_folder import RunFolder
 from stoker.data import Dataset
-from stoker.store.run import RunFolder
-from stoker.training.detector import Detector
+from stoker.training.guard.spike_detector import SpikeDetector
+from stoker.training.methods.grpo.detector import NonFiniteDetector
+from stoker.training.methods.grpo.method import reinforced
+from stoker.training.methods.grpo.objective import GRPOLoss, advantages
+from stoker.training.methods.grpo.records import read_problems
+from stoker.training.methods.grpo.settings import ReinforceSettings
 from stoker.training.objective import Batch
-from stoker.training.reinforce.course import reinforced
-from stoker.training.reinforce.detector import NonFiniteDetector
-from stoker.training.reinforce.objective import GroupRelative, advantages
-from stoker.training.reinforce.problems import read_problems
-from stoker.training.reinforce.settings import ReinforceSettings
 from stoker.training.settings import RunSettings
 from stoker.training.trainer import Trainer
 from support import assert_near, events, exhaustive, outcome, prose, random_model, read_jsonl, run_cli, small_spec
@@ -64,7 +64,7 @@ def run(prompts, trained, tmp_path_factory):
 def test_the_gradient_is_that_of_the_papers_clipped_objective(equal, heat):
     spec = small_spec("gpt2", logit_cap=4.0, vocab_size=70)
     policy, start = (random_model(spec, dtype=torch.float64) for _ in range(2))
-    objective = GroupRelative(ReinforceSettings(reward="answer", kl=0.3, temperature=heat, equal=equal), 67, 4.0)
+    objective = GRPOLoss(ReinforceSettings(reward="answer", kl=0.3, temperature=heat, equal=equal), 67, 4.0)
     objective.anchor(policy)
     with torch.no_grad():
         for weight in policy.parameters():
@@ -103,23 +103,23 @@ def test_advantages_are_standard_scores_at_any_scale_and_nothing_among_equals(re
 
 def test_rows_are_the_live_models_completions_with_their_own_advantages(run):
     settings = RunSettings.parse(RunFolder(Path(run)).read()["settings"])
-    course = reinforced(settings, Dataset(Path(run, "data")), count)
-    trainer = Trainer(settings, course.rows, torch.device("cpu"), course.objective, start=course.start)
-    course.attach(trainer)
-    tokens, targets, _, gains = rows = course.rows.rows(8, 8)
+    method = reinforced(settings, Dataset(Path(run, "data")), count)
+    trainer = Trainer(settings, method.rows, torch.device("cpu"), method.objective, start=method.start)
+    method.attach(trainer)
+    tokens, targets, _, gains = rows = method.rows.rows(8, 8)
     known = {tuple(ids) for _, ids in read_problems(Dataset(Path(run, "data")), "train")}
     rewards = []
     for row, labels in zip(tokens.tolist(), targets, strict=True):
         first, written = int(np.argmax(labels >= 0)), labels[labels >= 0].tolist()
         assert tuple(row[: first + 1]) in known
         assert row[first + 1 : first + len(written)] == written[:-1]
-        rewards.append(course.tokenizer.decode(written).count("e"))
+        rewards.append(method.tokenizer.decode(written).count("e"))
     assert np.allclose(gains, advantages(np.reshape(rewards, (2, 4)).astype(float)).flatten())
     assert gains.any()
-    assert np.array_equal(course.rows.rows(11, 2)[3], gains[3:5])  # across two groups
-    assert all(map(np.array_equal, course.rows.rows(8, 8), rows))
+    assert np.array_equal(method.rows.rows(11, 2)[3], gains[3:5])  # across two groups
+    assert all(map(np.array_equal, method.rows.rows(8, 8), rows))
     trainer.time_steps(10)
-    assert not np.array_equal(course.rows.rows(8, 8)[1], targets)
+    assert not np.array_equal(method.rows.rows(8, 8)[1], targets)
 
 
 def test_the_reward_rises_and_chooses_the_best_checkpoint(run):
@@ -191,7 +191,7 @@ def test_an_adapter_learns_from_the_reward(prompts, trained, tmp_path, kind):
 def test_the_guard_minds_only_what_is_not_finite():
     """A loss that climbs from 0, and a gradient that is nearly nothing until a hard prompt is solved."""
     steps = [(0.002 * step**1.5, 1.0 if step > 60 and step % 3 else 1e-4) for step in range(200)]
-    usual, ours = Detector(), NonFiniteDetector()
+    usual, ours = SpikeDetector(), NonFiniteDetector()
     assert not any(detector.observe(*step, 6.0, 6) for step in steps for detector in (usual, ours))
     assert usual.suspicion and not ours.suspicion
     assert [ours.observe(math.nan, 1.0, 6.0, 6) for _ in range(6)][-1].kind == "non-finite"
@@ -205,7 +205,7 @@ def test_the_guard_rolls_back_a_policy_that_has_diverged(prompts, trained, tmp_p
 
 
 def test_equal_rewards_change_nothing_and_get_a_warning(prompts, trained, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("stoker.training.reinforce.rollouts._PATIENCE", 2)
+    monkeypatch.setattr("stoker.training.methods.grpo.rollouts._PATIENCE", 2)
     run = reinforce(prompts, tmp_path / "run", trained, {"reinforce.kl": 0}, reward=lambda *_: 0.1, steps=3)
     assert not column(run, "grad_norm").any()
     said = capsys.readouterr().err

@@ -14,8 +14,8 @@ import pytest
 
 import support
 from forking import Fork, run_forked
-from stoker.store.run import RunFolder
-from stoker.training.checkpoints import daly_interval
+from stoker.checkpoint.run_folder import RunFolder
+from stoker.training.callbacks.checkpoint import daly_interval
 from support import command, exhaustive, read_jsonl, run_cli, snapshot
 
 SETTINGS = {

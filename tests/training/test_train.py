@@ -8,11 +8,11 @@ from safetensors.torch import load_file
 
 import stoker
 from stoker import StokerError
+from stoker.checkpoint.run_folder import RunFolder
 from stoker.hardware.cards import Card
 from stoker.model import build, flops_per_token, parameter_table
 from stoker.optim import Optimizer, OptimizerSettings
-from stoker.store.run import RunFolder
-from stoker.training.objective import Batch, NextToken
+from stoker.training.objective import Batch, CausalLMLoss
 from stoker.training.recipe import Recipe
 from stoker.training.settings import RunSettings
 from stoker.training.step import Step
@@ -50,7 +50,7 @@ def test_unequal_label_counts_accumulate_exactly():
     for micro_batch_size in (3, 2, 1):
         optimizer = Optimizer(parameter_table(spec), OptimizerSettings(), DEVICE, torch.float32)
         optimizer.load(random_weights(spec).items())
-        step = Step(build(spec, optimizer.weights), optimizer, NextToken(), micro_batch_size)
+        step = Step(build(spec, optimizer.weights), optimizer, CausalLMLoss(), micro_batch_size)
         results.append(step(Batch(tokens, targets, torch.zeros(3, dtype=torch.int32)), 1.0, 1))
     model = build(spec, {name: weight.double() for name, weight in random_weights(spec).items()})
     loss = model(tokens, targets) / 8
@@ -94,14 +94,14 @@ def test_fp16_skips_steps_that_overflow_and_then_learns(story, tmp_path, monkeyp
 
 
 def test_running_out_of_memory_lowers_only_the_micro_batch(story, tmp_path, monkeypatch, capsys):
-    roomy, loss_of = stoker.train(story, tmp_path / "roomy", **QUICK), NextToken.__call__
+    roomy, loss_of = stoker.train(story, tmp_path / "roomy", **QUICK), CausalLMLoss.__call__
 
     def cramped(objective, model, batch):
         if len(batch.tokens) > 5:
             raise torch.OutOfMemoryError
         return loss_of(objective, model, batch)
 
-    monkeypatch.setattr(NextToken, "__call__", cramped)
+    monkeypatch.setattr(CausalLMLoss, "__call__", cramped)
     settings = {"train.profile": True}  # on a CPU this is what asks for a trial step
     result = stoker.train(story, tmp_path / "cramped", **QUICK | {"settings": settings})
     assert (result.tokens, result.val_loss) == (roomy.tokens, pytest.approx(roomy.val_loss, rel=1e-3))
@@ -122,7 +122,7 @@ def test_a_sequence_may_start_from_the_begin_token():
     model, ids = random_model(small_spec("llama")), torch.randint(1, 60, (2, 9))
     batch = Batch(ids[:, :-1], ids[:, 1:], torch.zeros(2, dtype=torch.int32))
     begun = torch.cat([torch.zeros(2, 1, dtype=torch.int64), ids[:, 1:-1]], 1)
-    assert NextToken(begin=0)(model, batch)[0] == model(begun, batch.targets) != NextToken()(model, batch)[0]
+    assert CausalLMLoss(begin=0)(model, batch)[0] == model(begun, batch.targets) != CausalLMLoss()(model, batch)[0]
 
 
 def test_a_time_budget_is_measured_once(story, tmp_path):

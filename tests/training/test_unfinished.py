@@ -8,12 +8,12 @@ import torch
 
 import stoker
 from stoker import StokerError
+from stoker.checkpoint import run_folder as run_module
+from stoker.checkpoint.run_folder import RunFolder, RunStatus
 from stoker.interop import open_model
 from stoker.report import write_report
 from stoker.scoring import compare
-from stoker.store import run as run_module
-from stoker.store.run import RunFolder, RunStatus
-from stoker.training.checkpoints import Checkpoints
+from stoker.training.callbacks.checkpoint import Checkpoints
 from support import snapshot
 
 SETTINGS = {
@@ -34,7 +34,7 @@ def train(story, run, steps, **changes):
 
 def copies_after_each_save(monkeypatch, run, folder):
     """By step. A copy has no lock, so it is what a kill would leave."""
-    copies, paused = {}, Checkpoints.paused
+    copies, paused = {}, Checkpoints.on_sync
 
     def copy_after(self, trainer):
         paused(self, trainer)
@@ -42,7 +42,7 @@ def copies_after_each_save(monkeypatch, run, folder):
         step = trainer.state.step
         copies[step] = shutil.copytree(run, folder / f"killed-{step}", symlinks=True)
 
-    monkeypatch.setattr(Checkpoints, "paused", copy_after)
+    monkeypatch.setattr(Checkpoints, "on_sync", copy_after)
     return copies
 
 

@@ -15,10 +15,10 @@ from parallel.starting import on_ranks
 from stoker import kernels
 from stoker.model import layer_of
 from stoker.optim import Optimizer
-from stoker.training import energy, vitals
-from stoker.training.layer_sizes import attention_logits
+from stoker.training.callbacks import energy, monitor
+from stoker.training.callbacks.layer_stats import attention_logits
+from stoker.training.callbacks.stragglers import Stragglers, probe_seconds
 from stoker.training.settings import RunSettings
-from stoker.training.stragglers import Stragglers, probe_seconds
 from support import DEVICE, GPU, assert_near, random_model, read_jsonl, small_spec
 
 SETTINGS = {
@@ -63,8 +63,8 @@ def test_the_lines_are_right_and_change_no_bit(story, tmp_path, monkeypatch):
     change = layer_norms({name: after[name] - before[name] for name in before}) / layer_norms(before)
     assert_near(torch.tensor(lines[1]["update"]), change, 0.05)
 
-    monkeypatch.setattr(vitals.Vitals, "paused", lambda *_: None)
-    monkeypatch.setattr(vitals.Vitals, "wants_pause", lambda *_: False)
+    monkeypatch.setattr(monitor.SystemMonitor, "on_sync", lambda *_: None)
+    monkeypatch.setattr(monitor.SystemMonitor, "should_sync", lambda *_: False)
     assert not train(story, tmp_path / "b", {})
     for name in ("latest/model.safetensors", "latest/optimizer.safetensors", "metrics.jsonl"):
         assert (tmp_path / "a" / name).read_bytes() == (tmp_path / "b" / name).read_bytes()
@@ -93,7 +93,7 @@ def every_layout(ranks, source, out):
     """On each of two ranks. The second seems ten times slower in the last run."""
     for index, layout in enumerate(LAYOUTS):
         if layout is LAYOUTS[-1] and ranks.rank:
-            vitals.probe_seconds = lambda *arguments: 10 * probe_seconds(*arguments)
+            monitor.probe_seconds = lambda *arguments: 10 * probe_seconds(*arguments)
         train(source, f"{out}/{index}", layout | {"train.device": "cpu"})
 
 
@@ -116,7 +116,7 @@ def test_offload_leaves_out_only_the_gradient(story, tmp_path):
 def test_the_interval_follows_the_work_of_a_step():
     def chosen(steps, **model):
         settings = RunSettings.parse({"model": {"vocab_size": 32768, "context": 2048} | model})
-        return vitals.interval(settings, steps)
+        return monitor.interval(settings, steps)
 
     small, large = {"layers": 2, "width": 64}, {"layers": 16, "width": 2048}
     assert [chosen(steps, **small) for steps in (5, 120, 10**6)] == [1, 10, 1000]

@@ -6,7 +6,7 @@ import resource
 import sys
 
 from stoker.cli import main
-from stoker.training.objective import NextToken
+from stoker.training.objective import CausalLMLoss
 from stoker.training.trainer import Trainer
 
 
@@ -15,7 +15,7 @@ def arrange(send=None, at=None, largest_file=None):
     if largest_file:
         resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
     if send:
-        run, loss_of, trainers = Trainer.run, NextToken.__call__, []
+        run, loss_of, trainers = Trainer.run, CausalLMLoss.__call__, []
 
         def noted(trainer, *arguments):
             trainers.append(trainer)
@@ -27,7 +27,7 @@ def arrange(send=None, at=None, largest_file=None):
                 os.kill(os.getpid(), send)
             return loss_of(*arguments)
 
-        Trainer.run, NextToken.__call__ = noted, signalled
+        Trainer.run, CausalLMLoss.__call__ = noted, signalled
 
 
 if __name__ == "__main__":

@@ -16,8 +16,8 @@ from stoker.bench.peers import STOKER, TRANSFORMERS, not_installed
 from stoker.bench.workloads import WORKLOADS
 from stoker.config import Section, Table
 from stoker.engine import Engine
-from stoker.engine.loading import Loaded, open_on, placement
-from stoker.engine.memory import cache_bytes_per_token, state_bytes_per_sequence
+from stoker.engine.kv_cache import cache_bytes_per_token, state_bytes_per_sequence
+from stoker.engine.loading import LoadedModel, open_on, placement
 from stoker.engine.settings import EngineSettings
 from stoker.interop.families import export_obstacle, to_config
 from stoker.model import build, initial_weights, parameter_table
@@ -131,7 +131,7 @@ class Generation:
         return Result(str(load), by, 1000 * seconds, *self._costs[load], tokens_per_second=tokens / seconds)
 
 
-def _untrained(preset: str, form: str | None, device: str, precision: str, kernels: str) -> Loaded:
+def _untrained(preset: str, form: str | None, device: str, precision: str, kernels: str) -> LoadedModel:
     """A preset with random weights, and a tokenizer whose every id is a word of three letters."""
     spec = RunSettings.parse(stack([config.preset(preset), WORKLOADS[preset]])).model
     where, dtype, backend = placement(device, precision, kernels)
@@ -146,4 +146,4 @@ def _untrained(preset: str, form: str | None, device: str, precision: str, kerne
             marks = mark_outliers(torch.arange(packing.layout(weight.shape[1]).outliers, device=where), weight.shape[1])
             weights[f"{name.removesuffix('.weight')}.outliers"] = marks
         weights[name] = packing.pack(weight, marks=marks) if packing else weight.to(dtype)
-    return Loaded(build(packed, weights).eval(), Tokenizer(definition.to_str()), backend)
+    return LoadedModel(build(packed, weights).eval(), Tokenizer(definition.to_str()), backend)

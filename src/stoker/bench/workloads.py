@@ -24,7 +24,7 @@ from stoker.interop.peft_writing import target_modules
 from stoker.model import AdapterSettings, flops_per_token, frozen_table, trained_count
 from stoker.parallel.groups import pretended
 from stoker.parallel.ranks import Ranks
-from stoker.training.objective import NextToken
+from stoker.training.objective import CausalLMLoss
 from stoker.training.settings import RunSettings, section, stack
 from stoker.training.trainer import Trainer
 
@@ -85,7 +85,7 @@ class Workload:
                 stack.enter_context(pretended(ranks.size))
             elif parallel.distributed:
                 stack.enter_context(ranks.connected(self.device, parallel.timeout))
-            trainer = Trainer(self.settings, self._sampler, self.device, NextToken(), ranks)
+            trainer = Trainer(self.settings, self._sampler, self.device, CausalLMLoss(), ranks)
             trainer.warm_up()
             steps = max(2, round(self._seconds / trainer.time_steps(1)))
             if ranks.size > 1:

@@ -87,7 +87,7 @@ def sweep(
 
     The same command again continues the sweep.
     """
-    from stoker.training.planning.sweep import sweep as run_sweep
+    from stoker.scaling.sweep import sweep as run_sweep
 
     settings = _settings(
         assignments, data__tokenizer=tokenizer, data__vocab_size=vocab_size, data__text_field=text_field,
@@ -130,7 +130,7 @@ def fit(
 ) -> None:
     """Fit a scaling law and IsoFLOP curves to some runs."""
     from stoker.outputs import ChartFile
-    from stoker.planner import charts, fitting
+    from stoker.scaling import charts, fitting
 
     picture = None if chart is None else ChartFile(chart)
     given = {"params": params_column, "tokens": tokens_column, "flops": flops_column, "loss": loss_column}
@@ -158,8 +158,8 @@ def trends(
 ) -> None:
     """Fit the growth of compute, models and hardware over the years."""
     from stoker.outputs import ChartFile
-    from stoker.planner import charts
-    from stoker.planner.trends import trends as fit_trends
+    from stoker.scaling import charts
+    from stoker.scaling.trends import trends as fit_trends
 
     picture = None if chart is None else ChartFile(chart)
     date_column = _with_roles({"date": date_column}, field)["date"]

@@ -2,7 +2,7 @@
 
 from stoker.corpus.pipeline import Corpus, Inputs, Origin, select
 from stoker.corpus.readers import Markers, read_documents, read_items, read_rows
-from stoker.corpus.selection import Fate, Piece, Selection, Share
+from stoker.corpus.selection import DropReason, Piece, Selection, Share
 from stoker.corpus.settings import CleaningSettings, FieldSettings
 from stoker.corpus.sources import (
     Location,
@@ -21,7 +21,7 @@ from stoker.corpus.tasks import Tasks, Workers
 __all__ = [
     "CleaningSettings",
     "Corpus",
-    "Fate",
+    "DropReason",
     "FieldSettings",
     "Inputs",
     "Location",

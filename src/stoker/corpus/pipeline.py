@@ -12,8 +12,8 @@ from stoker.corpus.duplicates import Duplicates, Indices, find_duplicates
 from stoker.corpus.examples import ExamplePart, reasons, select_examples
 from stoker.corpus.readers import Document, Markers, extract, read_documents, scan_every_string
 from stoker.corpus.readers.serial import refuse_mostly_bad, report_skips
-from stoker.corpus.screening import PART_CHARACTERS, Screen, cut_into_parts
-from stoker.corpus.selection import Fate, Selection
+from stoker.corpus.screening import PART_CHARACTERS, DocumentFilter, cut_into_parts
+from stoker.corpus.selection import DropReason, Selection
 from stoker.corpus.settings import CleaningSettings
 from stoker.corpus.sources import SourceFile
 from stoker.corpus.split import hold_out
@@ -78,7 +78,7 @@ def select(inputs: Inputs, settings: CleaningSettings, reading: Reading, markers
     selection = _select_text(spool, inputs, settings, reading, tasks, must_hold_out=mostly_text) if spool else None
     for side, subject in (("train", "The sources hold"), ("val", "--val holds"))[: 1 + any(is_val)]:
         mine = np.flatnonzero(np.array(is_val) == (side == "val"))
-        has_text = selection and (selection.fates[np.isin(selection.spool.sources, mine)] == Fate.KEPT).any()
+        has_text = selection and (selection.fates[np.isin(selection.spool.sources, mine)] == DropReason.KEPT).any()
         if not has_text and not any(side in each.fates for each in examples):
             dropped = reasons([each for each in examples if each.part.source in mine]) or "all of it"
             raise StokerError(f"{subject} no example that can be used. Dropped: {dropped}.")
@@ -89,7 +89,7 @@ def _select_text(
     spool: Spool, inputs: Inputs, settings: CleaningSettings, reading: Reading, tasks: Tasks, must_hold_out: bool
 ) -> Selection:
     given = np.array([origin.is_val for origin in inputs.origins])[spool.sources]
-    fates = np.where(spool.dropped, Fate.SCREENED, Fate.KEPT).astype(np.uint8)
+    fates = np.where(spool.dropped, DropReason.SCREENED, DropReason.KEPT).astype(np.uint8)
     scores = None
     if inputs.good and (pool := ~spool.dropped & ~given).any():
         from stoker.corpus import quality
@@ -97,28 +97,28 @@ def _select_text(
         texts = (text for origin in inputs.good for text in read_documents(origin.files, origin.reading(reading)))
         good = (piece.encode() for text in texts for piece in text)
         scores = quality.score_documents(spool, pool, good, tasks)
-        fates[pool & ~quality.resample(scores, spool.digests, settings.quality_alpha)] = Fate.LOW_QUALITY
+        fates[pool & ~quality.resample(scores, spool.digests, settings.quality_alpha)] = DropReason.LOW_QUALITY
 
-    found = find_duplicates(spool, fates == Fate.KEPT, given, settings.similarity, tasks)
+    found = find_duplicates(spool, fates == DropReason.KEPT, given, settings.similarity, tasks)
     twins, repeats = found.twins.copy(), (found.twins != np.arange(len(spool))) & ~given
     if settings.clean != "none":
-        fates[repeats] = np.where(spool.digests[twins] == spool.digests, Fate.EXACT, Fate.NEAR)[repeats]
+        fates[repeats] = np.where(spool.digests[twins] == spool.digests, DropReason.EXACT, DropReason.NEAR)[repeats]
     if not settings.val_fraction or any(origin.is_val for origin in inputs.origins):
         copies, val = np.flatnonzero(repeats & given[twins]), spool.spans(given & ~spool.dropped)
     else:
-        copies, val = _split(spool, fates == Fate.KEPT, found, inputs.origins, settings, must_hold_out)
+        copies, val = _split(spool, fates == DropReason.KEPT, found, inputs.origins, settings, must_hold_out)
         twins[copies] = np.where(repeats, twins, found.families)[copies]
-    fates[copies] = Fate.VAL_COPY
+    fates[copies] = DropReason.VAL_COPY
     if len(copies):
         log.warning("Left out %s that repeated the validation text.", plural(len(copies), "document"))
 
     names = [origin.name for origin in inputs.origins]
     selection = Selection(spool, names, fates, twins, found.similarities, scores, val, cuts=val[:0])
-    if not settings.repeat_bytes or not (fates == Fate.KEPT).any():
+    if not settings.repeat_bytes or not (fates == DropReason.KEPT).any():
         return selection
     from stoker.corpus.substrings import find_repeats
 
-    return replace(selection, cuts=find_repeats(spool, fates == Fate.KEPT, val, settings.repeat_bytes, tasks))
+    return replace(selection, cuts=find_repeats(spool, fates == DropReason.KEPT, val, settings.repeat_bytes, tasks))
 
 
 def _all_strings(files: Sequence[SourceFile]) -> Iterator[str]:
@@ -166,8 +166,8 @@ def _read(
         for (source, _), stem, made in zip(bundles, stems, tasks.map("reading", cut_into_parts, jobs), strict=True)
         for number in range(made)
     ]
-    screens = [Screen(settings, markers, excluded, origin.is_val) for origin in origins]
-    results = tasks.map("cleaning", Screen.__call__, [(screens[part.source], part) for part in parts])
+    screens = [DocumentFilter(settings, markers, excluded, origin.is_val) for origin in origins]
+    results = tasks.map("cleaning", DocumentFilter.__call__, [(screens[part.source], part) for part in parts])
     for part in parts:
         part.file("raw").unlink(missing_ok=True)
     _refuse_bad_files(results)
@@ -214,7 +214,7 @@ def _require_text(selection: Selection, origins: Sequence[Origin]) -> None:
     needs = [(~given, "The sources hold"), (given, "--val holds")][: 1 + origins[0].is_val]
     needs += [(sources == at, f"{each.name} has a weight, but holds") for at, each in enumerate(origins) if each.weight]
     for documents, subject in needs:
-        if not (selection.fates[documents] == Fate.KEPT).any():
+        if not (selection.fates[documents] == DropReason.KEPT).any():
             raise StokerError(f"{subject} no text that can be used. Dropped: {selection.reasons(documents)}.")
 
 

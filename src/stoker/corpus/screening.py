@@ -59,7 +59,7 @@ def _raws(path: Path) -> Iterator[Raw]:
 
 
 @dataclass(frozen=True)
-class Screen:
+class DocumentFilter:
     settings: CleaningSettings
     markers: Markers
     excluded: tuple[Path, list[int]] | None = None  # what `exclusion.write_runs` made

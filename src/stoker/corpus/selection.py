@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from stoker.corpus.spool import AS_CLEANED, Mask, Note, Part, Spans, Spool, touching
 
 
-class Fate(IntEnum):
+class DropReason(IntEnum):
     KEPT = 0
     SCREENED = 1  # its own note has the reason
     LOW_QUALITY = 2
@@ -23,10 +23,10 @@ class Fate(IntEnum):
 
 
 _REASONS = {
-    Fate.LOW_QUALITY: "low quality",
-    Fate.EXACT: "exact duplicate",
-    Fate.NEAR: "near duplicate",
-    Fate.VAL_COPY: "copy of validation text",
+    DropReason.LOW_QUALITY: "low quality",
+    DropReason.EXACT: "exact duplicate",
+    DropReason.NEAR: "near duplicate",
+    DropReason.VAL_COPY: "copy of validation text",
 }
 _BLANK = re.compile(rb"\s")
 _LONGEST_WORD = 24  # in bytes; a cut gives up no more than this to spare one
@@ -65,7 +65,7 @@ class Share:
             note.pop(AS_CLEANED, None)
             if self.scores is not None and not np.isnan(self.scores[row]):
                 note["quality"] = round(float(self.scores[row]), 3)
-            if self.fates[row] == Fate.KEPT:
+            if self.fates[row] == DropReason.KEPT:
                 held = touching(self.val, first, last) if len(self.val) else self.val
                 val_from = int(held[0, 0]) if len(held) else last
                 note["split"] = "train" if val_from == last else "val" if val_from == first else "train and val"
@@ -77,8 +77,8 @@ class Share:
                         note, removed = {"id": note["id"], "reason": "only repeated passages"}, []
                     else:
                         train = rest or b"\n"  # it may be the piece that opens its document
-            elif self.fates[row] != Fate.SCREENED:
-                note["reason"] = _REASONS[Fate(self.fates[row])]
+            elif self.fates[row] != DropReason.SCREENED:
+                note["reason"] = _REASONS[DropReason(self.fates[row])]
                 note |= self.twins.get(row, {})
             passages = [passage.decode() for passage in removed]
             yield Piece(note, train.decode(), val.decode(), start == first, opens_val, end == last, passages)
@@ -122,7 +122,7 @@ class Selection:
 
     def train(self, source: int | None = None) -> Spans:
         """With its repeated passages."""
-        kept = self.fates == Fate.KEPT
+        kept = self.fates == DropReason.KEPT
         spans = self.spool.spans(kept if source is None else kept & (self.spool.sources == source))
         if len(self.val):
             held = self.val[np.searchsorted(self.val[:, 1], spans[:, 1]) % len(self.val)]
@@ -133,7 +133,7 @@ class Selection:
         for number, part in enumerate(self.spool.parts):
             documents, (start, end) = self.spool.documents_of(number), self.spool.text.edges[number : number + 2]
             fates, spans = self.fates[documents], self.spool.spans(documents)
-            rows = np.flatnonzero(fates >= Fate.EXACT)
+            rows = np.flatnonzero(fates >= DropReason.EXACT)
             twins = dict(zip(rows.tolist(), self._twins_of(documents[rows]), strict=True))
             scores = None if self.scores is None else self.scores[documents]
             val = touching(self.val, spans.min(initial=start), spans.max(initial=end))
@@ -152,14 +152,14 @@ class Selection:
 
     def reasons(self, documents: Mask) -> str:
         """Why some of these documents went, for a message."""
-        some = np.flatnonzero(documents & (self.fates != Fate.KEPT))[:1000]
+        some = np.flatnonzero(documents & (self.fates != DropReason.KEPT))[:1000]
         notes = zip(self.fates[some], self.spool.notes(some), strict=True)
-        counts = Counter(_REASONS.get(Fate(fate)) or note["reason"] for fate, note in notes)
+        counts = Counter(_REASONS.get(DropReason(fate)) or note["reason"] for fate, note in notes)
         return ", ".join(f"{reason} ({number:,})" for reason, number in counts.most_common(4))
 
     def clusters(self, most: int) -> tuple[int, list[tuple[str, int]]]:
         """How many documents have dropped duplicates, and the id and the cluster's size of those with the most."""
-        twins, copies = np.unique(self.twins[self.fates >= Fate.EXACT], return_counts=True)
+        twins, copies = np.unique(self.twins[self.fates >= DropReason.EXACT], return_counts=True)
         largest = np.argsort(-copies, kind="stable")[:most]
         notes = self.spool.notes(twins[largest])
         return len(twins), [(note["id"], 1 + int(size)) for note, size in zip(notes, copies[largest], strict=True)]

@@ -7,13 +7,13 @@ from typing import Any
 
 import xxhash
 
+from stoker.checkpoint.folder import MANIFEST, holds, read_record, verify
+from stoker.checkpoint.tokenizer_file import read_tokenizer
 from stoker.corpus import pipeline
 from stoker.corpus.unpacking import zstd
-from stoker.data.mixture import Ingredient
+from stoker.data.mixture import MixtureComponent
 from stoker.data.shards import TokenStream
 from stoker.errors import StokerError
-from stoker.store.folder import MANIFEST, holds, read_record, verify
-from stoker.store.tokenizer_file import read_tokenizer
 
 # These are for people, and training does not need them.
 KEPT, DROPPED, CARD = pipeline.KEPT, "dropped.jsonl.zst", "card.md"
@@ -42,7 +42,7 @@ class Dataset:
         self.tokenizer = read_tokenizer(folder, manifest["tokenizer"])
         self.train = TokenStream(folder, manifest["train"])
         self.val = TokenStream(folder, manifest["val"])
-        self.mixture = [Ingredient(**each) for each in manifest.get("mixture", [])]  # empty without weights
+        self.mixture = [MixtureComponent(**each) for each in manifest.get("mixture", [])]  # empty without weights
         self.identity = identity_of(manifest)
 
     def listing(self, name: str) -> Path:

@@ -16,12 +16,12 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from stoker.checkpoint import folder
 from stoker.corpus.spool import Spans, merge
 from stoker.corpus.words import ngrams
 from stoker.data.dataset import CARD, KEPT, Dataset
 from stoker.data.encoding import frame
 from stoker.data.shards import Tokens, TokenStream, write_stream
-from stoker.store import folder
 
 _RUN_BYTES = 64
 _RUN_TOKENS = (8, 64)  # the fewest and the most that those bytes may be

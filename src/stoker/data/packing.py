@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.data.mixture import Ingredient
-from stoker.data.sampler import Rows, dropout_keys, shuffled, take_turns
+from stoker.data.mixture import MixtureComponent
+from stoker.data.sampler import BatchSource, dropout_keys, shuffled, take_turns
 from stoker.data.shards import TokenStream
 
 Ids = NDArray[np.int64]
@@ -87,7 +87,7 @@ def best_fit(lengths: Sequence[int], room: int) -> list[list[int]]:
 class PackedRows:
     """The packing is fixed, which changes no example's loss. Each epoch visits every row once, in a new order."""
 
-    def __init__(self, examples: Examples, context: int, seed: int, mixture: Sequence[Ingredient] = ()) -> None:
+    def __init__(self, examples: Examples, context: int, seed: int, mixture: Sequence[MixtureComponent] = ()) -> None:
         self._examples, self._context, self._seed = examples, context, seed
         lengths = (examples.stops - examples.starts - 1).tolist()
         ends = [0, *accumulate(each.tokens for each in mixture)] if mixture else [0, examples.stops[-1]]
@@ -119,7 +119,7 @@ class PackedRows:
 class WithEnds:
     """For a model whose documents close with a token of their own, where the stream has only the next one's begin."""
 
-    def __init__(self, text: Rows, begin: int, end: int) -> None:
+    def __init__(self, text: BatchSource, begin: int, end: int) -> None:
         self._text, self._begin, self._end = text, begin, end
 
     def rows(self, first: int, count: int) -> tuple[NDArray[Any], ...]:
@@ -130,7 +130,7 @@ class WithEnds:
 class AsPacked:
     """Rows of text, to go beside packed examples. `separator` and `begin` are those of `NextToken`."""
 
-    def __init__(self, text: Rows, separator: int | None, begin: int | None) -> None:
+    def __init__(self, text: BatchSource, separator: int | None, begin: int | None) -> None:
         self._text, self._separator, self._begin = text, separator, begin
 
     def rows(self, first: int, count: int) -> tuple[NDArray[Any], ...]:
@@ -144,7 +144,7 @@ class AsPacked:
 class Blend:
     """Rows from `main`, and at even distances a `share` of them from `other`."""
 
-    def __init__(self, main: Rows, other: Rows, share: float, seed: int) -> None:
+    def __init__(self, main: BatchSource, other: BatchSource, share: float, seed: int) -> None:
         self._sources, self._shares, self._seed = (other, main), (share, 1 - share), seed
 
     def rows(self, first: int, count: int) -> tuple[NDArray[Any], ...]:

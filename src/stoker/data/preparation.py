@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from stoker.checkpoint.folder import require_vacant
 from stoker.config import flatten, nest
 from stoker.corpus import Source, Sources, Workers, local_path
 from stoker.data.dataset import CARD, DROPPED, KEPT, Dataset, is_prepared
@@ -13,7 +14,6 @@ from stoker.data.settings import DataSettings
 from stoker.data.writing import write_dataset
 from stoker.errors import StokerError
 from stoker.records.fields import Roles, assignments, listed_names
-from stoker.store.folder import require_vacant
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.data.mixture import Ingredient
+from stoker.data.mixture import MixtureComponent
 from stoker.data.shards import Tokens, TokenStream
 from stoker.errors import StokerError
 
@@ -71,7 +71,7 @@ def take_turns(indices: Words, shares: Sequence[float]) -> tuple[NDArray[np.int6
     return sources, turns
 
 
-class Rows(Protocol):
+class BatchSource(Protocol):
     """What a trainer draws its batches from."""
 
     def rows(self, first: int, count: int) -> tuple[NDArray[Any], ...]:
@@ -88,7 +88,7 @@ class Sampler:
     _AHEAD = 4096  # windows located at once; NumPy's overhead would otherwise rival a small GPU step
 
     def __init__(
-        self, stream: TokenStream, context: int, seed: int, mixture: Sequence[Ingredient] = (), wrap: bool = False
+        self, stream: TokenStream, context: int, seed: int, mixture: Sequence[MixtureComponent] = (), wrap: bool = False
     ) -> None:
         """With `wrap`, a source is read as a ring, so an epoch has all its tokens. Otherwise it misses the two ends."""
         if len(stream) <= context:

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stoker.corpus import Corpus, Fate, Origin, Selection, local_path
+from stoker.checkpoint.run_folder import RunFolder
+from stoker.corpus import Corpus, DropReason, Origin, Selection, local_path
 from stoker.corpus.examples import SIDES, ExamplePart, read_examples
 from stoker.data.mixture import mix
 from stoker.data.model_tokenizer import of_model
@@ -17,9 +18,8 @@ from stoker.data.settings import DataSettings
 from stoker.errors import StokerError
 from stoker.messages import log, plural
 from stoker.records import Example
-from stoker.store.run import RunFolder
 from stoker.tokenizer import Tokenizer, open_tokenizer, sample_bytes, train_bpe, train_char, train_unigram
-from stoker.tokenizer.growing import require_merges, with_characters, with_end_token, with_merges
+from stoker.tokenizer.extend_vocab import require_merges, with_characters, with_end_token, with_merges
 from stoker.tokenizer.replies import PLAIN_WORDS, for_chats
 
 TRAINED = ("bpe", "unigram", "char")
@@ -79,7 +79,7 @@ def _are_several(corpus: Corpus, origins: Sequence[Origin]) -> bool:
         return True
     if len(corpus.text.train()) > 1 or len(corpus.text.val) > 1:
         return True
-    return not origins[0].is_val and bool((corpus.text.fates == Fate.KEPT).sum() > 1)
+    return not origins[0].is_val and bool((corpus.text.fates == DropReason.KEPT).sum() > 1)
 
 
 def _documents(selection: Selection | None) -> Iterator[str]:

@@ -12,6 +12,8 @@ import numpy as np
 
 import stoker
 from stoker import corpus
+from stoker.checkpoint.folder import resumable, seal, staged
+from stoker.checkpoint.tokenizer_file import TOKENIZER
 from stoker.corpus import Corpus, Origin, Tasks, Workers
 from stoker.corpus.examples import SIDES
 from stoker.corpus.readers.serial import refuse_mostly_bad
@@ -22,15 +24,13 @@ from stoker.data.dataset import CARD, DROPPED, KEPT
 from stoker.data.encoding import encode_part
 from stoker.data.example_encoding import REFUSED, encode_examples
 from stoker.data.inputs import RawText
-from stoker.data.mixture import Ingredient, report_epochs
+from stoker.data.mixture import MixtureComponent, report_epochs
 from stoker.data.model_tokenizer import StoredTokenizer, markers_of
 from stoker.data.settings import USUAL_VOCAB_LIMIT, DataSettings
 from stoker.data.shards import Tokens, write_stream
 from stoker.data.vocabulary import for_examples, make_tokenizer, model_tokenizer
 from stoker.errors import StokerError
 from stoker.messages import log, plural
-from stoker.store.folder import resumable, seal, staged
-from stoker.store.tokenizer_file import TOKENIZER
 from stoker.tokenizer import Tokenizer
 
 _SMALL_BYTES = 2**20  # less takes no longer than starting workers would
@@ -131,7 +131,7 @@ def _write(
         summary |= card.of_text(found.text, tokenizer)
     (out / CARD).write_text(card.as_markdown(summary, settings.model_dump()), encoding="utf-8", newline="\n")
     sources = [each for each in summary["sources"] if each["train_tokens"]]
-    mixture = [Ingredient(each["name"], each["train_tokens"], each["share"]) for each in sources]
+    mixture = [MixtureComponent(each["name"], each["train_tokens"], each["share"]) for each in sources]
     if not any(origin.weight for origin in origins):
         mixture = []
     report_epochs(mixture, manifest["train"]["tokens"], "in one pass")

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from stoker.engine.scheduler import Piece, Plan
+from stoker.engine.scheduler import ScheduledChunk, SchedulerOutput
 from stoker.engine.sequences import Sequence
 from stoker.pinning import upload
 
@@ -30,17 +30,17 @@ class Tables:
         self.blocks[slots] = blocks
         self.draw_settings = np.zeros((3, slots), np.int32)  # the seed's halves and the temperature's bits
 
-    def update(self, plan: Plan, guesses: collections.abc.Mapping[Sequence, list[int]]) -> None:
+    def update(self, scheduled: SchedulerOutput, guesses: collections.abc.Mapping[Sequence, list[int]]) -> None:
         """One copy brings everything that the plan changed."""
         stretches: list[tuple[int, list[int]]] = []
-        for sequence in plan.admitted:
+        for sequence in scheduled.admitted:
             assert sequence.slot is not None
             stretches.append((sequence.slot * self.width, sequence.tokens))
             stretches.append((self._first_block(sequence), sequence.blocks))
             settings = self.draw_settings[:, sequence.slot]
             settings[:2] = np.array([sequence.seed], np.uint64).view(np.int32)
             settings[2] = np.float32(sequence.sampling.temperature).view(np.int32)
-        for sequence, index in plan.grown:
+        for sequence, index in scheduled.grown:
             stretches.append((self._first_block(sequence) + index, sequence.blocks[index : index + 1]))
         for sequence, tokens in guesses.items():
             assert sequence.slot is not None
@@ -69,25 +69,30 @@ def ranges(starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.
 
 
 class Batch:
-    """Its rows are those of `pieces`, which puts the pieces of one row first. `picks` are the rows that need logits."""
+    """Its rows are those of `chunks`, with the chunks of one row first. The rows of `logits_indices` need logits."""
 
-    def __init__(self, pieces: list[Piece], tables: Tables) -> None:
-        self.pieces, self._tables = sorted(pieces, key=lambda piece: piece.stop - piece.start > 1), tables
-        numbers = [(p.sequence.slot, p.start, p.stop, p.wanted, p.known, p.sequence.shaped) for p in self.pieces]
+    def __init__(self, chunks: list[ScheduledChunk], tables: Tables) -> None:
+        self.chunks, self._tables = sorted(chunks, key=lambda chunk: chunk.stop - chunk.start > 1), tables
+        numbers = [
+            (p.sequence.slot, p.start, p.stop, p.num_logits, p.num_tokens, p.sequence.shaped) for p in self.chunks
+        ]
         slots, starts, stops, wanted, known, shaped = np.array(numbers, np.int64).T
         lengths = stops - starts
         self.runs = tuple(lengths[lengths > 1].tolist())
         self.slots, self.positions = slots.repeat(lengths), ranges(starts, lengths)
-        self.picks = ranges(lengths.cumsum() - wanted, wanted)
-        self.owners = np.arange(len(pieces)).repeat(wanted)  # each pick's piece
-        self.draws = self.positions[self.picks] >= known[self.owners] - 1  # the other picks score a prompt
+        self.logits_indices = ranges(lengths.cumsum() - wanted, wanted)
+        self.owners = np.arange(len(chunks)).repeat(wanted)  # each pick's piece
+        self.draws = self.positions[self.logits_indices] >= known[self.owners] - 1  # the other picks score a prompt
         self.shaped: list[int] = shaped[self.owners].nonzero()[0].tolist()  # the picks whose logits are shaped
 
     def pack(self, rows: int) -> NDArray[np.int32]:
-        tables, count, picks = self._tables, len(self.slots), len(self.picks)
+        tables, count, logits_indices = self._tables, len(self.slots), len(self.logits_indices)
         packed, sources = tables.padding(rows), self.slots * tables.width + self.positions
         packed[:DRAWN_AT, :count] = self.slots, self.positions, sources
-        packed[ROW, :picks], packed[DRAWN_AT, :picks] = self.picks, self.positions[self.picks]
-        packed[SEED_LOW:, :picks] = tables.draw_settings[:, self.slots[self.picks]]
-        np.copyto(packed[TARGET, :picks], sources[self.picks] + 1, where=self.draws)
+        packed[ROW, :logits_indices], packed[DRAWN_AT, :logits_indices] = (
+            self.logits_indices,
+            self.positions[self.logits_indices],
+        )
+        packed[SEED_LOW:, :logits_indices] = tables.draw_settings[:, self.slots[self.logits_indices]]
+        np.copyto(packed[TARGET, :logits_indices], sources[self.logits_indices] + 1, where=self.draws)
         return packed

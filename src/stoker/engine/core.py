@@ -14,10 +14,10 @@ from stoker.config import Section
 from stoker.corpus import Source
 from stoker.engine.defaults import usable_defaults, with_defaults
 from stoker.engine.executor import Executor, Launched
-from stoker.engine.loading import LOOKUP, Loaded, Prompt, draft_network, open_on, prompt_ids
+from stoker.engine.loading import LOOKUP, LoadedModel, Prompt, draft_network, open_on, prompt_ids
 from stoker.engine.output import Delta, Finish, Logprob, TextStream
 from stoker.engine.sampling import Sampling, child_seed
-from stoker.engine.scheduler import Piece, Scheduler
+from stoker.engine.scheduler import ScheduledChunk, Scheduler
 from stoker.engine.sequences import Sequence
 from stoker.engine.settings import EngineSettings
 from stoker.errors import StokerError
@@ -69,9 +69,9 @@ class Engine:
 
     def __init__(
         self,
-        model: Source | Loaded,
+        model: Source | LoadedModel,
         *,
-        draft: Source | Loaded | None = None,
+        draft: Source | LoadedModel | None = None,
         device: str = "auto",
         precision: str = "auto",
         kernels: str = "auto",
@@ -80,16 +80,16 @@ class Engine:
         self.settings = _Settings.parse(config.nest(settings or {})).engine
         if draft is not None and self.settings.overlap:
             raise StokerError("engine.overlap cannot go with a draft, since a step's length depends on the last one.")
-        if isinstance(model, Loaded) and (device, precision, kernels) != ("auto",) * 3:
+        if isinstance(model, LoadedModel) and (device, precision, kernels) != ("auto",) * 3:
             raise StokerError("A model that is loaded has its device, precision and kernels. Give them to `load`.")
-        self.model = model if isinstance(model, Loaded) else open_on(model, device, precision, kernels)
+        self.model = model if isinstance(model, LoadedModel) else open_on(model, device, precision, kernels)
         self.tokenizer, on_gpu = self.model.tokenizer, self.model.device.type == "cuda"
         network = None if draft is None or draft == LOOKUP else draft_network(draft, self.model)
         self._executor = Executor(self.model, network, draft == LOOKUP, self.settings)
         self.context, self.settings = self._executor.context, self._executor.settings
         self._overlaps = on_gpu and draft is None if self.settings.overlap is None else self.settings.overlap
         self._ids, self._counts = count(), defaultdict[str, int](int)
-        self._mail: dict[int, list[Delta]] = {}  # for each request that `stream` reads
+        self._output_queues: dict[int, list[Delta]] = {}  # for each request that `stream` reads
         self._unread: list[Delta] = []  # of all other requests
         self._aborted: list[int] = []
         self._lock, self._stepping = threading.RLock(), False
@@ -190,12 +190,12 @@ class Engine:
     def _advance(self) -> None:
         try:
             self._stepping = True
-            plan = self._scheduler.plan()
-            launched = self._executor.launch(plan) if plan.pieces else None
+            scheduled = self._scheduler.schedule()
+            launched = self._executor.launch(scheduled) if scheduled.chunks else None
             if self._overlaps:
                 launched, self._in_flight = self._in_flight, launched
             for delta in self._collect(launched) if launched else ():
-                self._mail.get(delta.request, self._unread).append(delta)
+                self._output_queues.get(delta.request, self._unread).append(delta)
         except BaseException:
             self._counts["preemptions"] += self._scheduler.preemptions
             self._reset()
@@ -241,7 +241,7 @@ class Engine:
                 group = object()
                 for order in orders:
                     requests.append(self.add(*order, group=group))
-                    self._mail[requests[-1]] = mail
+                    self._output_queues[requests[-1]] = mail
                     for sequence in self._requests[requests[-1]]:
                         self._choices[sequence].whole = whole
             while unfinished:
@@ -259,7 +259,7 @@ class Engine:
         finally:
             for request in requests:
                 self.abort(request)
-                del self._mail[request]
+                del self._output_queues[request]
 
     def _collect(self, launched: Launched) -> list[Delta]:
         drawn, following, logprobs, alternatives = launched.wait()
@@ -269,22 +269,22 @@ class Engine:
             return Logprob(token, mine, list(zip(alternatives[pick], others[: top or 0], strict=False)))
 
         deltas, stop, generated = [], 0, 0
-        for piece in launched.pieces:
-            sequence, first, stop = piece.sequence, stop, stop + piece.wanted
+        for chunk in launched.chunks:
+            sequence, first, stop = chunk.sequence, stop, stop + chunk.num_logits
             if (choice := self._choices.get(sequence)) is None:  # it ended while this step ran
                 continue
             top = sequence.sampling.logprobs
-            if piece.stop - piece.wanted < piece.known - 1:  # some of its picks score the prompt
-                start, first = first, stop - max(0, piece.stop - piece.known + 1)
+            if chunk.stop - chunk.num_logits < chunk.num_tokens - 1:  # some of its picks score the prompt
+                start, first = first, stop - max(0, chunk.stop - chunk.num_tokens + 1)
                 choice.prompt_logprobs += [scored(pick, following[pick], top) for pick in range(start, first)]
             if first == stop:
                 continue
-            if piece.drafts:
+            if chunk.drafts:
                 stop_at = next((at for at in range(first, stop - 1) if drawn[at] != following[at]), stop - 1) + 1
-                self._accept(piece, stop_at - first - 1)
+                self._accept(chunk, stop_at - first - 1)
             else:
                 stop_at = stop
-            delta = choice.gathered or self._open(piece, choice)
+            delta = choice.gathered or self._open(chunk, choice)
             for pick in range(first, stop_at):
                 token = drawn[pick]
                 if token < 0 or sequence.sampling.max_tokens == 0:
@@ -304,16 +304,16 @@ class Engine:
         self._counts["generated"] += generated
         return deltas
 
-    def _accept(self, piece: Piece, guesses: int) -> None:
-        self._counts["drafted"] += piece.drafts
+    def _accept(self, chunk: ScheduledChunk, guesses: int) -> None:
+        self._counts["drafted"] += chunk.drafts
         self._counts["accepted"] += guesses
-        self._scheduler.accept(piece.sequence, guesses)
+        self._scheduler.accept(chunk.sequence, guesses)
 
-    def _open(self, piece: Piece, choice: _Choice) -> Delta:
-        sequence, sampling = piece.sequence, piece.sequence.sampling
+    def _open(self, chunk: ScheduledChunk, choice: _Choice) -> Delta:
+        sequence, sampling = chunk.sequence, chunk.sequence.sampling
         logprobs: list[Logprob] | None = None if sampling.logprobs is None else []
         delta = Delta(choice.request, choice.index, [], "", None, logprobs, None, sequence.cached or 0)
-        if piece.known == sequence.prompt_length:
+        if chunk.num_tokens == sequence.prompt_length:
             delta.prompt_logprobs = choice.prompt_logprobs if sampling.prompt_logprobs else None
             if not choice.index:
                 self._counts["prompt"] += sequence.prompt_length

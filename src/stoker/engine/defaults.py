@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from stoker.checkpoint.sampling import sampler_defaults
 from stoker.engine.sampling import Sampling
 from stoker.errors import StokerError
 from stoker.messages import log
-from stoker.store.sampling import sampler_defaults
 
 # Keys that the engine lacks, with the value at which each asks for nothing. Without beams, no length is penalised.
 _NEUTRAL = {"num_beams": 1, "typical_p": 1}

@@ -11,10 +11,10 @@ import torch
 
 from stoker import hardware, kernels
 from stoker.engine.batch import Batch, Tables
-from stoker.engine.loading import Loaded
-from stoker.engine.memory import cache_bytes_per_token, state_bytes_per_sequence
-from stoker.engine.runner import Picked, Runner
-from stoker.engine.scheduler import Piece, Plan
+from stoker.engine.kv_cache import cache_bytes_per_token, state_bytes_per_sequence
+from stoker.engine.loading import LoadedModel
+from stoker.engine.model_runner import ModelRunner, SamplerOutput
+from stoker.engine.scheduler import ScheduledChunk, SchedulerOutput
 from stoker.engine.settings import EngineSettings
 from stoker.engine.speculation import Drafter, DraftModel, PromptLookup
 from stoker.errors import StokerError
@@ -30,19 +30,19 @@ _GPU_SHARE, _HOST_SHARE, _HOST_BYTES = 0.8, 0.25, 2**32  # of the free memory th
 class Launched:
     """A step that may still be running."""
 
-    pieces: list[Piece]
+    chunks: list[ScheduledChunk]
     picked: list[torch.Tensor | None]
     done: torch.cuda.Event | None
 
     def wait(self) -> list[Any]:
-        """The fields of `Picked`, as lists."""
+        """The fields of `SamplerOutput`, as lists."""
         if self.done:
             self.done.synchronize()
         return [None if part is None else part.tolist() for part in self.picked]
 
 
 class Executor:
-    def __init__(self, model: Loaded, draft: Transformer | None, lookup: bool, settings: EngineSettings) -> None:
+    def __init__(self, model: LoadedModel, draft: Transformer | None, lookup: bool, settings: EngineSettings) -> None:
         self._device, self._kernels = model.device, model.kernels
         networks = [model.network, *([draft] if draft else [])]
         for network in networks:
@@ -56,7 +56,9 @@ class Executor:
                     settings.max_sequences, self.context, self.blocks, settings.block_size, self._device
                 )
                 self._runners = [
-                    Runner(each, model.tokenizer.vocab_size, self.blocks, self._tables, index > 0, settings.cache_bits)
+                    ModelRunner(
+                        each, model.tokenizer.vocab_size, self.blocks, self._tables, index > 0, settings.cache_bits
+                    )
                     for index, each in enumerate(networks)
                 ]
                 self.drafter: Drafter | None = PromptLookup(settings.draft_tokens) if lookup else None
@@ -84,22 +86,22 @@ class Executor:
 
         with compiling_ahead():
             for runner in self._runners:
-                runner.rehearse()
-        picks = settings.max_sequences * (1 + settings.draft_tokens * (self.drafter is not None))
+                runner.warmup()
+        logits_indices = settings.max_sequences * (1 + settings.draft_tokens * (self.drafter is not None))
         for runner in self._runners:
-            runner.rehearse()
+            runner.warmup()
             if settings.cuda_graphs:
-                runner.record(picks, min(self.step_tokens, settings.max_sequences * self.context))
+                runner.capture(logits_indices, min(self.step_tokens, settings.max_sequences * self.context))
 
-    def launch(self, plan: Plan) -> Launched:
+    def launch(self, scheduled: SchedulerOutput) -> Launched:
         with self._working():
-            self._tables.update(plan, self.drafter.from_host() if self.drafter else {})
+            self._tables.update(scheduled, self.drafter.from_host() if self.drafter else {})
             if self.drafter:
-                self.drafter.run(plan.pieces)
-            batch, on_gpu = Batch(plan.pieces, self._tables), self._device.type == "cuda"
-            picked: Picked = self._runners[0].run(batch)
+                self.drafter.run(scheduled.chunks)
+            batch, on_gpu = Batch(scheduled.chunks, self._tables), self._device.type == "cuda"
+            picked: SamplerOutput = self._runners[0].run(batch)
             copies = [None if part is None else part.to("cpu", non_blocking=on_gpu) for part in picked]
-            return Launched(batch.pieces, copies, torch.cuda.current_stream().record_event() if on_gpu else None)
+            return Launched(batch.chunks, copies, torch.cuda.current_stream().record_event() if on_gpu else None)
 
 
 def _memory(device: torch.device) -> tuple[float, float]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from stoker.corpus import Source
 from stoker.engine.core import Engine
 from stoker.engine.defaults import with_defaults
-from stoker.engine.loading import Loaded, Prompt, open_on
+from stoker.engine.loading import LoadedModel, Prompt, open_on
 from stoker.engine.output import TextStream
 from stoker.engine.sampling import Sampling, child_seed
 from stoker.errors import StokerError
@@ -26,14 +26,14 @@ _engines: "WeakKeyDictionary[LanguageModel, tuple[list[object], Engine]]" = Weak
 _building = threading.Lock()
 
 
-class LanguageModel(Loaded):
+class LanguageModel(LoadedModel):
     """For many prompts at once, or for speculation, give it to an `Engine`."""
 
     @property
     def _engine(self) -> Engine:
         """A new one whenever the weights have moved, since its cache and its CUDA graphs are tied to them."""
         # A copy, so that the engine does not keep this model alive.
-        own = Loaded(self.network, self.tokenizer, self.kernels, self.generation_config)
+        own = LoadedModel(self.network, self.tokenizer, self.kernels, self.generation_config)
         key = [*vars(own).values(), *((weight.data_ptr(), weight.dtype) for weight in self.network.parameters())]
         with _building:
             if self not in _engines or _engines[self][0] != key:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from stoker import hardware
+from stoker.checkpoint.bundle import Bundle
 from stoker.corpus import Source
 from stoker.errors import StokerError
 from stoker.interop import open_model
@@ -14,7 +15,6 @@ from stoker.interop.models import merged
 from stoker.kernels.backend import Backend, check
 from stoker.messages import log
 from stoker.model import Transformer, build, parameter_count
-from stoker.store.bundle import Bundle
 from stoker.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int]
@@ -22,7 +22,7 @@ LOOKUP = "lookup"  # the draft that needs no model
 _MEMORY_SHARE = 0.6
 
 
-class Loaded:
+class LoadedModel:
     """`network` is the PyTorch module, from token ids to logits, and `tokenizer` makes the ids.
 
     `generation_config` has the model's sampling defaults, under the keys of the file of that name.
@@ -50,10 +50,10 @@ def placement(device: str, precision: str, kernels: str) -> tuple[torch.device, 
     return where, hardware.pick_dtype(precision, where), check(kernels, where)
 
 
-def open_on(model: Source, device: str, precision: str, kernels: str) -> Loaded:
+def open_on(model: Source, device: str, precision: str, kernels: str) -> LoadedModel:
     where, dtype, backend = placement(device, precision, kernels)
     bundle = open_model(model, merge=False)
-    return Loaded(_network(model, bundle, where, dtype), bundle.tokenizer, backend, bundle.sampling)
+    return LoadedModel(_network(model, bundle, where, dtype), bundle.tokenizer, backend, bundle.sampling)
 
 
 def read_to(model: Source, device: torch.device, dtype: torch.dtype) -> tuple[Transformer, Tokenizer]:
@@ -74,8 +74,8 @@ def _network(model: Source, bundle: Bundle, device: torch.device, dtype: torch.d
     return build(bundle.spec, weights).eval()
 
 
-def draft_network(draft: Source | Loaded, target: Loaded) -> Transformer:
-    if isinstance(draft, Loaded):
+def draft_network(draft: Source | LoadedModel, target: LoadedModel) -> Transformer:
+    if isinstance(draft, LoadedModel):
         network, tokenizer = draft.network, draft.tokenizer
     else:
         network, tokenizer = read_to(draft, target.device, target.network.dtype)

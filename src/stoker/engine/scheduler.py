@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from stoker.engine.blocks import BlockPool, block_key
+from stoker.engine.block_pool import BlockPool, block_key
 from stoker.engine.sequences import LONGEST_TURN, FairQueue, Group, Sequence
 
 SCORED_ROWS = 256  # of prompts in one step, since each needs a row of logits
@@ -23,20 +23,20 @@ _SHARE_FOR_SHORT, _SHARE_FOR_LONG, _BURST_STEPS = 1 / 2, 1 / 16, 4
 
 
 @dataclass(slots=True)
-class Piece:
-    """Consecutive positions to compute. The last `wanted` need logits, and the last `drafts` are guesses."""
+class ScheduledChunk:
+    """Consecutive positions to compute. The last `num_logits` need logits, and the last `drafts` are guesses."""
 
     sequence: Sequence
     start: int
     stop: int
-    wanted: int
+    num_logits: int
     drafts: int
-    known: int  # the sequence's length before the step. A position from the last of these on draws a token.
+    num_tokens: int  # the sequence's length before the step. A position from the last of these on draws a token.
 
 
 @dataclass
-class Plan:
-    pieces: list[Piece] = field(default_factory=list)
+class SchedulerOutput:
+    chunks: list[ScheduledChunk] = field(default_factory=list)
     admitted: list[Sequence] = field(default_factory=list)  # their tokens and blocks are new to the device
     grown: list[tuple[Sequence, int]] = field(default_factory=list)  # and the index of a new block
 
@@ -92,68 +92,72 @@ class Scheduler:
         """Of the latest step."""
         return self._step_tokens - self._tokens_left
 
-    def plan(self) -> Plan:
-        plan, queue = Plan(), self.queue
+    def schedule(self) -> SchedulerOutput:
+        scheduled, queue = SchedulerOutput(), self.queue
         queue.step += 1
         self._tokens_left, self._scored_left = self._step_tokens, SCORED_ROWS
         if len(queue.groups) > 1:
-            self._make_room(plan)
+            self._make_room(scheduled)
             if self._out_of_order:
                 self._interleave_groups()
         preemptions = self.preemptions
-        prompts = self._plan_decoding(plan)
+        prompts = self._schedule_decodes(scheduled)
         if prompts or queue.waiting:
-            self._plan_prompts(plan, prompts, admitting=preemptions == self.preemptions)
+            self._schedule_prefills(scheduled, prompts, admitting=preemptions == self.preemptions)
         for budget in self._budgets:
             budget.earn(self.planned_tokens)
-        return plan
+        return scheduled
 
-    def _plan_decoding(self, plan: Plan) -> list[Sequence]:
+    def _schedule_decodes(self, scheduled: SchedulerOutput) -> list[Sequence]:
         """A new token for each sequence that is ready for one. Returns the others, whose prompts are unfinished."""
         prompts, budget = [], self._tokens_left
         for index, sequence in enumerate(self.running):  # growing may shorten the list from its end
-            start, known = sequence.computed, sequence.length
-            if known >= sequence.limit:  # its last token is on its way back
+            start, num_tokens = sequence.num_computed_tokens, sequence.length
+            if num_tokens >= sequence.limit:  # its last token is on its way back
                 continue
-            if sequence.wanted == start == known - 1 and start % self._block_size > 1 and not self._drafts:
+            if (
+                sequence.next_logits_pos == start == num_tokens - 1
+                and start % self._block_size > 1
+                and not self._drafts
+            ):
                 # Most rows are this one: a new token, with no block to take and none to publish.
-                plan.pieces.append(Piece(sequence, start, known, 1, 0, known))
-                sequence.computed = sequence.wanted = known
-                sequence.length, budget = known + 1, budget - 1
+                scheduled.chunks.append(ScheduledChunk(sequence, start, num_tokens, 1, 0, num_tokens))
+                sequence.num_computed_tokens = sequence.next_logits_pos = num_tokens
+                sequence.length, budget = num_tokens + 1, budget - 1
                 continue
-            if start < known - 1:
+            if start < num_tokens - 1:
                 prompts.append(sequence)
                 continue
             drafts = 0
             if self._drafts:
                 # A guess preempts nobody, and takes no other sequence's token, nor all that a new prompt could have.
-                room = (len(sequence.blocks) + self.pool.free) * self._block_size - known
+                room = (len(sequence.blocks) + self.pool.free) * self._block_size - num_tokens
                 spare = budget - (len(self.running) - index) - len(prompts)
                 if len(self.queue.groups) > 1:
                     spare -= self._step_tokens // 8
-                drafts = self._drafts(sequence, max(0, min(spare, sequence.limit - known - 1, room)))
-            stop = known + drafts
-            if stop > len(sequence.blocks) * self._block_size and not self._grow(sequence, stop, plan):
+                drafts = self._drafts(sequence, max(0, min(spare, sequence.limit - num_tokens - 1, room)))
+            stop = num_tokens + drafts
+            if stop > len(sequence.blocks) * self._block_size and not self._grow(sequence, stop, scheduled):
                 break
-            self._add_piece(plan, sequence, stop, drafts)
+            self._add_chunk(scheduled, sequence, stop, drafts)
             budget -= stop - start
         self._tokens_left = budget
         return prompts
 
-    def _plan_prompts(self, plan: Plan, prompts: list[Sequence], admitting: bool) -> None:
+    def _schedule_prefills(self, scheduled: SchedulerOutput, prompts: list[Sequence], admitting: bool) -> None:
         """The shortest go first, but each leaves half of what remains of the step to those after it."""
-        prompts.sort(key=lambda sequence: sequence.length - sequence.computed)
+        prompts.sort(key=lambda sequence: sequence.length - sequence.num_computed_tokens)
         for sequence in prompts:
             if admitting:
                 with self._half_of_the_step():
-                    self._start_waiting(plan, passing=sequence)
+                    self._start_waiting(scheduled, passing=sequence)
             if sequence is prompts[-1]:
-                self._plan_chunk(plan, sequence)
+                self._schedule_chunk(scheduled, sequence)
             else:
                 with self._half_of_the_step():
-                    self._plan_chunk(plan, sequence)
+                    self._schedule_chunk(scheduled, sequence)
         if admitting:
-            self._start_waiting(plan)
+            self._start_waiting(scheduled)
 
     @contextmanager
     def _half_of_the_step(self) -> Iterator[None]:
@@ -164,35 +168,47 @@ class Scheduler:
         self._tokens_left += tokens
         self._scored_left += scored
 
-    def _start_waiting(self, plan: Plan, passing: Sequence | None = None) -> None:
+    def _start_waiting(self, scheduled: SchedulerOutput, passing: Sequence | None = None) -> None:
         """An unfinished prompt is passed only by a much shorter one. One of like length may share its prefix."""
-        most_tokens = math.inf if passing is None else (passing.length - passing.computed) / 2
+        most_tokens = math.inf if passing is None else (passing.length - passing.num_computed_tokens) / 2
         while self._tokens_left and self._scored_left and self.queue.waiting and self._slots:
             sequence = self.queue.next()
-            if (passing and passing.group is sequence.group) or not self._admit(plan, sequence, most_tokens):
+            if (passing and passing.group is sequence.group) or not self._admit(scheduled, sequence, most_tokens):
                 return
-            self._plan_chunk(plan, sequence)
+            self._schedule_chunk(scheduled, sequence)
 
-    def _plan_chunk(self, plan: Plan, sequence: Sequence) -> None:
+    def _schedule_chunk(self, scheduled: SchedulerOutput, sequence: Sequence) -> None:
         """The sequence has had the blocks for it since it was admitted."""
-        stop = min(sequence.length, sequence.computed + self._tokens_left)
-        if sequence.wanted < sequence.length - 1:
-            stop = min(stop, sequence.wanted + self._scored_left)
-            self._scored_left -= max(0, stop - sequence.wanted)
-        if stop > sequence.computed:
-            self._tokens_left -= stop - sequence.computed
-            self._add_piece(plan, sequence, stop, drafts=0)
+        stop = min(sequence.length, sequence.num_computed_tokens + self._tokens_left)
+        if sequence.next_logits_pos < sequence.length - 1:
+            stop = min(stop, sequence.next_logits_pos + self._scored_left)
+            self._scored_left -= max(0, stop - sequence.next_logits_pos)
+        if stop > sequence.num_computed_tokens:
+            self._tokens_left -= stop - sequence.num_computed_tokens
+            self._add_chunk(scheduled, sequence, stop, drafts=0)
 
-    def _add_piece(self, plan: Plan, sequence: Sequence, stop: int, drafts: int) -> None:
-        known = sequence.length
-        plan.pieces.append(Piece(sequence, sequence.computed, stop, max(0, stop - sequence.wanted), drafts, known))
-        sequence.computed, sequence.wanted = stop - drafts, max(sequence.wanted, stop - drafts)
-        if stop >= known:
+    def _add_chunk(self, scheduled: SchedulerOutput, sequence: Sequence, stop: int, drafts: int) -> None:
+        num_tokens = sequence.length
+        scheduled.chunks.append(
+            ScheduledChunk(
+                sequence,
+                sequence.num_computed_tokens,
+                stop,
+                max(0, stop - sequence.next_logits_pos),
+                drafts,
+                num_tokens,
+            )
+        )
+        sequence.num_computed_tokens, sequence.next_logits_pos = (
+            stop - drafts,
+            max(sequence.next_logits_pos, stop - drafts),
+        )
+        if stop >= num_tokens:
             sequence.length += 1
-        if sequence.salt is not None:
+        if sequence.cache_salt is not None:
             self._publish(sequence)
 
-    def _make_room(self, plan: Plan) -> None:
+    def _make_room(self, scheduled: SchedulerOutput) -> None:
         """While the next sequence lacks a slot or blocks, take them from a group that has had more than its share."""
         while self.queue.waiting:
             sequence = self.queue.next()
@@ -200,18 +216,20 @@ class Scheduler:
             if self._slots and blocks + len(self.running) <= self.pool.free:
                 return
             siblings = sequence.group.running
-            if siblings and siblings[-1].computed < siblings[-1].prompt_length:  # it may share that prompt's blocks
+            if (
+                siblings and siblings[-1].num_computed_tokens < siblings[-1].prompt_length
+            ):  # it may share that prompt's blocks
                 return
             short = not siblings and sequence.group.turn < LONGEST_TURN
             budget = self._for_short if short else self._for_long
-            while not self._admit(plan, sequence):
+            while not self._admit(scheduled, sequence):
                 if budget.exhausted or (victim := self._giving_way_to(sequence.group)) is None:
                     return
-                computed, free = victim.computed, self.pool.free
-                self._preempt(plan, victim, turn_is_over=True)
+                computed, free = victim.num_computed_tokens, self.pool.free
+                self._preempt(scheduled, victim, turn_is_over=True)
                 # The prefix cache should keep all that is paused while that is a small part of the free blocks.
                 room = self.pool.free * self._block_size
-                likely_kept = victim.salt is not None and budget.paused_tokens + computed < room / 4
+                likely_kept = victim.cache_salt is not None and budget.paused_tokens + computed < room / 4
                 budget.charge(victim, computed, 0 if likely_kept else (self.pool.free - free) * self._block_size)
 
     def _giving_way_to(self, group: Group) -> Sequence | None:
@@ -239,8 +257,8 @@ class Scheduler:
 
     def accept(self, sequence: Sequence, drafts: int) -> None:
         """This many guesses were right, so they are in the cache and the sequence is as much longer."""
-        sequence.computed += drafts
-        sequence.wanted += drafts
+        sequence.num_computed_tokens += drafts
+        sequence.next_logits_pos += drafts
         sequence.length += drafts
 
     def remove(self, sequence: Sequence) -> None:
@@ -258,17 +276,17 @@ class Scheduler:
         self.running.remove(sequence)
         self.pool.release(sequence.blocks)
         self._slots.append(sequence.slot)
-        sequence.slot, sequence.computed, sequence.blocks, sequence.keys = None, 0, [], []
+        sequence.slot, sequence.num_computed_tokens, sequence.blocks, sequence.keys = None, 0, [], []
 
-    def _preempt(self, plan: Plan, sequence: Sequence, turn_is_over: bool) -> None:
+    def _preempt(self, scheduled: SchedulerOutput, sequence: Sequence, turn_is_over: bool) -> None:
         """It has no piece in this plan. Later it computes again what the prefix cache has not kept."""
         self.queue.suspend(sequence, turn_is_over)
         self._release(sequence)
         self.preemptions += 1
-        if sequence in plan.admitted:
-            plan.admitted.remove(sequence)
+        if sequence in scheduled.admitted:
+            scheduled.admitted.remove(sequence)
 
-    def _admit(self, plan: Plan, sequence: Sequence, most_tokens: float = math.inf) -> bool:
+    def _admit(self, scheduled: SchedulerOutput, sequence: Sequence, most_tokens: float = math.inf) -> bool:
         """Start it, if all its tokens fit and leave each running sequence a block to grow into.
 
         `most_tokens` is the most that it may have to compute.
@@ -276,7 +294,7 @@ class Scheduler:
         if not self._slots or len(sequence.tokens) < sequence.length:  # preempted, with a token still on its way back
             return False
         blocks, keys = list[int](), list[bytes]()
-        while sequence.salt is not None and len(keys) < sequence.wanted // self._block_size:
+        while sequence.cache_salt is not None and len(keys) < sequence.next_logits_pos // self._block_size:
             key = self._next_key(sequence, keys)
             if (block := self.pool.share(key)) is None:
                 break
@@ -287,27 +305,31 @@ class Scheduler:
         if missing + len(self.running) > self.pool.free or uncached > most_tokens:
             self.pool.release(blocks)
             return False
-        sequence.slot, sequence.keys, sequence.computed = self._slots.pop(), keys, len(blocks) * self._block_size
+        sequence.slot, sequence.keys, sequence.num_computed_tokens = (
+            self._slots.pop(),
+            keys,
+            len(blocks) * self._block_size,
+        )
         sequence.blocks = blocks + [self.pool.take() for _ in range(missing)]
         if sequence.cached is None:
-            sequence.cached = sequence.computed
+            sequence.cached = sequence.num_computed_tokens
         for budget in self._budgets:
-            budget.settle(sequence, kept=sequence.computed)
+            budget.settle(sequence, kept=sequence.num_computed_tokens)
         self.queue.start(sequence)
         self.running.append(sequence)
         self._out_of_order = True
-        plan.admitted.append(sequence)
+        scheduled.admitted.append(sequence)
         return True
 
-    def _grow(self, sequence: Sequence, length: int, plan: Plan) -> bool:
+    def _grow(self, sequence: Sequence, length: int, scheduled: SchedulerOutput) -> bool:
         """When no block is free, the last of the running sequences gives up its own. That may be this one."""
         while len(sequence.blocks) * self._block_size < length:
             while not self.pool.free:
                 last = self.running[-1]
-                self._preempt(plan, last, turn_is_over=False)
+                self._preempt(scheduled, last, turn_is_over=False)
                 if last is sequence:
                     return False
-            plan.grown.append((sequence, len(sequence.blocks)))
+            scheduled.grown.append((sequence, len(sequence.blocks)))
             sequence.blocks.append(self.pool.take())
         return True
 
@@ -316,13 +338,13 @@ class Scheduler:
 
         The last position stays out, because a draft model may not have computed it yet.
         """
-        full = (min(sequence.computed, len(sequence.tokens)) - 1) // self._block_size
+        full = (min(sequence.num_computed_tokens, len(sequence.tokens)) - 1) // self._block_size
         while len(sequence.keys) < full:
             key = self._next_key(sequence, sequence.keys)
             self.pool.publish(sequence.blocks[len(sequence.keys)], key)
             sequence.keys.append(key)
 
     def _next_key(self, sequence: Sequence, keys: list[bytes]) -> bytes:
-        assert sequence.salt is not None
+        assert sequence.cache_salt is not None
         start = len(keys) * self._block_size
-        return block_key(keys[-1] if keys else sequence.salt, sequence.tokens[start : start + self._block_size])
+        return block_key(keys[-1] if keys else sequence.cache_salt, sequence.tokens[start : start + self._block_size])

@@ -29,12 +29,12 @@ class Sequence:
     limit: int  # the length at which it ends
     sampling: Sampling
     seed: int
-    salt: bytes | None  # it shares blocks with the sequences of this salt; None: with none
+    cache_salt: bytes | None  # it shares blocks with the sequences of this salt; None: with none
     length: int  # counts a token that the device has drawn and not yet handed back
-    wanted: int  # the first position whose logits are still to be computed
+    next_logits_pos: int  # the first position whose logits are still to be computed
     shaped: bool  # more than a temperature stands between its logits and its draws
     group: Group
-    computed: int = 0  # the positions that are in the cache, or will be when the planned steps have run
+    num_computed_tokens: int = 0  # the positions that are in the cache, or will be when the planned steps have run
     cached: int | None = None  # the prompt's tokens that it found there at first
     slot: int | None = None
     admitted_at: int = 0  # the step

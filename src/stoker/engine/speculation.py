@@ -9,8 +9,8 @@ from itertools import pairwise
 from weakref import WeakKeyDictionary
 
 from stoker.engine.batch import Batch, Tables
-from stoker.engine.runner import Runner
-from stoker.engine.scheduler import Piece
+from stoker.engine.model_runner import ModelRunner
+from stoker.engine.scheduler import ScheduledChunk
 from stoker.engine.sequences import Sequence
 
 
@@ -26,29 +26,29 @@ class Drafter:
     def from_host(self) -> collections.abc.Mapping[Sequence, list[int]]:
         return {}
 
-    def run(self, pieces: list[Piece]) -> None:
+    def run(self, chunks: list[ScheduledChunk]) -> None:
         pass
 
 
 class DraftModel(Drafter):
     """A small model that draws with the target's noise. Its own cache has the same blocks as the target's."""
 
-    def __init__(self, tokens: int, runner: Runner, tables: Tables) -> None:
+    def __init__(self, tokens: int, runner: ModelRunner, tables: Tables) -> None:
         super().__init__(tokens)
         self._runner, self._tables = runner, tables
 
-    def run(self, pieces: list[Piece]) -> None:
-        self._runner.guess(Batch([_catch_up(piece) for piece in pieces], self._tables))
-        for made, wanted in pairwise(sorted({1} | {piece.drafts for piece in pieces if piece.drafts})):
-            going = [piece for piece in pieces if piece.drafts >= wanted]
-            rows = [Piece(p.sequence, p.start + made, p.start + made + 1, 1, 0, p.known) for p in going]
-            self._runner.guess(Batch(rows, self._tables), wanted - made)
+    def run(self, chunks: list[ScheduledChunk]) -> None:
+        self._runner.propose(Batch([_catch_up(chunk) for chunk in chunks], self._tables))
+        for made, wanted in pairwise(sorted({1} | {chunk.drafts for chunk in chunks if chunk.drafts})):
+            going = [chunk for chunk in chunks if chunk.drafts >= wanted]
+            rows = [ScheduledChunk(p.sequence, p.start + made, p.start + made + 1, 1, 0, p.num_tokens) for p in going]
+            self._runner.propose(Batch(rows, self._tables), wanted - made)
 
 
-def _catch_up(piece: Piece) -> Piece:
+def _catch_up(chunk: ScheduledChunk) -> ScheduledChunk:
     """The piece without its guesses. The draft never computed its last guess, so it starts a position earlier."""
-    start = piece.start - (piece.start >= piece.sequence.prompt_length)
-    return Piece(piece.sequence, start, piece.stop - piece.drafts, min(1, piece.drafts), 0, piece.known)
+    start = chunk.start - (chunk.start >= chunk.sequence.prompt_length)
+    return ScheduledChunk(chunk.sequence, start, chunk.stop - chunk.drafts, min(1, chunk.drafts), 0, chunk.num_tokens)
 
 
 class PromptLookup(Drafter):

@@ -5,6 +5,9 @@ from pathlib import Path
 import torch
 
 from stoker.adapt import fingerprint
+from stoker.checkpoint.bundle import Bundle, write_bundle
+from stoker.checkpoint.folder import require_vacant
+from stoker.checkpoint.hf_records import CONFIG
 from stoker.corpus import Source, local_path
 from stoker.errors import StokerError
 from stoker.interop import huggingface, peft_writing
@@ -12,9 +15,6 @@ from stoker.interop.families import export_obstacle
 from stoker.interop.models import merged, open_model
 from stoker.messages import log
 from stoker.model import ModelSpec, frozen_table
-from stoker.store.bundle import Bundle, write_bundle
-from stoker.store.folder import require_vacant
-from stoker.store.hf_records import CONFIG
 from stoker.tokenizer import Tokenizer
 
 _FORMATS = ("hf", "gguf", "peft", "stoker")

@@ -4,12 +4,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from stoker.checkpoint.bundle import WEIGHTS
 from stoker.errors import StokerError
 from stoker.interop import experts, mamba
 from stoker.interop.compressed.scheme import scheme_in, unreadable
 from stoker.interop.shards import INDEX
 from stoker.model import ModelSpec
-from stoker.store.bundle import WEIGHTS
 
 ARCHITECTURES = {
     "gpt2": "GPT2LMHeadModel",

@@ -6,6 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
 from pathlib import Path
 
+from stoker.checkpoint.hf_records import CONFIG, GENERATION, read_json
+from stoker.checkpoint.hf_tokenizer import OLDER_FILES, USUAL_FILES, require_vocabulary, vocabulary_files
+from stoker.checkpoint.tokenizer_file import TOKENIZER
 from stoker.corpus.download import RETRY
 from stoker.errors import StokerError
 from stoker.interop.families import from_config
@@ -13,9 +16,6 @@ from stoker.interop.peft_config import ADAPTER_CONFIG, read_config
 from stoker.interop.peft_reading import ADAPTER_WEIGHTS, ORIGIN
 from stoker.interop.shards import INDEX, Shards, shard_names
 from stoker.messages import log
-from stoker.store.hf_records import CONFIG, GENERATION, read_json
-from stoker.store.hf_tokenizer import OLDER_FILES, USUAL_FILES, require_vocabulary, vocabulary_files
-from stoker.store.tokenizer_file import TOKENIZER
 
 # The hub gives no new names without an owner, so these are all that a family Stoker loads will ever have.
 _BARE_NAMES = {name: f"openai-community/{name}" for name in ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")}

@@ -4,17 +4,17 @@ from pathlib import Path
 
 import torch
 
+from stoker.checkpoint.bundle import WEIGHTS, Bundle, write_tensors
+from stoker.checkpoint.folder import staged
+from stoker.checkpoint.hf_records import CONFIG, GENERATION, Record, read_json, write_json
+from stoker.checkpoint.hf_tokenizer import SETTINGS, read_model_tokenizer, splits_as_qwen, tokenizer_settings
+from stoker.checkpoint.sampling import read_sampling
+from stoker.checkpoint.tokenizer_file import write_tokenizer
 from stoker.interop.compressed import PackedShards, scheme_for, scheme_in
 from stoker.interop.families import family_of, from_config, to_config
 from stoker.interop.shards import Shards
 from stoker.interop.weights import from_transformers, to_transformers
 from stoker.messages import log
-from stoker.store.bundle import WEIGHTS, Bundle, write_tensors
-from stoker.store.folder import staged
-from stoker.store.hf_records import CONFIG, GENERATION, Record, read_json, write_json
-from stoker.store.hf_tokenizer import SETTINGS, read_model_tokenizer, splits_as_qwen, tokenizer_settings
-from stoker.store.sampling import read_sampling
-from stoker.store.tokenizer_file import write_tokenizer
 
 
 def write_folder(bundle: Bundle, out: Path, dtype: torch.dtype | None = None) -> None:

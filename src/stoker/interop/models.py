@@ -9,6 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from stoker.adapt import Merged
+from stoker.checkpoint.bundle import Bundle, load_bundle
+from stoker.checkpoint.folder import MANIFEST, DamageError, holds
+from stoker.checkpoint.hf_records import CONFIG
+from stoker.checkpoint.run_folder import RunFolder, RunStatus
 from stoker.corpus import Source, local_path
 from stoker.errors import StokerError
 from stoker.interop import hub, huggingface, peft_reading
@@ -16,10 +20,6 @@ from stoker.interop.peft_config import ADAPTER_CONFIG, read_config
 from stoker.interop.peft_reading import INCLUDED_BASE
 from stoker.messages import log
 from stoker.model import AdapterSettings
-from stoker.store.bundle import Bundle, load_bundle
-from stoker.store.folder import MANIFEST, DamageError, holds
-from stoker.store.hf_records import CONFIG
-from stoker.store.run import RunFolder, RunStatus
 
 _reopening = ContextVar("reopening", default=False)
 

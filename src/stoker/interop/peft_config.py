@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 
+from stoker.checkpoint.hf_records import read_json
 from stoker.errors import StokerError
-from stoker.store.hf_records import read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
 MERGE_IT = "Save it as a whole model with peft's merge_and_unload(), and give that."

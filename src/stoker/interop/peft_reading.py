@@ -16,6 +16,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stoker.adapt import fingerprint
+from stoker.checkpoint.bundle import Bundle, Origin
+from stoker.checkpoint.hf_records import read_json
+from stoker.checkpoint.hf_tokenizer import SETTINGS, read_model_tokenizer, read_template, vocabulary_files
+from stoker.checkpoint.sampling import read_sampling
 from stoker.errors import StokerError
 from stoker.interop.families import family_of
 from stoker.interop.peft_config import ADAPTER_CONFIG, MERGE_IT, LoraConfig
@@ -23,10 +27,6 @@ from stoker.interop.shards import opened
 from stoker.interop.weights import their_names
 from stoker.model import AdapterSettings, ModelSpec, parameter_table
 from stoker.model.adapter import TARGETS
-from stoker.store.bundle import Bundle, Origin
-from stoker.store.hf_records import read_json
-from stoker.store.hf_tokenizer import SETTINGS, read_model_tokenizer, read_template, vocabulary_files
-from stoker.store.sampling import read_sampling
 
 ADAPTER_WEIGHTS, ORIGIN, INCLUDED_BASE = "adapter_model.safetensors", "stoker_base.json", "base"
 PREFIX = "base_model.model."  # of every tensor's name

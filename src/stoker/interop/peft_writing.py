@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 
 from stoker.adapt import Merged
+from stoker.checkpoint.bundle import Bundle, write_tensors
+from stoker.checkpoint.folder import staged
+from stoker.checkpoint.hf_records import write_json
 from stoker.interop import huggingface
 from stoker.interop.families import to_config
 from stoker.interop.peft_config import ADAPTER_CONFIG
@@ -17,9 +20,6 @@ from stoker.messages import log
 from stoker.model import ModelSpec, frozen_table
 from stoker.model.adapter import TARGETS
 from stoker.model.parameters import TOKEN_ROWS
-from stoker.store.bundle import Bundle, write_tensors
-from stoker.store.folder import staged
-from stoker.store.hf_records import write_json
 
 
 def write_folder(bundle: Bundle, out: Path, base_is_there: bool) -> None:

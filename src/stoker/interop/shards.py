@@ -8,10 +8,10 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from stoker.checkpoint.bundle import WEIGHTS
+from stoker.checkpoint.hf_records import read_json
 from stoker.errors import StokerError
-from stoker.store.bundle import WEIGHTS
-from stoker.store.hf_records import read_json
-from stoker.tokenizer.opening import refuse_pointer
+from stoker.tokenizer.loading import refuse_pointer
 
 INDEX = f"{WEIGHTS}.index.json"
 FLOATS = ("F64", "F32", "F16", "BF16")

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
+from stoker.checkpoint.hf_records import Record
 from stoker.interop.compressed import scheme_for, their_tensors
 from stoker.interop.families import absent_biases, family_of
 from stoker.interop.shards import Shards
 from stoker.messages import log
 from stoker.model import ModelSpec, layer_of, parameter_table
 from stoker.model.parameters import ParameterInfo
-from stoker.store.hf_records import Record
 
 _HEAD = "lm_head.weight"
 _BUFFERS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")  # which older releases saved with the weights

@@ -11,12 +11,11 @@ from stoker.kernels.convolution import causal_conv
 from stoker.kernels.cross_entropy import linear_cross_entropy
 from stoker.kernels.dense import feed_forward, linear, matmul
 from stoker.kernels.distillation import SoftTargets, linear_distillation
-from stoker.kernels.drawing import draw
 from stoker.kernels.embedding import embed
 from stoker.kernels.experts import Gating, mix_experts, route
 from stoker.kernels.fp8 import Fp8Scales
-from stoker.kernels.frozen import Frozen, frozen_feed_forward, frozen_linear
 from stoker.kernels.linear_attention import linear_scan
+from stoker.kernels.lora import Frozen, frozen_feed_forward, frozen_linear
 from stoker.kernels.norm import add_norm
 from stoker.kernels.paged import Pages, paged_attend
 from stoker.kernels.prefix import attend_after
@@ -25,6 +24,7 @@ from stoker.kernels.quantized import Packed, packed_feed_forward, packed_linear
 from stoker.kernels.recurrence import Carried, Stretches
 from stoker.kernels.rotary import rotate
 from stoker.kernels.rwkv import wkv
+from stoker.kernels.sampling import draw
 from stoker.kernels.state_space import diagonal_scan, selective_scan
 from stoker.kernels.update import adamw_update, clip_scale, muon_apply, muon_momentum
 

@@ -61,8 +61,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, fp8: Tensor
         eight_bit.check(x, weight, fp8)
         return on_rows(eight_bit.Linear, x, weight, bias, fp8)
     if runs_triton(x):
+        from stoker.kernels.gpu.gemv import is_one_row, times_vector
         from stoker.kernels.gpu.linear import Linear
-        from stoker.kernels.gpu.vector import is_one_row, times_vector
 
         if is_one_row(x, weight):
             return times_vector(x, weight, bias, "")
@@ -96,7 +96,7 @@ def feed_forward(
     if not (runs_triton(x) or onednn.is_faster(x, up)):
         return feed_forward_reference(x, up, up_bias, down, down_bias, kind)
     if runs_triton(x):
-        from stoker.kernels.gpu.vector import is_one_row, times_vector
+        from stoker.kernels.gpu.gemv import is_one_row, times_vector
 
         if is_one_row(x, up):
             return linear(times_vector(x, up, up_bias, kind), down, down_bias)

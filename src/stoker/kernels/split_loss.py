@@ -31,7 +31,7 @@ def split_cross_entropy(
         raise ValueError(f"a part has 1 to {largest} rows and starts at 0 or later, not {len(weight)} from {first}")
     if not runs_triton(x):
         return split_cross_entropy_reference(x, weight, targets, first, largest, gather, cap=cap, z_loss=z_loss)
-    from stoker.kernels.gpu.split_loss import SplitLoss
+    from stoker.kernels.gpu.vocab_parallel_loss import SplitLoss
 
     rows, columns = x.reshape(-1, x.shape[-1]), _columns(targets, first, len(weight))
     return SplitLoss.apply(

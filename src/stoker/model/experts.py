@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from stoker.kernels.experts import Routes, mix_experts, route
 from stoker.model.layers import FeedForward, Linear
 from stoker.model.spec import ModelSpec
-from stoker.model.view import SequenceView, Tally, WholeSequence
+from stoker.model.view import FullSequenceView, RouterStats, SequenceView
 
 _VOTE = 2.0**-12  # of one token in the bias's gradient: exact, and small enough for fp16
 
 
-class _Attached(torch.autograd.Function):
+class _AddAuxLoss(torch.autograd.Function):
     """Passes the gates on, and has the backward pass that reaches them minimise a penalty too.
 
     So the penalty is in no reported loss, and need not travel down a pipeline. That pass also counts the load, since
@@ -36,7 +36,7 @@ class _Attached(torch.autograd.Function):
         return upstream, upstream.new_ones(()), None
 
 
-class Mixture(nn.Module):
+class MoE(nn.Module):
     def __init__(self, spec: ModelSpec, layer: int) -> None:
         super().__init__()
         self.spec, self.layer, experts = spec, layer, spec.experts
@@ -50,12 +50,12 @@ class Mixture(nn.Module):
     def forward(self, x: Tensor, view: SequenceView) -> Tensor:
         routes = route(x, self.router.weight, self.balance, self.spec.experts.gating)
         _, chosen, gates = routes
-        if isinstance(view, WholeSequence) and view.tally:
+        if isinstance(view, FullSequenceView) and view.tally:
             chosen, gates = self._in_training(routes, view.tally)
         y = self.mix(x, chosen, gates, self.up.weight, self.down.weight, self.spec.activation)
         return y + self.shared(x) if self.shared else y
 
-    def _in_training(self, routes: Routes, tally: Tally) -> tuple[Tensor, Tensor]:
+    def _in_training(self, routes: Routes, tally: RouterStats) -> tuple[Tensor, Tensor]:
         experts, (logits, chosen, gates), weights = self.spec.experts, routes, tally.weights[..., None]
         marks = torch.zeros_like(logits).scatter_(-1, chosen, 1.0)  # (batch, length, experts)
         loads = (marks * (weights > 0)).sum(1)  # (batch, experts)
@@ -73,4 +73,4 @@ class Mixture(nn.Module):
             room = math.ceil(experts.capacity * chosen.shape[1] * experts.active / experts.count)
             arrivals = marks.mT.contiguous().cumsum(-1).mT
             chosen = chosen.where(arrivals.gather(-1, chosen) <= room, -1)
-        return chosen, _Attached.apply(gates, penalty, lambda: tally.loads[self.layer].add_(load.long()))
+        return chosen, _AddAuxLoss.apply(gates, penalty, lambda: tally.loads[self.layer].add_(load.long()))

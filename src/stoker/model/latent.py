@@ -41,7 +41,7 @@ class LatentAttention(nn.Module):
         if rotation is not None:
             turning = kernels.rotate(turning, 0, *rotation)
 
-        if view.remembers:
+        if view.has_cache:
             to_keys, to_values = self.kv.weight.unflatten(0, (2, heads, size))
             rows = torch.cat([torch.einsum("blhs,hsr->blhr", q, to_keys), latent[:, :, None]], 2)
             mixed = view.attend_shared(torch.cat([rows, turning], -1), (size + spec.latent.rope_size) ** -0.5)

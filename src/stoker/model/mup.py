@@ -21,7 +21,7 @@ def widened(table: "dict[str, ParameterInfo]", spec: ModelSpec) -> "dict[str, Pa
 
     def scaled(name: str, info: "ParameterInfo") -> "ParameterInfo":
         if info.role == "matrix":  # `fan_in` already starts a wider one smaller
-            return replace(info, widening=times, std=info.std / times**0.5 if spec.init == "gpt2" else info.std)
-        return replace(info, widening=times) if name.startswith("norm.") else info
+            return replace(info, mup_width_mult=times, std=info.std / times**0.5 if spec.init == "gpt2" else info.std)
+        return replace(info, mup_width_mult=times) if name.startswith("norm.") else info
 
     return {name: scaled(name, info) for name, info in table.items()}

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from stoker.model.adapter import TARGETS
+from stoker.model.init import Start
 from stoker.model.mup import widened
 from stoker.model.recurrent import state_shapes
 from stoker.model.spec import ModelSpec
-from stoker.model.starts import Start
 from stoker.quant import Packing
 
 Role = Literal["embedding", "head", "matrix", "gain", "bias", "balance"]
@@ -37,7 +37,7 @@ class ParameterInfo:
     std: float = 0.0  # of the initial values, around 1 for a gain and 0 for the rest
     head_size: int = 0  # the rows of each head, if the rows are attention's heads
     split: Split = "every"
-    widening: float = 1.0  # under muP, Adam's steps and a gain's first value are this many times smaller
+    mup_width_mult: float = 1.0  # under muP, Adam's steps and a gain's first value are this many times smaller
     start: Start | None = None  # its first values, if they are not random
     experts: int = 1  # whose matrices lie one above another in it
     active: int = 1  # how many of them a token uses
@@ -225,7 +225,7 @@ def _token_rows_table(spec: ModelSpec) -> dict[str, ParameterInfo]:
     if not spec.adapter.tokens:
         return {}
     count, slower = len(spec.adapter.tokens), 40.0 if spec.adapter.kind == "prefix" else 1.0
-    info = ParameterInfo("bias", (count, spec.width), (count,), widening=slower)
+    info = ParameterInfo("bias", (count, spec.width), (count,), mup_width_mult=slower)
     return {rows: info for table, rows in TOKEN_ROWS.items() if table != "head.weight" or not spec.tied_head}
 
 

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from stoker import kernels
 from stoker.kernels.backend import widen
+from stoker.model.init import STEPS
 from stoker.model.layers import Linear, Rotation
 from stoker.model.spec import ModelSpec
-from stoker.model.starts import STEPS
 from stoker.model.view import SequenceView
 
 

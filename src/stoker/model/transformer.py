@@ -8,7 +8,8 @@ import xxhash
 from torch import Tensor, nn
 
 from stoker import kernels
-from stoker.model.experts import Mixture
+from stoker.model.experts import MoE
+from stoker.model.init import first_values
 from stoker.model.latent import LatentAttention
 from stoker.model.layers import (
     Add,
@@ -24,9 +25,8 @@ from stoker.model.layers import (
 from stoker.model.parameters import frozen_table, layer_of, parameter_table
 from stoker.model.recurrent import ChannelMix, DiagonalS4, LinearAttention, Mamba, Mamba2, TimeMix
 from stoker.model.spec import ModelSpec
-from stoker.model.starts import first_values
 from stoker.model.token_rows import TokenRows
-from stoker.model.view import SequenceView, Tally, WholeSequence
+from stoker.model.view import FullSequenceView, RouterStats, SequenceView
 
 _MIXERS: dict[str, Callable[[ModelSpec, int], nn.Module]] = {
     "attention": Attention,
@@ -39,7 +39,7 @@ _MIXERS: dict[str, Callable[[ModelSpec, int], nn.Module]] = {
 }
 _FEED_FORWARDS: dict[str, Callable[[ModelSpec, int], nn.Module]] = {
     "dense": lambda spec, _: FeedForward(spec),
-    "experts": Mixture,
+    "experts": MoE,
     "rwkv": lambda spec, _: ChannelMix(spec),
 }
 
@@ -72,7 +72,7 @@ class Block(nn.Module):
         if self.feed_forward is None or self.feed_forward_norm is None:
             return x, stream
         x, stream = self.feed_forward_norm(x, stream, keys)
-        x = self.feed_forward(x, view) if isinstance(self.feed_forward, ChannelMix | Mixture) else self.feed_forward(x)
+        x = self.feed_forward(x, view) if isinstance(self.feed_forward, ChannelMix | MoE) else self.feed_forward(x)
         return self.feed_forward_adapter(x) if self.feed_forward_adapter else x, stream
 
 
@@ -122,7 +122,7 @@ class Transformer(nn.Module):
         z_loss: float = 0.0,
         stream: Tensor | None = None,
         score: Callable[[Tensor, Tensor], Tensor] | None = None,
-        tally: Tally | None = None,
+        tally: RouterStats | None = None,
     ) -> Tensor:
         """Returns the logits, (batch, length, vocabulary), or with `targets` the summed loss.
 
@@ -145,7 +145,7 @@ class Transformer(nn.Module):
 
         rotations = self._rotations(positions)
         views = views or [
-            WholeSequence.of(tokens, self.spec.window, opens_document, self.spec.quantization.cache_bits, tally)
+            FullSequenceView.of(tokens, self.spec.window, opens_document, self.spec.quantization.cache_bits, tally)
         ] * len(self.blocks)
 
         x = self.embed(tokens, positions) if stream is None else None  # (batch, length, width)
@@ -226,7 +226,7 @@ def initial_weights(
         if only is not None and name not in only:
             continue
         generator.manual_seed(xxhash.xxh3_64_intdigest(f"{seed}:{name}".encode()))
-        weight = torch.full(info.shape, (info.role == "gain") / info.widening, device=generator.device)
+        weight = torch.full(info.shape, (info.role == "gain") / info.mup_width_mult, device=generator.device)
         if info.start:
             weight.copy_(first_values(info.start, info.shape, (layer_of(name) or 0) / spec.layers))
         elif info.std:

@@ -15,7 +15,7 @@ from stoker.kernels.packed import round_rows
 class SequenceView(Protocol):
     """One layer's access to other positions. The view owns any state; the mixer owns only weights."""
 
-    remembers: ClassVar[bool]  # whether it holds earlier calls' tokens
+    has_cache: ClassVar[bool]  # whether it holds earlier calls' tokens
 
     def attend(
         self, qkv: Tensor, kv_heads: int, dropout: float, keys: Tensor | None, salt: int, prefix: Tensor | None = None
@@ -27,7 +27,7 @@ class SequenceView(Protocol):
         ...
 
     def attend_shared(self, rows: Tensor, scale: float) -> Tensor:
-        """If it `remembers`. rows: (batch, length, heads + 1, size), whose last is every head's key and value."""
+        """If it `has_cache`. rows: (batch, length, heads + 1, size), whose last is every head's key and value."""
         ...
 
     def scan(self, name: str, op: Callable[..., Tensor], *operands: Any) -> Tensor:
@@ -35,7 +35,7 @@ class SequenceView(Protocol):
         ...
 
 
-class Tally(NamedTuple):
+class RouterStats(NamedTuple):
     """What a training step shares with the layers that have losses of their own, which are the experts'."""
 
     weights: Tensor  # (batch, length), in fp32: each token's in the loss that is differentiated; 0 without a label
@@ -43,14 +43,14 @@ class Tally(NamedTuple):
 
 
 @dataclass(frozen=True)
-class WholeSequence:
+class FullSequenceView:
     """The view for training and scoring: each row is complete, and nothing is remembered."""
 
     starts: Tensor | None  # the first position that each token sees; None: the first of its row
     cache_bits: int = 16  # with 8, keys and values are rounded as the engine's cache would round them
     opens_document: Tensor | None = None
-    tally: Tally | None = None  # only in a training step
-    remembers: ClassVar[bool] = False
+    tally: RouterStats | None = None  # only in a training step
+    has_cache: ClassVar[bool] = False
 
     @classmethod
     def of(
@@ -59,7 +59,7 @@ class WholeSequence:
         window: int,
         opens_document: Tensor | None,
         cache_bits: int = 16,
-        tally: Tally | None = None,
+        tally: RouterStats | None = None,
     ) -> Self:
         if opens_document is None and 0 < window < tokens.shape[1]:
             opens_document = torch.zeros_like(tokens, dtype=torch.bool)

@@ -39,10 +39,10 @@ def elementwise_rule(info: ParameterInfo, settings: OptimizerSettings) -> Rule:
     if settings.kind == "muon":
         lr, decay = settings.adamw_lr, decay if settings.adamw_decay is None else settings.adamw_decay
     if info.role in ("gain", "bias"):
-        return Rule(((settings.kind == "muon" and settings.gain_lr) or lr) / info.widening, 0.0)
+        return Rule(((settings.kind == "muon" and settings.gain_lr) or lr) / info.mup_width_mult, 0.0)
     # Adam's steps have a fixed size, so an embedding that starts larger needs larger ones. LAMB sees to that itself.
     larger = info.role == "embedding" and settings.kind != "lamb"
-    return Rule(lr * info.std / GPT2_STD if larger else lr / info.widening, lr * decay)
+    return Rule(lr * info.std / GPT2_STD if larger else lr / info.mup_width_mult, lr * decay)
 
 
 def matrix_rules(info: ParameterInfo, settings: OptimizerSettings) -> list[Rule]:
@@ -51,7 +51,7 @@ def matrix_rules(info: ParameterInfo, settings: OptimizerSettings) -> list[Rule]
     lr, shrink = settings.lr, settings.lr * settings.weight_decay
     if muon and settings.split_heads and info.head_size:
         segments = (info.head_size,) * (info.shape[0] // info.head_size)
-        lr /= math.sqrt(info.widening)  # a head's rows stay as many as its inputs grow
+        lr /= math.sqrt(info.mup_width_mult)  # a head's rows stay as many as its inputs grow
     return [Rule(lr * math.sqrt(max(1, rows / columns)) ** muon, shrink, (rows, columns)) for rows in segments]
 
 

@@ -11,7 +11,7 @@ from stoker import kernels
 from stoker.model import ParameterInfo
 from stoker.optim import shampoo
 from stoker.optim.layout import Group, Layout, by_matrix, matrix_rules
-from stoker.optim.muon import even_out, orthogonalize
+from stoker.optim.muon import normuon_scale, orthogonalize
 from stoker.optim.settings import OptimizerSettings
 
 _FIRST_MOMENTUM = 0.85
@@ -65,7 +65,7 @@ class Matrices:
         direction = torch.empty_like(grad, dtype=self._dtype)
         kernels.muon_momentum(direction, grad, state["mean"], scale, beta)
         direction = orthogonalize(direction.to(self._device).view(-1, *shape), settings.polar_express).to(self._home)
-        return (even_out(direction, state["neurons"]) if settings.even_neurons else direction).flatten()
+        return (normuon_scale(direction, state["neurons"]) if settings.even_neurons else direction).flatten()
 
 
 def _count(group: Group) -> int:

@@ -32,7 +32,7 @@ def orthogonalize(x: Tensor, polar_express: bool = False) -> Tensor:
     return x
 
 
-def even_out(x: Tensor, moment: Tensor) -> Tensor:
+def normuon_scale(x: Tensor, moment: Tensor) -> Tensor:
     """NorMuon (Li et al. 2025): give the neurons along each matrix's longer side steps of like size.
 
     `moment`, flat, is the running mean of their squared norms, and is advanced. Each matrix keeps its norm.

@@ -12,7 +12,7 @@ from stoker.optim.settings import OptimizerSettings
 CHUNK = 2**26  # weights that go to the device while the CPU updates the next ones
 
 
-class Bus:
+class OffloadStream:
     """Carries gradients to the host during the backward pass, and weights back during the update."""
 
     def __init__(self, device: torch.device) -> None:

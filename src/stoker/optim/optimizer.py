@@ -12,17 +12,17 @@ import torch
 from torch import Tensor
 
 from stoker import hardware, kernels
+from stoker.checkpoint.pieces import Piece, StoredTensors
 from stoker.kernels.overlap import aside
 from stoker.model import ParameterInfo
 from stoker.optim import lamb
 from stoker.optim.layout import Group, Layout, by_matrix, elementwise_rule, matrix_rules
 from stoker.optim.loss_scale import LossScale
 from stoker.optim.matrices import Matrices, state_sizes
-from stoker.optim.offload import CHUNK, Bus, host_adamw
+from stoker.optim.offload import CHUNK, OffloadStream, host_adamw
 from stoker.optim.parts import Part
 from stoker.optim.settings import OptimizerSettings
 from stoker.pinning import pinned
-from stoker.store.pieces import Piece, StoredTensors
 
 
 def moment_bytes(table: Mapping[str, ParameterInfo], settings: OptimizerSettings) -> int:
@@ -55,7 +55,7 @@ class Optimizer:
         self._muon_dtype = hardware.pick_dtype("auto", device) if self.loss_scale else dtype
 
         self._layout = layout = Layout(table, parts, settings)
-        self._bus = Bus(device) if offload else None
+        self._bus = OffloadStream(device) if offload else None
         self._home = torch.device("cpu") if offload else device
         self._master = torch.zeros(layout.size, device=self._home)
         copied = offload or (cast and dtype != torch.float32)

@@ -6,8 +6,8 @@ from typing import Self
 
 from torch import Tensor
 
+from stoker.checkpoint.pieces import Piece
 from stoker.model import ParameterInfo
-from stoker.store.pieces import Piece
 
 
 @dataclass(frozen=True)

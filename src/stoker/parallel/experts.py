@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from stoker.kernels.activation import Activation
 from stoker.kernels.experts import by_expert, gated_sum, mix_experts
 from stoker.model import Transformer
-from stoker.model.experts import Mixture
+from stoker.model.experts import MoE
 from stoker.parallel.mesh import Axis
 
 
@@ -51,7 +51,7 @@ def _mix_over(axis: Axis, x: Tensor, chosen: Tensor, gates: Tensor, up: Tensor, 
 
 def divide_experts(model: Transformer, axis: Axis) -> None:
     """Leave a model on the meta device with this rank's share of each layer's experts."""
-    for mixture in (module for module in model.modules() if isinstance(module, Mixture)):
+    for mixture in (module for module in model.modules() if isinstance(module, MoE)):
         mixture.mix = partial(_mix_over, axis)
         for layer in (mixture.up, mixture.down):
             layer.weight = nn.Parameter(layer.weight.chunk(axis.size)[axis.index], layer.weight.requires_grad)

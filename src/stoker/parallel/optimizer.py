@@ -16,13 +16,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from stoker import kernels
+from stoker.checkpoint.pieces import Piece
 from stoker.model import ModelSpec, ParameterInfo, trained_table
 from stoker.optim import Optimizer, OptimizerSettings
 from stoker.optim.layout import Layout, by_matrix
 from stoker.optim.matrices import Matrices
 from stoker.optim.parts import Part
 from stoker.parallel.mesh import Mesh, Place, model_parts
-from stoker.store.pieces import Piece
 
 _ROUND = 2**26  # the weights that an owner takes at once, unless one matrix has more
 

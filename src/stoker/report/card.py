@@ -9,11 +9,11 @@ import xxhash
 from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode
 
+from stoker.checkpoint.folder import MANIFEST, holds, read_record
 from stoker.config import flatten
 from stoker.errors import StokerError
 from stoker.report.history import History
 from stoker.report.words import Table, significant
-from stoker.store.folder import MANIFEST, holds, read_record
 
 
 @dataclass(frozen=True)
@@ -129,8 +129,8 @@ def run_settings(run: History) -> dict[str, Any]:
 
 def validation_identity(run: History) -> str:
     """Equal for two runs only if they are known to be scored on the same text, whatever their tokenizers."""
+    from stoker.checkpoint.tokenizer_file import read_tokenizer
     from stoker.data.shards import TokenStream
-    from stoker.store.tokenizer_file import read_tokenizer
 
     try:
         data = _find_data(run)

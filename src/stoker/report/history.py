@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from stoker.checkpoint.folder import read_record
+from stoker.checkpoint.run_folder import RunFolder
 from stoker.config import flatten
 from stoker.errors import StokerError
 from stoker.report import timeline
 from stoker.report.logs import Array, Event, Vital, read_lines, read_metrics
-from stoker.store.folder import read_record
-from stoker.store.run import RunFolder
 
 
 class History:

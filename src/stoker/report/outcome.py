@@ -3,11 +3,11 @@
 import time
 from dataclasses import dataclass
 
+from stoker.checkpoint.run_folder import RunFolder
 from stoker.report import gains
 from stoker.report.history import History
 from stoker.report.logs import Event
 from stoker.report.words import duration, moment
-from stoker.store.run import RunFolder
 
 _SILENCE_SECONDS = 1800  # longer than any step, validation or save
 _WORSE = 0.02  # a validation loss must rise by this much, and by this share of itself, to count as worse

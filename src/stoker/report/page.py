@@ -15,6 +15,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 import stoker
+from stoker.checkpoint.folder import PARTIAL, require_local
 from stoker.errors import StokerError
 from stoker.messages import log, printable
 from stoker.outputs import is_report, require_replaceable
@@ -24,7 +25,6 @@ from stoker.report.experts import expert_charts
 from stoker.report.history import History
 from stoker.report.incidents import incidents
 from stoker.report.outcome import decline, outcome
-from stoker.store.folder import PARTIAL, require_local
 
 _MOST_SAMPLES = 24
 _MOST_INCIDENTS = 200

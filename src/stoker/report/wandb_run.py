@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from stoker.checkpoint.folder import replace_text
 from stoker.errors import StokerError
-from stoker.store.folder import replace_text
 
 
 class WandbRun:

@@ -20,9 +20,9 @@ from stoker.messages import log
 from stoker.model import ModelSpec
 from stoker.outputs import ChartFile, RecordsFile
 from stoker.records import Example
-from stoker.scoring import accuracy, effort
+from stoker.scoring import accuracy, test_time_compute
 from stoker.scoring.chart import draw
-from stoker.scoring.exam import Exam, read_exams
+from stoker.scoring.fewshot import TaskDataset, read_task_datasets
 from stoker.scoring.held_out import held_out_windows
 from stoker.scoring.results import Evaluation
 from stoker.scoring.settings import TaskSettings
@@ -68,15 +68,17 @@ def compare(
     placement = {key: options.pop(key) for key in _PLACEMENT if key in options}
     if placement and any(isinstance(model, LanguageModel) for model in models):
         raise StokerError("A model that is loaded has its device, precision and kernels. Give them to `load`.")
-    searches = effort.Searches.parse({key: options.pop(key) for key in effort.Searches.model_fields if key in options})
+    searches = test_time_compute.Searches.parse(
+        {key: options.pop(key) for key in test_time_compute.Searches.model_fields if key in options}
+    )
     settings = TaskSettings.parse(options | fields | {"limit": limit})
     if not sources and (given := [*options, *(["records"] if records else [])]):
         raise StokerError(f"--{given[0].replace('_', '-')} goes with --task.")
     drawing = None if chart is None else ChartFile(chart)
     kept = None if records is None else _records_file(records, [*sources, *texts, *corpus.as_paths(settings.examples)])
-    exams = read_exams(sources, settings)
-    _check_searches(searches, exams, scorer, drawing)
-    work = _Work(read_text(texts, limit, reading) if texts else [], limit, exams, context, searches, scorer)
+    datasets = read_task_datasets(sources, settings)
+    _check_searches(searches, datasets, scorer, drawing)
+    work = _Work(read_text(texts, limit, reading) if texts else [], limit, datasets, context, searches, scorer)
 
     names = [
         f"model {number}" if isinstance(model, LanguageModel) else corpus.shown(Path(model))
@@ -98,10 +100,12 @@ def compare(
     return found
 
 
-def _check_searches(searches: effort.Searches, exams: list[Exam], scorer: Scorer | None, chart: object) -> None:
+def _check_searches(
+    searches: test_time_compute.Searches, datasets: list[TaskDataset], scorer: Scorer | None, chart: object
+) -> None:
     if not searches and (scorer or chart or searches.model_fields_set - {"best_of", "vote", "beam"}):
         raise StokerError("--chart, --scorer, --temperature and --step go with --best-of, --vote or --beam.")
-    if searches and not any(exam.kind == "generated" for exam in exams):
+    if searches and not any(dataset.kind == "generated" for dataset in datasets):
         raise StokerError("--best-of, --vote and --beam need a --task with generated answers: question and answer.")
 
 
@@ -121,7 +125,7 @@ class _Encoded(NamedTuple):
     """The work in one model's tokens."""
 
     windows: Windows | None
-    rows: list[Any]  # of each exam
+    rows: list[Any]  # of each task
     context: int  # of the engine, which takes no more than the model's own
 
 
@@ -129,9 +133,9 @@ class _Encoded(NamedTuple):
 class _Work:
     held_out: list[str | Example]
     limit: int | None
-    exams: list[Exam]
+    datasets: list[TaskDataset]
     context: int | None
-    searches: effort.Searches
+    searches: test_time_compute.Searches
     scorer: Scorer | None
 
     def encode(self, spec: ModelSpec, tokenizer: Tokenizer, name: str) -> _Encoded:
@@ -139,8 +143,8 @@ class _Work:
         check_context(spec, context)
         longest = min(context, spec.context)
         rows = [
-            exam.prompts(tokenizer, longest) if exam.kind == "generated" else exam.requests(tokenizer, context)
-            for exam in self.exams
+            dataset.prompts(tokenizer, longest) if dataset.kind == "generated" else dataset.requests(tokenizer, context)
+            for dataset in self.datasets
         ]
         windows = held_out_windows(self.held_out, self.limit, tokenizer, context, name) if self.held_out else None
         return _Encoded(windows, rows, longest)
@@ -160,31 +164,35 @@ class _Work:
         if encoded is None:  # the first model
             if windows:
                 windows.show_first()
-            for exam, rows in zip(self.exams, encoded_rows, strict=True):
-                exam.show_first(model.tokenizer, rows[0])
+            for dataset, rows in zip(self.datasets, encoded_rows, strict=True):
+                dataset.show_first(model.tokenizer, rows[0])
         if model.device.type == "cpu":
             hardware.keep_freed_memory()
         with kernels.use(model.kernels), hardware.current(model.device):
             result = Evaluation(name, windows.score(network) if windows else None)
-            for exam, rows in zip(self.exams, encoded_rows, strict=True):
-                if exam.kind == "generated":
-                    self._generate(model, exam, rows, context, result)
+            for dataset, rows in zip(self.datasets, encoded_rows, strict=True):
+                if dataset.kind == "generated":
+                    self._generate(model, dataset, rows, context, result)
                 else:
-                    score = partial(accuracy.likelihoods, network, what=exam.name)
-                    result.tasks.append(accuracy.by_likelihood(exam, rows, score))
+                    score = partial(accuracy.likelihoods, network, what=dataset.name)
+                    result.tasks.append(accuracy.by_likelihood(dataset, rows, score))
         return result
 
-    def _generate(self, model: LanguageModel, exam: Exam, prompts: Any, context: int, result: Evaluation) -> None:
-        new_engine = partial(accuracy.engine_for, model, exam, prompts, context)
+    def _generate(
+        self, model: LanguageModel, dataset: TaskDataset, prompts: Any, context: int, result: Evaluation
+    ) -> None:
+        new_engine = partial(accuracy.engine_for, model, dataset, prompts, context)
         engine = new_engine()
         before = engine.stats().flops
-        score = accuracy.by_replies(exam, accuracy.reply(engine, exam, prompts, range(len(prompts))))
+        score = accuracy.by_replies(dataset, accuracy.reply(engine, dataset, prompts, range(len(prompts))))
         flops = (engine.stats().flops - before) / score.rows
         result.tasks.append(score)
         if (cut := sum(not record["stopped"] for record in score.records)) > score.rows / 2:
             advice = "Give --stop if they go on past their answers, or more --max-tokens if they are cut short."
-            log.warning("%s: %d of %d replies did not end. %s", exam.name, cut, score.rows, advice)
+            log.warning("%s: %d of %d replies did not end. %s", dataset.name, cut, score.rows, advice)
         if self.searches:
             del engine  # its cache first
-            result.searches.append(effort.Point(exam.name, "greedy", 1, flops, score.accuracy, score.accuracy_stderr))
-            result.searches.extend(effort.points(new_engine, exam, prompts, self.searches, self.scorer))
+            result.searches.append(
+                test_time_compute.Point(dataset.name, "greedy", 1, flops, score.accuracy, score.accuracy_stderr)
+            )
+            result.searches.extend(test_time_compute.points(new_engine, dataset, prompts, self.searches, self.scorer))

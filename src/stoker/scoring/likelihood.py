@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from stoker.model import Transformer
-from stoker.model.view import SequenceView, WholeSequence
+from stoker.model.view import FullSequenceView, SequenceView
 from stoker.tokenizer import Tokenizer
 
 BATCH_TOKENS = {"cuda": 2**15, "mps": 2**13, "cpu": 2**11}
@@ -111,7 +111,7 @@ class _Tree:
     table: SequenceView
     nodes: Tensor  # (requests, length): each cell's place in the flat row
     cells: Tensor  # (nodes,): the first cell of each, in the flattened table
-    remembers: ClassVar[bool] = False
+    has_cache: ClassVar[bool] = False
 
     def attend(self, qkv: Tensor, *arguments: Any, **options: Any) -> Tensor:
         return self.table.attend(qkv[0, self.nodes], *arguments, **options).flatten(0, 1)[None, self.cells]
@@ -151,7 +151,7 @@ def score_batch(network: Transformer, requests: Sequence[Request]) -> list[Likel
         parts = zip(hidden[:, scored].split(step, 1), targets.split(step), strict=True)
         return torch.cat([judge(network.logits(x, head, False)[0], ids, spec.logit_cap) for x, ids in parts])
 
-    whole = WholeSequence.of(table, spec.window, None, spec.quantization.cache_bits)
+    whole = FullSequenceView.of(table, spec.window, None, spec.quantization.cache_bits)
     views = [_Tree(whole, table, cells)] * len(network.blocks)
     found = rows.results(network(tokens[None], positions=positions.contiguous()[None], views=views, score=score))
     return [found[at] for at in np.argsort(order)]

@@ -19,7 +19,7 @@ from stoker.messages import log, plural
 from stoker.records import Example
 from stoker.scoring.text import Windows
 from stoker.tokenizer import Tokenizer
-from stoker.tokenizer.growing import with_end_token
+from stoker.tokenizer.extend_vocab import with_end_token
 from stoker.tokenizer.replies import Labelled, for_chats
 
 

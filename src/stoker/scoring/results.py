@@ -8,7 +8,7 @@ from typing import Any
 
 from stoker.messages import plural
 from stoker.scoring.accuracy import TaskScore
-from stoker.scoring.effort import Point
+from stoker.scoring.test_time_compute import Point
 from stoker.scoring.text import TextScore
 from stoker.scoring.uncertainty import mean_error
 

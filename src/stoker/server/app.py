@@ -12,24 +12,24 @@ from fastapi.responses import HTMLResponse, JSONResponse, Response
 from starlette.exceptions import HTTPException
 
 from stoker.engine import Engine
+from stoker.server.async_engine import AsyncEngine
 from stoker.server.errors import ApiError
 from stoker.server.generation import Generation
 from stoker.server.logprobs import LogprobWriter
-from stoker.server.orders import Desk, unknown_model
-from stoker.server.replies import ChatReply, CompletionReply
+from stoker.server.requests import RequestParser, unknown_model
+from stoker.server.responses import ChatReply, CompletionReply
 from stoker.server.settings import ServerSettings
-from stoker.server.worker import Worker
 
 
-def build_app(engine: Engine, worker: Worker, settings: ServerSettings, name: str) -> FastAPI:
+def build_app(engine: Engine, worker: AsyncEngine, settings: ServerSettings, name: str) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _shaped)
 
-    desk, logprobs = Desk(engine, settings.name, worker.capacity), LogprobWriter(engine.tokenizer)
+    parser, logprobs = RequestParser(engine, settings.name, worker.capacity), LogprobWriter(engine.tokenizer)
     for path, take_order, reply in (
-        ("/v1/completions", desk.completion, CompletionReply),
-        ("/v1/chat/completions", desk.chat, ChatReply),
+        ("/v1/completions", parser.completion, CompletionReply),
+        ("/v1/chat/completions", parser.chat, ChatReply),
     ):
         endpoint = Generation(worker, settings, take_order, partial(reply, model=name, logprobs=logprobs))
         app.add_route(path, endpoint, methods=["POST"])  # type: ignore[arg-type]

@@ -9,13 +9,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from stoker.server.async_engine import AsyncEngine
 from stoker.server.body import read_body
 from stoker.server.errors import ApiError
-from stoker.server.jobs import Job
-from stoker.server.orders import Order
-from stoker.server.replies import Reply
+from stoker.server.jobs import RequestState
+from stoker.server.requests import GenerationRequest
+from stoker.server.responses import Reply
 from stoker.server.settings import ServerSettings
-from stoker.server.worker import Worker
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -29,10 +29,10 @@ _MOST_AT_ONCE = 256  # events in one write, so that a long backlog does not hold
 class Generation:
     """An ASGI endpoint."""
 
-    worker: Worker
+    worker: AsyncEngine
     settings: ServerSettings
-    take_order: Callable[[bytes], Order]
-    new_reply: Callable[[Order], Reply]
+    take_order: Callable[[bytes], GenerationRequest]
+    new_reply: Callable[[GenerationRequest], Reply]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         status, metrics = 500, self.worker.metrics
@@ -57,20 +57,20 @@ class Generation:
         finally:
             metrics.requests[status] += 1
 
-    async def _read(self, request: Request) -> Job:
+    async def _read(self, request: Request) -> RequestState:
         body = await read_body(request, self.settings)
         arrived = time.perf_counter()
         with self.worker.places(1):  # so a full server spends nothing on tokenising
-            return Job(await self.worker.health.read(self.take_order, body), arrived)
+            return RequestState(await self.worker.health.read(self.take_order, body), arrived)
 
 
-async def _watch(job: Job, receive: Receive) -> None:
+async def _watch(job: RequestState, receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
     job.fail(ApiError(499, "The client left."))
 
 
-async def _whole(job: Job, reply: Reply) -> Response:
+async def _whole(job: RequestState, reply: Reply) -> Response:
     while job.unfinished and not job.error:
         job.waiter = asyncio.get_running_loop().create_future()
         await job.waiter
@@ -80,7 +80,7 @@ async def _whole(job: Job, reply: Reply) -> Response:
     return Response(text, media_type="application/json")
 
 
-async def _stream(job: Job, reply: Reply, send: Send) -> None:
+async def _stream(job: RequestState, reply: Reply, send: Send) -> None:
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
     loop, unread = asyncio.get_running_loop(), job.unread
     while (job.unfinished or unread) and not job.error:

@@ -6,16 +6,16 @@ from collections import deque
 
 from stoker.engine import Delta
 from stoker.server.errors import ApiError
-from stoker.server.orders import Order
+from stoker.server.requests import GenerationRequest
 
 _WRITING_SHARE = 1 / 3
 _SHORTEST_REST, _LONGEST_REST = 0.001, 0.05  # seconds; the loop's timers are no finer than the first
 
 
-class Job:
+class RequestState:
     """An order in progress. It belongs to the event loop."""
 
-    def __init__(self, order: Order, arrived: float) -> None:
+    def __init__(self, order: GenerationRequest, arrived: float) -> None:
         self.order, self.arrived = order, arrived
         self.unread: deque[tuple[int, Delta]] = deque()  # each with the index of its choice
         self.unfinished = order.choices
@@ -39,7 +39,7 @@ class Pacer:
     """
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.due: set[Job] = set()
+        self.due: set[RequestState] = set()
         self._loop, self._ready = loop, True
 
     def wake(self) -> None:

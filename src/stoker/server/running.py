@@ -15,10 +15,10 @@ from starlette.types import ASGIApp
 
 from stoker.engine import Engine
 from stoker.server import connection, listening
-from stoker.server.access import Access
 from stoker.server.app import build_app
+from stoker.server.async_engine import AsyncEngine
+from stoker.server.auth import Access
 from stoker.server.settings import ServerSettings
-from stoker.server.worker import Worker
 
 _KEEP_ALIVE = 75  # seconds: longer than clients and proxies keep a connection, so they never reuse a closed one
 _YOUNG_OBJECTS = 20_000  # at Python's default, collecting takes a fifth of the server's time
@@ -46,7 +46,7 @@ class Server:
         self.name, self.url = settings.name or name, listening.url(self._listener)
         self._loop = _new_loop()
         self._loop.set_default_executor(ThreadPoolExecutor(4, "stoker-text"))  # more would only queue for the GIL
-        self._worker = Worker(engine, self._loop, settings)
+        self._worker = AsyncEngine(engine, self._loop, settings)
         app: ASGIApp = build_app(engine, self._worker, settings, self.name)
         app = Access(app, api_key, listening.is_loopback(self._listener), settings.allow_origins)
         if settings.allow_origins:

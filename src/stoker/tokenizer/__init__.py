@@ -2,7 +2,7 @@
 
 from stoker.tokenizer.codec import Tokenizer
 from stoker.tokenizer.compression import bytes_per_token
-from stoker.tokenizer.opening import open_tokenizer
+from stoker.tokenizer.loading import open_tokenizer
 from stoker.tokenizer.streaming import StreamDecoder
 from stoker.tokenizer.training import MIN_VOCAB_SIZE, sample_bytes, train_bpe, train_char
 from stoker.tokenizer.unigram import train_unigram

@@ -17,7 +17,7 @@ from stoker.tokenizer.messages import TRANSCRIPT_STOPS, Tool, checked, transcrip
 
 if TYPE_CHECKING:
     from stoker.tokenizer.chat import ChatEncoder
-    from stoker.tokenizer.fast import FastEncoder
+    from stoker.tokenizer.fast_bpe import FastEncoder
 
 _FAST_AFTER = 2**18  # characters: the library encodes fewer in the time that the compiled encoder takes to load
 _PIECE = 2**16  # characters for each call of the library, which needs hundreds of bytes for each
@@ -76,7 +76,7 @@ class Tokenizer:
 
     @cached_property
     def _fast(self) -> "FastEncoder":
-        from stoker.tokenizer.fast import FastEncoder
+        from stoker.tokenizer.fast_bpe import FastEncoder
 
         assert self._word_rule
         return FastEncoder(self.parts()["model"], self._word_rule, self._backend.model)

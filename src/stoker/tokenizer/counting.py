@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from stoker.tokenizer.words import WordSplitter
+from stoker.tokenizer.pretokenize import WordSplitter
 
 _LONGEST_WORD = 256  # characters; the trainers are quadratic in this, so only a longer word's start is counted
 _MOST_WORDS = 2**21

@@ -15,6 +15,7 @@ import xxhash
 from torch import Tensor
 
 from stoker.adapt import untrained_tokens
+from stoker.checkpoint.bundle import Bundle
 from stoker.config import Table, flatten, merge
 from stoker.corpus import Source, local_path
 from stoker.data import Dataset
@@ -24,10 +25,9 @@ from stoker.messages import log
 from stoker.model import AdapterSettings, ModelSpec, trained_table
 from stoker.model.kinds import FeedForwardKind, Mixer, pattern
 from stoker.model.parameters import GPT2_STD, TOKEN_ROWS
-from stoker.store.bundle import Bundle
 from stoker.tokenizer import Tokenizer
-from stoker.tokenizer.growing import old_pieces
-from stoker.training.distill.layers import thinned
+from stoker.tokenizer.extend_vocab import old_pieces
+from stoker.training.methods.distill.layers import thinned
 from stoker.training.settings import BaseSettings, RunSettings, section
 
 # No weight's shape or meaning rests on these.

@@ -11,8 +11,8 @@ from stoker.hardware.cards import Card
 from stoker.model import parameter_count
 from stoker.parallel import ParallelSettings
 from stoker.training.base import Base
+from stoker.training.data_source import text_tokens
 from stoker.training.epochs import MANY_TUNING_EPOCHS
-from stoker.training.material import text_tokens
 from stoker.training.settings import RunSettings, section, stack
 from stoker.training.sizing import tokens_in
 

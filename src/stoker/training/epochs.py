@@ -13,11 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.data import Dataset
-from stoker.data.mixture import Ingredient, effective_tokens, report_epochs
+from stoker.data.mixture import MixtureComponent, effective_tokens, report_epochs
 from stoker.data.packing import Examples, PackedRows
-from stoker.data.sampler import Rows, take_turns, windows_in_a_pass
+from stoker.data.sampler import BatchSource, take_turns, windows_in_a_pass
 from stoker.messages import log
-from stoker.training.packed import require_replies
+from stoker.training.methods.sft import require_replies
 from stoker.training.settings import RunSettings
 
 MANY_EPOCHS = 30  # past this, a model that trains from scratch only memorises
@@ -35,7 +35,7 @@ class Epochs:
         self._settings, context = settings, settings.context
         self._replay_share = settings.base.replay_share if settings.base.replay else 0.0
         self._unit = settings.reinforce.group if settings.reinforce.reward else 1  # the sequences that go together
-        sources = data.mixture or [Ingredient("", len(data.train), 1.0)]
+        sources = data.mixture or [MixtureComponent("", len(data.train), 1.0)]
         if settings.reinforce.reward:
             sizes = [data.manifest["train"]["documents"] * self._unit * context]
         elif data.train.has_replies:
@@ -112,7 +112,7 @@ class UpTo:
     The batch keeps its shape. Rows beyond it, which a run reaches if the guard has left some out, are whole again.
     """
 
-    def __init__(self, rows: Rows, samples: int, batch_end: int) -> None:
+    def __init__(self, rows: BatchSource, samples: int, batch_end: int) -> None:
         self._rows, self._spare = rows, (samples, batch_end)
 
     def rows(self, first: int, count: int) -> tuple[NDArray[Any], ...]:

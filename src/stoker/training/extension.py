@@ -6,11 +6,11 @@ itself. After it the record has `back_to` until the cool-down is undone, which a
 
 from dataclasses import asdict
 
+from stoker.checkpoint.run_folder import RunFolder
 from stoker.config import Table
 from stoker.errors import StokerError
 from stoker.messages import log, plural
-from stoker.store.run import RunFolder
-from stoker.training.checkpoints import require_disk
+from stoker.training.callbacks.checkpoint import require_disk
 from stoker.training.epochs import Budget, Epochs
 from stoker.training.settings import BUDGETS, RunSettings, TrainSettings
 from stoker.training.timing import TIME_MARGIN

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from stoker.adapt import fingerprint
+from stoker.checkpoint import base
+from stoker.checkpoint.bundle import Origin
+from stoker.checkpoint.run_folder import RunFolder
+from stoker.checkpoint.saving import require_space
 from stoker.interop import open_model
 from stoker.messages import log
 from stoker.model import trained_table
 from stoker.parallel.ranks import Ranks
-from stoker.store import base
-from stoker.store.bundle import Origin
-from stoker.store.run import RunFolder
-from stoker.store.saving import require_space
 from stoker.training.base import open_start, starting_weights
 from stoker.training.settings import RunSettings
 

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 from stoker import hardware, kernels
+from stoker.checkpoint.run_folder import RunFolder
+from stoker.checkpoint.saving import Saver
 from stoker.data import Dataset
 from stoker.errors import StokerError
 from stoker.interop.models import reopening
@@ -19,28 +21,26 @@ from stoker.model import active_count, parameter_count, trained_count
 from stoker.parallel.ranks import Ranks
 from stoker.report import update_report
 from stoker.report.trackers import open_trackers
-from stoker.store.run import RunFolder
-from stoker.store.saving import Saver
-from stoker.training import hooks
-from stoker.training.blame import Blame
-from stoker.training.checkpoints import Checkpoints
-from stoker.training.course import course_for
+from stoker.training.callback import Notes
+from stoker.training.callbacks.builtin import EventLogger, Interruption, Metrics, Validation
+from stoker.training.callbacks.checkpoint import Checkpoints
+from stoker.training.callbacks.monitor import SystemMonitor
+from stoker.training.callbacks.noise_scale import NoiseScale
+from stoker.training.callbacks.progress import Progress
+from stoker.training.callbacks.samples import Samples
+from stoker.training.callbacks.tasks import Tasks
 from stoker.training.epochs import Budget, Epochs, UpTo
 from stoker.training.frozen import kept_base
-from stoker.training.guard import Guard
-from stoker.training.loop import Notes
-from stoker.training.noise import NoiseScale
-from stoker.training.plan import rank_device
+from stoker.training.guard.bad_batches import BadBatchWriter
+from stoker.training.guard.guard import Guard
+from stoker.training.methods.base import method_for
+from stoker.training.methods.grpo.method import grpo_method
+from stoker.training.methods.grpo.rewards import Function
 from stoker.training.profile import as_table, profile_step
-from stoker.training.progress import Progress
-from stoker.training.reinforce.course import reinforced
-from stoker.training.reinforce.rewards import Function
-from stoker.training.samples import Samples
+from stoker.training.resolve import rank_device
 from stoker.training.settings import RunSettings
-from stoker.training.tasks import Tasks
 from stoker.training.timing import budget_in_time, note_spare_time
-from stoker.training.trainer import Hook, Trainer
-from stoker.training.vitals import Vitals
+from stoker.training.trainer import Callback, Trainer
 
 
 @dataclass(frozen=True)
@@ -78,28 +78,28 @@ def _train(
 ) -> None:
     if device.type == "cpu":
         hardware.keep_freed_memory()
-    course = (
-        reinforced(settings, data, reward) if settings.reinforce.reward else course_for(settings, data, run, device)
+    method = (
+        grpo_method(settings, data, reward) if settings.reinforce.reward else method_for(settings, data, run, device)
     )
-    tokenizer, train = course.tokenizer, settings.train
-    start = kept_base(run, settings, course.start, device, ranks) if settings.adapter and course.start else course.start
-    trainer = Trainer(settings, course.rows, device, course.objective, ranks, start)
-    if course.attach:
-        course.attach(trainer)
+    tokenizer, train = method.tokenizer, settings.train
+    start = kept_base(run, settings, method.start, device, ranks) if settings.adapter and method.start else method.start
+    trainer = Trainer(settings, method.rows, device, method.objective, ranks, start)
+    if method.attach:
+        method.attach(trainer)
     _introduce(trainer, data)
     epochs = Epochs(data, settings)
     budget = _budget(trainer, epochs, run)
     steps = budget.steps
     if budget.samples:
-        trainer.sampler = UpTo(course.rows, budget.samples, train.samples_by(steps))
+        trainer.sampler = UpTo(method.rows, budget.samples, train.samples_by(steps))
     spent = profile_step(trainer.time_steps, device) if train.profile else None
     if spent:
         log.info("Profile:\n%s", as_table(spent))
         trainer.initialise()
-    journal = hooks.Journal(run if ranks.first else None)
-    saver = Saver(run, settings.model, tokenizer, ranks.rank, ranks.size, ranks.attempt, course.sampling)
-    blame = Blame(run.blamed, course.blamed or course.rows, tokenizer)
-    guard = Guard(trainer, steps, run, saver, journal, blame, course.detector)
+    logger = EventLogger(run if ranks.first else None)
+    saver = Saver(run, settings.model, tokenizer, ranks.rank, ranks.size, ranks.attempt, method.sampling)
+    blame = BadBatchWriter(run.blamed, method.blamed or method.rows, tokenizer)
+    guard = Guard(trainer, steps, run, saver, logger, blame, method.detector)
     guard.resume()
     if trainer.state.step:
         log.info("Continuing from step %d.", trainer.state.step)
@@ -107,7 +107,7 @@ def _train(
     log.info("Plan:   %s, %s tokens, %s passes", plural(steps, "step"), count(tokens), f"{float(f'{passes:.3g}'):,g}")
     epochs.report(budget)
 
-    journal.event(
+    logger.event(
         "start",
         step=trainer.state.step,
         device=hardware.describe(device),
@@ -122,43 +122,43 @@ def _train(
     if ranks.first and run.metrics.exists():  # a run that continues has something to show already
         update_report(run.path)
     if spent:
-        journal.event("profile", step=trainer.state.step, milliseconds=spent)
-    interruption = hooks.Interruption()
-    samples = Samples(tokenizer, settings.eval.samples, steps, journal, course.prompt)
+        logger.event("profile", step=trainer.state.step, milliseconds=spent)
+    interruption = Interruption()
+    samples = Samples(tokenizer, settings.eval.samples, steps, logger, method.prompt)
     try:
-        with interruption.listening(), _watching(trainer, steps, run, journal, course.notes) as (logs, progress), saver:
+        with interruption.listening(), _watching(trainer, steps, run, logger, method.notes) as (logs, progress), saver:
             validation = []
-            if course.validation:
-                validation.append(hooks.Validation(course.validation, settings, steps, journal, course.also_scored))
+            if method.validation:
+                validation.append(Validation(method.validation, settings, steps, logger, method.also_scored))
             around = [
                 *logs,
                 interruption,
-                Vitals(trainer, steps, journal),
+                SystemMonitor(trainer, steps, logger),
                 *validation,
-                *(make(trainer, steps, journal) for make in course.hooks),
-                Tasks(tokenizer, trainer, steps, journal),
+                *(make(trainer, steps, logger) for make in method.callbacks),
+                Tasks(tokenizer, trainer, steps, logger),
                 Checkpoints(saver, settings, steps, run, guard.earliest_return),
                 samples,
-                NoiseScale(trainer, steps, journal),
+                NoiseScale(trainer, steps, logger),
                 *progress,
             ]
-            for each in progress:  # making the other hooks may have scored the base, which is no step's time
-                each.paused(trainer)
+            for each in progress:  # making the other callbacks may have scored the base, which is no step's time
+                each.on_sync(trainer)
             trainer.run(steps, around, guard)
     except Exception as failure:
         expected = isinstance(failure, StokerError | OSError | torch.OutOfMemoryError)
         if expected or ranks.size == 1:  # among several ranks, any other error may be the echo of another's death
             message = str(failure) if expected else f"{type(failure).__name__}: {failure}"
             with suppress(OSError):  # a full disk may be the failure
-                journal.event("failure", step=trainer.state.step, message=message)
+                logger.event("failure", step=trainer.state.step, message=message)
         raise
     if trainer.state.step == steps:
         signalled = {"reason": interruption.reason} if interruption.reason else {}
-        journal.event("finish", step=steps, train_seconds=trainer.state.train_seconds, **signalled)
+        logger.event("finish", step=steps, train_seconds=trainer.state.train_seconds, **signalled)
         note_spare_time(trainer, epochs)
         samples.after_the_run(trainer, run)
         return
-    journal.event("stop", step=trainer.state.step, reason=interruption.reason)
+    logger.event("stop", step=trainer.state.step, reason=interruption.reason)
     if settings.checkpoint.save:
         log.info("Stopped and saved at step %d. The same command continues the run.", trainer.state.step)
     else:
@@ -169,9 +169,9 @@ def _train(
 
 @contextmanager
 def _watching(
-    trainer: Trainer, steps: int, run: RunFolder, journal: hooks.Journal, notes: Notes | None
-) -> Iterator[tuple[list[Hook], list[Hook]]]:
-    """The hooks that only the first rank has: those that go before all others, and those that go after."""
+    trainer: Trainer, steps: int, run: RunFolder, logger: EventLogger, notes: Notes | None
+) -> Iterator[tuple[list[Callback], list[Callback]]]:
+    """The callbacks that only the first rank has: those that go before all others, and those that go after."""
     if not trainer.ranks.first:
         yield [], []
         return
@@ -179,10 +179,10 @@ def _watching(
     trackers = (settings.report.tensorboard, settings.report.wandb)
     with (
         run.metrics.open("a", buffering=1) as metrics,
-        open_trackers(run.path, settings.model_dump(), trainer.state.step + 1, *trackers) as journal.tracker,
+        open_trackers(run.path, settings.model_dump(), trainer.state.step + 1, *trackers) as logger.tracker,
         progress.showing(),
     ):
-        yield [hooks.Metrics(metrics, journal, notes)], [progress]
+        yield [Metrics(metrics, logger, notes)], [progress]
 
 
 def _budget(trainer: Trainer, epochs: Epochs, run: RunFolder) -> Budget:

@@ -5,16 +5,16 @@ from typing import NamedTuple
 import torch
 
 from stoker import hardware
+from stoker.checkpoint.headroom import available_memory
+from stoker.cost_model import memory as memory_model
+from stoker.cost_model.layouts import MOST_TOKENS_ELSEWHERE
+from stoker.cost_model.workload import Workload
 from stoker.errors import StokerError
 from stoker.kernels.backend import wants_triton
 from stoker.messages import count
 from stoker.model import ModelSpec, parameter_count, trained_count, trained_table
 from stoker.optim import OptimizerSettings, moment_bytes
 from stoker.parallel import ParallelSettings
-from stoker.planner import memory as memory_model
-from stoker.planner.layout import MOST_TOKENS_ELSEWHERE
-from stoker.planner.workload import Workload
-from stoker.store.headroom import available_memory
 from stoker.training.settings import RunSettings
 from stoker.training.sizing import workload
 

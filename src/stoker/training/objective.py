@@ -48,7 +48,7 @@ def label_weights(objective: Objective, batch: Batch) -> Tensor:
 
 
 @dataclass(frozen=True)
-class NextToken:
+class CausalLMLoss:
     """Pretraining. With a `separator`, attention does not cross that token into the document before.
 
     `begin` takes the place of each sequence's first token, so that the model learns to follow it in mid-document.

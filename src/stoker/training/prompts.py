@@ -16,7 +16,7 @@ from stoker.records.usage import Usage
 from stoker.records.values import parsed
 from stoker.tokenizer import Tokenizer
 from stoker.tokenizer.messages import Message, Tool
-from stoker.training.material import Texts
+from stoker.training.data_source import SourcePaths
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def _rows(origin: Origin, reading: Reading) -> Iterator[Row]:
 class PromptFiles:
     """The sources of a run on prompts. As with a `Material`, they are checked before anything is written."""
 
-    def __init__(self, texts: Texts, out: Path, settings: DataSettings) -> None:
+    def __init__(self, texts: SourcePaths, out: Path, settings: DataSettings) -> None:
         self.text, self._data_settings = RawText(texts.sources, out, settings.text_field, texts.val), settings
         self.fingerprint, self.names = self.text.fingerprint, self.text.names
         self.has_fingerprint = self.text.has_fingerprint

@@ -8,11 +8,11 @@ import math
 from typing import NamedTuple
 
 from stoker.config import Table
+from stoker.cost_model.shapes import fewest_layers
 from stoker.errors import StokerError
 from stoker.hardware.cards import Card
 from stoker.model import ModelSpec, parameter_table
 from stoker.parallel import ParallelSettings
-from stoker.planner.shapes import fewest_layers
 from stoker.training.epochs import MANY_EPOCHS
 from stoker.training.memory import state_bytes
 from stoker.training.settings import RunSettings, section, stack

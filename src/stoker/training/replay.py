@@ -2,18 +2,18 @@
 
 from pathlib import Path
 
+from stoker.checkpoint.run_folder import RunFolder
 from stoker.config import Table
 from stoker.corpus import Sources, Workers, as_paths, shown
 from stoker.data import Dataset, DataSettings, only_prepared
-from stoker.store.run import RunFolder
 from stoker.tokenizer import Tokenizer
-from stoker.training.material import Material, Texts
+from stoker.training.data_source import DataSource, SourcePaths
 from stoker.training.settings import BaseSettings, RunSettings, section
 
 REPLAY_FOLDER = "replay"  # inside the run's data, with which it is removed
 
 
-class Replay(Material):
+class Replay(DataSource):
     """It is prepared apart from the domain's text, so that the run is validated on the domain alone."""
 
     def beside(self, run: RunFolder, settings: RunSettings, workers: Workers, tokenizer: Tokenizer) -> Dataset:
@@ -29,7 +29,7 @@ def requested_replay(table: Table, out: Path, exclude: Sources | None) -> Replay
     if (source := BaseSettings.parse(section(table, "base"), "base.").replay) is None:
         return None
     table["base"] = table["base"] | {"replay": shown(as_paths(source)[0]) if "://" in source else source}
-    return Replay(Texts(source, exclude=exclude), out, DataSettings(), {})
+    return Replay(SourcePaths(source, exclude=exclude), out, DataSettings(), {})
 
 
 def replayed(settings: RunSettings, run: RunFolder) -> Dataset | None:

@@ -16,8 +16,8 @@ from stoker.model.recompute import Recompute
 from stoker.optim import OptimizerSettings, Schedule
 from stoker.parallel import ParallelSettings
 from stoker.scoring.settings import TrainingTasks
-from stoker.training.distill.settings import DistillSettings
-from stoker.training.reinforce.settings import ReinforceSettings
+from stoker.training.methods.distill.settings import DistillSettings
+from stoker.training.methods.grpo.settings import ReinforceSettings
 
 BUDGETS = ("time", "tokens", "steps", "epochs")
 USUAL_REPLAY_SHARE = 0.25

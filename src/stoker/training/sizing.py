@@ -1,10 +1,10 @@
 """A run's settings as the planner sees them."""
 
+from stoker.cost_model import step_time
+from stoker.cost_model.layouts import MOST_TOKENS
+from stoker.cost_model.workload import Workload
 from stoker.hardware.cards import Card
 from stoker.model import ModelSpec
-from stoker.planner import speed
-from stoker.planner.layout import MOST_TOKENS
-from stoker.planner.workload import Workload
 from stoker.training.settings import RunSettings
 
 _CAUTION = 0.75  # the share of the predicted speed that a model is sized for
@@ -24,4 +24,4 @@ def workload(settings: RunSettings, itemsize: int = 2, fused: bool = True, spec:
 
 def tokens_in(seconds: float, settings: RunSettings, spec: ModelSpec, card: Card) -> float:
     """The tokens that a time budget can be trusted to buy for the model `spec`."""
-    return seconds * _CAUTION * speed.tokens_per_second(workload(settings, spec=spec), card)
+    return seconds * _CAUTION * step_time.tokens_per_second(workload(settings, spec=spec), card)

@@ -12,7 +12,7 @@ from torch import Tensor
 from stoker import hardware
 from stoker.kernels.overlap import overlapping
 from stoker.model import Transformer
-from stoker.model.view import Tally
+from stoker.model.view import RouterStats
 from stoker.optim import Optimizer
 from stoker.parallel.assembly import Assembly
 from stoker.training.objective import Batch, Objective, label_weights
@@ -70,7 +70,7 @@ class Step:
         batch = Batch(*part)
         if self.loads.numel():
             weights = label_weights(self._objective, batch)
-            model = partial(model, tally=Tally(weights if upstream is None else weights * upstream, self.loads))
+            model = partial(model, tally=RouterStats(weights if upstream is None else weights * upstream, self.loads))
         return self._objective(model, batch)
 
     def _backward(self, loss: Tensor, upstream: Tensor | None, first: bool) -> None:
@@ -88,13 +88,13 @@ class OffloadedStep(Step):
             assert grad is not None
             self._optimizer.accumulate({name: grad}, first)
 
-        hooks = [w.register_post_accumulate_grad_hook(partial(send, name)) for name, w in self._parameters.items()]
+        callbacks = [w.register_post_accumulate_grad_hook(partial(send, name)) for name, w in self._parameters.items()]
         try:
             self._model.zero_grad()  # of a pass that ran out of memory
             loss.backward(upstream)
         finally:
-            for hook in hooks:
-                hook.remove()
+            for callback in callbacks:
+                callback.remove()
 
 
 class SharedStep(Step):

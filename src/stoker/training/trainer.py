@@ -14,7 +14,8 @@ from torch import Tensor
 
 from stoker import hardware
 from stoker.adapt import new_adapter
-from stoker.data.sampler import Rows
+from stoker.checkpoint.pieces import StoredTensors
+from stoker.data.sampler import BatchSource
 from stoker.kernels.backend import wants_triton
 from stoker.messages import log
 from stoker.model import Transformer, build, frozen_table, initial_weights, trained_table
@@ -26,15 +27,14 @@ from stoker.parallel.assembly import Assembly
 from stoker.parallel.mesh import Mesh, frozen_parts
 from stoker.parallel.ranks import Ranks
 from stoker.scoring import Score, Windows
-from stoker.store.pieces import StoredTensors
 from stoker.training import memory
-from stoker.training.detector import LAG
-from stoker.training.loop import Hook, NotFiniteError, Pilot, State, StepRecord
+from stoker.training.callback import Callback, NotFiniteError, Pilot, State, StepRecord
+from stoker.training.guard.spike_detector import LAG
 from stoker.training.objective import Batch, Objective
 from stoker.training.settings import RunSettings
 from stoker.training.step import GraphedStep, OffloadedStep, SharedStep, Step
 
-__all__ = ["Hook", "State", "StepRecord", "Trainer"]
+__all__ = ["Callback", "State", "StepRecord", "Trainer"]
 
 _IN_FLIGHT = LAG - 1  # steps that the CPU may queue ahead of the GPU
 _ADAPTING = (".fp8", "loss_scale", ".neurons")  # state that changes even when the update is skipped
@@ -44,7 +44,7 @@ class Trainer:
     """With a distributed layout, every rank makes one inside `ranks.connected`, and calls its methods alike."""
 
     def __init__(
-        self, settings: RunSettings, sampler: Rows, device: torch.device, objective: Objective,
+        self, settings: RunSettings, sampler: BatchSource, device: torch.device, objective: Objective,
         ranks: Ranks | None = None, start: Mapping[str, Tensor] | None = None,
     ) -> None:  # fmt: skip
         """`start` has the whole weights of a model to continue, but for a new adapter's. Without it, all are random."""
@@ -120,7 +120,7 @@ class Trainer:
         rows = size // self.settings.parallel.data
         return self._batch(first + self._data_index * rows, rows)
 
-    def _advance(self, rate: float, size: int) -> Tensor:
+    def train_step(self, rate: float, size: int) -> Tensor:
         state, batch = self.state, self._own_rows(self.state.cursor, size)
         state.step, state.cursor, state.val = state.step + 1, state.cursor + size, None
         return self._step(batch, rate, state.step)
@@ -207,21 +207,21 @@ class Trainer:
         start = time.perf_counter()
         for _ in range(steps):
             # Real updates, because matmuls of a new model's zeros run faster.
-            self._advance(0.1, self.settings.train.batch_size)
+            self.train_step(0.1, self.settings.train.batch_size)
         hardware.synchronize(self.device)
         return max(self.ranks.gather([time.perf_counter() - start]))[0] / steps
 
-    def run(self, steps: int, hooks: Sequence[Hook], pilot: Pilot | None = None) -> None:
-        """Train until step `steps`, or until a paused hook sets `stopping`. The pilot may go back to earlier steps."""
+    def run(self, steps: int, callbacks: Sequence[Callback], pilot: Pilot | None = None) -> None:
+        """Train until step `steps`, or until a callback sets `stopping`. The guard may go back to earlier steps."""
         pilot = pilot or Pilot()
         while self.state.step < steps and not self.stopping:
             pilot.prepare()
             start = time.perf_counter()
-            for record in self._until_pause(steps, hooks, pilot):
+            for record in self._until_pause(steps, callbacks, pilot):
                 if not pilot.observe(record):
                     self.require_finite(math.nan, record.step)
-                for hook in hooks:
-                    hook.observe(record)
+                for callback in callbacks:
+                    callback.observe(record)
             self.state.train_seconds += time.perf_counter() - start
             norm = sum(each for (each,) in self.ranks.gather([self.optimizer.weight_norm()]))
             if not pilot.review(math.isfinite(norm)):
@@ -229,8 +229,8 @@ class Trainer:
             try:
                 self.require_finite(norm, self.state.step)  # before anything is saved
                 with self.evaluating():
-                    for hook in hooks:
-                        hook.paused(self)
+                    for callback in callbacks:
+                        callback.on_sync(self)
             except NotFiniteError as error:
                 pilot.rescue(error)
         if isinstance(self.model, Assembly):
@@ -244,7 +244,7 @@ class Trainer:
                 f"Train into a new --out with {self.settings.lower_rates()}."
             )
 
-    def _until_pause(self, steps: int, hooks: Sequence[Hook], pilot: Pilot) -> Iterator[StepRecord]:
+    def _until_pause(self, steps: int, callbacks: Sequence[Callback], pilot: Pilot) -> Iterator[StepRecord]:
         settings, state, on_gpu = self.settings, self.state, self.device.type == "cuda"
         pending: deque[tuple[int, float, Tensor, torch.cuda.Event | None]] = deque()
         pausing = False
@@ -252,10 +252,10 @@ class Trainer:
             size, schedule = settings.train.batch_at(state.step + 1), settings.schedule
             state.cursor, factor = pilot.steer(state)
             rate = schedule.rate(state.step + 1, steps) * schedule.for_batch(size, settings.train.batch_size) * factor
-            result = self._advance(rate, size).to("cpu", non_blocking=on_gpu)
+            result = self.train_step(rate, size).to("cpu", non_blocking=on_gpu)
             done = torch.cuda.current_stream().record_event() if on_gpu else None
             pending.append((state.step, rate, result, done))
-            wanted = pilot.wants_pause(state.step) or any(hook.wants_pause(state.step) for hook in hooks)
+            wanted = pilot.should_sync(state.step) or any(callback.should_sync(state.step) for callback in callbacks)
             pausing = self.ranks.any(wanted) or state.step == steps
             while len(pending) > (_IN_FLIGHT if on_gpu and not pausing else 0):
                 step, rate, result, done = pending.popleft()

@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
+from stoker.checkpoint.hf_records import Record
 from stoker.errors import StokerError
 from stoker.model import ModelSpec
 from stoker.quant import Packing, Quantization
 from stoker.quant.packing import SMALLEST_GROUP
-from stoker.store.hf_records import Record
 
 _FORMAT = "compressed-tensors"
 _METHOD = "stoker_method"  # the format tells how weights are stored, and not how they were found

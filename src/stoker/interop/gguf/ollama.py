@@ -8,9 +8,9 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from stoker.checkpoint.bundle import Bundle
+from stoker.checkpoint.sampling import sampler_defaults
 from stoker.errors import StokerError
-from stoker.store.bundle import Bundle
-from stoker.store.sampling import sampler_defaults
 from stoker.tokenizer import Tokenizer
 from stoker.tokenizer.definition import QWEN_PATTERN, WORD_PATTERN, cuts, split_by
 

@@ -9,15 +9,15 @@ from pathlib import Path
 import numpy as np
 from gguf import GGML_QUANT_VERSION, GGUFWriter, LlamaFileType
 
+from stoker.checkpoint.bundle import Bundle
+from stoker.checkpoint.folder import PARTIAL, require_local, sync, take_lock
+from stoker.checkpoint.sampling import sampler_defaults
 from stoker.errors import StokerError
 from stoker.interop.gguf import ollama
 from stoker.interop.gguf.architecture import add_settings, architecture_of, entries, source_tensor
 from stoker.interop.gguf.blocks import BLOCK, FLOATS, Type, encoded, matrix_type, size_of, type_of
 from stoker.interop.gguf.vocabulary import add_vocabulary
 from stoker.messages import log
-from stoker.store.bundle import Bundle
-from stoker.store.folder import PARTIAL, require_local, sync, take_lock
-from stoker.store.sampling import sampler_defaults
 
 
 def write_file(bundle: Bundle, out: Path, asked: str | None) -> None:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from stoker.kernels.gpu.activation import value_and_slope
 from stoker.kernels.gpu.common import Block, Pointer, Scalar, dense, launch, multiprocessors
-from stoker.kernels.gpu.walking import (
+from stoker.kernels.gpu.scan_common import (
     Walk,
     fresh,
     get_opens,

@@ -23,7 +23,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stoker.kernels.gpu.common import LOG2_E, Block, Pointer, Scalar, has_large_tiles, launch
-from stoker.kernels.gpu.exponential_head import unscaled_gradient
+from stoker.kernels.gpu.fused_lm_head import unscaled_gradient
 from stoker.kernels.gpu.matmul import multiply_into
 from stoker.kernels.gpu.sums import scale_rows
 

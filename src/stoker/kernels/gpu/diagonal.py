@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stoker.kernels.gpu.common import Block, Pointer, Scalar, launch
-from stoker.kernels.gpu.walking import (
+from stoker.kernels.gpu.scan_common import (
     Walk,
     Warp,
     fresh,

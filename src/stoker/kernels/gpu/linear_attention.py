@@ -22,7 +22,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stoker.kernels.gpu.common import LOG2_E, Block, Pointer, Scalar, has_large_tiles, launch, multiprocessors
-from stoker.kernels.gpu.walking import Walk, fresh, my_slot, my_stretch, register, strided
+from stoker.kernels.gpu.scan_common import Walk, fresh, my_slot, my_stretch, register, strided
 from stoker.kernels.recurrence import Carried
 
 MAX_SIZE = 256

@@ -12,9 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from stoker.kernels.gpu.common import Block, Pointer, Scalar, dense, has_large_tiles, launch, multiprocessors
+from stoker.kernels.gpu.dequantize import INT8, described, grid_at, level_of
 from stoker.kernels.gpu.matmul import Tiling
 from stoker.kernels.gpu.sums import sum_rows
-from stoker.kernels.gpu.unpacking import INT8, described, grid_at, level_of
 from stoker.kernels.packed import Layout
 
 MOST_ROWS = 128  # past these, it is faster to unpack the weight once for a plain matmul

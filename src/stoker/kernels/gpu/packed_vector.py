@@ -14,7 +14,7 @@ from torch import Tensor
 
 from stoker.kernels.gpu.activation import value_and_slope
 from stoker.kernels.gpu.common import Block, Pointer, dense, launch
-from stoker.kernels.gpu.unpacking import INT8, NF4, UNSIGNED, described, grid_at
+from stoker.kernels.gpu.dequantize import INT8, NF4, UNSIGNED, described, grid_at
 from stoker.kernels.packed import Layout
 
 LIFT = tl.constexpr(2.0**80)  # of x, which leaves it the range from 2^-57 to 2^47

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from stoker.kernels.gpu.attention import MAX_HEAD_SIZE
 from stoker.kernels.gpu.common import LOG2_E, Pointer, Scalar, has_large_shared_memory, launch, multiprocessors
-from stoker.kernels.gpu.rounding import INT8_STEP, magnitude, to_levels, unit_of
+from stoker.kernels.gpu.quantize_rows import INT8_STEP, magnitude, to_levels, unit_of
 from stoker.kernels.paged import Pages, cut
 from stoker.pinning import upload
 

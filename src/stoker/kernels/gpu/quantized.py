@@ -8,9 +8,9 @@ from torch import Tensor
 from stoker.kernels.dense import times
 from stoker.kernels.gpu import activation, packed_rows
 from stoker.kernels.gpu.common import as_rows, empty_aligned
-from stoker.kernels.gpu.eight_bit import rounded_times
-from stoker.kernels.gpu.frozen import expand
+from stoker.kernels.gpu.lora import expand
 from stoker.kernels.gpu.packed_vector import packed_times_vector
+from stoker.kernels.gpu.w8a8_matmul import rounded_times
 from stoker.kernels.packed import NF4, Layout
 
 

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from stoker.kernels.gpu.activation import value_and_slope
 from stoker.kernels.gpu.common import LOG2_E, Block, Pointer, Scalar, launch
-from stoker.kernels.gpu.walking import (
+from stoker.kernels.gpu.scan_common import (
     Walk,
     Warp,
     fresh,

@@ -1,0 +1,336 @@
+"""The run folder: its record, its checkpoints and its logs."""
+
+import itertools
+import math
+import shutil
+import sys
+import time
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import xxhash
+from filelock import FileLock, Timeout
+
+from stoker.checkpoint import folder, logs
+from stoker.checkpoint.folder import MANIFEST, PARTIAL, REPLACED, DamageError
+from stoker.errors import StokerError
+from stoker.messages import log
+
+_LOCK = ".stoker-lock"
+_LOCK_WAIT = 2.0  # seconds; a reader of the run's status holds the lock for an instant, and must not turn a job away
+_SCRATCH = ".save-"
+
+
+@dataclass(frozen=True)
+class RunStatus:
+    state: Literal["finished", "training", "stopped", "failed", "killed"]
+    step: int  # the last that was logged, which may be past the last checkpoint
+    steps: int | None  # None until the run is planned, or a time budget has been measured
+    reason: str = ""  # the signal that stopped it, or the message of its failure
+
+    @property
+    def finished(self) -> bool:
+        return self.state == "finished"
+
+    def describe(self) -> str:
+        """Words that follow the run's name, such as 'was killed at step 120 of 500'."""
+        verb = {"training": "is still training", "stopped": "was stopped", "killed": "was killed"}
+        where = f"at step {self.step:,} of {self.steps:,}" if self.steps else "before its first step"
+        return f"{verb.get(self.state, self.state)} {where}"
+
+
+def _is_held(lock: Path) -> bool:
+    """It only reads, so it works in a folder that is read-only."""
+    try:
+        with lock.open("rb") as file:
+            if sys.platform == "win32":
+                file.read(1)  # a locked byte cannot be read there
+            else:
+                import fcntl
+
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, PermissionError if sys.platform == "win32" else BlockingIOError)
+    return False
+
+
+def _by_score(states: Mapping[Path, Mapping[str, Any]]) -> list[Path]:
+    """By validation loss or held-out reward, and then those that have none, last first."""
+    scores = {path: state["val"] for path, state in states.items() if state.get("val")}
+    losses = {path: -val["reward"] if "reward" in val else val["loss"] for path, val in scores.items()}
+    scored = sorted((path for path in losses if math.isfinite(losses[path])), key=losses.__getitem__)
+    return scored + [path for path in reversed(list(states)) if path not in scored]
+
+
+def _step(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
+def _scratch_prefix(attempt: str) -> str:
+    return f"{_SCRATCH}{xxhash.xxh3_64_hexdigest(attempt.encode())}-"
+
+
+def _delete(leftover: Path) -> None:
+    if leftover.is_dir():
+        shutil.rmtree(leftover, ignore_errors=True)
+    else:
+        leftover.unlink(missing_ok=True)
+
+
+def _share(source: Path, target: Path) -> None:
+    target.mkdir(parents=True)
+    for name in folder.contents(source):
+        folder.link(source / name, target / name)
+    folder.sync(target)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.data, self.base = path / "data", path / "frozen"
+        self.answers = path / "answers"  # a teacher's, which outlive a restart
+        self.metrics, self.vitals = path / "metrics.jsonl", path / "vitals.jsonl"
+        self.rollback_log, self.blamed = path / "guard.json", path / "blamed"
+        self._record, self._events = path / "run.json", path / "events.jsonl"
+        self._checkpoints = path / "checkpoints"
+
+    def exists(self) -> bool:
+        """Also true if the record is damaged or gone, so that reading it says so."""
+        ours = any(folder.holds(path, "stoker-model") for path in self._checkpoints.glob(f"step-*/{MANIFEST}"))
+        return ours or folder.holds(self._record, "stoker-run")
+
+    @contextmanager
+    def claim(self) -> Iterator[None]:
+        """Hold the folder for one job. It must be new, empty or a run.
+
+        If the job is refused before it has trained, a folder that was new or empty is left as it was.
+        """
+        folder.require_local(self.path)
+        new, fresh = not self.path.exists(), not self.exists()
+        if fresh and not new and not (self.path.is_dir() and set(folder.contents(self.path)) <= {_LOCK}):
+            raise folder.occupied(self.path)
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            held = FileLock(self.path / _LOCK).acquire(timeout=_LOCK_WAIT)
+        except Timeout:
+            raise StokerError(f"Another job is training in {self.path}. Stop it, or choose another --out.") from None
+        try:
+            with held:
+                if not self.exists():
+                    self.write({})
+                self.tidy()
+                yield
+        except StokerError:
+            if fresh and not (self.metrics.exists() or self.answers.exists()):
+                self._vacate(new)
+            raise
+
+    def _vacate(self, new: bool) -> None:
+        self.restart()
+        folder.remove(self.data)
+        for path in (self._record, self.path / _LOCK):
+            path.unlink(missing_ok=True)
+        if new:
+            with suppress(OSError):
+                self.path.rmdir()
+
+    def read(self) -> dict[str, Any]:
+        return folder.read_record(self._record, "stoker-run")
+
+    def write(self, fields: Mapping[str, Any]) -> None:
+        folder.write_record(self._record, "stoker-run", fields)
+
+    def status(self) -> RunStatus:
+        """How far the run has come, and why it is there. Any process may ask at any time: it writes nothing."""
+        held = _is_held(self.path / _LOCK)  # first, or a job that ends meanwhile would pass for a killed one
+        last = self.last_event("start", "extend", "finish", "stop", "failure")
+        try:
+            record = self.read()
+        except StokerError:  # the checkpoints still open without it
+            record = self.last_event("start", "extend")
+        steps = record.get("steps")
+        # A kill may come between the last save and the event, and a run that saves nothing has only the event.
+        if steps and (self.checkpoint(steps).exists() or (last.get("event"), last.get("step")) == ("finish", steps)):
+            return RunStatus("finished", steps, steps)
+        logged = next(logs.newest_first(self.metrics), {}).get("step", 0)
+        step = record.get("back_to", max([logged, *map(_step, self.folders())]))
+        if held:
+            return RunStatus("training", step, steps)
+        if last.get("event") == "stop":
+            return RunStatus("stopped", step, steps, last.get("reason") or "")
+        if last.get("event") == "failure":
+            return RunStatus("failed", step, steps, last.get("message") or "")
+        return RunStatus("killed", step, steps)
+
+    def has_saved(self) -> bool:
+        """Whether the run should have a checkpoint, even if that has been moved. Going back to step 0 leaves none."""
+        return self.last_event("save", "discard").get("event") == "save"
+
+    def restart(self) -> None:
+        """Forget the logs and the base of an attempt that never reached a checkpoint."""
+        for path in (self.metrics, self.vitals, self._events, self.rollback_log, self.blamed, self.base):
+            _delete(path)
+
+    def checkpoint(self, step: int) -> Path:
+        return self._checkpoints / f"step-{step:07d}"
+
+    def scratch(self, attempt: str, number: int) -> Path:
+        """How the names start of the folders in which a launch makes its save of this number."""
+        return self._checkpoints / f"{_scratch_prefix(attempt)}{number}"
+
+    def folders(self) -> list[Path]:
+        """Every checkpoint, damaged or not, oldest first. A copy that the user keeps beside them is none."""
+        named = self._checkpoints.glob("step-*")
+        return sorted((path for path in named if path.name.removeprefix("step-").isdecimal()), key=_step)
+
+    def checkpoints(self) -> dict[Path, dict[str, Any]]:
+        """Each checkpoint whose manifest is sound, and its training state, oldest first."""
+        states = {}
+        for path in self.folders():
+            with suppress(DamageError):
+                states[path] = folder.read_record(path / MANIFEST, "stoker-model")["state"]
+        return states
+
+    def latest(self) -> Path | None:
+        return next(reversed(self.checkpoints()), None)
+
+    def ranked(self) -> list[Path]:
+        """The checkpoints by validation loss or held-out reward, and then those that have none, newest first."""
+        return _by_score(self.checkpoints())
+
+    def ranked_with_earlier_ends(self) -> list[Path]:
+        """For an extension that is under way. Where there is no score, a model that had finished comes first."""
+        runs = [self, *self.earlier_ends()]
+        return _by_score({path: state for run in runs for path, state in run.checkpoints().items()})
+
+    def best(self) -> Path | None:
+        """The checkpoint with the best validation loss or held-out reward; before any validation, the latest."""
+        return next(iter(self.ranked()), None)
+
+    def sound(self, at_most: int | None = None) -> Path | None:
+        """The latest checkpoint, up to step `at_most`, whose files all verify. Damaged ones on the way are set aside.
+
+        Only the process that holds the lock may call it.
+        """
+        self._settle()
+        damage: dict[Path, DamageError] = {}
+        for path in reversed(self.folders()):
+            if at_most is None or _step(path) <= at_most:
+                try:
+                    manifest = folder.read_record(path / MANIFEST, "stoker-model")
+                    folder.verify(path, manifest, manifest["xxh3_128"])
+                except DamageError as error:
+                    damage[path] = error
+                else:
+                    self._set_aside(damage, path)
+                    return path
+        if damage:
+            which = "" if at_most is None else f" up to step {at_most}"
+            raise StokerError(f"Every checkpoint of {self.path}{which} is damaged. {next(iter(damage.values()))}")
+        return None
+
+    def _set_aside(self, damage: Mapping[Path, DamageError], fallback: Path) -> None:
+        for path, error in damage.items():
+            names = (path.with_name(f"{path.name}.damaged-{number}") for number in itertools.count(1))
+            aside = path.rename(next(name for name in names if not name.exists()))
+            message = f"{error.finding}. Its checkpoint is now {aside.name}. Falling back to {fallback.name}."
+            log.warning("%s", message)
+            self.event("damaged", step=_step(path), message=message)
+        if damage:
+            self._link()
+
+    def prune(self, keep: int = 2, pinned: Collection[int] = ()) -> None:
+        """Keep the best checkpoint, the `keep` latest, those of the steps `pinned`, and those whose state pins them."""
+        self._take_back_copies()
+        self._link()
+        for leftover in self._checkpoints.glob(f".*{PARTIAL}"):
+            if not leftover.name.startswith(_SCRATCH):  # other ranks may be in the next save already
+                _delete(leftover)
+        states, best = self.checkpoints(), self.best()
+        for path in list(states)[: -max(keep, 1)]:
+            if path != best and _step(path) not in pinned and not states[path].get("pinned"):
+                folder.remove(path)
+
+    def discard_after(self, step: int) -> None:
+        """Newest first, so that a kill leaves the run as it was at some earlier time. No save may be in flight."""
+        self._take_back_copies()
+        folders = self.folders()
+        if folders and _step(folders[0]) > step:  # so that the next job does not take them for lost
+            self.event("discard", step=step)
+        for path in reversed(folders):
+            if _step(path) > step:
+                folder.remove(path)
+        self._link()
+
+    def finished(self, steps: int) -> Path:
+        return self.path / f"finished-{steps:07d}"
+
+    def earlier_ends(self) -> list["RunFolder"]:
+        """The run as it was before each extension, oldest first."""
+        return [RunFolder(path) for path in sorted(self.path.glob("finished-*"))]
+
+    def was_extended(self) -> bool:
+        return bool(self.earlier_ends())
+
+    def keep_finished(self, steps: int) -> None:
+        """Copy the record, the logs, and the best, last and pinned checkpoints, as a run that nothing prunes."""
+        if self.finished(steps).exists():  # by an extension that was killed
+            return
+        ends = (self.best(), self.latest())
+        with folder.staged(self.finished(steps)) as scratch:
+            copy = RunFolder(scratch)
+            for path, state in self.checkpoints().items():
+                if path in ends or state.get("pinned"):
+                    _share(path, copy.checkpoint(_step(path)))
+            for path in filter(Path.exists, (self._record, self.metrics, self.vitals, self._events, self.rollback_log)):
+                shutil.copyfile(path, scratch / path.name)
+            copy._link()
+
+    def tidy(self, spare: str | None = None) -> None:
+        """Clear up after saves that were killed. Those of the attempt `spare` may be under way, and stay."""
+        self._settle()
+        for leftover in self._checkpoints.glob(f"{_SCRATCH}*{PARTIAL}"):
+            if spare is None or not leftover.name.startswith(_scratch_prefix(spare)):
+                _delete(leftover)
+
+    def _settle(self) -> None:
+        for old in list(self._checkpoints.glob(f"step-*{REPLACED}")):
+            folder.settle(old)
+
+    def _link(self) -> None:
+        for name, target in (("best", self.best()), ("latest", self.latest())):
+            link, new_link = self.path / name, self.path / f".{name}{PARTIAL}"
+            with suppress(OSError):  # links are a convenience, and some file systems have none
+                if target and (link.is_symlink() or not link.exists()):
+                    new_link.unlink(missing_ok=True)
+                    new_link.symlink_to(target.relative_to(self.path), target_is_directory=True)
+                    new_link.replace(link)
+                elif link.is_symlink():
+                    link.unlink()
+
+    def _take_back_copies(self) -> None:
+        """Copying a run can turn its links into folders, which would go stale. One may be the only copy left."""
+        for copy in (self.path / "best", self.path / "latest"):
+            if not copy.is_symlink() and folder.holds(copy / MANIFEST, "stoker-model"):
+                with suppress(DamageError):
+                    original = self.checkpoint(folder.read_record(copy / MANIFEST, "stoker-model")["state"]["step"])
+                    if original.exists():
+                        folder.remove(copy)
+                    else:
+                        copy.rename(original)
+
+    def rewind_logs(self, step: int) -> None:
+        """Drop the metrics of steps after `step`, which will be taken again, and any half-written line."""
+        logs.rewind(self.metrics, step)
+        logs.rewind(self.vitals)
+        logs.rewind(self._events)
+
+    def last_event(self, *kinds: str) -> dict[str, Any]:
+        """Empty if there is none."""
+        return next((event for event in logs.newest_first(self._events) if event["event"] in kinds), {})
+
+    def event(self, kind: str, /, **fields: Any) -> None:
+        logs.append(self._events, {"event": kind, "time": round(time.time(), 3), **fields})

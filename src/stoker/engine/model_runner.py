@@ -1,0 +1,178 @@
+"""Runs batches through one model. It owns that model's cache and CUDA graphs."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stoker import kernels
+from stoker.engine import logits_processors
+from stoker.engine.batch import DRAWN_AT, POSITION, ROW, SEED_LOW, SLOT, SOURCE, TARGET, TEMPERATURE, Batch, Tables
+from stoker.engine.cuda_graphs import Graphs
+from stoker.engine.kv_cache import KVCache
+from stoker.model import ModelSpec, Transformer, parameter_table
+from stoker.model.parameters import mixing_flops
+from stoker.pinning import upload
+
+Compute = Callable[[], tuple[Tensor, Tensor]]  # gives the logits and the draws of a batch's picks
+
+
+class SamplerOutput(NamedTuple):
+    """For each of a batch's picks. What no sequence in it needs is None."""
+
+    drawn: Tensor
+    following: Tensor | None = None  # the prompt's next token, or the guess at the drawn one
+    logprobs: Tensor | None = None  # (picks, 1 + alternatives): the model's own, before any shaping
+    alternatives: Tensor | None = None
+
+
+def _flops(spec: ModelSpec) -> tuple[int, int, int]:
+    """Matmul FLOPs for a row, for each key that it sees, and for its logits."""
+    matrices = sum(info.active_size for info in parameter_table(spec).values() if info.role == "matrix")
+    for_key, for_scans = mixing_flops(spec)
+    return 2 * matrices + for_scans, for_key, 2 * spec.vocab_size * spec.width
+
+
+class ModelRunner:
+    def __init__(
+        self, network: Transformer, vocab_size: int, blocks: int, tables: Tables, guesses: bool, cache_bits: int = 0
+    ) -> None:
+        """`vocab_size` is the tokenizer's, which a preset's model may exceed. A runner that `guesses` is a draft's."""
+        self._network, self._vocab_size, self._tables, self._guesses = network, vocab_size, tables, guesses
+        spec, num_slots = network.spec, (blocks + 1) * tables.block_size + network.spec.adapter.length
+        self._memory = KVCache(network, num_slots, tables.spare_slot + 1, cache_bits)
+        self._graphs = Graphs()
+        self._costs, self.flops = _flops(spec), 0
+
+    def warmup(self) -> None:
+        """Launch every variant of every kernel, on padding."""
+        for rows, runs in [(1, ()), (2, ()), (1024, ()), (3, (2,)), (16, (2,) * 8)]:
+            logits, _ = self._compute(packed := self._padding(rows), rows, rows, runs, {})
+        _draw(logits.float().contiguous(), packed)  # as after shaping
+
+    def capture(self, most_picks: int, most_rows: int) -> None:
+        """Graphs for the batches of up to this many rows, of which this many need logits."""
+        from stoker.kernels.gpu.paged import tile_rows
+
+        spec = self._network.spec
+        cached = {spec.cached_heads(layer) for layer in range(spec.layers)} - {(0, 0)}
+        tiles = {tile_rows(spec.heads, *heads, self._network.dtype) for heads in cached}
+        self._graphs.capture(self._compute, self._padding, most_picks, most_rows, tiles)
+
+    def _padding(self, rows: int) -> Tensor:
+        return upload(torch.from_numpy(self._tables.padding(_aligned(rows))), self._network.device)
+
+    def run(self, batch: Batch) -> SamplerOutput:
+        """Queue the batch. Its draws go into the tables, and the result holds until the next batch."""
+        packed, compute = self._send(batch)
+        logits, drawn = compute()
+        if batch.shaped:
+            drawn = self._redraw(batch, packed, logits, drawn)
+        picked = self._report(batch, packed, logits, drawn)
+        self._keep(packed, drawn)
+        self._count(batch, 1)
+        return picked
+
+    def propose(self, batch: Batch, steps: int = 1) -> None:
+        """Only draw into the tables. A batch of one row for each sequence can go on for several steps."""
+        packed, compute = self._send(batch)
+        self._count(batch, steps)
+        moving = packed[POSITION : TARGET + 1, : len(batch.slots)]
+        for step in range(steps):
+            if step:
+                moving += 1
+                batch.positions += 1
+            outputs = compute()
+            if batch.shaped:
+                self._keep(packed, self._redraw(batch, packed, *outputs))
+
+    def _keep(self, packed: Tensor, drawn: Tensor) -> None:
+        self._tables.flat[packed[TARGET, : len(drawn)]] = drawn.clamp(min=0)
+
+    def _count(self, batch: Batch, steps: int) -> None:
+        most = self._network.spec.window or self._tables.width
+        keys = np.minimum(batch.positions[:, None] + np.arange(1, steps + 1), most).sum()
+        for_row, for_key, for_logits = self._costs
+        self.flops += steps * (for_row * len(batch.slots) + for_logits * len(batch.logits_indices)) + for_key * int(
+            keys
+        )
+
+    def _send(self, batch: Batch) -> tuple[Tensor, Compute]:
+        if graph := self._graphs.fitting(batch):
+            graph.load(batch)
+            return graph.packed, partial(graph.replay, len(batch.logits_indices))
+        packed = upload(torch.from_numpy(batch.pack(_aligned(len(batch.slots)))), self._network.device)
+        return packed, partial(self._compute, packed, len(batch.slots), len(batch.logits_indices), batch.runs, {})
+
+    def _redraw(self, batch: Batch, packed: Tensor, logits: Tensor, drawn: Tensor) -> Tensor:
+        """No graph holds the shaping, so the rows that ask for it are drawn again."""
+        index = upload(torch.tensor(batch.shaped), logits.device)
+        again = _draw(self._shape(batch, batch.shaped, logits[index].float()), packed[:, index])
+        return drawn.index_put((index,), again)
+
+    def _compute(
+        self, packed: Tensor, rows: int, logits_indices: int, runs: tuple[int, ...], tiles: dict[int, Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        tables, positions = self._tables, packed[POSITION, :rows]
+        window = self._network.spec.window
+        pages = kernels.Pages(tables.blocks, packed[SLOT, :rows], positions, tables.block_size, runs, window, tiles)
+        if length := self._network.spec.adapter.length:
+            pages = pages.after(self._memory.num_slots - length, length)
+        tokens = tables.flat.index_select(0, packed[SOURCE, :rows])[None]
+        views = self._memory.views(pages)
+        picked = packed[:, : max(logits_indices, 1)]  # a matmul takes no empty operand
+        logits = self._network(tokens, positions=positions, views=views, only=picked[ROW])[0, :, : self._vocab_size]
+        drawn = _draw(logits, picked)[:logits_indices]
+        if self._guesses:  # inside the graph, since a draft's steps are shorter than the host's work on them
+            self._keep(packed, drawn)
+        return logits[:logits_indices], drawn
+
+    def _report(self, batch: Batch, packed: Tensor, logits: Tensor, drawn: Tensor) -> SamplerOutput:
+        chunks, device = [chunk for chunk in batch.chunks if chunk.num_logits], logits.device
+        scores = not batch.draws.all()
+        following = None
+        if scores or any(chunk.drafts for chunk in chunks):
+            following = self._tables.flat[packed[SOURCE][packed[ROW, : len(drawn)]] + 1]
+        asked = [count for chunk in chunks if (count := chunk.sequence.sampling.logprobs) is not None]
+        if not (asked or scores):
+            return SamplerOutput(drawn, following)
+        tokens = drawn.clamp(min=0)
+        if scores:
+            assert following is not None
+            tokens = torch.where(upload(torch.from_numpy(batch.draws), device), tokens, following)
+        logprobs = logits.log_softmax(1, dtype=torch.float32)
+        best = logprobs.topk(min(max(asked, default=0), self._vocab_size))
+        return SamplerOutput(
+            drawn, following, torch.cat([logprobs.gather(1, tokens.long()[:, None]), best.values], 1), best.indices
+        )
+
+    def _shape(self, batch: Batch, logits_indices: list[int], logits: Tensor) -> Tensor:
+        sequences = [batch.chunks[owner].sequence for owner in batch.owners[logits_indices].tolist()]
+        samplings = [sequence.sampling for sequence in sequences]
+        if any(sampling.penalises for sampling in samplings):
+            rows = batch.logits_indices[logits_indices]
+            limits = [batch.slots[rows].tolist(), batch.positions[rows].tolist(), [s.prompt_length for s in sequences]]
+            slots, last, first = upload(torch.tensor(limits), logits.device)
+            tokens = self._tables.tokens[:, : max(limits[1]) + 1][slots].long()
+            position = torch.arange(tokens.shape[1], device=logits.device)
+            seen = position <= last[:, None]
+            logits = logits_processors.penalise(logits, samplings, seen, seen & (position >= first[:, None]), tokens)
+        if any(sampling.logit_bias for sampling in samplings):
+            logits = logits_processors.bias(logits, samplings)
+        return (
+            logits_processors.truncate(logits, samplings)
+            if any(sampling.truncates for sampling in samplings)
+            else logits
+        )
+
+
+def _draw(logits: Tensor, packed: Tensor) -> Tensor:
+    return kernels.draw(logits, packed[TEMPERATURE].view(torch.float32), packed[SEED_LOW:TEMPERATURE], packed[DRAWN_AT])
+
+
+def _aligned(rows: int) -> int:
+    """Each line of a packed batch starts on a multiple of 16 bytes, or Triton would compile variants for the rest."""
+    return -(-rows // 4) * 4

@@ -1,0 +1,1 @@
+"""What watches the training loop: logs, validation, samples, checkpoints and measurements."""

@@ -1,0 +1,1 @@
+"""Noticing that a run has gone wrong, and rolling it back."""

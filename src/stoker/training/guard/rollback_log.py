@@ -1,0 +1,69 @@
+"""The guard's decisions, which outlive the checkpoints that they undo.
+
+A decision names the step from which it applies, and not a checkpoint. Going back to any earlier checkpoint, or to
+step 0, then leads to the same run, so it does not matter when the saves happened.
+"""
+
+import json
+import math
+from bisect import bisect_right
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from stoker.checkpoint.folder import replace_text
+from stoker.errors import StokerError
+from stoker.parallel.ranks import Ranks
+from stoker.training.settings import TrainSettings
+
+
+@dataclass(frozen=True)
+class Rollback:
+    kind: str
+    step: int  # of the alarm
+    kept: int  # the steps up to this one stay as they were
+    lr_factor: float  # on all later steps
+    skip_after: int  # the step whose weights judge the skipped batches
+    first: int  # the samples that are left out
+    end: int
+    bad_data: bool | None = None  # whether those weights found the batches unusual; None: they have yet to judge
+
+
+def _read(path: Path) -> list[dict[str, object]]:
+    try:
+        return [asdict(Rollback(**each)) for each in json.loads(path.read_bytes())["retries"]] if path.exists() else []
+    except (ValueError, TypeError, KeyError):
+        raise StokerError(
+            f"{path} is damaged. Restore it from a copy, or delete it to forget the skipped samples and lowered rates."
+        ) from None
+
+
+class RollbackLog:
+    """Every rank has one, and changes it alike. The first keeps the file."""
+
+    def __init__(self, path: Path, train: TrainSettings, ranks: Ranks) -> None:
+        self._path, self._train, self._writes = path, train, ranks.first
+        self._adopt([Rollback(**each) for each in ranks.share(_read(path) if ranks.first else None)])
+
+    def store(self, retries: list[Rollback]) -> None:
+        if self._writes:
+            replace_text(self._path, json.dumps({"retries": [asdict(each) for each in retries]}, indent=2) + "\n")
+        self._adopt(retries)
+
+    def _adopt(self, retries: list[Rollback]) -> None:
+        self.retries = retries
+        self._jumps = [(0, 0)]  # from each of these steps on, this many samples have been left out
+        for first, end in sorted((each.first, each.end) for each in retries):
+            since, left_out = self._jumps[-1]
+            step = max(since, bisect_right(range(first + 1), first - left_out, key=self._train.samples_by), 1)
+            self._jumps.append((step, max(left_out, end - self._train.samples_by(step - 1))))
+
+    def first_sample(self, step: int) -> int:
+        """A batch that would reach into a skipped range starts at its end instead."""
+        _, left_out = self._jumps[bisect_right(self._jumps, (step, math.inf)) - 1]
+        return self._train.samples_by(step - 1) + left_out
+
+    def samples(self, first_step: int, last_step: int) -> tuple[int, int]:
+        return self.first_sample(first_step), self.first_sample(last_step) + self._train.batch_at(last_step)
+
+    def lr_factor(self, step: int) -> float:
+        return math.prod((each.lr_factor for each in self.retries if each.kept < step), start=1.0)

@@ -1,0 +1,1 @@
+"""The ways of training. Each gives the one loop its rows, its loss and its validation."""
