@@ -62,7 +62,9 @@ class Workload:
         self._sampler = Sampler(TokenStream(Path(self._folder.name), entry | {"bytes": 0}), spec.context, seed=0)
 
     def label(self, peer: str) -> str:
-        return " + ".join([TRANSFORMERS, *[PEFT] * bool(self.settings.adapter), *[peer] * (peer != TRANSFORMERS)])
+        return " + ".join(
+            [TRANSFORMERS, *([PEFT] if self.settings.adapter else []), *([peer] if peer != TRANSFORMERS else [])]
+        )
 
     def _allocated(self) -> int:
         return torch.cuda.memory_allocated(self.device) if self.device.type == "cuda" else 0

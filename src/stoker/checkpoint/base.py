@@ -47,9 +47,13 @@ def base_bytes(spec: ModelSpec, dtypes: Mapping[str, torch.dtype]) -> int:
 
 
 def write_base(
-    run: RunFolder, spec: ModelSpec, weights: Mapping[str, Tensor], dtypes: Mapping[str, torch.dtype], origin: Origin,
+    run: RunFolder,
+    spec: ModelSpec,
+    weights: Mapping[str, Tensor],
+    dtypes: Mapping[str, torch.dtype],
+    origin: Origin,
     device: torch.device,
-) -> None:  # fmt: skip
+) -> None:
     """One weight at a time, packed on `device`."""
     table = frozen_table(spec)
 

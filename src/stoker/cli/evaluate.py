@@ -57,12 +57,34 @@ def evaluate(
         log.warning("In a flag, \\n is a backslash and an n. For a line feed, bash and zsh take $'\\n'.")
     judge = read_scorer(scorer)
     options = shared.given(
-        task=task, context=context, limit=limit, text_field=text_field, shots=shots, examples=examples,
-        field=field or None, ignore_field=ignore_field or None, format=format,
-        template=template, separator=separator, chat=chat or None, max_tokens=max_tokens, stop=stop or None,
-        answer=answer, best_of=best_of, vote=vote, beam=beam, temperature=temperature, step=step, chart=chart,
-        scorer=judge, records=records, seed=seed, device=device, precision=precision, kernels=kernels,
-    )  # fmt: skip
+        task=task,
+        context=context,
+        limit=limit,
+        text_field=text_field,
+        shots=shots,
+        examples=examples,
+        field=field or None,
+        ignore_field=ignore_field or None,
+        format=format,
+        template=template,
+        separator=separator,
+        chat=chat or None,
+        max_tokens=max_tokens,
+        stop=stop or None,
+        answer=answer,
+        best_of=best_of,
+        vote=vote,
+        beam=beam,
+        temperature=temperature,
+        step=step,
+        chart=chart,
+        scorer=judge,
+        records=records,
+        seed=seed,
+        device=device,
+        precision=precision,
+        kernels=kernels,
+    )
     found = compare(models, text, **options)
     listed = [each.as_json() for each in found]
     print(json.dumps(listed[0] if len(listed) == 1 else {"models": listed}) if as_json else printable(as_table(found)))

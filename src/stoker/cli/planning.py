@@ -52,10 +52,21 @@ def plan(
 ) -> None:
     """Say what to train, whether it fits, how long it takes and what it costs."""
     result = stoker.plan(
-        preset=preset, params=params, tokens=tokens, flops=flops, dollars=dollars, time=time, gpu=gpu, gpus=gpus,
-        price=price, data=data, inference_tokens=inference_tokens, fit=fit, config=config,
+        preset=preset,
+        params=params,
+        tokens=tokens,
+        flops=flops,
+        dollars=dollars,
+        time=time,
+        gpu=gpu,
+        gpus=gpus,
+        price=price,
+        data=data,
+        inference_tokens=inference_tokens,
+        fit=fit,
+        config=config,
         settings=_settings(assignments, train__precision=precision),
-    )  # fmt: skip
+    )
     _print(result, as_json)
 
 
@@ -90,14 +101,31 @@ def sweep(
     from stoker.scaling.sweep import sweep as run_sweep
 
     settings = _settings(
-        assignments, data__tokenizer=tokenizer, data__vocab_size=vocab_size, data__text_field=text_field,
-        data__clean=clean, train__seed=seed, train__device=device, train__precision=precision,
-        data__field=field, data__ignore_field=ignore_field,
-    )  # fmt: skip
+        assignments,
+        data__tokenizer=tokenizer,
+        data__vocab_size=vocab_size,
+        data__text_field=text_field,
+        data__clean=clean,
+        train__seed=seed,
+        train__device=device,
+        train__precision=precision,
+        data__field=field,
+        data__ignore_field=ignore_field,
+    )
     result = run_sweep(
-        sources, out, time=time, flops=flops, tokens=tokens, check=check, lr=lr, widths=widths, preset=preset,
-        val=val, config=config, settings=settings,
-    )  # fmt: skip
+        sources,
+        out,
+        time=time,
+        flops=flops,
+        tokens=tokens,
+        check=check,
+        lr=lr,
+        widths=widths,
+        preset=preset,
+        val=val,
+        config=config,
+        settings=settings,
+    )
     _print(result, as_json)
 
 

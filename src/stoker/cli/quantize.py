@@ -57,10 +57,24 @@ def quantize(
 ) -> None:
     """Shrink a model to 4 or 8 bits, and measure what that costs."""
     options = shared.given(
-        bits=bits, group=group, symmetric=symmetric or None, cache_bits=cache_bits, calibration=calibration,
-        calibration_tokens=calibration_tokens, text=text, text_tokens=text_tokens, context=context,
-        text_field=text_field, damping=damping, smoothing=smoothing, seed=seed, device=device, precision=precision,
-        kernels=kernels, field=field, ignore_field=ignore_field,
-    )  # fmt: skip
+        bits=bits,
+        group=group,
+        symmetric=symmetric or None,
+        cache_bits=cache_bits,
+        calibration=calibration,
+        calibration_tokens=calibration_tokens,
+        text=text,
+        text_tokens=text_tokens,
+        context=context,
+        text_field=text_field,
+        damping=damping,
+        smoothing=smoothing,
+        seed=seed,
+        device=device,
+        precision=precision,
+        kernels=kernels,
+        field=field,
+        ignore_field=ignore_field,
+    )
     result = stoker.quantize(model, out, method=method, **options)
     print(json.dumps(result.as_json()) if as_json else printable(result.as_table()))

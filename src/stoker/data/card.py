@@ -25,7 +25,7 @@ Card = dict[str, Any]
 
 def example(note: Mapping[str, Any], text: str) -> dict[str, Any]:
     facts = {key: note[key] for key in ("id", "twin", "similarity", "quality", "problem") if key in note}
-    return facts | {"text": text[:_EXCERPT] + "…" * (len(text) > _EXCERPT)}
+    return facts | {"text": text[:_EXCERPT] + ("…" if len(text) > _EXCERPT else "")}
 
 
 def gather(

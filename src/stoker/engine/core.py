@@ -100,9 +100,12 @@ class Engine:
     def _reset(self) -> None:
         settings, drafter = self.settings, self._executor.drafter
         self._scheduler = Scheduler(
-            self._executor.blocks, settings.block_size, settings.max_sequences, self._executor.step_tokens,
+            self._executor.blocks,
+            settings.block_size,
+            settings.max_sequences,
+            self._executor.step_tokens,
             drafter.count if drafter else None,
-        )  # fmt: skip
+        )
         self._choices: dict[Sequence, _Choice] = {}
         self._requests: dict[int, list[Sequence]] = {}
         self._in_flight: Launched | None = None
@@ -208,10 +211,18 @@ class Engine:
     def stats(self) -> EngineStats:
         scheduler, counts = self._scheduler, self._counts
         return EngineStats(
-            len(scheduler.running), scheduler.queue.waiting, scheduler.pool.count,
-            scheduler.pool.count - scheduler.pool.free, counts["prompt"], counts["cached"], counts["generated"],
-            counts["preemptions"] + scheduler.preemptions, counts["drafted"], counts["accepted"], self._executor.flops,
-        )  # fmt: skip
+            len(scheduler.running),
+            scheduler.queue.waiting,
+            scheduler.pool.count,
+            scheduler.pool.count - scheduler.pool.free,
+            counts["prompt"],
+            counts["cached"],
+            counts["generated"],
+            counts["preemptions"] + scheduler.preemptions,
+            counts["drafted"],
+            counts["accepted"],
+            self._executor.flops,
+        )
 
     def stream(self, prompt: Prompt, sampling: Sampling | None = None, **options: Any) -> Iterator[Delta]:
         """One request's deltas as they come. Leaving early aborts it."""

@@ -72,9 +72,13 @@ class RecomputeBudget:
 
 class Scheduler:
     def __init__(
-        self, blocks: int, block_size: int, slots: int, step_tokens: int,
+        self,
+        blocks: int,
+        block_size: int,
+        slots: int,
+        step_tokens: int,
         drafts: Callable[[Sequence, int], int] | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         """`drafts(sequence, most)` says how many tokens will be guessed for a sequence."""
         self.pool, self.preemptions = BlockPool(blocks), 0
         self.queue = FairQueue(step_tokens)

@@ -61,9 +61,17 @@ class SearchResult:
 
 
 def search(
-    engine: Engine, prompt: Prompt, strategy: str = "best-of", samples: int = 8, *, scorer: Scorer | None = None,
-    answer: str | None = None, keep: int | None = None, step: str | None = None, **options: Any,
-) -> SearchResult:  # fmt: skip
+    engine: Engine,
+    prompt: Prompt,
+    strategy: str = "best-of",
+    samples: int = 8,
+    *,
+    scorer: Scorer | None = None,
+    answer: str | None = None,
+    keep: int | None = None,
+    step: str | None = None,
+    **options: Any,
+) -> SearchResult:
     """The best completion that `strategy` finds. Without a scorer, that is by the mean log-probability of its tokens.
 
     `options` are fields of `Sampling`. In a vote, the score only breaks ties.

@@ -177,7 +177,7 @@ def from_config(config: Mapping[str, Any], name: str) -> ModelSpec:
     config = _DEFAULTS.get(family, {}) | dict(config)
     config |= {key: config[alias] for alias, key in _ALIASES.get(family, {}).items() if alias in config}
     sizes = ["vocab_size", "context", "layers", "width", "heads", *([] if family == "gpt2" else ["hidden"])]
-    counts = ["num_experts_per_tok"] * (family in experts.FAMILIES)
+    counts = ["num_experts_per_tok"] if family in experts.FAMILIES else []
     for key in [keys[size] for size in sizes if size in keys] + counts:
         if key not in config:
             raise StokerError(f"The config.json of {name} lacks '{key}'.")

@@ -106,7 +106,7 @@ def _open_folder(folder: Path, name: str, as_base: bool) -> Bundle:
     try:
         base = merged(_open(source, as_base=True, revision=config.revision))
     except StokerError as error:
-        keys = "base_model_name_or_path" + " and revision" * bool(config.revision)
+        keys = "base_model_name_or_path" + (" and revision" if config.revision else "")
         raise StokerError(
             f"{name} is an adapter, and the base that its {ADAPTER_CONFIG} names in {keys} does not open. {error}"
         ) from None

@@ -84,7 +84,7 @@ def read_config(folder: Path, name: str) -> LoraConfig:
         raise StokerError(f"{name} is an adapter of {what}. Of peft's, Stoker loads LORA for CAUSAL_LM.")
     switches = [key for key, value in record.items() if value and isinstance(value, bool | list | dict)]
     variants = [key for key in switches if key not in _HARMLESS and key not in LoraConfig.model_fields]
-    if variants := variants + ["init_lora_weights"] * (record.get("init_lora_weights") not in _KEEP_THE_BASE):
+    if variants := variants + (["init_lora_weights"] if record.get("init_lora_weights") not in _KEEP_THE_BASE else []):
         what = f"{variants[0]}={record[variants[0]]}"
         raise StokerError(f"{name} is a LoRA with {what}, which Stoker's does not compute. {MERGE_IT}")
     try:

@@ -79,9 +79,15 @@ def linear_reference(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> T
 
 
 def feed_forward(
-    x: Tensor, up: Tensor, up_bias: Tensor | None, down: Tensor, down_bias: Tensor | None, kind: Activation,
-    *, fp8: tuple[Tensor, Tensor] | None = None,
-) -> Tensor:  # fmt: skip
+    x: Tensor,
+    up: Tensor,
+    up_bias: Tensor | None,
+    down: Tensor,
+    down_bias: Tensor | None,
+    kind: Activation,
+    *,
+    fp8: tuple[Tensor, Tensor] | None = None,
+) -> Tensor:
     """`linear(activate(linear(x, up, up_bias), kind), down, down_bias)`, with the activation inside the matmuls.
 
     `fp8` is as in `linear`, for both layers. The activation is then inside the casts.

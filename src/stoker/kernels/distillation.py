@@ -76,9 +76,16 @@ class _Chunked(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, teacher: SoftTargets, any_grad: bool, weight_grad: bool,
-        cap: float, z_loss: float,
-    ) -> Tensor:  # fmt: skip
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        teacher: SoftTargets,
+        any_grad: bool,
+        weight_grad: bool,
+        cap: float,
+        z_loss: float,
+    ) -> Tensor:
         rows, their_rows = (each.detach().reshape(-1, each.shape[-1]) for each in (x, teacher.x))
         head = weight.detach().requires_grad_(weight_grad)
         total, d_x = widen(x.new_zeros(())), rows.new_zeros(rows.shape)

@@ -163,9 +163,16 @@ class Linear(torch.autograd.Function):
 class FeedForward(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, up: Tensor, up_bias: Tensor | None, down: Tensor, down_bias: Tensor | None,
-        kind: Activation, up_scales: Tensor, down_scales: Tensor,
-    ) -> Tensor:  # fmt: skip
+        ctx: Any,
+        x: Tensor,
+        up: Tensor,
+        up_bias: Tensor | None,
+        down: Tensor,
+        down_bias: Tensor | None,
+        kind: Activation,
+        up_scales: Tensor,
+        down_scales: Tensor,
+    ) -> Tensor:
         inputs = cast(x, up_scales[0], E4M3)
         z, up_columns = _forward(inputs, up, up_bias, up_scales)
         h = cast_activation(z, None, kind, down_scales[0])

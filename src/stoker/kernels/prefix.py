@@ -16,9 +16,15 @@ from stoker.kernels.dropout import attention_keep_mask, row_keys
 
 
 def attend_after(
-    prefix: Tensor, qkv: Tensor, kv_heads: int,
-    *, starts: Tensor | None = None, dropout: float = 0.0, keys: Tensor | None = None, salt: int = 0,
-) -> Tensor:  # fmt: skip
+    prefix: Tensor,
+    qkv: Tensor,
+    kv_heads: int,
+    *,
+    starts: Tensor | None = None,
+    dropout: float = 0.0,
+    keys: Tensor | None = None,
+    salt: int = 0,
+) -> Tensor:
     """`attend`, after prefix: (length, 2 kv_heads, size), keys before values. Neither `starts` nor dropout hides it."""
     if prefix.shape[1:] != (2 * kv_heads, qkv.shape[3]) or qkv.shape[2] <= 2 * kv_heads or qkv.shape[2] % kv_heads:
         raise ValueError(f"a prefix of the shape {tuple(prefix.shape)} does not fit qkv of {tuple(qkv.shape)}")
@@ -29,9 +35,15 @@ def attend_after(
 
 
 def attend_after_reference(
-    prefix: Tensor, qkv: Tensor, kv_heads: int,
-    *, starts: Tensor | None = None, dropout: float = 0.0, keys: Tensor | None = None, salt: int = 0,
-) -> Tensor:  # fmt: skip
+    prefix: Tensor,
+    qkv: Tensor,
+    kv_heads: int,
+    *,
+    starts: Tensor | None = None,
+    dropout: float = 0.0,
+    keys: Tensor | None = None,
+    salt: int = 0,
+) -> Tensor:
     (batch, length, fused, size), position = qkv.shape, torch.arange(qkv.shape[1], device=qkv.device)
     heads, visible = fused - 2 * kv_heads, position <= position[:, None]
     if starts is not None:

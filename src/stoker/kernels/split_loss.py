@@ -17,9 +17,16 @@ Gather = Callable[[Tensor], Tensor]
 
 
 def split_cross_entropy(
-    x: Tensor, weight: Tensor, targets: Tensor, first: int, largest: int, gather: Gather,
-    *, cap: float = 0.0, z_loss: float = 0.0,
-) -> Tensor:  # fmt: skip
+    x: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    first: int,
+    largest: int,
+    gather: Gather,
+    *,
+    cap: float = 0.0,
+    z_loss: float = 0.0,
+) -> Tensor:
     """The summed `linear_cross_entropy` over the whole vocabulary, which is the same on every rank.
 
     `weight` is this rank's part of the head, from the row `first` on, and `largest` is the most rows that any rank
@@ -35,15 +42,29 @@ def split_cross_entropy(
 
     rows, columns = x.reshape(-1, x.shape[-1]), _columns(targets, first, len(weight))
     return SplitLoss.apply(
-        rows, weight.to(x.dtype), columns, largest, partial(_join, gather), torch.is_grad_enabled(), insists(),
-        float(cap), float(z_loss),
-    )  # fmt: skip
+        rows,
+        weight.to(x.dtype),
+        columns,
+        largest,
+        partial(_join, gather),
+        torch.is_grad_enabled(),
+        insists(),
+        float(cap),
+        float(z_loss),
+    )
 
 
 def split_cross_entropy_reference(
-    x: Tensor, weight: Tensor, targets: Tensor, first: int, largest: int, gather: Gather,
-    *, cap: float = 0.0, z_loss: float = 0.0,
-) -> Tensor:  # fmt: skip
+    x: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    first: int,
+    largest: int,
+    gather: Gather,
+    *,
+    cap: float = 0.0,
+    z_loss: float = 0.0,
+) -> Tensor:
     logits, columns = capped_logits(x, weight, cap), _columns(targets, first, len(weight))
     my_lse, held = logits.logsumexp(1), columns < len(weight)
     my_pick = logits.gather(1, columns.clamp(0, len(weight) - 1)[:, None])[:, 0]

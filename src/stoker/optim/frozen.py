@@ -10,9 +10,12 @@ from stoker.optim.parts import Part
 
 
 def hold(
-    weights: Iterable[tuple[str, Tensor]], table: Mapping[str, ParameterInfo], parts: Mapping[str, Part],
-    device: torch.device, dtype: torch.dtype,
-) -> dict[str, Tensor]:  # fmt: skip
+    weights: Iterable[tuple[str, Tensor]],
+    table: Mapping[str, ParameterInfo],
+    parts: Mapping[str, Part],
+    device: torch.device,
+    dtype: torch.dtype,
+) -> dict[str, Tensor]:
     """This rank's parts of whole weights. Each is packed as it comes, so the unpacked model never exists."""
     held = {}
     for name, weight in weights:

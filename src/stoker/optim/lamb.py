@@ -28,9 +28,13 @@ class Layer(NamedTuple):
 
 
 def update(
-    layers: Sequence[Layer], rate: Tensor, step: Tensor, scale: Tensor, settings: OptimizerSettings,
+    layers: Sequence[Layer],
+    rate: Tensor,
+    step: Tensor,
+    scale: Tensor,
+    settings: OptimizerSettings,
     over_ranks: Callable[[Tensor], Tensor],
-) -> None:  # fmt: skip
+) -> None:
     """`over_ranks` adds up a row for each layer over its parts. A `scale` of NaN leaves the moments alone."""
     (beta1, beta2), live = settings.betas, ~scale.isnan()
     rest1, rest2 = live * (1 - beta1), live * (1 - beta2)

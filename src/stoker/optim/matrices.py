@@ -28,9 +28,14 @@ class Matrices:
     """Serves the matrices in `layout`. The state is on `home`, and Muon iterates on `device` in `dtype`."""
 
     def __init__(
-        self, table: Mapping[str, ParameterInfo], layout: Layout, settings: OptimizerSettings,
-        home: torch.device, device: torch.device, dtype: torch.dtype,
-    ) -> None:  # fmt: skip
+        self,
+        table: Mapping[str, ParameterInfo],
+        layout: Layout,
+        settings: OptimizerSettings,
+        home: torch.device,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
         self._settings, self._home, self._device, self._dtype = settings, home, device, dtype
         self.groups = [group for group in layout.groups if group.rule.matrix]
         sizes: dict[str, Counter[str]] = defaultdict(Counter)  # by kind of state, then by name in the layout's order

@@ -37,13 +37,32 @@ class OffloadStream:
 
 
 def host_adamw(
-    master: Tensor, grad: Tensor, mean: Tensor, square: Tensor, rate: Tensor, step: Tensor, scale: Tensor,
-    rule: Rule, settings: OptimizerSettings,
-) -> None:  # fmt: skip
+    master: Tensor,
+    grad: Tensor,
+    mean: Tensor,
+    square: Tensor,
+    rate: Tensor,
+    step: Tensor,
+    scale: Tensor,
+    rule: Rule,
+    settings: OptimizerSettings,
+) -> None:
     """`kernels.adamw_update` as one vectorised pass on every core. It overwrites `grad`."""
     if not scale.isnan():
         adamw(
-            [master], [grad], [mean], [square], [], [step - 1], fused=True, grad_scale=1 / scale,
-            amsgrad=False, beta1=settings.betas[0], beta2=settings.betas[1], eps=settings.eps, maximize=False,
-            lr=float(rate) * rule.lr, weight_decay=rule.shrink / rule.lr,
-        )  # fmt: skip
+            [master],
+            [grad],
+            [mean],
+            [square],
+            [],
+            [step - 1],
+            fused=True,
+            grad_scale=1 / scale,
+            amsgrad=False,
+            beta1=settings.betas[0],
+            beta2=settings.betas[1],
+            eps=settings.eps,
+            maximize=False,
+            lr=float(rate) * rule.lr,
+            weight_decay=rule.shrink / rule.lr,
+        )

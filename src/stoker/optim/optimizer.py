@@ -41,10 +41,17 @@ class Optimizer:
     """
 
     def __init__(
-        self, table: Mapping[str, ParameterInfo], settings: OptimizerSettings, device: torch.device,
-        dtype: torch.dtype, fp8: bool = False,
-        *, offload: bool = False, parts: Mapping[str, Part] | None = None, cast: bool = True,
-    ) -> None:  # fmt: skip
+        self,
+        table: Mapping[str, ParameterInfo],
+        settings: OptimizerSettings,
+        device: torch.device,
+        dtype: torch.dtype,
+        fp8: bool = False,
+        *,
+        offload: bool = False,
+        parts: Mapping[str, Part] | None = None,
+        cast: bool = True,
+    ) -> None:
         self.settings, self._table, self._device = settings, table, device
         self.parts = parts = parts or {name: Part.whole(info) for name, info in table.items()}
         self.loss_scale = LossScale(device) if dtype == torch.float16 else None
@@ -222,10 +229,19 @@ class Optimizer:
                 self._publish(chunk)
         else:
             kernels.adamw_update(
-                self._master[span], None if self._copy is None else self._copy[span], self._grad[span],
-                self._mean[span], self._square[span], rate, step, scale,
-                rule.lr, rule.shrink, *settings.betas, settings.eps,
-            )  # fmt: skip
+                self._master[span],
+                None if self._copy is None else self._copy[span],
+                self._grad[span],
+                self._mean[span],
+                self._square[span],
+                rate,
+                step,
+                scale,
+                rule.lr,
+                rule.shrink,
+                *settings.betas,
+                settings.eps,
+            )
 
     def _update_lamb(self, rate: Tensor, step: Tensor, scale: Tensor) -> None:
         state = (self.master, self.grads, self._layout.views(self._mean), self._layout.views(self._square))

@@ -26,9 +26,16 @@ class Assembly(nn.Module):
     """No rank holds the whole model at any time. All ranks call each method together."""
 
     def __init__(
-        self, spec: ModelSpec, optimizer: OptimizerSettings, mesh: Mesh, device: torch.device, dtype: torch.dtype,
-        fp8: bool, recomputed: Recompute, frozen: Mapping[str, Tensor] | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        spec: ModelSpec,
+        optimizer: OptimizerSettings,
+        mesh: Mesh,
+        device: torch.device,
+        dtype: torch.dtype,
+        fp8: bool,
+        recomputed: Recompute,
+        frozen: Mapping[str, Tensor] | None = None,
+    ) -> None:
         """`frozen` has this rank's `frozen_parts`."""
         super().__init__()
         self.spec, self.mesh, self.device, settings = spec, mesh, device, mesh.settings

@@ -51,9 +51,14 @@ def _rounds(matrices: Mapping[str, ParameterInfo], owners: int) -> Iterator[Roun
 
 class ShardedOptimizer(Optimizer):
     def __init__(
-        self, spec: ModelSpec, settings: OptimizerSettings, mesh: Mesh, device: torch.device, dtype: torch.dtype,
+        self,
+        spec: ModelSpec,
+        settings: OptimizerSettings,
+        mesh: Mesh,
+        device: torch.device,
+        dtype: torch.dtype,
         fp8: bool,
-    ) -> None:  # fmt: skip
+    ) -> None:
         self._mesh = mesh
         self._holders = [_shards(spec, mesh, mesh.place_of(rank)) for rank in mesh.holders.ranks]
         parts, offload = self._holders[mesh.holders.index], mesh.settings.offload

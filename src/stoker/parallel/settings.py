@@ -77,12 +77,12 @@ class ParallelSettings(Section):
         return self.devices > 1 or self.stage > 0
 
     def describe(self) -> str:
-        replicas = f" in {self.data // self.shards} groups" * (self.data > self.shards and self.stage > 0)
-        replicas += f", experts over {self.expert}" * (self.expert > 1)
-        ways = [f"data {self.data} (ZeRO {self.stage}{replicas})"] * (self.data > 1 or self.stage > 0)
-        ways += [f"tensor {self.tensor}"] * (self.tensor > 1)
-        ways += [f"pipeline {self.pipeline} ({self.schedule})"] * (self.pipeline > 1)
-        return ", ".join(filter(None, [" × ".join(ways), "the optimizer on the CPU" * self.offload]))
+        replicas = f" in {self.data // self.shards} groups" if self.data > self.shards and self.stage > 0 else ""
+        replicas += f", experts over {self.expert}" if self.expert > 1 else ""
+        ways = [f"data {self.data} (ZeRO {self.stage}{replicas})"] if self.data > 1 or self.stage > 0 else []
+        ways += [f"tensor {self.tensor}"] if self.tensor > 1 else []
+        ways += [f"pipeline {self.pipeline} ({self.schedule})"] if self.pipeline > 1 else []
+        return ", ".join(filter(None, [" × ".join(ways), ("the optimizer on the CPU" if self.offload else "")]))
 
     def layers(self, spec: ModelSpec, rank: int) -> list[range]:
         """The layers of each stage on this rank of the pipeline."""
@@ -131,11 +131,11 @@ class ParallelSettings(Section):
         if 0 < spec.vocab_size < self.tensor:
             yield f"parallel.tensor={self.tensor} does not divide a vocabulary of {spec.vocab_size}"
         if spec.layers % self.stages:
-            chunks = f" × parallel.chunks={self.chunks}" * (self.stages > self.pipeline)
+            chunks = f" × parallel.chunks={self.chunks}" if self.stages > self.pipeline else ""
             yield f"parallel.pipeline={self.pipeline}{chunks} does not divide model.layers={spec.layers}"
         for key, size in zip(("batch_size", "first_batch_size"), batch_sizes, strict=False):
             if size % self.data or size // self.data < self.pipeline:
-                stages = f", and then among {self.pipeline} stages" * (self.pipeline > 1)
+                stages = f", and then among {self.pipeline} stages" if self.pipeline > 1 else ""
                 yield f"train.{key}={size} does not divide among {self.data} data-parallel ranks{stages}"
 
     def _nearest(self, spec: ModelSpec, batch_sizes: Sequence[int], multiple: int) -> Self:

@@ -33,9 +33,14 @@ class Replicated:
     """Stage 0, and what all stages share. It gives `stages`, which are on the meta device, their weights."""
 
     def __init__(
-        self, spec: ModelSpec, stages: Sequence[Transformer], optimizer: Optimizer, mesh: Mesh, device: torch.device,
+        self,
+        spec: ModelSpec,
+        stages: Sequence[Transformer],
+        optimizer: Optimizer,
+        mesh: Mesh,
+        device: torch.device,
         frozen: Mapping[str, Tensor],
-    ) -> None:  # fmt: skip
+    ) -> None:
         self._stages, self._optimizer, self._mesh, self._device = stages, optimizer, mesh, device
         self._arrived: Counter[str] = Counter()
         self._expected, self._reducing = 0, list[Any]()

@@ -32,9 +32,17 @@ _OWN_OPTIONS = {"damping": ("gptq", "fp8"), "smoothing": ("smoothquant",)}
 
 
 def quantize(
-    model: Source, out: Source, *, method: str, calibration: Sources | None = None, text: Sources | None = None,
-    device: str = "auto", precision: str = "auto", kernels: str = "auto", **options: Any,
-) -> QuantizeResult:  # fmt: skip
+    model: Source,
+    out: Source,
+    *,
+    method: str,
+    calibration: Sources | None = None,
+    text: Sources | None = None,
+    device: str = "auto",
+    precision: str = "auto",
+    kernels: str = "auto",
+    **options: Any,
+) -> QuantizeResult:
     """Write `model` to `out` in fewer bits, and measure on `text` what that cost.
 
     `options` are the fields of `Quantization`, such as `bits` and `group`, and those of `Calibration`.
@@ -67,7 +75,7 @@ def quantize(
     try:
         return _run(stored, folder, quantization, settings, texts, Place(where, dtype), backend)
     except torch.OutOfMemoryError:
-        kept = f" The quantised model is in {folder}, unscored." * (folder / MANIFEST).exists()
+        kept = f" The quantised model is in {folder}, unscored." if (folder / MANIFEST).exists() else ""
         raise StokerError(
             f"One block and its calibration do not fit in the free memory of {hardware.describe(where)}.{kept} "
             "Try a shorter --context, or --device cpu."
@@ -103,9 +111,14 @@ def _check_out(folder: Path, model: Path) -> None:
 
 
 def _run(
-    stored: Bundle, folder: Path, quantization: Quantization, settings: Calibration, texts: Texts, place: Place,
+    stored: Bundle,
+    folder: Path,
+    quantization: Quantization,
+    settings: Calibration,
+    texts: Texts,
+    place: Place,
     backend: Backend,
-) -> QuantizeResult:  # fmt: skip
+) -> QuantizeResult:
     source, own = merged(stored), stored.weights["norm.weight"].dtype
     calibrated, fidelity = texts.calibration.tokens if texts.calibration else 0, None
     if place.device.type == "cpu":

@@ -25,9 +25,13 @@ _NEEDS_MOMENTS = ("gptq", "awq", "fp8")
 
 @torch.inference_mode()
 def quantized(
-    source: Bundle, quantization: Quantization, text: Windows | None, settings: Calibration, place: Place,
+    source: Bundle,
+    quantization: Quantization,
+    text: Windows | None,
+    settings: Calibration,
+    place: Place,
     rest: torch.dtype = torch.bfloat16,
-) -> Bundle:  # fmt: skip
+) -> Bundle:
     """The result is in host memory, and `rest` is the dtype of all that is not packed.
 
     GPTQ calibrates each block on what the quantised blocks before it give. The others see the original's activations.

@@ -76,4 +76,4 @@ def _bytes(size: int) -> str:
 def describe(quantization: Quantization) -> str:
     what = "weights and activations" if quantization.activations else f"weights in groups of {quantization.group}"
     weights = f"{quantization.method}, {quantization.bits}-bit {what}" if quantization else "16-bit weights"
-    return weights + ", an 8-bit cache" * (quantization.cache_bits == 8)
+    return weights + (", an 8-bit cache" if quantization.cache_bits == 8 else "")

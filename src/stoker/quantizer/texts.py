@@ -34,9 +34,13 @@ class Texts:
 
 
 def choose_texts(
-    model: Bundle, home: Path, method: str, calibration: Sequence[Location], text: Sequence[Location],
+    model: Bundle,
+    home: Path,
+    method: str,
+    calibration: Sequence[Location],
+    text: Sequence[Location],
     settings: Calibration,
-) -> Texts:  # fmt: skip
+) -> Texts:
     """`home` is where the model came from. If that is a run, its own data stands in for what is not given."""
     spec, tokenizer, reading = model.spec, model.tokenizer, settings.reading(for_model=True)
     context, wanted = settings.window(spec), settings.tokens(spec) * (method in USES_TEXT)

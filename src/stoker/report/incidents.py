@@ -35,7 +35,7 @@ def _spike(event: Event) -> Incident:
     if not math.isnan(event.harm):
         account += f"The loss on earlier batches rose by {event.harm:.3g}. "
     account += _ACTIONS.get(event.action, "")
-    batch = f"The batch: samples {_samples(*event.samples)}" if event.samples else "The batch" * bool(event.text)
+    batch = f"The batch: samples {_samples(*event.samples)}" if event.samples else ("The batch" if event.text else "")
     return Incident(event, "spike", _KINDS.get(event.kind, event.kind), account, batch)
 
 
@@ -44,9 +44,9 @@ def _rollback(event: Event, earlier_factor: float) -> Incident:
     ranges = ", ".join(_samples(*each) for each in event.skipped or [])
     factor = event.lr_factor / earlier_factor
     sentences = [
-        f"Samples {ranges} are left out." * bool(ranges),
+        (f"Samples {ranges} are left out." if ranges else ""),
         "" if factor == 1 else f"The rate is {rate_cut(factor, event.lr_factor)}.",
-        f"This lost {duration(event.lost_seconds)}." * bool(event.lost_seconds),
+        (f"This lost {duration(event.lost_seconds)}." if event.lost_seconds else ""),
     ]
     title = "Rollback" if event.to_step is None else f"Rollback to step {event.to_step:,}"
     return Incident(event, "rollback", title, " ".join(filter(None, sentences)))
@@ -75,7 +75,9 @@ def _incident(event: Event) -> Incident | None:
         case "extend":
             return Incident(event, "extend", "Extended", f"The budget is {event.steps:,} steps." if event.steps else "")
         case "slow_rank":
-            who = ("A rank" if event.rank is None else f"Rank {event.rank}") + f" on {event.host}" * bool(event.host)
+            who = ("A rank" if event.rank is None else f"Rank {event.rank}") + (
+                f" on {event.host}" if event.host else ""
+            )
             how = "is slower than" if math.isnan(event.ratio) else f"takes {event.ratio:.3g} times as long as"
             return Incident(event, "spike", "Slow rank", f"{who} {how} the others.")
     return None

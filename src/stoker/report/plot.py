@@ -168,5 +168,5 @@ def chart(
     places = across.percent(np.array([mark.x for mark in marks])).round(1).tolist()
     distinct = {(x, mark.style): Mark(x, mark.style, mark.label) for x, mark in zip(places, marks, strict=True)}
     y_ticks = [(round(100 - place, 2), label) for place, label in up.ticks()]
-    note = " · ".join(filter(None, [note, "log scale" * log]))
+    note = " · ".join(filter(None, [note, ("log scale" if log else "")]))
     return Chart(title, note, x_label, traces, list(distinct.values()), across.ticks(whole=True), y_ticks)

@@ -59,9 +59,9 @@ def headline(run: History) -> dict[str, Fact]:
     share = accounts.lost_seconds / accounts.running_seconds if accounts.running_seconds else 0
     rollbacks, crashes = len(accounts.rollbacks), len(accounts.crashes)
     causes = [
-        f"{share:.1%}" * bool(share),
+        (f"{share:.1%}" if share else ""),
         plural(rollbacks, "rollback") * bool(rollbacks),
-        f"{crashes:,} crash{'es' * (crashes > 1)}" * bool(crashes),
+        (f"{crashes:,} crash{'es' * (crashes > 1)}" if crashes else ""),
     ]
     rewards, which = (
         {event.step: event.reward for event in run.rewards},
@@ -80,7 +80,7 @@ def headline(run: History) -> dict[str, Fact]:
         "Steps": Fact(f"{run.step:,}", f"of {planned:,}" if planned else ""),
         "Tokens": Fact(_count(float(run.tokens_at(run.step))), _epochs(passes) if passes else ""),
         "Running time": Fact(duration(accounts.running_seconds)),
-        "Tokens per second": Fact(_count(speed), "median" * math.isfinite(speed)),
+        "Tokens per second": Fact(_count(speed), ("median" if math.isfinite(speed) else "")),
         "Memory": Fact(UNKNOWN) if memory is None else Fact(f"{memory:.3g} GiB", "at most"),
         "Time lost": Fact(duration(accounts.lost_seconds), " · ".join(filter(None, causes))),
         "Energy": _energy(run),
@@ -105,7 +105,7 @@ def description(run: History) -> list[str]:
         start and _size(start, run.settings.get("adapter.kind")),
         layers and f"{plural(layers, 'layer')}, width {width}, context {context}",
         (base := run.settings.get("base.model")) and f"from {base}",
-        start and start.device and f"{start.devices} × " * (start.devices > 1) + start.device,
+        start and start.device and (f"{start.devices} × " if start.devices > 1 else "") + start.device,
         first and f"started {moment(first.time)}",
     ]
     return [part for part in parts if part]

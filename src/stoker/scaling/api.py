@@ -32,11 +32,22 @@ Amount = str | float | None
 
 
 def plan(
-    *, preset: str | None = None, params: Amount = None, tokens: Amount = None, flops: Amount = None,
-    dollars: Amount = None, time: Amount = None, gpu: str = "h100", gpus: int | None = None, price: Amount = None,
-    data: Source | float | None = None, inference_tokens: Amount = None, fit: Source | None = None,
-    config: Source | None = None, settings: Mapping[str, Any] | None = None,
-) -> Forecast:  # fmt: skip
+    *,
+    preset: str | None = None,
+    params: Amount = None,
+    tokens: Amount = None,
+    flops: Amount = None,
+    dollars: Amount = None,
+    time: Amount = None,
+    gpu: str = "h100",
+    gpus: int | None = None,
+    price: Amount = None,
+    data: Source | float | None = None,
+    inference_tokens: Amount = None,
+    fit: Source | None = None,
+    config: Source | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> Forecast:
     """Plan a run from a model (`preset` or `params`), a budget (`tokens`, `flops`, `dollars` or `time`), or both.
 
     `gpu` is a card's name, or 'local' to measure this machine's. `price` is one card's dollars an hour. `data` is
@@ -92,7 +103,7 @@ def plan(
     if not budget.tokens and purchase.tokens > (enough := MANY_EPOCHS * text.tokens):
         buyer, seconds = replace(buyer, budget=Budget(enough)), None
         purchase = buyer.given(size) if has_model else buyer.chosen()
-        left = ", so it leaves some of the budget" * any(vars(budget).values())
+        left = ", so it leaves some of the budget" if any(vars(budget).values()) else ""
         purchase.notes.append(f"The plan stops at {MANY_EPOCHS} passes over the text{left}.")
     if wishes.time and devices == 1 and not (has_model or evidence.fit):
         purchase.notes.append(_recipes_choice(designer, wishes.time))

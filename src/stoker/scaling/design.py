@@ -129,7 +129,7 @@ class Designer:
         free = replace(self, preset=None, asked={"model": {"context": spec.context, "vocab_size": spec.vocab_size}})
         if smaller := free.largest(draft.parameters, draft.table["train"]["tokens"] / draft.parameters, devices):
             size = count(min(draft.parameters, smaller.parameters))
-            unless = " or your settings" * (smaller.parameters > 0.9 * draft.parameters)
+            unless = " or your settings" if smaller.parameters > 0.9 * draft.parameters else ""
             remedies.append(f"With --gpus {devices}, about --params {size} would fit without offload{unless}.")
         state = sum(memory.zero_state(draft.parameters, 1, 0, self.itemsize, 4, 4 + draft.work.held.moment_bytes))
         return StokerError(

@@ -74,7 +74,7 @@ class Fit:
         lines += [f"from {len(self.points.loss)} runs, which lie {self.scatter:.2%} off it (root mean square).", ""]
         for name, (low, high) in intervals.items():
             lines.append(f"{name:<7}{getattr(law, name):<10.4g}95% interval {low:.4g} to {high:.4g}")
-        lines += [""] * bool(intervals)
+        lines += [""] if intervals else []
         if other := self.lowered:
             lines += ["So narrow a span of compute overstates E. Predictions take half of it, and a power:"]
             lines += [f"{(law := other.law)}, which is {other.scatter:.2%} off the runs.", ""]
@@ -90,10 +90,17 @@ class Fit:
 
 
 def fit(
-    runs: Source, *, params_column: str | None = None, tokens_column: str | None = None,
-    flops_column: str | None = None, loss_column: str | None = None, drop_worst: int = 0,
-    ignored: Sequence[str] = (), bootstrap: int = RESAMPLES, seed: int = 0,
-) -> Fit:  # fmt: skip
+    runs: Source,
+    *,
+    params_column: str | None = None,
+    tokens_column: str | None = None,
+    flops_column: str | None = None,
+    loss_column: str | None = None,
+    drop_worst: int = 0,
+    ignored: Sequence[str] = (),
+    bootstrap: int = RESAMPLES,
+    seed: int = 0,
+) -> Fit:
     """`runs` is a table with a row for each run, or a sweep's folder. `drop_worst` leaves out the highest losses."""
     if 0 < bootstrap < 20:
         raise StokerError("--bootstrap needs at least 20 resamples for an interval, or 0 for none.")

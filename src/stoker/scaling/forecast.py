@@ -55,9 +55,9 @@ class Forecast:
 
         gigabytes = ("{:.1f}" if self.memory_gb >= 1 else "{:.3f}").format
         parts = ", ".join(f"{name} {gigabytes(size)}" for name, size in self.memory_parts_gb.items())
-        parts += " (the peak is in the optimizer's update)" * (not self.memory_parts_gb["activations"])
-        host = f"; {self.host_memory_gb:.0f} GB on the host" * bool(self.host_memory_gb)
-        recompute = f", {self.recompute} recomputation" * (self.recompute != "none")
+        parts += " (the peak is in the optimizer's update)" if not self.memory_parts_gb["activations"] else ""
+        host = f"; {self.host_memory_gb:.0f} GB on the host" if self.host_memory_gb else ""
+        recompute = f", {self.recompute} recomputation" if self.recompute != "none" else ""
         laws = "; ".join(f"{n}: {count(c['parameters'])} on {count(c['tokens'])} tokens" for n, c in self.laws.items())
         step = f"{self.step_seconds:.3g} s" if self.step_seconds < 100 else duration(self.step_seconds)
         each = self.tokens / self.parameters

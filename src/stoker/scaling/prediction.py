@@ -27,7 +27,9 @@ def _spread(card: Card, work: Workload) -> tuple[float, float, str]:
         rough = "time and memory are rougher than a dense transformer's, and the loss is that of one with as many"
         return 0.7, 1.6, f"With {novelty}, {rough} active parameters."
     if devices == 1 and (card.name == CARDS["h100"].name or card.pace != 1):
-        measured = f" Here a small model's step took {card.pace:.2f} times what that predicts." * (card.pace != 1)
+        measured = (
+            f" Here a small model's step took {card.pace:.2f} times what that predicts." if card.pace != 1 else ""
+        )
         fast, slow = (0.85, 1.15) if card.name == CARDS["h100"].name else (0.7, 1.4)
         return fast, slow, f"The step's time is by a model of each kernel, fitted to Stoker on an H100.{measured}"
     basis = "published runs of other trainers" if devices > 1 else "the data sheet"
@@ -68,7 +70,14 @@ def forecast(
     if sum(parts) * (1 + sure) > card.memory:
         notes.append("The memory is tight. If it runs out, lower train.micro_batch_size or set train.recompute=full.")
     return Forecast(
-        design.parameters, tokens, flops, gigabytes, hours, bill.dollars(hours), kwh, min(chance, loss),
+        design.parameters,
+        tokens,
+        flops,
+        gigabytes,
+        hours,
+        bill.dollars(hours),
+        kwh,
+        min(chance, loss),
         ranges={
             "memory_gb": (gigabytes * (1 - sure), gigabytes * (1 + sure) + _LIBRARIES * work.fused),
             "hours": (hours * fast, hours * slow),
@@ -80,21 +89,29 @@ def forecast(
         host_memory_gb=memory.state(work)[1] / 1e9,
         laws={name: {"parameters": size, "tokens": flops / (6 * size)} for name, size in sizes.items()},
         model=_described(spec, parameters),
-        gpu=card.name, gpus=devices, gpu_memory_gb=card.memory / 1e9, layout=work.parallel.describe(),
-        batch_size=work.batch_size, micro_batch_size=work.micro_batch_size, recompute=work.recompute,
-        step_seconds=sum(step), tokens_per_second=work.step_tokens / sum(step),
+        gpu=card.name,
+        gpus=devices,
+        gpu_memory_gb=card.memory / 1e9,
+        layout=work.parallel.describe(),
+        batch_size=work.batch_size,
+        micro_batch_size=work.micro_batch_size,
+        recompute=work.recompute,
+        step_seconds=sum(step),
+        tokens_per_second=work.step_tokens / sum(step),
         utilisation=work.step_tokens * flops_per_token(spec) / (sum(step) * devices * card.flops),
-        bubble=step.bubble / sum(step), communication=step.communication / sum(step),
-        failures=3600 * hours / bill.between_failures, checkpoint_seconds=bill.interval,
+        bubble=step.bubble / sum(step),
+        communication=step.communication / sum(step),
+        failures=3600 * hours / bill.between_failures,
+        checkpoint_seconds=bill.interval,
         command=designer.command(table, text.path) if runs else None,
         notes=[*notes, landmarks.placing(flops)],
         assumptions=[evidence.assumption(), basis, *bill.assumptions()],
-    )  # fmt: skip
+    )
 
 
 def _described(spec: ModelSpec, active: int) -> str:
-    kinds = f" ({', '.join(dict.fromkeys(spec.mixers))})" * (spec.mixers != ("attention",))
-    grouped = f" ({spec.kv_heads} for keys and values)" * (spec.kv_heads < spec.heads)
+    kinds = f" ({', '.join(dict.fromkeys(spec.mixers))})" if spec.mixers != ("attention",) else ""
+    grouped = f" ({spec.kv_heads} for keys and values)" if spec.kv_heads < spec.heads else ""
     parts = [f"{spec.layers} layers of {spec.width}{kinds}", *[plural(spec.heads, "head") + grouped] * spec.attends]
     if (experts := spec.experts).count:
         parts.append(f"{experts.active} of {experts.count} experts ({count(active)} parameters active)")
@@ -105,8 +122,8 @@ def _notes(buyer: BudgetSolver, parameters: int, tokens: int, chance: float) -> 
     outlook, notes = buyer.outlook, []
     if (passes := tokens / outlook.unique) > 1:
         fresh = replace(outlook, unique=math.inf).loss(parameters, tokens)
-        waste = " Passes beyond about 16 add little, so add text or spend less." * (passes > 16)
-        instead = f" Fresh text would give a loss of {fresh:.2f}." * (fresh < chance)
+        waste = " Passes beyond about 16 add little, so add text or spend less." if passes > 16 else ""
+        instead = f" Fresh text would give a loss of {fresh:.2f}." if fresh < chance else ""
         notes.append(f"The text repeats, in {passes:,.1f} passes.{instead}{waste}")
     elif math.isinf(outlook.unique):
         notes.append(f"It needs {count(tokens)} tokens of different text. If you have fewer, say how many with --data.")

@@ -92,7 +92,7 @@ class ScalingPrior:
 
     def assumption(self) -> str:
         if self.fit:
-            floor = ", with floors from 0 to twice that" * bool(self.fit.lowered)
+            floor = ", with floors from 0 to twice that" if self.fit.lowered else ""
             return f"{self.law}, by your {len(self.fit.points.loss)} runs. The range is by their resamples{floor}."
         return (
             "The loss is by Chinchilla's law as Besiroglu et al. refitted it, in nats for each token of its web text. "

@@ -45,9 +45,13 @@ def _at_width(spec: ModelSpec, width: int) -> Table:
 
 
 def design(
-    designer: Designer, rates: Sequence[float], widths: Sequence[int], flops: float | None, seconds: float | None,
+    designer: Designer,
+    rates: Sequence[float],
+    widths: Sequence[int],
+    flops: float | None,
+    seconds: float | None,
     tokens: float | None,
-) -> list[Table]:  # fmt: skip
+) -> list[Table]:
     """Every run has the same tokens: `tokens`, or what `seconds` buy in all, or what `flops` buy the first model."""
     flops = flops or (seconds or 0) * 0.2 * designer.card.flops / (len(rates or USUAL) * len(widths or [0]))
     given = designer.preset or {"layers", "width"} <= section(designer.asked, "model").keys()
@@ -113,7 +117,7 @@ class Rates:
         rows.append(["best", *(str(self.best(width)[0] or "none") for width in self.losses)])
         lines = ["".join(f"{cell:<14}" for cell in row).rstrip() for row in rows]
         if best := self.best(max(self.losses))[0]:
-            mup = f" --set model.base_width={self.base_width}, at any width" * bool(self.base_width)
+            mup = f" --set model.base_width={self.base_width}, at any width" if self.base_width else ""
             lines += ["", f"Train with --set optimizer.lr={best}{mup}"]
         return "\n".join(lines)
 

@@ -30,11 +30,20 @@ MOST_RUNS = 200
 
 
 def sweep(
-    sources: Sources, out: Source, *, time: str | float | None = None, flops: str | float | None = None,
-    tokens: str | float | None = None, check: bool = False, lr: str | Sequence[float] | None = None,
-    widths: str | Sequence[int] | None = None, preset: str | None = None, val: Sources | None = None,
-    config: Source | None = None, settings: Mapping[str, Any] | None = None,
-) -> ladder.Ladder | rates.Rates:  # fmt: skip
+    sources: Sources,
+    out: Source,
+    *,
+    time: str | float | None = None,
+    flops: str | float | None = None,
+    tokens: str | float | None = None,
+    check: bool = False,
+    lr: str | Sequence[float] | None = None,
+    widths: str | Sequence[int] | None = None,
+    preset: str | None = None,
+    val: Sources | None = None,
+    config: Source | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> ladder.Ladder | rates.Rates:
     """Train a ladder of models and fit a law to it, or with `lr` one model at several rates. A second call continues.
 
     `time` is that of all runs' steps, and `flops` those of the largest run. `check` then trains a run of ten times

@@ -84,9 +84,14 @@ class Trends:
 
 
 def trends(
-    table: Source, *, date_column: str | None = None, columns: Sequence[str] = (), splits: Sequence[float] = (),
-    where: Sequence[str] = (), ignored: Sequence[str] = (),
-) -> Trends:  # fmt: skip
+    table: Source,
+    *,
+    date_column: str | None = None,
+    columns: Sequence[str] = (),
+    splits: Sequence[float] = (),
+    where: Sequence[str] = (),
+    ignored: Sequence[str] = (),
+) -> Trends:
     """A new era begins at each year in `splits`. `where` keeps the rows whose COLUMN=TEXT holds that text."""
     sheet = Sheet(table, ignored, _DATES)
     for condition in where:

@@ -44,10 +44,19 @@ def evaluate(model: Model | list[Model] | tuple[Model, ...], text: Sources | Non
 
 
 def compare(
-    models: Sequence[Model], text: Sources | None = None, *, task: Sources | None = None, context: int | None = None,
-    limit: int | None = None, text_field: str | None = None, format: str | None = None,
-    scorer: Scorer | None = None, chart: Source | None = None, records: Source | None = None, **options: Any,
-) -> list[Evaluation]:  # fmt: skip
+    models: Sequence[Model],
+    text: Sources | None = None,
+    *,
+    task: Sources | None = None,
+    context: int | None = None,
+    limit: int | None = None,
+    text_field: str | None = None,
+    format: str | None = None,
+    scorer: Scorer | None = None,
+    chart: Source | None = None,
+    records: Source | None = None,
+    **options: Any,
+) -> list[Evaluation]:
     """The first `limit` documents or rows, with `context` tokens in sight (each model's own).
 
     `options` are `load`'s, and the fields of `TaskSettings` and `Searches`. One model is in memory at a time.

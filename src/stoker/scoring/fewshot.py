@@ -102,7 +102,7 @@ class TaskDataset:
 
     def _requests(self, question: Question, tokenizer: Tokenizer) -> list[Request]:
         if self.chat:
-            ids, space = tuple(self._chat_ids(question, tokenizer)), " " * (tokenizer.chat_template is None)
+            ids, space = tuple(self._chat_ids(question, tokenizer)), (" " if tokenizer.chat_template is None else "")
             return [Request(ids, tuple(tokenizer.encode(space + answer.strip()))) for answer in question.answers]
         answers = [self._joint(question.prompt, answer) + answer for answer in question.answers]
         return encode_requests(tokenizer, self.prompt(question), answers)

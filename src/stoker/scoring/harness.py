@@ -39,10 +39,16 @@ class StokerLM(TemplateLM):  # type: ignore[misc]
     """
 
     def __init__(
-        self, pretrained: Source | LanguageModel, context: int | None = None, device: str | None = None,
-        precision: str = "auto", kernels: str = "auto", seed: int = 0, batch_size: object = None,
+        self,
+        pretrained: Source | LanguageModel,
+        context: int | None = None,
+        device: str | None = None,
+        precision: str = "auto",
+        kernels: str = "auto",
+        seed: int = 0,
+        batch_size: object = None,
         max_batch_size: object = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__()
         if not isinstance(pretrained, LanguageModel):
             pretrained = load(pretrained, device=device or "auto", precision=precision, kernels=kernels)

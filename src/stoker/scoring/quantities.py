@@ -8,9 +8,24 @@ from fractions import Fraction
 from stoker.scoring.verifier import equivalent
 
 LONGEST = 1000  # characters of an answer that is read as mathematics
-FUNCTIONS = frozenset({
-    "sqrt", "pi", "sin", "cos", "tan", "cot", "sec", "csc", "arcsin", "arccos", "arctan", "log", "ln", "exp",
-})  # fmt: skip
+FUNCTIONS = frozenset(
+    {
+        "sqrt",
+        "pi",
+        "sin",
+        "cos",
+        "tan",
+        "cot",
+        "sec",
+        "csc",
+        "arcsin",
+        "arccos",
+        "arctan",
+        "log",
+        "ln",
+        "exp",
+    }
+)
 TEXT = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|mbox|math(?:rm|bf|it)|operatorname)\s*\{([^{}]*)\}")
 # A dollar sign opens a formula only if one that no digit follows closes it. Otherwise it is money.
 TYPESET = re.compile(
@@ -61,12 +76,35 @@ _SCALES: dict[str, Fraction | int] = {
 _UNIT_SYMBOLS = {"A": "ampere", "J": "joule", "K": "kelvin", "N": "newton", "V": "volt", "W": "watt"}
 _UNIT_SYMBOLS |= {"C": "celsius", "F": "fahrenheit", "ms": "millisecond"}
 _ABBREVIATIONS = {
-    "mm": "millimeter", "cm": "centimeter", "m": "meter", "km": "kilometer", "in": "inch", "inche": "inch",
-    "ft": "foot", "feet": "foot", "yd": "yard", "mi": "mile", "mg": "milligram", "g": "gram", "kg": "kilogram",
-    "lb": "pound", "oz": "ounce", "ml": "milliliter", "l": "liter", "s": "second", "sec": "second", "min": "minute",
-    "h": "hour", "hr": "hour", "mph": "mile per hour", "deg": "degree", "sq": "square", "usd": "dollar", "eur": "euro",
+    "mm": "millimeter",
+    "cm": "centimeter",
+    "m": "meter",
+    "km": "kilometer",
+    "in": "inch",
+    "inche": "inch",
+    "ft": "foot",
+    "feet": "foot",
+    "yd": "yard",
+    "mi": "mile",
+    "mg": "milligram",
+    "g": "gram",
+    "kg": "kilogram",
+    "lb": "pound",
+    "oz": "ounce",
+    "ml": "milliliter",
+    "l": "liter",
+    "s": "second",
+    "sec": "second",
+    "min": "minute",
+    "h": "hour",
+    "hr": "hour",
+    "mph": "mile per hour",
+    "deg": "degree",
+    "sq": "square",
+    "usd": "dollar",
+    "eur": "euro",
     "amp": "ampere",
-}  # fmt: skip
+}
 _SPEED = re.compile(r"(?:\w*meter|foot|mile) per (?:square )?(?:second|minute|hour)")
 # After a number, these change its value or take back the claim.
 _NO_UNITS = re.compile(

@@ -51,9 +51,12 @@ class Point:
 
 
 def points(
-    new_engine: Callable[[], Engine], dataset: TaskDataset, prompts: Sequence[Sequence[int]], searches: Searches,
+    new_engine: Callable[[], Engine],
+    dataset: TaskDataset,
+    prompts: Sequence[Sequence[int]],
+    searches: Searches,
     scorer: Scorer | None,
-) -> Iterator[Point]:  # fmt: skip
+) -> Iterator[Point]:
     """Each count gets a new engine, so that none finds its prompts in the cache. Best-of and vote share samples."""
     plans = [("best-of", samples) for samples in sorted({*searches.best_of, *searches.vote})]
     for strategy, samples in plans + [("beam", samples) for samples in sorted(set(searches.beam))]:
@@ -69,9 +72,14 @@ def points(
 
 
 def _search_all(
-    engine: Engine, dataset: TaskDataset, prompts: Sequence[Sequence[int]], strategy: str, samples: int, searches: Searches,
+    engine: Engine,
+    dataset: TaskDataset,
+    prompts: Sequence[Sequence[int]],
+    strategy: str,
+    samples: int,
+    searches: Searches,
     scorer: Scorer | None,
-) -> tuple[list[list[str]], int]:  # fmt: skip
+) -> tuple[list[list[str]], int]:
     """Each question's candidates, the best first, and the FLOPs of them all."""
     alone, before = threading.Lock(), engine.stats().flops
     options: dict[str, Any] = {"temperature": searches.temperature, "max_tokens": dataset.settings.max_tokens}

@@ -223,7 +223,11 @@ def _introduce(trainer: Trainer, data: Dataset) -> None:
         log.info("Adapter: %s, %s parameters; the others are frozen", spec.adapter.kind, f"{trained:,}")
     log.info(
         "Device: %s, %s%s, %s%s",
-        *(hardware.describe(trainer.device), hardware.precision_of(trainer.dtype), " with FP8 matmuls" * trainer.fp8),
+        *(
+            hardware.describe(trainer.device),
+            hardware.precision_of(trainer.dtype),
+            (" with FP8 matmuls" if trainer.fp8 else ""),
+        ),
         path,
         " in a CUDA graph" if trainer.graphed else "",
     )

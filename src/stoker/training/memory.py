@@ -41,7 +41,7 @@ def require_room(settings: RunSettings, device: torch.device, dtype: torch.dtype
     if state.device > memory:
         offload = "" if device.type == "cpu" or state.host else ", --set parallel.offload=true"
         if (adapter := settings.model.adapter) or settings.base.model:
-            offload = ", --set adapter.kind=qlora" * (adapter.kind != "qlora") + offload * (not adapter)
+            offload = (", --set adapter.kind=qlora" if adapter.kind != "qlora" else "") + ("" if adapter else offload)
         raise StokerError(
             f"{model} needs {state.device / 2**30:.0f} GiB for the weights and the optimizer alone, "
             f"and {hardware.describe(device)} has {memory / 2**30:.0f} GiB. "

@@ -82,9 +82,15 @@ class Request:
     """A `train` command, checked as far as it can be before anything is written."""
 
     def __init__(
-        self, texts: SourcePaths, out: Path, preset: Table, asked: Table, workers: Workers, neighbours: int | None,
+        self,
+        texts: SourcePaths,
+        out: Path,
+        preset: Table,
+        asked: Table,
+        workers: Workers,
+        neighbours: int | None,
         reward: Function | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         """`neighbours` is the number of ranks on this machine, if they have been started."""
         self._workers = workers
         self._table = stack([{"train": {"time": DEFAULT_TIME}}, preset, asked])

@@ -44,9 +44,14 @@ class Trainer:
     """With a distributed layout, every rank makes one inside `ranks.connected`, and calls its methods alike."""
 
     def __init__(
-        self, settings: RunSettings, sampler: BatchSource, device: torch.device, objective: Objective,
-        ranks: Ranks | None = None, start: Mapping[str, Tensor] | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        settings: RunSettings,
+        sampler: BatchSource,
+        device: torch.device,
+        objective: Objective,
+        ranks: Ranks | None = None,
+        start: Mapping[str, Tensor] | None = None,
+    ) -> None:
         """`start` has the whole weights of a model to continue, but for a new adapter's. Without it, all are random."""
         self.settings, self.device, self.sampler, self.ranks = settings, device, sampler, ranks or Ranks()
         spec, train, parallel = settings.model, settings.train, settings.parallel

@@ -154,7 +154,7 @@ def _pieces(writer: GGUFWriter, tokenizer: Tokenizer, parts: Parts, warnings: li
             "it normalises text, cuts it into words or lacks some bytes, unlike Llama 2's SentencePiece"
         )
     if chain in nearly:
-        after = " or follows a special token" * (chain == nearly[0])
+        after = " or follows a special token" if chain == nearly[0] else ""
         warnings.append(
             _differs(
                 f"where text begins with a space{after}: llama.cpp always adds a space there, as SentencePiece does"

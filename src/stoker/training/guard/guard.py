@@ -26,9 +26,15 @@ class Guard(Pilot):
     """Every rank has one. They see the same records, so they decide alike without a word."""
 
     def __init__(
-        self, trainer: Trainer, steps: int, run: RunFolder, saver: Saver, logger: EventLogger, blame: BadBatchWriter,
+        self,
+        trainer: Trainer,
+        steps: int,
+        run: RunFolder,
+        saver: Saver,
+        logger: EventLogger,
+        blame: BadBatchWriter,
         detector: type[SpikeDetector] = SpikeDetector,
-    ) -> None:  # fmt: skip
+    ) -> None:
         self._trainer, self._steps, self._run = trainer, steps, run
         self._saver, self._logger, self._blame = saver, logger, blame
         self._settings = trainer.settings.guard
@@ -212,12 +218,12 @@ class Guard(Pilot):
             self._run.discard_after(sound)
         tried = "guard.retries=0 allows no rollback."
         if failed:
-            lower = f" and at {factor:.3g} times the rate" * (factor != 1)
+            lower = f" and at {factor:.3g} times the rate" if factor != 1 else ""
             tried = f"{plural(len(failed), 'rollback')} did not help, with other batches{lower}."
         if (total := len(self._rollback_log.retries)) > len(failed):
             tried += f" The run has had {plural(total, 'rollback')} in all."
         cure = f"train into a new --out with {trainer.settings.lower_rates()}, or a longer schedule.warmup"
-        cure += ", or model.qk_norm=true" * (not trainer.settings.model.qk_norm)
+        cure += ", or model.qk_norm=true" if not trainer.settings.model.qk_norm else ""
         trainer.ranks.barrier()
         raise StokerError(
             f"Training diverged. {_seen(anomaly)} {tried} Read the batches in {self._run.blamed}. If they are "

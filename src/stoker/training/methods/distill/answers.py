@@ -77,9 +77,12 @@ def _write(
     asked = {side: encoded(prompts, tokenizer, context) for side, prompts in sides.items() if prompts}
     longest = max(len(ids) for each in asked.values() for _, ids in each) + settings.distill.answer_tokens
     engine = Engine(
-        teacher.name, device=train.device, precision="auto" if train.precision == "fp8" else train.precision,
-        kernels=settings.kernels, settings={"engine.context": min(context, longest), "engine.prefix_cache": False},
-    )  # fmt: skip
+        teacher.name,
+        device=train.device,
+        precision="auto" if train.precision == "fp8" else train.precision,
+        kernels=settings.kernels,
+        settings={"engine.context": min(context, longest), "engine.prefix_cache": False},
+    )
     for number, (side, each) in enumerate(asked.items()):
         fates = Counter[str]()
         with (out / f"{side}.jsonl").open("w", encoding="utf-8", newline="\n") as file:

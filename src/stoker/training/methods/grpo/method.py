@@ -45,8 +45,15 @@ def grpo_method(settings: RunSettings, data: Dataset, function: Function | None)
 
     scoring = [held_out] if val else []
     method = TrainingMethod(
-        tokenizer, rollouts, objective, windows, (val or train)[0].ids,
-        callbacks=(*scoring, lambda *_: rollouts), attach=attach, notes=rollouts.notes, blamed=syllabus,
+        tokenizer,
+        rollouts,
+        objective,
+        windows,
+        (val or train)[0].ids,
+        callbacks=(*scoring, lambda *_: rollouts),
+        attach=attach,
+        notes=rollouts.notes,
+        blamed=syllabus,
         detector=NonFiniteDetector,
-    )  # fmt: skip
+    )
     return on_base(method, base, {}, settings)

@@ -29,9 +29,14 @@ class HeldOutReward(Callback):
     """Scores the likeliest completion of each prompt: before the first step, and whenever the run validates."""
 
     def __init__(
-        self, problems: Sequence[PromptRecord], policy: Policy, reward: Reward, trainer: Trainer, steps: int,
+        self,
+        problems: Sequence[PromptRecord],
+        policy: Policy,
+        reward: Reward,
+        trainer: Trainer,
+        steps: int,
         logger: EventLogger,
-    ) -> None:  # fmt: skip
+    ) -> None:
         self._count, self._mine = len(problems), problems[trainer.ranks.rank :: trainer.ranks.size]
         self._policy, self._reward, self._steps, self._logger = policy, reward, steps, logger
         if not trainer.state.step:
