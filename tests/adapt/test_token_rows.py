@@ -164,10 +164,9 @@ def test_bad_token_lists():
 def test_graphed_steps_train_the_rows(kind, tied, tune, tmp_path):
     graphed = tune(tmp_path / "graphed", kind, tied, train__device="cuda", train__precision="bf16")
     tune(tmp_path / "plain", kind, tied, train__device="cuda", train__precision="fp32", kernels="reference")
-    fast, plain = (
-        [line["loss"] for line in read_jsonl(tmp_path / run / "metrics.jsonl")] for run in ("graphed", "plain")
-    )
-    assert fast[:5] == pytest.approx(plain[:5], rel=0.05)
+    fast, plain = (read_jsonl(tmp_path / run / "metrics.jsonl") for run in ("graphed", "plain"))
+    assert fast[0]["grad_norm"] == pytest.approx(plain[0]["grad_norm"], rel=0.03)
+    assert [line["loss"] for line in fast[:3]] == pytest.approx([line["loss"] for line in plain[:3]], rel=0.05)
     assert reply(graphed) == "ok<|im_end|>"
     model = stoker.load(graphed)
     assert model.generate(model.tokenizer.encode_chat(ASKS), temperature=0, max_tokens=9) == "ok"

@@ -130,9 +130,9 @@ def test_generate_searches_with_the_users_scorer(trained, tmp_path):
 
 
 def test_a_draft_changes_nothing_that_generate_prints(trained):
-    flags = ["generate", trained.path, "--max-tokens", 150, "--seed", 3]
+    flags = ["generate", trained.path, "--max-tokens", 150, "--seed", 3, "--precision", "fp32"]  # bf16 has near ties
     done = run_cli(*flags, "--draft", trained.path)
-    assert done.stdout == stoker.load(trained).generate(max_tokens=150, seed=3) + "\n"
+    assert done.stdout == stoker.load(trained, precision="fp32").generate(max_tokens=150, seed=3) + "\n"
     assert "guesses were right (100%)" in done.stderr
 
 

@@ -32,7 +32,7 @@ def test_the_table_describes_the_modules(name):
 def test_every_view_gives_the_logits_of_the_whole_sequence(name, chunks):
     model, tokens = random_model(small_spec(name), DEVICE), torch.randint(67, (1, 24), device=DEVICE)
     spec, table, logits = model.spec, torch.randperm(6, device=DEVICE).int()[None], []
-    memory = KVCache(model, cells=24, slots=1)
+    memory = KVCache(model, num_positions=24, slots=1)
     for piece, at in zip(tokens.split(chunks, 1), torch.arange(24, device=DEVICE).int().split(chunks), strict=True):
         pages = kernels.Pages(table, torch.zeros_like(at), at, 4, (len(at),), spec.window)
         logits.append(model(piece, positions=at, views=memory.views(pages)))

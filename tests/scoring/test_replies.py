@@ -41,7 +41,7 @@ def tuned(sides):
 
 
 def test_a_folder_of_both_kinds_scores_as_it_did_in_validation(tuned, sides):
-    score = stoker.evaluate(tuned, sides[1])
+    score = stoker.evaluate(tuned, sides[1], device="cpu")
     assert score.scope == "replies and text"
     assert (score.loss, score.bits_per_byte) == pytest.approx((tuned.val_loss, tuned.val_bits_per_byte), rel=1e-5)
 

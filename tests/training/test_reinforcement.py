@@ -17,7 +17,7 @@ from stoker.checkpoint.run_folder import RunFolder
 from stoker.data import Dataset
 from stoker.training.guard.spike_detector import SpikeDetector
 from stoker.training.methods.grpo.detector import NonFiniteDetector
-from stoker.training.methods.grpo.method import reinforced
+from stoker.training.methods.grpo.method import grpo_method
 from stoker.training.methods.grpo.objective import GRPOLoss, advantages
 from stoker.training.methods.grpo.records import read_problems
 from stoker.training.methods.grpo.settings import ReinforceSettings
@@ -103,7 +103,7 @@ def test_advantages_are_standard_scores_at_any_scale_and_nothing_among_equals(re
 
 def test_rows_are_the_live_models_completions_with_their_own_advantages(run):
     settings = RunSettings.parse(RunFolder(Path(run)).read()["settings"])
-    method = reinforced(settings, Dataset(Path(run, "data")), count)
+    method = grpo_method(settings, Dataset(Path(run, "data")), count)
     trainer = Trainer(settings, method.rows, torch.device("cpu"), method.objective, start=method.start)
     method.attach(trainer)
     tokens, targets, _, gains = rows = method.rows.rows(8, 8)

@@ -57,15 +57,15 @@ def state_bytes_per_sequence(spec: ModelSpec) -> int:
 class KVCache:
     """Nothing in it is initialised: a sequence reads only what it has written."""
 
-    def __init__(self, network: Transformer, num_slots: int, slots: int, bits: int = 0) -> None:
+    def __init__(self, network: Transformer, num_positions: int, slots: int, bits: int = 0) -> None:
         spec, narrow = network.spec, _in_8_bits(network.spec, bits)
 
         def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
             return torch.empty(shape, dtype=dtype, device=network.device)
 
-        self.num_slots, layers = num_slots, range(spec.layers)
+        self.num_positions, layers = num_positions, range(spec.layers)
         dtype = torch.int8 if narrow else network.dtype
-        self._caches = [empty(num_slots, *spec.cached_heads(layer), dtype=dtype) for layer in layers]
+        self._caches = [empty(num_positions, *spec.cached_heads(layer), dtype=dtype) for layer in layers]
         self._scales = [empty(*cache.shape[:2]) if narrow else None for cache in self._caches]
         self._states = [
             {name: empty(slots, *shape) for name, shape in state_shapes(spec, layer).items()} for layer in layers

@@ -42,8 +42,8 @@ class ModelRunner:
     ) -> None:
         """`vocab_size` is the tokenizer's, which a preset's model may exceed. A runner that `guesses` is a draft's."""
         self._network, self._vocab_size, self._tables, self._guesses = network, vocab_size, tables, guesses
-        spec, num_slots = network.spec, (blocks + 1) * tables.block_size + network.spec.adapter.length
-        self._memory = KVCache(network, num_slots, tables.spare_slot + 1, cache_bits)
+        spec, num_positions = network.spec, (blocks + 1) * tables.block_size + network.spec.adapter.length
+        self._memory = KVCache(network, num_positions, tables.spare_slot + 1, cache_bits)
         self._graphs = Graphs()
         self._costs, self.flops = _flops(spec), 0
 
@@ -120,7 +120,7 @@ class ModelRunner:
         window = self._network.spec.window
         pages = kernels.Pages(tables.blocks, packed[SLOT, :rows], positions, tables.block_size, runs, window, tiles)
         if length := self._network.spec.adapter.length:
-            pages = pages.after(self._memory.num_slots - length, length)
+            pages = pages.after(self._memory.num_positions - length, length)
         tokens = tables.flat.index_select(0, packed[SOURCE, :rows])[None]
         views = self._memory.views(pages)
         picked = packed[:, : max(logits_indices, 1)]  # a matmul takes no empty operand

@@ -4,8 +4,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from stoker import kernels
-
 _ALIGNMENT = 64  # columns, as the matmuls want them
 
 
@@ -15,7 +13,11 @@ def padded_count(tokens: int) -> int:
 
 
 class TokenRows(nn.Module):
-    """Row `i` of `weight` is added to the row of token `tokens[i]`. No gradient of the whole table is ever made."""
+    """Row `i` of `weight` is added to the row of token `tokens[i]`. No gradient of the whole table is ever made.
+
+    Its products are PyTorch's own. `kernels.linear` may finish a weight's gradient on another stream, and here the
+    backward pass goes on to read that gradient.
+    """
 
     ids: Tensor  # the tokens' rows in this rank's part of the table, and then -1 up to the alignment
 
@@ -39,7 +41,7 @@ class TokenRows(nn.Module):
 
     def embed(self, tokens: Tensor) -> Tensor:
         """What to add to the tokens' embeddings."""
-        return kernels.linear(self._one_hot(tokens), self._padded().T.contiguous())
+        return self._one_hot(tokens) @ self._padded()
 
     def widened(self, hidden: Tensor, head: Tensor) -> tuple[Tensor, Tensor]:
         """Hidden states and a frozen head whose product is the logits of the updated head.
@@ -52,4 +54,5 @@ class TokenRows(nn.Module):
 
     def factors(self, hidden: Tensor, vocabulary: int) -> tuple[Tensor, Tensor]:
         """Those further columns alone: (..., ids) and (vocabulary, ids)."""
-        return kernels.linear(hidden, self._padded()), self._one_hot(torch.arange(vocabulary, device=hidden.device))
+        logits = F.linear(hidden, self._padded().to(hidden.dtype))
+        return logits, self._one_hot(torch.arange(vocabulary, device=hidden.device))

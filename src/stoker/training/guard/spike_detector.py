@@ -141,7 +141,7 @@ class SpikeDetector:
         """From a checkpoint, which may also hold statistics that are no longer kept."""
         detector = cls(**{each.name: state[each.name] for each in fields(cls) if each.name in state})
         if stored := state.get("suspicion"):
-            named = {"alarm": Anomaly(*stored["alarm"]), "bounds": Bounds(*stored["bounds"])}
+            named = {"anomaly": Anomaly(*stored["anomaly"]), "bounds": Bounds(*stored["bounds"])}
             detector.suspicion = Suspicion(**stored | named)
         return detector
 
