@@ -104,6 +104,38 @@ SHAPES = [
         [USER, REPLY],
         [1],
     ),
+    (
+        {"sentence": "Who?", "option1": "Bo", "option2": "Zoë", "answer": "2"},
+        [asked("Who?\n\n1. Bo\n2. Zoë"), said("2")],
+        [1],
+    ),
+    (
+        {"context": "Zoë", "messages": [USER, REPLY], "title": "New chat", "image": False},
+        [asked("Who?\n\nZoë"), REPLY],
+        [1],
+    ),
+    ({"messages": [USER | {"context": "Night", "device": "mobile app"}, REPLY]}, [asked("Who?\n\nNight"), REPLY], [1]),
+    (
+        {
+            "prompt": "Who?",
+            "response": "Zoë",
+            "options": {"top_p": 0.9},
+            "context": [7, 8],
+            "reasoning": {"effort": "low"},
+        },
+        [USER, REPLY],
+        [1],
+    ),
+    (
+        {"messages": [USER, REPLY], "stats": {"judge": "gpt4o", "bucket": "b1"}, "code": 200, "notes": "a.txt"},
+        [USER, REPLY],
+        [1],
+    ),
+    (
+        {"problem": "Who?", "generated_solution": "It is Zoë.", "expected_answer": "Zoë"},
+        [USER, said("It is Zoë.")],
+        [1],
+    ),
     ({"q": "Who?", "a": "Zoë"}, [USER, REPLY], [1]),
     ({"user": "Who?", "assistant": "Zoë"}, [USER, REPLY], [1]),
     ({"question": "Who?", "answers": {"text": ["Zoë", "she"], "answer_start": [0, 4]}}, [USER, REPLY], [1]),
@@ -241,6 +273,8 @@ def published(n):
             "max_stars_repo_licenses": ["MIT", "Apache-2.0"],
             "content": text,
             "avg_line_length": 30.5,
+            "adult_content": False,
+            "pages": n,
         },
         "orca": {"id": f"flan.{n}", "system_prompt": "Be brief.", "question": text, "response": "Zoë"},
         "hermes": {
@@ -345,6 +379,8 @@ def test_a_class_or_a_score_is_no_verdict(read):
         ("evidence", SENTENCE),
         ("topic", "who feeds the boiler at night"),
         ("constraint", "Answer in French"),
+        ("source_text", "Q17"),
+        ("config", "server { listen on port 80; }"),
         ("picks", ["Rome", "Paris"]),
     ],
 )
@@ -366,6 +402,18 @@ def test_both_sides_of_a_pair_without_usual_names(read):
     ):
         with pytest.raises(StokerError, match="could be one document, or a prompt and its reply"):
             read(rows)
+
+
+def test_short_content_under_other_names(read):
+    with pytest.raises(StokerError, match="--field prompt=frage --field response=antwort"):
+        read([{"frage": f"Was ist das Ding Nummer {n}?", "antwort": n} for n in range(5)])
+    for values in (
+        ["apple", "river", "coal", "night"],
+        [f"2x + {n} = 9" for n in range(4)],
+        ["use metric units only"] * 4,
+    ):
+        with pytest.raises(StokerError, match="--field context=given"):
+            read([{"question": f"Is it {n}?", "given": value, "answer": "Yes"} for n, value in enumerate(values)])
 
 
 def test_tools_on_the_system_message(read):

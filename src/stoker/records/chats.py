@@ -128,9 +128,13 @@ def _read_turn(item: Any, where: str, row: Row) -> Iterator[tuple[str, Turn]]:
     else:
         role = _known_role(fields, where)
         messages = _messages(role, fields, where, row.schema.pads_nulls)
+    if messages[-1]["role"] != "assistant":
+        contexts = [as_text(fields.pop(key)) for key in names.CONTEXT if key in fields and not is_blank(fields[key])]
+        messages[-1]["content"] = "\n\n".join([messages[-1]["content"], *contexts])
     for name in item:
         if (key := key_of(name)) in fields and _is_unread(name, fields[key], messages):
-            raise two_ways(where.rstrip(","), name, "has text that is neither content nor a call", ["reasoning"])
+            fitting = "reasoning" if messages[-1]["role"] == "assistant" else "context"
+            raise two_ways(where.rstrip(","), name, "has text beside the message's content", [fitting])
     for message in messages:
         yield role, Turn(message, learn, tools)
 
@@ -138,7 +142,8 @@ def _read_turn(item: Any, where: str, row: Row) -> Iterator[tuple[str, Turn]]:
 def _is_unread(name: str, value: Any, messages: list[Message]) -> bool:
     if not isinstance(value, str | list | dict) or is_blank(value) or key_of(name) in _ROLE_KEYS:
         return False
-    return holds_content(name, [value]) and not repeats(value, json.dumps(messages, ensure_ascii=False))
+    # Taken twice, it is judged as a value that does not vary, which has to be more than a few words.
+    return holds_content(name, [value, value]) and not repeats(value, json.dumps(messages, ensure_ascii=False))
 
 
 def _known_role(fields: dict[str, Any], where: str) -> str:

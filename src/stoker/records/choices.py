@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from stoker.errors import StokerError
 from stoker.records import names
-from stoker.records.fields import BadRecord, Row, flag, two_ways
+from stoker.records.fields import BadRecord, Row, are_choices, flag, two_ways
 from stoker.records.values import as_text, is_blank, parsed
 
 _COLUMNS = (
@@ -40,7 +40,7 @@ def has_choices(row: Row) -> bool:
 
 def _list_key(row: Row) -> str | None:
     """`answers` are the choices if another field says which of them is right."""
-    if key := row.first(names.CHOICES):
+    if (key := row.first(names.CHOICES)) and are_choices(parsed(row.fields[key])):
         return key
     is_list = "answers" in row.fields and isinstance(parsed(row.fields["answers"]), list)
     return "answers" if is_list and row.first(key for key in _GOLD if key not in ("answer", "target")) else None

@@ -25,7 +25,7 @@ def is_document(row: Row) -> bool:
     text = text_key(row)
     if not examples.is_example(row):
         return bool(text) or not (row.schema.has_examples or reading.format != "auto")
-    if not text:
+    if not text or text in examples.prompt_keys(row):
         return False
     is_chat, asked = bool(examples.chat_key(row)), row.first(names.QUESTION[:-2])
     if not (is_chat or asked) and reading.format == "auto" and not row.first(("input", "query")):

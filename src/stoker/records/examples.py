@@ -18,7 +18,7 @@ EMPTY_REPLY, LABELLED_BAD = "empty reply", "labelled not to be learnt"
 
 _REPLY = (*names.RESPONSE, *names.WORKING, *names.ANSWER)
 # What comes after a prompt, and so must not be shown with it.
-REPLY_SIDE = frozenset((*_REPLY, *names.REASONING, *names.GOLD, "rejected", *names.ALIASES, *names.DERIVATION))
+REPLY_SIDE = frozenset((*_REPLY, *names.REASONING, *names.GOLD, "rejected", *names.ALIASES))
 _ROLES = ("context", "reasoning", "explanation")  # that a field with no role could have
 _MEDIA_LINKS = [f"{key}url" for key in names.MEDIA]
 _SPEAKS_OF_MEDIA = re.compile(
@@ -79,7 +79,8 @@ def prompt_keys(row: Row) -> list[str]:
     speakers = [] if asked else [key for key in row.present(names.SPEAKER) if _is_prompt(row, key)]
     contexts = [key for key in row.present(names.CONTEXT) if row.is_content(key)]
     if not (asked or speakers or any(key.startswith("input") or key in ("context", "ctx") for key in contexts)):
-        return []
+        is_quiz = choices.has_choices(row) and choices.gold_key(row)
+        return [*contexts, *row.present((*names.TEXT, "sentence"))] if is_quiz else []
     titles = [key for key in row.present(names.TITLE) if row.is_content(key)]
     return [*titles, *asked, *speakers, *contexts]
 
@@ -148,7 +149,9 @@ def take_prompt(row: Row) -> tuple[list[Turn], list[Tool]]:
     if key := chat_key(row):
         turns = _turns(row.take_parsed(key), row)
         asked = [turn.message for turn in turns if turn.message["role"] == "user"]
-        used = "\n".join(text_of(turn.message) for turn in turns)
+        used = "\n".join(turn.message["content"] for turn in turns if turn.message["role"] != "assistant")
+        # A short title is the name under which a chat was saved.
+        row.superseded.update(key for key in row.present(names.TITLE) if count_words(as_text(row.fields[key])) < 8)
         contexts = [key for key in row.present(names.CONTEXT) if row.is_content(key)]
         if asked and (more := [text for key in contexts if (text := take_text(row, key)) not in used]):
             asked[0]["content"] = "\n\n".join([asked[0]["content"], *more])
@@ -319,7 +322,7 @@ def as_example(row: Row) -> Example:
     learnt = [at for at in wanted if text_of(messages[at]).strip()]
     reason = "" if learnt else EMPTY_REPLY if wanted else LABELLED_BAD
     example = Example(row.where, messages, learnt, _is_plain(row, messages, tools), tools, reason)
-    refuse_left_over(row, messages, "could belong to the prompt or to the reply", _ROLES)
+    refuse_left_over(row, messages, "could belong to the prompt or to the reply", _ROLES[: 2 if chat_key(row) else 3])
     return example
 
 
@@ -370,7 +373,10 @@ def refuse_media(row: Row) -> None:
     keys = row.present(names.MEDIA)
     if (links := row.present(_MEDIA_LINKS)) and any(map(_SPEAKS_OF_MEDIA.search, prose(row.record))):
         keys += links
-    if key := next((key for key in keys if not is_blank(parsed(row.fields[key]))), None):
+    shown = (
+        key for key in keys if not is_blank(parsed(row.fields[key])) and labels.verdict(row.fields[key]) is not False
+    )
+    if key := next(shown, None):
         raise media_error(f"{row.where},", row.name(key))
 
 

@@ -4,6 +4,7 @@ A reading takes the fields that it knows from a `Row`. Whatever holds content an
 so nothing can be dropped by being unknown.
 """
 
+import re
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -31,6 +32,7 @@ Format = Literal["auto", "text", "chat", "completion"]
 Roles = Mapping[str, str | Sequence[str]] | Sequence[str]
 
 _PHRASE, _SENTENCE = 4, 8  # words
+_WORD_OR_FORMULA = re.compile(r"[^\W\d_]{3,}|.*([=(*^]| [-+/] ).*")
 _SWITCHES = {"on", "off", "true", "false", "yes", "no", "none", "auto", "low", "medium", "high", "0", "1"}
 
 
@@ -127,12 +129,13 @@ def _is_inner_metadata(name: str, value: Any) -> bool:
     return is_short and names.is_label(name) and key_of(name) not in ("speaker", "name")
 
 
-def _words(value: Any, together: bool) -> int:
-    """Of a list of classes only the longest counts, however many there are."""
+def _words(value: Any) -> int:
+    """The longest string of an object counts. Plain words in a list count together, as choices do."""
     if isinstance(value, str):
         return count_words(value)
-    counts = list(map(count_words, prose(value)))
-    return sum(counts) if together else max(counts, default=0)
+    texts = list(prose(value))
+    are_words = isinstance(value, list) and all(isinstance(item, str) and item.isalpha() for item in value)
+    return len(texts) if are_words else max(map(count_words, texts), default=0)
 
 
 def is_varied(values: Sequence[Any]) -> bool:
@@ -141,17 +144,12 @@ def is_varied(values: Sequence[Any]) -> bool:
 
 def holds_content(name: str, values: Sequence[Any]) -> bool:
     """Whether a field is something for a model to read, and not metadata. `values` are those of some records."""
-    key = key_of(name)
-    if key in names.TEXT and values:
-        return not all(map(is_reference, values))
-    if key in names.REASONING and values:  # it may only switch reasoning on
-        return not all(isinstance(value, bool) or str(value).strip().lower() in _SWITCHES for value in values)
-    if key in names.CONTENT:
-        return True
+    if names.names_content(name):
+        return not values or not all(_is_no_text(key_of(name), value) for value in values)
     if names.is_metadata(name) or not values:
         return False
     is_label, varied = names.is_label(name), is_varied(values)
-    words = fmean(_words(value, together=not is_label) for value in values)
+    words = fmean(_words(value) for value in values)
     texts = [value for value in values if isinstance(value, str)]
     if 2 * sum(map(is_name, texts)) > len(values) and (is_label or words < _PHRASE):
         return False
@@ -159,8 +157,34 @@ def holds_content(name: str, values: Sequence[Any]) -> bool:
         return varied and words >= _SENTENCE
     are_sentences = 2 * sum(map(is_sentence, texts)) > len(values)
     if is_label:
-        return words >= _SENTENCE if are_sentences and not varied else varied and words >= _PHRASE
-    return are_sentences or words >= (2 if varied else _SENTENCE)
+        has_phrases = fmean(max(map(count_words, prose(value)), default=0) for value in values) >= _PHRASE
+        return words >= _SENTENCE if are_sentences and not varied else varied and has_phrases
+    if are_sentences or words >= (2 if varied else _PHRASE):
+        return True
+    # A single word or a formula is content too, if no two records have the same.
+    is_each_new = len(set(texts)) == len(values) >= 4
+    return is_each_new and all(_WORD_OR_FORMULA.fullmatch(text) and not is_reference(text) for text in texts)
+
+
+def _is_no_text(key: str, value: Any) -> bool:
+    """Under a name for content: a count of `pages`, the URL of some `notes`, or settings called `options`."""
+    if key in names.REASONING:
+        return all(text.strip().lower() in _SWITCHES for text in prose(value))
+    if key in names.CHOICES:
+        return isinstance(value, dict) and not are_choices(value) and _words(value) < 2
+    if key == "context" and isinstance(value, list):  # token ids, as Ollama logs them
+        return not any(prose(value))
+    if key in names.CONTENT and key not in names.PARTS:
+        return False
+    if key in names.TEXT:
+        return is_reference(value)
+    start = as_text(value)[:99]
+    return is_reference(value) or start.lower() in _SWITCHES or not any(map(str.isalpha, start))
+
+
+def are_choices(value: Any) -> bool:
+    """An object is, if it has their texts, or one under each letter."""
+    return not isinstance(value, dict) or "text" in value or all(len(label.strip("(). ")) <= 2 for label in value)
 
 
 @dataclass(frozen=True)
@@ -248,7 +272,7 @@ class Row:
     def _is_new(self, name: str, value: Any) -> bool:
         if name not in self.schema.content:
             return True
-        return not names.is_label(name) and _words(value, together=False) >= _SENTENCE
+        return not names.is_label(name) and _words(value) >= _SENTENCE
 
     def left_over(self, used: str = "") -> list[str]:
         """The keys of the content that was not taken, apart from what `used` has already."""

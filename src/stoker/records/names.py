@@ -17,20 +17,19 @@ MESSAGES = _keys("messages conversations conversation chat dialog dialogue")
 SYSTEM = _keys("system systemprompt systemmessage systeminstruction custominstructions preamble")
 HISTORY = _keys("history chathistory")
 TOOLS = _keys("tools functions availabletools")
-QUESTION = _keys("instruction instructions prompt question problem query goal")
+QUESTION = _keys("instruction instructions prompt question questionstem problem query goal")
 # These are a prompt only where there is none of those, and they hold language.
 SPEAKER = _keys("user human task source src q")
-CONTEXT = _keys("input inputs context ctx passage passages article support hint")
+CONTEXT = _keys("input inputs context ctx passage passages article premise support hint")
 CHOICES = _keys("choices options endings candidates alternatives answerchoices answeroptions")
 DISTRACTORS = _keys(
     "incorrectanswers wronganswers bestincorrectanswer distractors distractor1 distractor2 distractor3 distractor4"
 )
-REASONING = _keys("reasoningcontent reasoning thinking thought thoughts think cot chainofthought complexcot")
+REASONING = _keys("reasoningcontent reasoning thinking thought thoughts think cot chainofthought complexcot cotcontent")
 RESPONSE = _keys("completion output response reply assistant bot gpt chosen")
-WORKING = _keys("solution explanation rationale working")
+WORKING = _keys("solution explanation rationale working exp")
 ANSWER = _keys("answer answers finalanswer target targets tgt bestanswer correctanswer groundtruth expectedanswer")
 ALIASES = _keys("aliases correctanswers answeraliases")  # other answers that are right too
-DERIVATION = _keys("cotcontent exp equation formula")  # how the makers of a task came to its answer
 # The right choice. The first few are always an index.
 INDEX = _keys("gold label answeridx answerindex correctindex goldindex goldnumber")
 GOLD = (*INDEX, *_keys("answerkey answer correct correctanswer correctoption target"))
@@ -42,7 +41,8 @@ PARTS = (
     *TITLE,
     *_keys(
         "html subtitle abstract summary description sections chapters paragraphs pages article story post review "
-        "lyrics transcript code caption note notes comment comments sentence sentences translation definition texts"
+        "lyrics transcript code caption note notes comment comments sentence sentences translation definition texts "
+        "paragraph snippet excerpt quote term expression"
     ),
 )
 CONTENT = frozenset(
@@ -56,7 +56,7 @@ KNOWN = frozenset((*CONTENT, *SPEAKER, *ANSWER, *GOLD, "keep", "skip", "weight")
 _METADATA = frozenset(
     _keys(
         "meta metadata attributes annotations provenance license licenses licence copyright rights citation author "
-        "authors tags keywords categories headers moderation signals usage config"
+        "authors tags keywords categories headers moderation signals"
     )
 )
 # These tell records apart, or say where one came from. They are metadata unless each holds a whole sentence.
@@ -67,7 +67,7 @@ _IDENTIFIERS = frozenset(
         "score rating reward rank vote like star count len length size token word "
         "file filename path ext extension by username annotator writer model generator provider "
         "publisher organization organisation affiliation journal venue site website origin dataset corpus collection "
-        "repo split subset partition"
+        "repo split subset partition session thread batch job run handle"
     )
 )
 # These are usually classes. They are metadata unless they hold language.
@@ -128,6 +128,15 @@ def is_rejected(name: str) -> bool:
 @lru_cache(4096)
 def is_chosen(name: str) -> bool:
     return not {"chosen", "preferred", "accepted", "winning"}.isdisjoint(words_of(name)) and not is_negative(name)
+
+
+def names_content(name: str) -> bool:
+    """As `context` does, and `source_text` too."""
+    if key_of(name) in CONTENT:
+        return True
+    return (
+        words_of(name)[-1] in (*TEXT, "paragraph", "passage", "question", "prompt") and head_word(name) not in _METADATA
+    )
 
 
 def head_word(name: str) -> str:

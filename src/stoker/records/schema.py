@@ -115,6 +115,13 @@ def _roles(
             sides[usual] = {fitting[0]: names.head_word(fitting[0])} if len(fitting) == 1 else {}
     if all(sides.values()) and held.isdisjoint((*names.TEXT, *names.MESSAGES)) and not keys:
         keys = {name: key for side in sides.values() for name, key in side.items()}
+    solutions = [name for name in unnamed if names.head_word(name) == "solution" and name not in keys]
+    if (
+        len(solutions) == 1
+        and held.isdisjoint((*names.RESPONSE, "solution", *names.MESSAGES))
+        and held & {*names.QUESTION}
+    ):
+        keys[solutions[0]] = "solution"
     if held >= {"q", "a"} and "b" not in held and held.isdisjoint(_REPLIES):
         keys |= {name: {"q": "question", "a": "answer"}[key_of(name)] for name in columns if key_of(name) in ("q", "a")}
     if not any(content.get(name) and columns[name] for name in columns) and not keys:
@@ -180,7 +187,9 @@ def _telling(rows: Sequence[Row]) -> list[str]:
     telling = []
     for name in rows[0].record:
         values = [row.record.get(name) for row in rows]
-        is_named = key_of(name) in (*names.CONTENT, *names.ANSWER, *names.GOLD) or names.is_about_record(name)
+        is_named = key_of(name) in (*names.CONTENT, *names.ANSWER, *names.GOLD, "user") or (
+            names.is_about_record(name) and key_of(name) not in ("keywords", "tags")
+        )
         is_plain = all(isinstance(value, str | int) and not is_reference(value) for value in values)
         is_row_number = key_of(name).isdigit() or key_of(name).startswith("unnamed")  # as pandas writes them
         is_score = bool(re.fullmatch(r"-?\d*\.\d+", str(values[0])))
@@ -216,10 +225,12 @@ def refuse_unclear_text(schema: Schema, sample: Sample, reading: Reading) -> Non
         return
     words = {name: _mean_words(sample, name) for name in schema.content if key_of(name) not in names.TITLE}
     long = [name for name in held if words.get(name, 0) >= 4]
+    plain = [name for name in schema.content if name in words and not (names.is_label(name) or names.is_metadata(name))]
     if not long:  # as in a phrase book, whose other side may be too short to count as content
         most = max((words.get(name, 0) for name in held), default=0)
-        plain = [name for name in words if not (names.is_label(name) or names.is_metadata(name))]
         long = [name for name in plain if name in held or (0 < most <= 3 * words[name] and _varies(sample, name))]
+    elif len(long) == 1 and all(as_text(record.get(long[0])).rstrip()[-1:] in "?？" for _, record in sample[:_JUDGED]):
+        long += [name for name in plain if name != long[0] and _varies(sample, name)]  # its answer may be one word
     if len(long) > 1 and (unknown := [name for name in long if key_of(name) not in names.PARTS]):
         first, second = (name[:60] for name in long[:2])
         row = Row(sample[0][1], sample[0][0], schema, reading)

@@ -17,7 +17,14 @@ from stoker.tokenizer.messages import Message, Tool
 
 Kind = Literal["last-word", "multiple-choice", "generated"]
 
-_ASKED = ("question", "problem", "goal", "instruction", "instructions")  # any other prompt stands as it is
+_ASKED = (
+    "question",
+    "questionstem",
+    "problem",
+    "goal",
+    "instruction",
+    "instructions",
+)  # any other prompt stands as it is
 _AS_IT_IS = ("query", "prompt", "context", "ctx", "input", "inputs", "text", *names.SPEAKER)
 _ANSWERS = (*names.ANSWER, "solution", *names.RESPONSE, "reference", "label")
 _FIELD = re.compile(r"\{(\w[\w -]*)\}")
@@ -147,7 +154,7 @@ def _asked(row: Row) -> tuple[str, str]:
     if asked := [key for key in _ASKED if row.fields.get(key) is not None]:
         _required(row, [*asked, *_AS_IT_IS])
     keys = examples.prompt_keys(row)
-    keys += [key for key in row.present(names.TEXT) if not keys or row.is_content(key)]
+    keys += [key for key in row.present(names.TEXT) if key not in keys and (not keys or row.is_content(key))]
     parts = examples.take_distinct(row, keys)
     if not parts and not any(row.fields.get(key) is not None for key in _AS_IT_IS):
         _required(row, _ASKED)
