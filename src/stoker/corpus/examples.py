@@ -67,7 +67,8 @@ def _entry(example: Example) -> tuple[Any, ...]:
     chat = "\n".join(text for role, text in turns if role != "system")
     digest = _digest(json.dumps(example.record()))
     is_own = len(reply.split(maxsplit=_OWN_REPLY_WORDS)) >= _OWN_REPLY_WORDS
-    digests = digest, _wording(asked[0]), _wording(question), _wording(prompt), _wording(reply) if is_own else digest
+    wordings = {text: _wording(text) for text in {asked[0], question, prompt}}
+    digests = digest, wordings[asked[0]], wordings[question], wordings[prompt], _wording(reply) if is_own else digest
     return *digests, sum(len(text.encode()) for _, text in turns), _signature(question), _signature(chat)
 
 

@@ -104,7 +104,10 @@ def _tokenizer(
         return [made.definition, made.begin_id, made.end_id]
 
     made = tasks.once("tokenizer", train)
-    tokenizer = base.changed(definition=made[0]) if base else Tokenizer(*made)
+    if base is None:
+        tokenizer = Tokenizer(*made)
+    else:
+        tokenizer = base if made[0] == base.definition else base.changed(definition=made[0])
     return for_examples(tokenizer, found.examples, settings) if found.examples else tokenizer
 
 

@@ -58,9 +58,11 @@ def is_chat(value: Any, by_name: bool = False) -> bool:
     """Whether a value is a list of messages. Under a name such as `messages`, one known role is enough."""
     if not isinstance(value, list) or not value or not isinstance(value[0], dict):
         return False
+    if by_name and "role" in value[0]:
+        return True
     known = [_role(fields) in _ROLES or _pair_keys(fields) is not None for fields in map(_by_key, value[:8])]
     if by_name:
-        return any(known) or "role" in value[0]
+        return any(known)
     return all(known) and not _pair_keys(_by_key(value[0]))
 
 
@@ -68,7 +70,11 @@ def read_turns(saved: list[Any], row: Row) -> list[Turn]:
     """Reasoning and calls that were saved as turns of their own join the assistant's message."""
     turns: list[Turn] = []
     for number, item in enumerate(saved, 1):
-        for role, turn in _read_turn(item, f"{row.where}, message {number},", row):
+        if _is_finished(item):
+            found = [(item["role"], Turn({"role": item["role"], "content": well_formed(item["content"])}))]
+        else:
+            found = list(_read_turn(item, f"{row.where}, message {number},", row))
+        for role, turn in found:
             last = turns[-1] if turns and turns[-1].message["role"] == "assistant" else None
             only_thought = last and not last.message["content"] and "tool_calls" not in last.message
             if last and (role == "call" or (only_thought and "reasoning_content" in last.message and role != "user")):
@@ -76,6 +82,12 @@ def read_turns(saved: list[Any], row: Row) -> list[Turn]:
             else:
                 turns.append(turn)
     return turns
+
+
+def _is_finished(item: Any) -> bool:
+    """Most messages are in the form that templates read already."""
+    is_bare = isinstance(item, dict) and len(item) == 2 and isinstance(item.get("content"), str)
+    return is_bare and item.get("role") in ("system", "user", "assistant")
 
 
 def _join(turn: Turn, more: Turn) -> None:
