@@ -1,5 +1,7 @@
 """`stoker demo`, `stoker train` and `stoker prepare`."""
 
+import atexit
+import gc
 import json
 import shlex
 import sys
@@ -208,6 +210,9 @@ def prepare(
 
     The same command again continues an interrupted job.
     """
+    # On a small input, a fifth of the time would go to the collector walking what Numba's import makes.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     from stoker.config import parse_assignment
 
     _refuse_expanded(sources)
