@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # The programs that exports are compared in. They come from conda-forge, if micromamba is on the PATH.
+# Each has a prefix of its own, because in a shared one Ollama loads llama.cpp's libggml and aborts.
 PROGRAMS := .venv/programs
-PROGRAM_PINS := 'llama.cpp=9222=cpu*' 'ollama=0.24.0=cpu*'
 MICROMAMBA := $(shell command -v micromamba)
+CREATE := micromamba create --yes --quiet --override-channels --channel conda-forge
 
 .PHONY: demo test test-oracles test-all test-gpu lint
 
@@ -17,7 +18,8 @@ test-oracles: .venv/installed-oracles $(if $(MICROMAMBA),$(PROGRAMS)/installed)
 ifeq ($(MICROMAMBA),)
 	@echo "micromamba is not on the PATH, so llama.cpp and Ollama were not installed. Their tests are skipped unless you have them." >&2
 endif
-	PATH="$(CURDIR)/$(PROGRAMS)/bin:$$PATH" STOKER_TEST_ORACLES='lm_eval trl $(if $(MICROMAMBA),llama.cpp ollama)' \
+	PATH="$(CURDIR)/$(PROGRAMS)/llama.cpp/bin:$(CURDIR)/$(PROGRAMS)/ollama/bin:$$PATH" \
+		STOKER_TEST_ORACLES='lm_eval trl $(if $(MICROMAMBA),llama.cpp ollama)' \
 		$(BIN)/pytest -n 2 --dist worksteal -m oracle
 
 test-all: .venv/installed-dev
@@ -50,5 +52,6 @@ $(BIN)/pip:
 
 $(PROGRAMS)/installed: Makefile | $(BIN)/pip
 	rm -rf $(PROGRAMS)
-	micromamba create --yes --quiet --prefix '$(CURDIR)/$(PROGRAMS)' --override-channels --channel conda-forge $(PROGRAM_PINS)
+	$(CREATE) --prefix '$(CURDIR)/$(PROGRAMS)/llama.cpp' 'llama.cpp=9222=cpu*'
+	$(CREATE) --prefix '$(CURDIR)/$(PROGRAMS)/ollama' 'ollama=0.24.0=cpu*'
 	@touch $@
