@@ -35,7 +35,7 @@ class Bundle:
     weights: Mapping[str, Tensor]
     tokenizer: Tokenizer
     origin: Origin | None = None  # with an adapter
-    sampling: Mapping[str, Any] = field(default_factory=dict)  # its defaults, as `store.sampling` describes them
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # its defaults, as `checkpoint.sampling` describes them
 
 
 def file_names(rank: int, ranks: int) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""A step's pieces as arrays, and the tables that stay on the device from step to step."""
+"""A step's chunks as arrays, and the tables that stay on the device from step to step."""
 
 import collections.abc
 
@@ -31,7 +31,7 @@ class Tables:
         self.draw_settings = np.zeros((3, slots), np.int32)  # the seed's halves and the temperature's bits
 
     def update(self, scheduled: SchedulerOutput, guesses: collections.abc.Mapping[Sequence, list[int]]) -> None:
-        """One copy brings everything that the plan changed."""
+        """One copy brings everything that the scheduler changed."""
         stretches: list[tuple[int, list[int]]] = []
         for sequence in scheduled.admitted:
             assert sequence.slot is not None
@@ -81,18 +81,18 @@ class Batch:
         self.runs = tuple(lengths[lengths > 1].tolist())
         self.slots, self.positions = slots.repeat(lengths), ranges(starts, lengths)
         self.logits_indices = ranges(lengths.cumsum() - wanted, wanted)
-        self.owners = np.arange(len(chunks)).repeat(wanted)  # each pick's piece
+        self.owners = np.arange(len(chunks)).repeat(wanted)  # each pick's chunk
         self.draws = self.positions[self.logits_indices] >= known[self.owners] - 1  # the other picks score a prompt
         self.shaped: list[int] = shaped[self.owners].nonzero()[0].tolist()  # the picks whose logits are shaped
 
     def pack(self, rows: int) -> NDArray[np.int32]:
-        tables, count, logits_indices = self._tables, len(self.slots), len(self.logits_indices)
+        tables, count, num_logits = self._tables, len(self.slots), len(self.logits_indices)
         packed, sources = tables.padding(rows), self.slots * tables.width + self.positions
         packed[:DRAWN_AT, :count] = self.slots, self.positions, sources
-        packed[ROW, :logits_indices], packed[DRAWN_AT, :logits_indices] = (
+        packed[ROW, :num_logits], packed[DRAWN_AT, :num_logits] = (
             self.logits_indices,
             self.positions[self.logits_indices],
         )
-        packed[SEED_LOW:, :logits_indices] = tables.draw_settings[:, self.slots[self.logits_indices]]
-        np.copyto(packed[TARGET, :logits_indices], sources[self.logits_indices] + 1, where=self.draws)
+        packed[SEED_LOW:, :num_logits] = tables.draw_settings[:, self.slots[self.logits_indices]]
+        np.copyto(packed[TARGET, :num_logits], sources[self.logits_indices] + 1, where=self.draws)
         return packed

@@ -37,9 +37,9 @@ class Graph:
             padded[: len(tiles)] = tiles
             _send(padded, table)
 
-    def replay(self, logits_indices: int) -> tuple[Tensor, Tensor]:
+    def replay(self, num_logits: int) -> tuple[Tensor, Tensor]:
         self.graph.replay()
-        return self.logits[:logits_indices], self.drawn[:logits_indices]
+        return self.logits[:num_logits], self.drawn[:num_logits]
 
 
 class Graphs:
@@ -53,10 +53,10 @@ class Graphs:
         """They share their memory, so the largest comes first."""
         stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
 
-        def recorded(rows: int, logits_indices: int, tiled: bool) -> Graph:
+        def recorded(rows: int, num_logits: int, tiled: bool) -> Graph:
             graph, packed = torch.cuda.CUDAGraph(), padding(rows)
-            tables = {size: packed.new_zeros(rows // size + logits_indices + 1, 2) for size in tile_rows if tiled}
-            arguments = packed, rows, logits_indices, (rows,) if tiled else (), tables
+            tables = {size: packed.new_zeros(rows // size + num_logits + 1, 2) for size in tile_rows if tiled}
+            arguments = packed, rows, num_logits, (rows,) if tiled else (), tables
             compute(*arguments)  # cuBLAS sets itself up for the shape
             stream.synchronize()
             graph.capture_begin(pool, capture_error_mode="thread_local")
@@ -68,21 +68,21 @@ class Graphs:
         stream.wait_stream(torch.cuda.current_stream())
         with hardware.no_collection(), torch.cuda.stream(stream):
             for rows in _up_to(_TILED, most_rows):
-                logits_indices = min(rows, most_picks, _TILED_PICKS)
-                self._tiled.insert(0, recorded(rows, logits_indices, tiled=True))
+                num_logits = min(rows, most_picks, _TILED_PICKS)
+                self._tiled.insert(0, recorded(rows, num_logits, tiled=True))
             for rows in _up_to(_APART, most_picks):
                 self._apart.insert(0, recorded(rows, rows, tiled=False))
         torch.cuda.current_stream().wait_stream(stream)
 
     def fitting(self, batch: Batch) -> Graph | None:
         """The smallest that holds the batch. A tiled one has a tile to spare for each piece, of up to picks + 1."""
-        rows, logits_indices = len(batch.slots), len(batch.logits_indices)
-        few_keys = logits_indices == rows or batch.positions[rows - sum(batch.runs) :].sum() <= _APART_KEYS
+        rows, num_logits = len(batch.slots), len(batch.logits_indices)
+        few_keys = num_logits == rows or batch.positions[rows - sum(batch.runs) :].sum() <= _APART_KEYS
         if few_keys and (size := bisect_left(_APART, rows)) < len(self._apart):
             return self._apart[size]
         if (size := bisect_left(_TILED, rows)) < len(self._tiled):
             graph = self._tiled[size]
-            return graph if max(logits_indices, len(batch.chunks) - 1) <= len(graph.drawn) else None
+            return graph if max(num_logits, len(batch.chunks) - 1) <= len(graph.drawn) else None
         return None
 
 

@@ -87,11 +87,11 @@ class Executor:
         with compiling_ahead():
             for runner in self._runners:
                 runner.warmup()
-        logits_indices = settings.max_sequences * (1 + settings.draft_tokens * (self.drafter is not None))
+        num_logits = settings.max_sequences * (1 + settings.draft_tokens * (self.drafter is not None))
         for runner in self._runners:
             runner.warmup()
             if settings.cuda_graphs:
-                runner.capture(logits_indices, min(self.step_tokens, settings.max_sequences * self.context))
+                runner.capture(num_logits, min(self.step_tokens, settings.max_sequences * self.context))
 
     def launch(self, scheduled: SchedulerOutput) -> Launched:
         with self._working():

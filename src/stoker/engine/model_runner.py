@@ -114,7 +114,7 @@ class ModelRunner:
         return drawn.index_put((index,), again)
 
     def _compute(
-        self, packed: Tensor, rows: int, logits_indices: int, runs: tuple[int, ...], tiles: dict[int, Tensor]
+        self, packed: Tensor, rows: int, num_logits: int, runs: tuple[int, ...], tiles: dict[int, Tensor]
     ) -> tuple[Tensor, Tensor]:
         tables, positions = self._tables, packed[POSITION, :rows]
         window = self._network.spec.window
@@ -123,12 +123,12 @@ class ModelRunner:
             pages = pages.after(self._memory.num_positions - length, length)
         tokens = tables.flat.index_select(0, packed[SOURCE, :rows])[None]
         views = self._memory.views(pages)
-        picked = packed[:, : max(logits_indices, 1)]  # a matmul takes no empty operand
+        picked = packed[:, : max(num_logits, 1)]  # a matmul takes no empty operand
         logits = self._network(tokens, positions=positions, views=views, only=picked[ROW])[0, :, : self._vocab_size]
-        drawn = _draw(logits, picked)[:logits_indices]
+        drawn = _draw(logits, picked)[:num_logits]
         if self._guesses:  # inside the graph, since a draft's steps are shorter than the host's work on them
             self._keep(packed, drawn)
-        return logits[:logits_indices], drawn
+        return logits[:num_logits], drawn
 
     def _report(self, batch: Batch, packed: Tensor, logits: Tensor, drawn: Tensor) -> SamplerOutput:
         chunks, device = [chunk for chunk in batch.chunks if chunk.num_logits], logits.device
@@ -149,11 +149,11 @@ class ModelRunner:
             drawn, following, torch.cat([logprobs.gather(1, tokens.long()[:, None]), best.values], 1), best.indices
         )
 
-    def _shape(self, batch: Batch, logits_indices: list[int], logits: Tensor) -> Tensor:
-        sequences = [batch.chunks[owner].sequence for owner in batch.owners[logits_indices].tolist()]
+    def _shape(self, batch: Batch, picks: list[int], logits: Tensor) -> Tensor:
+        sequences = [batch.chunks[owner].sequence for owner in batch.owners[picks].tolist()]
         samplings = [sequence.sampling for sequence in sequences]
         if any(sampling.penalises for sampling in samplings):
-            rows = batch.logits_indices[logits_indices]
+            rows = batch.logits_indices[picks]
             limits = [batch.slots[rows].tolist(), batch.positions[rows].tolist(), [s.prompt_length for s in sequences]]
             slots, last, first = upload(torch.tensor(limits), logits.device)
             tokens = self._tables.tokens[:, : max(limits[1]) + 1][slots].long()

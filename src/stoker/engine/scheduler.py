@@ -283,7 +283,7 @@ class Scheduler:
         sequence.slot, sequence.num_computed_tokens, sequence.blocks, sequence.keys = None, 0, [], []
 
     def _preempt(self, scheduled: SchedulerOutput, sequence: Sequence, turn_is_over: bool) -> None:
-        """It has no piece in this plan. Later it computes again what the prefix cache has not kept."""
+        """It has no chunk in this step. Later it computes again what the prefix cache has not kept."""
         self.queue.suspend(sequence, turn_is_over)
         self._release(sequence)
         self.preemptions += 1

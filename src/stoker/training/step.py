@@ -88,13 +88,13 @@ class OffloadedStep(Step):
             assert grad is not None
             self._optimizer.accumulate({name: grad}, first)
 
-        callbacks = [w.register_post_accumulate_grad_hook(partial(send, name)) for name, w in self._parameters.items()]
+        hooks = [w.register_post_accumulate_grad_hook(partial(send, name)) for name, w in self._parameters.items()]
         try:
             self._model.zero_grad()  # of a pass that ran out of memory
             loss.backward(upstream)
         finally:
-            for callback in callbacks:
-                callback.remove()
+            for hook in hooks:
+                hook.remove()
 
 
 class SharedStep(Step):

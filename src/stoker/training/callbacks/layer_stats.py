@@ -102,7 +102,7 @@ def attention_logits(model: Transformer | Assembly, ids: list[int]) -> Array:
         return x, _Watched(view, partial(largest.__setitem__, layer)), *rest
 
     mixers = {int(name.split(".")[-2]): each for name, each in model.named_modules() if isinstance(each, Attention)}
-    callbacks = [mixer.register_forward_pre_hook(partial(watch, layer)) for layer, mixer in mixers.items()]
+    hooks = [mixer.register_forward_pre_hook(partial(watch, layer)) for layer, mixer in mixers.items()]
     try:
         with kernels.use("reference"):  # too few tokens to repay compiling
             if isinstance(model, Assembly):
@@ -110,6 +110,6 @@ def attention_logits(model: Transformer | Assembly, ids: list[int]) -> Array:
             else:
                 model(torch.tensor([ids], device=model.device), last_only=True)
     finally:
-        for callback in callbacks:
-            callback.remove()
+        for hook in hooks:
+            hook.remove()
     return largest.cpu().numpy().astype(np.float64)
