@@ -100,6 +100,11 @@ def read_text(stream: Stream) -> Iterator[str]:
             yield block
 
 
+def joined_surrogates(text: str) -> str:
+    """PDF and RTF write a character past U+FFFF as its two halves."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
 def decode_page(data: bytes, label: str, declared: list[str]) -> str:
     """A declared charset stands for all code pages. It may lose to UTF-8, since saving a page again leaves it."""
     known = (found.codec_info.name for name in declared if (found := webencodings.lookup(name)))

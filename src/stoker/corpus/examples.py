@@ -11,6 +11,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from stoker.corpus.duplicates import Indices
 from stoker.corpus.readers import Dropped
 from stoker.corpus.settings import CleaningSettings
 from stoker.corpus.split import choose_groups
@@ -37,8 +38,6 @@ _ENTRY = np.dtype(
 _PUNCTUATION = re.compile(r"""[\s!?;:'"‘’“”。，？！]+|[.,](?!\d)""")
 _OWN_REPLY_WORDS = 5  # a shorter reply, such as "Yes" or "42", fits many different questions
 _SIMILAR = 0.55  # the share of its pairs of words that a text keeps when one word in seven changes
-
-Indices = NDArray[np.int64]
 
 
 def _digest(text: str) -> int:

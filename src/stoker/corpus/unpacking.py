@@ -313,14 +313,18 @@ def _tar_members(stream: Stream) -> Iterator[Stream]:
         raise Damaged(stream.label, error.cause, where) from None
 
 
+def open_zip(file: IO[bytes], label: str) -> zipfile.ZipFile:
+    try:
+        return zipfile.ZipFile(file)
+    except StokerError:
+        raise
+    except Exception:
+        raise Damaged(label, "it does not end with a zip file's list of members") from None
+
+
 def _zip_members(stream: Stream) -> Iterator[Stream]:
     with stream.seekable() as file:
-        try:
-            archive = zipfile.ZipFile(file)
-        except StokerError:
-            raise
-        except Exception:
-            raise Damaged(stream.label, "it does not end with a zip file's list of members") from None
+        archive = open_zip(file, stream.label)
         names = {info: _member_name(info.filename.replace("\\", "/")) for info in archive.infolist()}
         names = {info: name for info, name in names.items() if name and not name.endswith("/")}
         by_name = {name: info for info, name in names.items()}

@@ -4,7 +4,6 @@ import json
 import re
 from collections import Counter
 from collections.abc import Sequence
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +13,12 @@ from stoker.corpus import Piece, Share
 from stoker.corpus.tasks import writing
 from stoker.corpus.unpacking import zstd
 from stoker.data.card import EXAMPLES, example
+from stoker.data.model_tokenizer import StoredTokenizer
 from stoker.data.shards import Tokens
 from stoker.tokenizer import Tokenizer
 
 # JSON may leave these as they are, but they end a line for some readers, or command a terminal.
 _UNSAFE = [re.compile(pattern) for pattern in (rb"\x7f", rb"\xc2[\x80-\x9f]", rb"\xe2\x80[\xa8\xa9]")]
-
-
-@lru_cache(maxsize=1)
-def _tokenizer(definition: str, begin_id: int | None, end_id: int | None) -> Tokenizer:
-    return Tokenizer(definition, begin_id, end_id)
 
 
 def _json(value: Any) -> str:
@@ -72,8 +67,7 @@ class _Stream:
 def encode_part(
     share: Share,
     source: str,
-    definition: Path,
-    special: tuple[int | None, int | None],
+    stored: StoredTokenizer,
     probes: Sequence[bytes],
     with_ends: bool,
 ) -> dict[str, Any]:
@@ -81,7 +75,7 @@ def encode_part(
 
     `with_ends` closes each document with the end token, which it needs where examples stand between documents.
     """
-    tokenizer = _tokenizer(definition.read_text(encoding="utf-8"), *special)
+    tokenizer = stored.open()
     tokenizer.expect(int(share.documents.max(initial=0)))
     train, val = _Stream(tokenizer, with_ends), _Stream(tokenizer, with_ends)
     kept, dropped, texts = list[str](), list[str](), list[str]()

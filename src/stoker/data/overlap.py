@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from stoker.checkpoint import folder
 from stoker.corpus.spool import Spans, merge
-from stoker.corpus.words import ngrams
+from stoker.corpus.words import Hashes, ngrams
 from stoker.data.dataset import CARD, KEPT, Dataset
 from stoker.data.encoding import frame
 from stoker.data.shards import Tokens, TokenStream, write_stream
@@ -27,7 +27,6 @@ _RUN_BYTES = 64
 _RUN_TOKENS = (8, 64)  # the fewest and the most that those bytes may be
 _CHUNK = 2**22  # tokens that are searched or copied at once
 
-Hashes = NDArray[np.uint64]
 Places = NDArray[np.int64]
 
 

@@ -13,7 +13,6 @@ import numpy as np
 import stoker
 from stoker import corpus
 from stoker.checkpoint.folder import resumable, seal, staged
-from stoker.checkpoint.tokenizer_file import TOKENIZER
 from stoker.corpus import Corpus, Origin, Tasks, Workers
 from stoker.corpus.examples import SIDES
 from stoker.corpus.readers.serial import refuse_mostly_bad
@@ -117,7 +116,7 @@ def _write(
     stored = StoredTokenizer.write(out, tokenizer)
     manifest: dict[str, Any] = {"tokenizer": json.loads(stored.entry)}
     passages = probes(found.text.spool, found.text.val) if found.text else []
-    encoded = _encode(found, origins, stored, tokenizer, passages, tasks)
+    encoded = _encode(found, origins, stored, passages, tasks)
     for side in SIDES:
         manifest[side] = _write_side(out, side, encoded, tokenizer.vocab_size)
     if not manifest["train"]["tokens"]:
@@ -151,7 +150,6 @@ def _encode(
     found: Corpus,
     origins: Sequence[Origin],
     stored: StoredTokenizer,
-    tokenizer: Tokenizer,
     passages: Sequence[bytes],
     tasks: Tasks,
 ) -> list[_Encoded]:
@@ -163,7 +161,7 @@ def _encode(
         bad = sum(each["dropped"].get(REFUSED, 0) for each in results)
         refuse_mostly_bad(bad, sum(each["counts"].get("documents_kept", 0) for each in results), refused[0])
     if found.text:
-        alike = (stored.folder / TOKENIZER, (tokenizer.begin_id, tokenizer.end_id), passages, bool(found.examples))
+        alike = (stored, passages, bool(found.examples))
         shares = ((share, origins[share.part.source].name, *alike) for share in found.text.shares())
         results = tasks.map("encoding", encode_part, shares)
         encoded += [_Encoded(part, True, result) for part, result in zip(found.text.spool.parts, results, strict=True)]

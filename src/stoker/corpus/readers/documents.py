@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
-from stoker.corpus.decoding import NotText, decode_page, empty, read_text
+from stoker.corpus.decoding import NotText, decode_page, empty, joined_surrogates, read_text
 from stoker.corpus.readers import markup
 from stoker.corpus.readers.json_tables import parse_values
 from stoker.corpus.readers.package import encrypted, open_package
@@ -126,8 +126,7 @@ def _rtf_text(stream: Stream) -> str:
     source = source.replace("\\fldinst{", "\\fldinst {")
     with as_damage(stream.label):
         text = rtf_to_text(source, errors="replace")
-    # A character past U+FFFF is written as its two halves.
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").replace("\0", "")
+    return joined_surrogates(text).replace("\0", "")
 
 
 def _without_binary(rtf: bytes) -> bytes:

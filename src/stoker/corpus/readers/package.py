@@ -9,7 +9,7 @@ from typing import IO
 from xml.parsers import expat
 
 from stoker.corpus.readers.recognition import OLE
-from stoker.corpus.unpacking import BLOCK, Damaged, Stream, as_damage
+from stoker.corpus.unpacking import BLOCK, Damaged, Stream, as_damage, open_zip
 from stoker.errors import StokerError
 
 MAX_PART = 2**27  # bytes of a part that is parsed whole
@@ -30,10 +30,7 @@ def open_package(stream: Stream, is_office: bool = True) -> Iterator[zipfile.Zip
             raise encrypted(stream.label)
         raise StokerError(f"{stream.label} is in an old Office format, whatever its name. Save it as DOCX or XLSX.")
     with stream.seekable() as file:
-        try:
-            archive = zipfile.ZipFile(file)
-        except Exception:
-            raise Damaged(stream.label, "it does not end with a zip file's list of members") from None
+        archive = open_zip(file, stream.label)
         stream.expansion.count(stream.layer + 1, sum(part.file_size for part in archive.infolist()))
         for part in archive.infolist():
             if part.flag_bits & 1:

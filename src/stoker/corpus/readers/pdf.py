@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from stoker.corpus import unpacking
-from stoker.corpus.decoding import NotText
+from stoker.corpus.decoding import NotText, joined_surrogates
 from stoker.corpus.readers.package import encrypted
 from stoker.corpus.unpacking import Damaged, Stream
 from stoker.errors import StokerError
@@ -62,7 +62,7 @@ def pdf_text(data: bytes, stream: Stream) -> str:
             *(stream.label, "pages" if len(unread) > 1 else "page", _ranges(unread), len(pages)),
         )
     text = _UNREADABLE.sub("", "".join(_flowed(pages))).translate(_LIGATURES)
-    return _mend_words(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+    return _mend_words(joined_surrogates(text))
 
 
 def _read_pages(data: bytes, label: str) -> list[dict[str, Any]]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import chain, groupby
 
 from stoker.corpus.decoding import empty
+from stoker.corpus.ignoring import GENERATED, IGNORED, SECRET, VENDORED
 from stoker.corpus.readers.formats import extract, scan
 from stoker.corpus.readers.markers import Markers
 from stoker.corpus.readers.raw import Document, Dropped, Item
@@ -16,7 +17,7 @@ from stoker.records import Example, Reading
 from stoker.records.usage import Usage
 
 _NAMED_SKIPS = 5
-_EXPECTED = ("ignored", "vendored", "generated")  # what any project has, which is no cause for a warning
+_EXPECTED = (IGNORED, VENDORED, GENERATED)  # what any project has, which is no cause for a warning
 
 
 def read_documents(files: Sequence[SourceFile], reading: Reading | None = None) -> Iterator[Iterable[str]]:
@@ -84,7 +85,7 @@ def report_skips(skips: Sequence[tuple[str, str]]) -> None:
     if expected := Counter(reason for reason, _ in skips if reason in _EXPECTED):
         counts = ", ".join(f"{reason} ({number:,})" for reason, number in expected.most_common())
         log.info("Left out these files and folders: %s. Name one as a source to read it.", counts)
-    ordered = sorted((skip for skip in skips if skip[0] not in _EXPECTED), key=lambda skip: skip[0] != "secret")
+    ordered = sorted((skip for skip in skips if skip[0] not in _EXPECTED), key=lambda skip: skip[0] != SECRET)
     for _, message in ordered[:_NAMED_SKIPS]:
         log.warning("Skipped a file. %s", message)
     if rest := Counter(reason for reason, _ in ordered[_NAMED_SKIPS:]):
