@@ -69,7 +69,9 @@ def paired(first, second, text):
 
     passages, bits = [json.loads(line)["text"] for line in text.read_text().splitlines()], []
     for model in map(load, (first, second)):
-        bits.append([Windows.of_texts([p], model.tokenizer, 256).score(model.network).bits_per_byte for p in passages])
+        bits.append(
+            [Windows.of_texts([p], model.tokenizer, 256).score(model.transformer).bits_per_byte for p in passages]
+        )
     gain = np.subtract(*bits)
     error = gain.std(ddof=1) / len(gain) ** 0.5
     print(f"{second.name} is lower by {gain.mean():.4f} ± {error:.4f}, and on {(gain > 0).sum()} of {len(gain)}")

@@ -70,15 +70,15 @@ def measure(name, data, work, budget):
     run = stoker.train(work / "data", work / name, time=budget, settings=SHARED | {"model": model})
     score = stoker.evaluate(run.path, text=data / "corpus_heldout.jsonl.xz", context=SIZE["context"])
     loaded = stoker.load(run.path)
-    spec, lengths = loaded.network.spec, LENGTHS
+    spec, lengths = loaded.transformer.spec, LENGTHS
     # Speed does not depend on what a position means, so attention too is timed past the length that it knows.
-    loaded.network.spec = spec.model_copy(update={"context": max(lengths) + TOKENS + 8})
+    loaded.transformer.spec = spec.model_copy(update={"context": max(lengths) + TOKENS + 8})
     settings = {"max_sequences": 64, "prefix_cache": False, "cache_tokens": 2 * max(lengths) + 64 * (TOKENS + 32)}
     engine = stoker.Engine(loaded, settings={"engine": settings})
     check(engine, loaded)
     batch, _ = decode(engine, 64, 8)
     (near, near_memory), (far, far_memory) = (decode(engine, 1, length) for length in lengths)
-    sizes = [(state_bytes_per_sequence(spec) + n * cache_bytes_per_token(loaded.network)) / 2**20 for n in lengths]
+    sizes = [(state_bytes_per_sequence(spec) + n * cache_bytes_per_token(loaded.transformer)) / 2**20 for n in lengths]
     cells = [name, f"{run.parameters / 1e6:.1f}M", f"{run.train_seconds:.1f}", f"{score.bits_per_byte:.3f}"]
     cells += [f"{run.tokens_per_second / 1e3:,.0f}k", f"{64 / batch / 1e3:.1f}k", f"{1e3 * near:.3f} / {1e3 * far:.3f}"]
     return [*cells, f"{sizes[0]:.2f} / {sizes[1]:.2f}", f"{near_memory:,.0f} / {far_memory:,.0f}"]

@@ -69,7 +69,8 @@ def main():
             print(f"({sum(map(len, ours)):,} tokens)", flush=True)
         for name in options.rows:
             if name == "stoker":
-                print(f"Stoker: {math.exp(windows.nats(model.network, torch.device('cpu'), batches) / scored):.4f}")
+                nats = windows.nats(model.transformer.summed_loss, torch.device("cpu"), batches)
+                print(f"Stoker: {math.exp(nats / scored):.4f}")
                 continue
             file = Path(folder, f"{name}-{name.isupper()}.gguf")
             if name.isupper():

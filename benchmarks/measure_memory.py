@@ -30,7 +30,7 @@ for what in ("none", "selective", "full"):
         weight.register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", None))
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    loss = model(tokens, tokens)
+    loss = model.summed_loss(tokens, tokens)
     kept = torch.cuda.memory_allocated() - before
     loss.backward()
     peak = torch.cuda.max_memory_allocated() - before

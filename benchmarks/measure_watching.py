@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from unittest.mock import patch
 
 import stoker
-from stoker.training import job
+from stoker.training import worker
 from stoker.training.callbacks import builtin
 from stoker.training.trainer import Callback, Trainer
 
@@ -40,7 +40,7 @@ for watched in (False, True, True, False):
         for context in (timed("run"), timed("score")):
             stack.enter_context(context)
         if not watched:
-            stack.enter_context(patch.object(job, "Vitals", lambda *_: Callback()))
+            stack.enter_context(patch.object(worker, "SystemMonitor", lambda *_: Callback()))
             stack.enter_context(patch.object(builtin.Metrics, "observe", lambda *_: None))
         run, settings = stack.enter_context(tempfile.TemporaryDirectory()), BOTH | ({} if watched else BARE)
         result = stoker.train(sys.argv[1], run, preset="gpt2-124m", steps=STEPS, settings=settings)

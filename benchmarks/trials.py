@@ -18,7 +18,7 @@ class Losses(Callback):
     def __init__(self, enough=lambda losses: False):
         self.values, self._enough = [], enough
 
-    def observe(self, record):
+    def on_step_end(self, record):
         self.values.append(record.loss)
 
     def should_sync(self, step):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from stoker import messages as _messages  # noqa: F401  (sets up the logger before a caller adjusts it)
 from stoker.errors import StokerError
+from stoker.registry import register
 
 if TYPE_CHECKING:
     from stoker.data import prepare
@@ -31,6 +32,7 @@ __all__ = [
     "plan",
     "prepare",
     "quantize",
+    "register",
     "search",
     "train",
 ]

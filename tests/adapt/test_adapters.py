@@ -7,9 +7,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from engine.small import ALPHABET, engine_of, greedy
 from stoker import LanguageModel, StokerError, kernels
-from stoker.adapt import Merged, new_adapter
 from stoker.kernels.lora import expand_reference
 from stoker.model import AdapterSettings, build, flops_per_token, frozen_table, parameter_table, trained_table
+from stoker.model.adapters.merging import Merged
+from stoker.model.adapters.starting import new_adapter
 from stoker.model.recompute import recompute
 from stoker.tokenizer import train_char
 from stoker.training.settings import RunSettings

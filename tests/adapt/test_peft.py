@@ -10,10 +10,10 @@ from safetensors.torch import load_file, save_file
 
 import stoker
 from stoker import StokerError
-from stoker.adapt import fingerprint
 from stoker.checkpoint.bundle import Bundle, Origin, write_bundle
 from stoker.interop import huggingface, open_model
 from stoker.model import AdapterSettings, build
+from stoker.model.adapters.merging import fingerprint
 from stoker.tokenizer import train_char
 from support import assert_near, random_weights, small_spec
 

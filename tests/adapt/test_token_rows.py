@@ -10,13 +10,14 @@ import transformers
 
 import stoker
 from stoker import StokerError, kernels
-from stoker.adapt import Merged, untrained_tokens
 from stoker.checkpoint.bundle import Bundle
 from stoker.checkpoint.run_folder import RunFolder
 from stoker.cost_model import memory
 from stoker.cost_model.workload import Workload
 from stoker.interop import huggingface, open_model
 from stoker.model import AdapterSettings, ModelSpec, build, parameter_table
+from stoker.model.adapters.merging import Merged
+from stoker.model.adapters.tokens import untrained_tokens
 from stoker.optim import OptimizerSettings
 from stoker.parallel import ParallelSettings
 from stoker.tokenizer import Tokenizer, train_bpe

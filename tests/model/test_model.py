@@ -75,7 +75,7 @@ def test_editing_a_packed_document_leaves_its_neighbour_alone(name):
 def test_a_row_drops_the_same_elements_in_any_batch():
     model, tokens = random_model(small_spec("gpt2", dropout=0.5)).train(), torch.randint(67, (3, 24))
     keys = torch.tensor([7, -(2**31), 2**31 - 1], dtype=torch.int32)
-    assert_near(model(tokens[1:], dropout_keys=keys[1:]), model(tokens, dropout_keys=keys)[1:], 1e-5)
+    assert_near(model(tokens[1:], dropout_seeds=keys[1:]), model(tokens, dropout_seeds=keys)[1:], 1e-5)
 
 
 def test_rotary_angles_stay_exact_far_into_a_sequence():

@@ -53,8 +53,8 @@ class Census(TorchDispatchMode):
 
 def measure(ranks, stage, model):
     """Before the last of three micro-batches in the second step, when no activation is alive."""
-    table = {"model": model, "optimizer": {"kind": "adamw"}, "parallel": {"devices": ranks.size, "zero": stage}}
-    train = {"steps": 2, "batch_size": 3 * ranks.size, "micro_batch_size": 1, "precision": "bf16"}
+    table = {"model": model, "optimizer": {"kind": "adamw"}, "parallel": {"devices": ranks.world_size, "zero": stage}}
+    train = {"steps": 2, "batch_size": 3 * ranks.world_size, "micro_batch_size": 1, "precision": "bf16"}
     settings, census, calls, found = RunSettings.parse(table | {"train": train}), Census(), [], []
 
     def objective(network, batch):

@@ -36,7 +36,7 @@ class Samples:
         rows = (np.random.default_rng(index) for index in range(first, first + count))
         return np.array([row.integers(self.spec.vocab_size, size=self.spec.context + 1) for row in rows])
 
-    def dropout_keys(self, first, count):
+    def dropout_seeds(self, first, count):
         return np.arange(first, first + count, dtype=np.int32) * 1000
 
 
@@ -101,10 +101,10 @@ def error(parts, wholes):
 def compare(case, ranks):
     model = small_spec(case.pop("spec"), layers=4, context=16, hidden=64).model_dump()
     base = {"model": model, "train": {"steps": 10, "batch_size": 12, "micro_batch_size": 2}, "optimizer": {"lr": 3e-3}}
-    settings = RunSettings.parse(merge(merge(base, {"parallel": {"devices": ranks.size}}), nest(case)))
+    settings = RunSettings.parse(merge(merge(base, {"parallel": {"devices": ranks.world_size}}), nest(case)))
     with kernels.use(settings.kernels):
         steps, weights, records = train(settings, ranks)
-    if not ranks.first:
+    if not ranks.is_main:
         return None
     plain = settings.model_dump() | {"parallel": {}}
     plain["train"] |= {"micro_batch_size": 12, "recompute": "none"}
@@ -129,7 +129,7 @@ def main(ranks):
     torch.set_num_threads(1)
     with ranks.connected(CPU, 300):
         results = {name: compare(case, ranks) for name, case in json.loads(sys.argv[1]).items()}
-    if ranks.first:
+    if ranks.is_main:
         Path(sys.argv[2]).write_text(json.dumps(results))
 
 

@@ -43,12 +43,12 @@ def summed(number):
 
 
 def talk(ranks):
-    shared = ranks.share({"from": ranks.rank})
+    shared = ranks.broadcast_object({"from": ranks.rank})
     for _ in range(2):
         with connected(ranks):
             sockets = psutil.Process().net_connections()
             note(
-                place=[ranks.rank, ranks.size, ranks.local_rank, ranks.local_size, len(ranks.hosts)],
+                place=[ranks.rank, ranks.world_size, ranks.local_rank, ranks.local_size, len(ranks.hosts)],
                 said=[shared, ranks.any(False), ranks.any(LAST), ranks.gather([RANK + 0.1]), summed(RANK + 1)],
                 addresses=sorted({socket.laddr.ip for socket in sockets if socket.status == "LISTEN"}),
                 logs=log.isEnabledFor(logging.WARNING),
@@ -90,10 +90,10 @@ def stop_on_signals(ranks):
         signal.signal(number, lambda number, _: caught.append(int(number)))
     with connected(ranks):
         note(ready=True)
-        while not ranks.any(ranks.first and len(caught) >= 3):
+        while not ranks.any(ranks.is_main and len(caught) >= 3):
             time.sleep(0.01)
         ranks.barrier()
-    time.sleep(1.5 * ranks.first)  # a save that outlasts the watchdog's grace
+    time.sleep(1.5 * ranks.is_main)  # a save that outlasts the watchdog's grace
     note(caught=sorted(caught))
     raise KeyboardInterrupt
 
@@ -115,12 +115,12 @@ SCENES = {
 
 # Failures that every rank survives, so that one set of processes can go through them all.
 TOUR = {
-    "share": lambda ranks: ranks.share(ranks.first and (FOLDER / "absent").read_text()),
+    "share": lambda ranks: ranks.broadcast_object(ranks.is_main and (FOLDER / "absent").read_text()),
     "together": lambda ranks: fail(StokerError("Diverged.")),
     "crash": SCENES["crash"],
     "stop": lambda ranks: fail(KeyboardInterrupt()),
     "lone stop": last_rank_does(lambda: fail(KeyboardInterrupt())),
-    "early end": lambda ranks: ranks.first or ranks.share(),
+    "early end": lambda ranks: ranks.is_main or ranks.broadcast_object(),
     "hang": hang,
 }
 
@@ -128,7 +128,7 @@ TOUR = {
 def tour():
     import torch.distributed as dist
 
-    from stoker.parallel.ranks import joined
+    from stoker.parallel.context import joined
 
     outcomes = {}
     for name, scene in TOUR.items():

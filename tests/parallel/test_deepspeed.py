@@ -30,7 +30,7 @@ def with_stoker(spec, stage, ranks):
         "train": {"steps": STEPS, "batch_size": BATCH, "micro_batch_size": MICRO_BATCH},
         "optimizer": {"kind": "adamw", "lr": RATE, "weight_decay": DECAY, "clip": CLIP},
         "schedule": {"warmup": 0, "cooldown": 0},
-        "parallel": {"devices": ranks.size, "zero": stage},
+        "parallel": {"devices": ranks.world_size, "zero": stage},
     }
     records = Records()
     Trainer(RunSettings.parse(settings), Counting(spec), CPU, CausalLMLoss(), ranks).run(STEPS, [records])
@@ -57,7 +57,7 @@ def with_deepspeed(spec, stage, ranks):
     adamw = torch.optim.AdamW(groups, RATE, betas=(0.9, 0.95))
     engine, *_ = deepspeed.initialize(model=model, optimizer=adamw, config=config)
     assert (engine.zero_optimization_stage(), engine.gradient_accumulation_steps()) == (stage, 3)
-    losses, rows = [], BATCH // ranks.size
+    losses, rows = [], BATCH // ranks.world_size
     for step in range(STEPS):
         total = 0.0
         for part in torch.from_numpy(Counting(spec).windows(step * BATCH + ranks.rank * rows, rows)).split(MICRO_BATCH):

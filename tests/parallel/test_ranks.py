@@ -18,8 +18,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from forking import Fork, forked_ranks
 from stoker.errors import StokerError
 from stoker.parallel.board import LOOPBACK, FolderBoard, Member, StoreBoard, meet
+from stoker.parallel.context import joined, world_size
 from stoker.parallel.launch import launch
-from stoker.parallel.ranks import joined, world_size
 from stoker.parallel.verdict import Report, classify, judge
 from stoker.parallel.watchdog import Watchdog
 from support import only_in_test_all
@@ -100,8 +100,8 @@ def assert_talked(job, places):
 def test_a_lone_process_has_a_group_only_while_connected():
     environment = dict(os.environ)
     with joined() as ranks:
-        assert (world_size(), ranks.size, ranks.first, ranks.hosts) == (None, 1, True, [HOST])
-        assert (ranks.share([1]), ranks.any(True), ranks.gather([2])) == ([1], True, [[2.0]])
+        assert (world_size(), ranks.world_size, ranks.is_main, ranks.hosts) == (None, 1, True, [HOST])
+        assert (ranks.broadcast_object([1]), ranks.any(True), ranks.gather([2])) == ([1], True, [[2.0]])
         with ranks.connected(CPU, 60):
             assert dist.get_world_size() == 1
         with pytest.raises(ZeroDivisionError), ranks.connected(CPU, 60):
@@ -114,7 +114,12 @@ def test_a_fake_group_is_used_and_left_alone():
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
     try:
         with joined() as ranks, ranks.connected(CPU, 60):
-            assert (world_size(), ranks.size, ranks.share(3), ranks.gather([1])) == (8, 8, 3, [[1.0]] * 8)
+            assert (world_size(), ranks.world_size, ranks.broadcast_object(3), ranks.gather([1])) == (
+                8,
+                8,
+                3,
+                [[1.0]] * 8,
+            )
         assert dist.is_initialized()
     finally:
         dist.destroy_process_group()

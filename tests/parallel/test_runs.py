@@ -55,13 +55,13 @@ def on_four(ranks, folder):
 def on_two(ranks, folder):
     """It ends with an error inside one rank's step."""
     for layout in CONTINUED:
-        if ranks.first:
+        if ranks.is_main:
             break_off(folder, layout)
         train(folder, layout, layout, {"eval.samples": int(layout in SAMPLING)})
     for precision, layout in HALVES.items():
         train(folder, precision, layout, {"train.precision": precision})
     Path(folder, f"state-{ranks.rank}.json").write_text(json.dumps(all_stages(ranks, SMALL)))
-    if not ranks.first:
+    if not ranks.is_main:
         CausalLMLoss.__call__ = Mock(side_effect=torch.OutOfMemoryError)
     train(folder, "failing", "pipeline=2")
 
@@ -124,7 +124,7 @@ SHAMPOO = {"optimizer.kind": "shampoo", "optimizer.even_neurons": False, "optimi
 def divided(ranks, folder, more):
     train(folder, "unbroken", "expert=2 zero=3", more)
     for name, layout in {"again": "expert=2", "gathered": "zero=2"}.items():
-        if ranks.first:
+        if ranks.is_main:
             break_off(folder, name)
         train(folder, name, layout, more)
     train(folder, "divided", "expert=2 zero=2", more)

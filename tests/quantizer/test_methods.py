@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from stoker.model import AdapterSettings, build
-from stoker.model.adapter import TARGETS
+from stoker.model.adapters.settings import TARGETS
 from stoker.quant import Packing
 from stoker.quantizer import awq, floats, gptq, outliers
 from stoker.quantizer.scale_folding import fold, foldable, sharers

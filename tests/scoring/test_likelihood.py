@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stoker import kernels
-from stoker.model.adapter import AdapterSettings
+from stoker.model.adapters.settings import AdapterSettings
 from stoker.scoring import likelihood
 from stoker.scoring.accuracy import likelihoods
 from stoker.scoring.likelihood import Request, batches, encode_requests, score_batch

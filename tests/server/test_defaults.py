@@ -16,7 +16,7 @@ BODIES = {
 
 @pytest.mark.parametrize("path", BODIES)
 def test_the_models_sampling_defaults_hold_unless_a_value_is_given(start, served, tiny_model, path, capsys):
-    own = start(LanguageModel(tiny_model.network, tiny_model.tokenizer, "auto", OWN | {"min_p": 0.2}))
+    own = start(LanguageModel(tiny_model.transformer, tiny_model.tokenizer, "auto", OWN | {"min_p": 0.2}))
     assert "min_p=0.2" in capsys.readouterr().err
     assert json.loads(own.fetch("/v1/models").text)["data"][0]["sampling_defaults"] == OWN
 

@@ -115,7 +115,7 @@ def test_the_server_outlives_failures_of_the_engine(start, capsys):
 
 
 def test_a_diverged_model_is_an_error_and_not_text(start, tiny_model):
-    network = copy.deepcopy(tiny_model.network)
+    network = copy.deepcopy(tiny_model.transformer)
     for weight in network.parameters():
         weight.data.fill_(float("nan"))
     served = start(LanguageModel(network, tiny_model.tokenizer))

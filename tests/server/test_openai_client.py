@@ -181,7 +181,7 @@ def test_what_clients_send_by_default_passes(served):
 def test_a_model_with_no_template_stops_at_the_next_turn(start, tiny_model):
     tokenizer = copy.copy(tiny_model.tokenizer)
     tokenizer.chat_template = None
-    served = start(LanguageModel(tiny_model.network, tokenizer))
+    served = start(LanguageModel(tiny_model.transformer, tokenizer))
     added, add = [], served.engine.add
     served.engine.add = lambda ids, how, **more: added.append((ids, how.stop)) or add(ids, how, **more)
     chat(served, stop=["!"] * 32)

@@ -189,7 +189,7 @@ def test_a_chat_model_is_chatted_with_after_a_refused_key(start, page, wait):
 
 def test_the_models_defaults_fill_only_what_the_user_has_not_set(start, page, tiny_model):
     defaults = {"temperature": 0.6, "top_p": 0.95, "top_k": 20}
-    served = start(LanguageModel(tiny_model.network, tiny_model.tokenizer, "auto", defaults), key="sesame")
+    served = start(LanguageModel(tiny_model.transformer, tiny_model.tokenizer, "auto", defaults), key="sesame")
     page.open(served.url)
     page.until("!$('error').hidden")
     page.click("completion")

@@ -18,7 +18,7 @@ LOOPING = "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% 
 
 
 def test_a_template_that_loops_fails_its_chats_and_nothing_else(start, tiny_model):
-    served = start(LanguageModel(tiny_model.network, tiny_model.tokenizer.with_chat_template(LOOPING)))
+    served = start(LanguageModel(tiny_model.transformer, tiny_model.tokenizer.with_chat_template(LOOPING)))
     with ThreadPoolExecutor(8) as pool:
         chats = [pool.submit(served.fetch, CHAT, {"messages": [{"role": "user", "content": "Hi"}]}) for _ in range(8)]
         assert served.fetch(PATH, SHORT).status == served.fetch("/health").status == 200

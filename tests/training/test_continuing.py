@@ -13,7 +13,6 @@ import transformers
 
 import stoker
 from stoker import StokerError
-from stoker.adapt import Merged
 from stoker.checkpoint.bundle import Bundle, write_bundle
 from stoker.checkpoint.run_folder import RunFolder
 from stoker.data import Dataset, Sampler
@@ -21,6 +20,7 @@ from stoker.engine.conversation import Conversation
 from stoker.interop import open_model
 from stoker.interop.huggingface import write_folder
 from stoker.model import AdapterSettings
+from stoker.model.adapters.merging import Merged
 from stoker.server import Server, ServerSettings, bind
 from stoker.tokenizer import train_bpe
 from stoker.training.base import Base

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker.parallel.ranks import Ranks
+from stoker.parallel.context import DistContext
 from stoker.training.callbacks.checkpoint import fallbacks
 from stoker.training.guard.rollback_log import Rollback, RollbackLog
 from stoker.training.guard.spike_detector import LAG, SpikeDetector
@@ -164,10 +164,10 @@ def test_a_state_with_limits_on_the_norm_and_no_reference_batches_goes_on():
 def test_batches_step_over_every_skipped_range(tmp_path_factory, ranges):
     train = TrainSettings(batch_size=8, first_batch_size=2, ramp_steps=9)
     path = tmp_path_factory.getbasetemp() / "guard.json"
-    RollbackLog(path, train, Ranks()).store(
+    RollbackLog(path, train, DistContext()).store(
         [Rollback("spike", 1, 0, 1.0, 0, first, first + size) for first, size in ranges]
     )
-    ledger, cursor = RollbackLog(path, train, Ranks()), 0
+    ledger, cursor = RollbackLog(path, train, DistContext()), 0
     for step in range(1, 60):
         for first, size in sorted(ranges):
             if first < cursor + train.batch_at(step) and cursor < first + size:

@@ -25,7 +25,7 @@ def test_recomputation_keeps_less_and_gives_the_same_gradients(name):
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            loss = model(tokens, tokens, dropout_keys=torch.arange(3, dtype=torch.int32, device=DEVICE))
+            loss = model(tokens, tokens, dropout_seeds=torch.arange(3, dtype=torch.int32, device=DEVICE))
         kept[what] = sum(saved.values())
         grads[what] = torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, list(model.parameters()))])
         assert_near(grads[what], grads["none"], 1e-5)

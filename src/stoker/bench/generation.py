@@ -70,7 +70,7 @@ class Generation:
 
     @property
     def weight_bytes(self) -> int:
-        return sum(weight.nbytes for weight in self._model.network.state_dict().values())
+        return sum(weight.nbytes for weight in self._model.transformer.state_dict().values())
 
     def fitted(self, loads: list[Load]) -> list[Load]:
         """Shortened to the context."""
@@ -82,7 +82,7 @@ class Generation:
 
     def stoker(self, load: Load, by: str = STOKER) -> Result:
         def generate(prompts: list[list[int]], tokens: int) -> int:
-            before, network = self.engine.stats().flops, self._model.network
+            before, network = self.engine.stats().flops, self._model.transformer
             written = self.engine.generate(prompts, temperature=0, max_tokens=tokens, ignore_end=True)
             per_token = cache_bytes_per_token(network, self.engine.settings.cache_bits)
             cached = load.requests * (
@@ -95,17 +95,17 @@ class Generation:
 
     @property
     def peer(self) -> str:
-        return f"{TRANSFORMERS}, not quantised" if self._model.network.spec.quantization else TRANSFORMERS
+        return f"{TRANSFORMERS}, not quantised" if self._model.transformer.spec.quantization else TRANSFORMERS
 
     def obstacle(self) -> str | None:
-        reason = export_obstacle(self._model.network.spec)
+        reason = export_obstacle(self._model.transformer.spec)
         return not_installed(TRANSFORMERS) or (reason and f"transformers has no such model: {reason}")
 
     def transformers(self, load: Load) -> Result:
         """Its weights are random, which does not change its speed."""
         import transformers
 
-        network = self._model.network
+        network = self._model.transformer
         shape = transformers.AutoConfig.for_model(**to_config(network.spec) | {"bos_token_id": 0, "eos_token_id": None})
         with self.device:
             model: Any = transformers.AutoModelForCausalLM.from_config(shape, dtype=network.dtype)

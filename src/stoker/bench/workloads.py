@@ -22,8 +22,8 @@ from stoker.errors import StokerError
 from stoker.interop.families import ARCHITECTURES, export_obstacle, family_of, to_config
 from stoker.interop.peft_writing import target_modules
 from stoker.model import AdapterSettings, flops_per_token, frozen_table, trained_count
+from stoker.parallel.context import DistContext
 from stoker.parallel.groups import pretended
-from stoker.parallel.ranks import Ranks
 from stoker.training.objective import CausalLMLoss
 from stoker.training.settings import RunSettings, section, stack
 from stoker.training.trainer import Trainer
@@ -80,18 +80,22 @@ class Workload:
 
     def stoker(self) -> Result:
         """Of several devices, the first runs alone: its memory is real, and its time lacks the communication."""
-        held, parallel, ranks = self._allocated(), self.settings.parallel, Ranks(0, self.settings.parallel.devices)
+        held, parallel, ranks = (
+            self._allocated(),
+            self.settings.parallel,
+            DistContext(0, self.settings.parallel.devices),
+        )
         with ExitStack() as stack:
             stack.enter_context(kernels.use(self.settings.kernels))
-            if ranks.size > 1:
-                stack.enter_context(pretended(ranks.size))
+            if ranks.world_size > 1:
+                stack.enter_context(pretended(ranks.world_size))
             elif parallel.distributed:
                 stack.enter_context(ranks.connected(self.device, parallel.timeout))
             trainer = Trainer(self.settings, self._sampler, self.device, CausalLMLoss(), ranks)
             trainer.warm_up()
             steps = max(2, round(self._seconds / trainer.time_steps(1)))
-            if ranks.size > 1:
-                seconds, by = trainer.time_steps(steps), f"{STOKER}, rank 0 of {ranks.size} alone"
+            if ranks.world_size > 1:
+                seconds, by = trainer.time_steps(steps), f"{STOKER}, rank 0 of {ranks.world_size} alone"
                 return self._result(by, seconds, held, self.fp8)
             trainer.initialise()
             trainer.run(steps, [])

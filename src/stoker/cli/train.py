@@ -179,7 +179,7 @@ def train(
         config=config,
         settings=shared.given(**how) | dict(map(parse_assignment, assignments or [])),
     )
-    from stoker.parallel.ranks import is_first
+    from stoker.parallel.context import is_first
 
     if is_first():
         print(json.dumps(asdict(result)) if as_json else _summary(result))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from stoker.cost_model import sublayers
 from stoker.cost_model.workload import Workload
 from stoker.kernels.activation import is_recomputed
-from stoker.model.token_rows import padded_count
+from stoker.model.adapters.token_rows import padded_count
 
 _LOGITS = 2**29  # in a chunk of the fused loss
 _WORKSPACES = 0.2 * 2**30  # of cuBLAS, on each stream

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.data.mixture import MixtureComponent
-from stoker.data.sampler import BatchSource, dropout_keys, shuffled, take_turns
+from stoker.data.sampler import BatchSource, dropout_seeds, shuffled, take_turns
 from stoker.data.shards import TokenStream
 
 Ids = NDArray[np.int64]
@@ -113,7 +113,7 @@ class PackedRows:
                 for ids, labels in map(self._examples.__getitem__, packs[pack]):
                     here = row, slice(at, at := at + len(ids))
                     tokens[here], targets[here], positions[here] = ids, labels, np.arange(len(ids))
-        return tokens, targets, dropout_keys(self._seed, first, count), positions
+        return tokens, targets, dropout_seeds(self._seed, first, count), positions
 
 
 class WithEnds:
@@ -156,4 +156,4 @@ class Blend:
         ]
         order = np.argsort(np.argsort(sources, kind="stable"))
         tokens, targets, _, *extras = (np.concatenate(arrays)[order] for arrays in zip(*drawn, strict=True))
-        return tokens, targets, dropout_keys(self._seed, first, count), *extras
+        return tokens, targets, dropout_seeds(self._seed, first, count), *extras

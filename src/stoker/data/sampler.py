@@ -51,7 +51,7 @@ def shuffled(turns: Words, size: int, seed: int, source: int) -> tuple[Words, Wo
     return permute(within, size, key), _mix(key)
 
 
-def dropout_keys(seed: int, first: int, count: int) -> NDArray[np.int32]:
+def dropout_seeds(seed: int, first: int, count: int) -> NDArray[np.int32]:
     """A random word for each sample, from which the model derives its dropout masks."""
     return _mix(np.arange(first, first + count, dtype=np.uint64) ^ ~_mix(np.array([seed], np.uint64))).astype(np.int32)
 
@@ -134,7 +134,7 @@ class Sampler:
 
     def rows(self, first: int, count: int) -> tuple[NDArray[Any], ...]:
         windows = self.windows(first, count)
-        return windows[:, :-1], windows[:, 1:], self.dropout_keys(first, count)
+        return windows[:, :-1], windows[:, 1:], self.dropout_seeds(first, count)
 
-    def dropout_keys(self, first: int, count: int) -> NDArray[np.int32]:
-        return dropout_keys(self._seed, first, count)
+    def dropout_seeds(self, first: int, count: int) -> NDArray[np.int32]:
+        return dropout_seeds(self._seed, first, count)

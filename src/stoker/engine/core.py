@@ -145,7 +145,7 @@ class Engine:
         request, length = next(self._ids), len(ids)
         # With max_tokens=0 a token is drawn all the same, and dropped.
         limit = self.context if sampling.max_tokens is None else length + max(1, sampling.max_tokens)
-        shared = sampling.n > 1 and not self.model.network.spec.recurrent
+        shared = sampling.n > 1 and not self.model.transformer.spec.recurrent
         salt = b"" if self.settings.prefix_cache else request.to_bytes(8) if shared else None
         wanted = 0 if sampling.prompt_logprobs else length - 1
         with self._lock:

@@ -44,7 +44,7 @@ class Launched:
 class Executor:
     def __init__(self, model: LoadedModel, draft: Transformer | None, lookup: bool, settings: EngineSettings) -> None:
         self._device, self._kernels = model.device, model.kernels
-        networks = [model.network, *([draft] if draft else [])]
+        networks = [model.transformer, *([draft] if draft else [])]
         for network in networks:
             require_kernels(network.spec, model.kernels, model.device)
         self.settings = settings = _suited(networks, lookup, settings)

@@ -33,8 +33,14 @@ class LanguageModel(LoadedModel):
     def _engine(self) -> Engine:
         """A new one whenever the weights have moved, since its cache and its CUDA graphs are tied to them."""
         # A copy, so that the engine does not keep this model alive.
-        own = LoadedModel(self.network, self.tokenizer, self.kernels, self.generation_config)
-        key = [*vars(own).values(), *((weight.data_ptr(), weight.dtype) for weight in self.network.parameters())]
+        own = LoadedModel(self.transformer, self.tokenizer, self.kernels, self.generation_config)
+        key: list[object] = [
+            self.transformer,
+            self.tokenizer,
+            self.kernels,
+            self.generation_config,
+            *((weight.data_ptr(), weight.dtype) for weight in self.network.parameters()),
+        ]
         with _building:
             if self not in _engines or _engines[self][0] != key:
                 _engines.pop(self, None)  # its memory first
@@ -100,4 +106,4 @@ def _pieces(engine: Engine, window: list[int], sampling: Sampling) -> Iterator[s
 def load(model: Source, *, device: str = "auto", precision: str = "auto", kernels: str = "auto") -> LanguageModel:
     """Load a run folder (its best checkpoint), a checkpoint, a Hugging Face folder or a hub name."""
     loaded = open_on(model, device, precision, kernels)
-    return LanguageModel(loaded.network, loaded.tokenizer, loaded.kernels, loaded.generation_config)
+    return LanguageModel(loaded.transformer, loaded.tokenizer, loaded.kernels, loaded.generation_config)

@@ -14,7 +14,7 @@ from stoker.interop import open_model
 from stoker.interop.models import merged
 from stoker.kernels.backend import Backend, check
 from stoker.messages import log
-from stoker.model import Transformer, build, parameter_count
+from stoker.model import CausalLM, Transformer, build, parameter_count
 from stoker.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int]
@@ -30,13 +30,17 @@ class LoadedModel:
 
     def __init__(
         self,
-        network: Transformer,
+        transformer: Transformer,
         tokenizer: Tokenizer,
         kernels: Backend = "auto",
         generation_config: Mapping[str, Any] | None = None,
     ) -> None:
-        self.network, self.tokenizer, self.kernels = network, tokenizer, kernels
+        self.network, self.tokenizer, self.kernels = CausalLM(transformer), tokenizer, kernels
         self.generation_config = dict(generation_config or {})
+
+    @property
+    def transformer(self) -> Transformer:
+        return self.network.transformer
 
     @property
     def device(self) -> torch.device:
@@ -76,9 +80,9 @@ def _network(model: Source, bundle: Bundle, device: torch.device, dtype: torch.d
 
 def draft_network(draft: Source | LoadedModel, target: LoadedModel) -> Transformer:
     if isinstance(draft, LoadedModel):
-        network, tokenizer = draft.network, draft.tokenizer
+        network, tokenizer = draft.transformer, draft.tokenizer
     else:
-        network, tokenizer = read_to(draft, target.device, target.network.dtype)
+        network, tokenizer = read_to(draft, target.device, target.transformer.dtype)
     if network.device != target.device:
         raise StokerError(
             f"The draft is on {network.device} and the model on {target.device}. Load both on one device."

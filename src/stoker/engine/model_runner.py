@@ -13,7 +13,7 @@ from stoker.engine import logits_processors
 from stoker.engine.batch import DRAWN_AT, POSITION, ROW, SEED_LOW, SLOT, SOURCE, TARGET, TEMPERATURE, Batch, Tables
 from stoker.engine.cuda_graphs import Graphs
 from stoker.engine.kv_cache import KVCache
-from stoker.model import ModelSpec, Transformer, parameter_table
+from stoker.model import ForwardContext, ModelSpec, Transformer, parameter_table
 from stoker.model.parameters import mixing_flops
 from stoker.pinning import upload
 
@@ -124,7 +124,8 @@ class ModelRunner:
         tokens = tables.flat.index_select(0, packed[SOURCE, :rows])[None]
         views = self._memory.views(pages)
         picked = packed[:, : max(num_logits, 1)]  # a matmul takes no empty operand
-        logits = self._network(tokens, positions=positions, views=views, only=picked[ROW])[0, :, : self._vocab_size]
+        hidden = self._network(tokens, ForwardContext(positions, views=views))
+        logits = self._network.logits(hidden.index_select(1, picked[ROW]))[0, :, : self._vocab_size]
         drawn = _draw(logits, picked)[:num_logits]
         if self._guesses:  # inside the graph, since a draft's steps are shorter than the host's work on them
             self._keep(packed, drawn)

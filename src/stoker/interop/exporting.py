@@ -4,7 +4,6 @@ from pathlib import Path
 
 import torch
 
-from stoker.adapt import fingerprint
 from stoker.checkpoint.bundle import Bundle, write_bundle
 from stoker.checkpoint.folder import require_vacant
 from stoker.checkpoint.hf_records import CONFIG
@@ -15,6 +14,7 @@ from stoker.interop.families import export_obstacle
 from stoker.interop.models import merged, open_model
 from stoker.messages import log
 from stoker.model import ModelSpec, frozen_table
+from stoker.model.adapters.merging import fingerprint
 from stoker.tokenizer import Tokenizer
 
 _FORMATS = ("hf", "gguf", "peft", "stoker")

@@ -8,7 +8,6 @@ from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
 
-from stoker.adapt import Merged
 from stoker.checkpoint.bundle import Bundle, load_bundle
 from stoker.checkpoint.folder import MANIFEST, DamageError, holds
 from stoker.checkpoint.hf_records import CONFIG
@@ -20,6 +19,7 @@ from stoker.interop.peft_config import ADAPTER_CONFIG, read_config
 from stoker.interop.peft_reading import INCLUDED_BASE
 from stoker.messages import log
 from stoker.model import AdapterSettings
+from stoker.model.adapters.merging import Merged
 
 _reopening = ContextVar("reopening", default=False)
 

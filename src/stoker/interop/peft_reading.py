@@ -15,7 +15,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stoker.adapt import fingerprint
 from stoker.checkpoint.bundle import Bundle, Origin
 from stoker.checkpoint.hf_records import read_json
 from stoker.checkpoint.hf_tokenizer import SETTINGS, read_model_tokenizer, read_template, vocabulary_files
@@ -26,7 +25,8 @@ from stoker.interop.peft_config import ADAPTER_CONFIG, MERGE_IT, LoraConfig
 from stoker.interop.shards import opened
 from stoker.interop.weights import their_names
 from stoker.model import AdapterSettings, ModelSpec, parameter_table
-from stoker.model.adapter import TARGETS
+from stoker.model.adapters.merging import fingerprint
+from stoker.model.adapters.settings import TARGETS
 
 ADAPTER_WEIGHTS, ORIGIN, INCLUDED_BASE = "adapter_model.safetensors", "stoker_base.json", "base"
 PREFIX = "base_model.model."  # of every tensor's name

@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from stoker.adapt import Merged
 from stoker.checkpoint.bundle import Bundle, write_tensors
 from stoker.checkpoint.folder import staged
 from stoker.checkpoint.hf_records import write_json
@@ -18,7 +17,8 @@ from stoker.interop.peft_reading import ADAPTER_WEIGHTS, INCLUDED_BASE, ORIGIN, 
 from stoker.interop.weights import their_names, ungrouped
 from stoker.messages import log
 from stoker.model import ModelSpec, frozen_table
-from stoker.model.adapter import TARGETS
+from stoker.model.adapters.merging import Merged
+from stoker.model.adapters.settings import TARGETS
 from stoker.model.parameters import TOKEN_ROWS
 
 

@@ -1,6 +1,7 @@
 """The one model. A spec makes it GPT-2, Llama, or anything between."""
 
-from stoker.model.adapter import AdapterSettings
+from stoker.model.adapters.settings import AdapterSettings
+from stoker.model.context import ForwardContext
 from stoker.model.parameters import (
     ParameterInfo,
     active_count,
@@ -13,11 +14,13 @@ from stoker.model.parameters import (
     trained_table,
 )
 from stoker.model.spec import ModelSpec, RopeScaling
-from stoker.model.transformer import Transformer, build, initial_weights
+from stoker.model.transformer import CausalLM, Transformer, build, initial_weights
 from stoker.model.view import SequenceView
 
 __all__ = [
     "AdapterSettings",
+    "CausalLM",
+    "ForwardContext",
     "ModelSpec",
     "ParameterInfo",
     "RopeScaling",

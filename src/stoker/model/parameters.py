@@ -11,7 +11,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from stoker.model.adapter import TARGETS
+from stoker.model.adapters.settings import TARGETS
 from stoker.model.init import Start
 from stoker.model.mup import widened
 from stoker.model.recurrent import state_shapes

@@ -8,7 +8,7 @@ from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_
 from stoker.config import Section, Size
 from stoker.kernels.activation import Activation
 from stoker.kernels.experts import MULTIPLE
-from stoker.model.adapter import AdapterSettings
+from stoker.model.adapters.settings import AdapterSettings
 from stoker.model.kinds import ATTENDING, Experts, FeedForwardKind, Latent, Mixer, StateSpace, pattern
 from stoker.quant import Quantization
 

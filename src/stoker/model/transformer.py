@@ -1,6 +1,6 @@
 """The decoder-only transformer that training, scoring and generation all run."""
 
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -8,6 +8,8 @@ import xxhash
 from torch import Tensor, nn
 
 from stoker import kernels
+from stoker.model.adapters.token_rows import TokenRows
+from stoker.model.context import ForwardContext
 from stoker.model.experts import MoE
 from stoker.model.init import first_values
 from stoker.model.latent import LatentAttention
@@ -25,8 +27,7 @@ from stoker.model.layers import (
 from stoker.model.parameters import frozen_table, layer_of, parameter_table
 from stoker.model.recurrent import ChannelMix, DiagonalS4, LinearAttention, Mamba, Mamba2, TimeMix
 from stoker.model.spec import ModelSpec
-from stoker.model.token_rows import TokenRows
-from stoker.model.view import FullSequenceView, RouterStats, SequenceView
+from stoker.model.view import FullSequenceView, SequenceView
 
 _MIXERS: dict[str, Callable[[ModelSpec, int], nn.Module]] = {
     "attention": Attention,
@@ -108,70 +109,35 @@ class Transformer(nn.Module):
         """That of its activations."""
         return next(weight.dtype for weight in self.parameters() if weight.is_floating_point())
 
-    def forward(
-        self,
-        tokens: Tensor,
-        targets: Tensor | None = None,
-        *,
-        positions: Tensor | None = None,
-        views: Sequence[SequenceView] | None = None,
-        opens_document: Tensor | None = None,
-        dropout_keys: Tensor | None = None,
-        last_only: bool = False,
-        only: Tensor | None = None,
-        z_loss: float = 0.0,
-        stream: Tensor | None = None,
-        score: Callable[[Tensor, Tensor], Tensor] | None = None,
-        tally: RouterStats | None = None,
-    ) -> Tensor:
-        """Returns the logits, (batch, length, vocabulary), or with `targets` the summed loss.
+    def forward(self, tokens: Tensor, context: ForwardContext | None = None, residual: Tensor | None = None) -> Tensor:
+        """From tokens, (batch, length), to the last hidden states, (batch, length, width).
 
-        tokens, targets: (batch, length); a negative target is not scored. positions: (length,) or
-        (batch, length), by default from 0. views: one for each layer. opens_document: (batch, length) bool;
-        without views, attention stops at each true. dropout_keys: (batch,) int32,
-        which fix each row's masks. `last_only` keeps only the last position's logits, and `only`
-        those at the given indices. A pipeline's stage takes the `stream` that the stage before returned.
-        With `score`, the result is `score(hidden, head)`, of the last hidden states and the head's weight.
-        With a `tally`, experts keep to their capacity, and add their losses' gradients in the backward pass.
+        A stage of a pipeline takes the `residual` that the stage before it returned.
         """
-        length = tokens.shape[1]
+        context, length = context or ForwardContext(), tokens.shape[1]
+        positions = context.positions
         if positions is None:
             if self.spec.positions == "learned" and length > self.spec.context:
                 raise ValueError(f"{length} tokens do not fit the model's context of {self.spec.context}")
             positions = torch.arange(length, device=tokens.device)
         keys = None
-        if dropout_keys is not None and self.spec.dropout:
-            keys = dropout_keys[:, None] + positions.int()
+        if context.dropout_seeds is not None and self.spec.dropout:
+            keys = context.dropout_seeds[:, None] + positions.int()
 
-        rotations = self._rotations(positions)
-        views = views or [
-            FullSequenceView.of(tokens, self.spec.window, opens_document, self.spec.quantization.cache_bits, tally)
+        rotations, cache_bits = self._rotations(positions), self.spec.quantization.cache_bits
+        views = context.views or [
+            FullSequenceView.of(tokens, self.spec.window, context.opens_document, cache_bits, context.router_stats)
         ] * len(self.blocks)
 
-        x = self.embed(tokens, positions) if stream is None else None  # (batch, length, width)
+        x = self.embed(tokens, positions) if residual is None else None  # (batch, length, width)
         if x is not None and self.embedding_norm:
             x, _ = self.embedding_norm(None, x, None)
         for block, view in zip(self.blocks, views, strict=True):
-            x, stream = block(x, stream, view, rotations.get(block.rotary_size), keys)
+            x, residual = block(x, residual, view, rotations.get(block.rotary_size), keys)
         if not self.last:
-            return self.norm.add(x, stream, keys)
-        hidden, _ = self.norm(x, stream, keys)
-
-        table, rows = (self.head, self.head_rows) if self.head else (self.embedding, self.embedding_rows)
-        assert table is not None
-        head: Tensor = table.weight
-        if rows and (score is not None or targets is not None):
-            hidden, head = rows.widened(hidden, head)
-        if score is not None:
-            return score(hidden, head)
-        if targets is not None:
-            return self.loss(hidden, head, targets, z_loss)
-        if only is not None:
-            hidden = hidden.index_select(1, only)
-        logits, cap = self.logits(hidden, head, last_only), self.spec.logit_cap
-        if rows:  # generation would otherwise copy the head for each token
-            logits = logits + self.logits(*rows.factors(hidden, len(head)), last_only)
-        return cap * torch.tanh(logits / cap) if cap else logits
+            return self.norm.add(x, residual, keys)
+        hidden, _ = self.norm(x, residual, keys)
+        return hidden
 
     def _rotations(self, positions: Tensor) -> dict[Any, Rotation]:
         """By the size that turns. Without rotary positions, it turns by no angle."""
@@ -189,11 +155,59 @@ class Transformer(nn.Module):
         x = self.embedding(tokens)
         return x + self.embedding_rows.embed(tokens) if self.embedding_rows else x
 
-    def loss(self, hidden: Tensor, head: Tensor, targets: Tensor, z_loss: float) -> Tensor:
-        return kernels.linear_cross_entropy(hidden, head, targets, cap=self.spec.logit_cap, z_loss=z_loss)
+    def _head(self) -> tuple[Tensor, TokenRows | None]:
+        table, rows = (self.head, self.head_rows) if self.head else (self.embedding, self.embedding_rows)
+        assert table is not None
+        return table.weight, rows
 
-    def logits(self, hidden: Tensor, head: Tensor, last_only: bool) -> Tensor:
-        return kernels.linear(hidden[:, -1:] if last_only else hidden, head)
+    def head_operands(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """For a fused loss: the logits before any cap are the first times the transpose of the second."""
+        weight, rows = self._head()
+        return rows.widened(hidden, weight) if rows else (hidden, weight)
+
+    def loss(self, hidden: Tensor, targets: Tensor, z_loss: float = 0.0) -> Tensor:
+        """The summed cross-entropy. A negative target is not scored."""
+        operands = self.head_operands(hidden)
+        return kernels.linear_cross_entropy(*operands, targets, cap=self.spec.logit_cap, z_loss=z_loss)
+
+    def summed_loss(self, tokens: Tensor, targets: Tensor) -> Tensor:
+        return self.loss(self(tokens), targets)
+
+    def logits(self, hidden: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """In the dtype of `hidden`, unless another is given, which then holds from before the cap."""
+        weight, rows = self._head()
+        logits, cap = kernels.linear(hidden, weight), self.spec.logit_cap
+        if rows:  # generation would otherwise copy the head for each token
+            logits = logits + kernels.linear(*rows.factors(hidden, len(weight)))
+        logits = logits.to(dtype or logits.dtype)
+        return cap * torch.tanh(logits / cap) if cap else logits
+
+
+class CausalLM(nn.Module):
+    """The module that users see, from token ids to logits. Its parameters are `transformer`'s, under the same names."""
+
+    transformer: Transformer
+
+    def __init__(self, transformer: Transformer) -> None:
+        super().__init__()
+        self.__dict__["transformer"] = transformer  # as a child, it would put its own name before every parameter's
+        self._modules, self.training = transformer._modules, transformer.training
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.transformer.spec
+
+    @property
+    def device(self) -> torch.device:
+        return self.transformer.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.transformer.dtype
+
+    def forward(self, tokens: Tensor, context: ForwardContext | None = None) -> Tensor:
+        """From tokens, (batch, length), to logits, (batch, length, vocabulary)."""
+        return self.transformer.logits(self.transformer(tokens, context))
 
 
 def build(spec: ModelSpec, weights: Mapping[str, Tensor], fp8: Mapping[str, Tensor] | None = None) -> Transformer:

@@ -19,11 +19,13 @@ from stoker.parallel.tensor import SplitTransformer
 from stoker.parallel.zero import FullySharded, Partitioned, Replicated
 
 # Given a model and a micro-batch, returns the model's result, which on the last stage is a loss sum, and its labels.
-Loss = Callable[[Callable[..., Tensor], Sequence[Tensor]], tuple[Tensor, Tensor]]
+Loss = Callable[..., tuple[Tensor, Tensor]]
 
 
 class Assembly(nn.Module):
     """No rank holds the whole model at any time. All ranks call each method together."""
+
+    last_stage: Transformer
 
     def __init__(
         self,
@@ -51,6 +53,7 @@ class Assembly(nn.Module):
         zero = (Replicated, Partitioned, Partitioned, FullySharded)[settings.stage]
         self.zero = zero(spec, stages, self.optimizer, mesh, device, frozen or {})
         self._pipeline = Pipeline(stages, mesh, device, dtype) if settings.pipeline > 1 else None
+        self.__dict__["last_stage"] = stages[-1]
         self._reports = stages[-1].last and not mesh.tensor.index
 
     def backpropagate(
@@ -70,8 +73,8 @@ class Assembly(nn.Module):
         parts = list(zip(*(tensor.split(micro_batch_size) for tensor in batch), strict=True))
         totals = torch.zeros(2, dtype=torch.float64, device=self.device)
 
-        def forward(model: Callable[..., Tensor], number: int) -> Tensor:
-            result, labels = loss_of(model, parts[number])
+        def forward(model: Any, number: int, residual: Tensor | None = None) -> Tensor:
+            result, labels = loss_of(model, parts[number], residual=residual)
             if result.dim():
                 return result
             if self._reports:
@@ -88,23 +91,25 @@ class Assembly(nn.Module):
         loss, labels = self.mesh.world.sum(totals).float()
         return loss, labels
 
-    def forward(self, tokens: Tensor, targets: Tensor) -> Tensor:
+    def summed_loss(self, tokens: Tensor, targets: Tensor) -> Tensor:
         """For scoring: the loss sum on one of the ranks that share these rows, and zero on the others."""
         extra = -tokens.shape[1] % self.mesh.tensor.size
-        loss = self.evaluate(F.pad(tokens, (0, extra)), F.pad(targets, (0, extra), value=-1))
+        hidden = self.evaluate(F.pad(tokens, (0, extra)))
+        loss = None if hidden is None else self.last_stage.loss(hidden, F.pad(targets, (0, extra), value=-1))
         return loss if loss is not None and self._reports else torch.zeros((), device=self.device)
 
     def next_logits(self, ids: Sequence[int]) -> Tensor:
         """For a sample: the same bits on every rank, so that all write the same text."""
         tokens = torch.tensor([[*ids, *[0] * (-len(ids) % self.mesh.tensor.size)]], device=self.device)
-        last_only = tokens.shape[1] == len(ids)
-        logits = self.evaluate(tokens, None, last_only=last_only)
+        hidden = self.evaluate(tokens)
         shared = torch.zeros(self.spec.vocab_size, device=self.device)
-        if logits is not None:
-            shared.copy_(logits[0, 0 if last_only else len(ids) - 1])
+        if hidden is not None and self.mesh.tensor.size == 1:
+            shared.copy_(self.last_stage.logits(hidden[:, -1:])[0, 0])
+        elif hidden is not None:
+            shared.copy_(self.last_stage.logits(hidden)[0, len(ids) - 1])
         dist.broadcast(shared, self.mesh.world.ranks[-1], self.mesh.world.group)
         return shared
 
-    def evaluate(self, tokens: Tensor, targets: Tensor | None, **options: Any) -> Tensor | None:
-        """One batch through this rank's stages. Only the last stage has a result."""
-        return (self._pipeline.evaluate if self._pipeline else self.stages[0])(tokens, targets, **options)
+    def evaluate(self, tokens: Tensor) -> Tensor | None:
+        """One batch through this rank's stages. Only the last stage has a result: the hidden states."""
+        return (self._pipeline.evaluate if self._pipeline else self.stages[0])(tokens)

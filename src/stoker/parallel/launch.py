@@ -23,7 +23,7 @@ from stoker.parallel.verdict import CRASH, INTERRUPT, USER_ERROR, RankFailure, V
 from stoker.parallel.watchdog import announce, posted_failure
 
 if TYPE_CHECKING:
-    from stoker.parallel.ranks import Ranks
+    from stoker.parallel.context import DistContext
 
 TICK = 0.05
 UNWIND_SECONDS = 5  # for the survivors of a failure to close their files and restore the terminal
@@ -63,9 +63,9 @@ def launch(
             on_restart(cause)
 
 
-def run_rank(main: Callable[["Ranks"], None], patience: float = 60.0) -> NoReturn:
+def run_rank(main: Callable[["DistContext"], None], patience: float = 60.0) -> NoReturn:
     """Run `main` as one rank. Exits with 0, 1 after a crash, 2 after a user's error, or 130 after an interrupt."""
-    from stoker.parallel.ranks import joined  # the launcher itself needs no PyTorch
+    from stoker.parallel.context import joined  # the launcher itself needs no PyTorch
 
     try:
         with joined(patience) as ranks:

@@ -55,7 +55,7 @@ class Place(NamedTuple):
 
 
 class Mesh:
-    """Every rank makes it at the same time, inside `Ranks.connected`."""
+    """Every rank makes it at the same time, inside `DistContext.connected`."""
 
     def __init__(self, settings: ParallelSettings) -> None:
         self.settings, self._rank = settings, dist.get_rank()

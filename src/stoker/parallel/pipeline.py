@@ -4,7 +4,6 @@ Every stage reads the batch for itself, so only the stream and its gradient trav
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from stoker.model import Transformer
 from stoker.parallel.mesh import Mesh
 
 # Given a model and a micro-batch's number, returns what the model returns. The last stage's is a loss.
-Forward = Callable[[Callable[..., Tensor], int], Tensor]
+Forward = Callable[[Transformer, int, Tensor | None], Tensor]
 
 
 class _Stage(nn.Module):
@@ -26,7 +25,7 @@ class _Stage(nn.Module):
         self.model, self._run = model, run
 
     def forward(self, *stream: Tensor, number: Tensor) -> Tensor:
-        return self._run(partial(self.model, stream=stream[0] if stream else None), int(number)).contiguous()
+        return self._run(self.model, int(number), stream[0] if stream else None).contiguous()
 
 
 class Pipeline:
@@ -72,14 +71,14 @@ class Pipeline:
         kind = pipelining.ScheduleGPipe if self._settings.schedule == "gpipe" else pipelining.Schedule1F1B
         return kind(stages[0], count, **options)
 
-    def evaluate(self, tokens: Tensor, targets: Tensor | None, **options: Any) -> Tensor | None:
+    def evaluate(self, tokens: Tensor) -> Tensor | None:
         """One batch of any shape through the stages in turn. Only the last rank has a result."""
         ranks, index, group = self._axis.ranks, self._axis.index, self._axis.group
         for number, model in zip(self._numbers, self._stages, strict=True):
             stream = self._stream(*tokens.shape) if number else None
             if stream is not None:
                 dist.recv(stream, ranks[index - 1], group)
-            result = model(tokens, targets, stream=stream, **options)
+            result = model(tokens, None, stream)
             if model.last:
                 return result
             dist.send(result.contiguous(), ranks[(index + 1) % len(ranks)], group)

@@ -81,12 +81,13 @@ class SplitTransformer(Transformer):
         x = self.look_up(local) * (local + self._vocabulary.start == tokens)[..., None]
         return self._own_rows(x if self.positions is None else x + self.positions(positions))
 
-    def loss(self, hidden: Tensor, head: Tensor, targets: Tensor, z_loss: float) -> Tensor:
+    def loss(self, hidden: Tensor, targets: Tensor, z_loss: float = 0.0) -> Tensor:
+        hidden, head = self.head_operands(hidden)
         part = (self._vocabulary.start, self._largest, self._axis.stack)
         return split_cross_entropy(self._all_rows(hidden), head, targets, *part, cap=self.spec.logit_cap, z_loss=z_loss)
 
-    def logits(self, hidden: Tensor, head: Tensor, last_only: bool) -> Tensor:
+    def logits(self, hidden: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """They have no gradient."""
-        mine = super().logits(self._all_rows(hidden), head, last_only)
-        stacked = self._axis.stack(F.pad(mine.detach(), (0, self._largest - len(head))))
+        mine = super().logits(self._all_rows(hidden), dtype)
+        stacked = self._axis.stack(F.pad(mine.detach(), (0, self._largest - len(self._vocabulary))))
         return torch.cat([each[..., : len(ids)] for each, ids in zip(stacked, self._vocabularies, strict=True)], -1)

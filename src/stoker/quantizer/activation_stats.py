@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from stoker import kernels
 from stoker.model import Transformer
-from stoker.model.adapter import TARGETS
+from stoker.model.adapters.settings import TARGETS
 from stoker.model.layers import FeedForward
 from stoker.quantizer.layerwise import Walk
 

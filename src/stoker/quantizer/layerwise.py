@@ -48,7 +48,7 @@ class Batch:
 
     def through(self, stage: Transformer) -> Tensor:
         stream = None if self.stream is None else self.stream.to(stage.device)
-        return stage(self.tokens.to(stage.device), stream=stream, score=lambda hidden, _: hidden)
+        return stage(self.tokens.to(stage.device), None, stream)
 
 
 class Walk:

@@ -8,7 +8,7 @@ from torch import Tensor
 from stoker.checkpoint.bundle import Bundle
 from stoker.errors import StokerError
 from stoker.model import ModelSpec, layer_of, parameter_table
-from stoker.model.adapter import TARGETS
+from stoker.model.adapters.settings import TARGETS
 from stoker.quant import Quantization
 from stoker.quantizer import awq, floats, gptq, outliers
 from stoker.quantizer.activation_stats import Inputs, observe

@@ -15,7 +15,7 @@ from stoker.errors import StokerError
 from stoker.hardware.cards import Card
 from stoker.kernels.backend import wants_triton
 from stoker.messages import log
-from stoker.parallel.ranks import world_size
+from stoker.parallel.context import world_size
 from stoker.report.words import duration
 from stoker.scaling import ladder, rates
 from stoker.scaling.amounts import amount

@@ -168,7 +168,7 @@ class _Work:
             raise StokerError(f"For {name}: {error}") from None
 
     def put_to(self, model: LanguageModel, name: str, encoded: _Encoded | None) -> Evaluation:
-        network = model.network
+        network = model.transformer
         windows, encoded_rows, context = encoded or self.encode(network.spec, model.tokenizer, name)
         if encoded is None:  # the first model
             if windows:

@@ -105,7 +105,7 @@ class StokerLM(TemplateLM):  # type: ignore[misc]
         if cut := sum(request.length > self.max_length for request in requests):
             log.warning("In %s, the model sees only the last %d tokens.", plural(cut, "request"), self.max_length)
         with use(self.model.kernels), hardware.current(self.model.device):
-            return likelihoods(self.model.network, [request.within(self.max_length) for request in requests])
+            return likelihoods(self.model.transformer, [request.within(self.max_length) for request in requests])
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
         found = self._score([Request(tuple(ids or [self.prefix_token_id]), tuple(more)) for _, ids, more in requests])

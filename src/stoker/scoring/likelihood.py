@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stoker.model import Transformer
+from stoker.model import ForwardContext, Transformer
 from stoker.model.view import FullSequenceView, SequenceView
 from stoker.tokenizer import Tokenizer
 
@@ -122,9 +122,8 @@ class _Tree:
         return self.table.scan(name, op, *spread).flatten(0, 1)[None, self.cells]
 
 
-def judge(logits: Tensor, targets: Tensor, cap: float) -> Tensor:
+def judge(logits: Tensor, targets: Tensor) -> Tensor:
     """(targets, 2): the log-probability, and 1 where another token is likelier."""
-    logits = cap * torch.tanh(logits.float() / cap) if cap else logits.float()
     logprobs = logits.gather(1, targets[:, None])[:, 0] - logits.logsumexp(1)
     return torch.stack([logprobs, (logits.argmax(1) != targets).float()], 1)
 
@@ -146,12 +145,12 @@ def score_batch(network: Transformer, requests: Sequence[Request]) -> list[Likel
     tokens, positions, table, cells, scored, targets = (torch.from_numpy(each).to(network.device) for each in arrays)
     spec = network.spec
 
-    def score(hidden: Tensor, head: Tensor) -> Tensor:
+    def score(hidden: Tensor) -> Tensor:
         step = targets_at_once(spec.vocab_size)
         parts = zip(hidden[:, scored].split(step, 1), targets.split(step), strict=True)
-        return torch.cat([judge(network.logits(x, head, False)[0], ids, spec.logit_cap) for x, ids in parts])
+        return torch.cat([judge(network.logits(x, torch.float32)[0], ids) for x, ids in parts])
 
     whole = FullSequenceView.of(table, spec.window, None, spec.quantization.cache_bits)
-    views = [_Tree(whole, table, cells)] * len(network.blocks)
-    found = rows.results(network(tokens[None], positions=positions.contiguous()[None], views=views, score=score))
+    views: list[Any] = [_Tree(whole, table, cells)] * len(network.blocks)
+    found = rows.results(score(network(tokens[None], ForwardContext(positions.contiguous()[None], views=views))))
     return [found[at] for at in np.argsort(order)]

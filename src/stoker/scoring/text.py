@@ -113,7 +113,7 @@ class Windows:
         for batch in counted(self.batches(batch_tokens or BATCH_TOKENS[network.device.type]), "Scoring the text"):
             tokens, targets = self.tensors(batch, network.device)
             losses = partial(kernels.linear_cross_entropy, targets=targets, cap=network.spec.logit_cap)
-            sums.append(network(tokens, score=partial(losses, reduction="none")).sum(1))
+            sums.append(losses(*network.head_operands(network(tokens)), reduction="none").sum(1))
         nats = torch.cat(sums).cpu().double().numpy()
         score = self.from_nats(math.fsum(nats))
 

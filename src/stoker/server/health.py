@@ -21,7 +21,7 @@ class Health:
     def __init__(self, engine: Engine, stall_time: float) -> None:
         self._engine, self._stall_time = engine, stall_time
         speed = _SLOWEST_GPU if engine.model.device.type == "cuda" else _SLOWEST_CPU
-        self._seconds_per_token = flops_per_token(engine.model.network.spec) / 3 / speed  # no backward pass
+        self._seconds_per_token = flops_per_token(engine.model.transformer.spec) / 3 / speed  # no backward pass
         # Written by the engine's thread:
         self.failures = 0
         self._working_since: float | None = None  # its latest progress, or None while it has nothing to do

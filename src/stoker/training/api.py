@@ -19,8 +19,8 @@ from stoker.messages import log
 from stoker.model import parameter_count, trained_count
 from stoker.outputs import is_report
 from stoker.parallel import ParallelSettings
+from stoker.parallel.context import DistContext, joined, world_size
 from stoker.parallel.launch import launch
-from stoker.parallel.ranks import Ranks, joined, world_size
 from stoker.parallel.verdict import RankFailure
 from stoker.records import Roles
 from stoker.report import update_report
@@ -30,10 +30,10 @@ from stoker.training.callbacks.checkpoint import require_disk
 from stoker.training.callbacks.forgetting import DOMAIN
 from stoker.training.data_source import SourcePaths
 from stoker.training.epochs import Budget, Epochs
-from stoker.training.job import Job
 from stoker.training.methods.grpo.rewards import Function, name_of
 from stoker.training.resolve import Request, ResolvedRun
 from stoker.training.settings import RunSettings, section, stack
+from stoker.training.worker import Job
 
 
 @dataclass(frozen=True)
@@ -141,25 +141,25 @@ def train(
             raise StokerError(f"--devices is {wanted}, and torchrun started {started} ranks. Leave --devices out.")
         asked = stack([asked, {"parallel": {"devices": started}}])
     with joined(ParallelSettings.parse(section(asked, "parallel"), "parallel.").patience) as ranks:
-        if not ranks.first:
-            if job := ranks.share():
+        if not ranks.is_main:
+            if job := ranks.broadcast_object():
                 Job(**job).execute(ranks, function)
-            return TrainResult(**ranks.share())
+            return TrainResult(**ranks.broadcast_object())
         neighbours = started and ranks.local_size
         request = Request(texts, run.path, named, asked, Workers(workers, cluster), neighbours, function)
         with run.claim(), reopening():
             plan = request.plan(run)
             _lead(plan, run, ranks, function)
-            return TrainResult(**ranks.share(asdict(_result(run, plan))))
+            return TrainResult(**ranks.broadcast_object(asdict(_result(run, plan))))
 
 
-def _lead(plan: ResolvedRun, run: RunFolder, ranks: Ranks, reward: Function | None) -> None:
+def _lead(plan: ResolvedRun, run: RunFolder, ranks: DistContext, reward: Function | None) -> None:
     """The part of the process that holds the run's lock: the first rank, or the one that starts them all."""
     settings, parallel = plan.settings, plan.settings.parallel
     # Verifying reads the whole checkpoint, and the job does so itself if it continues.
     if plan.steps and run.latest() == (last := run.checkpoint(plan.steps)) and run.sound() == last:
         log.info("The run in %s is already finished.", run.path)
-        ranks.share(None)
+        ranks.broadcast_object(None)
         if _last_word(run) != "finish":  # a kill came after the last save
             run.prune(settings.checkpoint.keep, [settings.schedule.plateau_end(plan.steps)])
             run.event("finish", step=plan.steps)
@@ -179,11 +179,11 @@ def _lead(plan: ResolvedRun, run: RunFolder, ranks: Ranks, reward: Function | No
         return max((state["step"] for state in run.checkpoints().values()), default=0)
 
     try:
-        if parallel.devices > ranks.size:
+        if parallel.devices > ranks.world_size:
             arguments = (parallel.devices, parallel.restarts, restarting, parallel.patience, saved_step)
             launch("stoker.training.rank", [job.as_argument()], *arguments)
         else:
-            ranks.share(asdict(job))
+            ranks.broadcast_object(asdict(job))
             job.execute(ranks, reward)
     except RankFailure as failure:
         _note_failure(run, str(failure))

@@ -14,7 +14,6 @@ import torch
 import xxhash
 from torch import Tensor
 
-from stoker.adapt import untrained_tokens
 from stoker.checkpoint.bundle import Bundle
 from stoker.config import Table, flatten, merge
 from stoker.corpus import Source, local_path
@@ -23,6 +22,7 @@ from stoker.errors import StokerError
 from stoker.interop import as_start, merged, open_model
 from stoker.messages import log
 from stoker.model import AdapterSettings, ModelSpec, trained_table
+from stoker.model.adapters.tokens import untrained_tokens
 from stoker.model.kinds import FeedForwardKind, Mixer, pattern
 from stoker.model.parameters import GPT2_STD, TOKEN_ROWS
 from stoker.tokenizer import Tokenizer

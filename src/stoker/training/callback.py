@@ -57,7 +57,7 @@ class NotFiniteError(StokerError):
 class Callback:
     """Watches the loop, and may have it pause between steps. Time in a pause is not training time."""
 
-    def observe(self, record: StepRecord) -> None:
+    def on_step_end(self, record: StepRecord) -> None:
         """Called for each step in order. On a GPU it lags a few steps, so that nothing has to wait."""
 
     def should_sync(self, step: int) -> bool:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stoker.adapt import fingerprint
 from stoker.checkpoint import base
 from stoker.checkpoint.bundle import Origin
 from stoker.checkpoint.run_folder import RunFolder
@@ -15,18 +14,19 @@ from stoker.checkpoint.saving import require_space
 from stoker.interop import open_model
 from stoker.messages import log
 from stoker.model import trained_table
-from stoker.parallel.ranks import Ranks
+from stoker.model.adapters.merging import fingerprint
+from stoker.parallel.context import DistContext
 from stoker.training.base import open_start, starting_weights
 from stoker.training.settings import RunSettings
 
 
 def kept_base(
-    run: RunFolder, settings: RunSettings, start: Mapping[str, Tensor], device: torch.device, ranks: Ranks
+    run: RunFolder, settings: RunSettings, start: Mapping[str, Tensor], device: torch.device, ranks: DistContext
 ) -> Mapping[str, Tensor]:
     """`start`, with its frozen weights read from the run, so that every job and rank has the same bits."""
     if not settings.checkpoint.save:
         return start
-    if ranks.first and not base.has_base(run):
+    if ranks.is_main and not base.has_base(run):
         _write(run, settings, start, device)
         base.mend_checkpoints(run)
     ranks.barrier()

@@ -1,18 +1,19 @@
 """What the trainer minimises."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import Protocol, Self
 
 import torch.nn.functional as F
 from torch import Tensor
+
+from stoker.model import ForwardContext, Transformer
 
 
 class Batch(tuple[Tensor, ...]):
     """Tensors with a row for each sequence. `extras` are whatever more an objective needs of its sampler."""
 
-    def __new__(cls, tokens: Tensor, targets: Tensor, dropout_keys: Tensor, *extras: Tensor) -> Self:
-        return super().__new__(cls, (tokens, targets, dropout_keys, *extras))
+    def __new__(cls, tokens: Tensor, targets: Tensor, dropout_seeds: Tensor, *extras: Tensor) -> Self:
+        return super().__new__(cls, (tokens, targets, dropout_seeds, *extras))
 
     @property
     def tokens(self) -> Tensor:
@@ -25,7 +26,7 @@ class Batch(tuple[Tensor, ...]):
         return self[1]
 
     @property
-    def dropout_keys(self) -> Tensor:
+    def dropout_seeds(self) -> Tensor:
         """(sequences,)"""
         return self[2]
 
@@ -34,10 +35,17 @@ class Batch(tuple[Tensor, ...]):
         return self[3:]
 
 
-# Returns a loss *sum* and the number of tokens in it. The trainer divides once for the whole step, so
-# every token weighs the same however the batch is cut up. On a pipeline's earlier stages the model returns
-# its stream in place of a loss, and the objective passes that on.
-Objective = Callable[[Callable[..., Tensor], Batch], tuple[Tensor, Tensor]]
+class Objective(Protocol):
+    """A step computes `loss(model, model(*inputs(batch)), batch)`. In a pipeline, only the last stage has a loss."""
+
+    def inputs(self, batch: Batch) -> tuple[Tensor, ForwardContext]: ...
+
+    def loss(self, model: Transformer, hidden: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """A loss *sum* and the number of tokens in it.
+
+        The trainer divides once for the whole step, so every token weighs the same however the batch is cut up.
+        """
+        ...
 
 
 def label_weights(objective: Objective, batch: Batch) -> Tensor:
@@ -58,8 +66,10 @@ class CausalLMLoss:
     begin: int | None = None
     z_loss: float = 0.0
 
-    def __call__(self, model: Callable[..., Tensor], batch: Batch) -> tuple[Tensor, Tensor]:
+    def inputs(self, batch: Batch) -> tuple[Tensor, ForwardContext]:
         tokens = batch.tokens if self.begin is None else F.pad(batch.tokens[:, 1:], (1, 0), value=self.begin)
         opens = None if self.separator is None else tokens == self.separator
-        loss = model(tokens, batch.targets, opens_document=opens, dropout_keys=batch.dropout_keys, z_loss=self.z_loss)
-        return loss, (batch.targets >= 0).sum()
+        return tokens, ForwardContext(opens_document=opens, dropout_seeds=batch.dropout_seeds)
+
+    def loss(self, model: Transformer, hidden: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        return model.loss(hidden, batch.targets, self.z_loss), (batch.targets >= 0).sum()

@@ -5,7 +5,7 @@ import sys
 
 from stoker.messages import log
 from stoker.parallel.launch import run_rank
-from stoker.training.job import Job
+from stoker.training.worker import Job
 
 if __name__ == "__main__":
     job = Job(**json.loads(sys.argv[1]))

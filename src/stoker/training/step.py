@@ -2,8 +2,9 @@
 
 import gc
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -56,6 +57,7 @@ class Step:
         return torch.stack([loss / tokens, norm])
 
     def _backpropagate(self, batch: Sequence[Tensor], upstream: Tensor | None) -> tuple[Tensor, Tensor]:
+        assert isinstance(self._model, Transformer)
         losses, counts = list[Tensor](), list[Tensor]()
         for part in zip(*(tensor.split(self._micro_batch_size) for tensor in batch), strict=True):
             loss, count = self._loss(self._model, part, upstream)
@@ -65,13 +67,17 @@ class Step:
         return torch.stack(losses).sum(), torch.stack(counts).sum()
 
     def _loss(
-        self, model: Callable[..., Tensor], part: Sequence[Tensor], upstream: Tensor | None
+        self, model: Transformer, part: Sequence[Tensor], upstream: Tensor | None, residual: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
+        """On a pipeline's earlier stages, the residual stream takes the place of the loss."""
         batch = Batch(*part)
+        tokens, context = self._objective.inputs(batch)
         if self.loads.numel():
             weights = label_weights(self._objective, batch)
-            model = partial(model, tally=RouterStats(weights if upstream is None else weights * upstream, self.loads))
-        return self._objective(model, batch)
+            stats = RouterStats(weights if upstream is None else weights * upstream, self.loads)
+            context = replace(context, router_stats=stats)
+        hidden = model(tokens, context, residual)
+        return self._objective.loss(model, hidden, batch) if model.last else (hidden, hidden)
 
     def _backward(self, loss: Tensor, upstream: Tensor | None, first: bool) -> None:
         with self._overlapping():

@@ -13,19 +13,19 @@ import torch
 from torch import Tensor
 
 from stoker import hardware
-from stoker.adapt import new_adapter
 from stoker.checkpoint.pieces import StoredTensors
 from stoker.data.sampler import BatchSource
 from stoker.kernels.backend import wants_triton
 from stoker.messages import log
 from stoker.model import Transformer, build, frozen_table, initial_weights, trained_table
+from stoker.model.adapters.starting import new_adapter
 from stoker.model.recompute import recompute
 from stoker.optim import Optimizer
 from stoker.optim.frozen import hold
 from stoker.optim.parts import Part
 from stoker.parallel.assembly import Assembly
+from stoker.parallel.context import DistContext
 from stoker.parallel.mesh import Mesh, frozen_parts
-from stoker.parallel.ranks import Ranks
 from stoker.scoring import Score, Windows
 from stoker.training import memory
 from stoker.training.callback import Callback, NotFiniteError, Pilot, State, StepRecord
@@ -49,11 +49,11 @@ class Trainer:
         sampler: BatchSource,
         device: torch.device,
         objective: Objective,
-        ranks: Ranks | None = None,
+        ranks: DistContext | None = None,
         start: Mapping[str, Tensor] | None = None,
     ) -> None:
         """`start` has the whole weights of a model to continue, but for a new adapter's. Without it, all are random."""
-        self.settings, self.device, self.sampler, self.ranks = settings, device, sampler, ranks or Ranks()
+        self.settings, self.device, self.sampler, self.ranks = settings, device, sampler, ranks or DistContext()
         spec, train, parallel = settings.model, settings.train, settings.parallel
         self.dtype, self.fp8 = hardware.pick_dtype(train.precision, device), train.precision == "fp8"
         room = memory.require_room(settings, device, self.dtype, self.ranks.local_size)
@@ -157,7 +157,7 @@ class Trainer:
             self.settings.parallel.data,
         )
         batches += [range(0)] * (-len(batches) % ranks)
-        nats = windows.nats(self.model, self.device, batches[self._data_index :: ranks])
+        nats = windows.nats(self.model.summed_loss, self.device, batches[self._data_index :: ranks])
         return windows.from_nats(math.fsum(each for (each,) in self.ranks.gather([nats])))
 
     def warm_up(self, timed_seconds: float = 0.0) -> float:
@@ -189,7 +189,7 @@ class Trainer:
 
         def score() -> None:
             with self.evaluating(), torch.no_grad():
-                self.model(batch.tokens.to(self.device), batch.targets.to(self.device))
+                self.model.summed_loss(batch.tokens.to(self.device), batch.targets.to(self.device))
 
         try:
             if self._plain:
@@ -226,7 +226,7 @@ class Trainer:
                 if not pilot.observe(record):
                     self.require_finite(math.nan, record.step)
                 for callback in callbacks:
-                    callback.observe(record)
+                    callback.on_step_end(record)
             self.state.train_seconds += time.perf_counter() - start
             norm = sum(each for (each,) in self.ranks.gather([self.optimizer.weight_norm()]))
             if not pilot.review(math.isfinite(norm)):

@@ -41,7 +41,7 @@ class Metrics(Callback):
     def __init__(self, file: TextIO, logger: EventLogger, notes: Notes | None = None) -> None:
         self._file, self._logger, self._notes = file, logger, notes
 
-    def observe(self, record: StepRecord) -> None:
+    def on_step_end(self, record: StepRecord) -> None:
         notes = self._notes(record) if self._notes else {}
         line = {key: value for key, value in vars(record).items() if value is not False} | notes
         if not record.finite:  # JSON has no NaN or infinity

@@ -103,13 +103,13 @@ def restore(trainer: Trainer, run: RunFolder, at_most: int | None = None) -> boo
     Returns whether there was one. If not, the trainer is left as it was. No save may be in flight.
     """
     found = None
-    if trainer.ranks.first:
+    if trainer.ranks.is_main:
         if path := run.sound(at_most):
             found = str(path), run.checkpoints()[path]
         step = found[1]["step"] if found else 0
         run.discard_after(step)
         run.rewind_logs(step)
-    if found := trainer.ranks.share(found):
+    if found := trainer.ranks.broadcast_object(found):
         weights, moments = open_checkpoint(Path(found[0]))
         trainer.restore(weights.trusted(), moments.trusted(), read_state(found[1]))  # `sound` has just verified them
     return bool(found)

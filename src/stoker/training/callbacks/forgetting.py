@@ -63,7 +63,7 @@ class Original:
             weights = {name: weight.to(trainer.device, trainer.dtype) for name, weight in self.bundle.weights.items()}
             network, tokens = build(self.bundle.spec, weights).eval(), trainer.settings.context
             return {
-                name: windows.from_nats(windows.nats(network, trainer.device, windows.batches(tokens)))
+                name: windows.from_nats(windows.nats(network.summed_loss, trainer.device, windows.batches(tokens)))
                 for name, windows in self.texts.items()
             }
         except torch.OutOfMemoryError:
@@ -102,11 +102,11 @@ class Forgetting(Callback):
     ) -> None:
         self._texts, self._steps, self._logger = texts, steps, logger
         recorded = logger.run.last_event("before") if logger.run else None
-        if trainer.state.step or trainer.ranks.share(bool(recorded)):
+        if trainer.state.step or trainer.ranks.broadcast_object(bool(recorded)):
             return
         log.info("Scoring the model as it starts, on %s tokens.", count(sum(each.tokens for each in texts.values())))
-        scores = original.scores(trainer) if original and trainer.ranks.first else None
-        if not trainer.ranks.share(bool(scores)):
+        scores = original.scores(trainer) if original and trainer.ranks.is_main else None
+        if not trainer.ranks.broadcast_object(bool(scores)):
             trainer.model.eval()
             scores = {name: trainer.score(windows) for name, windows in texts.items()}
             trainer.model.train()

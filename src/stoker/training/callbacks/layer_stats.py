@@ -108,7 +108,7 @@ def attention_logits(model: Transformer | Assembly, ids: list[int]) -> Array:
             if isinstance(model, Assembly):
                 model.next_logits(ids)
             else:
-                model(torch.tensor([ids], device=model.device), last_only=True)
+                model(torch.tensor([ids], device=model.device))
     finally:
         for hook in hooks:
             hook.remove()

@@ -58,7 +58,7 @@ class SystemMonitor(Callback):
         self._mark = (0, math.inf)  # the step and the training time at the last line
         self._observed = 0  # steps since then
 
-    def observe(self, record: StepRecord) -> None:
+    def on_step_end(self, record: StepRecord) -> None:
         self._record, self._observed = record, self._observed + 1
 
     def _due(self, step: int) -> bool:
@@ -75,7 +75,7 @@ class SystemMonitor(Callback):
         if record and record.step == step and (self._due(step) or trainer.stopping):  # not after a rollback
             with np.errstate(all="ignore"):  # what is not finite becomes null
                 self._write(step, self._measure(trainer, record, self._meter))
-            if trainer.ranks.size > 1:
+            if trainer.ranks.world_size > 1:
                 self._name_slow_ranks(trainer)
         self._before = {step + 1: self._sample.take()} if self._due(step + 1) else {}
 

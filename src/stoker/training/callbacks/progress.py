@@ -27,7 +27,7 @@ class Progress(Callback):
 
     def __init__(self, trainer: Trainer, steps: int, notes: Notes | None = None) -> None:
         self._steps, self._settings, self._notes = steps, trainer.settings, notes
-        peak_flops = hardware.peak_flops(trainer.device, trainer.dtype) * trainer.ranks.size
+        peak_flops = hardware.peak_flops(trainer.device, trainer.dtype) * trainer.ranks.world_size
         self._peak_rate = peak_flops / flops_per_token(trainer.settings.trained_spec)  # tokens each second
         self._recent: deque[tuple[float, float]] = deque(maxlen=50)  # each step's loss and seconds
         self._last_step = self._last_shown = time.perf_counter()
@@ -47,7 +47,7 @@ class Progress(Callback):
         with self._bar:
             yield
 
-    def observe(self, record: StepRecord) -> None:
+    def on_step_end(self, record: StepRecord) -> None:
         now = time.perf_counter()
         went_back, self._step = record.step <= self._step, record.step
         if went_back:  # the losses are void, and the rollback is no step's time

@@ -31,8 +31,8 @@ def _next_logits(model: Transformer | Assembly, ids: Sequence[int]) -> Tensor:
         if isinstance(model, Assembly):
             return model.next_logits(ids)
         padding = min(-len(ids) % _LENGTH_MULTIPLE, model.spec.context - len(ids)) * (model.device.type != "cpu")
-        logits = model(torch.tensor([[*ids, *[0] * padding]], device=model.device), last_only=not padding)
-        return logits[0, -1 - padding]
+        hidden = model(torch.tensor([[*ids, *[0] * padding]], device=model.device))
+        return model.logits(hidden[:, len(ids) - 1 : len(ids)])[0, 0]
 
 
 def _quoted(text: str) -> str:
@@ -64,7 +64,7 @@ class Samples(Callback):
 
         The trainer is left with that model's weights. No save may be in flight.
         """
-        found = trainer.ranks.share(self._best_to_show(run) if trainer.ranks.first else None)
+        found = trainer.ranks.broadcast_object(self._best_to_show(run) if trainer.ranks.is_main else None)
         if not found:
             return
         final, (path, state) = trainer.state, found

@@ -135,14 +135,15 @@ def _score_split(model: Assembly, requests: Sequence[Request]) -> list[Likelihoo
     rows = Rows.of(requests, axis.size)
     tokens, scored, targets = (torch.from_numpy(x).to(model.device) for x in (rows.ids, rows.scored, rows.targets))
 
-    def score(hidden: Tensor, head: Tensor) -> Tensor:
+    def score(hidden: Tensor) -> Tensor:
         whole, step = (axis.stack(hidden) if axis.size > 1 else hidden).flatten(0, -2), targets_at_once(spec.vocab_size)
         judged = []
         for places, ids in zip(scored.split(step), targets.split(step), strict=True):
             # The split head gathers its input, so each rank brings an equal share of the scored positions.
             share = F.pad(places, (0, -len(places) % axis.size)).view(axis.size, 1, -1)[axis.index]
-            judged.append(judge(last.logits(whole[share], head, False)[0, : len(ids)], ids, spec.logit_cap))
+            judged.append(judge(last.logits(whole[share], torch.float32)[0, : len(ids)], ids))
         return torch.cat(judged)
 
-    judged = model.evaluate(tokens.clamp(min=0), None, score=score)
+    hidden = model.evaluate(tokens.clamp(min=0))
+    judged = None if hidden is None else score(hidden)
     return None if judged is None or axis.index else rows.results(judged)

@@ -43,7 +43,9 @@ class Guard(Pilot):
         self._anomaly: Anomaly | None = None
         self._deadline: int | None = None  # by which the records must show that the weights are not finite
         # A run was finished from the step at which it was extended, and may have kept no checkpoint before it.
-        self._floor: int = trainer.ranks.share(run.last_event("extend").get("step", 0) if trainer.ranks.first else None)
+        self._floor: int = trainer.ranks.broadcast_object(
+            run.last_event("extend").get("step", 0) if trainer.ranks.is_main else None
+        )
 
     def resume(self) -> None:
         """Go to the latest checkpoint that no retry has undone. A kill may have cut a rollback short."""
@@ -64,7 +66,7 @@ class Guard(Pilot):
     def _log_rollback(self, step: int, at_most: int, skipped: list[list[int]]) -> None:
         """Before any checkpoint goes: the event tells the next job why there may be none."""
         self._saver.wait()
-        states = self._run.checkpoints().values() if self._trainer.ranks.first else []
+        states = self._run.checkpoints().values() if self._trainer.ranks.is_main else []
         target = [asdict(State()), *(state for state in states if state["step"] <= at_most)][-1]
         lost = round(self._trainer.state.train_seconds - target["train_seconds"], 3)
         outcome = {"lr_factor": self._rollback_log.lr_factor(step), "skipped": skipped, "lost_seconds": lost}
@@ -192,14 +194,14 @@ class Guard(Pilot):
         if at >= horizon:  # if all the data looks wrong, the weights are
             bad_data, end = False, retry.end
         rollback_log.store([*rollback_log.retries[:-1], replace(retry, end=max(end, retry.end), bad_data=bad_data)])
-        if end > retry.end and trainer.ranks.first:
+        if end > retry.end and trainer.ranks.is_main:
             path = self._blame.write([(retry.end, min(end, retry.end + _BLAMED * size))])
             text, step = self._blame.excerpt(retry.end, end), trainer.state.step + 1
             self._logger.event("spike", step=step, kind="spike", action="skip", samples=[retry.end, end], text=text)
             log.warning("The bad data goes on to sample %s, and is all left out. See %s.", f"{end - 1:,}", path)
 
     def _tell(self, anomaly: Anomaly, action: str, outcome: str) -> None:
-        if not self._trainer.ranks.first:
+        if not self._trainer.ranks.is_main:
             return
         steps = range(anomaly.shown, anomaly.step + 1)[:_BLAMED]
         batches = [self._rollback_log.samples(step, step) for step in steps]
@@ -213,7 +215,7 @@ class Guard(Pilot):
         trainer, factor, sound = self._trainer, self._rollback_log.lr_factor(anomaly.step), self._sound(anomaly)
         self._tell(anomaly, "stop", "Stopping.")
         self._saver.wait()
-        if trainer.ranks.first and any(state["step"] > sound for state in self._run.checkpoints().values()):
+        if trainer.ranks.is_main and any(state["step"] > sound for state in self._run.checkpoints().values()):
             self._log_rollback(anomaly.step, sound, [])
             self._run.discard_after(sound)
         tried = "guard.retries=0 allows no rollback."

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from stoker.checkpoint.folder import replace_text
 from stoker.errors import StokerError
-from stoker.parallel.ranks import Ranks
+from stoker.parallel.context import DistContext
 from stoker.training.settings import TrainSettings
 
 
@@ -40,9 +40,9 @@ def _read(path: Path) -> list[dict[str, object]]:
 class RollbackLog:
     """Every rank has one, and changes it alike. The first keeps the file."""
 
-    def __init__(self, path: Path, train: TrainSettings, ranks: Ranks) -> None:
-        self._path, self._train, self._writes = path, train, ranks.first
-        self._adopt([Rollback(**each) for each in ranks.share(_read(path) if ranks.first else None)])
+    def __init__(self, path: Path, train: TrainSettings, ranks: DistContext) -> None:
+        self._path, self._train, self._writes = path, train, ranks.is_main
+        self._adopt([Rollback(**each) for each in ranks.broadcast_object(_read(path) if ranks.is_main else None)])
 
     def store(self, retries: list[Rollback]) -> None:
         if self._writes:

@@ -1,6 +1,5 @@
 """Fine-tuning on packed examples: the objective, and what the context costs them."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -8,6 +7,7 @@ from torch import Tensor
 from stoker.data.packing import Examples
 from stoker.errors import StokerError
 from stoker.messages import log, plural
+from stoker.model import ForwardContext, Transformer
 from stoker.training.objective import Batch
 
 
@@ -18,17 +18,16 @@ class SFTLoss:
     learned_positions: bool  # rotary ones are relative, so they need not start again
     z_loss: float = 0.0
 
-    def __call__(self, model: Callable[..., Tensor], batch: Batch) -> tuple[Tensor, Tensor]:
+    def inputs(self, batch: Batch) -> tuple[Tensor, ForwardContext]:
         (positions,) = batch.extras
-        loss = model(
-            batch.tokens,
-            batch.targets,
+        return batch.tokens, ForwardContext(
             positions=positions if self.learned_positions else None,
             opens_document=positions == 0,
-            dropout_keys=batch.dropout_keys,
-            z_loss=self.z_loss,
+            dropout_seeds=batch.dropout_seeds,
         )
-        return loss, (batch.targets >= 0).sum()
+
+    def loss(self, model: Transformer, hidden: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        return model.loss(hidden, batch.targets, self.z_loss), (batch.targets >= 0).sum()
 
 
 def require_replies(examples: Examples, side: str, context: int, most: int) -> None:

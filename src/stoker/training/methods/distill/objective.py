@@ -1,8 +1,6 @@
 """Soft targets (Hinton et al. 2015), on top of any objective that scores next tokens."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -11,7 +9,7 @@ from stoker import hardware
 from stoker.engine.loading import read_to
 from stoker.kernels.distillation import SoftTargets, linear_distillation
 from stoker.messages import log
-from stoker.model import Transformer, parameter_count
+from stoker.model import ForwardContext, Transformer, parameter_count
 from stoker.training.objective import Batch, Objective
 from stoker.training.settings import RunSettings
 
@@ -26,24 +24,23 @@ class Distillation:
     share: float
     temperature: float
     student_cap: float = 0.0
+    z_loss: float = 0.0
 
-    def __call__(self, model: Callable[..., Tensor], batch: Batch) -> tuple[Tensor, Tensor]:
-        def taught(tokens: Tensor, targets: Tensor, *, z_loss: float = 0.0, **options: Any) -> Tensor:
-            def score(hidden: Tensor, head: Tensor) -> Tensor:  # of a pipeline's stages, only the last comes here
-                soft = self._soft_targets(tokens, options)
-                return linear_distillation(hidden, head, targets, soft, cap=self.student_cap, z_loss=z_loss)
+    def inputs(self, batch: Batch) -> tuple[Tensor, ForwardContext]:
+        return self.hard.inputs(batch)
 
-            return model(tokens, score=score, **options)
-
-        return self.hard(taught, batch)
+    def loss(self, model: Transformer, hidden: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        operands, soft = model.head_operands(hidden), self._soft_targets(*self.inputs(batch))
+        loss = linear_distillation(*operands, batch.targets, soft, cap=self.student_cap, z_loss=self.z_loss)
+        return loss, (batch.targets >= 0).sum()
 
     @torch.no_grad()
-    def _soft_targets(self, tokens: Tensor, options: dict[str, Any]) -> SoftTargets:
-        opens = options.get("opens_document")
+    def _soft_targets(self, tokens: Tensor, context: ForwardContext) -> SoftTargets:
+        opens = context.opens_document
         if opens is not None and self.teacher.spec.positions == "learned":  # GPT-2 knows only texts that start at 0
             places = torch.arange(tokens.shape[1], device=tokens.device)
-            options = options | {"positions": places - (places * opens).cummax(1).values}
-        hidden, head = self.teacher(tokens, score=lambda *both: both, **options)
+            context = replace(context, positions=places - (places * opens).cummax(1).values)
+        hidden, head = self.teacher.head_operands(self.teacher(tokens, context))
         return SoftTargets(hidden, head[: self.vocab_size], self.share, self.temperature, self.teacher.spec.logit_cap)
 
 
@@ -58,4 +55,6 @@ def with_teacher(hard: Objective, settings: RunSettings, vocab_size: int, device
         *(f"{parameter_count(teacher.spec):,}", distill.temperature, 100 * distill.share),
     )
     teacher.requires_grad_(False)
-    return Distillation(hard, teacher, vocab_size, distill.share, distill.temperature, settings.model.logit_cap)
+    return Distillation(
+        hard, teacher, vocab_size, distill.share, distill.temperature, settings.model.logit_cap, settings.train.z_loss
+    )

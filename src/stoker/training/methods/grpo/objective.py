@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from stoker import kernels
-from stoker.model import Transformer
+from stoker.model import ForwardContext, Transformer
 from stoker.training.methods.grpo.settings import ReinforceSettings
 from stoker.training.objective import Batch
 
@@ -25,19 +25,28 @@ def advantages(rewards: NDArray[np.float64]) -> NDArray[np.float64]:
     return (above_least - above_least.mean(1, keepdims=True)) / np.where(spread > 0, spread, 1)
 
 
-def frozen_copy(network: nn.Module) -> Callable[..., Tensor]:
+def frozen_copy(network: nn.Module) -> Callable[..., Any]:
     """The network as it is now. It shares the weights that do not train, so with an adapter it costs almost nothing."""
     weights = {name: weight.detach().clone() for name, weight in network.named_parameters() if weight.requires_grad}
 
     @torch.no_grad()
-    def run(*inputs: Any, **options: Any) -> Tensor:
+    def run(*inputs: Any) -> Any:
         training = network.training
         try:
-            return torch.func.functional_call(network.eval(), weights, inputs, options)
+            return torch.func.functional_call(network.eval(), weights, inputs)
         finally:
             network.train(training)
 
     return run
+
+
+class _HeadOperands(nn.Module):
+    def __init__(self, network: Transformer) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        return self.network.head_operands(self.network(tokens))
 
 
 class GRPOLoss:
@@ -45,14 +54,17 @@ class GRPOLoss:
 
     def __init__(self, settings: ReinforceSettings, vocab_size: int, cap: float) -> None:
         self._settings, self._vocab_size, self._cap = settings, vocab_size, cap
-        self._reference: Callable[..., Tensor] | None = None
+        self._reference: Callable[..., tuple[Tensor, Tensor]] | None = None
         self.counts_sequences = settings.equal != "tokens"
 
     def anchor(self, network: Transformer) -> None:
         """Take the present weights as those that the KL term pulls towards."""
-        self._reference = frozen_copy(network) if self._settings.kl else None
+        self._reference = frozen_copy(_HeadOperands(network)) if self._settings.kl else None
 
-    def __call__(self, model: Callable[..., Tensor], batch: Batch) -> tuple[Tensor, Tensor]:
+    def inputs(self, batch: Batch) -> tuple[Tensor, ForwardContext]:
+        return batch.tokens, ForwardContext(dropout_seeds=batch.dropout_seeds)
+
+    def loss(self, model: Transformer, hidden: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         heat, (advantage,) = self._settings.temperature, batch.extras
 
         def log_probabilities(hidden: Tensor, head: Tensor) -> Tensor:
@@ -60,8 +72,8 @@ class GRPOLoss:
             rows, weight = hidden if heat == 1 else hidden / heat, head[: self._vocab_size]
             return -kernels.linear_cross_entropy(rows, weight, batch.targets, "none", cap=self._cap / heat)
 
-        start = self._reference(batch.tokens, score=log_probabilities) if self._reference else None
-        now = model(batch.tokens, dropout_keys=batch.dropout_keys, score=log_probabilities)  # 0 without a label
+        start = log_probabilities(*self._reference(batch.tokens)) if self._reference else None
+        now = log_probabilities(*model.head_operands(hidden))  # 0 without a label
         losses = -advantage[:, None] * (now - now.detach())
         if start is not None:
             gap = (start - now).clamp(max=20)  # beyond that, one token would overflow the whole batch's gradient

@@ -176,7 +176,7 @@ class Rollouts(Callback):
         weight = self._trainer.settings.reinforce.kl
         return self._notes[record.step] | ({"kl": record.loss / weight} if weight else {})
 
-    def observe(self, record: StepRecord) -> None:
+    def on_step_end(self, record: StepRecord) -> None:
         notes = self._notes[record.step]
         self._idle = self._idle + 1 if notes["groups_alike"] == 1 else 0
         if self._idle == _PATIENCE:

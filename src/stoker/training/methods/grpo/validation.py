@@ -37,7 +37,7 @@ class HeldOutReward(Callback):
         steps: int,
         logger: EventLogger,
     ) -> None:
-        self._count, self._mine = len(problems), problems[trainer.ranks.rank :: trainer.ranks.size]
+        self._count, self._mine = len(problems), problems[trainer.ranks.rank :: trainer.ranks.world_size]
         self._policy, self._reward, self._steps, self._logger = policy, reward, steps, logger
         if not trainer.state.step:
             self._score(trainer)

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import cycle, islice
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from stoker import kernels
-from stoker.model import AdapterSettings, ModelSpec, Transformer, initial_weights, trained_table
+from stoker.model import AdapterSettings, ForwardContext, ModelSpec, Transformer, initial_weights, trained_table
 from stoker.model.transformer import materialise
+from stoker.model.view import SequenceView
 
 
 def new_adapter(
@@ -42,5 +43,5 @@ def _prefix_of(
             stage, view = Transformer(plain, range(layer, layer + 1)), _Recording()
         materialise(stage, {name: base[name].to(device, torch.float32) for name, _ in stage.named_parameters()}, {})
         with torch.no_grad(), kernels.use("reference"):
-            stream = stage.eval()(tokens, positions=positions, views=[view], stream=stream, last_only=True)
+            stream = stage.eval()(tokens, ForwardContext(positions, views=[cast(SequenceView, view)]), stream)
         yield f"blocks.{layer}.mixer.prefix", view.prefix

@@ -22,22 +22,22 @@ from stoker.parallel.verdict import USER_ERROR, RankFailure
 from stoker.parallel.watchdog import Watchdog, end_if_orphaned
 
 _PARENT = os.getppid()
-_active: list["Ranks"] = []
+_active: list["DistContext"] = []
 
 
-class Ranks:
+class DistContext:
     """One process alone, or one that stands for all in PyTorch's fake process group.
 
     In a job, every rank calls the same methods in the same order, from one thread.
     """
 
     def __init__(self, rank: int = 0, size: int = 1) -> None:
-        self.rank, self.size, self.first = rank, size, rank == 0
+        self.rank, self.world_size, self.is_main = rank, size, rank == 0
         self.local_rank, self.local_size = 0, 1
         self.attempt = new_name()  # the same on all ranks, new after each restart, and safe in a file name
         self.hosts = [socket.gethostname()] * size
 
-    def share(self, value: Any = None) -> Any:
+    def broadcast_object(self, value: Any = None) -> Any:
         """Rank 0's JSON value. The others wait for it as long as rank 0 lives. It needs no connection."""
         return value
 
@@ -52,13 +52,13 @@ class Ranks:
         return flag
 
     def gather(self, values: Sequence[float]) -> list[list[float]]:
-        return [[float(value) for value in values] for _ in range(self.size)]
+        return [[float(value) for value in values] for _ in range(self.world_size)]
 
     def barrier(self) -> None:
         self.any(False)
 
 
-class _Team(Ranks):
+class _Team(DistContext):
     """One of several real processes."""
 
     def __init__(self, rank: int, size: int, patience: float) -> None:
@@ -75,10 +75,10 @@ class _Team(Ranks):
         self.group: dist.ProcessGroup | None = None  # gloo, whatever the device
         self.stop_agreed = False
 
-    def share(self, value: Any = None) -> Any:
+    def broadcast_object(self, value: Any = None) -> Any:
         with self._call() as number:
             key = f"shared.{number}"
-            if self.first:
+            if self.is_main:
                 self.board.post(key, value)
                 return json.loads(json.dumps(value))  # as the others see it
             for _ in polls():
@@ -95,7 +95,7 @@ class _Team(Ranks):
             with self._call() as number:
                 if not self.borrowed:
                     store = groups.job_store(f"{self.attempt}.groups.{number}")
-                    groups.create(store, self.rank, self.size, device, timeout)
+                    groups.create(store, self.rank, self.world_size, device, timeout)
                 self.group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
             self.watchdog.timed_out = groups.nccl_timed_out
             yield
@@ -120,7 +120,7 @@ class _Team(Ranks):
 
     def gather(self, values: Sequence[float]) -> list[list[float]]:
         own = torch.tensor(values, dtype=torch.float64, device="cpu")
-        rows = [torch.empty_like(own) for _ in range(self.size)]
+        rows = [torch.empty_like(own) for _ in range(self.world_size)]
         with self._call():
             dist.all_gather(rows, own, group=self._connection())
         return [row.tolist() for row in rows]
@@ -161,18 +161,18 @@ def is_first() -> bool:
 
 
 @contextmanager
-def joined(patience: float = 60.0) -> Iterator[Ranks]:
+def joined(patience: float = 60.0) -> Iterator[DistContext]:
     """This process's place in its job. All ranks leave the block together, and if one fails, all do.
 
     A rank counts as dead after `patience` seconds without a heartbeat. An inner block belongs to the outer one.
     """
     size = world_size()
     if _active or size is None or (size == 1 and FOLDER not in os.environ):  # alone, unless `launch` watches it
-        yield _active[0] if _active else Ranks()
+        yield _active[0] if _active else DistContext()
         return
     rank = dist.get_rank() if groups.initialized() else int(os.environ["RANK"])
     if groups.initialized() and dist.get_backend() == "fake":
-        yield Ranks(rank, size)
+        yield DistContext(rank, size)
         return
     team, level = _Team(rank, size, patience), log.level
     with ExitStack() as stack:
@@ -182,7 +182,7 @@ def joined(patience: float = 60.0) -> Iterator[Ranks]:
             stack.enter_context(killed_if_stopped(patience + team.watchdog.grace))
         _active.append(team)
         stack.callback(_active.clear)
-        if not team.first:
+        if not team.is_main:
             log.setLevel(max(level, logging.ERROR))
             stack.callback(log.setLevel, level)
         try:

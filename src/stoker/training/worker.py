@@ -18,7 +18,7 @@ from stoker.interop.models import reopening
 from stoker.kernels.backend import wants_triton
 from stoker.messages import count, log, plural
 from stoker.model import active_count, parameter_count, trained_count
-from stoker.parallel.ranks import Ranks
+from stoker.parallel.context import DistContext
 from stoker.report import update_report
 from stoker.report.trackers import open_trackers
 from stoker.training.callback import Notes
@@ -55,7 +55,7 @@ class Job:
     def as_argument(self) -> str:
         return json.dumps(asdict(self))
 
-    def execute(self, ranks: Ranks, reward: Function | None = None) -> None:
+    def execute(self, ranks: DistContext, reward: Function | None = None) -> None:
         """`reward` is one that was given from Python, and so is not in the JSON."""
         settings = RunSettings.parse(self.settings)
         device, parallel = rank_device(settings, ranks.local_rank, ranks.local_size), settings.parallel
@@ -74,7 +74,12 @@ class Job:
 
 
 def _train(
-    settings: RunSettings, data: Dataset, run: RunFolder, device: torch.device, ranks: Ranks, reward: Function | None
+    settings: RunSettings,
+    data: Dataset,
+    run: RunFolder,
+    device: torch.device,
+    ranks: DistContext,
+    reward: Function | None,
 ) -> None:
     if device.type == "cpu":
         hardware.keep_freed_memory()
@@ -96,8 +101,8 @@ def _train(
     if spent:
         log.info("Profile:\n%s", as_table(spent))
         trainer.initialise()
-    logger = EventLogger(run if ranks.first else None)
-    saver = Saver(run, settings.model, tokenizer, ranks.rank, ranks.size, ranks.attempt, method.sampling)
+    logger = EventLogger(run if ranks.is_main else None)
+    saver = Saver(run, settings.model, tokenizer, ranks.rank, ranks.world_size, ranks.attempt, method.sampling)
     blame = BadBatchWriter(run.blamed, method.blamed or method.rows, tokenizer)
     guard = Guard(trainer, steps, run, saver, logger, blame, method.detector)
     guard.resume()
@@ -114,12 +119,12 @@ def _train(
         steps=steps,
         parameters=parameter_count(settings.model),
         trained_parameters=trained_count(settings.model),
-        devices=ranks.size,
+        devices=ranks.world_size,
         passes=passes,
         pass_tokens=epochs.pass_tokens,
         source_passes=epochs.source_passes(budget),
     )
-    if ranks.first and run.metrics.exists():  # a run that continues has something to show already
+    if ranks.is_main and run.metrics.exists():  # a run that continues has something to show already
         update_report(run.path)
     if spent:
         logger.event("profile", step=trainer.state.step, milliseconds=spent)
@@ -147,7 +152,7 @@ def _train(
             trainer.run(steps, around, guard)
     except Exception as failure:
         expected = isinstance(failure, StokerError | OSError | torch.OutOfMemoryError)
-        if expected or ranks.size == 1:  # among several ranks, any other error may be the echo of another's death
+        if expected or ranks.world_size == 1:  # among several ranks, any other error may be the echo of another's death
             message = str(failure) if expected else f"{type(failure).__name__}: {failure}"
             with suppress(OSError):  # a full disk may be the failure
                 logger.event("failure", step=trainer.state.step, message=message)
@@ -172,7 +177,7 @@ def _watching(
     trainer: Trainer, steps: int, run: RunFolder, logger: EventLogger, notes: Notes | None
 ) -> Iterator[tuple[list[Callback], list[Callback]]]:
     """The callbacks that only the first rank has: those that go before all others, and those that go after."""
-    if not trainer.ranks.first:
+    if not trainer.ranks.is_main:
         yield [], []
         return
     settings, progress = trainer.settings, Progress(trainer, steps, notes)
@@ -187,11 +192,11 @@ def _watching(
 
 def _budget(trainer: Trainer, epochs: Epochs, run: RunFolder) -> Budget:
     """Warm up. A time budget becomes steps once, and is stored."""
-    ranks, record = trainer.ranks, run.read() if trainer.ranks.first else {}
-    steps, samples = ranks.share([record.get("steps"), record.get("samples")])
+    ranks, record = trainer.ranks, run.read() if trainer.ranks.is_main else {}
+    steps, samples = ranks.broadcast_object([record.get("steps"), record.get("samples")])
     if steps is None:
-        budget = Budget(**ranks.share(asdict(budget_in_time(trainer, epochs))))
-        if ranks.first:
+        budget = Budget(**ranks.broadcast_object(asdict(budget_in_time(trainer, epochs))))
+        if ranks.is_main:
             run.write(record | asdict(budget))
         return budget
     if trainer.device.type != "cpu" or trainer.settings.train.profile:

@@ -1,0 +1,1 @@
+"""Adapters: LoRA, bottlenecks and prefixes, with their settings, their first weights and merging."""
