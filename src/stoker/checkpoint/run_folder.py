@@ -92,6 +92,8 @@ class RunFolder:
         self.path = path
         self.data, self.base = path / "data", path / "frozen"
         self.answers = path / "answers"  # a teacher's, which outlive a restart
+        # Copies of the base and the teacher, if they were given as models in memory. They outlive a restart too.
+        self.start, self.teacher = path / "start", path / "teacher"
         self.metrics, self.vitals = path / "metrics.jsonl", path / "vitals.jsonl"
         self.rollback_log, self.blamed = path / "guard.json", path / "blamed"
         self._record, self._events = path / "run.json", path / "events.jsonl"
@@ -130,7 +132,8 @@ class RunFolder:
 
     def _vacate(self, new: bool) -> None:
         self.restart()
-        folder.remove(self.data)
+        for path in (self.data, self.start, self.teacher):
+            folder.remove(path)
         for path in (self._record, self.path / _LOCK):
             path.unlink(missing_ok=True)
         if new:
