@@ -1,9 +1,12 @@
 """The commands."""
 
+import functools
+import inspect
 import json
 import sys
+from collections.abc import Callable
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -17,6 +20,7 @@ from stoker.cli.planning import fit, plan, sweep, trends
 from stoker.cli.quantize import quantize
 from stoker.cli.serve import serve
 from stoker.cli.train import demo, prepare, train
+from stoker.registry import load_plugins
 
 app = typer.Typer(
     help="From a folder of text to a trained language model.",
@@ -41,11 +45,6 @@ def _options(
     pass
 
 
-for first in (demo, train, prepare):
-    app.command()(first)
-
-
-@app.command()
 def report(
     runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="A run folder, or several to compare.")],
     out: Annotated[str | None, Option(metavar="PAGE.html", help="By default, in the first run's folder.")] = None,
@@ -59,7 +58,6 @@ def report(
     print(json.dumps({"path": page}) if as_json else page)
 
 
-@app.command()
 def show(
     data: Annotated[str, typer.Argument(metavar="DATA", help="Prepared data, or a run that holds some.")],
     dropped: Annotated[bool, Option("--dropped", help="The dropped documents instead, each with the reason.")] = False,
@@ -72,18 +70,6 @@ def show(
     sys.stdout.buffer.flush()
 
 
-for command in (generate, chat, serve):
-    app.command()(command)
-app.command("eval")(evaluate)
-app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(harness)
-for converting in (export, quantize):
-    app.command()(converting)
-
-for planning in (plan, sweep, fit, trends):
-    app.command()(planning)
-
-
-@app.command()
 def bench(
     workload: Annotated[
         str,
@@ -122,7 +108,6 @@ def bench(
         drawing.write(report)
 
 
-@app.command()
 def doctor(as_json: shared.Json = False) -> None:
     """Show what is installed, which kernels will run, and why not."""
     found = stoker.doctor()
@@ -138,3 +123,26 @@ def doctor(as_json: shared.Json = False) -> None:
     ]
     blocks = ["\n".join(f"{name:<28}{value}" for name, value in table.items()) for table in tables]
     print("\n\n".join([*blocks, "\n".join(found.notes)]).rstrip())
+
+
+def _add_command(name: str, command: Callable[..., None], **options: Any) -> None:
+    """Every command takes --plugin, and runs those files first."""
+
+    @functools.wraps(command)
+    def run(*, plugins: list[str] | None, **arguments: Any) -> None:
+        load_plugins(plugins or [])
+        command(**arguments)
+
+    own = inspect.signature(command)
+    plugins = inspect.Parameter("plugins", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=shared.Plugins)
+    run.__signature__ = own.replace(parameters=[*own.parameters.values(), plugins])  # type: ignore[attr-defined]
+    run.__annotations__ = command.__annotations__ | {"plugins": shared.Plugins}
+    app.command(name, **options)(run)
+
+
+for _command in (demo, train, prepare, report, show, generate, chat, serve):
+    _add_command(_command.__name__, _command)
+_add_command("eval", evaluate)
+_add_command("harness", harness, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+for _command in (export, quantize, plan, sweep, fit, trends, bench, doctor):
+    _add_command(_command.__name__, _command)

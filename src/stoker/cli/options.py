@@ -70,6 +70,9 @@ ChatTemplate = Annotated[
 Assignments = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="One setting, as in optimizer.lr=0.01.")
 ]
+Plugins = Annotated[
+    list[str] | None, Option("--plugin", metavar="FILE.py", help="Run this file first, to register its own parts.")
+]
 Seed = Annotated[int | None, Option(metavar="N", help="Fixes the random choices.")]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 

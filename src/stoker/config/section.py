@@ -1,12 +1,27 @@
 """The base class of all settings: frozen, typed, and strict about unknown keys."""
 
 import difflib
+import json
 from collections.abc import Iterator, Mapping
-from typing import Any, Self, get_args
+from typing import Annotated, Any, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, ValidationError, model_validator
 
 from stoker.errors import StokerError
+
+
+class _Options(dict[str, Any]):
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(json.dumps(self, sort_keys=True))
+
+
+# A plug-in's own settings, which Stoker stores and does not read. An empty table is not stored.
+Options = Annotated[
+    Mapping[str, JsonValue],
+    AfterValidator(_Options),
+    Field(exclude_if=lambda options: not options),
+]
+NO_OPTIONS: Options = _Options()
 
 
 class Section(BaseModel):
