@@ -125,7 +125,7 @@ def doctor(as_json: shared.Json = False) -> None:
     print("\n\n".join([*blocks, "\n".join(found.notes)]).rstrip())
 
 
-def _add_command(name: str, command: Callable[..., None], **options: Any) -> None:
+def _add_command(name: str, command: Callable[..., None]) -> None:
     """Every command takes --plugin, and runs those files first."""
 
     @functools.wraps(command)
@@ -137,12 +137,30 @@ def _add_command(name: str, command: Callable[..., None], **options: Any) -> Non
     plugins = inspect.Parameter("plugins", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=shared.Plugins)
     run.__signature__ = own.replace(parameters=[*own.parameters.values(), plugins])  # type: ignore[attr-defined]
     run.__annotations__ = command.__annotations__ | {"plugins": shared.Plugins}
-    app.command(name, **options)(run)
+    passes_flags_on = command is harness
+    settings = {"allow_extra_args": passes_flags_on, "ignore_unknown_options": passes_flags_on}
+    app.command(name, context_settings=settings)(run)
 
 
-for _command in (demo, train, prepare, report, show, generate, chat, serve):
-    _add_command(_command.__name__, _command)
-_add_command("eval", evaluate)
-_add_command("harness", harness, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
-for _command in (export, quantize, plan, sweep, fit, trends, bench, doctor):
-    _add_command(_command.__name__, _command)
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "demo": demo,
+    "train": train,
+    "prepare": prepare,
+    "report": report,
+    "show": show,
+    "generate": generate,
+    "chat": chat,
+    "serve": serve,
+    "eval": evaluate,
+    "harness": harness,
+    "export": export,
+    "quantize": quantize,
+    "plan": plan,
+    "sweep": sweep,
+    "fit": fit,
+    "trends": trends,
+    "bench": bench,
+    "doctor": doctor,
+}
+for _name, _command in _COMMANDS.items():
+    _add_command(_name, _command)
