@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from stoker.engine import Engine, LanguageModel, load, search
     from stoker.interop import export
     from stoker.quantizer import quantize
-    from stoker.scaling.api import plan
+    from stoker.scaling.plan import plan
     from stoker.scoring import evaluate
     from stoker.training import doctor, train
 
@@ -44,7 +44,7 @@ _HOMES = {
     "evaluate": "scoring",
     "export": "interop",
     "load": "engine",
-    "plan": "scaling.api",
+    "plan": "scaling.plan",
     "prepare": "data",
     "quantize": "quantizer",
     "search": "engine",

@@ -10,7 +10,7 @@ import stoker
 from stoker import StokerError
 from stoker.scaling import amounts
 from stoker.scaling.fitting import fit
-from stoker.scaling.law import CHINCHILLA, Law
+from stoker.scaling.laws import CHINCHILLA, Law
 from stoker.scaling.trends import trends
 from support import run_cli
 
@@ -65,7 +65,7 @@ def test_isoflop_valleys_lie_at_the_laws_best_sizes(tmp_path):
     sizes = [(c, CHINCHILLA.best_size(c) * factor) for c in (1e18, 1e19, 1e20) for factor in (0.3, 0.6, 1.4, 3)]
     rows = [(n, c, CHINCHILLA.loss(n, c / (6 * n))) for c, n in sizes]
     found = fit(table(tmp_path, rows, "N,FLOPs,L"), bootstrap=0)
-    assert [each.parameters for each in found.valleys] == pytest.approx(
+    assert [each.parameters for each in found.minima] == pytest.approx(
         [CHINCHILLA.best_size(c) for c in (1e18, 1e19, 1e20)], rel=0.02
     )
 

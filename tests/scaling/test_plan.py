@@ -12,7 +12,7 @@ from stoker import StokerError, config
 from stoker.cost_model import memory, shapes
 from stoker.hardware.cards import CARDS, listed
 from stoker.model import ModelSpec, active_count, parameter_count
-from stoker.scaling.law import CHINCHILLA, AdjustedLaw, kaplan_size
+from stoker.scaling.laws import CHINCHILLA, AdjustedLaw, kaplan_size
 from stoker.training.recipe import Recipe
 from stoker.training.settings import stack
 from stoker.training.sizing import workload

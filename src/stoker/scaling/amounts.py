@@ -62,7 +62,7 @@ def year(text: str, day_first: bool) -> float:
 
     plain = number(text.replace(",", "."))
     if 1000 <= plain < 3000:
-        return plain + 0.5 * (plain == int(plain))
+        return plain + 0.5 if plain.is_integer() else plain
     try:
         if 3000 <= plain < 80_000:
             day = _FIRST_SERIAL + timedelta(days=plain)

@@ -13,8 +13,9 @@ from stoker.scaling.trends import Trends
 
 
 def draw_fit(fit: Fit, picture: ChartFile) -> None:
-    groups, (law, resampled, _), points = regression.budgets(fit.points), fit.predictor, fit.points
-    figure, (frontier, errors, *curves) = panels(2 + bool(groups), 2 + bool(groups))
+    groups, (law, resampled, _), points = regression.isoflop_groups(fit.points), fit.predictor, fit.points
+    num_panels = 3 if groups else 2
+    figure, (frontier, errors, *curves) = panels(num_panels, num_panels)
     figure.suptitle(str(law))
     dots = frontier.scatter(points.flops, points.loss, c=points.parameters, norm="log", s=16)
     figure.colorbar(dots, ax=frontier, label="Parameters")
@@ -35,13 +36,13 @@ def draw_fit(fit: Fit, picture: ChartFile) -> None:
     for axes in curves:
         for group in groups:
             label = f"{np.median(group.flops):.2g} FLOPs"
-            _valley(axes, group.parameters, group.loss, label)
+            _isoflop_curve(axes, group.parameters, group.loss, label)
         axes.set(xscale="log", xlabel="Parameters", ylabel="Loss", title="IsoFLOP curves")
         axes.legend(fontsize=8)
     picture.save(figure)
 
 
-def _valley(axes: Any, x: Any, y: Any, label: str) -> None:
+def _isoflop_curve(axes: Any, x: Any, y: Any, label: str) -> None:
     (dots,) = axes.plot(x, y, "o", markersize=4, label=label)
     if lowest := regression.vertex(x, y):
         along = np.geomspace(x.min(), x.max(), 40)

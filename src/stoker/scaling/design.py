@@ -25,6 +25,8 @@ _FLAGS = {"train.time": "--time", "train.tokens": "--tokens", "train.steps": "--
 
 @dataclass(frozen=True)
 class Design:
+    """One candidate run: its settings, and the work that the cost model makes of them."""
+
     table: Table  # what a command has to say beyond its preset
     work: Workload
 
@@ -40,11 +42,13 @@ class Design:
 
 @dataclass(frozen=True)
 class Designer:
+    """Completes the user's settings into runs of any size, and finds layouts for them on one kind of card."""
+
     preset: str | None
     asked: Table  # the user's settings, without the budget and the devices
     card: Card
     vocab_size: int | None = None  # of the data, if it is known
-    unique: float = math.inf  # its tokens
+    unique_tokens: float = math.inf  # its tokens
     itemsize: int = 2
     fused: bool = True
     sizes_active: bool = True  # a size that it is given counts as a law's does
@@ -59,7 +63,7 @@ class Designer:
         table = stack([config.preset(self.preset) if self.preset else {}, table])
         if self.preset:
             return RunSettings.parse(table)
-        text = int(self.unique if math.isfinite(self.unique) else tokens)
+        text = int(self.unique_tokens if math.isfinite(self.unique_tokens) else tokens)
         return Recipe(table).choose(self.card, self.vocab_size or 32768, text)
 
     def draft(self, size: float | None, tokens: float) -> Design:
@@ -75,8 +79,8 @@ class Designer:
         settings = self.settings(stack([table, alone]), tokens)
         spec = settings.trained_spec
         if not spec.vocab_size:
-            guess = settings.data.vocab_size or (128 if settings.data.tokenizer == "char" else 32768)
-            spec = spec.model_copy(update={"vocab_size": self.vocab_size or guess})
+            estimate = settings.data.vocab_size or (128 if settings.data.tokenizer == "char" else 32768)
+            spec = spec.model_copy(update={"vocab_size": self.vocab_size or estimate})
         if spec.vocab_size < (self.vocab_size or 0):
             raise StokerError(
                 f"The data's vocabulary of {self.vocab_size:,} is over model.vocab_size={spec.vocab_size}."
@@ -92,7 +96,7 @@ class Designer:
             settings = self.settings(stack([table, alone]), tokens)
         return Design(stack([table, self.asked]), workload(settings, self.itemsize, self.fused, spec))
 
-    def lay_out(self, draft: Design, devices: int, offload: bool = False) -> Design | None:
+    def with_layout(self, draft: Design, devices: int, offload: bool = False) -> Design | None:
         """The fastest layout that fits. Unless the user chose the batch, it moves to one that the devices divide."""
         fixed, train = self._fixed | ({"offload": True} if offload else {}), section(self.asked, "train")
         how = {key: getattr(draft.work, key) for key in ("micro_batch_size", "recompute") if train.get(key)}
@@ -122,7 +126,7 @@ class Designer:
                 return StokerError(str(refusal).replace("--devices", "--gpus"))
         remedies = []
         more = (2**power for power in range(devices.bit_length(), MOST_DEVICES.bit_length()))
-        if enough := next(filter(None, (self.lay_out(draft, each) for each in more)), None):
+        if enough := next(filter(None, (self.with_layout(draft, each) for each in more)), None):
             remedies.append(
                 f"It would fit with --gpus {enough.work.parallel.devices} ({enough.work.parallel.describe()})."
             )
@@ -144,7 +148,7 @@ class Designer:
         """The largest model up to `size` that fits, to within a tenth or so."""
         size = min(size, devices * self.card.memory / 14)
         while size >= shapes.SMALLEST:
-            if found := self.lay_out(self.draft(size, size * tokens_each), devices):
+            if found := self.with_layout(self.draft(size, size * tokens_each), devices):
                 return found
             size *= 0.88 if size > self.card.memory / 100 else 0.25
         return None
@@ -159,11 +163,11 @@ class Designer:
         for key, flag in _FLAGS.items():
             words += [flag, str(values.pop(key))] if key in values else []
         for key, value in values.items():
-            words += ["--set", f"{key}={'none' if value is None else _spelled(value)}"]
+            words += ["--set", f"{key}={'none' if value is None else _as_toml(value)}"]
         return shlex.join(words)
 
 
-def _spelled(value: object) -> str:
+def _as_toml(value: object) -> str:
     """As `--set` reads it back."""
     plain = isinstance(value, str) and config.parse_assignment(f"key={value}")[1] == value
     return str(value) if plain else json.dumps(value, ensure_ascii=False)

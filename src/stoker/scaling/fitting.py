@@ -13,7 +13,7 @@ from stoker.corpus import Source, local_path
 from stoker.errors import StokerError
 from stoker.messages import count, log, plural
 from stoker.scaling import regression
-from stoker.scaling.law import Law
+from stoker.scaling.laws import Law
 from stoker.scaling.regression import CONSTANTS, IsoFlopMinimum, Points, interval
 from stoker.scaling.sheet import Sheet, whole_text
 
@@ -42,7 +42,7 @@ class Fit:
     points: Points
     resampled: list[Law]
     scatter: float  # the root mean square of the runs' relative errors
-    valleys: list[IsoFlopMinimum]
+    minima: list[IsoFlopMinimum]
     isoflop_exponent: float | None
     isoflop_interval: tuple[float, float] | None
     warnings: list[str]
@@ -57,7 +57,7 @@ class Fit:
         return dict(zip(CONSTANTS, map(interval, zip(*self.resampled, strict=True)), strict=False))
 
     def as_json(self) -> dict[str, Any]:
-        curves = {"valleys": [each._asdict() for each in self.valleys], "exponent": self.isoflop_exponent}
+        curves = {"valleys": [each._asdict() for each in self.minima], "exponent": self.isoflop_exponent}
         return {name: getattr(self.law, name) for name in CONSTANTS} | {
             "lowered": self.lowered and self.lowered.law._asdict() | {"scatter": self.lowered.scatter},
             "intervals": self.intervals,
@@ -82,9 +82,9 @@ class Fit:
         if self.isoflop_exponent is not None:
             within = " (95% interval {:.2f} to {:.2f})".format(*self.isoflop_interval) if self.isoflop_interval else ""
             lines.append(f"By the IsoFLOP curves, it grows as FLOPs^{self.isoflop_exponent:.2f}{within}.")
-        if self.valleys:
+        if self.minima:
             lines += ["", f"{'FLOPs':<10}{'best size':<11}{'by the law':<12}loss"]
-        for flops, size, loss in self.valleys:
+        for flops, size, loss in self.minima:
             lines.append(f"{flops:<10.2g}{count(size):<11}{count(law.best_size(flops)):<12}{loss:.3f}")
         return "\n".join(lines)
 
@@ -155,8 +155,8 @@ def _read(sheet: Sheet, params: str | None, tokens: str | None, flops: str | Non
 
 
 def fit_points(points: Points, label: str, bootstrap: int = RESAMPLES, seed: int = 0) -> Fit:
-    if obstacle := _obstacle(points):
-        raise StokerError(f"{label} cannot give a scaling law: {obstacle}.")
+    if reason := _why_no_fit(points):
+        raise StokerError(f"{label} cannot give a scaling law: {reason}.")
     law = regression.fit_law(points)
     scatter = regression.scatter(points, law)
     if scatter > 0.7 * np.log(points.loss).std():
@@ -164,15 +164,15 @@ def fit_points(points: Points, label: str, bootstrap: int = RESAMPLES, seed: int
             f"{label} cannot give a scaling law: its loss does not fall with size and tokens, or a few runs lie far "
             "from the others. Check the columns, or leave out runs that diverged with --drop-worst."
         )
-    resampled, groups = regression.resampled_laws(points, law, bootstrap, seed), regression.budgets(points)
-    valleys = regression.valleys(groups)
-    exponent, others = regression.size_exponent(valleys), regression.resampled_exponents(groups, bootstrap, seed)
+    resampled, groups = regression.resampled_laws(points, law, bootstrap, seed), regression.isoflop_groups(points)
+    minima = regression.isoflop_minima(groups)
+    exponent, others = regression.size_exponent(minima), regression.resampled_exponents(groups, bootstrap, seed)
     within = interval(others) if exponent is not None and len(others) > max(1, bootstrap / 2) else None
-    warnings = _doubts(points, law, resampled, scatter)
+    warnings = _warnings(points, law, resampled, scatter)
     for warning in warnings:
         log.warning("%s", warning)
     lowered = _lowered(points, law, bootstrap, seed)
-    return Fit(law, points, resampled, scatter, valleys, exponent, within, warnings, lowered)
+    return Fit(law, points, resampled, scatter, minima, exponent, within, warnings, lowered)
 
 
 def _lowered(points: Points, law: Law, bootstrap: int, seed: int) -> Estimate | None:
@@ -203,7 +203,7 @@ def _off_line(points: Points) -> float:
     return float((tokens - np.polyval(np.polyfit(sizes, tokens, 1), sizes)).std())
 
 
-def _obstacle(points: Points) -> str | None:
+def _why_no_fit(points: Points) -> str | None:
     different = len(np.unique(np.log([points.parameters, points.tokens]).round(2), axis=1).T) if len(points.loss) else 0
     if different < _FEWEST:
         return f"it has {plural(different, 'different run')}, and five constants need at least {_FEWEST}. Add runs"
@@ -217,24 +217,24 @@ def _obstacle(points: Points) -> str | None:
     return None
 
 
-def _doubts(points: Points, law: Law, resampled: list[Law], scatter: float) -> list[str]:
-    doubts = []
+def _warnings(points: Points, law: Law, resampled: list[Law], scatter: float) -> list[str]:
+    warnings = []
     if len(points.loss) < 2 * len(CONSTANTS):
-        doubts.append(f"{len(points.loss)} runs are few for five constants, so the fit is rough. Add runs.")
+        warnings.append(f"{len(points.loss)} runs are few for five constants, so the fit is rough. Add runs.")
     if _off_line(points) < 0.25:
-        doubts.append("The tokens nearly follow from the sizes, so alpha and beta may be wrong. Vary them apart.")
+        warnings.append("The tokens nearly follow from the sizes, so alpha and beta may be wrong. Vary them apart.")
     if scatter > 0.03:
-        doubts.append(f"The runs lie {scatter:.0%} off the law, which is a poor fit. Try --drop-worst.")
+        warnings.append(f"The runs lie {scatter:.0%} off the law, which is a poor fit. Try --drop-worst.")
     if not regression.has_floor(law, points.loss):
-        doubts.append("These runs show no floor to the loss, so E is unknown, and far predictions will be too low.")
+        warnings.append("These runs show no floor to the loss, so E is unknown, and far predictions will be too low.")
     terms = {"alpha": ("size", points.parameters, law.A), "beta": ("tokens", points.tokens, law.B)}
     for name, (noun, values, scale) in terms.items():
         exponent, (least, most) = getattr(law, name), regression.EXPONENTS
         low, high = interval([getattr(each, name) for each in resampled] or [exponent])
         if np.ptp(scale * values**-exponent) < max(2 * scatter, 1e-3) * points.loss.mean():
-            doubts.append(f"The loss hardly falls with the {noun} in these runs, so {name} means little.")
+            warnings.append(f"The loss hardly falls with the {noun} in these runs, so {name} means little.")
         elif values.max() < 4 * values.min():
-            doubts.append(f"The runs span less than a factor of 4 in {noun}, so {name} is uncertain.")
+            warnings.append(f"The runs span less than a factor of 4 in {noun}, so {name} is uncertain.")
         elif high - low > exponent or not 2 * least < exponent < most / 2:
-            doubts.append(f"These runs do not settle {name}. Add runs over a wider range of {noun}.")
-    return doubts
+            warnings.append(f"These runs do not settle {name}. Add runs over a wider range of {noun}.")
+    return warnings

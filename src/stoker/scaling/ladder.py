@@ -15,11 +15,11 @@ from stoker.model import flops_per_token
 from stoker.outputs import ChartFile
 from stoker.scaling import charts, fitting
 from stoker.scaling.design import Designer
-from stoker.scaling.law import AdjustedLaw
-from stoker.scaling.runs import Runs
+from stoker.scaling.laws import AdjustedLaw
+from stoker.scaling.runs import SweepFolder
 from stoker.training.settings import stack
 
-BUDGETS = [2.5**-rung for rung in (3, 2, 1, 0)]  # as shares of the largest
+BUDGETS = [2.5**-level for level in (3, 2, 1, 0)]  # as shares of the largest
 SIZES, _SIZE_STEP = 4, 1.8  # on each curve, and the factor between them
 _LONGEST = 80  # tokens for each parameter of a curve's smallest model, so that its largest has 2.4
 _MOST_PASSES = 2  # the law is for text that is as good as fresh
@@ -33,7 +33,7 @@ def middle_size(flops: float) -> float:
     return max(shapes.SMALLEST, math.sqrt(flops / (6 * 20)))
 
 
-def described(designer: Designer, name: str, size: float | None, flops: float, tokens: float | None = None) -> Table:
+def planned_run(designer: Designer, name: str, size: float | None, flops: float, tokens: float | None = None) -> Table:
     """One run of a design, with `flops` unless its `tokens` are given."""
     draft = designer.draft(size, tokens or flops / (6 * (size or 1e8)))
     draft = designer.draft(size, tokens := tokens or flops / flops_per_token(draft.work.spec))
@@ -58,7 +58,7 @@ def _nearest_usual(size: float, usual: Sequence[int], above: float = 0) -> float
     return min((each for each in usual if each > above), key=lambda each: abs(math.log(each / size)), default=size)
 
 
-def _rungs(designer: Designer, largest: float) -> list[Table]:
+def _isoflop_runs(designer: Designer, largest: float) -> list[Table]:
     middle = middle_size(largest)  # losses can be compared only with one vocabulary and one context
     shared = {"vocab_size": designer.vocab_size or shapes.vocab_for(middle), "context": shapes.context_for(middle)}
     designer = replace(designer, asked=stack([{"model": shared}, designer.asked]))
@@ -68,7 +68,7 @@ def _rungs(designer: Designer, largest: float) -> list[Table]:
         smallest, size = max(floor, math.sqrt(share * largest / (6 * _LONGEST))), 0.0
         for index in range(SIZES):
             size = _nearest_usual(smallest * _SIZE_STEP**index, usual, above=size)
-            runs.append(described(designer, f"{curve}{'abcd'[index]}", size, share * largest))
+            runs.append(planned_run(designer, f"{curve}{'abcd'[index]}", size, share * largest))
     return runs
 
 
@@ -80,7 +80,7 @@ def _stretched(run: Table, factor: float) -> Table:
 
 
 def _passes(runs: list[Table], designer: Designer) -> float:
-    return float(max(run["tokens"] for run in runs) / designer.unique)
+    return float(max(run["tokens"] for run in runs) / designer.unique_tokens)
 
 
 def within(runs: list[Table], seconds: float, designer: Designer | None = None) -> list[Table]:
@@ -95,7 +95,7 @@ def design(designer: Designer, flops: float | None, seconds: float | None) -> li
     largest, slope = flops or (seconds or 0) * 0.1 * designer.card.flops / (SIZES * sum(BUDGETS)), 0.6
     tried: list[tuple[float, float, list[Table]]] = []
     while not tried or (len(tried) < _TRIES and abs(tried[-1][1]) > 0.15):
-        runs = _rungs(designer, largest)
+        runs = _isoflop_runs(designer, largest)
         spent = sum(run["seconds"] for run in runs) / seconds if seconds else largest / (flops or 1)
         excess = math.log(max(spent, _passes(runs, designer) / _MOST_PASSES))
         if tried:  # small models cannot fill a GPU, so the time grows much more slowly than their FLOPs
@@ -106,7 +106,7 @@ def design(designer: Designer, flops: float | None, seconds: float | None) -> li
     return [_stretched(run, math.exp(-excess)) for run in runs]
 
 
-def require_sound(runs: list[Table], designer: Designer) -> None:
+def check_ladder(runs: list[Table], designer: Designer) -> None:
     if min(run["steps"] for run in runs) < _FEWEST_STEPS:
         raise StokerError(
             f"The sweep's smallest runs would have fewer than {_FEWEST_STEPS} steps. "
@@ -136,23 +136,23 @@ class Ladder:
         return "\n".join([*lines, f"Plan with it: stoker plan --fit {shlex.quote(self.path)} --time 1h"])
 
 
-def climb(runs: Runs, designer: Designer, check: bool) -> Ladder:
-    rungs = runs.design["runs"]
-    for number, run in enumerate(rungs, 1):
-        runs.loss(run, f"Run {number} of {len(rungs)}")
-        runs.write_table(fitting.RUNS, ["name", "parameters", "tokens", "flops"], rungs)
+def run_ladder(runs: SweepFolder, designer: Designer, check: bool) -> Ladder:
+    planned = runs.design["runs"]
+    for number, run in enumerate(planned, 1):
+        runs.loss(run, f"Run {number} of {len(planned)}")
+        runs.write_table(fitting.RUNS, ["name", "parameters", "tokens", "flops"], planned)
     fit, checked = fitting.fit(runs.path), None
     if find_spec("matplotlib"):
         charts.draw_fit(fit, ChartFile.in_own_folder(runs.path / "fit.svg"))
     if check:
-        outlook, points = AdjustedLaw(fit.predictor.law, designer.unique), fit.points
+        adjusted_law, points = AdjustedLaw(fit.predictor.law, designer.unique_tokens), fit.points
         if "check" not in runs.design:
-            size = outlook.size_within(_CHECKED * 6 * max(points.parameters * points.tokens))
+            size = adjusted_law.size_within(_CHECKED * 6 * max(points.parameters * points.tokens))
             size = min(max(size, points.parameters.min()), 4 * points.parameters.max())
             size = _nearest_usual(size, shapes.usual_sizes(designer.asked["model"]))
-            runs.store(check=described(designer, "check", size, _CHECKED * points.flops.max()))
+            runs.store(check=planned_run(designer, "check", size, _CHECKED * points.flops.max()))
         run = runs.design["check"]
-        predicted = outlook.loss(run["parameters"], run["tokens"])
+        predicted = adjusted_law.loss(run["parameters"], run["tokens"])
         loss = runs.loss(run, f"The check, predicted to reach {predicted:.3f}")
         if math.isnan(loss):
             raise StokerError(f"The check diverged. `stoker fit {runs.path}` still gives the law.")

@@ -12,7 +12,7 @@ from stoker.errors import StokerError
 from stoker.messages import count
 from stoker.scaling import amounts, fitting
 from stoker.scaling.ladder import GOOD_CHECK
-from stoker.scaling.law import CHINCHILLA, HOFFMANN, AdjustedLaw, Law
+from stoker.scaling.laws import CHINCHILLA, HOFFMANN, AdjustedLaw, Law
 from stoker.scaling.regression import interval
 from stoker.scaling.runs import read_design
 from stoker.training.data_source import text_tokens
@@ -22,25 +22,25 @@ _SCATTER = 0.01  # of Chinchilla's runs about the law
 
 
 @dataclass(frozen=True)
-class Text:
+class TextSize:
     path: str = "DATA"
     tokens: float = math.inf
     vocab_size: int | None = None
 
     @staticmethod
-    def of(data: Source | float | None) -> "Text":
+    def of(data: Source | float | None) -> "TextSize":
         """Prepared data, a run that holds some, or a number of tokens."""
         if data is None:
-            return Text()
+            return TextSize()
         if not isinstance(data, int | float):
             if folder := next(filter(is_prepared, (local_path(data), local_path(data) / "data")), None):
                 prepared = Dataset(folder)
-                return Text(str(folder), text_tokens(prepared), prepared.tokenizer.vocab_size)
+                return TextSize(str(folder), text_tokens(prepared), prepared.tokenizer.vocab_size)
             if math.isnan(amounts.number(data := str(data))):
                 raise StokerError(
                     f"--data needs a number of tokens, or a folder that `prepare` wrote, and not '{data}'."
                 )
-        return Text(tokens=amounts.amount("--data", data, least=1))
+        return TextSize(tokens=amounts.amount("--data", data, least=1))
 
 
 def _fitted(source: Source) -> fitting.Fit:
@@ -65,22 +65,22 @@ class ScalingPrior:
         design = read_design(local_path(fit)) if fit is not None else {}
         self.data: str | None = design.get("data") and str(local_path(fit or "") / design["data"])
         self.shared: Table = design.get("shared", {})
-        self._missed: float = design.get("check_error", 0.0)  # by the law, at ten times the sweep's compute
+        self._check_error: float = design.get("check_error", 0.0)  # by the law, at ten times the sweep's compute
 
-    def loss_range(self, outlook: AdjustedLaw, parameters: float, tokens: float) -> tuple[float, float]:
+    def loss_range(self, adjusted_law: AdjustedLaw, parameters: float, tokens: float) -> tuple[float, float]:
         def by(law: Law) -> float:
-            return replace(outlook, law=law).loss(parameters, tokens)
+            return replace(adjusted_law, law=law).loss(parameters, tokens)
 
         law, others, scatter = self.fit.predictor if self.fit else (CHINCHILLA, [CHINCHILLA, HOFFMANN], _SCATTER)
         ends = [*interval(list(map(by, others))), by(law)]
-        margin = math.exp(max(2 * scatter, abs(math.log1p(self._missed))))
+        margin = math.exp(max(2 * scatter, abs(math.log1p(self._check_error))))
         return min(ends) / margin, max(ends) * margin
 
     def notes(self, parameters: float, tokens: float) -> list[str]:
         sizes = self.fit.points.parameters if self.fit else _CHINCHILLA_SIZES
         notes = list(self.fit.warnings) if self.fit else []
-        if abs(self._missed) > GOOD_CHECK:
-            notes.append(f"The law missed its sweep's check by {abs(self._missed):.0%}. Sweep for longer.")
+        if abs(self._check_error) > GOOD_CHECK:
+            notes.append(f"The law missed its sweep's check by {abs(self._check_error):.0%}. Sweep for longer.")
         if self.fit and (times := parameters * tokens / max(self.fit.points.parameters * self.fit.points.tokens)) > 30:
             notes.append(f"This is {count(times)} times the compute of the fit's largest run, so the loss is a guess.")
         elif not min(sizes) / 3 < parameters < 10 * max(sizes):

@@ -17,8 +17,8 @@ from stoker.model import ModelSpec
 from stoker.outputs import ChartFile
 from stoker.scaling import charts, regression
 from stoker.scaling.design import Designer
-from stoker.scaling.ladder import described, middle_size
-from stoker.scaling.runs import Runs
+from stoker.scaling.ladder import middle_size, planned_run
+from stoker.scaling.runs import SweepFolder
 from stoker.training.settings import section, stack
 
 USUAL = [2.0**power for power in range(-3, 4)]  # times the optimizer's own rate
@@ -56,7 +56,7 @@ def design(
     flops = flops or (seconds or 0) * 0.2 * designer.card.flops / (len(rates or USUAL) * len(widths or [0]))
     given = designer.preset or {"layers", "width"} <= section(designer.asked, "model").keys()
     size = None if given else tokens / 20 if tokens else middle_size(flops)
-    first = described(designer, "", size, flops, tokens)
+    first = planned_run(designer, "", size, flops, tokens)
     for _ in range(3):
         settings = designer.settings(first["settings"], first["tokens"])
         spec = settings.model
@@ -70,17 +70,18 @@ def design(
                 change = {"model": _at_width(spec, width) if widths else {}, "optimizer": {"lr": rate}}
                 one = replace(designer, asked=stack([first["settings"], same, change]))
                 runs.append(
-                    described(one, f"{width}-{rate:g}", None, 0, first["tokens"]) | {"width": width, "lr": rate}
+                    planned_run(one, f"{width}-{rate:g}", None, 0, first["tokens"]) | {"width": width, "lr": rate}
                 )
         if not seconds or abs(math.log(scale := seconds / sum(run["seconds"] for run in runs))) < 0.05:
             break
-        first = described(designer, "", size, 0, first["tokens"] * scale)
+        first = planned_run(designer, "", size, 0, first["tokens"] * scale)
     return runs
 
 
 def vocab_size(run: Table) -> int:
     """One that suits the blocks of a run that was designed without data."""
-    embeddings = run["vocab_size"] * run["width"] * (2 - run["settings"]["model"]["tied_head"])
+    tables = 1 if run["settings"]["model"]["tied_head"] else 2
+    embeddings = tables * run["vocab_size"] * run["width"]
     return min(int(run["vocab_size"]), shapes.vocab_for(1.5 * (run["parameters"] - embeddings)))
 
 
@@ -122,7 +123,7 @@ class Rates:
         return "\n".join(lines)
 
 
-def search(runs: Runs, preset: str | None) -> Rates:
+def search(runs: SweepFolder, preset: str | None) -> Rates:
     trials, losses = runs.design["runs"], defaultdict[int, dict[float, float]](dict)
     for number, run in enumerate(trials, 1):
         losses[run["width"]][run["lr"]] = runs.loss(run, f"Run {number} of {len(trials)}, rate {run['lr']:g}", preset)

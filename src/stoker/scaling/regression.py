@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.optimize import minimize, nnls
 
-from stoker.scaling.law import Law
+from stoker.scaling.laws import Law
 from stoker.scaling.sheet import Array
 
 DELTA = 1e-3  # Huber's, on the logarithm of the loss
@@ -168,7 +168,7 @@ class IsoFlopMinimum(NamedTuple):
     loss: float
 
 
-def budgets(points: Points) -> list[Points]:
+def isoflop_groups(points: Points) -> list[Points]:
     """Groups of three or more runs with about the same FLOPs, from the least. The fullest groups are taken first."""
     left, groups = points.take(np.argsort(points.flops)), list[Points]()
     while len(logs := np.log(left.flops)):
@@ -181,23 +181,23 @@ def budgets(points: Points) -> list[Points]:
     return sorted(groups, key=lambda group: group.flops[0])
 
 
-def valleys(groups: list[Points]) -> list[IsoFlopMinimum]:
+def isoflop_minima(groups: list[Points]) -> list[IsoFlopMinimum]:
     found = ((group, vertex(group.parameters, group.loss)) for group in groups)
     return [IsoFlopMinimum(float(np.exp(np.log(group.flops).mean())), *lowest) for group, lowest in found if lowest]
 
 
-def size_exponent(bottoms: list[IsoFlopMinimum]) -> float | None:
+def size_exponent(minima: list[IsoFlopMinimum]) -> float | None:
     """The a of: best size ∝ FLOPs^a."""
-    if len(bottoms) < 3:
+    if len(minima) < 3:
         return None
-    flops, sizes, _ = np.log(bottoms).T
+    flops, sizes, _ = np.log(minima).T
     return float(np.polyfit(flops, sizes, 1)[0])
 
 
 def resampled_exponents(groups: list[Points], count: int, seed: int) -> list[float]:
     random = np.random.default_rng(seed)
     draws = ([g.take(random.integers(len(g.loss), size=len(g.loss))) for g in groups] for _ in range(count))
-    return [exponent for draw in draws if (exponent := size_exponent(valleys(draw))) is not None]
+    return [exponent for draw in draws if (exponent := size_exponent(isoflop_minima(draw))) is not None]
 
 
 def interval(samples: Any) -> tuple[float, float]:

@@ -30,7 +30,7 @@ NEEDS_VALIDATION = "Runs are compared by their loss on validation text."
 _QUIET = {"eval": {"samples": 0}, "report": {"tensorboard": False}, "checkpoint": {"keep": 1}}
 
 
-def only_pretraining(asked: Table, command: str) -> None:
+def require_pretraining(asked: Table, command: str) -> None:
     for name in ("base", "adapter", "distill", "reinforce"):
         if section(asked, name):
             raise StokerError(f"`{command}` is for models that train from scratch, so it takes no {name} settings.")
@@ -49,12 +49,12 @@ def read_design(path: Path) -> Table:
     return design
 
 
-class Runs:
+class SweepFolder:
     """Use it inside `claim`. `asked` is the user's settings, and `request` whatever else decides the runs."""
 
     def __init__(self, path: Path, asked: Table, request: Table) -> None:
-        self.path, self._how = path, {key: value for key, value in flatten(asked).items() if is_changeable(key)}
-        deciding = {key: value for key, value in flatten(asked).items() if key not in self._how}
+        self.path, self._changeable = path, {key: value for key, value in flatten(asked).items() if is_changeable(key)}
+        deciding = {key: value for key, value in flatten(asked).items() if key not in self._changeable}
         self._request = json.loads(json.dumps(request | deciding))
         self.design: Table = {}
 
@@ -116,7 +116,7 @@ class Runs:
         """The validation loss at the end of a run of the design. NaN if it diverged."""
         if (name := run["name"]) not in self.design["losses"]:
             saving = {"checkpoint": {"save": run["seconds"] > _WORTH_SAVING}, "eval": {"every_steps": 2**62}}
-            settings, level = flatten(stack([run["settings"], _QUIET, saving])) | self._how, log.level
+            settings, level = flatten(stack([run["settings"], _QUIET, saving])) | self._changeable, log.level
             log.info("%s: %s parameters, %s tokens", place, count(run["parameters"]), count(run["tokens"]))
             log.setLevel(max(level, logging.WARNING))
             try:

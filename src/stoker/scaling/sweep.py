@@ -21,7 +21,7 @@ from stoker.scaling import ladder, rates
 from stoker.scaling.amounts import amount
 from stoker.scaling.calibration import measured_card, retimed
 from stoker.scaling.design import Designer
-from stoker.scaling.runs import NEEDS_VALIDATION, Runs, only_pretraining
+from stoker.scaling.runs import NEEDS_VALIDATION, SweepFolder, require_pretraining
 from stoker.training.data_source import text_tokens
 from stoker.training.settings import BUDGETS, TrainSettings, section, stack
 
@@ -75,27 +75,27 @@ def sweep(
         return rates.design(replace(designer, card=card()), tried, wide, most, train.time, length)
 
     request = {"--time": train.time, "--flops": most, "--tokens": length, "--lr": tried or lr, "--widths": wide}
-    runs = Runs(local_path(out), asked, request | {"--preset": preset})
+    runs = SweepFolder(local_path(out), asked, request | {"--preset": preset})
     common = stack([{} if preset else {"model": {"dropout": 0.0}}, asked])
     common.pop("data", None)
     nominal = hardware.nominal_card(device, dtype)
     blank = Designer(preset, common, nominal, itemsize=dtype.itemsize, fused=wants_triton(device))
 
     def vocab_size(tokens: float) -> int:
-        first = design(replace(blank, unique=tokens))[0]
+        first = design(replace(blank, unique_tokens=tokens))[0]
         return int(first["vocab_size"]) if lr is None else rates.vocab_size(first)
 
     with runs.claim():
         named = layers.preset(preset) if preset else {}
         for_data = section(asked if only_prepared(sources, val) else stack([named, asked]), "data")
         data = runs.data(sources, val, for_data, vocab_size)
-        designer = replace(blank, vocab_size=data.tokenizer.vocab_size, unique=text_tokens(data))
+        designer = replace(blank, vocab_size=data.tokenizer.vocab_size, unique_tokens=text_tokens(data))
         if "runs" not in runs.design:
             designed = design(designer)
             if train.time:
                 designed = ladder.within(retimed(designed, designer, device), train.time, None if lr else designer)
             if lr is None:
-                ladder.require_sound(designed, designer)
+                ladder.check_ladder(designed, designer)
             model = {} if preset else {key: designed[0][key] for key in ("vocab_size", "context")}
             chosen = {key: value for key, value in asked.items() if key in ("model", "optimizer", "schedule")}
             runs.store(shared=stack([{"model": model}, chosen]), runs=designed)
@@ -104,23 +104,22 @@ def sweep(
         log.info(
             "Runs to train: %d of %d, in about %s of steps.", len(left), len(runs.design["runs"]), duration(sum(left))
         )
-        return ladder.climb(runs, designer, check) if lr is None else rates.search(runs, preset)
+        return ladder.run_ladder(runs, designer, check) if lr is None else rates.search(runs, preset)
 
 
 def _check(
     asked: Table, time: Any, flops: Any, tokens: Any, check: bool, lr: Any, widths: Any, preset: str | None
 ) -> None:
-    only_pretraining(asked, "sweep")
+    require_pretraining(asked, "sweep")
     if sum(budget is not None for budget in (time, flops, tokens)) > 1:
         raise StokerError("Give only one of --time, --flops and --tokens.")
     if section(asked, "parallel") or world_size():
         raise StokerError("A sweep's models are small, so each trains on one device. Leave out the parallel settings.")
     if section(asked, "train").keys() & set(BUDGETS):
         raise StokerError("A sweep sets the budget of each run. Give it --time or --flops.")
-    if lr is None and (
-        flags := [f for f, v in (("--widths", widths), ("--tokens", tokens), ("--preset", preset)) if v]
-    ):
-        raise StokerError(f"{flags[0]} is for a sweep of rates. Add --lr auto, or leave it out.")
+    for flag, value in (("--widths", widths), ("--tokens", tokens), ("--preset", preset)):
+        if value and lr is None:
+            raise StokerError(f"{flag} is for a sweep of rates. Add --lr auto, or leave it out.")
     if lr is None and {"layers", "width"} <= section(asked, "model").keys():
         raise StokerError("A ladder chooses its own sizes. Leave out model.layers or model.width.")
     if lr is not None and (check or "lr" in section(asked, "optimizer")):

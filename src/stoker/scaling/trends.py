@@ -116,10 +116,11 @@ def trends(
         if series.trends:
             found[name] = series
     if not found:
+        matching = " that match" if where else ""
         raise StokerError(
             f"{sheet.label} cannot give a trend: that needs {_FEWEST} rows in one era with a date and a value above 0, "
             f"on at least 3 dates over a year or more. "
-            f"It has {plural(len(sheet.rows), 'row')}{' that match' * bool(where)}."
+            f"It has {plural(len(sheet.rows), 'row')}{matching}."
         )
     sheet.report()
     warnings = [f"Too few rows or dates {era} for a trend in {', '.join(names)}." for era, names in lacking.items()]

@@ -15,15 +15,13 @@ from stoker.hardware.cards import Card, card_named
 from stoker.kernels.backend import wants_triton
 from stoker.parallel import ParallelSettings
 from stoker.scaling.amounts import amount
-from stoker.scaling.budget import Budget, BudgetSolver
+from stoker.scaling.budget import FAILURE_TIME, Budget, BudgetSolver
 from stoker.scaling.calibration import measured_card
-from stoker.scaling.cost import FAILURE_TIME
 from stoker.scaling.design import Designer
-from stoker.scaling.forecast import Forecast
-from stoker.scaling.law import AdjustedLaw
-from stoker.scaling.prediction import forecast
-from stoker.scaling.prior import ScalingPrior, Text
-from stoker.scaling.runs import only_pretraining
+from stoker.scaling.forecast import Forecast, forecast
+from stoker.scaling.laws import AdjustedLaw
+from stoker.scaling.prior import ScalingPrior, TextSize
+from stoker.scaling.runs import require_pretraining
 from stoker.training.epochs import MANY_EPOCHS
 from stoker.training.recipe import Recipe
 from stoker.training.settings import BUDGETS, CheckpointSettings, TrainSettings, section, stack
@@ -55,10 +53,10 @@ def plan(
     and write in its life. `fit` is a sweep, a table of runs or a fit's JSON, whose law replaces Chinchilla's.
     `config` and `settings` are as in `train`: the plan keeps whatever they fix.
     """
-    evidence = ScalingPrior(fit)
+    prior = ScalingPrior(fit)
     from_file = layers.read_toml(local_path(config)) if config else {}
-    asked = stack([{} if preset else evidence.shared, from_file, layers.nest(settings or {})])
-    only_pretraining(asked, "plan")
+    asked = stack([{} if preset else prior.shared, from_file, layers.nest(settings or {})])
+    require_pretraining(asked, "plan")
     has_model = bool(preset or params is not None or {"layers", "width"} <= section(asked, "model").keys())
     if preset and params is not None:
         raise StokerError("Give only one of --preset and --params.")
@@ -68,27 +66,27 @@ def plan(
         raise StokerError(f"{' and '.join(named)} are each a budget. Give only one.")
     train = section(stack([layers.preset(preset) if preset else {}, asked]), "train")
     train = {key: value for key, value in train.items() if not (named and key in BUDGETS)}
-    wishes = TrainSettings.parse(train | ({} if time is None else {"time": time}), "train.")
+    train_settings = TrainSettings.parse(train | ({} if time is None else {"time": time}), "train.")
     parallel = section(asked, "parallel") | ({} if gpus is None else {"devices": gpus})
     devices = ParallelSettings.parse(parallel, "parallel.").devices if parallel.get("devices") is not None else None
-    devices = devices or (1 if wishes.time or gpu.lower() == "local" else None)
+    devices = devices or (1 if train_settings.time or gpu.lower() == "local" else None)
 
-    text = Text.of(evidence.data if data is None else data)
-    designer = _designer(preset, _without_budget(asked), gpu, price, wishes, text)
+    text = TextSize.of(prior.data if data is None else data)
+    designer = _designer(preset, _without_budget(asked), gpu, price, train_settings, text)
     designer, card = replace(designer, sizes_active=size is None), designer.card
     if devices and devices > card.node and devices % card.node:
         raise StokerError(f"--gpus {devices} is not whole nodes of {card.node}. Give {devices - devices % card.node}.")
     budget = _budget(tokens, flops, dollars, card)
-    if wishes.steps and not has_model:
+    if train_settings.steps and not has_model:
         raise StokerError("train.steps is no budget for a model that is yet to be chosen. Give --tokens.")
-    if wishes.steps:
-        budget = Budget(wishes.steps * designer.draft(size, 20 * (size or 1e8)).work.step_tokens)
-    elif wishes.epochs:
+    if train_settings.steps:
+        budget = Budget(train_settings.steps * designer.draft(size, 20 * (size or 1e8)).work.step_tokens)
+    elif train_settings.epochs:
         if math.isinf(text.tokens):
             raise StokerError("train.epochs counts passes over the data, so it needs --data. Or give --tokens.")
-        budget = Budget(wishes.epochs * text.tokens)
-    elif wishes.tokens or wishes.time:
-        budget = Budget(wishes.tokens, None, wishes.time and wishes.time * (devices or 1))
+        budget = Budget(train_settings.epochs * text.tokens)
+    elif train_settings.tokens or train_settings.time:
+        budget = Budget(train_settings.tokens, None, train_settings.time and train_settings.time * (devices or 1))
     if not (has_model or any(vars(budget).values())):
         raise StokerError(
             "Give a model (--preset or --params), a budget (--tokens, --flops, --dollars or --time), or both."
@@ -97,17 +95,17 @@ def plan(
     checkpoint = section(asked, "checkpoint")
     failure_time = CheckpointSettings.parse({"failure_time": FAILURE_TIME} | checkpoint, "checkpoint.").failure_time
     inference = amount("--inference-tokens", inference_tokens or 0, 0, 1e24, or_zero=True)
-    buyer = BudgetSolver(designer, AdjustedLaw(evidence.law, text.tokens, inference), budget, devices, failure_time)
-    purchase = buyer.given(size) if has_model else buyer.chosen()
-    seconds = wishes.time
-    if not budget.tokens and purchase.tokens > (enough := MANY_EPOCHS * text.tokens):
-        buyer, seconds = replace(buyer, budget=Budget(enough)), None
-        purchase = buyer.given(size) if has_model else buyer.chosen()
+    solver = BudgetSolver(designer, AdjustedLaw(prior.law, text.tokens, inference), budget, devices, failure_time)
+    allocation = solver.for_model(size) if has_model else solver.optimal()
+    seconds = train_settings.time
+    if not budget.tokens and allocation.tokens > (enough := MANY_EPOCHS * text.tokens):
+        solver, seconds = replace(solver, budget=Budget(enough)), None
+        allocation = solver.for_model(size) if has_model else solver.optimal()
         left = ", so it leaves some of the budget" if any(vars(budget).values()) else ""
-        purchase.notes.append(f"The plan stops at {MANY_EPOCHS} passes over the text{left}.")
-    if wishes.time and devices == 1 and not (has_model or evidence.fit):
-        purchase.notes.append(_recipes_choice(designer, wishes.time))
-    return forecast(buyer, purchase, evidence, text, seconds)
+        allocation.notes.append(f"The plan stops at {MANY_EPOCHS} passes over the text{left}.")
+    if train_settings.time and devices == 1 and not (has_model or prior.fit):
+        allocation.notes.append(_recipes_choice(designer, train_settings.time))
+    return forecast(solver, allocation, prior, text, seconds)
 
 
 def _budget(tokens: Amount, flops: Amount, dollars: Amount, card: Card) -> Budget:
@@ -123,7 +121,7 @@ def _budget(tokens: Amount, flops: Amount, dollars: Amount, card: Card) -> Budge
 def _recipes_choice(designer: Designer, seconds: float) -> str:
     recipe, card = Recipe({"train": {"time": seconds}}), designer.card
     vocab_size = designer.vocab_size or recipe.vocab_limit(card)
-    spec = recipe.choose(card, vocab_size, int(min(designer.unique, 1e15))).model
+    spec = recipe.choose(card, vocab_size, int(min(designer.unique_tokens, 1e15))).model
     return (
         f"`stoker train --time` alone would choose about {spec.layers} layers of {spec.width}, from sizes that were "
         "tuned for runs of up to a few minutes on a GPU. For such runs, prefer it."
@@ -135,7 +133,9 @@ def _without_budget(asked: Table) -> Table:
     return layers.nest({key: value for key, value in layers.flatten(asked).items() if key not in taken})
 
 
-def _designer(preset: str | None, asked: Table, gpu: str, price: Amount, train: TrainSettings, text: Text) -> Designer:
+def _designer(
+    preset: str | None, asked: Table, gpu: str, price: Amount, train: TrainSettings, text: TextSize
+) -> Designer:
     if gpu.lower() == "local":
         device = hardware.pick_device(train.device)
         dtype = hardware.pick_dtype(train.precision, device)
