@@ -1,21 +1,14 @@
-"""Trains each case of a JSON list on this job's ranks and on one process, and writes how far they differ."""
-
-import json
-import sys
-from pathlib import Path
+"""Trains each case on this job's ranks and on one process, and returns how far they differ."""
 
 import numpy as np
 import torch
 import torch.distributed as dist
-
-sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from papers import PAPERS
 from stoker import kernels
 from stoker.config import merge, nest
 from stoker.data import Sampler
 from stoker.hardware import pick_device
-from stoker.parallel.launch import run_rank
 from stoker.training.objective import Batch, CausalLMLoss
 from stoker.training.settings import RunSettings
 from stoker.training.trainer import Callback, Trainer
@@ -125,13 +118,7 @@ def compare(case, ranks):
     }
 
 
-def main(ranks):
+def compare_all(ranks, cases):
     torch.set_num_threads(1)
     with ranks.connected(CPU, 300):
-        results = {name: compare(case, ranks) for name, case in json.loads(sys.argv[1]).items()}
-    if ranks.is_main:
-        Path(sys.argv[2]).write_text(json.dumps(results))
-
-
-if __name__ == "__main__":
-    run_rank(main, patience=300)
+        return {name: compare(case, ranks) for name, case in cases.items()}

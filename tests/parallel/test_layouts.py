@@ -3,17 +3,11 @@
 By default a few cases run that cover each mechanism. `make test-all` runs them all.
 """
 
-import json
-import os
-from pathlib import Path
-from tempfile import TemporaryDirectory
-from unittest.mock import patch
-
 import pytest
 
-from forking import forked_ranks
+from parallel.layouts import compare_all
+from parallel.starting import on_ranks
 from stoker.config import parse_assignment
-from stoker.parallel.launch import launch
 from support import EXHAUSTIVE, exhaustive
 
 ALIASES = {"zero", "tensor", "pipeline", "schedule", "replicas", "offload", "expert"}
@@ -104,10 +98,7 @@ def settings_of(layout, rule):
 def errors_of(ranks, cases):
     """One launch for all the cases. They come back by name, and are printed."""
     settings = {f"{layout} {rule}": settings_of(layout, rule) for layout, rule in cases}
-    path = os.pathsep.join([str(Path(__file__).parent), os.environ["PYTHONPATH"]])
-    with TemporaryDirectory() as folder, patch.dict(os.environ, PYTHONPATH=path):
-        launch("layouts", [json.dumps(settings), f"{folder}/out"], ranks, 0, print, patience=300)
-        found = json.loads(Path(folder, "out").read_text())
+    found = on_ranks(ranks, compare_all, settings)[0]
     for name, errors in found.items():
         print(f"{ranks} ranks, {name}:", ", ".join(f"{what} {error:.1e}" for what, error in errors.items()))
     assert len(found) == len(cases)
@@ -117,9 +108,7 @@ def errors_of(ranks, cases):
 @pytest.mark.parametrize("ranks", [2, 4, exhaustive(8)])
 def test_gradients_and_weights_match_one_process(ranks):
     cases = [(f"{layout} train.device=cpu", rule) for count, layout, rule in CASES if count == ranks]
-    with forked_ranks():
-        found = errors_of(ranks, cases)
-    for name, errors in found.items():
+    for name, errors in errors_of(ranks, cases).items():
         assert all(error <= 1e-5 for error in errors.values()), name
 
 

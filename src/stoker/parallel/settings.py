@@ -106,9 +106,15 @@ class ParallelSettings(Section):
     def divides_experts(self) -> bool:
         return self.expert > 1
 
-    def keeps_apart(self, info: ParameterInfo) -> bool:
+    @property
+    def uses_fsdp(self) -> bool:
+        return self.data > 1 or self.stage > 0
+
+    def is_expert_param(self, info: ParameterInfo) -> bool:
         """Whether a rank computes with its shard of this parameter alone."""
         return self.divides_experts and info.experts > 1
+
+    keeps_apart = is_expert_param
 
     def obstacles(self, spec: ModelSpec, batch_sizes: Sequence[int], multiple: int) -> Iterator[str]:
         degrees = {"tensor": self.tensor, "pipeline": self.pipeline, "replicas": self.replicas, "expert": self.expert}
