@@ -3,7 +3,7 @@ import torch
 
 from kernel_checks import LAYOUTS, compare, dtypes, large, make
 from stoker import kernels
-from stoker.kernels.dropout import attention_keep_mask, salt_from_head
+from stoker.kernels.rng import attention_keep_mask, salt_from_head
 from support import DEVICE, TOLERANCE, assert_near
 
 

@@ -9,8 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernel_checks import dtypes, large, make
 from stoker import kernels
-from stoker.kernels import distillation
-from stoker.kernels.distillation import SoftTargets, linear_distillation
+from stoker.kernels import SoftTargets, distillation, linear_distillation
 from support import DEVICE, TOLERANCE, assert_near
 
 OWN = pytest.param("own", marks=pytest.mark.triton)

@@ -8,7 +8,7 @@ import torch
 from kernel_checks import LAYOUTS, dtypes, in_8_bits, large, make
 from stoker import kernels
 from stoker.kernels import onednn
-from stoker.kernels.paged import cut, store
+from stoker.kernels.paged import store, tile_runs
 from support import DEVICE, GPU, TOLERANCE, assert_near
 
 backends = pytest.mark.parametrize("backend", ["reference", pytest.param("own", marks=pytest.mark.triton)])
@@ -56,7 +56,7 @@ def check_paged(backend, dtype, heads, kv_heads, size, block, window, spans, unu
         from stoker.kernels.gpu.paged import tile_rows
 
         size = tile_rows(heads, 2 * kv_heads, size, dtype)
-        tiles = {size: ints([*cut(0, (length - start for start, length in spans), size), (0, 0)])}
+        tiles = {size: ints([*tile_runs(0, (length - start for start, length in spans), size), (0, 0)])}
         with kernels.use(backend):
             mixed = kernels.paged_attend(new, cache, replace(pages, runs=(len(new),), tiles=tiles), scales)
         assert_near(mixed, torch.cat(expected), TOLERANCE[dtype])

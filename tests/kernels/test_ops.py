@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from kernel_checks import LAYOUTS, compare, dtypes, large, make
 from stoker import StokerError, kernels
-from stoker.kernels.dropout import keep_mask
+from stoker.kernels.rng import keep_mask
 from support import DEVICE, DTYPES, GPU, assert_near, exhaustive
 
 pytestmark = pytest.mark.triton

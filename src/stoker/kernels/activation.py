@@ -5,7 +5,7 @@ from typing import Literal, get_args
 import torch.nn.functional as F
 from torch import Tensor
 
-from stoker.kernels.backend import runs_triton, widen
+from stoker.kernels.backend import runs_triton, upcast
 
 Activation = Literal["gelu", "swiglu", "relu2"]
 RECOMPUTE_WIDTH = 2048
@@ -43,5 +43,5 @@ def activate_reference(x: Tensor, kind: Activation) -> Tensor:
     if kind == "relu2":
         positive = F.relu(x)
         return positive * positive
-    gate, up = widen(x).chunk(2, dim=-1)
+    gate, up = upcast(x).chunk(2, dim=-1)
     return (F.silu(gate) * up).to(x.dtype)

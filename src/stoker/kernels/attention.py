@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from stoker.kernels.backend import insists, runs_triton, widen
-from stoker.kernels.dropout import attention_keep_mask, row_keys
+from stoker.kernels.backend import insists, runs_triton, upcast
+from stoker.kernels.rng import attention_keep_mask, row_keys
 
 _ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # cuDNN is the fastest, but it plans each new shape for tens of milliseconds. Only training repeats one.
@@ -85,6 +85,6 @@ def attend_reference(
         return mixed.transpose(1, 2)
     assert visible is not None
     k, v = (part.repeat_interleave(heads // kv_heads, dim=1) for part in (k, v))
-    weights = widen((q * q.shape[-1] ** -0.5) @ k.mT).masked_fill(~visible, -torch.inf).softmax(-1)
+    weights = upcast((q * q.shape[-1] ** -0.5) @ k.mT).masked_fill(~visible, -torch.inf).softmax(-1)
     kept = weights * attention_keep_mask(keys, salt, heads, length, dropout)
     return (kept.to(v.dtype) @ v / (1 - dropout)).transpose(1, 2)

@@ -99,6 +99,9 @@ def runs_triton(tensor: Tensor) -> bool:
     return True
 
 
-def widen(tensor: Tensor) -> Tensor:
+def upcast(tensor: Tensor) -> Tensor:
     """At least fp32: references compute as the kernels do, and in float64 they are test oracles."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+widen = upcast

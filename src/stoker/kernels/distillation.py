@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stoker.kernels.backend import insists, runs_triton, widen
+from stoker.kernels.backend import insists, runs_triton, upcast
 from stoker.kernels.cross_entropy import capped_logits, check_loss
 
 CHUNK_LOGITS = 2**22  # of the reference, which holds several fp32 tensors of this size
@@ -88,8 +88,8 @@ class _Chunked(torch.autograd.Function):
     ) -> Tensor:
         rows, their_rows = (each.detach().reshape(-1, each.shape[-1]) for each in (x, teacher.x))
         head = weight.detach().requires_grad_(weight_grad)
-        total, d_x = widen(x.new_zeros(())), rows.new_zeros(rows.shape)
-        d_weight = widen(head.new_zeros(len(head) * weight_grad, head.shape[1]))
+        total, d_x = upcast(x.new_zeros(())), rows.new_zeros(rows.shape)
+        d_weight = upcast(head.new_zeros(len(head) * weight_grad, head.shape[1]))
         size = max(128, CHUNK_LOGITS // len(weight))
         for first in range(0, len(rows), size):
             part = slice(first, first + size)

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stoker.kernels.activation import Activation, check_kind
-from stoker.kernels.backend import insists, runs_triton, widen
+from stoker.kernels.backend import insists, runs_triton, upcast
 from stoker.kernels.dense import feed_forward
 
-MOST_EXPERTS = 256  # a kernel holds a row's scores in registers
+MAX_EXPERTS = 256  # a kernel holds a row's scores in registers
 MULTIPLE = 8  # of an expert's widths, so that each of its rows is aligned
 
 
@@ -42,8 +42,8 @@ def route(x: Tensor, router: Tensor, bias: Tensor | None, gating: Gating) -> Rou
     count = len(router)
     if router.shape[1:] != x.shape[-1:] or (bias is not None and bias.shape != (count,)):
         raise ValueError(f"a router of the shape {tuple(router.shape)} does not fit its input or its bias")
-    if not 0 < gating.active <= count <= MOST_EXPERTS:
-        raise ValueError(f"cannot choose {gating.active} of {count} experts; there may be {MOST_EXPERTS} at most")
+    if not 0 < gating.active <= count <= MAX_EXPERTS:
+        raise ValueError(f"cannot choose {gating.active} of {count} experts; there may be {MAX_EXPERTS} at most")
     if not runs_triton(x):
         return route_reference(x, router, bias, gating)
     from stoker.kernels.gpu.routing import Router
@@ -54,7 +54,7 @@ def route(x: Tensor, router: Tensor, bias: Tensor | None, gating: Gating) -> Rou
 
 
 def route_reference(x: Tensor, router: Tensor, bias: Tensor | None, gating: Gating) -> Routes:
-    logits = F.linear(widen(x), widen(router.to(x.dtype)))
+    logits = F.linear(upcast(x), upcast(router.to(x.dtype)))
     merits = logits if bias is None else gating.log_scores(logits).exp() + bias
     chosen = merits.detach().topk(gating.active).indices
     return Routes(logits, chosen, gating.gates(logits, chosen))
@@ -71,8 +71,8 @@ def mix_experts(x: Tensor, chosen: Tensor, gates: Tensor, up: Tensor, down: Tens
         raise ValueError(f"experts of the shapes {tuple(up.shape)} and {tuple(down.shape)} do not fit their input")
     if chosen.shape != gates.shape or chosen.shape[:-1] != x.shape[:-1]:
         raise ValueError("chosen and gates must have a row for each row of x, and one shape")
-    if width % MULTIPLE or hidden % MULTIPLE or count > MOST_EXPERTS:
-        raise ValueError(f"experts need widths that are multiples of {MULTIPLE}, and may be {MOST_EXPERTS} at most")
+    if width % MULTIPLE or hidden % MULTIPLE or count > MAX_EXPERTS:
+        raise ValueError(f"experts need widths that are multiples of {MULTIPLE}, and may be {MAX_EXPERTS} at most")
     rows, chosen, gates = (each.reshape(-1, each.shape[-1]) for each in (x, chosen, gates))
     mix = mix_experts_reference
     if runs_triton(x):
@@ -85,7 +85,7 @@ def mix_experts_reference(
 ) -> Tensor:
     """On matrices. It waits for the choices."""
     count = len(down) // x.shape[1]
-    rows, order = by_expert(x, chosen)
+    rows, order = sort_by_expert(x, chosen)
     dropped, *groups = rows.split(torch.bincount(chosen.flatten() + 1, minlength=count + 1).tolist())
     results = [
         feed_forward(group, first, None, second, None, kind) if len(group) or torch.is_grad_enabled() else group
@@ -94,13 +94,17 @@ def mix_experts_reference(
     return gated_sum(torch.cat([torch.zeros_like(dropped), *results]), order, gates)
 
 
-def by_expert(x: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
+def sort_by_expert(x: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
     """A copy of a row for each of its choices, sorted by expert, and the order. Its gradient adds in a fixed order."""
     order = chosen.flatten().argsort(stable=True)
     return x[:, None].expand(-1, chosen.shape[1], -1).flatten(0, 1).index_select(0, order), order
 
 
 def gated_sum(results: Tensor, order: Tensor, gates: Tensor) -> Tensor:
-    """The way back from `by_expert`."""
+    """The way back from `sort_by_expert`."""
     each = results.index_select(0, order.argsort()).unflatten(0, gates.shape)
     return (each * gates[..., None]).sum(1).to(results.dtype)
+
+
+MOST_EXPERTS = MAX_EXPERTS
+by_expert = sort_by_expert

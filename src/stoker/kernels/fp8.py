@@ -17,8 +17,8 @@ from torch import Tensor
 
 from stoker import hardware
 from stoker.kernels.activation import Activation, activate_reference, is_recomputed
-from stoker.kernels.backend import insists, runs_triton, widen
-from stoker.kernels.overlap import aside
+from stoker.kernels.backend import insists, runs_triton, upcast
+from stoker.kernels.overlap import on_side_stream
 
 MULTIPLE = 16  # of every width
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -71,7 +71,7 @@ def cast(x: Tensor, scale: Tensor, dtype: torch.dtype, sums: bool = False) -> Ca
 
 
 def cast_reference(x: Tensor, scale: Tensor, dtype: torch.dtype, sums: bool = False) -> Cast:
-    x, limit = widen(x), torch.finfo(dtype).max
+    x, limit = upcast(x), torch.finfo(dtype).max
     scale[1] = torch.maximum(scale[1], x.abs().max())
     units = (x * (1 / scale[0])).clamp(-limit, limit)
     columns = F.pad(units.T, (0, -len(x) % MULTIPLE)).contiguous()
@@ -85,8 +85,8 @@ def cast_activation(z: Tensor, d_h: Tensor | None, kind: Activation, scale: Tens
 
         return Cast(*casts.activation(z, d_h, scale, kind, sums))
     if d_h is None:
-        return cast_reference(activate_reference(widen(z), kind), scale, E4M3)
-    _, d_z = torch.autograd.functional.vjp(lambda z: activate_reference(z, kind), widen(z), widen(d_h))
+        return cast_reference(activate_reference(upcast(z), kind), scale, E4M3)
+    _, d_z = torch.autograd.functional.vjp(lambda z: activate_reference(z, kind), upcast(z), upcast(d_h))
     return cast_reference(d_z, scale, E5M2, sums)
 
 
@@ -137,8 +137,8 @@ def _backward(
     d_y: Cast, x_columns: Tensor, w_columns: Tensor, scales: Tensor, dtype: torch.dtype, wanted: Sequence[bool]
 ) -> tuple[Any, Any, Any]:
     """The wanted gradients of a layer's input, weight and bias."""
-    d_weight = aside(multiply, d_y.columns, scales[2], x_columns, scales[0], dtype) if wanted[1] else None
-    d_bias = aside(_total, d_y.sums, dtype) if wanted[2] else None
+    d_weight = on_side_stream(multiply, d_y.columns, scales[2], x_columns, scales[0], dtype) if wanted[1] else None
+    d_bias = on_side_stream(_total, d_y.sums, dtype) if wanted[2] else None
     return multiply(d_y.rows, scales[2], w_columns, scales[1], dtype) if wanted[0] else None, d_weight, d_bias
 
 

@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stoker.kernels.activation import Activation, activate, check_kind
-from stoker.kernels.backend import insists, runs_triton, widen
+from stoker.kernels.backend import insists, runs_triton, upcast
 from stoker.kernels.dense import fuses, linear, on_rows, times
-from stoker.kernels.overlap import aside
+from stoker.kernels.overlap import on_side_stream
 from stoker.kernels.packed import Layout, unpack_reference
 from stoker.kernels.quantized import Packed, packed_linear
 
@@ -106,7 +106,7 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (x, *tensors), d_y = ctx.saved_tensors, upstream.to(ctx.dtype)
         weight = Frozen(*tensors, *ctx.rest)
-        d_factors = aside(factor_gradients, d_y, x, weight, ctx.own)
+        d_factors = on_side_stream(factor_gradients, d_y, x, weight, ctx.own)
         d_x = times(d_y, expand(weight, ctx.dtype), ctx.own) if ctx.needs_input_grad[0] else None
         return d_x, None, None, None, None, *d_factors
 
@@ -129,7 +129,7 @@ def frozen_linear(x: Tensor, weight: Frozen, bias: Tensor | None = None) -> Tens
 
 def frozen_linear_reference(x: Tensor, weight: Frozen, bias: Tensor | None = None) -> Tensor:
     """As the paper has it, with the update on the activations."""
-    y = widen(F.linear(x, expand_reference(Frozen(weight.values, layout=weight.layout), x.dtype), bias)).clone()
+    y = upcast(F.linear(x, expand_reference(Frozen(weight.values, layout=weight.layout), x.dtype), bias)).clone()
     for rows, a, b in weight.updates():
         y[..., rows] += weight.scale * F.linear(F.linear(x, a), b)
     return y.to(x.dtype)

@@ -3,8 +3,8 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from stoker.kernels.backend import runs_triton, widen
-from stoker.kernels.dropout import keep_mask, row_keys
+from stoker.kernels.backend import runs_triton, upcast
+from stoker.kernels.rng import keep_mask, row_keys
 
 
 def add_norm(
@@ -49,12 +49,12 @@ def add_norm_reference(
     keys: Tensor | None = None,
     salt: int = 0,
 ) -> tuple[Tensor, Tensor]:
-    stream = widen(x)
+    stream = upcast(x)
     if keys is not None:
         stream = stream * keep_mask(keys, salt, x.shape[-1], dropout) / (1 - dropout)
     if residual is not None:
         stream = stream + residual
     stream = stream.to(x.dtype)
-    wide = widen(stream)
+    wide = upcast(stream)
     normed = (F.layer_norm if center else F.rms_norm)(wide, weight.shape, weight.to(wide.dtype), eps=eps)
     return (normed if bias is None else normed + bias).to(x.dtype), stream

@@ -72,6 +72,9 @@ def overlapping(device: torch.device) -> Iterator[None]:
         _active = None
 
 
-def aside(work: Callable[..., Result], *arguments: Any) -> Result:
+def on_side_stream(work: Callable[..., Result], *arguments: Any) -> Result:
     """`work(*arguments)`, on another stream inside `overlapping`."""
     return work(*arguments) if _active is None else _active.run(work, *arguments)
+
+
+aside = on_side_stream

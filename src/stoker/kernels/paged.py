@@ -87,7 +87,7 @@ class Pages:
         return groups
 
 
-def cut(first: int, runs: Iterable[int], size: int) -> list[tuple[int, int]]:
+def tile_runs(first: int, runs: Iterable[int], size: int) -> list[tuple[int, int]]:
     """Runs from row `first` on, as tiles of (first row, rows). A run's last tile has the most keys, so it leads."""
     tiles = []
     for run in runs:
@@ -145,3 +145,6 @@ def paged_attend_reference(
         else:
             mixed.append(attend(q, k, v, visible, enable_gqa=True)[0].transpose(0, 1))
     return mixed[0] if len(mixed) == 1 else torch.cat(mixed)
+
+
+cut = tile_runs

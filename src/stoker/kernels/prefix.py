@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stoker.kernels.backend import runs_triton, widen
-from stoker.kernels.dropout import attention_keep_mask, row_keys
+from stoker.kernels.backend import runs_triton, upcast
+from stoker.kernels.rng import attention_keep_mask, row_keys
 
 
 def attend_after(
@@ -53,7 +53,7 @@ def attend_after_reference(
     k, v = both.transpose(1, 2).repeat_interleave(heads // kv_heads, dim=1).chunk(2, dim=1)
     if keys is None:
         return F.scaled_dot_product_attention(q, k, v, visible).transpose(1, 2)
-    weights = widen((q * size**-0.5) @ k.mT).masked_fill(~visible, -torch.inf).softmax(-1)
+    weights = upcast((q * size**-0.5) @ k.mT).masked_fill(~visible, -torch.inf).softmax(-1)
     kept = F.pad(attention_keep_mask(keys, salt, heads, length, dropout) / (1 - dropout), (len(prefix), 0), value=1.0)
     return ((weights * kept).to(v.dtype) @ v).transpose(1, 2)
 

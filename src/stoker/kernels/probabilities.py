@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from stoker.kernels.backend import runs_triton, widen
+from stoker.kernels.backend import runs_triton, upcast
 
 
 def softmax(x: Tensor) -> Tensor:
@@ -15,4 +15,4 @@ def softmax(x: Tensor) -> Tensor:
 
 
 def softmax_reference(x: Tensor) -> Tensor:
-    return widen(x).softmax(-1).to(x.dtype)
+    return upcast(x).softmax(-1).to(x.dtype)

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stoker.kernels.activation import Activation, activate_reference, check_kind
-from stoker.kernels.backend import insists, runs_triton, widen
+from stoker.kernels.backend import insists, runs_triton, upcast
 from stoker.kernels.dense import pytorch_linear
 from stoker.kernels.packed import FP8, LARGEST, Layout, round_rows, unpack_reference
 
@@ -71,5 +71,5 @@ def packed_linear_reference(x: Tensor, weight: Packed, bias: Tensor | None = Non
     levels, scales = round_rows(x if marks is None else x.masked_fill(marks > 0, 0), layout.code)
     y = pytorch_linear(levels, unpack_reference(values, layout, levels.dtype), None) * scales
     if marks is not None:
-        y += F.linear(widen(x[..., marks > 0]), layout.sections(values)[2].to(y.dtype))
+        y += F.linear(upcast(x[..., marks > 0]), layout.sections(values)[2].to(y.dtype))
     return (y if bias is None else y + bias).to(x.dtype)

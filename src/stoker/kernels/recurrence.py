@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from stoker.kernels.backend import widen
+from stoker.kernels.backend import upcast
 from stoker.kernels.paged import Pages
 
 Advanced = tuple[Tensor, Tensor]  # the outputs of a few tokens, and the state after them
@@ -101,7 +101,7 @@ def scan_reference(
             outputs.append(out)
         return torch.cat(outputs, 1), state
 
-    inputs = [widen(tensor) for tensor in inputs]
+    inputs = [upcast(tensor) for tensor in inputs]
     if carried is None:
         opens = inputs[0].new_zeros(inputs[0].shape[:2], dtype=torch.bool)
         opens[:, 0] = True

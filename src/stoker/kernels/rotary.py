@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stoker.kernels.backend import runs_triton, widen
+from stoker.kernels.backend import runs_triton, upcast
 
 
 def rotate(
@@ -37,7 +37,7 @@ def rotate_reference(
 ) -> Tensor:
     fused, size = qkv.shape[2:]
     qk, v = qkv.split([fused - kv_heads, kv_heads], dim=2)
-    qk = widen(qk)
+    qk = upcast(qk)
     if gains is not None:
         by_head = torch.cat([gains[0].expand(fused - 2 * kv_heads, size), gains[1].expand(kv_heads, size)])
         qk = F.rms_norm(qk, (size,), eps=eps) * by_head

@@ -8,8 +8,8 @@ that draw with one seed agree about as often as their distributions allow (Dalir
 import torch
 from torch import Tensor
 
-from stoker.kernels.backend import runs_triton, widen
-from stoker.kernels.dropout import GOLDEN, mix
+from stoker.kernels.backend import runs_triton, upcast
+from stoker.kernels.rng import GOLDEN, mix
 
 ALMOST_ONE = 1 - 2**-24  # the largest fp32 below 1
 
@@ -33,7 +33,7 @@ def draw(logits: Tensor, temperatures: Tensor, seeds: Tensor, positions: Tensor)
 
 
 def draw_reference(logits: Tensor, temperatures: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
-    scores = widen(logits)
+    scores = upcast(logits)
     if temperatures.any():
         first, second = mix(seeds + mix(positions))[..., None]
         column = torch.arange(logits.shape[1], device=logits.device, dtype=torch.int32)

@@ -12,7 +12,7 @@ gives a direction of zero. The references wait for the device to find that out.
 import torch
 from torch import Tensor
 
-from stoker.kernels.backend import runs_triton, widen
+from stoker.kernels.backend import runs_triton, upcast
 
 
 def _check(first: Tensor, *others: Tensor | None) -> None:
@@ -32,7 +32,7 @@ def clip_scale(grad: Tensor, divisor: Tensor, max_norm: float) -> Tensor:
 
 def clip_scale_reference(grad: Tensor, divisor: Tensor, max_norm: float) -> Tensor:
     # The CPU's own norm uses one core and loses several digits. Pieces keep the squares in its cache.
-    squares = torch.stack([widen(piece).square().sum() for piece in grad.flatten().split(2**21)])
+    squares = torch.stack([upcast(piece).square().sum() for piece in grad.flatten().split(2**21)])
     norm = squares.sum().sqrt() / divisor.reshape(())
     scale = (max_norm / (norm + 1e-6)).clamp(max=1) / divisor.reshape(())
     return torch.stack([norm, scale.where(norm.isfinite(), torch.nan)])

@@ -8,12 +8,12 @@ swiglu   y = x σ(x) z                                    dx = dy z σ(x) (1 + x
 import math
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from stoker.kernels.gpu.common import Block, Pointer, Scalar, as_rows, launch
+from stoker.kernels.gpu.library import custom_op
 
 LINEAR = tl.constexpr(math.sqrt(8 / math.pi))
 CUBIC = tl.constexpr(math.sqrt(8 / math.pi) * 0.044715)
@@ -84,12 +84,12 @@ def _run(out: Tensor, x: Tensor, d_y: Tensor | None, kind: str) -> Tensor:
     return out
 
 
-@torch.library.custom_op("stoker::activate", mutates_args=())
+@custom_op("activate")
 def forward(x: Tensor, kind: str) -> Tensor:
     return _run(_fake_forward(x, kind), x, None, kind)
 
 
-@torch.library.custom_op("stoker::activate_backward", mutates_args=())
+@custom_op("activate_backward")
 def backward(d_y: Tensor, x: Tensor, kind: str) -> Tensor:
     return _run(x.new_empty(x.shape), x, d_y.contiguous(), kind)
 

@@ -6,9 +6,10 @@ import torch
 import triton
 from torch import Tensor
 
-from stoker.kernels.dropout import threshold
 from stoker.kernels.gpu import flash
 from stoker.kernels.gpu.common import aligned, dense, empty_aligned, has_large_tiles, launch, tiled
+from stoker.kernels.gpu.library import custom_op
+from stoker.kernels.rng import threshold
 
 MAX_HEAD_SIZE = 256
 
@@ -64,7 +65,7 @@ class _Call:
         return {"HEADS": self.heads, "GROUP": group, "num_warps": tiling.num_warps, "num_stages": tiling.num_stages}
 
 
-@torch.library.custom_op("stoker::attend", mutates_args=())
+@custom_op("attend")
 def forward(
     qkv: Tensor, starts: Tensor | None, keys: Tensor | None, kv_heads: int, offset: int, dropout: float, salt: int
 ) -> tuple[Tensor, Tensor]:
@@ -81,7 +82,7 @@ def forward(
     return out.contiguous(), lses
 
 
-@torch.library.custom_op("stoker::attend_backward", mutates_args=())
+@custom_op("attend_backward")
 def backward(
     d_out: Tensor, out: Tensor, lses: Tensor, qkv: Tensor, starts: Tensor | None, keys: Tensor | None,
     kv_heads: int, offset: int, dropout: float, salt: int,

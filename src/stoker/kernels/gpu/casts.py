@@ -13,6 +13,7 @@ from torch import Tensor
 
 from stoker.kernels.gpu.activation import value_and_slope
 from stoker.kernels.gpu.common import Block, Pointer, Scalar, as_rows, dense, launch
+from stoker.kernels.gpu.library import custom_op
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 TO_E4M3, TO_E5M2 = (
@@ -114,14 +115,14 @@ def _run(kernel: Any, outputs: tuple[Tensor, ...], scale: Tensor, *inputs: Any, 
     )
 
 
-@torch.library.custom_op("stoker::cast_fp8", mutates_args=("scale",))
+@custom_op("cast_fp8", mutates=("scale",))
 def plain(x: Tensor, scale: Tensor, dtype: torch.dtype, sums: bool) -> tuple[Tensor, Tensor, Tensor]:
     outputs, x = _fake_plain(x, scale, dtype, sums), as_rows(x)
     _run(_cast, outputs, scale, x, x.stride(0), WIDTH=x.shape[1])
     return outputs
 
 
-@torch.library.custom_op("stoker::cast_activation", mutates_args=("scale",))
+@custom_op("cast_activation", mutates=("scale",))
 def activation(z: Tensor, d_h: Tensor | None, scale: Tensor, kind: str, sums: bool) -> tuple[Tensor, Tensor, Tensor]:
     outputs = _fake_activation(z, d_h, scale, kind, sums)
     width = z.shape[1] // (2 if kind == "swiglu" else 1)

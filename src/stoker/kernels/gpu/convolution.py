@@ -16,6 +16,7 @@ from torch import Tensor
 
 from stoker.kernels.gpu.activation import value_and_slope
 from stoker.kernels.gpu.common import Block, Pointer, Scalar, dense, launch, multiprocessors
+from stoker.kernels.gpu.library import custom_op
 from stoker.kernels.gpu.scan_common import (
     Walk,
     fresh,
@@ -184,12 +185,12 @@ def resume(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, context: 
     return out
 
 
-@torch.library.custom_op("stoker::causal_conv", mutates_args=())
+@custom_op("causal_conv")
 def forward(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, opens: Tensor | None) -> Tensor:
     return resume(x, weight, bias, silu, opens)
 
 
-@torch.library.custom_op("stoker::causal_conv_backward", mutates_args=())
+@custom_op("causal_conv_backward")
 def backward(
     d_out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, opens: Tensor | None
 ) -> list[Tensor]:

@@ -24,6 +24,7 @@ from torch import Tensor
 
 from stoker.kernels.gpu.common import LOG2_E, Block, Pointer, Scalar, has_large_tiles, launch
 from stoker.kernels.gpu.fused_lm_head import unscaled_gradient
+from stoker.kernels.gpu.library import custom_op
 from stoker.kernels.gpu.matmul import multiply_into
 from stoker.kernels.gpu.sums import scale_rows
 
@@ -183,7 +184,7 @@ def _fake_gradients(x: Tensor, weight: Tensor, weight_grad: bool) -> tuple[Tenso
     return x.new_empty(x.shape), d_weight
 
 
-@torch.library.custom_op("stoker::summed_loss", mutates_args=())
+@custom_op("summed_loss")
 def summed_loss(
     x: Tensor, weight: Tensor, targets: Tensor, weight_grad: bool, own: bool, cap: float, z_loss: float
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -220,7 +221,7 @@ def sum_gradient(ctx: Any, upstream: Tensor, *_: Any) -> tuple[Tensor | None, ..
     return scale_rows(d_x, factors * upstream, d_x.dtype), scaled, *[None] * (len(ctx.needs_input_grad) - 2)
 
 
-@torch.library.custom_op("stoker::row_losses", mutates_args=())
+@custom_op("row_losses")
 def row_losses(
     x: Tensor, weight: Tensor, targets: Tensor, own: bool, cap: float, z_loss: float
 ) -> tuple[Tensor, Tensor]:
@@ -232,7 +233,7 @@ def row_losses(
     return losses, lses
 
 
-@torch.library.custom_op("stoker::row_losses_backward", mutates_args=())
+@custom_op("row_losses_backward")
 def row_gradients(
     x: Tensor, weight: Tensor, targets: Tensor, lses: Tensor, upstream: Tensor, weight_grad: bool, own: bool,
     cap: float, z_loss: float,

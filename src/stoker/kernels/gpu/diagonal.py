@@ -15,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stoker.kernels.gpu.common import Block, Pointer, Scalar, launch
+from stoker.kernels.gpu.library import custom_op
 from stoker.kernels.gpu.scan_common import (
     Walk,
     Warp,
@@ -160,12 +161,12 @@ def resume(x: Tensor, pole: Tensor, weight: Tensor, carried: Carried) -> Tensor:
     return _walk(x, pole, weight, carried)
 
 
-@torch.library.custom_op("stoker::diagonal_scan", mutates_args=())
+@custom_op("diagonal_scan")
 def forward(x: Tensor, pole: Tensor, weight: Tensor, opens: Tensor | None) -> Tensor:
     return _walk(x, pole, weight, opens)
 
 
-@torch.library.custom_op("stoker::diagonal_scan_backward", mutates_args=())
+@custom_op("diagonal_scan_backward")
 def backward(d_out: Tensor, x: Tensor, pole: Tensor, weight: Tensor, opens: Tensor | None) -> list[Tensor]:
     walk = Walk.of(x, opens)
     across, tile = BACKWARD.plan(walk, *pole.shape[:2])

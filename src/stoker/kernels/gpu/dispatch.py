@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stoker.kernels.gpu.common import Block, Pointer, Scalar, dense, launch, row_tile
+from stoker.kernels.gpu.library import custom_op
 
 _SORTERS = 64  # programs
 
@@ -70,7 +71,7 @@ def _empty_groups(chosen: Tensor, count: int, tile: int) -> tuple[Tensor, Tensor
     return chosen.new_empty(chosen.shape, dtype=integers), owners.new_full((tiles * tile,), -1), owners, bounds
 
 
-@torch.library.custom_op("stoker::group_by_expert", mutates_args=())
+@custom_op("group_by_expert")
 def group(chosen: Tensor, count: int, tile: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Returns the fields of `Groups`."""
     groups, total, experts = _empty_groups(chosen, count, tile), chosen.numel(), triton.next_power_of_2(max(count, 4))
@@ -104,7 +105,7 @@ def _spread_outputs(x: Tensor, sources: Tensor, active: int, gates: Tensor | Non
     return x.new_empty(sources.shape[0], x.shape[1]), x.new_empty(0) if gates is None else gates.new_zeros(gates.shape)
 
 
-@torch.library.custom_op("stoker::spread_rows", mutates_args=())
+@custom_op("spread_rows")
 def spread(
     x: Tensor, sources: Tensor, active: int, gates: Tensor | None, results: Tensor | None
 ) -> tuple[Tensor, Tensor]:
@@ -135,7 +136,7 @@ def _collect(
     tl.store(out + row * WIDTH + column, total, (row < rows) & (column < WIDTH))
 
 
-@torch.library.custom_op("stoker::collect_rows", mutates_args=())
+@custom_op("collect_rows")
 def collect(results: Tensor, places: Tensor, gates: Tensor | None) -> Tensor:
     """For each row, the sum of its places in the buffer, each times its gate."""
     out, tile = results.new_empty(len(places), results.shape[1]), row_tile(results.shape[1], 2048)

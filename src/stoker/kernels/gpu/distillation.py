@@ -29,6 +29,7 @@ from stoker.kernels.gpu.cross_entropy import (
     per_row,
     sum_gradient,
 )
+from stoker.kernels.gpu.library import custom_op
 
 TILE_COLUMNS = 8192
 _FLOOR = tl.constexpr(-1e30)  # the logit of a token that is not there: with -inf, 0 * inf would be NaN
@@ -102,7 +103,7 @@ def _distillation(
             tl.store(mine + column, dz, (row < rows) & (column < PADDED), eviction_policy="evict_first")
 
 
-@torch.library.custom_op("stoker::distilled_loss", mutates_args=())
+@custom_op("distilled_loss")
 def distilled_loss(
     x: Tensor, weight: Tensor, targets: Tensor, their_x: Tensor, their_weight: Tensor, any_grad: bool,
     weight_grad: bool, own: bool, share: float, temperature: float, cap: float, their_cap: float, z_loss: float,

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from stoker.kernels import dropout
+from stoker.kernels import rng as dropout
 from stoker.kernels.gpu.common import Block, Scalar
 
 MIX_1, MIX_2, GOLDEN = (tl.constexpr(word) for word in (dropout.MIX_1, dropout.MIX_2, dropout.GOLDEN))

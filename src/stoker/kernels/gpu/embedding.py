@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stoker.kernels.gpu.common import Block, Pointer, Scalar, as_rows, launch, multiprocessors, row_tile
+from stoker.kernels.gpu.library import custom_op
 from stoker.kernels.overlap import SideStreams
 
 BLOCK = tl.constexpr(32)
@@ -82,7 +83,7 @@ def _runs(tokens: Tensor, vocab: int) -> list[Tensor]:
     return [ranked, order, torch.searchsorted(ranked, every, out_int32=True)]
 
 
-@torch.library.custom_op("stoker::embed", mutates_args=())
+@custom_op("embed")
 def forward(tokens: Tensor, table: Tensor, sort: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Returns the vectors, then the `_runs`, which are empty unless `sort`."""
     out, *runs = _fake_forward(tokens, table, False)
@@ -97,7 +98,7 @@ def forward(tokens: Tensor, table: Tensor, sort: bool) -> tuple[Tensor, Tensor, 
     return out, runs[0], runs[1], runs[2]
 
 
-@torch.library.custom_op("stoker::embed_backward", mutates_args=())
+@custom_op("embed_backward")
 def backward(d_y: Tensor, ranked: Tensor, order: Tensor, bounds: Tensor) -> Tensor:
     d_table, d_y, width = _fake_backward(d_y, ranked, order, bounds), d_y.contiguous(), d_y.shape[-1]
     blocks = d_y.new_empty(len(order) // BLOCK.value, width, dtype=torch.float32)

@@ -12,7 +12,8 @@ from stoker.kernels.gpu import grouped
 from stoker.kernels.gpu.activation import value_and_slope
 from stoker.kernels.gpu.common import Pointer, dense, launch
 from stoker.kernels.gpu.dispatch import Groups, collect, group, spread
-from stoker.kernels.overlap import aside
+from stoker.kernels.gpu.library import custom_op
+from stoker.kernels.overlap import on_side_stream
 
 
 def mix(x: Tensor, chosen: Tensor, gates: Tensor, up: Tensor, down: Tensor, kind: Activation) -> Tensor:
@@ -43,9 +44,9 @@ class _Mix(torch.autograd.Function):
         (rows, h, z, results, gates, up, down, places, sources, owners, bounds) = ctx.saved_tensors
         wanted = ctx.needs_input_grad
         d_results, d_gates = spread(upstream.to(z.dtype), sources, gates.shape[1], gates, results)
-        d_down = aside(grouped.weight_gradient, d_results, h, bounds) if wanted[3] else None
+        d_down = on_side_stream(grouped.weight_gradient, d_results, h, bounds) if wanted[3] else None
         d_z = grouped.backward(d_results, down, owners, bounds, ctx.kind, z)
-        d_up = aside(grouped.weight_gradient, d_z, rows, bounds) if wanted[2] else None
+        d_up = on_side_stream(grouped.weight_gradient, d_z, rows, bounds) if wanted[2] else None
         d_x = collect(grouped.backward(d_z, up, owners, bounds, "", None), places, None) if wanted[0] else None
         return d_x, d_gates, d_up, d_down, None, None, None
 
@@ -89,7 +90,7 @@ def _output(x: Tensor, weight: Tensor, chosen: Tensor, gates: Tensor | None, cou
     return x.new_empty(chosen.numel() if gates is None else chosen.shape[0], outputs)
 
 
-@torch.library.custom_op("stoker::times_chosen", mutates_args=())
+@custom_op("times_chosen")
 def _times_chosen(x: Tensor, weight: Tensor, chosen: Tensor, gates: Tensor | None, count: int, kind: str) -> Tensor:
     """As in `vector.py`, a program reads a row of a matrix, or a few short ones."""
     out, columns = _output(x, weight, chosen, gates, count, kind), min(1024, triton.next_power_of_2(x.shape[1]))

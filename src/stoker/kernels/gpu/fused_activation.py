@@ -16,6 +16,7 @@ from torch import Tensor
 
 from stoker.kernels.gpu.activation import value_and_slope
 from stoker.kernels.gpu.common import Block, Pointer, Scalar, Tiled, aligned, dense, has_large_tiles, launch, tiled
+from stoker.kernels.gpu.library import custom_op
 from stoker.kernels.gpu.matmul import PORTABLE, Tiling, biased, get, halves, locate, put
 
 # Tuned on Hopper. For SwiGLU's forward pass, `columns` counts gate and up together.
@@ -104,7 +105,7 @@ def _parts(z: Tensor, hidden: int, tile: tuple[int, int]) -> Any:
     return tiled(z.unflatten(1, (-1, hidden)).transpose(0, 1), tile)
 
 
-@torch.library.custom_op("stoker::up_and_activate", mutates_args=())
+@custom_op("up_and_activate")
 def up_and_activate(x: Tensor, weight: Tensor, bias: Tensor | None, kind: str) -> tuple[Tensor, Tensor]:
     """Returns h and z. The hidden width must be a multiple of 8."""
     h, z = _fake_up(x, weight, bias, kind)
@@ -121,7 +122,7 @@ def up_and_activate(x: Tensor, weight: Tensor, bias: Tensor | None, kind: str) -
     return h, z
 
 
-@torch.library.custom_op("stoker::down_gradient", mutates_args=())
+@custom_op("down_gradient")
 def down_gradient(d_y: Tensor, weight: Tensor, z: Tensor, bias: bool, kind: str) -> tuple[Tensor, Tensor]:
     """Returns dz, and rows in fp32 whose sum is db, of which there are none unless `bias`."""
     tiling, rows, hidden = _backward_tiling(z), len(z), weight.shape[1]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from stoker.kernels.gpu.activation import value_and_slope
 from stoker.kernels.gpu.common import Block, Pointer, dense, launch
+from stoker.kernels.gpu.library import custom_op
 
 
 @triton.jit
@@ -59,7 +60,7 @@ def _tile(inputs: int) -> dict[str, int]:
     return {"ROWS": min(32, 1024 // columns), "COLUMNS": columns, "num_warps": 2}
 
 
-@torch.library.custom_op("stoker::times_vector", mutates_args=())
+@custom_op("times_vector")
 def times_vector(x: Tensor, weight: Tensor, bias: Tensor | None, kind: str) -> Tensor:
     """`kind` is an activation, or empty. It has no gradient."""
     out = _output(x, weight, bias, kind)

@@ -8,13 +8,13 @@ They work as `matmul.py` and `fused_activation.py` do, but read from the device 
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from stoker.kernels.gpu.activation import value_and_slope
 from stoker.kernels.gpu.common import Pointer, Scalar, Tiled, aligned, has_large_tiles, launch, tiled
+from stoker.kernels.gpu.library import custom_op
 from stoker.kernels.gpu.matmul import PORTABLE, Tiling, get, halves, locate, put
 
 TILINGS = {  # tuned on Hopper. For SwiGLU's `activated`, `columns` counts gate and up together
@@ -113,7 +113,7 @@ def _outputs(x: Tensor, weight: Tensor, owners: Tensor, bounds: Tensor, kind: st
     return x.new_empty(rows, width // (2 if kind == "swiglu" else 1)), x.new_empty(rows * keeps, width)
 
 
-@torch.library.custom_op("stoker::grouped_linear", mutates_args=())
+@custom_op("grouped_linear")
 def forward(x: Tensor, weight: Tensor, owners: Tensor, bounds: Tensor, kind: str, keeps: bool) -> tuple[Tensor, Tensor]:
     """Returns the result after the activation `kind`, if there is one, and if it `keeps` that, the one before."""
     out, z = _outputs(x, weight, owners, bounds, kind, keeps)
@@ -124,7 +124,7 @@ def _input_gradient(d_y: Tensor, weight: Tensor, owners: Tensor, bounds: Tensor,
     return d_y.new_empty(d_y.shape[0], (weight if z is None else z).shape[1])
 
 
-@torch.library.custom_op("stoker::grouped_input_gradient", mutates_args=())
+@custom_op("grouped_input_gradient")
 def backward(d_y: Tensor, weight: Tensor, owners: Tensor, bounds: Tensor, kind: str, z: Tensor | None) -> Tensor:
     """The gradient of a layer's input, or with a `kind` that of the z whose activation was its input."""
     out = _input_gradient(d_y, weight, owners, bounds, kind, z)
@@ -150,7 +150,7 @@ def _weight_gradient(d_y: Tensor, x: Tensor, bounds: Tensor) -> Tensor:
     return x.new_empty((bounds.shape[0] - 1) * d_y.shape[1], x.shape[1])
 
 
-@torch.library.custom_op("stoker::grouped_weight_gradient", mutates_args=())
+@custom_op("grouped_weight_gradient")
 def weight_gradient(d_y: Tensor, x: Tensor, bounds: Tensor) -> Tensor:
     out, rows, columns = _weight_gradient(d_y, x, bounds), d_y.shape[1], x.shape[1]
     tiling = TILINGS["narrow" if rows % 256 else "tall"] if has_large_tiles(x) else PORTABLE

@@ -13,7 +13,7 @@ from stoker.kernels.dense import times
 from stoker.kernels.gpu import activation
 from stoker.kernels.gpu.fused_activation import down_gradient, up_and_activate
 from stoker.kernels.gpu.sums import row_total
-from stoker.kernels.overlap import aside
+from stoker.kernels.overlap import on_side_stream
 
 
 class Linear(torch.autograd.Function):
@@ -27,8 +27,8 @@ class Linear(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
         d_y = upstream.to(weight.dtype)
-        d_weight = aside(times, d_y.T, x, ctx.own) if wanted[1] else None
-        d_bias = aside(row_total, d_y, d_y.dtype) if wanted[2] else None
+        d_weight = on_side_stream(times, d_y.T, x, ctx.own) if wanted[1] else None
+        d_bias = on_side_stream(row_total, d_y, d_y.dtype) if wanted[2] else None
         d_x = times(d_y, weight, ctx.own) if wanted[0] else None
         return d_x, d_weight, d_bias, None
 
@@ -49,12 +49,12 @@ class FeedForward(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (x, up, down, h, z), wanted = ctx.saved_tensors, ctx.needs_input_grad
         d_y = upstream.to(z.dtype)
-        d_down_bias = aside(row_total, d_y, d_y.dtype) if wanted[4] else None
+        d_down_bias = on_side_stream(row_total, d_y, d_y.dtype) if wanted[4] else None
         d_down = None
         if wanted[3]:
-            d_down = aside(times, d_y.T, activation.forward(z, ctx.kind) if h is None else h, ctx.own)
+            d_down = on_side_stream(times, d_y.T, activation.forward(z, ctx.kind) if h is None else h, ctx.own)
         d_z, sums = down_gradient(d_y, down, z, wanted[2], ctx.kind)
-        d_up_bias = aside(row_total, sums, z.dtype) if wanted[2] else None
-        d_up = aside(times, d_z.T, x, ctx.own) if wanted[1] else None
+        d_up_bias = on_side_stream(row_total, sums, z.dtype) if wanted[2] else None
+        d_up = on_side_stream(times, d_z.T, x, ctx.own) if wanted[1] else None
         d_x = times(d_z, up, ctx.own) if wanted[0] else None
         return d_x, d_up, d_up_bias, d_down, d_down_bias, None, None

@@ -22,6 +22,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stoker.kernels.gpu.common import LOG2_E, Block, Pointer, Scalar, has_large_tiles, launch, multiprocessors
+from stoker.kernels.gpu.library import custom_op
 from stoker.kernels.gpu.scan_common import Walk, fresh, my_slot, my_stretch, register, strided
 from stoker.kernels.recurrence import Carried
 
@@ -215,12 +216,12 @@ def resume(q: Tensor, k: Tensor, v: Tensor, decay: Tensor | None, carried: Carri
     return _Call(q, v, decay, carried).scan(q, k, v)
 
 
-@torch.library.custom_op("stoker::linear_scan", mutates_args=())
+@custom_op("linear_scan")
 def forward(q: Tensor, k: Tensor, v: Tensor, decay: Tensor | None, opens: Tensor | None) -> Tensor:
     return _Call(q, v, decay, opens).scan(q, k, v)
 
 
-@torch.library.custom_op("stoker::linear_scan_backward", mutates_args=())
+@custom_op("linear_scan_backward")
 def backward(
     d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, decay: Tensor | None, opens: Tensor | None
 ) -> list[Tensor]:

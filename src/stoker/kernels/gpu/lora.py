@@ -12,8 +12,9 @@ from stoker.kernels.dense import times
 from stoker.kernels.gpu.common import Pointer, Scalar, as_rows, dense, launch
 from stoker.kernels.gpu.dequantize import described, unpack_tile
 from stoker.kernels.gpu.fused_activation import down_gradient, up_and_activate
+from stoker.kernels.gpu.library import custom_op
 from stoker.kernels.lora import Frozen, factor_gradients
-from stoker.kernels.overlap import aside
+from stoker.kernels.overlap import on_side_stream
 from stoker.kernels.packed import Layout
 
 _TILE, _COLUMNS = 4096, 128  # a packed tile is at most one group wide
@@ -50,7 +51,7 @@ def _expand(
     tl.store(out + row * WIDTH + column, w, inside)
 
 
-@torch.library.custom_op("stoker::expand", mutates_args=())
+@custom_op("expand")
 def expand(
     values: Tensor, a: Tensor | None, b: Tensor | None, spans: list[int], scale: float, layout: list[int],
     dtype: torch.dtype,
@@ -105,8 +106,8 @@ class FeedForward(torch.autograd.Function):
         x, h, z, *tensors = ctx.saved_tensors
         up, down = Frozen(*tensors[:3], *ctx.rests[0]), Frozen(*tensors[3:], *ctx.rests[1])
         d_y = upstream.to(z.dtype)
-        d_down = aside(factor_gradients, d_y, h, down, ctx.own)
+        d_down = on_side_stream(factor_gradients, d_y, h, down, ctx.own)
         d_z, _ = down_gradient(d_y, lora.expand(down, z.dtype), z, False, ctx.kind)
-        d_up = aside(factor_gradients, d_z, x, up, ctx.own)
+        d_up = on_side_stream(factor_gradients, d_z, x, up, ctx.own)
         d_x = times(d_z, lora.expand(up, z.dtype), ctx.own) if ctx.needs_input_grad[0] else None
         return d_x, *[None] * 6, None, *d_up, None, *d_down

@@ -26,6 +26,7 @@ from stoker.kernels.gpu.common import (
     multiprocessors,
     tiled,
 )
+from stoker.kernels.gpu.library import custom_op
 from stoker.kernels.gpu.sums import sum_rows
 
 
@@ -194,7 +195,7 @@ def multiply_into(
     return out if target is out else out.copy_(target)
 
 
-@torch.library.custom_op("stoker::matmul", mutates_args=())
+@custom_op("matmul")
 def matmul(
     a: Tensor, b: Tensor, bias: Tensor | None = None, residual: Tensor | None = None,
     alpha: float = 1.0, beta: float = 1.0,
@@ -210,7 +211,7 @@ def _fake_matmul(a: Tensor, b: Tensor, *_: Any, **__: Any) -> Tensor:
     return a.new_empty(*a.shape[:-1], b.shape[-1])
 
 
-@torch.library.custom_op("stoker::scaled_matmul", mutates_args=())
+@custom_op("scaled_matmul")
 def scaled_matmul(
     a: Tensor, b: Tensor, a_unit: Tensor, b_unit: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:

@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.kernels import dropout as masks
+from stoker.kernels import rng as masks
 from stoker.kernels.gpu.common import (
     Block,
     Pointer,
@@ -27,8 +27,9 @@ from stoker.kernels.gpu.common import (
     row_tile,
 )
 from stoker.kernels.gpu.dropout import drop
+from stoker.kernels.gpu.library import custom_op
 from stoker.kernels.gpu.sums import row_total
-from stoker.kernels.overlap import aside
+from stoker.kernels.overlap import on_side_stream
 
 
 @triton.jit
@@ -105,7 +106,7 @@ def _add_norm_gradient(
         tl.store(mine + WIDTH, tl.sum(db, 0, keep_dims=True), column < WIDTH)
 
 
-@torch.library.custom_op("stoker::add_norm", mutates_args=())
+@custom_op("add_norm")
 def forward(
     x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, keys: Tensor | None,
     center: bool, eps: float, dropout: float, salt: int,
@@ -122,7 +123,7 @@ def forward(
     return normed, stream
 
 
-@torch.library.custom_op("stoker::add_norm_backward", mutates_args=())
+@custom_op("add_norm_backward")
 def backward(
     d_normed: Tensor, d_stream: Tensor | None, stream: Tensor, weight: Tensor, keys: Tensor | None,
     bias: bool, center: bool, eps: float, dropout: float, salt: int,
@@ -148,7 +149,7 @@ def _fake_backward(
     d_normed: Tensor, d_stream: Any, stream: Tensor, weight: Tensor, keys: Any, bias: bool, *_: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     d_x = stream.new_empty(0 if keys is None else stream.shape)
-    width = stream.shape[-1]
+    width = int(stream.shape[-1])  # rounding a symbolic size to a power of two takes minutes
     tiles = -(-stream.numel() // (width * row_tile(width, 2048)["ROWS"]))
     programs = min(tiles, 4 * multiprocessors(stream))
     return torch.empty_like(stream), d_x, stream.new_empty(programs, (1 + bias) * width, dtype=torch.float32)
@@ -168,7 +169,7 @@ def _gradient(ctx: Any, d_normed: Tensor | None, d_stream: Tensor | None) -> tup
     d_sum, d_x, partials = backward(d_normed, d_stream, stream, weight, keys, ctx.has_bias, *ctx.options)
     d_weight = d_bias = None
     if any(ctx.needs_input_grad[2:4]):
-        d_affine = aside(row_total, partials, weight.dtype).view(1 + ctx.has_bias, -1)
+        d_affine = on_side_stream(row_total, partials, weight.dtype).view(1 + ctx.has_bias, -1)
         d_weight, d_bias = d_affine[0], d_affine[1] if ctx.has_bias else None
     d_residual = d_sum if ctx.has_residual else None
     return d_sum if keys is None else d_x, d_residual, d_weight, d_bias, None, None, None, None, None

@@ -21,7 +21,7 @@ from torch import Tensor
 from stoker.kernels.gpu.attention import MAX_HEAD_SIZE
 from stoker.kernels.gpu.common import LOG2_E, Pointer, Scalar, has_large_shared_memory, launch, multiprocessors
 from stoker.kernels.gpu.quantize_rows import INT8_STEP, magnitude, to_levels, unit_of
-from stoker.kernels.paged import Pages, cut
+from stoker.kernels.paged import Pages, tile_runs
 from stoker.pinning import upload
 
 MAX_SHARED_SIZE = 1024
@@ -163,7 +163,7 @@ def tile_rows(heads: int, cached: int, size: int, dtype: torch.dtype, device: to
 
 def _tiles(pages: Pages, size: int) -> Tensor:
     if size not in pages.tiles:
-        tiles = torch.tensor(cut(pages.singles, pages.runs, size), dtype=torch.int32)
+        tiles = torch.tensor(tile_runs(pages.singles, pages.runs, size), dtype=torch.int32)
         pages.tiles[size] = upload(tiles, pages.table.device)
     return pages.tiles[size]
 

@@ -2,19 +2,19 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from stoker.kernels.dense import times
 from stoker.kernels.gpu import activation, packed_rows
 from stoker.kernels.gpu.common import as_rows, empty_aligned
+from stoker.kernels.gpu.library import custom_op
 from stoker.kernels.gpu.lora import expand
 from stoker.kernels.gpu.packed_vector import packed_times_vector
 from stoker.kernels.gpu.w8a8_matmul import rounded_times
 from stoker.kernels.packed import NF4, Layout
 
 
-@torch.library.custom_op("stoker::packed_layer", mutates_args=())
+@custom_op("packed_layer")
 def packed_layer(
     x: Tensor, values: Tensor, layout: list[int], rounds: bool, marks: Tensor | None, bias: Tensor | None, kind: str,
     own: bool,

@@ -14,8 +14,9 @@ import triton.language as tl
 from torch import Tensor
 
 from stoker.kernels.gpu.common import Block, Pointer, Scalar, as_rows, dense, launch
+from stoker.kernels.gpu.library import custom_op
 from stoker.kernels.gpu.sums import row_total
-from stoker.kernels.overlap import aside
+from stoker.kernels.overlap import on_side_stream
 
 AHEAD = tl.constexpr(3)  # steps whose loads are in flight
 FEW_TOKENS = 512
@@ -127,13 +128,13 @@ def _run(
     return out, partials
 
 
-@torch.library.custom_op("stoker::rotate", mutates_args=())
+@custom_op("rotate")
 def forward(x: Tensor, cos: Tensor, sin: Tensor, gains: Tensor | None, kv_heads: int, eps: float) -> Tensor:
     q_weight, k_weight = (None, None) if gains is None else gains
     return _run(x, None, cos, sin, q_weight, k_weight, kv_heads, eps, backward=False)[0]
 
 
-@torch.library.custom_op("stoker::rotate_backward", mutates_args=())
+@custom_op("rotate_backward")
 def backward(
     d_y: Tensor, x: Tensor | None, cos: Tensor, sin: Tensor, gains: Tensor | None, kv_heads: int, eps: float
 ) -> tuple[Tensor, Tensor]:
@@ -150,7 +151,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _gradient(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
     x, cos, sin, gains = ctx.saved_tensors
     d_x, partials = backward(d_y, x, cos, sin, gains, *ctx.options)
-    d_gains = None if gains is None else aside(row_total, partials, gains.dtype).view(gains.shape)
+    d_gains = None if gains is None else on_side_stream(row_total, partials, gains.dtype).view(gains.shape)
     return d_x, None, None, d_gains, None, None
 
 

@@ -10,7 +10,8 @@ from torch import Tensor
 from stoker.kernels.dense import times
 from stoker.kernels.experts import Gating
 from stoker.kernels.gpu.common import Pointer, Scalar, dense, launch
-from stoker.kernels.overlap import aside
+from stoker.kernels.gpu.library import custom_op
+from stoker.kernels.overlap import on_side_stream
 
 _ROWS = 32
 
@@ -59,7 +60,7 @@ def _outputs(x: Tensor, router: Tensor, bias: Tensor | None, active: int, *_: An
     return logits, torch.zeros_like(gates, dtype=torch.int64), gates  # valid indices while compiling ahead too
 
 
-@torch.library.custom_op("stoker::route", mutates_args=())
+@custom_op("route")
 def _routes(
     x: Tensor, router: Tensor, bias: Tensor | None, active: int, sigmoid: bool, normalised: bool, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -90,5 +91,5 @@ class Router(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         (x, router), wanted = ctx.saved_tensors, ctx.needs_input_grad
         d_logits = upstream.to(x.dtype)
-        d_router = aside(times, d_logits.T, x, ctx.own) if wanted[1] else None
+        d_router = on_side_stream(times, d_logits.T, x, ctx.own) if wanted[1] else None
         return times(d_logits, router, ctx.own) if wanted[0] else None, d_router, None, None, None

@@ -17,6 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stoker.kernels.gpu.common import LOG2_E, Block, Pointer, Scalar, launch
+from stoker.kernels.gpu.library import custom_op
 from stoker.kernels.gpu.scan_common import (
     Walk,
     Warp,
@@ -171,12 +172,12 @@ def resume(k: Tensor, v: Tensor, decay: Tensor, bonus: Tensor, context: Tensor |
     return out
 
 
-@torch.library.custom_op("stoker::wkv", mutates_args=())
+@custom_op("wkv")
 def forward(k: Tensor, v: Tensor, decay: Tensor, bonus: Tensor, opens: Tensor | None) -> Tensor:
     return resume(k, v, decay, bonus, opens)
 
 
-@torch.library.custom_op("stoker::wkv_backward", mutates_args=())
+@custom_op("wkv_backward")
 def backward(d_out: Tensor, k: Tensor, v: Tensor, decay: Tensor, bonus: Tensor, opens: Tensor | None) -> list[Tensor]:
     walk, d_k, d_v, (batch, length, width) = Walk.of(v, opens), fresh(k), fresh(v), v.shape
     across, tile = BACKWARD.plan(walk, width)

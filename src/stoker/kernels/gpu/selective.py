@@ -20,6 +20,7 @@ from torch import Tensor
 
 from stoker.kernels.gpu.activation import value_and_slope
 from stoker.kernels.gpu.common import LOG2_E, Block, Pointer, Scalar, launch
+from stoker.kernels.gpu.library import custom_op
 from stoker.kernels.gpu.scan_common import (
     Walk,
     Warp,
@@ -218,14 +219,14 @@ def resume(
     return _walk((x, step, rate, b, c, skip, gate), carried)
 
 
-@torch.library.custom_op("stoker::selective_scan", mutates_args=())
+@custom_op("selective_scan")
 def forward(
     x: Tensor, step: Tensor, rate: Tensor, b: Tensor, c: Tensor, skip: Tensor, gate: Tensor, opens: Tensor | None
 ) -> Tensor:
     return _walk((x, step, rate, b, c, skip, gate), opens)
 
 
-@torch.library.custom_op("stoker::selective_scan_backward", mutates_args=())
+@custom_op("selective_scan_backward")
 def backward(
     d_out: Tensor, x: Tensor, step: Tensor, rate: Tensor, b: Tensor, c: Tensor, skip: Tensor, gate: Tensor,
     opens: Tensor | None,

@@ -7,12 +7,12 @@ A row that fits in one tile is read once. A longer one is read twice, the second
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from stoker.kernels.gpu.common import Block, Pointer, Scalar, as_rows, launch, row_tile
+from stoker.kernels.gpu.library import custom_op
 
 
 @triton.jit
@@ -66,13 +66,13 @@ def _run(kernel: Any, like: Tensor, *arguments: Any) -> Tensor:
     return out
 
 
-@torch.library.custom_op("stoker::softmax", mutates_args=())
+@custom_op("softmax")
 def forward(x: Tensor) -> Tensor:
     rows = as_rows(x)
     return _run(_softmax, x, rows, len(rows), rows.stride(0))
 
 
-@torch.library.custom_op("stoker::softmax_backward", mutates_args=())
+@custom_op("softmax_backward")
 def backward(d_y: Tensor, y: Tensor) -> Tensor:
     return _run(_softmax_gradient, y, d_y.contiguous(), y, y.numel() // y.shape[-1])
 

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stoker.kernels.gpu.common import Pointer, Scalar, as_rows, launch, multiprocessors, row_tile
+from stoker.kernels.gpu.library import custom_op
 
 
 @triton.jit(do_not_specialize=["rows", "share"])
@@ -58,7 +59,7 @@ def _scale_rows(
     tl.store(out + at, tl.load(x + at, inside).to(tl.float32) * tl.load(factors + row * stride, row < rows), inside)
 
 
-@torch.library.custom_op("stoker::scale_rows", mutates_args=())
+@custom_op("scale_rows")
 def scale_rows(x: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
     """Each row of a matrix times its fp32 factor, or all of them times one."""
     out, tile = x.new_empty(x.shape, dtype=dtype), row_tile(x.shape[1], 2048)
@@ -69,7 +70,7 @@ def scale_rows(x: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
     return out
 
 
-@torch.library.custom_op("stoker::row_total", mutates_args=())
+@custom_op("row_total")
 def row_total(x: Tensor, dtype: torch.dtype) -> Tensor:
     return sum_rows(x, dtype)
 

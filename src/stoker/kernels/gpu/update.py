@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stoker.kernels.gpu.common import Block, Pointer, Scalar, launch
+from stoker.kernels.gpu.library import custom_op
 
 BLOCK = tl.constexpr(1024)
 PARTIALS = tl.constexpr(2048)
@@ -108,7 +109,7 @@ def _log(beta: float) -> float:
     return math.log(beta) if beta else -1e4
 
 
-@torch.library.custom_op("stoker::clip_scale", mutates_args=())
+@custom_op("clip_scale")
 def clip_scale(grad: Tensor, divisor: Tensor, max_norm: float) -> Tensor:
     count, rounds = min(_programs(grad), PARTIALS.value), triton.cdiv(_programs(grad), PARTIALS.value)
     out, partials = grad.new_empty(2, dtype=torch.float32), grad.new_empty(count, dtype=torch.float32)
@@ -120,7 +121,7 @@ def clip_scale(grad: Tensor, divisor: Tensor, max_norm: float) -> Tensor:
 clip_scale.register_fake(lambda grad, *_: grad.new_empty(2, dtype=torch.float32))
 
 
-@torch.library.custom_op("stoker::adamw_update", mutates_args=("master", "copy", "mean", "square"))
+@custom_op("adamw_update", mutates=("master", "copy", "mean", "square"))
 def adamw_update(
     master: Tensor, copy: Tensor | None, grad: Tensor, mean: Tensor, square: Tensor,
     rate: Tensor, step: Tensor, scale: Tensor, lr: float, shrink: float, beta1: float, beta2: float, eps: float,
@@ -131,11 +132,15 @@ def adamw_update(
     )  # fmt: skip
 
 
-@torch.library.custom_op("stoker::muon_momentum", mutates_args=("direction", "momentum"))
+@custom_op("muon_momentum", mutates=("direction", "momentum"))
 def muon_momentum(direction: Tensor, grad: Tensor, momentum: Tensor, scale: Tensor, beta: Tensor) -> None:
     launch(_muon_momentum, _programs(grad), direction, grad, momentum, scale, beta, grad.numel())
 
 
-@torch.library.custom_op("stoker::muon_apply", mutates_args=("master", "copy"))
+@custom_op("muon_apply", mutates=("master", "copy"))
 def muon_apply(master: Tensor, copy: Tensor | None, direction: Tensor, rate: Tensor, lr: float, shrink: float) -> None:
     launch(_muon_apply, _programs(master), master, copy, direction, rate, master.numel(), lr, shrink)
+
+
+for _update in (adamw_update, muon_momentum, muon_apply):
+    _update.register_fake(lambda *_: None)

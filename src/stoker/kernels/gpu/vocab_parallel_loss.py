@@ -1,4 +1,4 @@
-"""The Triton side of `split_cross_entropy`: the two phases of `cross_entropy.py`, with the ranks' exchange between.
+"""`vocab_parallel_cross_entropy`: the two phases of `cross_entropy.py`, with the ranks' exchange between.
 
 It is no custom op, because those cannot take a function.
 """
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stoker.kernels.cross_entropy import total_loss
 from stoker.kernels.gpu.cross_entropy import (
     chunks,
     gradient_lift,
@@ -19,7 +20,6 @@ from stoker.kernels.gpu.cross_entropy import (
     per_row,
     sum_gradient,
 )
-from stoker.kernels.split_loss import total_loss
 
 # From this part's log-sum-exps, targets' logits and which of those it holds, to the first two over all parts.
 Join = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
