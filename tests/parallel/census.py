@@ -21,6 +21,10 @@ def paper(stage, ranks):
     return [18, 6 + 12 / ranks, 2 + 16 / ranks, 18 / ranks][stage]
 
 
+def expected_bytes(stage, ranks):
+    return paper(stage, ranks)
+
+
 def storages(tree):
     return [leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor) and leaf.is_cpu]
 
