@@ -1,20 +1,264 @@
-"""What the training loop shares with those that watch it and steer it."""
+"""Callbacks: what happens around the steps, such as logging, validation and saving.
 
+Each of Stoker's own is one file in `callbacks/`, which registers it. A user's is registered in the same way, or given
+to `stoker.train` as an object. It needs no base class, and may have any of the hooks of `Callback`.
+"""
+
+import inspect
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+import traceback
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from stoker.checkpoint.run_folder import RunFolder
 from stoker.errors import StokerError
+from stoker.registry import CALLBACKS
+from stoker.report.trackers import Tracker
 from stoker.scoring import Score
 
 if TYPE_CHECKING:
+    from stoker.parallel.context import DistContext
+    from stoker.training.methods.base import TrainingMethod
+    from stoker.training.settings import RunSettings
     from stoker.training.trainer import Trainer
+
+# Each hook, and the one argument that it takes.
+HOOKS = {
+    "on_train_start": "trainer",
+    "on_step_end": "record",
+    "should_sync": "step",
+    "on_sync": "trainer",
+    "on_train_end": "trainer",
+}
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    """The result of one optimizer step. It is the same on all ranks."""
+
+    step: int  # from 1
+    loss: float
+    lr: float
+    grad_norm: float | None  # before clipping; None: it overflowed in fp16, and the update was skipped
+    tokens: int  # since the start of the run
+    skipped: bool = False  # the gradient was not finite, so nothing changed
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.loss + (self.grad_norm or 0))
 
 
 @dataclass(frozen=True)
 class Rewarded(Score):
+    """A validation score that also has a reward, by which checkpoints are then ranked."""
+
     reward: float  # the mean on the held-out prompts
+
+
+class NotFiniteError(StokerError):
+    """A loss, a gradient or a weight is NaN or infinite. All ranks raise it together."""
+
+
+class Callback:
+    """Watches the training loop, and may ask it to sync.
+
+    The host queues steps ahead of the device. At a *sync* it waits for them all, so the weights belong to
+    `trainer.state.step` and can be scored or saved. Time in a sync is not training time.
+    """
+
+    order: float = 50  # lower goes first; this is after validation (40) and before the checkpoint (70)
+
+    @staticmethod
+    def applies(run: "RunContext") -> bool:
+        """Return whether a registered class is made for this run and rank."""
+        return True
+
+    def on_train_start(self, trainer: "Trainer") -> None:
+        """Called before the job's first step, with the weights restored and the model in evaluation mode."""
+
+    def on_step_end(self, record: StepRecord) -> None:
+        """Called for each step in order. On a GPU it lags a few steps, so that nothing has to wait.
+
+        After a rollback, `record.step` goes back, and the steps that are taken again are reported again.
+        """
+
+    def should_sync(self, step: int) -> bool:
+        """Return whether to sync after this step. It is enough that one rank asks."""
+        return False
+
+    def on_sync(self, trainer: "Trainer") -> None:
+        """Called at every sync, whoever asked for it, and after the last step. The model is in evaluation mode."""
+
+    def on_train_end(self, trainer: "Trainer") -> None:
+        """Called when the run has finished or stopped cleanly, and its last checkpoint is written."""
+
+
+class EventLogger:
+    """Writes events to the run folder and figures to the trackers. On other ranks than the main one it does nothing."""
+
+    def __init__(self, run: RunFolder | None) -> None:
+        self.run = run
+        self.tracker = Tracker([])
+
+    def event(self, name: str, /, **fields: Any) -> None:
+        if self.run:
+            self.run.event(name, **fields)
+
+
+@dataclass(frozen=True)
+class RunContext:
+    """What a callback is made from. A registered class gets it if its constructor has a parameter named `run`."""
+
+    trainer: "Trainer"
+    method: "TrainingMethod"
+    steps: int  # of the whole run
+    folder: RunFolder
+    logger: EventLogger
+    exit_stack: ExitStack = field(default_factory=ExitStack)  # closed when training ends, however it ends
+
+    @property
+    def settings(self) -> "RunSettings":
+        return self.trainer.settings
+
+    @property
+    def dist(self) -> "DistContext":
+        return self.trainer.dist
+
+
+def spread(times: int, steps: int) -> set[int]:
+    """Return steps at equal distances, the last of them the run's last."""
+    return {round(steps * turn / times) for turn in range(1, times + 1)}
+
+
+def evaluation_schedule(run: RunContext, every: int | None, tokens: int) -> Callable[[int], bool]:
+    """Return a function that says whether an evaluation of `tokens` tokens is due after a step. The last always is."""
+    steps = run.steps
+    if every:
+        return lambda step: step % every == 0 or step == steps
+    # Scoring a token costs a third of training on it, so this keeps the evaluation near 5% of the work.
+    affordable = int(0.15 * run.settings.tokens_by(steps) / tokens)
+    due = spread(max(1, min(10, affordable)), steps)
+    return lambda step: step in due
+
+
+def check_callbacks(callbacks: Any) -> None:
+    """Refuse what is no list of callbacks, or a registered class that has no hook, before a run writes anything."""
+    if isinstance(callbacks, str) or not isinstance(callbacks, Sequence):
+        raise StokerError("`callbacks` must be a list of objects, such as callbacks=[MyCallback()].")
+    for callback in callbacks:
+        if isinstance(callback, type):
+            raise StokerError(f"`callbacks` takes objects and not classes. Give {callback.__name__}().")
+        _check_hooks(callback, type(callback).__name__)
+    for name, kind in CALLBACKS.plugins().items():
+        if not isinstance(kind, type):
+            raise StokerError(f"The callback '{name}' must be a class with a method such as on_step_end(record).")
+        _check_hooks(kind, f"'{name}'")
+        try:
+            inspect.signature(kind).bind(**_constructor_arguments(kind, None))
+        except TypeError:
+            raise StokerError(f"The constructor of the callback '{name}' may need no argument but `run`.") from None
+        except ValueError:  # a subclass of list or dict has no signature
+            pass
+
+
+def _check_hooks(callback: Any, name: str) -> None:
+    hooks = own_hooks(callback)
+    if not hooks:
+        choices = ", ".join(f"{hook}({argument})" for hook, argument in HOOKS.items())
+        raise StokerError(f"The callback {name} would never be called. Give it one of these methods: {choices}.")
+    for hook in hooks:
+        function = getattr(callback, hook)
+        needs_self = isinstance(callback, type) and inspect.isfunction(inspect.getattr_static(callback, hook))
+        arguments = ["self", HOOKS[hook]] if needs_self else [HOOKS[hook]]
+        try:
+            inspect.signature(function).bind(*arguments)
+        except TypeError:
+            raise StokerError(f"In the callback {name}, {hook} must take one argument: {HOOKS[hook]}.") from None
+        except ValueError:  # some built-in functions have no signature
+            pass
+
+
+def own_hooks(callback: Any) -> list[str]:
+    """Return the names of the hooks that an object or a class has, without those that it inherits from `Callback`."""
+    found = {hook: getattr(callback, hook, None) for hook in HOOKS}
+    return [hook for hook, own in found.items() if own and getattr(own, "__func__", own) is not getattr(Callback, hook)]
+
+
+def _constructor_arguments(kind: Any, run: RunContext | None) -> dict[str, Any]:
+    return {"run": run} if "run" in inspect.signature(kind.__init__).parameters else {}
+
+
+def create_callbacks(run: RunContext, given: Iterable[Any]) -> list[Callback]:
+    """Return this rank's callbacks in order: the method's, the registered ones that apply, and the user's objects.
+
+    A user's callback runs on the main rank alone, so that it sees each step once. If it has `on_sync`, it runs on every
+    rank, because all ranks must call a sharded model together.
+    """
+
+    def runs_here(callback: Any) -> bool:
+        return run.dist.is_main or "on_sync" in own_hooks(callback)
+
+    callbacks = [each if isinstance(each, Callback) else UserCallback(each, run) for each in run.method.callbacks(run)]
+    for name, kind in CALLBACKS.items():
+        is_plugin = CALLBACKS.is_plugin(name)
+        applies = getattr(kind, "applies", Callback.applies)
+        if applies(run) and (runs_here(kind) or not is_plugin):
+            callback = kind(**_constructor_arguments(kind, run))
+            callbacks.append(UserCallback(callback, run) if is_plugin else callback)
+    callbacks += [UserCallback(callback, run) for callback in given if runs_here(callback)]
+    return sorted(callbacks, key=lambda callback: callback.order)
+
+
+class UserCallback(Callback):
+    """Calls the hooks that a user's object has. An exception waits until the run has saved, so no step is lost."""
+
+    def __init__(self, callback: Any, run: RunContext) -> None:
+        self.order = getattr(callback, "order", Callback.order)
+        self._callback = callback
+        self._hooks = own_hooks(callback)
+        self._trainer = run.trainer
+        self._error: Exception | None = None
+
+    def on_train_start(self, trainer: "Trainer") -> None:
+        self._call("on_train_start", trainer)
+        self.raise_error()
+
+    def on_step_end(self, record: StepRecord) -> None:
+        self._call("on_step_end", record)
+
+    def should_sync(self, step: int) -> bool:
+        return bool(self._call("should_sync", step))
+
+    def on_sync(self, trainer: "Trainer") -> None:
+        self._call("on_sync", trainer)
+
+    def on_train_end(self, trainer: "Trainer") -> None:
+        self._call("on_train_end", trainer)
+        self.raise_error()
+
+    def _call(self, hook: str, argument: Any) -> Any:
+        if self._error or hook not in self._hooks:
+            return None
+        try:
+            return getattr(self._callback, hook)(argument)
+        except NotFiniteError:
+            raise
+        except Exception as error:
+            self._error = error
+            self._trainer.request_stop(reason="error")
+            return None
+
+    def raise_error(self) -> None:
+        """Raise the exception that was held back, if there is one."""
+        if self._error is None:
+            return
+        if self._trainer.dist.world_size == 1:
+            raise self._error
+        # Only a message leaves a rank's process, and any other exception would make the launcher restart the ranks.
+        trace = "".join(traceback.format_exception(self._error)).rstrip()
+        raise StokerError(f"The callback {type(self._callback).__name__} failed.\n{trace}") from None
 
 
 def read_score(stored: dict[str, Any]) -> Score:
@@ -33,38 +277,7 @@ class State:
     detector: dict[str, Any] | None = None  # what the guard has learnt of the steps so far
 
 
-@dataclass(frozen=True)
-class StepRecord:
-    step: int
-    loss: float
-    lr: float
-    grad_norm: float | None  # None: it overflowed in fp16, and the update was skipped
-    tokens: int  # since the start of the run
-    skipped: bool = False  # the gradient was not finite, so nothing changed
-
-    @property
-    def finite(self) -> bool:
-        return math.isfinite(self.loss + (self.grad_norm or 0))
-
-
 Notes = Callable[[StepRecord], dict[str, float]]  # what else there is to log of a step, such as its reward
-
-
-class NotFiniteError(StokerError):
-    """All ranks raise it together."""
-
-
-class Callback:
-    """Watches the loop, and may have it pause between steps. Time in a pause is not training time."""
-
-    def on_step_end(self, record: StepRecord) -> None:
-        """Called for each step in order. On a GPU it lags a few steps, so that nothing has to wait."""
-
-    def should_sync(self, step: int) -> bool:
-        return False
-
-    def on_sync(self, trainer: "Trainer") -> None:
-        """Called on every callback, in order, when any asked for a pause and after the last step."""
 
 
 class Pilot:

@@ -54,6 +54,7 @@ class Trainer:
     ) -> None:
         """`start` has the whole weights of a model to continue, but for a new adapter's. Without it, all are random."""
         self.settings, self.device, self.sampler, self.ranks = settings, device, sampler, ranks or DistContext()
+        self.dist = self.ranks
         spec, train, parallel = settings.model, settings.train, settings.parallel
         self.dtype, self.fp8 = hardware.pick_dtype(train.precision, device), train.precision == "fp8"
         room = memory.require_room(settings, device, self.dtype, self.ranks.local_size)

@@ -8,33 +8,17 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from typing import Any, TextIO
+from typing import TextIO
 
-from stoker.checkpoint.run_folder import RunFolder
 from stoker.messages import count, log
-from stoker.report.trackers import Tracker
 from stoker.scoring import Windows
+from stoker.training.callback import EventLogger as EventLogger
 from stoker.training.callback import Notes
+from stoker.training.callback import spread as spread
 from stoker.training.settings import RunSettings
 from stoker.training.trainer import Callback, StepRecord, Trainer
 
 _SILENT_SECONDS = 5  # a longer wait is announced
-
-
-def spread(times: int, steps: int) -> set[int]:
-    """Steps at equal distances, the last of them the run's last."""
-    return {round(steps * turn / times) for turn in range(1, times + 1)}
-
-
-class EventLogger:
-    """Where events go. Only the first rank has a run to write them in."""
-
-    def __init__(self, run: RunFolder | None) -> None:
-        self.run, self.tracker = run, Tracker([])
-
-    def event(self, name: str, /, **fields: Any) -> None:
-        if self.run:
-            self.run.event(name, **fields)
 
 
 class Metrics(Callback):
