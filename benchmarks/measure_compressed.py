@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
 import stoker
-from stoker.interop.weights import their_names
+from stoker.interop.families import choose_family
 from stoker.model import parameter_table
 from stoker.scoring.text import read_text
 
@@ -28,7 +28,7 @@ def watch(ours, theirs):
 
     for name, info in parameter_table(spec).items():
         spans = pairwise(accumulate(info.segments, initial=0))
-        for key, span in zip(their_names(name, spec), spans, strict=True) if info.packing else ():
+        for key, span in zip(choose_family(spec).tensor_names(name, spec), spans, strict=True) if info.packing else ():
             hook = partial(compare, ours.get_submodule(name.removesuffix(".weight")), slice(*span))
             theirs.get_submodule(key.removesuffix(".weight")).register_forward_hook(hook)
     return errors

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 import stoker
 from stoker import StokerError
 from stoker.interop import open_model
-from stoker.interop.weights import their_names
+from stoker.interop.families import choose_family
 from stoker.model import parameter_table
 from support import assert_near, exhaustive, prose, snapshot
 
@@ -39,7 +39,7 @@ def unpacked(folder):
     for name, info in parameter_table(bundle.spec).items():
         if info.packing:
             parts = info.packing.unpack(bundle.weights[name], info.shape[1]).split(info.segments)
-            found |= zip(their_names(name, bundle.spec), parts, strict=True)
+            found |= zip(choose_family(bundle.spec).tensor_names(name, bundle.spec), parts, strict=True)
     return found
 
 

@@ -57,11 +57,11 @@ def test_mambas_embedding_may_have_the_name_that_its_authors_gave_it(edited):
     ("name", "changes", "out", "said"),
     [
         ("deepseek", {}, "out", "model.mixers=latent"),
-        ("deepseek", {"mixers": "attention"}, "out", "no shared experts"),
-        ("switch", {"activation": "swiglu"}, "out", "experts in every layer"),
-        ("mamba", {"feed_forwards": "dense"}, "out", "no feed-forwards"),
-        ("mamba", {"mixers": "mamba,attention"}, "out", "same mixer in every layer"),
-        ("mamba", {"embedding_norm": True}, "out", "no model.embedding_norm"),
+        ("deepseek", {"mixers": "attention"}, "out", "MixtralForCausalLM, cannot have model.experts.shared=2"),
+        ("switch", {"activation": "swiglu"}, "out", "Qwen3MoeForCausalLM, cannot have model.qk_norm=false"),
+        ("mamba", {"feed_forwards": "dense"}, "out", "MambaForCausalLM, cannot have model.feed_forwards=dense"),
+        ("mamba", {"mixers": "mamba,attention"}, "out", "MambaForCausalLM, cannot have model.mixers=attention"),
+        ("mamba", {"embedding_norm": True}, "out", "MambaForCausalLM, cannot have model.embedding_norm"),
         ("mixtral", {}, "out.gguf", "model.feed_forwards=experts"),
     ],
 )

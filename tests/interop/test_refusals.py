@@ -15,7 +15,7 @@ INDEX = "model.safetensors.index.json"
 @pytest.mark.parametrize(
     ("name", "config", "cause"),
     [
-        ("llama2", {"model_type": "gemma2"}, "type 'gemma2'. Stoker loads: gpt2, llama, mistral, qwen2, qwen3"),
+        ("llama2", {"model_type": "gemma2"}, "type 'gemma2'. Stoker loads: .*gpt2, llama, .*qwen3.*--plugin"),
         ("qwen3", {"model_type": "qwen3_next"}, "type 'qwen3_next'"),
         ("llama2", {"model_type": None}, "lacks 'model_type'"),
         ("llama2", {"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "needs remote code"),

@@ -23,10 +23,10 @@ from stoker.model import AdapterSettings
 from stoker.model.adapters.merging import Merged
 from stoker.server import Server, ServerSettings, bind
 from stoker.tokenizer import train_bpe
-from stoker.training.base import Base
 from stoker.training.epochs import Epochs
 from stoker.training.methods.base import method_for
 from stoker.training.objective import Batch
+from stoker.training.pretrained import Base
 from stoker.training.replay import replayed
 from stoker.training.settings import RunSettings
 from support import (

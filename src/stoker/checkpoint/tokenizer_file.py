@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from stoker.tokenizer import Tokenizer
+from stoker.tokenizer.huggingface import TOKENIZER
 
-TOKENIZER = "tokenizer.json"
 _OPTIONAL = ("stop_ids", "chat_template", "named_tokens")
 
 

@@ -1,7 +1,16 @@
-"""Models in and out: any kind of MODEL argument, and Hugging Face's and peft's folders."""
+"""Models in and out: any kind of MODEL argument, Hugging Face's and peft's folders, and GGUF files."""
 
-from stoker.interop.exporting import export, warn_unless_exportable
-from stoker.interop.families import export_obstacle
-from stoker.interop.models import as_start, merged, open_model
+from stoker.interop.export import export, warn_unless_exportable
+from stoker.interop.loading import InMemoryModel, Model, merged, model_name, open_model, read_spec, reopening
 
-__all__ = ["as_start", "export", "export_obstacle", "merged", "open_model", "warn_unless_exportable"]
+__all__ = [
+    "InMemoryModel",
+    "Model",
+    "export",
+    "merged",
+    "model_name",
+    "open_model",
+    "read_spec",
+    "reopening",
+    "warn_unless_exportable",
+]

@@ -3,23 +3,29 @@
 import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from http import HTTPStatus
 from pathlib import Path
 
-from stoker.checkpoint.hf_records import CONFIG, GENERATION, read_json
-from stoker.checkpoint.hf_tokenizer import OLDER_FILES, USUAL_FILES, require_vocabulary, vocabulary_files
-from stoker.checkpoint.tokenizer_file import TOKENIZER
 from stoker.corpus.download import RETRY
 from stoker.errors import StokerError
-from stoker.interop.families import from_config
-from stoker.interop.peft_config import ADAPTER_CONFIG, read_config
-from stoker.interop.peft_reading import ADAPTER_WEIGHTS, ORIGIN
+from stoker.interop import peft
+from stoker.interop.families import all_families
+from stoker.interop.huggingface import spec_in
+from stoker.interop.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ORIGIN
 from stoker.interop.shards import INDEX, Shards, shard_names
 from stoker.messages import log
+from stoker.tokenizer.huggingface import (
+    CONFIG,
+    GENERATION,
+    OLDER_FILES,
+    TOKENIZER,
+    USUAL_FILES,
+    read_json,
+    require_vocabulary,
+    vocabulary_files,
+)
 
-# The hub gives no new names without an owner, so these are all that a family Stoker loads will ever have.
-_BARE_NAMES = {name: f"openai-community/{name}" for name in ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")}
-_BARE_NAMES["distilgpt2"] = "distilbert/distilgpt2"
 _DOWNLOADS_AT_ONCE = 8
 
 
@@ -27,47 +33,70 @@ def repository(name: str) -> str | None:
     """The hub's repository, if `name` can be one. Any other word is a mistyped folder, and needs no network."""
     if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII) and not Path(name).parent.exists():
         return name
-    return _BARE_NAMES.get(name)
+    return next((family.hub_names[name] for family in all_families() if name in family.hub_names), None)
 
 
 def download(name: str, revision: str | None = None) -> Path:
     """The model's folder in the Hugging Face cache, fetched if need be."""
     from huggingface_hub.errors import EntryNotFoundError
 
-    def whole() -> Path:
-        folder = _download_file(name, CONFIG, revision).parent
-        from_config(read_json(folder / CONFIG), name)
-        usable = vocabulary_files(folder) and all((folder / file).is_file() for file in shard_names(folder))
-        if usable and not _answers(name, CONFIG, revision):
-            return folder
-        _fetch(name, folder, [GENERATION, INDEX, *USUAL_FILES])
-        if not (folder / TOKENIZER).is_file():
-            _fetch(name, folder, OLDER_FILES)
-        require_vocabulary(folder, name)
-        _fetch(name, folder, shard_names(folder))
-        Shards(folder, name)  # which raises if one is absent
-        return folder
-
-    def adapter(otherwise: Exception) -> Path:
+    with _explaining_failures(name):
         try:
-            folder = _download_file(name, ADAPTER_CONFIG, revision).parent
+            return _download_model(name, revision)
+        except (EntryNotFoundError, StokerError):  # trainers often leave the base's config beside an adapter
+            if folder := _download_adapter(name, revision):
+                return folder
+            raise
+
+
+def download_config(name: str) -> Path | None:
+    """The model's config.json alone, or None if it has none, as an adapter need not."""
+    from huggingface_hub.errors import EntryNotFoundError
+
+    with _explaining_failures(name):
+        try:
+            return _download_file(name, CONFIG, None)
         except EntryNotFoundError:
-            raise otherwise from otherwise.__cause__
-        read_config(folder, name)
-        if not (folder / ADAPTER_WEIGHTS).is_file() or _answers(name, ADAPTER_CONFIG, revision):
-            _fetch(name, folder, [ORIGIN, GENERATION, *USUAL_FILES, *OLDER_FILES])
-            _fetch(name, folder, [ADAPTER_WEIGHTS])
-        return folder
+            return None
 
+
+@contextmanager
+def _explaining_failures(name: str) -> Iterator[None]:
     try:
-        try:
-            return whole()
-        except (EntryNotFoundError, StokerError) as error:  # trainers often leave the base's config beside an adapter
-            return adapter(error)
+        yield
     except StokerError:
         raise
     except Exception as error:  # the hub's HTTP client, and so its errors, differ between releases
         raise StokerError(_refusal(name, error)) from None
+
+
+def _download_model(name: str, revision: str | None) -> Path:
+    folder = _download_file(name, CONFIG, revision).parent
+    spec_in(read_json(folder / CONFIG), name)
+    is_cached = vocabulary_files(folder) and all((folder / file).is_file() for file in shard_names(folder))
+    if is_cached and not _is_reachable(name, CONFIG, revision):
+        return folder
+    _fetch(name, folder, [GENERATION, INDEX, *USUAL_FILES])
+    if not (folder / TOKENIZER).is_file():
+        _fetch(name, folder, OLDER_FILES)
+    require_vocabulary(folder, name)
+    _fetch(name, folder, shard_names(folder))
+    Shards(folder, name)  # which raises if one is absent
+    return folder
+
+
+def _download_adapter(name: str, revision: str | None) -> Path | None:
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        folder = _download_file(name, ADAPTER_CONFIG, revision).parent
+    except EntryNotFoundError:
+        return None
+    peft.read_config(folder, name)
+    if not (folder / ADAPTER_WEIGHTS).is_file() or _is_reachable(name, ADAPTER_CONFIG, revision):
+        _fetch(name, folder, [ORIGIN, GENERATION, *USUAL_FILES, *OLDER_FILES])
+        _fetch(name, folder, [ADAPTER_WEIGHTS])
+    return folder
 
 
 def _download_file(name: str, file: str, revision: str | None) -> Path:
@@ -88,7 +117,7 @@ def _download_file(name: str, file: str, revision: str | None) -> Path:
         retry.sleep()
 
 
-def _answers(name: str, file: str, revision: str | None) -> bool:
+def _is_reachable(name: str, file: str, revision: str | None) -> bool:
     """Whether the hub answers for the file, which a download hides when the cache has it.
 
     It asks once, so it only decides whether a usable cache is taken as it is. Downloads retry by themselves.

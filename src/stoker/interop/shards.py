@@ -9,8 +9,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from stoker.checkpoint.bundle import WEIGHTS
-from stoker.checkpoint.hf_records import read_json
 from stoker.errors import StokerError
+from stoker.tokenizer.huggingface import read_json
 from stoker.tokenizer.loading import refuse_pointer
 
 INDEX = f"{WEIGHTS}.index.json"
@@ -67,7 +67,8 @@ class Shards(Mapping[str, Tensor]):
         with opened(self._files[key]) as stored:
             return stored.get_tensor(key)
 
-    def require(self, key: str, shape: tuple[int, ...]) -> None:
+    def require(self, key: str, shape: tuple[int, ...], packed: bool = False) -> None:
+        """Check a tensor against config.json. `packed` says that the spec has it quantised."""
         if key in self and (dtype := self._headers[key][1]) not in FLOATS:
             raise StokerError(f"{self._source} is quantised: '{key}' is {dtype}. Give the model that it was made from.")
         self._require(key, shape, FLOATS)

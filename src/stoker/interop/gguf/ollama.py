@@ -8,11 +8,10 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stoker.checkpoint.bundle import Bundle
-from stoker.checkpoint.sampling import sampler_defaults
+from stoker.checkpoint.bundle import Bundle, sampler_defaults
 from stoker.errors import StokerError
+from stoker.interop.families import GGUFArchitecture
 from stoker.tokenizer import Tokenizer
-from stoker.tokenizer.definition import QWEN_PATTERN, WORD_PATTERN, cuts, split_by
 
 _NEAR = 100  # the edit distance within which Ollama takes a template for one that it knows
 _MARKER = re.compile(r"Message[A-Z]Marker")
@@ -39,22 +38,12 @@ def template_padding(source: str) -> list[str]:
     return [f"{{# This line keeps Ollama from replacing the template. {'^' * _NEAR} #}}"]
 
 
-def warnings(architecture: str, tokenizer: Tokenizer) -> list[str]:
+def warnings(architecture: GGUFArchitecture, tokenizer: Tokenizer) -> list[str]:
     """What older versions get wrong whatever the files say."""
-    faults = []
-    if architecture == "qwen3" and not _cuts_as_qwen(tokenizer):
-        faults.append("cut this architecture's text as Qwen does, a digit at a time, unlike this model's tokenizer")
-    if tokenizer.chat_template is not None and _frame(tokenizer) is None:
+    faults = list(architecture.ollama_faults(tokenizer))
+    if tokenizer.chat_template is not None and _delimiters(tokenizer) is None:
         faults.append("run no Jinja, and this model's chat template cannot be put into their own language")
     return [f"Use Ollama 0.30 or later. Older ones {fault}." for fault in faults]
-
-
-def _cuts_as_qwen(tokenizer: Tokenizer) -> bool:
-    """Llama 3's rule differs from Qwen's only in leaving digits together, which matters only if a token joins them."""
-    parts = tokenizer.parts()
-    if cuts(parts) == split_by(WORD_PATTERN):
-        return not any(re.fullmatch("[0-9]{2,3}", token) for token in parts["model"]["vocab"])
-    return cuts(parts) == split_by(QWEN_PATTERN)
 
 
 def modelfile(bundle: Bundle, file_name: str) -> bytes | None:
@@ -73,7 +62,7 @@ def modelfile(bundle: Bundle, file_name: str) -> bytes | None:
     return "\n".join([f'FROM "./{file_name}"', *lines, ""]).encode()
 
 
-class _Frame(NamedTuple):
+class _Delimiters(NamedTuple):
     """What a template writes between the messages of a plain chat."""
 
     before_system: str
@@ -96,12 +85,12 @@ class _Frame(NamedTuple):
 
 
 def _go_template(tokenizer: Tokenizer) -> str | None:
-    if (frame := _frame(tokenizer)) is None:
+    if (delimiters := _delimiters(tokenizer)) is None:
         return None
-    return _GO_TEMPLATE % {name: _go_text(text) for name, text in frame._asdict().items()}
+    return _GO_TEMPLATE % {name: _go_text(text) for name, text in delimiters._asdict().items()}
 
 
-def _frame(tokenizer: Tokenizer) -> _Frame | None:
+def _delimiters(tokenizer: Tokenizer) -> _Delimiters | None:
     """Read off short chats and checked on longer ones. None if the template does more than put text between turns."""
     if tokenizer.chat_template is None:
         return None
@@ -124,8 +113,8 @@ def _frame(tokenizer: Tokenizer) -> _Frame | None:
             checks.append(["system", *turns])
         except StokerError:  # it has no place for a system message, which then opens the first turn
             before_system, after_system = first, "\n\n"
-        frame = _Frame(before_system, after_system, first, before_reply, after_reply, prompt)
-        return frame if all(around(*roles) == frame.around(roles) for roles in checks) else None
+        delimiters = _Delimiters(before_system, after_system, first, before_reply, after_reply, prompt)
+        return delimiters if all(around(*roles) == delimiters.around(roles) for roles in checks) else None
     except StokerError:
         return None
 

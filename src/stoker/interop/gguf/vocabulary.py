@@ -43,6 +43,8 @@ _WORD_RULES = [
 ]
 _ESCAPE = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
 
+Spell = Callable[[str], str]  # from a token's spelling to the one in the file
+
 
 class _RefusalError(StokerError):
     def __init__(self, reason: str) -> None:
@@ -68,7 +70,7 @@ def tokenizer_obstacle(tokenizer: Tokenizer) -> str | None:
 def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer) -> list[str]:
     """Returns the warnings that the user should see."""
     parts, warnings = tokenizer.parts(), list[str]()
-    model, spell = parts["model"], _kind(tokenizer, parts)(writer, tokenizer, parts, warnings)
+    model, spell = parts["model"], _add_model(writer, tokenizer, parts, warnings)
     added = {token["id"]: token for token in parts["added_tokens"]}
     spellings, types = [], []
     for i in range(tokenizer.vocab_size):
@@ -102,23 +104,23 @@ def _differs(where: str) -> str:
     return f"llama.cpp's token ids can differ {where}."
 
 
-Spell = Callable[[str], str]
-
-
-def _kind(tokenizer: Tokenizer, parts: Parts) -> Callable[[GGUFWriter, Tokenizer, Parts, list[str]], Spell]:
+def _add_model(writer: GGUFWriter, tokenizer: Tokenizer, parts: Parts, warnings: list[str]) -> Spell:
+    """Write the kind of tokenizer, with its merges or scores."""
     model = parts["model"]
     if tokenizer.kind == "char":
-        return _characters
+        return _add_characters(writer, tokenizer)
     if model["type"] == "Unigram":
         raise _RefusalError("llama.cpp's unigram tokenizer neither cuts words first nor falls back to bytes")
     if model["type"] != "BPE" or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
         raise _RefusalError(f"it is no byte-level or SentencePiece BPE, but a {model['type']} of whole words")
     if tokenizer.end_id is None:
         raise _RefusalError("it has no end token, and llama.cpp would take an ordinary token for one")
-    return _pieces if model["byte_fallback"] else _bytes
+    if model["byte_fallback"]:
+        return _add_sentencepiece(writer, tokenizer, parts, warnings)
+    return _add_byte_level(writer, parts, warnings)
 
 
-def _bytes(writer: GGUFWriter, tokenizer: Tokenizer, parts: Parts, warnings: list[str]) -> Spell:
+def _add_byte_level(writer: GGUFWriter, parts: Parts, warnings: list[str]) -> Spell:
     """Byte-level BPE."""
     model, normalizer = parts["model"], steps(parts["normalizer"])
     name = next((name for name, *rule in _WORD_RULES if rule == [cuts(parts), model["ignore_merges"]]), None)
@@ -141,7 +143,7 @@ def _bytes(writer: GGUFWriter, tokenizer: Tokenizer, parts: Parts, warnings: lis
     return str
 
 
-def _pieces(writer: GGUFWriter, tokenizer: Tokenizer, parts: Parts, warnings: list[str]) -> Spell:
+def _add_sentencepiece(writer: GGUFWriter, tokenizer: Tokenizer, parts: Parts, warnings: list[str]) -> Spell:
     """SentencePiece's BPE, which has no merges: it joins the neighbours that make the token with the best score."""
     model, chain = parts["model"], steps(parts["normalizer"]) + cuts(parts)
     metaspace = {"type": "Metaspace", "replacement": _SPACE, "split": False}
@@ -169,22 +171,22 @@ def _pieces(writer: GGUFWriter, tokenizer: Tokenizer, parts: Parts, warnings: li
         unlisted = any(pair not in listed and pair[0] in vocab and pair[1] in vocab for pair in halves)
         if unlisted and len(merger.tokenize(token)) > 1:
             raise _RefusalError(f"llama.cpp would join {token!r}, and its merges do not")
-    _add_pieces(writer, [-float(ranks.get(tokenizer.spelling(i), 0)) for i in range(tokenizer.vocab_size)])
+    _add_scores(writer, [-float(ranks.get(tokenizer.spelling(i), 0)) for i in range(tokenizer.vocab_size)])
     writer.add_add_space_prefix(chain not in plain)
     return str
 
 
-def _characters(writer: GGUFWriter, tokenizer: Tokenizer, parts: Parts, warnings: list[str]) -> Spell:
+def _add_characters(writer: GGUFWriter, tokenizer: Tokenizer) -> Spell:
     """As SentencePiece with nothing to join. That must have an end token, and RWKV's longest match need not."""
     writer.add_add_space_prefix(False)
     if tokenizer.end_id is None:
         writer.add_tokenizer_model("rwkv")
         return lambda spelling: "".join(f"\\x{byte:02x}" for byte in spelling.encode())
-    _add_pieces(writer, [0.0] * tokenizer.vocab_size)
+    _add_scores(writer, [0.0] * tokenizer.vocab_size)
     return lambda spelling: _SPACE if spelling == " " else spelling
 
 
-def _add_pieces(writer: GGUFWriter, scores: list[float]) -> None:
+def _add_scores(writer: GGUFWriter, scores: list[float]) -> None:
     writer.add_tokenizer_model("llama")
     writer.add_tokenizer_pre("default")
     writer.add_token_scores(scores)

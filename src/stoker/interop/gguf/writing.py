@@ -9,39 +9,49 @@ from pathlib import Path
 import numpy as np
 from gguf import GGML_QUANT_VERSION, GGUFWriter, LlamaFileType
 
-from stoker.checkpoint.bundle import Bundle
+from stoker.checkpoint.bundle import Bundle, sampler_defaults
 from stoker.checkpoint.folder import PARTIAL, require_local, sync, take_lock
-from stoker.checkpoint.sampling import sampler_defaults
 from stoker.errors import StokerError
+from stoker.interop.families import GGUFArchitecture, choose_gguf
 from stoker.interop.gguf import ollama
-from stoker.interop.gguf.architecture import add_settings, architecture_of, entries, source_tensor
-from stoker.interop.gguf.blocks import BLOCK, FLOATS, Type, encoded, matrix_type, size_of, type_of
+from stoker.interop.gguf.tensors import (
+    BLOCK,
+    FLOATS,
+    Type,
+    context_of,
+    encoded,
+    entries,
+    matrix_type,
+    size_of,
+    source_tensor,
+    type_of,
+)
 from stoker.interop.gguf.vocabulary import add_vocabulary
 from stoker.messages import log
+from stoker.model import ModelSpec
 
 
 def write_file(bundle: Bundle, out: Path, asked: str | None) -> None:
+    """`asked` is the type of the matrices, as the user gave it. Ollama's Modelfile goes beside `out`."""
     spec, vocab_size = bundle.spec, bundle.tokenizer.vocab_size
-    architecture, matrices = architecture_of(spec), matrix_type(spec.quantization, asked)
-    writer = GGUFWriter(None, architecture)
+    architecture, matrices = choose_gguf(spec), matrix_type(spec.quantization, asked)
+    writer = GGUFWriter(None, architecture.name)
     writer.add_type("model")
     # Readers treat some names specially, as llama.cpp does any with "phi3" in it, so the user's is not used.
-    writer.add_name(f"Stoker {architecture}")
+    writer.add_name(f"Stoker {architecture.name}")
     writer.add_file_type(LlamaFileType[f"MOSTLY_{matrices.name}"])
     writer.add_quantization_version(GGML_QUANT_VERSION)
     writer.add_vocab_size(vocab_size)
     for warning in [*add_vocabulary(writer, bundle.tokenizer), *ollama.warnings(architecture, bundle.tokenizer)]:
         log.warning("%s", warning)
-    add_settings(writer, spec)
+    _add_settings(writer, architecture, spec)
     _add_sampling(writer, bundle)
-    modelfile, instructions = (
-        out.with_name(out.name.removesuffix(".gguf") + ".Modelfile"),
-        ollama.modelfile(bundle, out.name),
-    )
+    modelfile = out.with_name(out.name.removesuffix(".gguf") + ".Modelfile")
+    instructions = ollama.modelfile(bundle, out.name)
     if instructions and not (modelfile.is_file() and modelfile.read_bytes() == instructions):
         _require_no_modelfile(modelfile)
 
-    plan = [(entry, type_of(entry, matrices)) for entry in entries(spec, vocab_size)]
+    plan = [(entry, type_of(entry, matrices)) for entry in entries(architecture, spec, vocab_size)]
     for entry, kind in plan:  # with the shape of the values, whatever their type
         writer.add_tensor_info(entry.name, entry.shape, np.dtype(np.float32), size_of(entry, kind), kind)
     if matrices not in FLOATS and (odd := [entry.shape[1] for entry, kind in plan if kind == Type.F16]):
@@ -62,6 +72,31 @@ def write_file(bundle: Bundle, out: Path, asked: str | None) -> None:
             with _staged(modelfile) as scratch:
                 scratch.write_bytes(instructions)
         log.info("For Ollama: ollama create NAME -f %s", shlex.quote(str(modelfile)))
+
+
+def _add_settings(writer: GGUFWriter, architecture: GGUFArchitecture, spec: ModelSpec) -> None:
+    context = context_of(spec)
+    if context < spec.context:
+        log.warning(
+            "llama.cpp has no sliding window for this architecture, so the file's context is the window: %s tokens.",
+            f"{context:,}",
+        )
+    writer.add_context_length(context)
+    writer.add_block_count(spec.layers)
+    writer.add_embedding_length(spec.width)
+    writer.add_feed_forward_length(spec.hidden)
+    writer.add_head_count(spec.heads)
+    writer.add_head_count_kv(spec.kv_heads)
+    writer.add_key_length(spec.head_size)
+    writer.add_value_length(spec.head_size)
+    if spec.norm == "layernorm":
+        writer.add_layer_norm_eps(spec.norm_eps)
+    else:
+        writer.add_layer_norm_rms_eps(spec.norm_eps)
+    if spec.positions == "rotary":
+        writer.add_rope_freq_base(spec.rope_base)
+        writer.add_rope_dimension_count(spec.head_size)
+    architecture.add_settings(writer, spec)
 
 
 def _add_sampling(writer: GGUFWriter, bundle: Bundle) -> None:
@@ -98,7 +133,8 @@ def require_free(out: Path) -> None:
 @contextmanager
 def _staged(out: Path) -> Iterator[Path]:
     """Yields a scratch file's name. It becomes `out` if the block succeeds."""
-    scratch, lock = (out.with_name(f".{prefix}{out.name}{PARTIAL}") for prefix in ("", "lock."))
+    scratch = out.with_name(f".{out.name}{PARTIAL}")
+    lock = out.with_name(f".lock.{out.name}{PARTIAL}")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with take_lock(lock, f"Another job is writing {out}. Wait for it, or choose another --out."):

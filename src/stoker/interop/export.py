@@ -1,4 +1,4 @@
-"""`stoker export`."""
+"""`stoker export`: choose the format, refuse what it cannot hold, and write."""
 
 from pathlib import Path
 
@@ -6,30 +6,32 @@ import torch
 
 from stoker.checkpoint.bundle import Bundle, write_bundle
 from stoker.checkpoint.folder import require_vacant
-from stoker.checkpoint.hf_records import CONFIG
 from stoker.corpus import Source, local_path
 from stoker.errors import StokerError
-from stoker.interop import huggingface, peft_writing
-from stoker.interop.families import export_obstacle
-from stoker.interop.models import merged, open_model
+from stoker.interop import huggingface, peft
+from stoker.interop.families import export_obstacle, gguf_obstacle
+from stoker.interop.loading import InMemoryModel, Model, merged, model_name, open_model
 from stoker.messages import log
 from stoker.model import ModelSpec, frozen_table
 from stoker.model.adapters.merging import fingerprint
 from stoker.tokenizer import Tokenizer
+from stoker.tokenizer.huggingface import CONFIG
 
 _FORMATS = ("hf", "gguf", "peft", "stoker")
 _DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
 _CACHE_FLAGS = {"hf": "vLLM's --kv-cache-dtype fp8", "gguf": "llama.cpp's -ctk q8_0 -ctv q8_0"}
-_UNCHANGING = {"context", "dropout", "init", "base_width"}  # what a model computes does not depend on these
+_INERT_SETTINGS = {"context", "dropout", "init", "base_width"}  # they do not change what a model computes
 
 
-def export(model: Source, out: Source, *, format: str | None = None, type: str | None = None) -> Path:
+def export(model: Model, out: Source, *, format: str | None = None, type: str | None = None) -> Path:
     """Write `model` in `format`: by default `gguf` if `out` ends in .gguf, and otherwise `hf`.
 
     `hf` is what transformers' AutoModelForCausalLM and AutoTokenizer load, with a LoRA merged in, and a quantised
     model in the compressed-tensors format. It keeps the precision of the model, or of a LoRA's base, unless `type` is
     f32 or bf16. `gguf` is one file for llama.cpp, whose matrices are of `type`: f16, bf16, q8_0 or q4_0. `peft` is a
     LoRA alone. `stoker` holds any model, with its adapter apart.
+
+    `model` may be one that `load` returned, and is then written with the weights that it has now.
     """
     format = format_of(out, format)
     if format not in _FORMATS:
@@ -51,22 +53,33 @@ def export(model: Source, out: Source, *, format: str | None = None, type: str |
     if format == "stoker":
         write_bundle(bundle, path)
     elif obstacle := _adapter_obstacle(bundle.spec):
-        raise StokerError(f"{model} has {obstacle}. --format stoker writes a folder that every Stoker command opens.")
+        raise StokerError(
+            f"{model_name(model)} has {obstacle}. --format stoker writes a folder that every Stoker command opens."
+        )
     elif format == "hf":
         huggingface.write_folder(merged(bundle), path, _folder_dtype(bundle, type))
     elif format == "gguf":
         gguf.write_file(merged(bundle), path, type)
     elif adapter:
-        peft_writing.write_folder(bundle, path, _base_is_there(bundle))
+        peft.write_folder(bundle, path, _published_base(bundle))
+    elif isinstance(model, InMemoryModel):
+        raise StokerError(
+            "The loaded model has no adapter for --format peft, since `load` merges a LoRA into the weights. "
+            "Export it in another format, or export the run that it came from."
+        )
     else:
-        raise StokerError(f"{model} has no adapter for --format peft. Train one with --set adapter.kind=lora.")
+        raise StokerError(
+            f"{model_name(model)} has no adapter for --format peft. Train one with --set adapter.kind=lora."
+        )
     if bundle.spec.quantization.cache_bits == 8 and format in _CACHE_FLAGS:
         log.info("The 8-bit cache is no part of the export. Ask for one with %s.", _CACHE_FLAGS[format])
     return path
 
 
 def format_of(out: Source, asked: str | None) -> str:
-    return asked if asked is not None else "gguf" if Path(out).suffix.lower() == ".gguf" else "hf"
+    if asked is not None:
+        return asked
+    return "gguf" if Path(out).suffix.lower() == ".gguf" else "hf"
 
 
 def warn_unless_exportable(spec: ModelSpec, tokenizer: Tokenizer) -> None:
@@ -78,7 +91,7 @@ def warn_unless_exportable(spec: ModelSpec, tokenizer: Tokenizer) -> None:
         return
     if obstacle := export_obstacle(spec):
         log.warning("This model will not export to transformers: %s.", obstacle)
-    if obstacle := gguf.architecture_obstacle(spec):
+    if obstacle := gguf_obstacle(spec):
         log.warning("This model will not export to GGUF, for llama.cpp and Ollama: %s.", obstacle)
     if obstacle := gguf.tokenizer_obstacle(tokenizer):
         log.warning("This model will not export to GGUF, for llama.cpp and Ollama, with its tokenizer: %s.", obstacle)
@@ -103,16 +116,17 @@ def _folder_dtype(bundle: Bundle, asked: str | None) -> torch.dtype | None:
     return bundle.weights[next(unpacked, "embedding.weight")].dtype
 
 
-def _base_is_there(bundle: Bundle) -> bool:
-    """Whether transformers would load the adapter's own base by the name that it came from."""
+def _published_base(bundle: Bundle) -> Bundle | None:
+    """The adapter's own base, if transformers would load it by the name that it came from."""
     if not (bundle.origin and bundle.origin.name):
-        return False
+        return None
     name, path = bundle.origin.name, local_path(bundle.origin.name)
     if path.exists() and not (path / CONFIG).is_file():
-        return False
+        return None
     try:
         base = open_model(name, merge=False)
     except StokerError:
-        return False
-    alike = base.spec.model_dump(exclude=_UNCHANGING) == bundle.spec.model_dump(exclude=_UNCHANGING)
-    return alike and not base.origin and fingerprint(base.spec, base.weights) == bundle.origin.fingerprint
+        return None
+    if base.origin or base.spec.model_dump(exclude=_INERT_SETTINGS) != bundle.spec.model_dump(exclude=_INERT_SETTINGS):
+        return None
+    return base if fingerprint(base.spec, base.weights) == bundle.origin.fingerprint else None
