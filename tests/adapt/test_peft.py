@@ -12,7 +12,7 @@ import stoker
 from stoker import StokerError
 from stoker.checkpoint.bundle import Bundle, Origin, write_bundle
 from stoker.interop import huggingface, open_model
-from stoker.model import AdapterSettings, build
+from stoker.model import AdapterSettings, CausalLM, build
 from stoker.model.adapters.merging import fingerprint
 from stoker.tokenizer import train_char
 from support import assert_near, random_weights, small_spec
@@ -74,8 +74,8 @@ def test_ours_gives_the_same_logits_in_peft(name, targets, tmp_path):
     weights, base = random_weights(spec), saved_base(tmp_path / "base", name)
     origin = Origin(str(base), fingerprint(plain, weights))
     write_bundle(Bundle(spec, weights, TOKENIZER, origin), tmp_path / "ours")
-    folder, expected = stoker.export(tmp_path / "ours", tmp_path / "peft", format="peft"), build(spec, weights)
-    expected = expected(torch.tensor([IDS]))[0]
+    folder = stoker.export(tmp_path / "ours", tmp_path / "peft", format="peft")
+    expected = CausalLM(build(spec, weights))(torch.tensor([IDS]))[0]
     assert (folder / "base").exists() == ("grouped" in name)  # whose export is another spec, with K and V repeated
     assert_near(their_logits(peft.AutoPeftModelForCausalLM.from_pretrained(folder)), expected, 1e-5)
     assert_near(their_logits(in_transformers(stoker.export(folder, tmp_path / "merged"))), expected, 1e-5)
