@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import stoker
 from parallel.starting import on_ranks
 from stoker.config import parse_assignment
-from stoker.parallel.board import LOOPBACK
+from stoker.parallel.context import LOOPBACK
 from support import command, prose, read_jsonl, run_cli
 
 STEPS = 60

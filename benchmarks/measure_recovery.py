@@ -23,7 +23,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 from stoker.checkpoint import logs
 from stoker.checkpoint.run_folder import RunFolder
 from stoker.cli import main
-from stoker.parallel.board import LOOPBACK
+from stoker.parallel.context import LOOPBACK
 from support import command, prose
 
 KILLS, FAULTS, PATIENCE = 50, 10, 5

@@ -10,19 +10,28 @@ import runpy
 import signal
 import subprocess
 import sys
-from contextlib import ExitStack, suppress
+import time
+from collections import defaultdict
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.reduction import DupFd
 from pathlib import Path
 from tempfile import TemporaryFile
-from types import SimpleNamespace
 from unittest.mock import patch
 
+import psutil
 import torch
 
-from stoker.parallel.board import LAUNCHER
+from stoker.parallel.heartbeat import LAUNCH_PID
 
 # None of these may touch CUDA, which does not survive a fork.
-_IMPORTED = ["stoker.training", "stoker.cli", "stoker.compiled", "stoker.report.event_file", "pytest"]
+_IMPORTED = [
+    "stoker.training",
+    "stoker.cli",
+    "stoker.compiled",
+    "torch.distributed.launcher",
+    "stoker.report.event_file",
+    "pytest",
+]
 if not torch.cuda.is_available():
     _IMPORTED += ["torch._dynamo", "torch.distributed.fsdp"]  # which sharding and recomputation import late
 
@@ -50,6 +59,11 @@ class Fork:
             self._process = forks().Process(target=_become, args=(self.args[1:], *state))
             self._process.start()
         self.pid = self._process.pid
+        while start_new_session and self.returncode is None:  # as with Popen, the session is there on return
+            with suppress(ProcessLookupError):
+                if os.getpgid(self.pid) == self.pid:
+                    break
+            time.sleep(0.002)
 
     @property
     def returncode(self):
@@ -98,9 +112,21 @@ def call_forked(function, *arguments):
     return process.exitcode
 
 
+@contextmanager
 def forked_ranks():
     """A context in which `launch`, and so `train(devices=...)`, starts its ranks as forks."""
-    return patch("stoker.parallel.launch.subprocess", SimpleNamespace(Popen=Fork, DEVNULL=subprocess.DEVNULL))
+    started = defaultdict(dict)
+
+    def start(args, env, **options):
+        fork = Fork(args, env, **options)
+        started[env["TORCHELASTIC_RUN_ID"]][int(env["RANK"])] = psutil.Process(fork.pid)
+        return fork
+
+    with (
+        patch("torch.distributed.elastic.multiprocessing.subprocess_handler.subprocess_handler.Popen", start),
+        patch("stoker.parallel.launch._find_ranks", lambda attempt: dict(started[attempt])),
+    ):
+        yield
 
 
 class _Descriptor:
@@ -125,8 +151,8 @@ def _become(words, environment, folder, streams, new_session):
     os.environ.update(environment)
     if threads := environment.get("OMP_NUM_THREADS"):
         torch.set_num_threads(int(threads))
-    if LAUNCHER in environment:  # a rank ends when this is not its parent
-        os.environ[LAUNCHER] = str(os.getppid())
+    if LAUNCH_PID in environment:  # a rank ends when this is not its parent
+        os.environ[LAUNCH_PID] = str(os.getppid())
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts deaf to it
     sys.path[:0] = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
     match words[words[0] == "-P" :]:

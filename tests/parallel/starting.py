@@ -9,29 +9,26 @@ from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 from forking import forked_ranks
-from stoker.parallel.launch import launch, run_rank
+from stoker.parallel.launch import launch
 
 TESTS = Path(__file__).resolve().parent.parent
 
 
-def on_ranks(count, function, *arguments):
+def on_ranks(count, function, *arguments, gpu=False):
     """`function(ranks, *arguments)` on each rank. Arguments and results are JSON."""
-    file = Path(function.__code__.co_filename).resolve()
+    file, name = Path(function.__code__.co_filename).resolve(), function.__name__
     root = TESTS if file.is_relative_to(TESTS) else file.parent
-    path = os.pathsep.join(map(str, [root, TESTS, TESTS.parent / "src"]))
-    environment = {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    module = ".".join(file.relative_to(root).with_suffix("").parts)  # pytest's own name for it cannot be imported
+    arguments = json.loads(json.dumps(arguments, default=str))
+    environment = {"OMP_NUM_THREADS": "1"}
+    if not gpu:
+        environment["CUDA_VISIBLE_DEVICES"] = ""
     with TemporaryDirectory() as folder, patch.dict(os.environ, environment), forked_ranks():
-        module = ".".join(file.relative_to(root).with_suffix("").parts)
-        call = [module, function.__name__, arguments, folder]
-        launch("parallel.starting", [json.dumps(call, default=str)], count, 0, print, patience=300)
+
+        def call(ranks):
+            sys.path[:0] = [str(root), str(TESTS)]
+            result = getattr(import_module(module), name)(ranks, *arguments)
+            Path(folder, str(ranks.rank)).write_text(json.dumps(result))
+
+        launch(call, count, patience=300)
         return [json.loads(Path(folder, str(rank)).read_text()) for rank in range(count)]
-
-
-def main(ranks):
-    module, name, arguments, folder = json.loads(sys.argv[1])
-    result = getattr(import_module(module), name)(ranks, *arguments)
-    Path(folder, str(ranks.rank)).write_text(json.dumps(result))
-
-
-if __name__ == "__main__":
-    run_rank(main, patience=300)

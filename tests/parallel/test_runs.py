@@ -15,12 +15,12 @@ import torch
 from safetensors.torch import load_file
 
 import stoker
-from parallel.census import all_stages, paper
+from parallel.census import all_stages, expected_bytes
 from parallel.starting import on_ranks
 from stoker.checkpoint.run_folder import RunFolder
 from stoker.config import parse_assignment
 from stoker.interop import open_model
-from stoker.parallel.board import LOOPBACK
+from stoker.parallel.context import LOOPBACK
 from stoker.training.objective import CausalLMLoss
 from support import DEEPSEEK, assert_near, events, exhaustive, only_in_test_all, prose, read_jsonl, run_cli
 
@@ -113,8 +113,8 @@ def test_a_run_of_four_ranks_continues_in_any_layout(folder):
         assert_read_like(folder / name, single, folder / "val.txt")
     states = [json.loads((folder / f"state-{rank}.json").read_text()) for rank in range(2)]
     for stage, measured in (pair for state in states for pair in enumerate(state)):
-        assert measured["planned"] == pytest.approx(paper(stage, 2))
-        assert measured["state"] == pytest.approx(paper(stage, 2), rel=0.01), stage
+        assert measured["planned"] == pytest.approx(expected_bytes(stage, 2))
+        assert measured["state"] == pytest.approx(expected_bytes(stage, 2), rel=0.01), stage
 
 
 MIXTURE = {"model.experts": DEEPSEEK, "optimizer.even_neurons": True, "eval.samples": 1}

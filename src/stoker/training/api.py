@@ -19,9 +19,8 @@ from stoker.messages import log
 from stoker.model import parameter_count, trained_count
 from stoker.outputs import is_report
 from stoker.parallel import ParallelSettings
-from stoker.parallel.context import DistContext, joined, world_size
-from stoker.parallel.launch import launch
-from stoker.parallel.verdict import RankFailure
+from stoker.parallel.context import DistContext, join_ranks, world_size
+from stoker.parallel.heartbeat import RankFailure
 from stoker.records import Roles
 from stoker.report import update_report
 from stoker.report.gains import changes
@@ -140,7 +139,7 @@ def train(
         if (wanted := section(asked, "parallel").get("devices") or started) != started:
             raise StokerError(f"--devices is {wanted}, and torchrun started {started} ranks. Leave --devices out.")
         asked = stack([asked, {"parallel": {"devices": started}}])
-    with joined(ParallelSettings.parse(section(asked, "parallel"), "parallel.").patience) as ranks:
+    with join_ranks(ParallelSettings.parse(section(asked, "parallel"), "parallel.").patience) as ranks:
         if not ranks.is_main:
             if job := ranks.broadcast_object():
                 Job(**job).execute(ranks, function)
@@ -180,8 +179,16 @@ def _lead(plan: ResolvedRun, run: RunFolder, ranks: DistContext, reward: Functio
 
     try:
         if parallel.devices > ranks.world_size:
-            arguments = (parallel.devices, parallel.restarts, restarting, parallel.patience, saved_step)
-            launch("stoker.training.rank", [job.as_argument()], *arguments)
+            from stoker.parallel.launch import launch
+
+            launch(
+                job.execute,
+                parallel.devices,
+                patience=parallel.patience,
+                restarts=parallel.restarts,
+                progress=saved_step,
+                on_restart=restarting,
+            )
         else:
             ranks.broadcast_object(asdict(job))
             job.execute(ranks, reward)
