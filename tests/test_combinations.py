@@ -13,7 +13,7 @@ import stoker
 from engine.small import engine_of, greedy, logprobs_of
 from parallel.starting import on_ranks
 from stoker import StokerError
-from stoker.training.base import Base
+from stoker.training.pretrained import Base
 from support import DEVICE, GPU, ROOT, assert_near, only_in_test_all, prose, read_jsonl, write_rows
 
 EXPERTS = {"experts": {"count": 4, "hidden": 32}}
