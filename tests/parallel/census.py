@@ -61,14 +61,15 @@ def measure(ranks, stage, model):
     train = {"steps": 2, "batch_size": 3 * ranks.world_size, "micro_batch_size": 1, "precision": "bf16"}
     settings, census, calls, found = RunSettings.parse(table | {"train": train}), Census(), [], []
 
-    def objective(network, batch):
-        calls.append(None)
-        if len(calls) == 6:
-            found.extend(census.live())
-        return CausalLMLoss()(network, batch)
+    class Counting(CausalLMLoss):
+        def inputs(self, batch):
+            calls.append(None)
+            if len(calls) == 6:
+                found.extend(census.live())
+            return super().inputs(batch)
 
     with census:
-        Trainer(settings, Samples(settings.model), CPU, objective, ranks).run(2, [])
+        Trainer(settings, Samples(settings.model), CPU, Counting(), ranks).run(2, [])
     found.append(state_bytes(settings.model, settings.optimizer, settings.parallel).device)
     sizes = (size / parameter_count(settings.model) for size in found)
     return dict(zip(("state", "buffers", "planned"), sizes, strict=True))

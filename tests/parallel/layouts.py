@@ -33,17 +33,20 @@ class Samples:
         return np.arange(first, first + count, dtype=np.int32) * 1000
 
 
-def unequal_labels(model, batch):
-    """A sequence has from none to all of its labels, by its first token. Token 3 opens a document."""
-    length = batch.targets.shape[1]
-    labelled = torch.arange(length, device=batch.tokens.device) < (batch.tokens[:, :1] % (length + 8) - 7)
-    return CausalLMLoss(separator=3, z_loss=1e-3)(
-        model, Batch(batch.tokens, batch.targets.where(labelled, -1), batch[2])
-    )
+class UnequalLabels(CausalLMLoss):
+    """A sequence has from none to all of its labels, by its first token."""
+
+    def loss(self, model, hidden, batch):
+        length = batch.targets.shape[1]
+        labelled = torch.arange(length, device=batch.tokens.device) < (batch.tokens[:, :1] % (length + 8) - 7)
+        return super().loss(model, hidden, Batch(batch.tokens, batch.targets.where(labelled, -1), *batch[2:]))
+
+
+unequal_labels = UnequalLabels(separator=3, z_loss=1e-3)
 
 
 class Records(Callback, list):
-    observe = list.append
+    on_step_end = list.append
 
 
 def assembled(optimizer, tensors):

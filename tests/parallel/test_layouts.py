@@ -95,10 +95,10 @@ def settings_of(layout, rule):
     return {f"parallel.{key}" if key in ALIASES else key: value for key, value in pairs}
 
 
-def errors_of(ranks, cases):
+def errors_of(ranks, cases, gpu=False):
     """One launch for all the cases. They come back by name, and are printed."""
     settings = {f"{layout} {rule}": settings_of(layout, rule) for layout, rule in cases}
-    found = on_ranks(ranks, compare_all, settings)[0]
+    found = on_ranks(ranks, compare_all, settings, gpu=gpu)[0]
     for name, errors in found.items():
         print(f"{ranks} ranks, {name}:", ", ".join(f"{what} {error:.1e}" for what, error in errors.items()))
     assert len(found) == len(cases)
@@ -122,6 +122,6 @@ def test_two_ranks_on_one_gpu_match_one_process():
     for precision in ("bf16", "fp8"):
         rounded = ["tensor=2 train.recompute=full", "zero=3 train.recompute=selective offload=true", "zero=2"]
         cases += [(f"{layout} train.precision={precision}", "muon") for layout in rounded]
-    for name, errors in errors_of(2, cases).items():
+    for name, errors in errors_of(2, cases, gpu=True).items():
         assert errors["gradients"] <= (1e-4 if "fp32" in name else 0.1 if "bf16" in name else 0.5), name
         assert errors["losses"] <= (1e-4 if "fp32" in name else 0.03), name

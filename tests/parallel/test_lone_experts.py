@@ -7,8 +7,8 @@ from parallel.layouts import Samples, unequal_labels
 from stoker import kernels
 from stoker.kernels.experts import mix_experts_reference
 from stoker.parallel import ParallelSettings
+from stoker.parallel.context import DistContext
 from stoker.parallel.experts import _mix_over
-from stoker.parallel.groups import lone_group
 from stoker.parallel.mesh import Mesh
 from stoker.training.settings import RunSettings
 from stoker.training.trainer import Trainer
@@ -23,7 +23,7 @@ def on_a_gpu(*case):
 
 @pytest.fixture(scope="module")
 def axis():
-    with lone_group(DEVICE, 120):
+    with DistContext().connected(DEVICE, 120):
         yield Mesh(ParallelSettings(zero=1)).shard
 
 

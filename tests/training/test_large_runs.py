@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import stoker
+from stoker.model.context import ForwardContext
 from stoker.model.recompute import recompute
 from stoker.training.settings import RunSettings
 from support import DEVICE, GPU, assert_near, random_model, read_jsonl, small_spec
@@ -25,7 +26,9 @@ def test_recomputation_keeps_less_and_gives_the_same_gradients(name):
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            loss = model(tokens, tokens, dropout_seeds=torch.arange(3, dtype=torch.int32, device=DEVICE))
+            loss = model.loss(
+                model(tokens, ForwardContext(dropout_seeds=torch.arange(3, dtype=torch.int32, device=DEVICE))), tokens
+            )
         kept[what] = sum(saved.values())
         grads[what] = torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, list(model.parameters()))])
         assert_near(grads[what], grads["none"], 1e-5)
