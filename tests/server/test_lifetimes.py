@@ -80,8 +80,8 @@ def test_a_client_that_stops_reading_holds_up_nobody_and_is_dropped_in_the_end(s
 
 
 def test_a_stream_that_must_wait_to_write_loses_nothing(start, monkeypatch):
-    monkeypatch.setattr("stoker.server.jobs._WRITING_SHARE", 1e-9)
-    monkeypatch.setattr("stoker.server.jobs._LONGEST_REST", 600)
+    monkeypatch.setattr("stoker.server.async_engine._WRITING_SHARE", 1e-9)
+    monkeypatch.setattr("stoker.server.async_engine._MAX_PAUSE", 600)
     served = start()
     with closing(served.send(PATH, ENDLESS | {"max_tokens": 40, "stream": True})) as connection:
         writes = list(iter(connection.getresponse().read1, b""))

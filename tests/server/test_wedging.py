@@ -55,7 +55,9 @@ def test_a_short_request_is_answered_within_a_few_steps(start, crowd, sequences)
 def clock(monkeypatch):
     """The time that /health goes by, which passes only when a test adds to `now`."""
     clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr("stoker.server.health.time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(
+        "stoker.server.async_engine.time", SimpleNamespace(**vars(time) | {"monotonic": lambda: clock.now})
+    )
     return clock
 
 
@@ -106,7 +108,7 @@ def test_health_is_good_after_a_long_rest_and_through_a_long_request(start, cloc
     served, statuses = start(), []
     assert served.fetch(PATH, SHORT).status == 200
     served.wait_for_sequences(0)
-    while served.server._worker.health._working_since is not None:
+    while served.server._async_engine.health._working_since is not None:
         time.sleep(0.001)
     clock.now += 10**6
     assert served.fetch("/health").status == 200
@@ -123,7 +125,7 @@ def test_health_is_good_after_a_long_rest_and_through_a_long_request(start, cloc
 
 
 def test_a_large_step_of_a_large_model_may_take_long(start, clock, monkeypatch):
-    monkeypatch.setattr("stoker.server.health.flops_per_token", lambda spec: 6 * 8e9)
+    monkeypatch.setattr("stoker.server.async_engine.flops_per_token", lambda spec: 6 * 8e9)
     served = start()
     with Hold(served.engine._executor, "launch") as hold, closing(served.send(PATH, SHORT | {"prompt": [7] * 500})):
         assert hold.reached.wait(60)

@@ -42,17 +42,19 @@ def serve(
     from stoker.server import Server, ServerSettings, bind, check_key, is_loopback
 
     assigned = dict(map(parse_assignment, assignments or []))
-    own = {key.removeprefix("server."): assigned.pop(key) for key in list(assigned) if key.startswith("server.")}
+    server_keys = [key for key in assigned if key.startswith("server.")]
+    server_settings = {key.removeprefix("server."): assigned.pop(key) for key in server_keys}
     flags = shared.given(name=name, max_queue=max_queue, max_body=max_body, allow_origins=allow_origin or None)
-    settings = ServerSettings.parse(flags | own, "server.")
+    settings = ServerSettings.parse(flags | server_settings, "server.")
     check_key(api_key)
 
     _on_signals(_begin_to_stop)
     with bind(host, port) as listener, suppress(KeyboardInterrupt):
         if api_key is None and not is_loopback(listener):
             log.warning("Anyone who can reach this machine can use the model. Set --api-key or STOKER_API_KEY.")
-        where = {"device": device, "precision": precision, "kernels": kernels}
-        engine = open_engine(model, draft, assigned, True, chat_template, **where)
+        engine = open_engine(
+            model, draft, assigned, True, chat_template, device=device, precision=precision, kernels=kernels
+        )
         _allow_many_connections()
         with Server(engine, listener, settings, name=_default_name(model), api_key=api_key) as server:
             print(printable(f"Serving {server.name} at {server.url}"), flush=True)

@@ -1,42 +1,104 @@
-"""The engine's thread.
+"""Runs the engine in a thread of its own, for the requests on the event loop.
 
-The loop sends commands through a queue. The thread answers with one callback for each step.
+The loop sends commands through a queue, and the thread answers with one callback for each step.
 """
 
 import asyncio
 import threading
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from queue import SimpleQueue
+from typing import TypeVar
 
 from stoker.engine import Delta, Engine, EngineStats
 from stoker.errors import StokerError
 from stoker.messages import log
-from stoker.server.errors import ApiError
-from stoker.server.health import Health
-from stoker.server.jobs import Pacer, RequestState
+from stoker.model import flops_per_token
 from stoker.server.metrics import Metrics
+from stoker.server.protocol import ApiError
+from stoker.server.requests import GenerationRequest
 from stoker.server.settings import ServerSettings
+
+_WRITING_SHARE = 1 / 3
+_MIN_PAUSE, _MAX_PAUSE = 0.001, 0.05  # seconds; the loop's timers are no finer than the first
+_FAILURES_UNTIL_UNHEALTHY = 3  # in a row: a lost GPU fails every step
+_SLOWEST_GPU, _SLOWEST_CPU = 1e11, 1e9  # FLOP/s, far below those of any machine that serves
+_LONGEST_STEP_FACTOR = 4
+
+Result = TypeVar("Result")
+
+
+class RequestState:
+    """A request in progress, with the deltas that wait to be written. It belongs to the event loop."""
+
+    def __init__(self, request: GenerationRequest, arrived: float) -> None:
+        self.request, self.arrived = request, arrived
+        self.pending: deque[tuple[int, Delta]] = deque()  # each with the index of its choice
+        self.unfinished = request.choices
+        self.last_token_at = [0.0] * request.choices  # for each choice
+        self.error: ApiError | None = None
+        self.waiter: asyncio.Future[None] | None = None
+
+    def fail(self, error: ApiError) -> None:
+        self.error = self.error or error
+        self.wake()
+
+    def wake(self) -> None:
+        if self.waiter and not self.waiter.done():
+            self.waiter.set_result(None)
+
+
+class StreamThrottle:
+    """Keeps writing to streams within a share of the time. A stream that has to wait sends several tokens at once.
+
+    A write costs ten times as much as a token's JSON, and holds the GIL that the engine needs.
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.due: set[RequestState] = set()
+        self._loop, self._ready = loop, True
+
+    def wake(self) -> None:
+        if self._ready and self.due:
+            self._ready, start = False, time.thread_time()
+            for state in self.due:
+                state.wake()
+            self.due.clear()
+            self._loop.call_soon(self._pause, start)  # runs after the streams that were just woken
+
+    def _pause(self, start: float) -> None:
+        pause = (time.thread_time() - start) * (1 / _WRITING_SHARE - 1)
+        if pause < _MIN_PAUSE:
+            self._resume()
+        else:
+            self._loop.call_later(min(pause, _MAX_PAUSE), self._resume)
+
+    def _resume(self) -> None:
+        self._ready = True
+        self.wake()
 
 
 class AsyncEngine:
+    """Admits requests, steps the engine while there are any, and hands each its deltas."""
+
     def __init__(self, engine: Engine, loop: asyncio.AbstractEventLoop, settings: ServerSettings) -> None:
         self.capacity = engine.settings.max_sequences + settings.max_queue
         self.metrics = Metrics(engine.stats())
-        self.health = Health(engine, settings.stall_time)
+        self.health = HealthMonitor(engine, settings.stall_time)
         self._engine, self._loop = engine, loop
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="stoker-engine", daemon=True)
-        # The loop's:
-        self._jobs: set[RequestState] = set()
-        self._pacer = Pacer(loop)
-        self._places_taken, self._requests_held = 0, 0
-        self._refusal: Callable[[], ApiError] | None = None  # once it takes no more jobs
-        # The thread's:
-        self._requests: dict[RequestState, list[int]] = {}
+        # Only the event loop uses these.
+        self._states: set[RequestState] = set()
+        self._throttle = StreamThrottle(loop)
+        self._reserved_choices, self._reserved_requests = 0, 0
+        self._shutdown_error: Callable[[], ApiError] | None = None  # once it takes no more requests
+        # Only the engine's thread uses these.
+        self._request_ids: dict[RequestState, list[int]] = {}
         self._owners: dict[int, tuple[RequestState, int]] = {}  # with the index of the request's first choice
         self._flops = 0  # as of the latest step
 
@@ -44,7 +106,7 @@ class AsyncEngine:
         self._thread.start()
 
     def stop(self) -> None:
-        """Returns when the thread has left the engine idle."""
+        """Return when the thread has left the engine idle."""
         self._commands.put(None)
         self._thread.join()
 
@@ -52,99 +114,104 @@ class AsyncEngine:
 
     def problem(self) -> str | None:
         """Why the server cannot answer requests, if it cannot."""
-        return str(self._refusal()) if self._refusal else self.health.problem()
+        return str(self._shutdown_error()) if self._shutdown_error else self.health.problem()
 
     def close(self) -> None:
-        self._refuse_all(_closing)
+        self._fail_all(_closing_error)
 
-    def _refuse_all(self, refusal: Callable[[], ApiError]) -> None:
-        """Ends every job, and takes no more."""
-        self._refusal = refusal
-        for job in self._jobs:
-            job.fail(refusal())
+    def _fail_all(self, make_error: Callable[[], ApiError]) -> None:
+        """End every request, and take no more."""
+        self._shutdown_error = make_error
+        for state in self._states:
+            state.fail(make_error())
 
     @contextmanager
-    def places(self, number: int) -> Iterator[None]:
-        """Places for one request. A few requests with many choices cannot shut out those with one."""
-        if self._refusal:
-            raise self._refusal()
-        taken = self._requests_held if number == 1 else self._places_taken
-        if taken + number > self.capacity:
+    def reserve(self, choices: int) -> Iterator[None]:
+        """Reserve room for one request. A few requests with many choices cannot shut out those with one."""
+        if self._shutdown_error:
+            raise self._shutdown_error()
+        reserved = self._reserved_requests if choices == 1 else self._reserved_choices
+        if reserved + choices > self.capacity:
             message = "The server's queue is full. Try again shortly."
             raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
-        self._places_taken += number
-        self._requests_held += 1
+        self._reserved_choices += choices
+        self._reserved_requests += 1
         try:
             yield
         finally:
-            self._places_taken -= number
-            self._requests_held -= 1
+            self._reserved_choices -= choices
+            self._reserved_requests -= 1
 
     @contextmanager
-    def running(self, job: RequestState) -> Iterator[None]:
-        """However the block ends, the job's blocks are freed. It holds its places until its reply is sent."""
-        with self.places(job.order.choices):
-            self._jobs.add(job)
-            self._commands.put(partial(self._add, job))
+    def running(self, state: RequestState) -> Iterator[None]:
+        """Run a request. However this ends, its cache blocks are freed. It stays counted until its response is sent."""
+        with self.reserve(state.request.choices):
+            self._states.add(state)
+            self._commands.put(partial(self._add, state))
             try:
                 yield
             finally:
-                self._jobs.remove(job)
-                self._commands.put(partial(self._drop, job))
+                self._states.remove(state)
+                self._commands.put(partial(self._abort, state))
 
     def _deliver(self, deltas: list[Delta], owners: list[tuple[RequestState, int]], stats: EngineStats) -> None:
-        now, metrics, due = time.perf_counter(), self.metrics, self._pacer.due
+        now, metrics, due = time.perf_counter(), self.metrics, self._throttle.due
         metrics.stats = stats
-        for delta, (job, first) in zip(deltas, owners, strict=True):
-            choice = first + delta.index
-            job.unread.append((choice, delta))
-            if before := job.heard[choice]:
+        for delta, (state, first_choice) in zip(deltas, owners, strict=True):
+            choice = first_choice + delta.index
+            state.pending.append((choice, delta))
+            before = state.last_token_at[choice]
+            if before:
                 tokens = len(delta.tokens) or 1  # speculation gives several at once, and they share the wait
                 for _ in range(tokens):
                     metrics.between_tokens.observe((now - before) / tokens)
-                if job.order.stream:
-                    due.add(job)
+                if state.request.stream:
+                    due.add(state)
             else:
-                metrics.first_token.observe(now - job.arrived)
-                job.wake()
-            job.heard[choice] = now
+                metrics.first_token.observe(now - state.arrived)
+                state.wake()
+            state.last_token_at[choice] = now
             if delta.finish == "error":
-                job.fail(ApiError(500, "The model's logits are not finite.", code="model_diverged"))
+                state.fail(ApiError(500, "The model's logits are not finite.", code="model_diverged"))
             elif delta.finish:
-                job.unfinished -= 1
-                job.wake()
-        self._pacer.wake()
+                state.unfinished -= 1
+                state.wake()
+        self._throttle.wake()
 
     # On the engine's thread
 
     def _run(self) -> None:
         try:
-            self._work()
+            self._run_steps()
         except BaseException:
             log.warning("The engine has stopped for good.\n%s", traceback.format_exc())
-            self._loop.call_soon_threadsafe(self._refuse_all, _dead)
+            self._loop.call_soon_threadsafe(self._fail_all, _dead_error)
 
-    def _work(self) -> None:
+    def _run_steps(self) -> None:
         while True:
             try:
                 # Only the commands that are there already, so that a flood of them cannot hold up the step.
-                for _ in range(self._commands.qsize() or not self._engine.busy):
+                # An idle engine waits for one.
+                waiting = self._commands.qsize()
+                for _ in range(waiting if self._engine.busy else max(waiting, 1)):
                     command = self._next_command()
                     if command is None:
-                        return self._drop_all(_closing())
+                        return self._abort_all(_closing_error())
                     command()
                 self._step()
             except Exception:
                 log.warning("The engine failed, and its requests were dropped.\n%s", traceback.format_exc())
                 self.health.failures += 1
-                self._drop_all(ApiError(500, "The engine failed. The server's log has the cause.", code="engine_error"))
+                self._abort_all(
+                    ApiError(500, "The engine failed. The server's log has the cause.", code="engine_error")
+                )
 
     def _next_command(self) -> Callable[[], None] | None:
         if self._engine.busy:
             return self._commands.get()
-        self.health.engine_idles()
+        self.health.on_idle()
         command = self._commands.get()
-        self.health.engine_advances()
+        self.health.on_progress()
         return command
 
     def _step(self) -> None:
@@ -154,33 +221,83 @@ class AsyncEngine:
         stats = self._engine.stats()
         if stats.flops != self._flops:
             self._flops = stats.flops
-            self.health.engine_advances()
+            self.health.on_progress()
         owners = [self._owners[delta.request] for delta in deltas]
         self._loop.call_soon_threadsafe(self._deliver, deltas, owners, stats)
 
-    def _add(self, job: RequestState) -> None:
-        requests = self._requests[job] = []
+    def _add(self, state: RequestState) -> None:
+        request_ids = self._request_ids[state] = []
         try:
-            for i, prompt in enumerate(job.order.prompts):
-                requests.append(self._engine.add(prompt.ids, prompt.sampling, group=job))
-                self._owners[requests[-1]] = job, i * job.order.n
+            for i, prompt in enumerate(state.request.prompts):
+                request_ids.append(self._engine.add(prompt.ids, prompt.sampling, group=state))
+                self._owners[request_ids[-1]] = state, i * state.request.n
         except StokerError as error:
-            self._loop.call_soon_threadsafe(job.fail, ApiError(400, str(error), code="invalid_value"))
+            self._loop.call_soon_threadsafe(state.fail, ApiError(400, str(error), code="invalid_value"))
 
-    def _drop(self, job: RequestState) -> None:
-        for request in self._requests.pop(job, ()):
-            del self._owners[request]
-            self._engine.abort(request)
+    def _abort(self, state: RequestState) -> None:
+        for request_id in self._request_ids.pop(state, ()):
+            del self._owners[request_id]
+            self._engine.abort(request_id)
 
-    def _drop_all(self, error: ApiError) -> None:
-        for job in list(self._requests):
-            self._loop.call_soon_threadsafe(job.fail, error)
-            self._drop(job)
+    def _abort_all(self, error: ApiError) -> None:
+        for state in list(self._request_ids):
+            self._loop.call_soon_threadsafe(state.fail, error)
+            self._abort(state)
 
 
-def _closing() -> ApiError:
+def _closing_error() -> ApiError:
     return ApiError(503, "The server is shutting down.", code="shutting_down")
 
 
-def _dead() -> ApiError:
+def _dead_error() -> ApiError:
     return ApiError(503, "The engine has stopped for good. The server's log has the cause.", code="unhealthy")
+
+
+class HealthMonitor:
+    """Tells /health whether work is stuck: without progress for `stall_time` seconds more than it could need."""
+
+    def __init__(self, engine: Engine, stall_time: float) -> None:
+        self._engine, self._stall_time = engine, stall_time
+        speed = _SLOWEST_GPU if engine.model.device.type == "cuda" else _SLOWEST_CPU
+        self._seconds_per_token = flops_per_token(engine.model.transformer.spec) / 3 / speed  # no backward pass
+        # Written by the engine's thread:
+        self.failures = 0
+        self._working_since: float | None = None  # its latest progress, or None while it has nothing to do
+        self._longest_step = 0.0
+        # Written by the event loop:
+        self._parsing = 0
+        self._parsed_at = 0.0
+
+    def on_idle(self) -> None:
+        self._working_since = None
+
+    def on_progress(self) -> None:
+        now = time.monotonic()
+        if self._working_since is not None:
+            self._longest_step = max(self._longest_step, min(now - self._working_since, self._allowed_step()))
+        self._working_since = now
+
+    async def parse(self, parse: Callable[[bytes], Result], body: bytes) -> Result:
+        """Run `parse(body)` in the pool of threads, which is stuck if it has requests and finishes none."""
+        if not self._parsing:
+            self._parsed_at = time.monotonic()
+        self._parsing += 1
+        try:
+            return await asyncio.to_thread(parse, body)
+        finally:
+            self._parsing -= 1
+            self._parsed_at = time.monotonic()
+
+    def problem(self) -> str | None:
+        now, since = time.monotonic(), self._working_since
+        if self.failures >= _FAILURES_UNTIL_UNHEALTHY:
+            return "The engine's steps are failing. The server's log has the cause."
+        if since is not None and now - since > self._allowed_step():
+            return f"The engine is stuck: it has computed nothing for {now - since:.0f} s."
+        if self._parsing and now - self._parsed_at > self._stall_time:
+            return f"Reading requests is stuck: none has been tokenised for {now - self._parsed_at:.0f} s."
+        return None
+
+    def _allowed_step(self) -> float:
+        slowest = self._engine.step_tokens_planned * self._seconds_per_token
+        return self._stall_time + max(slowest, _LONGEST_STEP_FACTOR * self._longest_step)

@@ -1,4 +1,4 @@
-"""Who may call: the holder of the key or, where there is none, anything but another site's page in a browser."""
+"""Decides who may call: the holder of the key or, without a key, anything but another site's page in a browser."""
 
 import hashlib
 import hmac
@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stoker.errors import StokerError
-from stoker.server.errors import ApiError
+from stoker.server.protocol import ApiError
 
 _OPEN_PATHS = ("/", "/health")
 _LOCAL_NAMES = (".localhost", ".docker.internal", ".containers.internal")  # no public name server answers for these
@@ -22,8 +22,8 @@ def check_key(key: str | None) -> None:
         raise StokerError("The API key must be one or more ASCII characters with no spaces, to fit in a header.")
 
 
-class Access:
-    """ASGI middleware. It passes `send` on as it is, so it adds nothing to the cost of a token."""
+class AuthMiddleware:
+    """Refuses callers without access. It passes `send` on as it is, so it adds nothing to the cost of a token."""
 
     def __init__(self, app: ASGIApp, key: str | None, loopback: bool, origins: Sequence[str]) -> None:
         check_key(key)
@@ -31,13 +31,14 @@ class Access:
         self._digest = None if key is None else _digest(key)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = None
+        error = None
         if scope["type"] == "http" and scope["path"] not in _OPEN_PATHS:
             headers = Headers(scope=scope)
-            refusal = _without_key(headers, self._digest) if self._digest else self._from_another_site(headers)
-        await (refusal.response() if refusal else self._app)(scope, receive, send)
+            error = _key_error(headers, self._digest) if self._digest else self._origin_error(headers)
+        app = error.response() if error else self._app
+        await app(scope, receive, send)
 
-    def _from_another_site(self, headers: Headers) -> ApiError | None:
+    def _origin_error(self, headers: Headers) -> ApiError | None:
         host, origin = headers.get("host", "").lower(), headers.get("origin")
         # A site can point its own name at 127.0.0.1 (DNS rebinding), and its pages then count as this server's.
         if self._loopback and host and not _is_local(host):
@@ -49,7 +50,7 @@ class Access:
         return ApiError(403, message, code="origin_not_allowed")
 
 
-def _without_key(headers: Headers, expected: bytes) -> ApiError | None:
+def _key_error(headers: Headers, expected: bytes) -> ApiError | None:
     scheme, _, given = headers.get("authorization", "").partition(" ")
     if scheme.lower() == "bearer" and hmac.compare_digest(_digest(given.strip()), expected):
         return None

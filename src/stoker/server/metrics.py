@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from stoker.engine import EngineStats
 
-_BOUNDS = [float(f"{digit}e{power}") for power in range(-3, 3) for digit in (1, 1.5, 2, 3, 5, 7)]  # seconds
+_BUCKETS = [float(f"{digit}e{power}") for power in range(-3, 3) for digit in (1, 1.5, 2, 3, 5, 7)]  # seconds
 _GAUGES = {
     "running": ("sequences_running", "Sequences in the batch."),
     "waiting": ("sequences_waiting", "Sequences that wait for a place in the batch."),
@@ -39,16 +39,16 @@ class Metrics(Collector):
         self.duration = self._histogram("request", "From arrival to the end of a successful reply.")
         ProcessCollector(registry=self._registry)
 
-    def _histogram(self, name: str, meaning: str) -> Histogram:
-        return Histogram(f"stoker_{name}_seconds", meaning, buckets=_BOUNDS, registry=self._registry)
+    def _histogram(self, name: str, documentation: str) -> Histogram:
+        return Histogram(f"stoker_{name}_seconds", documentation, buckets=_BUCKETS, registry=self._registry)
 
     def collect(self) -> Iterator[Metric]:
         stats = self.stats
-        for field, (name, meaning) in _GAUGES.items():
-            yield GaugeMetricFamily(f"stoker_{name}", meaning, getattr(stats, field))
+        for field, (name, documentation) in _GAUGES.items():
+            yield GaugeMetricFamily(f"stoker_{name}", documentation, getattr(stats, field))
         yield GaugeMetricFamily("stoker_cache_usage_ratio", "The share in use.", stats.blocks_used / stats.blocks)
-        for field, (name, meaning) in _COUNTERS.items():
-            yield CounterMetricFamily(f"stoker_{name}", meaning, getattr(stats, field))
+        for field, (name, documentation) in _COUNTERS.items():
+            yield CounterMetricFamily(f"stoker_{name}", documentation, getattr(stats, field))
         requests = CounterMetricFamily("stoker_requests", "Requests for text. 499: the client left.", labels=["status"])
         for status, number in sorted(self.requests.items()):
             requests.add_metric([str(status)], number)

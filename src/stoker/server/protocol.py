@@ -1,17 +1,54 @@
-"""The parameters of the two endpoints: their names and types. `Sampling` owns the ranges."""
+"""OpenAI's protocol: the shape of an error, and the names and types of the parameters. `Sampling` owns their ranges."""
 
+import json
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from starlette.responses import Response
 
 from stoker.engine.sampling import MAX_LOGPROBS
-from stoker.server.errors import ApiError
 
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_MAX_MESSAGE_LENGTH = 600  # characters: a message may quote the request, which may be megabytes long
 _ANYTHING = object()
 Model = TypeVar("Model", bound=BaseModel)
 
 
+class ApiError(Exception):
+    """An error in the shape that OpenAI's clients parse."""
+
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        code: str | None = None,
+        param: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param, self.headers = status, code, param, headers
+
+    def as_json(self) -> str:
+        kind = "server_error" if self.status >= 500 else _ERROR_TYPES.get(self.status, "invalid_request_error")
+        param = self.param and _shorten(self.param)
+        return json.dumps({"error": {"message": _shorten(str(self)), "type": kind, "param": param, "code": self.code}})
+
+    def response(self) -> Response:
+        return Response(self.as_json(), self.status, self.headers, "application/json")
+
+
+def _shorten(text: str) -> str:
+    if len(text) <= _MAX_MESSAGE_LENGTH:
+        return text
+    half = _MAX_MESSAGE_LENGTH // 2
+    return f"{text[:half]} ... {text[-half:]}"
+
+
 class _Strict(BaseModel):
+    """Refuses unknown parameters and values of another type, and takes null for a parameter that was left out."""
+
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
     # Unsupported parameters, with the values at which they ask for nothing. Clients send those by default.
     neutral: ClassVar[dict[str, list[Any]]] = {}
@@ -36,7 +73,9 @@ class StreamOptions(_Strict):
     include_usage: bool = False
 
 
-class Common(_Strict):
+class CommonParameters(_Strict):
+    """The parameters that completions and chats share."""
+
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -73,7 +112,7 @@ class Common(_Strict):
         return bias
 
 
-class CompletionParameters(Common):
+class CompletionParameters(CommonParameters):
     neutral: ClassVar = {"user": [_ANYTHING], "min_p": [0], "suffix": [""]}
     prompt: list[Any]  # each a string or a list of ids
     echo: bool = False
@@ -109,9 +148,12 @@ class Message(_Strict):
         return "\n".join(part["text"] for part in content)
 
 
-class ChatParameters(Common):
+class ChatParameters(CommonParameters):
     neutral: ClassVar = {
-        **{label: [_ANYTHING] for label in ("user", "metadata", "safety_identifier", "prompt_cache_key")},
+        "user": [_ANYTHING],
+        "metadata": [_ANYTHING],
+        "safety_identifier": [_ANYTHING],
+        "prompt_cache_key": [_ANYTHING],
         "min_p": [0],
         "best_of": [1],
         "echo": [False],
@@ -134,7 +176,7 @@ class ChatParameters(Common):
 
 
 def validate(kind: type[Model], values: dict[str, Any]) -> Model:
-    """Turns the first problem into an error that names the parameter."""
+    """Parse `values`, and turn the first problem into an error that names the parameter."""
     try:
         return kind.model_validate(values)
     except ValidationError as invalid:
