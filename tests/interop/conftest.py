@@ -56,6 +56,11 @@ BEYOND_DENSE = {
     "mamba": ("mamba", "gpt2", {"state_size": 4, "time_step_rank": 3, "intermediate_size": 96}),
     "mamba2": ("mamba2", "gpt2", {"state_size": 4, "num_heads": 8, "head_dim": 8, "n_groups": 1, "chunk_size": 8}),
 }
+FROM_PLUGINS = {
+    "starcoder2": ("starcoder2", "gpt2", {"sliding_window": 5, "norm_epsilon": 1e-2, "intermediate_size": 64}),
+    "phi3": ("phi3", "gpt2", {"pad_token_id": None, "intermediate_size": 64}),
+    "ernie4_5": ("ernie4_5", "gpt2", {"head_dim": 16, "intermediate_size": 64}),
+}
 
 # Each template uses what the published ones of its family use.
 LLAMA2 = """\
@@ -154,7 +159,7 @@ def saved(their_tokenizer, tmp_path_factory):
 
     @cache
     def save(name, sharded=False):
-        family, style, settings = (MODELS | BEYOND_DENSE)[name]
+        family, style, settings = (MODELS | BEYOND_DENSE | FROM_PLUGINS)[name]
         tokenizer, folder = their_tokenizer(style), tmp_path_factory.mktemp(name)
         ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
         sizes = GPT2_SIZES if family == "gpt2" else SIZES

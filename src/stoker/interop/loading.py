@@ -9,6 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
+from torch import nn
+
 from stoker.checkpoint.bundle import Bundle, load_bundle
 from stoker.checkpoint.folder import MANIFEST, DamageError, holds
 from stoker.checkpoint.run_folder import RunFolder, RunStatus
@@ -42,6 +44,8 @@ def model_name(model: Model) -> str:
 
 def open_model(model: Model, *, merge: bool = True) -> Bundle:
     """A run gives its best checkpoint. With `merge`, a LoRA comes as the plain model that computes the same."""
+    if isinstance(model, nn.Module):
+        raise StokerError("Give the model that `load` returned and not its network, which has no tokenizer.")
     bundle = model.to_bundle() if isinstance(model, InMemoryModel) else _open(model)
     return merged(bundle) if merge else bundle
 
