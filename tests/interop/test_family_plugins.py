@@ -31,6 +31,9 @@ class Phi3(LlamaLike):
     architecture = "Phi3ForCausalLM"
     tensors = LlamaLike.tensors | {"mixer.qkv": ["self_attn.qkv_proj"], "feed_forward.up": ["mlp.gate_up_proj"]}
 
+    def write_config(self, spec):
+        return super().write_config(spec) | {"pad_token_id": None}  # the class assumes a row that may not exist
+
 
 class Ernie(LlamaLike):
     """Its rotation pairs neighbours, so the rows of Q and K are in another order."""

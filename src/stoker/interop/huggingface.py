@@ -56,12 +56,12 @@ def read_folder(folder: Path, name: str) -> Bundle:
     tokenizer = read_model_tokenizer(folder, name, config, spec.vocab_size)
     scheme = scheme_in(config, name)
     shards = PackedShards(folder, name, scheme) if scheme else Shards(folder, name)
-    config = _completed(config, family)
-    spec = family.refine_spec(spec, config, shards)
+    completed = _completed(config, family)
+    spec = family.refine_spec(spec, completed, shards)
     if spec.tied_head and _has_own_head(family, spec, shards):
         log.warning("%s ties its head to its embedding, but the two differ. Using both.", name)
         spec = spec.model_copy(update={"tied_head": False})
-    weights = _read_weights(family, spec, config, shards, name)
+    weights = _read_weights(family, spec, completed, shards, name)
     return Bundle(spec, weights, tokenizer, sampling=read_sampling(folder), family=family.name)
 
 

@@ -264,7 +264,8 @@ def _matrices(spec: ModelSpec) -> Iterator[tuple[int, str, ParameterInfo, dict[s
     for layer in range(spec.layers):
         for matrix, targets in TARGETS.items():
             name = f"blocks.{layer}.{matrix}.weight"
-            info, start, rows = table[name], 0, {}
+            info, start = table[name], 0
+            rows: dict[str, slice] = {}
             for target, size in zip(targets[-len(info.segments) :], info.segments, strict=True):
                 rows[target] = slice(start, start + size)
                 start += size

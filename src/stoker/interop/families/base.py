@@ -64,7 +64,7 @@ class Architecture:
         if "activation" not in self.options and spec.activation not in self.activations:
             found.append(f"model.activation={spec.activation}")
         allowed = {*_ALWAYS_ALLOWED, *_CHOICES, *self.options}
-        expected = flatten(spec.model_construct().model_dump()) | dict(self.fixed)
+        expected = flatten(type(spec).model_construct().model_dump()) | dict(self.fixed)
         for key, value in flatten(spec.model_dump()).items():
             if key not in allowed and key.partition(".")[0] not in allowed and value != expected.get(key):
                 found.append(f"model.{key}={str(value).lower()}")

@@ -31,7 +31,8 @@ class MixtralLike(LlamaLike):
     expert_modules: Mapping[str, list[str]]  # inside each expert, for "up" and "down"
 
     def read_config(self, config: Config) -> Table:
-        settings = super().read_config(config) | {"feed_forwards": "experts"}
+        settings = super().read_config(config)
+        settings["feed_forwards"] = "experts"
         if settings["experts"]["active"] == 1 and settings["experts"].get("normalize", True):
             raise UnsupportedError("one expert for each token with a gate of 1")
         return settings
