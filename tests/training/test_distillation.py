@@ -13,8 +13,8 @@ import stoker
 from parallel.starting import on_ranks
 from stoker.checkpoint.run_folder import RunFolder
 from stoker.interop import open_model
-from stoker.training.methods.distill.layers import spaced, thinned
-from stoker.training.methods.distill.objective import Distillation
+from stoker.model import CausalLM, ForwardContext
+from stoker.training.methods.distill import DistillationLoss, keep_layers, spaced_layers
 from stoker.training.objective import Batch, CausalLMLoss
 from support import assert_near, exhaustive, outcome, random_model, read_jsonl, run_cli, small_spec, write_jsonl
 
@@ -45,14 +45,13 @@ def test_the_objective_is_the_papers_on_whole_logits(small, large):
     teacher = random_model(small_spec(large, width=48, vocab_size=70, logit_cap=2.0), dtype=torch.float64)
     tokens, targets = torch.randint(2, 67, (2, 3, 12))
     tokens[:, 5], targets[:, 2] = 1, -1
-    objective = Distillation(
-        CausalLMLoss(separator=1, begin=1), teacher, 67, share=0.7, temperature=3.0, student_cap=3.0
-    )
-    loss, count = objective(student, Batch(tokens, targets, torch.zeros(3, dtype=torch.int32)))
+    objective = DistillationLoss(CausalLMLoss(separator=1, begin=1), teacher, 67, share=0.7, temperature=3.0)
+    batch = Batch(tokens, targets, torch.zeros(3, dtype=torch.int32))
+    loss, count = objective.loss(student, student(*objective.inputs(batch)), batch)
 
     tokens[:, 0] = 1
-    z = student(tokens, opens_document=tokens == 1)[targets >= 0]
-    u = torch.cat([teacher(tokens[:, :5]), teacher(tokens[:, 5:])], 1)[targets >= 0][:, :67]
+    z = CausalLM(student)(tokens, ForwardContext(opens_document=tokens == 1))[targets >= 0]
+    u = torch.cat([CausalLM(teacher)(part) for part in tokens.split([5, 7], 1)], 1)[targets >= 0][:, :67]
     soft = F.kl_div((z / 3).log_softmax(1), (u.detach() / 3).softmax(1), reduction="sum")
     expected = 0.3 * F.cross_entropy(z, targets[targets >= 0], reduction="sum") + 0.7 * 9 * soft
     assert count == 33
@@ -70,6 +69,8 @@ def test_a_run_resumes_with_its_teacher_wherever_that_lies_and_with_no_other(stu
     RunFolder(run).discard_after(2)
     with pytest.raises(stoker.StokerError, match="another teacher"):
         distil(story, run, student)
+    with pytest.raises(stoker.StokerError, match="holds a run with the method distill"):
+        distil(story, run, None, {"distill.temperature": 1})
     distil(story, run, shutil.copytree(trained.path, tmp_path / "moved", symlinks=True))
     assert outcome(run) == outcome(student)
 
@@ -93,10 +94,10 @@ def test_two_ranks_train_as_one_does(student, story, trained, tmp_path, layouts)
 
 
 def test_kept_layers_are_spread_and_renumbered(trained):
-    assert [spaced(*each) for each in ((1, 6), (3, 12), (4, 4))] == [[0], [0, 6, 11], [0, 1, 2, 3]]
+    assert [spaced_layers(*each) for each in ((1, 6), (3, 12), (4, 4))] == [[0], [0, 6, 11], [0, 1, 2, 3]]
     spec = small_spec("gpt2", layers=12)
     whole = type(open_model(trained))(spec, random_model(spec).state_dict(), None)
-    cut, smaller = thinned(whole, 3), random_model(small_spec("gpt2", layers=3))
+    cut, smaller = keep_layers(whole, 3), random_model(small_spec("gpt2", layers=3))
     assert cut.spec == smaller.spec
     assert cut.weights.keys() == smaller.state_dict().keys()
     for ours, theirs in (("blocks.2.mixer.qkv.bias", "blocks.11.mixer.qkv.bias"), ("norm.weight", "norm.weight")):
@@ -106,7 +107,7 @@ def test_kept_layers_are_spread_and_renumbered(trained):
 @pytest.mark.parametrize("layers", [1, 2, 3])
 def test_kept_layers_keep_their_kinds(trained, layers):
     spec = small_spec("switch", layers=4, mixers="mamba,attention,latent", window=8)
-    cut = thinned(type(open_model(trained))(spec, random_model(spec).state_dict(), None), layers)
+    cut = keep_layers(type(open_model(trained))(spec, random_model(spec).state_dict(), None), layers)
     student = random_model(type(spec).parse(cut.spec.model_dump())).state_dict()
     assert {name: weight.shape for name, weight in cut.weights.items()} == {n: w.shape for n, w in student.items()}
 

@@ -15,9 +15,9 @@ from stoker.data import Dataset, show
 from stoker.data.packing import Examples
 from stoker.interop.huggingface import write_folder
 from stoker.tokenizer import train_bpe
+from stoker.training.data_source import replay_data
 from stoker.training.leaks import ScoredFiles
-from stoker.training.replay import replayed
-from stoker.training.resolve import Request
+from stoker.training.resolve import _Resolver
 from stoker.training.settings import RunSettings
 from support import outcome, prose, random_weights, small_spec, snapshot, write_jsonl, write_rows
 
@@ -56,7 +56,7 @@ def text_of(data, side):
 def trained_on(run):
     """The run's own training text, and that of its replay."""
     run = RunFolder(run)
-    replay = replayed(RunSettings.parse(run.read()["settings"]), run)
+    replay = replay_data(RunSettings.parse(run.read()["settings"]), run)
     return text_of(Dataset(run.data), "train"), replay and text_of(replay, "train")
 
 
@@ -142,7 +142,7 @@ def test_a_run_that_began_with_scored_text_in_its_data_continues_with_it(model, 
     sources, general = [project[0] / "notes.jsonl", project[0] / "general.txt"], project[0] / "general.txt"
     with monkeypatch.context() as patch:
         patch.setattr(ScoredFiles, "leave_out", lambda self: None)
-        patch.setattr(Request, "_without", lambda self, data, *_: data)
+        patch.setattr(_Resolver, "_without", lambda self, data, *_: data)
         train(sources, tmp_path / "run", model, steps=2, general=general)
     run, expected = RunFolder(tmp_path / "run"), outcome(tmp_path / "run")
     run.write({key: value for key, value in run.read().items() if key not in ("left_out", "removed_passages")})

@@ -15,9 +15,8 @@ from stoker.engine import Engine
 from stoker.interop import open_model
 from stoker.training.data_source import SourcePaths
 from stoker.training.methods.distill import answers
-from stoker.training.methods.grpo.records import PromptRecord, split
-from stoker.training.methods.grpo.rewards import Reward
-from stoker.training.prompts import Prompt, PromptFiles
+from stoker.training.methods.grpo.rewards import Reward, hold_out
+from stoker.training.prompts import Prompt, PromptFiles, PromptRecord
 from support import prose, read_jsonl
 
 USER = [{"role": "user", "content": "1+1?"}]
@@ -77,12 +76,12 @@ def test_bad_prompts(read, record, message):
 
 def test_no_prompt_is_on_both_sides():
     problems = [PromptRecord(PROMPT, [number % 50]) for number in range(150)]
-    train, val = split(problems, [])
+    train, val = hold_out(problems, [], 0.1)
     assert (len(train), len(val)) == (135, 5)
     assert not {ids[0] for _, ids in train} & {ids[0] for _, ids in val}
-    assert split(problems, val) == (train, val)
+    assert hold_out(problems, val, 0.1) == (train, val)
     with pytest.raises(stoker.StokerError, match="No prompt is left"):
-        split(problems[:1], [])
+        hold_out(problems[:1], [], 0.1)
 
 
 def test_a_reward_gets_the_fields_that_it_names():

@@ -15,12 +15,12 @@ import stoker
 from parallel.starting import on_ranks
 from stoker.checkpoint.run_folder import RunFolder
 from stoker.data import Dataset
+from stoker.model import CausalLM
 from stoker.training.guard.spike_detector import SpikeDetector
-from stoker.training.methods.grpo.detector import NonFiniteDetector
-from stoker.training.methods.grpo.method import grpo_method
-from stoker.training.methods.grpo.objective import GRPOLoss, advantages
-from stoker.training.methods.grpo.records import read_problems
-from stoker.training.methods.grpo.settings import ReinforceSettings
+from stoker.training.methods.base import create_method
+from stoker.training.methods.grpo import GRPOLoss, NonFiniteDetector, ReinforceSettings
+from stoker.training.methods.grpo.rewards import read_prompts
+from stoker.training.methods.grpo.rollouts import advantages
 from stoker.training.objective import Batch
 from stoker.training.settings import RunSettings
 from stoker.training.trainer import Trainer
@@ -64,20 +64,21 @@ def run(prompts, trained, tmp_path_factory):
 def test_the_gradient_is_that_of_the_papers_clipped_objective(equal, heat):
     spec = small_spec("gpt2", logit_cap=4.0, vocab_size=70)
     policy, start = (random_model(spec, dtype=torch.float64) for _ in range(2))
-    objective = GRPOLoss(ReinforceSettings(reward="answer", kl=0.3, temperature=heat, equal=equal), 67, 4.0)
-    objective.anchor(policy)
+    objective = GRPOLoss(ReinforceSettings(reward="answer", kl=0.3, temperature=heat, equal=equal), 67)
+    objective.set_reference(policy)
     with torch.no_grad():
         for weight in policy.parameters():
             weight += 0.02 * torch.randn_like(weight)
     (tokens, targets), advantage, spans = torch.randint(67, (2, 3, 9)), torch.randn(3), [(2, 9), (4, 5), (0, 3)]
     for row, (first, end) in enumerate(spans):
         targets[row, :first] = targets[row, end:] = -1
-    loss, count = objective(policy, Batch(tokens, targets, torch.zeros(3, dtype=torch.int32), advantage))
+    batch = Batch(tokens, targets, torch.zeros(3, dtype=torch.int32), advantage)
+    loss, count = objective.loss(policy, policy(*objective.inputs(batch)), batch)
 
     gains, divergences = [], []
     for row, (first, end) in enumerate(spans):
         p, reference = (
-            (model(tokens)[row, :, :67] / heat).softmax(1)[range(first, end), targets[row, first:end]]
+            (CausalLM(model)(tokens)[row, :, :67] / heat).softmax(1)[range(first, end), targets[row, first:end]]
             for model in (policy, start)
         )
         ratio, away = p / p.detach(), reference.detach() / p
@@ -103,11 +104,12 @@ def test_advantages_are_standard_scores_at_any_scale_and_nothing_among_equals(re
 
 def test_rows_are_the_live_models_completions_with_their_own_advantages(run):
     settings = RunSettings.parse(RunFolder(Path(run)).read()["settings"])
-    method = grpo_method(settings, Dataset(Path(run, "data")), count)
-    trainer = Trainer(settings, method.rows, torch.device("cpu"), method.objective, start=method.start)
-    method.attach(trainer)
+    folder, cpu = RunFolder(Path(run)), torch.device("cpu")
+    method = create_method(settings, Dataset(folder.data), folder, cpu, {"reinforce.reward": count})
+    trainer = Trainer(settings, method.rows, cpu, method, start=method.start)
+    method.setup(trainer)
     tokens, targets, _, gains = rows = method.rows.rows(8, 8)
-    known = {tuple(ids) for _, ids in read_problems(Dataset(Path(run, "data")), "train")}
+    known = {tuple(ids) for _, ids in read_prompts(Dataset(Path(run, "data")), "train")}
     rewards = []
     for row, labels in zip(tokens.tolist(), targets, strict=True):
         first, written = int(np.argmax(labels >= 0)), labels[labels >= 0].tolist()
@@ -131,7 +133,7 @@ def test_the_reward_rises_and_chooses_the_best_checkpoint(run):
     assert divergences[0] == 0 < divergences[-1]
     assert not events(Path(run), "spike")
 
-    val = read_problems(Dataset(Path(run, "data")), "val")
+    val = read_prompts(Dataset(Path(run, "data")), "val")
     model = stoker.load(run)
     again = [count("", model.generate(prompt.text, max_tokens=5, temperature=0), "e") for prompt, _ in val]
     assert np.mean(again) == pytest.approx(run.val_reward)

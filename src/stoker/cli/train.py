@@ -179,9 +179,9 @@ def train(
         config=config,
         settings=shared.given(**how) | dict(map(parse_assignment, assignments or [])),
     )
-    from stoker.parallel.context import is_first
+    from stoker.parallel.context import is_main_process
 
-    if is_first():
+    if is_main_process():
         print(json.dumps(asdict(result)) if as_json else _summary(result))
 
 

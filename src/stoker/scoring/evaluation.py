@@ -14,8 +14,7 @@ from stoker.data.inputs import one_source
 from stoker.engine import LanguageModel, load
 from stoker.engine.strategies import Scorer
 from stoker.errors import StokerError
-from stoker.interop import open_model
-from stoker.interop.models import reopening
+from stoker.interop import open_model, reopening
 from stoker.messages import log
 from stoker.model import ModelSpec
 from stoker.outputs import ChartFile, RecordsFile

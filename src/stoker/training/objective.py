@@ -1,7 +1,7 @@
-"""What the trainer minimises."""
+"""A batch, and the objective that the trainer minimises on it."""
 
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import Self
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -35,29 +35,36 @@ class Batch(tuple[Tensor, ...]):
         return self[3:]
 
 
-class Objective(Protocol):
+class Objective:
     """A step computes `loss(model, model(*inputs(batch)), batch)`. In a pipeline, only the last stage has a loss."""
 
-    def inputs(self, batch: Batch) -> tuple[Tensor, ForwardContext]: ...
+    supports_cuda_graph = True  # false if it waits for the device, or reads Python values that change between steps
+    reuses_weights = False  # it may read the layers' weights, whose gradients then cannot end on a side stream
+    held_bytes = 0  # the device memory that it keeps for the whole run, such as a teacher's weights
+    token_bytes = 0  # the device memory that it needs for each token of a micro-batch, beyond a fused loss's
+
+    def inputs(self, batch: Batch) -> tuple[Tensor, ForwardContext]:
+        return batch.tokens, ForwardContext(dropout_seeds=batch.dropout_seeds)
 
     def loss(self, model: Transformer, hidden: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        """A loss *sum* and the number of tokens in it.
+        """Return a loss *sum* and the number of terms in it, both as tensors of no dimensions.
 
         The trainer divides once for the whole step, so every token weighs the same however the batch is cut up.
         """
-        ...
+        raise NotImplementedError
+
+    def label_weights(self, batch: Batch) -> Tensor:
+        """Each token's part in the count that `loss` returns, (sequences, length). The routers' losses follow it."""
+        return (batch.targets >= 0).float()
 
 
 def label_weights(objective: Objective, batch: Batch) -> Tensor:
-    """Each token's part in the count that the objective returns. Some count sequences, and not tokens."""
-    labelled = (batch.targets >= 0).float()
-    by_sequence = getattr(objective, "counts_sequences", False)
-    return labelled / labelled.sum(1, keepdim=True).clamp(min=1) if by_sequence else labelled
+    return objective.label_weights(batch)
 
 
 @dataclass(frozen=True)
-class CausalLMLoss:
-    """Pretraining. With a `separator`, attention does not cross that token into the document before.
+class CausalLMLoss(Objective):
+    """Cross-entropy on running text. With a `separator`, attention does not cross that token into the document before.
 
     `begin` takes the place of each sequence's first token, so that the model learns to follow it in mid-document.
     """
@@ -68,8 +75,8 @@ class CausalLMLoss:
 
     def inputs(self, batch: Batch) -> tuple[Tensor, ForwardContext]:
         tokens = batch.tokens if self.begin is None else F.pad(batch.tokens[:, 1:], (1, 0), value=self.begin)
-        opens = None if self.separator is None else tokens == self.separator
-        return tokens, ForwardContext(opens_document=opens, dropout_seeds=batch.dropout_seeds)
+        opens_document = None if self.separator is None else tokens == self.separator
+        return tokens, ForwardContext(opens_document=opens_document, dropout_seeds=batch.dropout_seeds)
 
     def loss(self, model: Transformer, hidden: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         return model.loss(hidden, batch.targets, self.z_loss), (batch.targets >= 0).sum()

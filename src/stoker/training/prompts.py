@@ -3,20 +3,30 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import BeforeValidator, Field
 
 from stoker.corpus import Origin, SourceFile, read_documents, read_rows, shown
 from stoker.data import DataSettings, RawText
 from stoker.data.example_encoding import encode_with_tools
 from stoker.data.preview import show_ids
+from stoker.engine.sampling import MAX_STOP_LENGTH, MAX_STOPS
 from stoker.errors import StokerError
 from stoker.messages import log, plural
 from stoker.records import Reading, Row, Schema, chats, examples, names
 from stoker.records.usage import Usage
 from stoker.records.values import parsed
 from stoker.tokenizer import Tokenizer
-from stoker.tokenizer.messages import Message, Tool
-from stoker.training.data_source import SourcePaths
+from stoker.tokenizer.messages import TRANSCRIPT_STOPS, Message, Tool
+from stoker.training.data_source import DataSource, SourcePaths
+
+# The type of a setting that lists the strings at which a completion ends. It leaves room for `Prompt.stops`.
+Stops = Annotated[
+    tuple[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)], ...],
+    Field(max_length=MAX_STOPS - len(TRANSCRIPT_STOPS)),
+    BeforeValidator(lambda stop: (stop,) if isinstance(stop, str) else stop),
+]
 
 
 @dataclass(frozen=True)
@@ -30,6 +40,15 @@ class Prompt:
     @property
     def text(self) -> str:
         return self.messages[-1]["content"]
+
+    def stops(self, tokenizer: Tokenizer) -> tuple[str, ...]:
+        """The strings that end a reply to it, beside the model's stop tokens."""
+        return tokenizer.chat_stops if self.is_chat else ()
+
+
+class PromptRecord(NamedTuple):
+    prompt: Prompt
+    ids: list[int]  # those that generation would give the model
 
 
 def _as_prompt(row: Row, format: str, has_template: bool) -> Prompt:
@@ -53,8 +72,9 @@ def _as_prompt(row: Row, format: str, has_template: bool) -> Prompt:
         raise StokerError(f"{row.where}, has an empty prompt. Fill it in, or remove the record.")
     if format == "completion" and (len(messages) > 1 or tools):
         raise StokerError(f"{row.where}, has {len(messages)} messages, and data.format=completion takes one text.")
-    is_chat = is_chat or has_template or len(messages) > 1 if format == "auto" else format == "chat"
-    return Prompt(row.where, messages, is_chat, fields, tools)
+    if format == "auto":
+        return Prompt(row.where, messages, is_chat or has_template or len(messages) > 1, fields, tools)
+    return Prompt(row.where, messages, format == "chat", fields, tools)
 
 
 def _find_prompt(row: Row) -> None:
@@ -75,7 +95,8 @@ def _find_prompt(row: Row) -> None:
 def _rows(origin: Origin, reading: Reading) -> Iterator[Row]:
     """A text file has a prompt on each line. Beside files of records it counts only if it was named."""
     others = list[SourceFile]()
-    yield from (rows := list(read_rows(origin.files, reading, others.append)))
+    rows = list(read_rows(origin.files, reading, others.append))
+    yield from rows
     for file in others:
         if rows and not file.named:
             log.warning("Skipped %s, which is not a file of records. Name it to use its lines.", shown(file.path))
@@ -86,14 +107,15 @@ def _rows(origin: Origin, reading: Reading) -> Iterator[Row]:
                 yield Row({"prompt": line}, f"{shown(file.path)}, line {number}", Schema(), Reading())
 
 
-class PromptFiles:
-    """The sources of a run on prompts. As with a `Material`, they are checked before anything is written."""
+class PromptFiles(DataSource):
+    """The sources of a run on prompts."""
 
-    def __init__(self, texts: SourcePaths, out: Path, settings: DataSettings) -> None:
-        self.text, self._data_settings = RawText(texts.sources, out, settings.text_field, texts.val), settings
-        self.fingerprint, self.names = self.text.fingerprint, self.text.names
-        self.has_fingerprint = self.text.has_fingerprint
-        if texts.quality or texts.exclude or any(origin.weight for origin in self.text.inputs.origins):
+    text: RawText
+
+    def __init__(self, paths: SourcePaths, out: Path, settings: DataSettings) -> None:
+        super().__init__(RawText(paths.sources, out, settings.text_field, paths.val))
+        self._data_settings = settings
+        if paths.quality or paths.exclude or any(origin.weight for origin in self.text.inputs.origins):
             raise StokerError("Prompts are all used, and equally often. Leave out --quality, --exclude and weights.")
 
     def uses(self, name: str) -> bool:
@@ -114,8 +136,10 @@ class PromptFiles:
                 usage.add(row)
                 (val if origin.is_val else train).append(prompt)
             usage.report(origin.name)
-        if not train or (self.names["val"] and not val):
-            raise StokerError(f"{'--val holds' if train else 'The sources hold'} no prompt.")
+        if not train:
+            raise StokerError("The sources hold no prompt.")
+        if self.names["val"] and not val:
+            raise StokerError("--val holds no prompt.")
         return train, val
 
 
@@ -132,13 +156,13 @@ def show_prompt(prompt: Prompt, tokenizer: Tokenizer) -> None:
     show_ids("A prompt", _ids(prompt, tokenizer), [], tokenizer)
 
 
-def encoded(prompts: Sequence[Prompt], tokenizer: Tokenizer, context: int) -> list[tuple[Prompt, list[int]]]:
-    """Those that leave room for a reply, each with the ids that generation would give the model."""
+def encode_prompts(prompts: Sequence[Prompt], tokenizer: Tokenizer, context: int) -> list[PromptRecord]:
+    """Only the prompts that leave room for a reply are kept."""
     kept, too_long = [], []
     for prompt in prompts:
         ids = _ids(prompt, tokenizer)
         if len(ids) < context:
-            kept.append((prompt, ids))
+            kept.append(PromptRecord(prompt, ids))
         else:
             too_long.append(prompt.where)
     if too_long and not kept:

@@ -1,13 +1,15 @@
 """Everything that decides a run, and how the user's layers of settings combine."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from typing import Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, create_model, model_validator
 
 from stoker.config import Count, Seconds, Section, Table, merge
 from stoker.data import DataSettings
+from stoker.errors import StokerError
 from stoker.hardware import Precision
 from stoker.kernels.backend import Backend
 from stoker.kernels.fp8 import MULTIPLE
@@ -15,21 +17,20 @@ from stoker.model import AdapterSettings, ModelSpec
 from stoker.model.recompute import Recompute
 from stoker.optim import OptimizerSettings, Schedule
 from stoker.parallel import ParallelSettings
+from stoker.registry import METHODS
 from stoker.scoring.settings import TrainingTasks
-from stoker.training.methods.distill.settings import DistillSettings
-from stoker.training.methods.grpo.settings import ReinforceSettings
+from stoker.training.methods import AUTO, method_named, options_section, requested_method
 
 BUDGETS = ("time", "tokens", "steps", "epochs")
 USUAL_REPLAY_SHARE = 0.25
 
 # These say how to run and not what to compute, so they may change when a run continues.
-CHANGEABLE = (
+_CHANGEABLE = (
     "kernels",
     "base.model",  # it may move: a run knows its base by a checksum
     "base.replay",  # likewise
     "base.general",
     "base.compare",
-    "distill.teacher",  # likewise
     "train.device",
     "train.precision",
     "train.micro_batch_size",
@@ -46,11 +47,20 @@ CHANGEABLE = (
 )
 
 
+def changeable_keys() -> list[str]:
+    """The keys and the whole sections that may change when a run continues, with those of the methods."""
+    methods = map(method_named, METHODS)
+    options = [f"{options_section(method)}.{key}" for method in methods for key in method.changeable_options]
+    return [*_CHANGEABLE, *options]
+
+
 def is_changeable(key: str) -> bool:
-    return key in CHANGEABLE or key.partition(".")[0] in CHANGEABLE
+    changeable = changeable_keys()
+    return key in changeable or key.partition(".")[0] in changeable
 
 
 class TrainSettings(Section):
+    method: str = AUTO  # a registered training method; auto: the built-in one that the data and the settings ask for
     time: Seconds | None = None
     tokens: Count | None = None
     steps: Count | None = None
@@ -88,7 +98,8 @@ class TrainSettings(Section):
         """The sequences in all steps up to this one. Each smaller size has an equal share of the ramp."""
         first, ramp = self.first_batch_size or self.batch_size, self.ramp_steps or 0
         rises = self.batch_size // first - 1
-        return first * (step + sum(max(0, step - ramp * rise // rises) for rise in range(1, rises + 1)))
+        steps_after_rises = (max(0, step - ramp * rise // rises) for rise in range(1, rises + 1))
+        return first * (step + sum(steps_after_rises))
 
     def batch_at(self, step: int) -> int:
         return self.samples_by(step) - self.samples_by(step - 1)
@@ -143,11 +154,11 @@ class ReportSettings(Section):
 
 
 class RunSettings(Section):
+    """All the settings of a run. Make them with `parse`, which adds a section for each method that has options."""
+
     model: ModelSpec = ModelSpec()
     base: BaseSettings = BaseSettings()
     adapter: AdapterSettings = AdapterSettings()
-    distill: DistillSettings = DistillSettings()
-    reinforce: ReinforceSettings = ReinforceSettings()
     data: DataSettings = DataSettings()
     train: TrainSettings = TrainSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
@@ -159,6 +170,18 @@ class RunSettings(Section):
     parallel: ParallelSettings = ParallelSettings()
     report: ReportSettings = ReportSettings()
     kernels: Backend = "auto"
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], prefix: str = "") -> "RunSettings":
+        sections = _option_sections(values)
+        defaults: Table = {key: {} for key in sections}
+        with_options = _with_sections(tuple(sections.items()))
+        return super(RunSettings, with_options).parse(defaults | dict(values), prefix)
+
+    @classmethod
+    def key_names(cls, prefix: str = "") -> Iterator[str]:
+        with_options = _with_sections(tuple(_option_sections({}).items())) if cls is RunSettings else cls
+        return super(RunSettings, with_options).key_names(prefix)
 
     @model_validator(mode="after")
     def _adapted(self) -> Self:
@@ -182,13 +205,26 @@ class RunSettings(Section):
         return self
 
     @model_validator(mode="after")
-    def _suits_the_objective(self) -> Self:
-        self.distill.check(self.parallel)
-        self.reinforce.check(self.parallel)
-        if self.reinforce.reward and self.model.experts.capacity:
+    def _suits_the_method(self) -> Self:
+        """If the data is left to choose the method, this holds once `train.method` has its name."""
+        name = requested_method(self.model_dump())
+        method = None if name == AUTO else method_named(name)
+        for key in type(self).model_fields.keys() - RunSettings.model_fields.keys():
+            given = list(getattr(self, key).model_dump(exclude_defaults=True))
+            owner = next(other for other in METHODS if options_section(method_named(other)) == key)
+            if given and not (method and key in _inherited_sections(name)):
+                chosen = f"this run's is {name}" if method else "no command chooses a plug-in by itself"
+                raise ValueError(
+                    f"{key}.{given[0]} is a setting of the method {owner}, and {chosen}. "
+                    f"Leave it out, or give --method {owner} and no other method's settings."
+                )
+        if method:
+            method.check(self)
+        if method and self.parallel.tensor > 1 and not method.supports_tensor_parallel:
             raise ValueError(
-                "With --reward a model must train as it samples, and model.experts.capacity drops tokens only in "
-                "training. Set model.experts.capacity=0."
+                f"The method {name} has a loss of its own, and parallel.tensor splits each token's logits among the "
+                "ranks. Use parallel.zero or parallel.pipeline. If the loss only calls `model.loss`, its class can "
+                "set supports_tensor_parallel = True."
             )
         return self
 
@@ -200,8 +236,6 @@ class RunSettings(Section):
             )
         if self.report.noise_every and self.train.batch_size < 2:
             raise ValueError("report.noise_every compares a batch with its halves, so it needs train.batch_size >= 2.")
-        if self.report.noise_every and self.reinforce.reward:
-            raise ValueError("report.noise_every needs fixed samples, so it cannot be used with --reward.")
         return self
 
     @model_validator(mode="after")
@@ -241,13 +275,44 @@ class RunSettings(Section):
 
     def lower_rates(self) -> str:
         """Advice for a run that diverged."""
-        rates = self.optimizer
-        others = {"adamw_lr": rates.adamw_lr, "gain_lr": rates.gain_lr} if rates.kind == "muon" else {}
-        other = "".join(f" or optimizer.{key} (now {rate:g})" for key, rate in others.items() if rate)
-        return f"a lower optimizer.lr (now {rates.lr:g}){other}"
+        keys = ["lr", "adamw_lr", "gain_lr"] if self.optimizer.kind == "muon" else ["lr"]
+        rates = {key: getattr(self.optimizer, key) for key in keys}
+        return "a lower " + " or ".join(f"optimizer.{key} (now {rate:g})" for key, rate in rates.items() if rate)
 
     def changed(self, values: Mapping[str, Any]) -> "RunSettings":
         return RunSettings.parse(merge(self.model_dump(), values))
+
+
+def _inherited_sections(name: str) -> set[str]:
+    """The sections of a method's options, and of those of the methods that it is a subclass of."""
+    method = method_named(name)
+    ancestors = (other for other in map(method_named, METHODS) if issubclass(method, other))
+    return {key for key in map(options_section, ancestors) if key}
+
+
+def _option_sections(values: Mapping[str, Any]) -> dict[str, type[Section]]:
+    """The options of the built-in methods, and those of the plug-ins that `values` choose or set."""
+    requested = requested_method(values)
+    wanted = set(values) if requested == AUTO else set(values) | _inherited_sections(requested)
+    sections: dict[str, type[Section]] = {}
+    for name in sorted(METHODS, key=METHODS.is_plugin):
+        method = method_named(name)
+        key = options_section(method)
+        if method.Options is None or key is None or (METHODS.is_plugin(name) and key not in wanted):
+            continue
+        if key in dir(RunSettings) or key in RunSettings.model_fields or key.startswith("model_"):
+            raise StokerError(
+                f"The options of the method '{name}' cannot go by that name, which Stoker uses. Rename it."
+            )
+        if sections.setdefault(key, method.Options) is not method.Options:
+            raise StokerError(f"The method '{name}' shares the section '{key}' with another's options. Rename it.")
+    return sections
+
+
+@cache
+def _with_sections(sections: tuple[tuple[str, type[Section]], ...]) -> type[RunSettings]:
+    fields: dict[str, Any] = {key: (options, ...) for key, options in sections}
+    return create_model("RunSettings", __base__=RunSettings, **fields)
 
 
 def section(table: Mapping[str, Any], name: str) -> Table:
@@ -262,12 +327,9 @@ def stack(layers: Iterable[Mapping[str, Any]]) -> Table:
     for layer in layers:
         if any(section(layer, "train").get(budget) is not None for budget in BUDGETS) and "train" in merged:
             merged["train"] = {key: value for key, value in section(merged, "train").items() if key not in BUDGETS}
-        for name, choice, dependants in (
-            ("optimizer", "kind", ["lr"]),
-            ("data", "tokenizer", ["vocab_size"]),
-        ):
+        for name, choice, dependant in (("optimizer", "kind", "lr"), ("data", "tokenizer", "vocab_size")):
             old, new = section(merged, name), section(layer, name)
             if choice in old and choice in new and old[choice] != new[choice]:
-                merged[name] = {key: value for key, value in old.items() if key not in dependants}
+                merged[name] = {key: value for key, value in old.items() if key != dependant}
         merged = merge(merged, layer)
     return merged

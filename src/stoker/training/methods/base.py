@@ -1,137 +1,302 @@
-"""What a run learns from, and how: the part of a job that differs between the kinds of training."""
+"""The base class of training methods: all that differs between pretraining, fine-tuning, distillation and GRPO.
+
+A method is used in three phases. Its class methods check the settings and describe the data. Its `Planner` helps
+`resolve_run` in the one process that prepares the run. Then each rank makes an instance, and trains with it.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from stoker.checkpoint.bundle import Bundle
 from stoker.checkpoint.run_folder import RunFolder
-from stoker.data import Dataset, Sampler
-from stoker.data.packing import AsPacked, Blend, Examples, PackedRows, WithEnds
+from stoker.config import Section, Table
+from stoker.data import Dataset
+from stoker.data.packing import Blend
 from stoker.data.sampler import BatchSource
 from stoker.errors import StokerError
-from stoker.messages import count, log, plural
-from stoker.scoring import Windows
-from stoker.scoring.replies import ReplyWindows
+from stoker.kernels.backend import upcast
+from stoker.messages import count, log
+from stoker.model import ForwardContext, Transformer
+from stoker.scoring.text import Windows
 from stoker.tokenizer import Tokenizer
-from stoker.training.base import open_start, saved_tokenizer, starting_weights
-from stoker.training.callback import Notes
-from stoker.training.callbacks import forgetting
-from stoker.training.callbacks.builtin import EventLogger
+from stoker.training.callback import Callback, RunContext, StepRecord
+from stoker.training.data_source import DataSource, TextSource, replay_data
 from stoker.training.guard.spike_detector import SpikeDetector
-from stoker.training.methods.distill.objective import with_teacher
-from stoker.training.methods.sft import SFTLoss, require_replies
-from stoker.training.objective import CausalLMLoss, Objective
-from stoker.training.replay import replayed
-from stoker.training.settings import RunSettings
-from stoker.training.trainer import Callback, Trainer
+from stoker.training.methods import default_method, forgetting, method_class, method_name, method_named, options_section
+from stoker.training.objective import Batch, Objective
+from stoker.training.settings import RunSettings, section
 
-# Called on every rank with the trainer, the run's steps and the event logger, once the weights have been restored.
-CallbackFactory = Callable[[Trainer, int, EventLogger], Callback]
+if TYPE_CHECKING:
+    from stoker.training.resolve import RunRequest
+    from stoker.training.trainer import Trainer
+
+# Functions that were given from Python, by the key of the setting that holds their name.
+Functions = Mapping[str, Callable[..., Any]]
+
+_BYTES_PER_LOGIT = 16  # in fp32: the logit, its log-probability, and the gradient of each
+_FEW_VALIDATION_TOKENS = 200
 
 
 @dataclass(frozen=True)
-class TrainingMethod:
-    tokenizer: Tokenizer  # it is saved with the model
+class TrainingData:
+    """Prepared data as a method reads it."""
+
     rows: BatchSource
-    objective: Objective
+    objective: Objective  # the plain loss on these rows, which also knows their positions and document boundaries
     validation: Windows | None  # None: nothing is held out
     prompt: Sequence[int] = ()  # for the samples that the model writes
-    start: Mapping[str, Tensor] | None = None  # the first weights; None: random
-    callbacks: tuple[CallbackFactory, ...] = ()  # they come after validation and before the checkpoints
-    attach: Callable[[Trainer], None] | None = None  # called while the trainer has its first weights
-    notes: Notes | None = None
-    blamed: BatchSource | None = None  # what the guard shows of a batch, if not its rows
-    detector: type[SpikeDetector] = SpikeDetector
-    also_scored: int = 0  # the tokens that its callbacks score at each validation
-    sampling: Mapping[str, Any] | None = None  # the base's defaults, which are saved with the model
+    as_packed: BatchSource | None = None  # `rows` in the form of packed examples; None: they have that form
 
 
-def method_for(settings: RunSettings, data: Dataset, run: RunFolder, device: torch.device) -> TrainingMethod:
-    base, replay = open_start(settings), replayed(settings, run)
-    tokenizer = saved_tokenizer(base.tokenizer, data, replay) if base else data.tokenizer
-    if settings.train.begin_sequences and not (base or data.train.has_replies):
-        tokenizer = tokenizer.with_prompt_prefix()  # the model will never see a text without it
-    method = _method_on(data, settings, tokenizer)
-    if method.validation and method.validation.tokens < 200:
-        few = method.validation.tokens
-        log.warning("There are only %d tokens to validate on, so the best checkpoint is a rough choice.", few)
-    scored = {forgetting.DOMAIN: (data, method.validation)} if method.validation else {}
-    if replay:
-        if not replay.train.has_replies and len(replay.train) <= settings.context:
+class Planner:
+    """A method's part in resolving a run. This one reads text, and changes nothing."""
+
+    tokenizer: Tokenizer | None = None  # for a new model, in place of one that is trained on the text
+
+    def __init__(self, request: "RunRequest", table: Table) -> None:
+        """`table` has the stacked settings, not yet validated. A planner may write to it."""
+        self.request = request
+
+    def open_source(self, settings: RunSettings, base: Bundle | None, device: torch.device) -> DataSource:
+        """Check the request and its sources. Nothing may be written yet."""
+        asked = section(self.request.asked, "data")
+        if settings.base.replay or settings.base.general or settings.tasks.files:  # the fields may be theirs
+            asked = {key: value for key, value in asked.items() if key not in ("field", "ignore_field")}
+        return TextSource(self.request.sources, self.request.out, settings.data, asked)
+
+    def adjust(self, settings: RunSettings, data: Dataset, tokenizer: Tokenizer, device: torch.device) -> RunSettings:
+        """Put the method's own defaults in a new run's settings, once the model has been chosen."""
+        return settings
+
+    def identity(self) -> Table:
+        """Entries for the run's record, by which `difference` later recognises the method's other inputs."""
+        return {}
+
+    def difference(self, record: Table) -> str | None:
+        """Words for how a stored run's inputs differ from this command's, if they do."""
+        return None
+
+
+class TrainingMethod(Objective):
+    """Trains on text or on examples, whichever the data holds, by their cross-entropy.
+
+    For another loss, override one of two methods. `token_loss` is the simpler, and works on logits in plain PyTorch.
+    `loss` gets the hidden states, and so can use the fused kernels. Validation stays the plain cross-entropy.
+    """
+
+    # The method's own settings. `--set NAME.key=value` sets them, a run stores them, and `self.options` has them.
+    Options: ClassVar[type[Section] | None] = None
+    section: ClassVar[str]  # the name of their section, if it is not the method's
+    changeable_options: ClassVar[tuple[str, ...]] = ()  # those that may change when a run continues
+
+    # A subclass with a loss of its own gets the cautious value of each of these two, unless it states another.
+    makes_logits: ClassVar[bool] = False  # it holds a micro-batch's whole logits, which need memory
+    supports_tensor_parallel: ClassVar[bool] = True  # only `model.loss` is right on a split vocabulary
+
+    planner: ClassVar[type[Planner]] = Planner
+    detector: ClassVar[type[SpikeDetector]] = SpikeDetector  # what the guard takes for trouble
+    priority: ClassVar[int] = 0  # of the built-in methods that accept some data, the highest is its default
+    has_plain_loss: ClassVar[bool] = True  # its loss is the cross-entropy, so `token_loss` can take its place
+    learns_text: ClassVar[bool] = True  # false if the data only poses problems, so that no pass can memorise it
+
+    def __init_subclass__(cls) -> None:
+        own = vars(cls)
+        if "token_loss" in own and not cls.has_plain_loss:
+            raise StokerError(f"{cls.__name__} inherits a loss that `token_loss` cannot replace. Override `loss`.")
+        if "loss" in own or "token_loss" in own:
+            cls.reuses_weights = True
+            cls.makes_logits = own.get("makes_logits", True)
+            cls.supports_tensor_parallel = own.get("supports_tensor_parallel", False)
+
+    # Before training.
+
+    @classmethod
+    def check(cls, settings: RunSettings) -> None:
+        """Raise a ValueError with the reason if the method cannot run with these settings."""
+
+    @classmethod
+    def accepts(cls, data: Dataset) -> bool:
+        return True
+
+    @classmethod
+    def read_data(cls, data: Dataset, settings: RunSettings, tokenizer: Tokenizer) -> TrainingData:
+        return method_named(default_method(data)).read_data(data, settings, tokenizer)
+
+    @classmethod
+    def pass_tokens(cls, data: Dataset, settings: RunSettings) -> list[int]:
+        """For each source of the data, the tokens that the trainer counts in one pass over it, padding included."""
+        return method_named(default_method(data)).pass_tokens(data, settings)
+
+    @classmethod
+    def group_size(cls, settings: RunSettings) -> int:
+        """The number of consecutive sequences that go together, so that no budget may end among them."""
+        return 1
+
+    @classmethod
+    def starting_model(cls, base: Bundle, table: Table) -> Bundle:
+        """What the run starts from, given its base. `table` has the settings, which may not be validated yet."""
+        return base
+
+    # On each rank.
+
+    def __init__(
+        self, settings: RunSettings, data: Dataset, run: RunFolder, device: torch.device, functions: Functions
+    ) -> None:
+        from stoker.training.pretrained import saved_tokenizer, starting_weights
+
+        self.settings = settings
+        key = options_section(type(self))
+        self.options: Any = getattr(settings, key) if key else None
+        base, replay = self._open_base(), replay_data(settings, run)
+        self.tokenizer = saved_tokenizer(base.tokenizer, data, replay) if base else data.tokenizer
+        if settings.train.begin_sequences and not (base or data.train.has_replies):
+            self.tokenizer = self.tokenizer.with_prompt_prefix()  # the model will never see a text without it
+
+        own = self.read_data(data, settings, self.tokenizer)
+        held_out = {}
+        if own.validation and self.learns_text:
+            held_out[forgetting.DOMAIN] = (data, own.validation)
+            if (few := own.validation.tokens) < _FEW_VALIDATION_TOKENS:
+                log.warning("There are only %d tokens to validate on, so the best checkpoint is a rough choice.", few)
+        if replay:
+            general = self._read_replay(replay)
+            own = _blend(own, general, settings)
+            if general.validation:
+                held_out[forgetting.REPLAY] = (replay, general.validation)
+
+        self.rows, self.validation, self.prompt = own.rows, own.validation, own.prompt
+        self.shown_rows = own.rows  # what the guard writes out of a batch that did harm
+        self.objective = own.objective  # what `inputs` and `loss` compute, unless a subclass overrides them
+        self.start = starting_weights(base, settings.model, self.tokenizer) if base else None
+        self.sampling = base.sampling if base else None  # the base's defaults, which are saved with the model
+        self._comparison = forgetting.comparison(base, self.tokenizer, held_out, settings) if base else None
+        self.extra_validation_tokens = self._comparison.general_tokens if self._comparison else 0
+        if self.makes_logits:
+            self.token_bytes += _BYTES_PER_LOGIT * settings.model.vocab_size
+
+    def _open_base(self) -> Bundle | None:
+        from stoker.training.pretrained import Base
+
+        settings = self.settings
+        if settings.base.model is None:
+            return None
+        return self.starting_model(Base(settings.base.model, settings.adapter).bundle, settings.model_dump())
+
+    def _read_replay(self, replay: Dataset) -> TrainingData:
+        if not replay.train.has_replies and len(replay.train) <= self.settings.context:
             raise StokerError(f"--replay has only {len(replay.train):,} tokens, too few for one sequence. Add text.")
-        general, share = _method_on(replay, settings, tokenizer), settings.base.replay_share
-        log.info("Replay: %g%% of the sequences, from %s tokens", 100 * share, count(len(replay.train)))
-        method = _blended(method, general, share, settings)
-        if general.validation:
-            scored[forgetting.REPLAY] = (replay, general.validation)
-    if base:
-        method = on_base(method, base, scored, settings)
-    return replace(method, objective=with_teacher(method.objective, settings, tokenizer.vocab_size, device))
+        general = TrainingMethod.read_data(replay, self.settings, self.tokenizer)
+        percent = 100 * self.settings.base.replay_share
+        log.info("Replay: %g%% of the sequences, from %s tokens", percent, count(len(replay.train)))
+        return general
+
+    def setup(self, trainer: "Trainer") -> None:
+        """Called once on each rank, while the trainer has the run's first weights, even if the run continues."""
+
+    def callbacks(self, run: RunContext) -> list[Callback]:
+        """The method's own callbacks, which come after validation and before the checkpoints."""
+        return [forgetting.Forgetting(self._comparison, run)] if self._comparison else []
+
+    def extra_metrics(self, record: StepRecord) -> dict[str, float]:
+        """What a step's line of `metrics.jsonl` says beside its loss."""
+        return {}
+
+    # In each step.
+
+    def inputs(self, batch: Batch) -> tuple[Tensor, ForwardContext]:
+        return self.objective.inputs(batch)
+
+    def label_weights(self, batch: Batch) -> Tensor:
+        return self.objective.label_weights(batch)
+
+    def loss(self, model: Transformer, hidden: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Return the sum of the losses and their number. `batch.targets` is negative where there is no label.
+
+        `hidden` is (sequences, length, width). `model.loss(hidden, targets)` is the fused cross-entropy's sum,
+        `model.logits(hidden)` gives the logits, and `model.head_operands(hidden)` gives a fused kernel its operands.
+        """
+        if type(self).token_loss is TrainingMethod.token_loss:
+            return self.objective.loss(model, hidden, batch)
+        # Every position is scored and then masked, because selecting the labelled ones would wait for the device.
+        logits, targets = upcast(model.logits(hidden)).flatten(0, 1), batch.targets.flatten()
+        losses = self.token_loss(logits, targets.clamp(min=0))
+        if not isinstance(losses, Tensor) or losses.shape != targets.shape:
+            raise StokerError(
+                f"{type(self).__name__}.token_loss must return one loss for each token, and not their mean or sum. "
+                'Give PyTorch\'s losses reduction="none".'
+            )
+        if z_loss := self.settings.train.z_loss:
+            losses = losses + z_loss * logits.logsumexp(1).square()
+        labelled = targets >= 0
+        return torch.where(labelled, losses, 0).sum(), labelled.sum()
+
+    def token_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """From fp32 logits, (tokens, vocabulary), and their targets, (tokens,), to each token's loss, (tokens,)."""
+        return torch.nn.functional.cross_entropy(logits, targets, reduction="none")
 
 
-def _method_on(data: Dataset, settings: RunSettings, tokenizer: Tokenizer) -> TrainingMethod:
-    return (_on_examples if data.train.has_replies else _on_text)(data, settings, tokenizer)
-
-
-def _on_text(data: Dataset, settings: RunSettings, tokenizer: Tokenizer) -> TrainingMethod:
-    train, context, begin_id = settings.train, settings.context, data.tokenizer.begin_id
-    rows: BatchSource = Sampler(data.train, context, train.seed, data.mixture, train.wrap_text)
-    if begin_id is not None and tokenizer.end_id not in (None, begin_id):
-        rows = WithEnds(rows, begin_id, tokenizer.end_id or 0)
-    documents = (ids[int(begin_id is not None) :] for ids in data.val.documents())
-    windows = Windows(documents, data.val.text_bytes, data.tokenizer, context) if len(data.val) else None
-    if windows and not windows.tokens:
-        raise StokerError("The validation text is too short to score. Add text, or give more with --val.")
-    separator, begin = (begin_id if used else None for used in (train.mask_documents, train.begin_sequences))
-    return TrainingMethod(tokenizer, rows, CausalLMLoss(separator, begin, train.z_loss), windows)
-
-
-def _on_examples(data: Dataset, settings: RunSettings, tokenizer: Tokenizer) -> TrainingMethod:
-    context, spec = settings.context, settings.model
-    examples = Examples(data.train, context, tokenizer.begin_id if settings.train.begin_sequences else None)
-    held_out = Examples(data.val, context, tokenizer.begin_id)
-    for side, each in (("training", examples), ("validation", held_out)):
-        require_replies(each, side, context, spec.context)
-    rows = PackedRows(examples, context, settings.train.seed, data.mixture)
-    windows = ReplyWindows(held_out, tokenizer) if len(held_out) else None
-    packed = plural(int((~examples.is_text).sum()), "example")
-    if documents := len(set(examples.documents[examples.is_text].tolist())):
-        packed += f" and {plural(documents, 'document')}"
-    log.info("Packed: %s in %s, %.0f%% full", packed, plural(rows.tokens // context, "sequence"), 100 * rows.fill)
-    objective = SFTLoss(spec.positions == "learned", settings.train.z_loss)
-    return TrainingMethod(tokenizer, rows, objective, windows, (held_out if windows else examples).shortest_prompt())
-
-
-def _blended(main: TrainingMethod, other: TrainingMethod, share: float, settings: RunSettings) -> TrainingMethod:
-    """One objective takes the rows of both, so beside examples, text takes their form."""
-    objective = other.objective if isinstance(other.objective, SFTLoss) else main.objective
-
-    def rows_of(method: TrainingMethod) -> BatchSource:
-        if isinstance(objective, SFTLoss) and isinstance(text := method.objective, CausalLMLoss):
-            return AsPacked(method.rows, text.separator, text.begin)
-        return method.rows
-
-    rows = Blend(rows_of(main), rows_of(other), share, settings.train.seed)
-    return replace(main, rows=rows, objective=objective)
-
-
-def on_base(
-    method: TrainingMethod, base: Bundle, scored: Mapping[str, tuple[Dataset, Windows]], settings: RunSettings
+def create_method(
+    settings: RunSettings, data: Dataset, run: RunFolder, device: torch.device, functions: Functions
 ) -> TrainingMethod:
-    method = replace(method, start=starting_weights(base, settings.model, method.tokenizer), sampling=base.sampling)
-    if not settings.base.compare:
-        return method
-    texts = {name: windows for name, (_, windows) in scored.items()}
-    texts |= forgetting.general_windows(settings, method.tokenizer, settings.context)
-    if not texts:
-        return method
-    original = forgetting.original(base, method.tokenizer, scored, settings)
-    others = sum(windows.tokens for name, windows in texts.items() if name != forgetting.DOMAIN)
-    return replace(
-        method, callbacks=(*method.callbacks, partial(forgetting.Forgetting, texts, original)), also_scored=others
+    """The method of a resolved run, as one rank trains with it."""
+    method = method_class(settings, data)(settings, data, run, device, functions)
+    if not type(method).loss.__module__.startswith(f"{__package__}."):
+        method.loss = partial(_checked_loss, method_name(settings, data), method.loss)  # type: ignore[method-assign]
+    return method
+
+
+def _checked_loss(
+    name: str, loss: Callable[..., Any], model: Transformer, hidden: Tensor, batch: Batch
+) -> tuple[Tensor, Tensor]:
+    """Hold a user's `loss` to its contract. Nothing here waits for the device."""
+    match loss(model, hidden, batch):
+        case (Tensor() as total, Tensor() | int() as terms) if total.dim() == 0 == torch.as_tensor(terms).dim():
+            if hidden.requires_grad and not total.requires_grad:
+                raise StokerError(f"The loss of the method '{name}' has no gradient. Compute it from `hidden`.")
+            return upcast(total), terms if isinstance(terms, Tensor) else torch.full((), terms, device=total.device)
+    raise StokerError(
+        f"The `loss` of the method '{name}' must return a pair: the sum of the losses, as a tensor of no dimensions, "
+        "and their number, such as (batch.targets >= 0).sum()."
     )
+
+
+def _blend(main: TrainingData, replay: TrainingData, settings: RunSettings) -> TrainingData:
+    """One objective takes the rows of both, so text that goes beside examples takes their form."""
+    share, seed = settings.base.replay_share, settings.train.seed
+    if main.as_packed and replay.as_packed:
+        return replace(main, rows=Blend(main.rows, replay.rows, share, seed))
+    rows = Blend(main.as_packed or main.rows, replay.as_packed or replay.rows, share, seed)
+    return replace(main, rows=rows, objective=replay.objective if main.as_packed else main.objective)
+
+
+def method_for(settings, data, run, device, functions=None):  # for the worker, until it calls create_method
+    from types import SimpleNamespace
+
+    method = create_method(settings, data, run, device, functions or {})
+
+    class All(Callback):
+        def __init__(self, trainer, steps, logger):
+            self.all = method.callbacks(RunContext(trainer, method, steps, run, logger))
+            with trainer.evaluating():
+                for each in self.all:
+                    each.on_train_start(trainer)
+
+        def on_step_end(self, record):
+            for each in self.all:
+                each.on_step_end(record)
+
+        def on_sync(self, trainer):
+            for each in self.all:
+                each.on_sync(trainer)
+
+    names = {"attach": method.setup, "notes": method.extra_metrics, "blamed": method.shown_rows, "objective": method}
+    names |= {"callbacks": [All], "detector": method.detector, "also_scored": method.extra_validation_tokens}
+    return SimpleNamespace(**vars(method) | names)
+
+
+# ruff: noqa: ANN001, ANN201, ANN202, ANN204, RUF100
