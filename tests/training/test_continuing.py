@@ -23,11 +23,11 @@ from stoker.model import AdapterSettings
 from stoker.model.adapters.merging import Merged
 from stoker.server import Server, ServerSettings, bind
 from stoker.tokenizer import train_bpe
+from stoker.training.data_source import replay_data
 from stoker.training.epochs import Epochs
-from stoker.training.methods.base import method_for
+from stoker.training.methods.base import create_method
 from stoker.training.objective import Batch
 from stoker.training.pretrained import Base
-from stoker.training.replay import replayed
 from stoker.training.settings import RunSettings
 from support import (
     assert_near,
@@ -210,7 +210,7 @@ def test_excluded_text_is_kept_out_of_the_replay(folder, base, tmp_path, prepare
     replay = stoker.prepare(replay, tmp_path / "data", tokenizer=base) if prepared else replay
     exclude, run = write_jsonl(tmp_path / "test.jsonl", [secret]), RunFolder(tmp_path / "run")
     train(folder / "foreign.jsonl", run.path, base, steps=1, replay=replay, exclude=exclude)
-    data = replayed(RunSettings.parse(run.read()["settings"]), run)
+    data = replay_data(RunSettings.parse(run.read()["settings"]), run)
     texts = [data.tokenizer.decode(ids.tolist()) for side in (data.train, data.val) for ids in side.documents()]
     assert ["secret" in text for text in texts] == [False] * 9
 
@@ -267,10 +267,11 @@ def test_the_loss_of_packed_rows_is_that_of_each_reply_alone(folder, tmp_path, n
 
     run = RunFolder(tmp_path / "run")
     settings, data = RunSettings.parse(run.read()["settings"]), Dataset(run.data)
-    method = method_for(settings, data, run, torch.device("cpu"))
+    method = create_method(settings, data, run, torch.device("cpu"), {})
     rows = method.rows.rows(0, Epochs(data, settings).budget(1).samples)
     assert len(rows[0]) < 9
-    nats, count = method.objective(stoker.load(result, device="cpu").network, Batch(*map(torch.from_numpy, rows)))
+    ours, batch = stoker.load(result, device="cpu").transformer, Batch(*map(torch.from_numpy, rows))
+    nats, count = method.loss(ours, ours(*method.inputs(batch)), batch)
     assert [nats.item(), count.item()] == pytest.approx(expected[:9].sum(0), rel=1e-5)
 
 

@@ -1,4 +1,0 @@
-"""Moved."""
-
-# ruff: noqa
-from stoker.training.pretrained import Continuation
