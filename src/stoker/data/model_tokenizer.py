@@ -6,13 +6,12 @@ from functools import partial
 from pathlib import Path
 
 from stoker.checkpoint.folder import MANIFEST, holds, read_record
-from stoker.checkpoint.hf_records import CONFIG, GENERATION, read_json
-from stoker.checkpoint.hf_tokenizer import USUAL_FILES, read_model_tokenizer
 from stoker.checkpoint.run_folder import RunFolder
-from stoker.checkpoint.tokenizer_file import TOKENIZER, read_tokenizer, write_tokenizer
+from stoker.checkpoint.tokenizer_file import read_tokenizer, write_tokenizer
 from stoker.corpus import Markers, local_path
 from stoker.tokenizer import Tokenizer, open_tokenizer
 from stoker.tokenizer.definition import SEPARATOR
+from stoker.tokenizer.huggingface import CONFIG, GENERATION, TOKENIZER, USUAL_FILES, read_json, read_model_tokenizer
 from stoker.tokenizer.loading import find_tokenizer
 from stoker.tokenizer.messages import Message
 from stoker.tokenizer.parsing import parse_chat

@@ -76,8 +76,8 @@ def write_dataset(
         templated = model.with_chat_template(settings.chat_template) if model and settings.chat_template else model
         found = corpus.select(text.inputs, settings, reading, markers_of(templated, work), tasks)
         # For text alone, a new model takes only the vocabulary of --tokenizer MODEL.
-        kept_base = model if found.examples or settings.new_tokens else base
-        tokenizer = _tokenizer(found, origins, settings, vocab_limit, kept_base, tasks)
+        with_stored_base = model if found.examples or settings.new_tokens else base
+        tokenizer = _tokenizer(found, origins, settings, vocab_limit, with_stored_base, tasks)
         manifest = _write(found, origins, settings, tokenizer, tasks, scratch)
         seal(scratch, "stoker-data", {"sources": text.fingerprint, "settings": settings.model_dump(), **manifest})
 
