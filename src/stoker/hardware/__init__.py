@@ -109,13 +109,14 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)  # the most that it accepts
 
 
-def _listed(device: torch.device, dtype: torch.dtype) -> Card | None:
+def _known_card(device: torch.device, dtype: torch.dtype) -> Card | None:
     """Some drivers give a slice of a card the name of the whole, and only its memory tells."""
     card = listed(describe(device)) if device.type == "cuda" and dtype != torch.float32 else None
     return card if card and has_memory(card, memory_bytes(device)) else None
 
 
 def best_seconds(work: Callable[[], object], device: torch.device) -> float:
+    """The shortest of five timings of `work`."""
     timings = []
     for _ in range(5):
         start = time.perf_counter()
@@ -128,7 +129,7 @@ def best_seconds(work: Callable[[], object], device: torch.device) -> float:
 @cache
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """The data sheet's FLOP/s for a known card; otherwise the best of a few timed matmuls."""
-    if card := _listed(device, dtype):
+    if card := _known_card(device, dtype):
         return card.flops
     size = {"cuda": 4096, "mps": 2048, "cpu": 768}[device.type]
     matrix = torch.linspace(-1, 1, size * size, device=device).view(size, size).to(dtype)
@@ -140,10 +141,13 @@ def nominal_card(device: torch.device, dtype: torch.dtype) -> Card:
 
     It is not measured, so one command on one machine always chooses the same model.
     """
-    if card := _listed(device, dtype):
+    if card := _known_card(device, dtype):
         return replace(card, memory=memory_bytes(device))
-    flops = 1.3e12 if device.type == "mps" else 4e10 * torch.get_num_threads() ** 0.8
     if device.type == "cuda":
         per_multiprocessor = 1.6e11 if dtype == torch.float32 else 4e11
         flops = per_multiprocessor * torch.cuda.get_device_properties(device).multi_processor_count
+    elif device.type == "mps":
+        flops = 1.3e12
+    else:
+        flops = 4e10 * torch.get_num_threads() ** 0.8
     return Card(flops, memory_bytes(device), name=describe(device))

@@ -25,13 +25,25 @@ class Card:
     pace: float = 1.0  # a measured step's time over the predicted one
 
 
-def _card(name: str, tflops: float, gib: int, *rest: float, fp8: bool = True, **more: float) -> Card:
-    bandwidth, link, network, watts, price = rest
+def _card(
+    name: str,
+    tflops: float,
+    gib: int,
+    bandwidth: float,
+    link: float,
+    network: float,
+    watts: float,
+    price: float,
+    fp8: bool = True,
+    node: int = Card.node,
+    sustained: float = Card.sustained,
+) -> Card:
+    """From the units of a data sheet, in which the three rates are GB/s."""
     rates = (1e9 * bandwidth, 1e9 * link, 1e9 * network)
-    return Card(1e12 * tflops, gib * GIB, *rates, watts, price, fp8, name, **more)  # type: ignore[arg-type]
+    return Card(1e12 * tflops, gib * GIB, *rates, watts, price, fp8, name, node, sustained)
 
 
-_A100 = 0.756  # fitted to Megatron-LM's runs: benchmarks/measure_published.py
+_A100 = 0.756  # its sustained share, fitted to Megatron-LM's runs: benchmarks/measure_published.py
 # TFLOP/s, GiB, then GB/s of the memory, the link and the network, then watts and dollars.
 CARDS = {
     "b200": _card("NVIDIA B200", 2250, 178, 7700, 900, 50, 1000, 5.5),

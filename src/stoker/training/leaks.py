@@ -18,30 +18,31 @@ from stoker.messages import log, plural
 from stoker.training.settings import RunSettings
 
 _BLOCK = 2**20
-_OPENING = 256  # bytes, which tell nearly all files apart before either is read whole
+_HEAD = 256  # bytes, which tell nearly all files apart before either is read whole
 
 
 class ScoredFiles:
-    """The files of `--task` and `--general` that lie among some sources, each by its place in their order."""
+    """The files of `--task` and `--general` that lie among some sources, each by its index in their order."""
 
-    def __init__(self, text: RawText, settings: RunSettings, subject: str) -> None:
-        """`subject` names the sources in messages."""
-        self._text, self._subject = text, subject
+    def __init__(self, text: RawText, settings: RunSettings, title: str) -> None:
+        """`title` names the sources in messages."""
+        self._text, self._title = text, title
         origins = [origin for origin in text.inputs.origins if not origin.is_val]
         self._files = [file for origin in origins for file in origin.files if not file.left_out]
         tasks = dict.fromkeys(_copies(self._files, settings.tasks.files), "--task")
-        general = dict.fromkeys(_copies(self._files, list(filter(None, [settings.base.general]))), "--general")
+        general_sources = [settings.base.general] if settings.base.general else []
+        general = dict.fromkeys(_copies(self._files, general_sources), "--general")
         # Only the start of --general is scored. If it is all that there is, that passage alone is removed later.
-        self.flags = tasks if self._is_all(general | tasks) else general | tasks
+        self.flags: dict[int, str] = tasks if self._is_all(general | tasks) else general | tasks
 
-    def _is_all(self, places: Collection[int]) -> bool:
-        return len(places) == len(self._files)
+    def _is_all(self, indices: Collection[int]) -> bool:
+        return len(indices) == len(self._files)
 
-    def _by_flag(self, places: Collection[int]) -> dict[str, str]:
+    def _describe(self, indices: Collection[int]) -> dict[str, str]:
         """Words for the files of each flag."""
         named = {}
-        for flag in dict.fromkeys(self.flags[place] for place in places):
-            first, *others = (corpus.shown(self._files[place].path) for place in places if self.flags[place] == flag)
+        for flag in dict.fromkeys(self.flags[index] for index in indices):
+            first, *others = (corpus.shown(self._files[index].path) for index in indices if self.flags[index] == flag)
             named[flag] = f"{first} and {plural(len(others), 'other file')}" if others else first
         return named
 
@@ -49,31 +50,32 @@ class ScoredFiles:
         """For a new run."""
         if self.flags and self._is_all(self.flags):
             raise StokerError(
-                f"{self._by_flag(self.flags)['--task']} is scored as --task, so it cannot be trained on, and nothing "
-                f"else is in {self._subject}. Split it into two files, or score it afterwards with `stoker eval`."
+                f"{self._describe(self.flags)['--task']} is scored as --task, so it cannot be trained on, and nothing "
+                f"else is in {self._title}. Split it into two files, or score it afterwards with `stoker eval`."
             )
-        for flag, files in self._by_flag(self.flags).items():
-            log.warning("Left %s out of %s: the run is scored on it, as %s.", files, self._subject, flag)
+        for flag, files in self._describe(self.flags).items():
+            log.warning("Left %s out of %s: the run is scored on it, as %s.", files, self._title, flag)
         self._drop(self.flags)
 
-    def leave_out_as_before(self, places: Collection[int]) -> None:
+    def leave_out_as_before(self, indices: Collection[int]) -> None:
         """For a run that continues. Its data is settled, though `--task` and `--general` may have changed."""
-        for flag, files in self._by_flag([place for place in self.flags if place not in places]).items():
-            log.warning("This run began with %s in %s, so its score as %s is too good.", files, self._subject, flag)
-        self._drop(places)
+        for flag, files in self._describe([index for index in self.flags if index not in indices]).items():
+            log.warning("This run began with %s in %s, so its score as %s is too good.", files, self._title, flag)
+        self._drop(indices)
 
-    def _drop(self, places: Collection[int]) -> None:
+    def _drop(self, indices: Collection[int]) -> None:
         """The text's fingerprint stays that of all its files."""
-        numbers, origins = count(), []
+        counter = count()  # it counts the files that `self._files` has
+        origins = []
         for origin in self._text.inputs.origins:
-            files = [file for file in origin.files if origin.is_val or file.left_out or next(numbers) not in places]
+            files = [file for file in origin.files if origin.is_val or file.left_out or next(counter) not in indices]
             if len(files) == len(origin.files) or not all(file.left_out for file in files):
                 origins.append(replace(origin, files=files))
         self._text.inputs = replace(self._text.inputs, origins=origins)
 
 
 def _copies(files: Sequence[SourceFile], scored: Sequence[str]) -> list[int]:
-    """The places of the files that are among `scored`, or have the content of one. A remote file is not downloaded."""
+    """The indices of the files that are among `scored`, or have the content of one. A remote file is not downloaded."""
     if not scored:
         return []
     originals, digest = corpus.find_files(corpus.as_paths(scored)), cache(_digest)
@@ -85,31 +87,32 @@ def _copies(files: Sequence[SourceFile], scored: Sequence[str]) -> list[int]:
             return False
         return all(digest(file, whole) == digest(original, whole) for whole in (False, True))
 
-    return [place for place, file in enumerate(files) if any(same(file, original) for original in originals)]
+    return [index for index, file in enumerate(files) if any(same(file, original) for original in originals)]
 
 
 def _digest(file: SourceFile, whole: bool) -> int:
-    """Without a byte-order mark and white space, which saving a copy may change."""
+    """Of the whole file or of its start, without a byte-order mark and white space, which saving a copy may change."""
     digest = xxhash.xxh3_128()
     with file.open() as stream:
-        for block in iter(lambda: stream.read(_BLOCK if whole else 16 * _OPENING), b""):
+        for block in iter(lambda: stream.read(_BLOCK if whole else 16 * _HEAD), b""):
             content = block.removeprefix(codecs.BOM_UTF8).translate(None, b" \t\r\n")
             if not whole:
-                return xxhash.xxh3_128_intdigest(content[:_OPENING])
+                return xxhash.xxh3_128_intdigest(content[:_HEAD])
             digest.update(content)
     return digest.intdigest()
 
 
-def without_scored(data: Dataset, scored: Scored, what: str, subject: str, out: Path) -> Dataset:
-    """`data` itself if it has none of the `scored` text, which `what` names. Otherwise the rest, written to `out`."""
+def without_scored(data: Dataset, scored: Scored, scored_title: str, title: str, out: Path) -> Dataset:
+    """Return `data` itself if it has none of the `scored` text, and otherwise the rest, written to `out`."""
     spans = find_overlap(data, scored)
     removed = int((spans[:, 1] - spans[:, 0]).sum())
     if not removed:
         return data
     if removed == len(data.train):
-        raise StokerError(f"All the text of {subject} repeats {what}, which is never trained on. Give other text.")
-    log.warning(
-        "Left %s of %s out of %s: they repeat %s.", f"{removed:,}", plural(len(data.train), "token"), subject, what
-    )
-    write_without(data, spans, what, out)
+        raise StokerError(
+            f"All the text of {title} repeats {scored_title}, which is never trained on. Give other text."
+        )
+    total = plural(len(data.train), "token")
+    log.warning("Left %s of %s out of %s: they repeat %s.", f"{removed:,}", total, title, scored_title)
+    write_without(data, spans, scored_title, out)
     return Dataset(out)

@@ -178,6 +178,9 @@ class RunSettings(Section):
         with_options = _with_sections(tuple(sections.items()))
         return super(RunSettings, with_options).parse(defaults | dict(values), prefix)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RunSettings.parse, (self.model_dump(),)  # pickle cannot find the subclass that `parse` made
+
     @classmethod
     def key_names(cls, prefix: str = "") -> Iterator[str]:
         with_options = _with_sections(tuple(_option_sections({}).items())) if cls is RunSettings else cls

@@ -106,9 +106,10 @@ class TrainingMethod(Objective):
 
     def __init_subclass__(cls) -> None:
         own = vars(cls)
-        if "token_loss" in own and not cls.has_plain_loss:
+        parent = next(base for base in cls.__mro__[1:] if issubclass(base, TrainingMethod))
+        if cls.token_loss is not parent.token_loss and not cls.has_plain_loss:
             raise StokerError(f"{cls.__name__} inherits a loss that `token_loss` cannot replace. Override `loss`.")
-        if "loss" in own or "token_loss" in own:
+        if cls.loss is not parent.loss or cls.token_loss is not parent.token_loss:
             cls.reuses_weights = True
             cls.makes_logits = own.get("makes_logits", True)
             cls.supports_tensor_parallel = own.get("supports_tensor_parallel", False)

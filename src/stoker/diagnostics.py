@@ -10,7 +10,18 @@ from stoker import hardware, kernels
 from stoker.kernels.backend import triton_obstacle
 
 _PACKAGES = ("torch", "triton", "tokenizers", "numba", "safetensors", "numpy", "transformers")
-_FUSED = ("residual + dropout + norm", "activations", "rotary positions", "embedding", "head + loss", "clip + update")
+_KERNELS = {
+    "residual + dropout + norm": "Triton",
+    "activations": "Triton",
+    "rotary positions": "Triton",
+    "embedding": "Triton",
+    "head + loss": "Triton",
+    "clip + update": "Triton",
+    "attention": "Triton or cuDNN, by shape",
+    "matmul": "cuBLAS or Triton",
+    "paged attention": "Triton",
+    "sampling": "Triton",
+}
 
 
 @dataclass(frozen=True)
@@ -28,7 +39,7 @@ class Diagnosis:
 def doctor() -> Diagnosis:
     """Describe what `train` would use here. On a GPU this compiles and runs one kernel to make sure."""
     device = hardware.pick_device()
-    obstacle = triton_obstacle(device) or _trial(device)
+    obstacle = triton_obstacle(device) or _try_a_kernel(device)
     notes = []
     if device.type == "cpu":
         why = "no NVIDIA GPU or driver was found" if torch.version.cuda else "this PyTorch was built without CUDA"
@@ -36,16 +47,15 @@ def doctor() -> Diagnosis:
     if obstacle:
         remedy = " Until then, commands need --kernels reference." if hardware.is_nvidia(device) else ""
         notes.append(f"Stoker's Triton kernels will not run: {obstacle}.{remedy}")
-    runs = dict.fromkeys(_FUSED, "Triton") | {"attention": "Triton or cuDNN, by shape", "matmul": "cuBLAS or Triton"}
-    runs |= dict.fromkeys(("paged attention", "sampling"), "Triton")
+    fused = device.type == "cuda" and not obstacle
     return Diagnosis(
         python=platform.python_version(),
         packages={name: _version(name) for name in _PACKAGES},
         device=hardware.describe(device),
         memory_gib=round(hardware.memory_bytes(device) / 2**30, 1),
         precision=hardware.precision_of(hardware.pick_dtype("auto", device)),
-        kernels=dict.fromkeys(runs, "PyTorch") if obstacle or device.type != "cuda" else runs,
-        cuda_graph=device.type == "cuda" and not obstacle,
+        kernels=dict(_KERNELS) if fused else dict.fromkeys(_KERNELS, "PyTorch"),
+        cuda_graph=fused,
         notes=notes,
     )
 
@@ -57,7 +67,8 @@ def _version(package: str) -> str | None:
         return None
 
 
-def _trial(device: torch.device) -> str | None:
+def _try_a_kernel(device: torch.device) -> str | None:
+    """Compile and run one kernel. Returns what went wrong, if anything did."""
     x = torch.linspace(-2, 2, 256, device=device)[None]
     try:
         with kernels.use("own"):
