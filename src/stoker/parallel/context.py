@@ -90,7 +90,7 @@ class _MultiProcessContext(DistContext):
         if LAUNCH_FOLDER in os.environ:
             self.attempt, self._store = os.environ["TORCHELASTIC_RUN_ID"], FolderStore(Path(os.environ[LAUNCH_FOLDER]))
         else:
-            shared = dist.distributed_c10d._get_default_store() if self._callers_group else _torchrun_store()
+            shared: Any = dist.distributed_c10d._get_default_store() if self._callers_group else _torchrun_store()
             # A connection serves one call at a time, and a process group can wait on the original for minutes.
             shared = dist.PrefixStore("stoker", shared.clone())
             self.attempt = agree_on_attempt(shared, rank, world_size)

@@ -1,10 +1,11 @@
-"""`stoker train`: prepare, plan, train, and report."""
+"""`stoker.train`: it resolves a request into a run, trains that here or on several ranks, and returns the result."""
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 from stoker import config as layers
@@ -14,7 +15,7 @@ from stoker.corpus import Source, Sources, Workers, as_paths, local_path
 from stoker.data.inputs import listed, one_source, with_weight
 from stoker.data.preparation import data_flags, field_flags
 from stoker.errors import StokerError
-from stoker.interop.models import reopening
+from stoker.interop import Model
 from stoker.messages import log
 from stoker.model import parameter_count, trained_count
 from stoker.outputs import is_report
@@ -25,20 +26,23 @@ from stoker.records import Roles
 from stoker.report import update_report
 from stoker.report.gains import changes
 from stoker.report.logs import Event, read_lines
+from stoker.training.callback import check_callbacks
 from stoker.training.callbacks.checkpoint import require_disk
-from stoker.training.callbacks.forgetting import DOMAIN
 from stoker.training.data_source import SourcePaths
 from stoker.training.epochs import Budget, Epochs
-from stoker.training.methods.grpo.rewards import Function, name_of
-from stoker.training.resolve import Request, ResolvedRun
+from stoker.training.methods.base import Functions
+from stoker.training.methods.forgetting import DOMAIN
+from stoker.training.pretrained import InMemoryModels
+from stoker.training.resolve import ResolvedRun, RunRequest, function_name, resolve_run
 from stoker.training.settings import RunSettings, section, stack
 from stoker.training.worker import Job
 
 
 @dataclass(frozen=True)
 class TrainResult:
-    """The validation figures are those of the best checkpoint, which is the one that `load` opens.
+    """What a run has achieved.
 
+    The validation figures are those of the best checkpoint, which is the one that `load` opens.
     If nothing was held out they are None, and the best checkpoint is the last.
     """
 
@@ -68,12 +72,13 @@ def train(
     out: Source,
     *,
     preset: str | None = None,
-    base: Source | None = None,
+    base: Model | None = None,
     replay: Sources | None = None,
     replay_share: float | None = None,
     general: Sources | None = None,
-    teacher: Source | None = None,
-    reward: str | Function | None = None,
+    teacher: Model | None = None,
+    reward: str | Callable[..., Any] | None = None,
+    method: str | None = None,
     time: str | float | None = None,
     tokens: str | int | None = None,
     steps: int | str | None = None,
@@ -98,6 +103,7 @@ def train(
     cluster: str | None = None,
     config: Source | None = None,
     settings: Mapping[str, Any] | None = None,
+    callbacks: Sequence[Any] = (),
 ) -> TrainResult:
     """Train a model on `sources` in the run folder `out`, or continue the run that is there.
 
@@ -105,21 +111,35 @@ def train(
     A larger budget extends a finished run. With `base`, which is any MODEL, the run starts from its weights.
     `replay` is then general text to mix in, and `general` is text on which to measure what it forgets.
     With `teacher`, another MODEL, it learns from that model's probabilities too.
+    `base` and `teacher` may be models that `load` returned. The run then keeps a copy of their present weights.
     With `reward`, a function or 'FILE.py:NAME', the sources are prompts, and the base learns to earn more of it.
+    `method` names the training method. By default the data and the settings choose it.
     Settings come from `preset`, then the TOML file `config`, then the other arguments, then
     `settings`, whose keys are as in `--set`: `{"optimizer.lr": 0.01}`. `time` is '5m' or seconds.
     The arguments from `tokenizer` to `cluster` are those of `prepare`. Of them, `field` and `ignore_field` also apply
     to the records of `replay`, `general` and `task`.
+    Each of `callbacks` may have `on_step_end(record)`, where the record has `step`, `loss`, `lr` and `grad_norm`.
     `devices` starts that many ranks on this machine. Under torchrun, all ranks call this alike and get the result.
     """
-    replay, weight = (None, None) if replay is None else with_weight(one_source(replay, "--replay"))
-    general = None if general is None else one_source(general, "--general")
-    paths = {"base.model": base, "base.replay": replay, "base.general": general, "distill.teacher": teacher}
+    check_callbacks(callbacks)
+    run = RunFolder(local_path(out))
+    in_memory = InMemoryModels(run, base, teacher)
+    if replay is not None:
+        replay, weight = with_weight(one_source(replay, "--replay"))
+        replay_share = weight if replay_share is None else replay_share
+    if general is not None:
+        general = one_source(general, "--general")
+    paths = {
+        "base.model": in_memory.base,
+        "base.replay": replay,
+        "base.general": general,
+        "distill.teacher": in_memory.teacher,
+    }
     flags = {
-        **{key: os.fspath(path) for key, path in paths.items() if path is not None},
-        "base.replay_share": weight if replay_share is None else replay_share,
+        "base.replay_share": replay_share,
         "tasks.files": [str(path) for path in as_paths(task)] or None,
-        "reinforce.reward": None if reward is None else name_of(reward),
+        "reinforce.reward": None if reward is None else function_name(reward, "--reward"),
+        "train.method": method,
         "train.time": time,
         "train.tokens": tokens,
         "train.steps": steps,
@@ -127,100 +147,147 @@ def train(
         "train.seed": seed,
         "parallel.devices": devices,
     }
-    given = {key: value for key, value in flags.items() if value is not None}
+    given: dict[str, Any] = {key: os.fspath(path) for key, path in paths.items() if path is not None}
+    given |= {key: value for key, value in flags.items() if value is not None}
     given |= data_flags(tokenizer, vocab_size, new_tokens, chat_template, text_field, clean, language, repeats)
     given |= field_flags(field, ignore_field)
+    given |= settings or {}
     from_file = layers.read_toml(local_path(config)) if config else {}
-    asked = stack([from_file, layers.nest(given | dict(settings or {}))])
-    run, function = RunFolder(local_path(out)), reward if callable(reward) else None
-    texts = SourcePaths(*map(listed, (sources, val, quality, exclude)))
-    named, started = layers.preset(preset) if preset else {}, world_size()
-    if started:
-        if (wanted := section(asked, "parallel").get("devices") or started) != started:
-            raise StokerError(f"--devices is {wanted}, and torchrun started {started} ranks. Leave --devices out.")
-        asked = stack([asked, {"parallel": {"devices": started}}])
-    with join_ranks(ParallelSettings.parse(section(asked, "parallel"), "parallel.").patience) as ranks:
-        if not ranks.is_main:
-            if job := ranks.broadcast_object():
-                Job(**job).execute(ranks, function)
-            return TrainResult(**ranks.broadcast_object())
-        neighbours = started and ranks.local_size
-        request = Request(texts, run.path, named, asked, Workers(workers, cluster), neighbours, function)
-        with run.claim(), reopening():
-            plan = request.plan(run)
-            _lead(plan, run, ranks, function)
-            return TrainResult(**ranks.broadcast_object(asdict(_result(run, plan))))
+    asked = _with_started_ranks(stack([from_file, layers.nest(given)]))
+    from_preset = layers.preset(preset) if preset else {}
+    functions = {"reinforce.reward": reward} if callable(reward) else {}
+    parallel = ParallelSettings.parse(section(stack([from_preset, asked]), "parallel"), "parallel.")
 
+    with join_ranks(parallel.patience) as dist:
+        if not dist.is_main:  # under torchrun, the main rank resolves the run for all
+            if job := dist.broadcast_object():
+                _execute(Job(**job), dist, functions, callbacks)
+            return TrainResult(**dist.broadcast_object())
 
-def _lead(plan: ResolvedRun, run: RunFolder, ranks: DistContext, reward: Function | None) -> None:
-    """The part of the process that holds the run's lock: the first rank, or the one that starts them all."""
-    settings, parallel = plan.settings, plan.settings.parallel
-    # Verifying reads the whole checkpoint, and the job does so itself if it continues.
-    if plan.steps and run.latest() == (last := run.checkpoint(plan.steps)) and run.sound() == last:
-        log.info("The run in %s is already finished.", run.path)
-        ranks.broadcast_object(None)
-        if _last_word(run) != "finish":  # a kill came after the last save
-            run.prune(settings.checkpoint.keep, [settings.schedule.plateau_end(plan.steps)])
-            run.event("finish", step=plan.steps)
-            _report(run)
-        return
-    require_disk(settings, plan.steps, run, written=len(run.folders()))
-    _remove_report(run)
-    if RunSettings.parse((record := run.read())["settings"]) != settings:  # some may change as a run continues
-        run.write(record | {"settings": settings.model_dump()})
-    job = Job(str(run.path), str(plan.data.folder), settings.model_dump(), log.level)
+        execute: Callable[[Job], None]
+        if parallel.devices > dist.world_size:
+            from stoker.training.local_ranks import LocalRanks  # one device need not import PyTorch's launcher
 
-    def restarting(cause: str) -> None:
-        log.warning("%s Restarting from the last checkpoint.", cause)
-        _note_failure(run, cause)
-
-    def saved_step() -> int:
-        return max((state["step"] for state in run.checkpoints().values()), default=0)
-
-    try:
-        if parallel.devices > ranks.world_size:
-            from stoker.parallel.launch import launch
-
-            launch(
-                job.execute,
-                parallel.devices,
-                patience=parallel.patience,
-                restarts=parallel.restarts,
-                progress=saved_step,
-                on_restart=restarting,
-            )
+            ranks = LocalRanks([from_preset, asked], functions, callbacks)
+            execute = partial(ranks.train, progress=partial(_saved_step, run), on_restart=partial(_log_restart, run))
         else:
-            ranks.broadcast_object(asdict(job))
-            job.execute(ranks, reward)
+            execute = partial(_execute, dist=dist, functions=functions, callbacks=callbacks)
+
+        request = RunRequest(
+            sources=SourcePaths(listed(sources), listed(val), listed(quality), listed(exclude)),
+            out=run.path,
+            preset=from_preset,
+            asked=asked,
+            workers=Workers(workers, cluster),
+            local_ranks=dist.local_size if world_size() else None,
+            functions=functions,
+        )
+        with in_memory.readable(), resolve_run(request) as resolved:
+            in_memory.save()
+            if _is_finished(run, resolved):
+                dist.broadcast_object(None)
+                _complete_finished_run(run, resolved)
+            else:
+                job = _new_job(run, resolved)
+                dist.broadcast_object(asdict(job))
+                with _recording_the_end(run):
+                    execute(job)
+            return TrainResult(**dist.broadcast_object(asdict(_result(run, resolved))))
+
+
+def _execute(job: Job, dist: DistContext, functions: Functions, callbacks: Sequence[Any]) -> None:
+    import inspect
+
+    execute: Any = job.execute
+    if "callbacks" in inspect.signature(execute).parameters:
+        execute(dist, functions, callbacks)
+    else:
+        execute(dist, functions.get("reinforce.reward"))
+
+
+def _with_started_ranks(asked: layers.Table) -> layers.Table:
+    """Under torchrun, `parallel.devices` is the number of ranks that it has started."""
+    started = world_size()
+    if not started:
+        return asked
+    wanted = section(asked, "parallel").get("devices") or started
+    if wanted != started:
+        raise StokerError(f"--devices is {wanted}, and torchrun started {started} ranks. Leave --devices out.")
+    return stack([asked, {"parallel": {"devices": started}}])
+
+
+def _is_finished(run: RunFolder, resolved: ResolvedRun) -> bool:
+    if not resolved.steps:
+        return False
+    last = run.checkpoint(resolved.steps)
+    # Verifying comes second, because it reads the whole checkpoint, and a job that continues does so itself.
+    return run.latest() == last and run.sound() == last
+
+
+def _complete_finished_run(run: RunFolder, resolved: ResolvedRun) -> None:
+    """Do what was left undone if the job was killed after its last save."""
+    log.info("The run in %s is already finished.", run.path)
+    if resolved.steps and _last_job_event(run) != "finish":
+        settings = resolved.settings
+        run.prune(settings.checkpoint.keep, [settings.schedule.plateau_end(resolved.steps)])
+        run.event("finish", step=resolved.steps)
+        _write_report(run)
+
+
+def _new_job(run: RunFolder, resolved: ResolvedRun) -> Job:
+    """Make the folder ready for a job, and return what its ranks need to know."""
+    settings, record = resolved.settings, run.read()
+    require_disk(settings, resolved.steps, run, written=len(run.folders()))
+    _remove_report(run)
+    if RunSettings.parse(record["settings"]) != settings:  # some may change as a run continues
+        run.write(record | {"settings": settings.model_dump()})
+    return Job(str(run.path), str(resolved.data.folder), settings.model_dump(), log.level)
+
+
+@contextmanager
+def _recording_the_end(run: RunFolder) -> Iterator[None]:
+    """However the job ends, the run's events say so, and its report is written."""
+    try:
+        yield
     except RankFailure as failure:
-        _note_failure(run, str(failure))
+        _record_failure(run, str(failure))
         raise
     except KeyboardInterrupt:
-        if _last_word(run) == "start":  # a second Ctrl-C does not wait for the job to say so
+        if _last_job_event(run) == "start":  # a second Ctrl-C does not wait for the job to say so
             run.event("stop", step=run.status().step, reason="SIGINT")
         raise
     finally:
-        _report(run)
+        _write_report(run)
 
 
-def _last_word(run: RunFolder) -> str | None:
+def _saved_step(run: RunFolder) -> int:
+    return max((state["step"] for state in run.checkpoints().values()), default=0)
+
+
+def _log_restart(run: RunFolder, cause: str) -> None:
+    log.warning("%s Restarting from the last checkpoint.", cause)
+    _record_failure(run, cause)
+
+
+def _last_job_event(run: RunFolder) -> str | None:
     return run.last_event("start", "finish", "stop", "failure").get("event")
 
 
-def _note_failure(run: RunFolder, cause: str) -> None:
-    """The first rank has done so, unless it is the one that died."""
+def _record_failure(run: RunFolder, cause: str) -> None:
+    """Add a failure to the run's events, unless the main rank lived to do so."""
     with suppress(OSError):  # a full disk may be the failure
-        if _last_word(run) != "failure" and run.metrics.exists():
-            run.event("failure", step=next(logs.newest_first(run.metrics), {}).get("step", 0), message=cause)
+        if _last_job_event(run) != "failure" and run.metrics.exists():
+            last_metrics = next(logs.newest_first(run.metrics), {})
+            run.event("failure", step=last_metrics.get("step", 0), message=cause)
 
 
-def _report(run: RunFolder) -> None:
+def _write_report(run: RunFolder) -> None:
     if run.metrics.exists():
         update_report(run.path)
 
 
 def _remove_report(run: RunFolder) -> None:
-    """It tells how the last job ended, which no longer holds, and this job may be killed before it writes its own."""
+    """The old report tells how the last job ended, and this job may be killed before it writes its own."""
     page = run.path / "report.html"
     with suppress(OSError):
         with page.open("rb") as file:
@@ -229,19 +296,28 @@ def _remove_report(run: RunFolder) -> None:
             page.unlink()
 
 
-def _result(run: RunFolder, plan: ResolvedRun) -> TrainResult:
-    """A run that saves nothing has only its events to go by."""
-    settings, states, latest, best = plan.settings, run.checkpoints(), run.latest(), run.best()
+def _result(run: RunFolder, resolved: ResolvedRun) -> TrainResult:
+    settings, states, latest, best = resolved.settings, run.checkpoints(), run.latest(), run.best()
     if settings.checkpoint.save and latest and best:
-        last, chosen = states[latest], (states[best]["val"] or {}) | {"step": states[best]["step"]}
-    else:
-        last = chosen = run.last_event("finish") | run.last_event("reward") | run.last_event("validation")
+        last = states[latest]
+        chosen = (states[best]["val"] or {}) | {"step": states[best]["step"]}
+    else:  # a run that saves nothing has only its events to go by
+        last = run.last_event("finish", "stop")
+        chosen = last | run.last_event("reward") | run.last_event("validation")
     tokens = settings.tokens_by(last["step"])
-    changed = changes(read_lines(run.path / "events.jsonl", Event)[0], chosen["step"]) if settings.base.model else {}
-    if (own := changed.get(DOMAIN)) and own.after > own.before and "reward" not in chosen:
+
+    changed = {}
+    if settings.base.model:
+        events, _ = read_lines(run.path / "events.jsonl", Event)
+        changed = changes(events, chosen["step"])
+    if DOMAIN in changed and changed[DOMAIN].after > changed[DOMAIN].before and "reward" not in chosen:
         log.warning("The base was better on the validation text. Train for longer, or with %s.", settings.lower_rates())
-    if best and (better := run.ranked_with_earlier_ends()[0]) != best and states[best]["val"]:
-        log.warning("The run did better in validation before it was extended. That model is %s.", better.parent.parent)
+    if best and states[best]["val"]:
+        best_ever = run.ranked_with_earlier_ends()[0]
+        if best_ever != best:
+            earlier_run = best_ever.parent.parent
+            log.warning("The run did better in validation before it was extended. That model is %s.", earlier_run)
+
     passes = run.last_event("start").get("passes")
     return TrainResult(
         path=str(run.path),
@@ -254,8 +330,8 @@ def _result(run: RunFolder, plan: ResolvedRun) -> TrainResult:
         val_bits_per_byte=chosen.get("bits_per_byte"),
         best_step=chosen["step"],
         val_reward=chosen.get("reward"),
-        chats=plan.data.manifest.get("chats", False),
+        chats=resolved.data.manifest.get("chats", False),
         changes={text: asdict(change) for text, change in changed.items()},
         trained_parameters=trained_count(settings.model),
-        passes=passes or Epochs(plan.data, settings).passes(Budget(last["step"], plan.samples)),
+        passes=passes or Epochs(resolved.data, settings).passes(Budget(last["step"], resolved.samples)),
     )
