@@ -204,7 +204,7 @@ def join_ranks(patience: float = 60.0) -> Iterator[DistContext]:
     with ExitStack() as stack:
         if _launched():
             left = threading.Event()
-            threading.Thread(target=_exit_with_launcher, args=(left,), daemon=True).start()
+            threading.Thread(target=_watch_launcher, args=(left,), daemon=True).start()
             stack.callback(left.set)
         context = _MultiProcessContext(rank, size, patience)
         stack.callback(context.heartbeat.stop)
@@ -270,13 +270,17 @@ def agree_on_attempt(store: Any, rank: int, world_size: int) -> str:
     return attempt
 
 
-def _exit_with_launcher(left: threading.Event) -> None:
+def exit_if_orphaned() -> None:
     """A rank that outlived its launcher would write in the run's folder beside the next job."""
+    if os.getppid() != int(os.environ.get(LAUNCH_PID, _PARENT)):
+        if LAUNCH_FOLDER in os.environ:
+            shutil.rmtree(os.environ[LAUNCH_FOLDER], ignore_errors=True)
+        heartbeat.exit_rank(RankFailure("The launcher of this rank has died."))
+
+
+def _watch_launcher(left: threading.Event) -> None:
     while not left.wait(0.1):
-        if os.getppid() != int(os.environ.get(LAUNCH_PID, _PARENT)):
-            if LAUNCH_FOLDER in os.environ:
-                shutil.rmtree(os.environ[LAUNCH_FOLDER], ignore_errors=True)
-            heartbeat.exit_rank(RankFailure("The launcher of this rank has died."))
+        exit_if_orphaned()
 
 
 @contextmanager

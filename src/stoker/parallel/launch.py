@@ -41,7 +41,7 @@ from torch.distributed.launcher import LaunchConfig, elastic_launch
 from stoker.errors import StokerError
 from stoker.messages import log
 from stoker.parallel import heartbeat
-from stoker.parallel.context import LOOPBACK, DistContext, join_ranks, new_attempt
+from stoker.parallel.context import LOOPBACK, DistContext, exit_if_orphaned, join_ranks, new_attempt
 from stoker.parallel.heartbeat import CRASH, INTERRUPT, LAUNCH_FOLDER, LAUNCH_PID, USER_ERROR, RankFailure
 
 _TICK = 0.05
@@ -283,6 +283,7 @@ def _name(rank: int) -> str:
 
 def _run_rank() -> None:
     """The program of each rank. It finds modules where the caller of `launch` does."""
+    exit_if_orphaned()
     sys.path[:], level, patience, function = pickle.loads(Path(os.environ[LAUNCH_FOLDER], "payload").read_bytes())
     log.setLevel(level)
     try:
@@ -294,6 +295,7 @@ def _run_rank() -> None:
     except KeyboardInterrupt:
         sys.exit(INTERRUPT)
     except (StokerError, OSError) as error:
+        exit_if_orphaned()  # then another rank has removed the folder
         heartbeat.exit_rank(RankFailure(heartbeat.describe(error), getattr(error, "status", USER_ERROR)))
 
 
