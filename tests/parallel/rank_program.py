@@ -63,7 +63,7 @@ def fail(error):
 def last_rank_does(action, others=lambda ranks: ranks.any(False)):
     def scene(ranks):
         with connected(ranks):
-            ranks.barrier()
+            ranks.any(True)
             if LAST:
                 action()
             others(ranks)

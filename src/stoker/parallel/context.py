@@ -100,7 +100,7 @@ class _MultiProcessContext(DistContext):
         self.local_rank = int(os.environ.get("LOCAL_RANK", self.hosts[:rank].count(self.hosts[rank])))
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", self.hosts.count(self.hosts[rank])))
         self._group: dist.ProcessGroup | None = None  # gloo, whatever the device
-        self._stop_agreed = False
+        self._after_barrier = False  # ranks that have agreed to stop pass a barrier before they raise
         self._calls = count()
 
     @contextmanager
@@ -138,12 +138,12 @@ class _MultiProcessContext(DistContext):
     def start_any(self, flag: bool) -> Callable[[], bool]:
         assert self._group is not None, "`any` works only inside `connected`"
         self.heartbeat.raise_if_failed()
+        self._after_barrier = False
         flags = torch.tensor([flag], dtype=torch.int32, device="cpu")
         work = dist.all_reduce(flags, group=self._group, async_op=True)
 
         def answer() -> bool:
             work.wait()
-            self._stop_agreed |= bool(flags)
             return bool(flags)
 
         return answer
@@ -156,9 +156,13 @@ class _MultiProcessContext(DistContext):
         dist.all_gather(rows, own, group=self._group)
         return [row.tolist() for row in rows]
 
+    def barrier(self) -> None:
+        super().barrier()
+        self._after_barrier = True
+
     def leave(self, error: BaseException | None) -> None:
         """Wait for the other ranks, and raise the job's failure unless `error` already says the same."""
-        self.heartbeat.finish(error, self._stop_agreed)
+        self.heartbeat.finish(error, stop_agreed=self._after_barrier)
         self._disconnect()  # after a failure, the heartbeat ends the process if this blocks
         if not (isinstance(error, StokerError | OSError) and heartbeat.describe(error) == str(self.heartbeat.failure)):
             self.heartbeat.raise_if_failed()
