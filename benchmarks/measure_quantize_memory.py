@@ -15,8 +15,7 @@ import torch
 
 from stoker.checkpoint.bundle import Bundle
 from stoker.config import preset
-from stoker.model import ModelSpec, parameter_count, parameter_table
-from stoker.model.transformer import initial_weights
+from stoker.model import ModelSpec, initial_weights, parameter_count, parameter_table
 from stoker.quantizer.api import parse_settings
 from stoker.quantizer.kl_eval import Predictions
 from stoker.quantizer.layerwise import Place

@@ -8,7 +8,15 @@ from torch.utils.flop_counter import FlopCounterMode
 from engine.small import ALPHABET, engine_of, greedy
 from stoker import LanguageModel, StokerError, kernels
 from stoker.kernels.lora import expand_reference
-from stoker.model import AdapterSettings, build, flops_per_token, frozen_table, parameter_table, trained_table
+from stoker.model import (
+    AdapterSettings,
+    ForwardContext,
+    build,
+    flops_per_token,
+    frozen_table,
+    parameter_table,
+    trained_table,
+)
 from stoker.model.adapters.merging import Merged
 from stoker.model.adapters.starting import new_adapter
 from stoker.model.recompute import recompute
@@ -64,7 +72,7 @@ def test_a_loras_gradients_are_those_of_the_merged_model(name, kind, again):
     matrices = {key: merged.frozen(key) for key, info in frozen_table(spec).items() if info.role == "matrix"}
     plain = build(merged.spec, weights | {key: expand_reference(w, torch.float64) for key, w in matrices.items()})
     for each in (model, plain):
-        each(TOKENS, TOKENS.roll(1)).backward()
+        each.summed_loss(TOKENS, TOKENS.roll(1)).backward()
     for key, weight in matrices.items():
         whole, layer = plain.get_parameter(key).grad * 5 / 3, model.get_submodule(key.removesuffix(".weight"))
         assert layer.weight.grad is None
@@ -90,7 +98,7 @@ def test_a_bottleneck_follows_each_sublayer():
 def test_only_the_adapter_costs_a_weights_gradient(kind):
     def counted(spec, weights):
         with FlopCounterMode(display=False) as counter:
-            build(spec, weights)(TOKENS, TOKENS).backward()
+            build(spec, weights).summed_loss(TOKENS, TOKENS).backward()
         return counter.get_total_flops()
 
     plain = small_spec("llama", layers=4)
@@ -108,7 +116,7 @@ def test_the_kernels_give_the_references_gradients(kind):
     for backend in ("own", "reference"):
         model = build(spec, weights)
         with kernels.use(backend):
-            model(tokens, tokens.roll(1), opens_document=tokens < 9).backward()
+            model.loss(model(tokens, ForwardContext(opens_document=tokens < 9)), tokens.roll(1)).backward()
         found.append({name: weight.grad for name, weight in model.named_parameters() if weight.requires_grad})
     for name in trained_table(spec):
         assert_near(found[0][name], found[1][name], 1e-4, name)

@@ -38,7 +38,7 @@ def test_it_learns_leaves_the_base_alone_and_opens_without_it(kind, adapted, bas
 def test_every_way_to_open_it_computes_what_was_trained(kind, adapted, tmp_path, monkeypatch):
     result, ids = adapted(kind), list(range(20))
     bundle = open_model(result, merge=False)
-    expected = stoker.model.build(bundle.spec, bundle.weights)(torch.tensor([ids]))[0]
+    expected = stoker.model.CausalLM(stoker.model.build(bundle.spec, bundle.weights))(torch.tensor([ids]))[0]
     ways = [result, shutil.copytree(f"{result.path}/best", tmp_path / "checkpoint")]
     ways.append(stoker.export(result, tmp_path / "own", format="stoker"))
     if bundle.spec.adapter.low_rank:

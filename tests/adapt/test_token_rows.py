@@ -15,7 +15,7 @@ from stoker.checkpoint.run_folder import RunFolder
 from stoker.cost_model import memory
 from stoker.cost_model.workload import Workload
 from stoker.interop import huggingface, open_model
-from stoker.model import AdapterSettings, ModelSpec, build, parameter_table
+from stoker.model import AdapterSettings, CausalLM, ModelSpec, build, parameter_table
 from stoker.model.adapters.merging import Merged
 from stoker.model.adapters.tokens import untrained_tokens
 from stoker.optim import OptimizerSettings
@@ -121,9 +121,9 @@ def test_logits_and_gradients_are_those_of_whole_tables(kind, tied):
     for name in tables:
         oracle.get_parameter(name).requires_grad_(True)
     ids = torch.tensor([[3, 5, 41, 3, 7, 41, 9]])
-    assert_near(model(ids), oracle(ids), 1e-6)
+    assert_near(CausalLM(model)(ids), CausalLM(oracle)(ids), 1e-6)
     for each in (model, oracle):
-        each(ids[:, :-1], ids[:, 1:], z_loss=0.01).backward()
+        each.loss(each(ids[:, :-1]), ids[:, 1:], z_loss=0.01).backward()
     for name, rows in tables.items():
         assert model.get_parameter(name).grad is None
         assert_near(model.get_parameter(rows).grad, oracle.get_parameter(name).grad[tokens], 1e-6)
@@ -137,7 +137,7 @@ def test_the_fused_head_gives_the_gradients_of_the_reference(tied):
     for backend in ("reference", "own"):
         model = build(spec, {name: weight.to(DEVICE) for name, weight in random_weights(spec).items()})
         with kernels.use(backend):
-            model(ids[:, :-1], ids[:, 1:]).backward()
+            model.summed_loss(ids[:, :-1], ids[:, 1:]).backward()
         found.append(torch.cat([model.get_parameter(name).grad for name in parameter_table(spec) if "_rows" in name]))
     assert_near(found[1], found[0], 2e-3)
 

@@ -9,8 +9,16 @@ import stoker
 from parallel.layouts import Samples, unequal_labels
 from stoker import StokerError, config
 from stoker.checkpoint.run_folder import RunFolder
-from stoker.model import ModelSpec, active_count, flops_per_token, parameter_count, parameter_table
-from stoker.model.view import FullSequenceView, RouterStats
+from stoker.model import (
+    LayerContext,
+    ModelSpec,
+    RouterStats,
+    active_count,
+    flops_per_token,
+    parameter_count,
+    parameter_table,
+)
+from stoker.model.view import FullSequenceView
 from stoker.optim import OptimizerSettings
 from stoker.optim.layout import matrix_rules
 from stoker.training.settings import RunSettings
@@ -18,7 +26,7 @@ from stoker.training.trainer import Trainer
 from support import DEVICE, assert_near, outcome, random_model, random_weights, read_jsonl, small_spec
 
 
-def tally_for(spec, weights):
+def stats_for(spec, weights):
     return RouterStats(weights, torch.zeros(spec.layers, spec.experts.count, dtype=torch.float64))
 
 
@@ -38,7 +46,7 @@ def test_the_backward_pass_adds_the_papers_losses_and_the_result_lacks_them(name
     mixture, experts = model.blocks[1].feed_forward, model.spec.experts
     x, weights = torch.randn(3, 24, 32, dtype=torch.float64), torch.zeros(3, 24, dtype=torch.float64)
     weights[0], weights[1, 5:14] = 0.5, 0.5
-    plain = total = mixture(x, FullSequenceView(None)).square().sum()
+    plain = total = mixture(x, LayerContext(FullSequenceView(None))).square().sum()
     loads = 0
     for tokens in (x[0], x[1, 5:14]):
         logits = tokens @ mixture.router.weight.T
@@ -48,19 +56,19 @@ def test_the_backward_pass_adds_the_papers_losses_and_the_result_lacks_them(name
         balance = experts.count * load / load.sum() @ (scores / scores.sum(1, keepdim=True)).mean(0)
         z_loss = logits.exp().sum(1).log().square().mean()
         total, loads = total + 0.5 * len(tokens) * (0.01 * balance + 0.001 * z_loss), loads + load
-    tally = tally_for(model.spec, weights)
-    ours = mixture(x, FullSequenceView(None, tally=tally)).square().sum()
+    stats = stats_for(model.spec, weights)
+    ours = mixture(x, LayerContext(FullSequenceView(None), router_stats=stats)).square().sum()
     assert ours == plain
     wanted, gradient = (torch.autograd.grad(each, mixture.router.weight)[0] for each in (total, ours))
     assert_near(gradient, wanted, 1e-12)
-    assert tally.loads[1].equal(loads) and not tally.loads[0].any()
+    assert stats.loads[1].equal(loads) and not stats.loads[0].any()
 
 
 def test_a_capacity_drops_the_last_to_come_and_only_in_training():
     model, x = random_model(small_spec("switch")), torch.randn(2, 24, 32)
     mixture = model.blocks[1].feed_forward
-    whole = mixture(x, FullSequenceView(None))
-    limited = mixture(x, FullSequenceView(None, tally=tally_for(model.spec, torch.ones(2, 24))))
+    whole = mixture(x, LayerContext(FullSequenceView(None)))
+    limited = mixture(x, LayerContext(FullSequenceView(None), router_stats=stats_for(model.spec, torch.ones(2, 24))))
     gates, chosen = mixture.router(x).softmax(-1).max(-1)
     kept = torch.tensor([[row[: at + 1].count(row[at]) <= 6 for at in range(24)] for row in chosen.tolist()])
     assert not kept.all() and whole.any(-1).all()

@@ -13,8 +13,8 @@ from engine.small import engine_of, greedy, logprobs_of, small_model
 from stoker import StokerError, config, kernels
 from stoker.checkpoint.run_folder import RunFolder
 from stoker.engine.kv_cache import cache_bytes_per_token, state_bytes_per_sequence
-from stoker.model import ModelSpec, build, parameter_count, parameter_table
-from stoker.model.limits import require_kernels
+from stoker.model import CausalLM, ForwardContext, LayerContext, ModelSpec, build, parameter_count, parameter_table
+from stoker.model.checks import check_layers
 from stoker.model.view import FullSequenceView
 from support import DEVICE, GPU, KINDS, assert_near, exhaustive, outcome, random_model, random_weights, small_spec
 
@@ -97,7 +97,7 @@ def test_logits_are_those_of_transformers(name):
     shapes = {key: w.shape for key, w in theirs.base_model.state_dict().items()}
     theirs.base_model.load_state_dict({key: w.view(shapes[key]) for key, w in body.items()})
     theirs.get_output_embeddings().weight.copy_(weights["head.weight"])
-    assert_near(build(spec, weights).eval()(tokens), theirs.eval()(tokens, use_cache=False).logits, 2e-5)
+    assert_near(CausalLM(build(spec, weights)).eval()(tokens), theirs.eval()(tokens, use_cache=False).logits, 2e-5)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_presets_have_the_published_sizes(preset, vocabulary, published):
 def mixer_in_float64(name, **changes):
     mixer = random_model(small_spec(name, **changes), dtype=torch.float64).blocks[0].mixer
     x = torch.randn(1, 20, 32, dtype=torch.float64)
-    return mixer, x, mixer(x, FullSequenceView(None), None, None)
+    return mixer, x, mixer(x, LayerContext(FullSequenceView(None)))
 
 
 def test_linear_attention_is_the_papers_average_once_normalised():
@@ -141,7 +141,7 @@ def test_the_kernels_give_the_references_gradients(name):
     for backend, dtype in (("own", torch.float32), ("reference", torch.float64)):
         model = random_model(small_spec(name), DEVICE, dtype)
         with kernels.use(backend):
-            loss = model(tokens, tokens.roll(1), opens_document=tokens < 6)
+            loss = model.loss(model(tokens, ForwardContext(opens_document=tokens < 6)), tokens.roll(1))
             results.append(torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True))
     for key, *pair in zip(parameter_table(model.spec), *results, strict=True):
         assert_near(*pair, 2e-4, key)
@@ -164,7 +164,7 @@ def test_nothing_is_read_that_a_request_did_not_write(step_tokens):
     engine = engine_of(model, max_sequences=3, step_tokens=step_tokens, overlap=True)
     memory = engine._executor._runners[0]._memory
     with torch.inference_mode():
-        for held in (*memory._caches, *(state for layer in memory._states for state in layer.values())):
+        for held in (*memory.caches, *(state for layer in memory.states for state in layer.values())):
             held.fill_(math.nan)
     prompts = [pick.choices(range(60), k=k) for k in (2, 3 * step_tokens, 1, step_tokens + 1, step_tokens - 2)]
     abandoned = engine.stream(prompts[3], max_tokens=6)
@@ -188,7 +188,7 @@ def test_a_size_that_the_kernels_do_not_take_is_refused_up_front(name, changes, 
     model = small_model(name, kernels="own", layers=1, **changes)
     with pytest.raises(StokerError, match=said):
         engine_of(model)
-    require_kernels(model.network.spec, "reference", DEVICE)
+    check_layers(model.network.spec, "reference", DEVICE)
 
 
 def test_what_a_state_cannot_do_is_refused_or_switched_off():
@@ -207,7 +207,7 @@ def test_what_a_state_cannot_do_is_refused_or_switched_off():
 @pytest.mark.parametrize(
     ("settings", "said"),
     [
-        ({"model.mixers": "mamba3"}, "no kind 'mamba3'. Choose from: attention"),
+        ({"model.mixers": "mamba3"}, "no mixer 'mamba3'.* choose from: attention"),
         ({"model.mixers": "mamba*0"}, "must count from 1"),
         ({"model.mixers": "mamba * 7, attention"}, "names 8 layers"),
         ({"model.mixers": "Mamba-2", "model.ssm.groups": 3}, "do not divide"),

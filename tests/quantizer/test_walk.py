@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from stoker import kernels
 from stoker.checkpoint.bundle import Bundle
 from stoker.interop import open_model
-from stoker.model import build
+from stoker.model import CausalLM, build
 from stoker.quantizer import layerwise, methods
 from stoker.quantizer.activation_stats import observe
 from stoker.quantizer.api import parse_settings
@@ -40,7 +40,7 @@ def bundle(name, tokenizer, seed=0, **changes):
 
 def whole(model):
     weights = {name: w.double() if w.is_floating_point() else w for name, w in model.weights.items()}
-    return build(model.spec, weights).eval()
+    return CausalLM(build(model.spec, weights)).eval()
 
 
 def each_window(text):
@@ -65,7 +65,7 @@ def test_the_statistics_are_those_of_the_whole_model_without_padding(name, token
         for layer in range(3):
             seen = observe(PLACE.stage(source.spec, source.weights, layer), way, with_moments=True, advance=True)
         mixed, normed = map(torch.cat, inputs.values())
-        hidden = kernels.activate(network.blocks[2].feed_forward.up(normed), source.spec.activation)
+        hidden = kernels.activate(network.transformer.blocks[2].feed_forward.up(normed), source.spec.activation)
     for matrix, x in (("mixer.out", mixed), ("feed_forward.up", normed), ("feed_forward.down", hidden)):
         assert_near(seen[matrix].moments, x.T @ x, 1e-4, matrix)
         assert_near(seen[matrix].sizes, x.abs().sum(0), 1e-4, matrix)

@@ -1,11 +1,10 @@
 """The memory of a rank: its state, what the backward pass keeps, and the buffers on top at the worst moment."""
 
+import math
 from typing import NamedTuple
 
-from stoker.cost_model import sublayers
-from stoker.cost_model.workload import Workload
-from stoker.kernels.activation import is_recomputed
-from stoker.model.adapters.token_rows import padded_count
+from stoker.cost_model.workload import LayerCosts, Workload
+from stoker.model.adapters.layers import padded_count
 
 _LOGITS = 2**29  # in a chunk of the fused loss
 _WORKSPACES = 0.2 * 2**30  # of cuBLAS, on each stream
@@ -28,8 +27,11 @@ def zero_state(
 
     The last three arguments are bytes for each parameter. The paper's gradients take 2, and Stoker's 4.
     """
-    parts = ((weight, 3), (gradient, 2), (optimizer, 1))
-    return Memory(*(size * parameters / (shards if stage >= first else 1) for size, first in parts))
+
+    def held(sharded_from: int) -> float:
+        return parameters / shards if stage >= sharded_from else parameters
+
+    return Memory(weight * held(3), gradient * held(2), optimizer * held(1))
 
 
 def state(work: Workload) -> tuple[Memory, float]:
@@ -37,14 +39,19 @@ def state(work: Workload) -> tuple[Memory, float]:
     held, parallel, itemsize = work.held, work.parallel, work.itemsize
     stage, shard = parallel.stage, held.trained / parallel.shards
     sizes = (itemsize, 4, 4 + held.moment_bytes)
-    together = zero_state(held.trained - work.apart, parallel.shards, stage, *sizes)
-    whole = Memory(*map(sum, zip(together, zero_state(work.apart, parallel.shards, 3, *sizes), strict=True)))
-    weights = whole.weights + (itemsize * held.frozen + held.packed_bytes) / (parallel.shards if stage == 3 else 1)
+    shared = zero_state(held.trained - work.expert_parameters, parallel.shards, stage, *sizes)
+    experts = zero_state(work.expert_parameters, parallel.shards, 3, *sizes)
+    frozen = (itemsize * held.frozen + held.packed_bytes) / (parallel.shards if stage == 3 else 1)
+    weights = shared.weights + experts.weights + frozen
+    gradients, optimizer = shared.gradients + experts.gradients, shared.optimizer + experts.optimizer
     if parallel.offload:
-        waiting = whole.gradients - 4 * shard if stage == 1 else 0  # the other ranks' shards
-        return Memory(weights + itemsize * shard * (stage in (1, 2)), waiting, 0), 4 * shard + whole.optimizer
-    shared = itemsize == 4 and stage in (0, 3)  # the model then reads the fp32 weights themselves
-    return Memory(weights, whole.gradients, whole.optimizer - 4 * shard * shared), 0
+        if stage in (1, 2):
+            weights += itemsize * shard
+        other_shards = gradients - 4 * shard if stage == 1 else 0
+        return Memory(weights, other_shards, 0), 4 * shard + optimizer
+    if itemsize == 4 and stage in (0, 3):  # the model then reads the fp32 weights themselves
+        optimizer -= 4 * shard
+    return Memory(weights, gradients, optimizer), 0
 
 
 def fresh_gradients(work: Workload) -> float:
@@ -52,46 +59,60 @@ def fresh_gradients(work: Workload) -> float:
     return 0 if work.parallel.distributed or work.parallel.offload else work.itemsize * work.held.trained
 
 
-def _kept_by_a_layer(work: Workload, mixer_kind: str, feed_forward: str) -> tuple[float, float]:
-    """For each token: in all, and inside the feed-forward."""
-    spec, tensor, itemsize = work.spec, work.parallel.tensor, work.itemsize
-    operand = 1 if work.fp8 else itemsize  # a matmul keeps its input as it multiplied it
-    activated = 0 if work.fused and is_recomputed(spec.width) else operand * spec.hidden
-    inside = (itemsize * sum(spec.up_widths) + activated) / tensor
-    mixer = itemsize * sum(spec.qkv_widths) * (1 + spec.qk_norm) + (itemsize + work.fp8) * spec.qkv_widths[0]
-    mixer += 4 * spec.heads
-    if mixer_kind != "attention":
-        mixer = itemsize * sublayers.kept_by_mixer(spec, mixer_kind)
-    if feed_forward != "dense":
-        inside = 0 if feed_forward == "none" else itemsize * sublayers.kept_by_feed_forward(spec, feed_forward)
-    if feed_forward == "experts" and work.parallel.divides_experts:  # the results are kept where they return to as well
-        inside += itemsize * spec.experts.active * spec.width
-    norms = 1 if feed_forward == "none" else 2
-    sums, normalised = norms * itemsize * spec.width, norms * operand * spec.width
-    return normalised + (sums + mixer) / tensor + inside, inside
+class _Saved(NamedTuple):
+    """The bytes that a layer keeps of each token for the backward pass."""
+
+    total: float
+    feed_forward: float  # the part of them that is inside its feed-forward
+
+
+def _saved_by(layer: LayerCosts, work: Workload) -> _Saved:
+    width, tensor, itemsize = work.spec.width, work.parallel.tensor, work.itemsize
+    inside = 0.0
+    if layer.feed_forward:
+        inside = layer.feed_forward.costs.saved_bytes / tensor
+        if work.parallel.divides_experts:  # the experts' results are kept where they return to as well
+            inside += itemsize * layer.feed_forward.costs.routed_elements
+    norms = len(layer.sublayers)
+    sums = norms * itemsize * width
+    normalised = norms * width * (1 if work.fp8 else itemsize)  # a matmul keeps its input as it multiplied it
+    return _Saved(normalised + (sums + layer.mixer.costs.saved_bytes) / tensor + inside, inside)
+
+
+def _micro_batches_in_flight(work: Workload) -> float:
+    pipeline = work.parallel.pipeline
+    if pipeline > 1 and work.parallel.schedule == "gpipe":
+        return work.micro_batches
+    if work.chunks > 1:  # Korthikanti et al. 2022
+        return min(work.micro_batches, pipeline + (pipeline - 1) / work.chunks)
+    return min(work.micro_batches, pipeline)
 
 
 def token_bytes(work: Workload) -> tuple[float, float]:
     """For each token of a micro-batch: what the backward pass keeps, and what it needs beside that in one layer."""
-    spec, parallel, itemsize = work.spec, work.parallel, work.itemsize
-    kinds = [(share, *_kept_by_a_layer(work, *pair)) for pair, share in sublayers.layer_shares(spec).items()]
-    layer, inside = (sum(kind[0] * kind[part] for kind in kinds) for part in (1, 2))
-    stream = itemsize * spec.width / parallel.tensor
-    kept, again = {"none": (layer, 0.0), "selective": (layer - inside, inside), "full": (stream, layer)}[work.recompute]
-    in_flight = float(min(work.micro_batches, parallel.pipeline))
-    if parallel.pipeline > 1 and parallel.schedule == "gpipe":
-        in_flight = work.micro_batches
-    elif work.chunks > 1:  # Korthikanti et al. 2022
-        in_flight = min(work.micro_batches, parallel.pipeline + (parallel.pipeline - 1) / work.chunks)
-    kept *= in_flight * spec.layers / parallel.pipeline
-    gradients = itemsize * (sum(spec.up_widths) + 2 * spec.hidden) / parallel.tensor
-    if spec.novelty:  # those of the larger sublayer
-        gradients = max(max(whole - part, part) for _, whole, part in kinds)
-    working = again + gradients + 2 * stream
+    spec, parallel, itemsize, layers = work.spec, work.parallel, work.itemsize, work.layers
+    saved = [_saved_by(layer, work) for layer in layers]
+    mean_total = sum(layer.share * each.total for layer, each in zip(layers, saved, strict=True))
+    mean_inside = sum(layer.share * each.feed_forward for layer, each in zip(layers, saved, strict=True))
+    residual = itemsize * spec.width / parallel.tensor
+    if work.recompute == "full":
+        kept, recomputed = residual, mean_total
+    elif work.recompute == "selective":
+        kept, recomputed = mean_total - mean_inside, mean_inside
+    else:
+        kept, recomputed = mean_total, 0.0
+    kept *= _micro_batches_in_flight(work) * spec.layers / parallel.pipeline
+
+    if work.calibrated:
+        gradients = max(each.costs.gradient_bytes for layer in layers for each in layer.sublayers) / parallel.tensor
+    else:  # as many as the largest sublayer keeps
+        gradients = max(max(each.total - each.feed_forward, each.feed_forward) for each in saved)
+    working = recomputed + gradients + 2 * residual
     if work.fused:
         return kept, working
-    # The references keep about twice as much, in fp32, and all the logits.
-    scores = 3 * spec.heads * spec.context * spec.layers if spec.dropout else 0
+    # The references keep about twice as much, in fp32, and all the logits. With dropout, they keep attention's scores.
+    heads = spec.layers * sum(layer.share * layer.spec.heads for layer in layers)
+    scores = 3 * heads * spec.context if spec.dropout else 0
     return 8 / itemsize * kept + 4 * scores / parallel.tensor, 8 / itemsize * working + 16 * work.head / spec.width
 
 
@@ -103,28 +124,41 @@ def _in_transit(work: Workload) -> float:
     return 4 * (work.head + 2 * block) if parallel.stage or parallel.offload else 0
 
 
+def _loss_bytes(work: Workload, tokens: int) -> float:
+    spec, itemsize = work.spec, work.itemsize
+    logits = tokens * work.head / spec.width
+    logits /= math.ceil(logits / _LOGITS)
+    size = itemsize * (logits + 3 * tokens * spec.width) + 4 * work.head
+    if spec.vocab_size % 64:  # it reads a padded copy of the head
+        size += itemsize * work.head
+    if spec.adapter.tokens:  # it reads a copy of the head that has further columns for them
+        size += itemsize * work.head * (1 + padded_count(len(spec.adapter.tokens)) / spec.width)
+    if work.parallel.stage == 3:
+        size += itemsize * (work.head + 2 * work.gathered_block)
+    return size
+
+
 def peak(work: Workload) -> Memory:
     """The tensors that are alive at the worst moment of a step."""
-    spec, held, itemsize, lasting = work.spec, work.held, work.itemsize, state(work)[0]
+    spec, held, parallel = work.spec, work.held, work.parallel
     tokens = work.micro_batch_size * spec.context
     kept, working = (tokens * each for each in token_bytes(work))
-    kept += work.fp8 * held.matrices * (work.recompute != "full")  # each weight's cast
-    logits = tokens * work.head / spec.width
-    logits /= -(-logits // _LOGITS)
-    padded = itemsize * work.head * (spec.vocab_size % 64 > 0)
-    loss = itemsize * (logits + 3 * tokens * spec.width) + 4 * work.head + padded
-    if spec.adapter.tokens:  # the loss reads a copy of the head that has further columns for them
-        loss += itemsize * work.head * (1 + padded_count(len(spec.adapter.tokens)) / spec.width)
-    gathered = itemsize * (work.head + 2 * work.gathered_block) * (work.parallel.stage == 3)
-    by_matrix = work.optimizer.kind in ("muon", "shampoo") and not work.parallel.offload
+    if work.fp8 and work.recompute != "full":
+        kept += held.matrices  # each weight's cast
+    working += _in_transit(work)
+    head_gradient = work.itemsize * work.head
+    # The activations and the buffers in the loss, at the start and the end of the backward pass, and in the update.
     moments = [
-        (kept, loss + gathered),
-        (kept, working + itemsize * work.head * (not work.parallel.distributed) + _in_transit(work)),
-        (kept / spec.layers, working + fresh_gradients(work) + itemsize * work.head + _in_transit(work)),
-        (0, 5 * held.matrices / work.parallel.shards * by_matrix),  # the iteration holds a few copies of a group
+        (kept, _loss_bytes(work, tokens)),
+        (kept, working if parallel.distributed else working + head_gradient),
+        (kept / spec.layers, working + fresh_gradients(work) + head_gradient),
     ]
+    if work.updates_matrices and not parallel.offload:  # the iteration holds a few copies of a group
+        moments.append((0, 5 * held.matrices / parallel.shards))
     activations, buffers = max(moments, key=sum)
-    return lasting._replace(activations=activations, buffers=buffers + _WORKSPACES * work.fused)
+    if work.fused:
+        buffers += _WORKSPACES
+    return state(work)[0]._replace(activations=activations, buffers=buffers)
 
 
 def usable(memory: float) -> float:

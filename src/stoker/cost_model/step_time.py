@@ -3,10 +3,9 @@
 import math
 from typing import NamedTuple
 
-from stoker.cost_model import sublayers
-from stoker.cost_model.workload import Workload
+from stoker.cost_model.workload import LayerCosts, SublayerCosts, Workload
 from stoker.hardware.cards import Card
-from stoker.model import ModelSpec, flops_per_token, trained_table
+from stoker.model import flops_per_token, trained_table
 
 
 class Constants(NamedTuple):
@@ -44,7 +43,8 @@ FITTED, STOKER = Constants(), Software()
 COPY = 0.9  # the share of the memory's rate that a copy reaches
 _KERNELS, _UPDATE_KERNELS = 24, 120  # in a layer, forward and backward; in Muon's update
 _FILLING = 5e6  # elements of a micro-batch's residual stream, from which its kernels fill a card
-_MIXER_PASSES, _FEED_FORWARD_PASSES = 6, 4  # over what another kind keeps. A mixer has more unfused operations
+# The passes over all that it keeps, for a kind that is not calibrated. A mixer has more unfused operations.
+_MIXER_PASSES, _FEED_FORWARD_PASSES = 6, 4
 _DISPATCH = 40e-6  # seconds for Python to launch a kernel, without a CUDA graph
 _HOP = 2e-6  # seconds for each rank in a collective's ring
 _HOST_UPDATE = 0.5e-9  # seconds for a parameter with offload
@@ -52,6 +52,8 @@ _SCAN_FLOPS, _ADAM_FLOPS = 50, 200  # that a CPU does in the time of one of `sca
 
 
 class _Rates:
+    """The seconds that each kind of work takes on a card."""
+
     def __init__(self, work: Workload, card: Card, constants: Constants) -> None:
         self.work, self.card, self.constants = work, card, constants
         self.flops, self.bytes = card.flops * card.sustained / constants.matmul, card.bandwidth * COPY
@@ -60,7 +62,8 @@ class _Rates:
         """Its three matmuls. A narrow one is held up by its memory traffic too."""
         arithmetic = 2 * tokens * inputs * outputs / self.flops / (self.constants.fp8 if fp8 else 1)
         elements = tokens * (inputs + outputs) + inputs * outputs
-        return 3 * math.hypot(arithmetic, self.work.itemsize * elements / self.bytes) + fp8 * self.moving(3 * elements)
+        casts = self.moving(3 * elements) if fp8 else 0
+        return 3 * math.hypot(arithmetic, self.work.itemsize * elements / self.bytes) + casts
 
     def launching(self, kernels: int) -> float:
         """About half of the gap is the last programs of a kernel that filled the card."""
@@ -83,73 +86,80 @@ class _Rates:
         return (ranks - 1) * (size / ranks / (rate * self.constants.wire) + _HOP)
 
 
-def _attention(spec: ModelSpec, rates: _Rates, software: Software) -> float:
+def _attention(heads: int, head_size: int, window: int, rates: _Rates, software: Software) -> float:
     """For one token in all heads."""
-    width = spec.qkv_widths[0]
+    width, context = heads * head_size, rates.work.spec.context
     if software.score_bytes:
-        return math.hypot(12 * width / rates.flops, software.score_bytes * spec.heads / rates.bytes) * spec.context
-    window = min(spec.window or spec.context, spec.context)
-    seen = window * (2 - window / spec.context)
-    share = 0.71 * min(1, spec.head_size / 128) ** 0.37  # with the 512, from `stoker bench attention`
+        return math.hypot(12 * width / rates.flops, software.score_bytes * heads / rates.bytes) * context
+    window = min(window or context, context)
+    seen = window * (2 - window / context)
+    share = 0.71 * min(1, head_size / 128) ** 0.37  # with the 512, from `stoker bench attention`
     return 6 * width * (seen + 512) / (rates.flops * share)
 
 
-def _other(rates: _Rates, tokens: float, sublayer: str, kind: str) -> float:
-    """A sublayer that is not a dense transformer's: its matmuls, and passes over all that it keeps."""
-    spec, itemsize, mixes = rates.work.spec, rates.work.itemsize, sublayer == "mixer"
-    kept = (sublayers.kept_by_mixer if mixes else sublayers.kept_by_feed_forward)(spec, kind)
-    seconds = rates.moving(tokens * itemsize * kept * (_MIXER_PASSES if mixes else _FEED_FORWARD_PASSES))
-    for info in sublayers.matrices(spec, sublayer, kind):
-        rows, columns = info.shape
-        seconds += info.experts * rates.linear(tokens * info.active / info.experts, columns, rows / info.experts)
-    if kind == "latent":
-        padded = spec.model_copy(update={"head_size": spec.head_size + spec.latent.rope_size})
-        seconds += tokens * _attention(padded, rates, STOKER)
-    return seconds + mixes * tokens * sublayers.scan_bytes(spec, kind) / rates.bytes + rates.launching(_KERNELS)
+def _matmuls(sublayer: SublayerCosts, rates: _Rates, tokens: float) -> list[float]:
+    """For each of its matrices, as far as this tensor rank has them."""
+    seconds, tensor = [], rates.work.parallel.tensor
+    for info in sublayer.matrices:
+        inputs = info.shape[1] / (tensor if info.split == "columns" else 1)
+        outputs = info.shape[0] / info.experts / (tensor if info.split == "rows" else 1)
+        seconds.append(
+            info.experts * rates.linear(tokens * info.active / info.experts, inputs, outputs, rates.work.fp8)
+        )
+    return seconds
 
 
-def _mixer(work: Workload, rates: _Rates, tokens: float, software: Software, kind: str) -> float:
-    if kind != "attention":
-        return _other(rates, tokens, "mixer", kind)
-    spec, tensor = work.spec, work.parallel.tensor
-    qkv = sum(spec.qkv_widths) / tensor
-    shapes = [(spec.width, qkv), (spec.qkv_widths[0] / tensor, spec.width)]
-    rotary = qkv * (5 if spec.qk_norm else 4 * (spec.positions == "rotary"))
-    seconds = sum(rates.linear(tokens, *shape, work.fp8) for shape in shapes)
-    return seconds + rates.moving(tokens * work.itemsize * rotary) + tokens * _attention(spec, rates, software) / tensor
+def _sublayer(
+    sublayer: SublayerCosts, passes: int, window: int, rates: _Rates, tokens: float, software: Software
+) -> float:
+    """Forward and backward."""
+    costs = sublayer.costs
+    for_token = rates.moving(costs.moved_bytes if sublayer.calibrated else passes * costs.saved_bytes)
+    for_token += costs.scan_bytes / rates.bytes
+    if costs.attention:
+        for_token += _attention(*costs.attention, window, rates, software)
+    launches = 0 if sublayer.calibrated else rates.launching(_KERNELS)
+    return sum(_matmuls(sublayer, rates, tokens)) + tokens * for_token / rates.work.parallel.tensor + launches
 
 
-def _feed_forward(work: Workload, rates: _Rates, tokens: float, kind: str) -> tuple[float, float]:
-    """What a second forward pass repeats of it, and what it does not: the last matmul of a dense one."""
-    if kind != "dense":
-        return (0 if kind == "none" else _other(rates, tokens, "feed_forward", kind)), 0
-    spec, tensor = work.spec, work.parallel.tensor
-    up, hidden = sum(spec.up_widths) / tensor, spec.hidden / tensor
-    # A narrow model's activation is inside its matmuls.
-    activation = rates.moving(tokens * work.itemsize * (3 * up + 2 * hidden)) / (2 if spec.width <= 2048 else 1)
-    rise = rates.linear(tokens, spec.width, up, work.fp8)
-    return rise + activation, rates.linear(tokens, hidden, spec.width, work.fp8)
-
-
-def _layer(
-    work: Workload, rates: _Rates, tokens: float, software: Software, mixer: str, feed_forward: str
-) -> tuple[float, float]:
-    """The compute of one layer, forward and backward, and its messages among tensor or expert ranks."""
-    spec, tensor, itemsize = work.spec, work.parallel.tensor, work.itemsize
-    rise, fall = _feed_forward(work, rates, tokens, feed_forward)
-    norms = (9 if feed_forward == "none" else 18) * spec.width / (tensor if software.splits_sequences else 1)
-    compute = _mixer(work, rates, tokens, software, mixer) + rise + fall
-    compute += rates.moving(tokens * itemsize * norms) + rates.launching(_KERNELS)
+def _layer_compute(layer: LayerCosts, rates: _Rates, tokens: float, software: Software) -> float:
+    """Forward and backward, with any recomputation."""
+    work, feed_forward, last_matmul = rates.work, 0.0, 0.0
+    if layer.feed_forward:
+        feed_forward = _sublayer(layer.feed_forward, _FEED_FORWARD_PASSES, 0, rates, tokens, software)
+        if layer.feed_forward.calibrated:
+            last_matmul = _matmuls(layer.feed_forward, rates, tokens)[-1]
+    norms = 9 * len(layer.sublayers) * work.spec.width / (work.parallel.tensor if software.splits_sequences else 1)
+    seconds = _sublayer(layer.mixer, _MIXER_PASSES, layer.spec.window, rates, tokens, software) + feed_forward
+    seconds += rates.moving(tokens * work.itemsize * norms) + rates.launching(_KERNELS)
     # Stoker's second forward pass ends once it has all that was forgotten, which is before the last matmul.
-    forward = (compute - fall * (software == STOKER)) / 3
-    compute += {"none": 0, "selective": rise / 3, "full": forward}[work.recompute]
-    gathers = {"none": 8, "selective": 8, "full": 12}[work.recompute]
-    keys = 2 * spec.qkv_widths[1] / tensor * tokens * software.context_ranks * itemsize  # twice in, and once out
-    messages = gathers * rates.collective(tokens * spec.width * itemsize, tensor, 1)
-    if feed_forward == "experts":  # there and back in each pass
-        routed = tokens * spec.experts.active * spec.width * itemsize
-        messages += (4 if work.recompute == "none" else 6) * rates.exchange(routed, work.parallel.expert)
-    return compute, messages + 3 * rates.collective(keys, software.context_ranks, tensor)
+    if work.recompute == "selective":
+        return seconds + (feed_forward - last_matmul) / 3
+    if work.recompute == "full":
+        return seconds + (seconds - last_matmul if software == STOKER else seconds) / 3
+    return seconds
+
+
+def _layer_messages(layer: LayerCosts, rates: _Rates, tokens: float, software: Software) -> float:
+    """Among the tensor ranks, the expert ranks and those that share a sequence."""
+    work = rates.work
+    tensor, itemsize = work.parallel.tensor, work.itemsize
+    gathers = 12 if work.recompute == "full" else 8
+    seconds = gathers * rates.collective(tokens * work.spec.width * itemsize, tensor, 1)
+    if layer.feed_forward and (routed := layer.feed_forward.costs.routed_elements):  # there and back in each pass
+        exchanges = 4 if work.recompute == "none" else 6
+        seconds += exchanges * rates.exchange(tokens * routed * itemsize, work.parallel.expert)
+    keys = 2 * layer.spec.qkv_widths[1] / tensor * tokens * software.context_ranks * itemsize
+    return seconds + 3 * rates.collective(keys, software.context_ranks, tensor)  # twice in, and once out
+
+
+def _head(work: Workload, rates: _Rates, tokens: float) -> float:
+    """The embedding, the head and the loss."""
+    width, vocabulary = work.spec.width, work.spec.vocab_size / work.parallel.tensor
+    seconds = rates.linear(tokens, width, vocabulary) + rates.moving(tokens * work.itemsize * 12 * width)
+    if width > 1024:  # a pass over the logits
+        seconds += rates.moving(2 * tokens * work.itemsize * vocabulary)
+    return seconds
 
 
 def _update(work: Workload, rates: _Rates) -> float:
@@ -157,7 +167,7 @@ def _update(work: Workload, rates: _Rates) -> float:
     if parallel.offload:  # the ranks of a node share its cores
         return _HOST_UPDATE * held.trained / parallel.shards * min(parallel.devices, rates.card.node)
     seconds = rates.moving(34 * held.trained / parallel.shards)
-    if work.optimizer.kind in ("muon", "shampoo"):  # five rounds of three matmuls, each about the width a weight
+    if work.updates_matrices:  # five rounds of three matmuls, each about the width a weight
         matrices = held.matrices / parallel.shards
         seconds += math.hypot(5 * 5 * spec.width * matrices / rates.flops, rates.moving(80 * matrices))
         seconds += rates.launching(_UPDATE_KERNELS)
@@ -174,56 +184,55 @@ def _data_messages(work: Workload, rates: _Rates, micro_batch: float, software: 
     def exposed(seconds: float) -> float:
         return max(seconds / layers, seconds - 0.8 * micro_batch) if software.overlaps else seconds
 
-    shared, shard = held.trained - work.apart, held.trained / parallel.shards
-    scatter, gather = (by_layer(size * shared, parallel.shards, parallel.tensor) for size in (4, work.itemsize))
-    once = 2 * by_layer(4 * shard, parallel.data // parallel.shards, parallel.tensor * parallel.shards)
-    each = {0: 0.0, 1: 0.0, 2: scatter, 3: scatter + 2 * gather}[parallel.stage]
-    once += {0: 0.0, 1: scatter + gather, 2: gather, 3: 0.0}[parallel.stage]
-    owners = (scatter + gather) / parallel.shards * (work.optimizer.kind in ("muon", "shampoo"))
-    return (work.micro_batches - 1) * exposed(each) + exposed(each + once) + owners
+    shared, shard = held.trained - work.expert_parameters, held.trained / parallel.shards
+    scatter = by_layer(4 * shared, parallel.shards, parallel.tensor)
+    gather = by_layer(work.itemsize * shared, parallel.shards, parallel.tensor)
+    among_replicas = 2 * by_layer(4 * shard, parallel.data // parallel.shards, parallel.tensor * parallel.shards)
+    each_micro_batch = {0: 0.0, 1: 0.0, 2: scatter, 3: scatter + 2 * gather}[parallel.stage]
+    once = among_replicas + {0: 0.0, 1: scatter + gather, 2: gather, 3: 0.0}[parallel.stage]
+    to_owners = (scatter + gather) / parallel.shards if work.updates_matrices else 0
+    return (work.micro_batches - 1) * exposed(each_micro_batch) + exposed(each_micro_batch + once) + to_owners
 
 
-def _at_a_flat_rate(work: Workload) -> tuple[float, float]:
+def _flat_rate_flops(work: Workload) -> tuple[float, float]:
     """A rank's FLOPs for a token, and for a step, on a device of which only a dense transformer's rate is known.
 
     That rate allows for updating the weights that a token uses, but neither for the other experts' nor for scans.
     """
-    spec, parallel, by_matrix = work.spec, work.parallel, work.optimizer.kind in ("muon", "shampoo")
-    scans = sum(sublayers.scan_bytes(spec, spec.mixer_of(layer)) for layer in range(spec.layers))
-    idle = sum(
-        (info.size - info.active_size) * (25 * min(info.segments[0], *info.shape[1:]) if by_matrix else _ADAM_FLOPS)
-        for info in trained_table(spec).values()
-        if info.experts > 1
-    )
+    spec, parallel = work.spec, work.parallel
+    if work.calibrated:
+        queries = sum(layer.share * layer.spec.qkv_widths[0] for layer in work.layers)
+        for_layer = work.held.block + queries * spec.context / parallel.tensor
+        return 6 * (spec.layers / parallel.pipeline * for_layer + work.head), 0
+    scans = spec.layers * sum(layer.share * layer.mixer.costs.scan_bytes for layer in work.layers)
+    idle = 0
+    for info in trained_table(spec).values():
+        if info.experts > 1:
+            for_weight = 25 * min(info.segments[0], *info.shape[1:]) if work.updates_matrices else _ADAM_FLOPS
+            idle += (info.size - info.active_size) * for_weight
     return (flops_per_token(spec) + _SCAN_FLOPS * scans) / parallel.pipeline, idle / parallel.pipeline / parallel.shards
 
 
 def step_time(work: Workload, card: Card, software: Software = STOKER, constants: Constants = FITTED) -> StepTime:
-    spec, parallel, held, count = work.spec, work.parallel, work.held, work.micro_batches
+    spec, parallel, count = work.spec, work.parallel, work.micro_batches
     tokens, layers = work.step_tokens / parallel.data / count, spec.layers / parallel.pipeline
     if not card.bandwidth:
-        flops = 6 * (layers * (held.block + spec.qkv_widths[0] * spec.context / parallel.tensor) + work.head)
-        flops, idle = _at_a_flat_rate(work) if spec.novelty else (flops, 0)
-        compute, update = (card.pace * each / card.flops for each in (count * tokens * flops, idle))
+        for_token, for_step = _flat_rate_flops(work)
+        compute, update = card.pace * count * tokens * for_token / card.flops, card.pace * for_step / card.flops
         return StepTime(compute, update, 0, compute * (parallel.pipeline - 1) / (count * work.chunks), 0)
 
+    # First for one micro-batch.
     rates = _Rates(work, card, constants if work.fused else constants._replace(launch=_DISPATCH))
-    kinds = [
-        (share, *_layer(work, rates, tokens, software, *pair)) for pair, share in sublayers.layer_shares(spec).items()
-    ]
-    layer, messages = (sum(kind[0] * kind[part] for kind in kinds) for part in (1, 2))
-    vocabulary = spec.vocab_size / parallel.tensor
-    head = rates.linear(tokens, spec.width, vocabulary) + rates.moving(tokens * work.itemsize * 12 * spec.width)
-    head += rates.moving(2 * tokens * work.itemsize * vocabulary) * (spec.width > 1024)  # a pass over the logits
-    head /= parallel.pipeline if software.balances else 1
-    summing = rates.moving((18 if parallel.stage else 10) * work.computed)  # into the fp32 gradients
-    compute = layers * layer + head + summing
+    compute = layers * sum(layer.share * _layer_compute(layer, rates, tokens, software) for layer in work.layers)
+    compute += _head(work, rates, tokens) / (parallel.pipeline if software.balances else 1)
+    compute += rates.moving((18 if parallel.stage else 10) * work.differentiated)  # summing into the fp32 gradients
     if parallel.distributed or parallel.offload:
         compute = max(compute, layers * _KERNELS * _DISPATCH)
-    messages *= layers
+    messages = layers * sum(layer.share * _layer_messages(layer, rates, tokens, software) for layer in work.layers)
     if parallel.pipeline > 1:
         link = card.link if parallel.devices <= card.node else card.network
         messages += 2 * work.chunks * tokens * spec.width * work.itemsize / parallel.tensor / (link * constants.wire)
+
     bubble = (compute + messages) * (parallel.pipeline - 1) / work.chunks  # Narayanan et al. 2021
     messages = count * messages + _data_messages(work, rates, compute, software)
     parts = [count * compute, _update(work, rates), messages, bubble]

@@ -5,41 +5,78 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from stoker.model import ModelSpec, layer_of, parameter_table
-from stoker.model.parameters import trained_table
+from stoker.model import LayerSpec, ModelSpec, ParameterInfo, layer_of, parameter_table, trained_table
 from stoker.model.recompute import Recompute
+from stoker.model.sublayer import Costs, Precision, Sublayer, declared_parameters
 from stoker.optim import OptimizerSettings, moment_bytes
 from stoker.parallel import ParallelSettings
 from stoker.parallel.mesh import Place, model_parts
 
 
-class Holding(NamedTuple):
+class LocalParameters(NamedTuple):
     """The parameters that the fullest rank computes with, before ZeRO shards them."""
 
     trained: int
     frozen: int
     packed_bytes: int  # of quantised weights, which are in neither count
     matrices: int  # the trained ones in the blocks
-    block: int
+    block: int  # in an average block
     moment_bytes: float  # for each trained parameter
     experts: int  # the trained ones that expert parallelism would divide
 
 
 @lru_cache(maxsize=512)
-def holding(spec: ModelSpec, optimizer: OptimizerSettings, tensor: int, pipeline: int) -> Holding:
-    table, parallel = parameter_table(spec), ParallelSettings(tensor=tensor, pipeline=pipeline)
-    ends = (model_parts(spec, parallel, Place(end, 0, 0, 0)) for end in sorted({0, pipeline - 1}))
-    sizes = max(({n: math.prod(part.shape) for n, part in end.items()} for end in ends), key=lambda s: sum(s.values()))
-    mine, trained = [(table[name], size) for name, size in sizes.items()], trained_table(spec)
-    return Holding(
-        sum(size for info, size in mine if not info.frozen),
-        sum(size for info, size in mine if info.frozen and not info.packing),
-        sum(size for info, size in mine if info.packing),
-        sum(size for info, size in mine if info.role == "matrix" and not info.frozen),
-        sum(size for name, size in sizes.items() if layer_of(name) is not None) * pipeline // spec.layers,
-        moment_bytes(trained, optimizer) / sum(info.size for info in trained.values()),
-        sum(size for info, size in mine if info.experts > 1 and not info.frozen),
+def _local_parameters(spec: ModelSpec, optimizer: OptimizerSettings, tensor: int, pipeline: int) -> LocalParameters:
+    table, trained = parameter_table(spec), trained_table(spec)
+    parallel = ParallelSettings(tensor=tensor, pipeline=pipeline)
+
+    def sizes_on(stage: int) -> dict[str, int]:
+        parts = model_parts(spec, parallel, Place(stage, 0, 0, 0))
+        return {name: math.prod(part.shape) for name, part in parts.items()}
+
+    sizes = max(map(sizes_on, sorted({0, pipeline - 1})), key=lambda sizes: sum(sizes.values()))
+    local = [(table[name], size) for name, size in sizes.items()]
+    return LocalParameters(
+        trained=sum(size for info, size in local if not info.frozen),
+        frozen=sum(size for info, size in local if info.frozen and not info.packing),
+        packed_bytes=sum(size for info, size in local if info.packing),
+        matrices=sum(size for info, size in local if info.role == "matrix" and not info.frozen),
+        block=sum(size for name, size in sizes.items() if layer_of(name) is not None) * pipeline // spec.layers,
+        moment_bytes=moment_bytes(trained, optimizer) / sum(info.size for info in trained.values()),
+        experts=sum(size for info, size in local if info.experts > 1 and not info.frozen),
     )
+
+
+class SublayerCosts(NamedTuple):
+    """What a mixer or a feed-forward declares of itself."""
+
+    costs: Costs
+    matrices: list[ParameterInfo]
+    calibrated: bool
+
+
+class LayerCosts(NamedTuple):
+    spec: LayerSpec
+    share: float  # of the model's layers that are like it
+    mixer: SublayerCosts
+    feed_forward: SublayerCosts | None
+
+    @property
+    def sublayers(self) -> list[SublayerCosts]:
+        return [self.mixer, self.feed_forward] if self.feed_forward else [self.mixer]
+
+
+@lru_cache(maxsize=512)
+def _layer_costs(spec: ModelSpec, precision: Precision) -> list[LayerCosts]:
+    def costs_of(sublayer: Sublayer) -> SublayerCosts:
+        matrices = [info for info in declared_parameters(sublayer).values() if info.role == "matrix"]
+        return SublayerCosts(sublayer.training_costs(precision), matrices, sublayer.calibrated)
+
+    layers = []
+    for layer, count in spec.layer_counts:
+        mixer, *feed_forward = map(costs_of, layer.sublayers)
+        layers.append(LayerCosts(layer, count / spec.layers, mixer, feed_forward[0] if feed_forward else None))
+    return layers
 
 
 @dataclass(frozen=True)
@@ -55,22 +92,37 @@ class Workload:
     fused: bool = True  # by the Triton kernels, and not their references
 
     @property
-    def held(self) -> Holding:
-        return holding(self.spec, self.optimizer, self.parallel.tensor, self.parallel.pipeline)
+    def held(self) -> LocalParameters:
+        return _local_parameters(self.spec, self.optimizer, self.parallel.tensor, self.parallel.pipeline)
 
     @property
-    def apart(self) -> int:
-        """The trained parameters of which a rank only ever has its shard."""
-        return self.held.experts * self.parallel.divides_experts
+    def layers(self) -> list[LayerCosts]:
+        return _layer_costs(self.spec, Precision(self.itemsize, self.fp8, self.fused))
 
     @property
-    def computed(self) -> float:
+    def calibrated(self) -> bool:
+        """Whether it is a dense transformer, to which the constants were fitted."""
+        return not self.spec.lacks("calibrated")
+
+    @property
+    def expert_parameters(self) -> int:
+        """The trained parameters of which a rank only ever has its shard, because expert parallelism divides them."""
+        return self.held.experts if self.parallel.divides_experts else 0
+
+    @property
+    def differentiated(self) -> float:
         """The trained parameters that a rank finds gradients for."""
-        return self.held.trained - self.apart * (1 - 1 / self.parallel.expert)
+        return self.held.trained - self.expert_parameters * (1 - 1 / self.parallel.expert)
 
     @property
     def gathered_block(self) -> float:
-        return self.held.block - self.apart * self.parallel.pipeline / self.spec.layers
+        """The parameters of a block that ZeRO 3 gathers."""
+        return self.held.block - self.expert_parameters * self.parallel.pipeline / self.spec.layers
+
+    @property
+    def updates_matrices(self) -> bool:
+        """Whether the optimizer works on whole matrices, as Muon does."""
+        return self.optimizer.kind in ("muon", "shampoo")
 
     @property
     def step_tokens(self) -> int:
@@ -83,9 +135,10 @@ class Workload:
 
     @property
     def head(self) -> float:
-        """A tensor rank's parameters of it."""
+        """A tensor rank's parameters of the head."""
         return self.spec.vocab_size * self.spec.width / self.parallel.tensor
 
     @property
     def chunks(self) -> int:
+        """The pipeline stages on each rank."""
         return self.parallel.stages // self.parallel.pipeline

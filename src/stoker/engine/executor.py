@@ -21,7 +21,7 @@ from stoker.errors import StokerError
 from stoker.kernels.backend import wants_triton
 from stoker.messages import log
 from stoker.model import Transformer
-from stoker.model.limits import require_kernels
+from stoker.model.checks import check_layers
 
 _GPU_SHARE, _HOST_SHARE, _HOST_BYTES = 0.8, 0.25, 2**32  # of the free memory that the cache takes by default
 
@@ -46,7 +46,7 @@ class Executor:
         self._device, self._kernels = model.device, model.kernels
         networks = [model.transformer, *([draft] if draft else [])]
         for network in networks:
-            require_kernels(network.spec, model.kernels, model.device)
+            check_layers(network.spec, model.kernels, model.device)
         self.settings = settings = _suited(networks, lookup, settings)
         self.context, self.blocks = _size(networks, settings)
         self.step_tokens = settings.step_tokens or (8192 if self._device.type == "cuda" else 2048)

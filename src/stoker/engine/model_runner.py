@@ -1,5 +1,6 @@
 """Runs batches through one model. It owns that model's cache and CUDA graphs."""
 
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -14,7 +15,6 @@ from stoker.engine.batch import DRAWN_AT, POSITION, ROW, SEED_LOW, SLOT, SOURCE,
 from stoker.engine.cuda_graphs import Graphs
 from stoker.engine.kv_cache import KVCache
 from stoker.model import ForwardContext, ModelSpec, Transformer, parameter_table
-from stoker.model.parameters import mixing_flops
 from stoker.pinning import upload
 
 Compute = Callable[[], tuple[Tensor, Tensor]]  # gives the logits and the draws of a batch's picks
@@ -29,11 +29,15 @@ class SamplerOutput(NamedTuple):
     alternatives: Tensor | None = None
 
 
-def _flops(spec: ModelSpec) -> tuple[int, int, int]:
-    """Matmul FLOPs for a row, for each key that it sees, and for its logits."""
-    matrices = sum(info.active_size for info in parameter_table(spec).values() if info.role == "matrix")
-    for_key, for_scans = mixing_flops(spec)
-    return 2 * matrices + for_scans, for_key, 2 * spec.vocab_size * spec.width
+def _flops(spec: ModelSpec) -> tuple[int, dict[int, int], int]:
+    """Matmul FLOPs for a row, for each key that it sees by the layers' window, and for its logits."""
+    for_row = 2 * sum(info.active_size for info in parameter_table(spec).values() if info.role == "matrix")
+    for_key: Counter[int] = Counter()
+    for layer, count in spec.layer_counts:
+        for sublayer in layer.sublayers:
+            for_row += count * sublayer.state_flops
+            for_key[layer.window] += count * sublayer.key_flops
+    return for_row, for_key, 2 * spec.vocab_size * spec.width
 
 
 class ModelRunner:
@@ -57,9 +61,8 @@ class ModelRunner:
         """Graphs for the batches of up to this many rows, of which this many need logits."""
         from stoker.kernels.gpu.paged import tile_rows
 
-        spec = self._network.spec
-        cached = {spec.cached_heads(layer) for layer in range(spec.layers)} - {(0, 0)}
-        tiles = {tile_rows(spec.heads, *heads, self._network.dtype) for heads in cached}
+        attending = [block for block in self._network.blocks if block.mixer.cache_shape]
+        tiles = {tile_rows(block.spec.heads, *block.mixer.cache_shape, self._network.dtype) for block in attending}
         self._graphs.capture(self._compute, self._padding, most_picks, most_rows, tiles)
 
     def _padding(self, rows: int) -> Tensor:
@@ -93,12 +96,11 @@ class ModelRunner:
         self._tables.flat[packed[TARGET, : len(drawn)]] = drawn.clamp(min=0)
 
     def _count(self, batch: Batch, steps: int) -> None:
-        most = self._network.spec.window or self._tables.width
-        keys = np.minimum(batch.positions[:, None] + np.arange(1, steps + 1), most).sum()
         for_row, for_key, for_logits = self._costs
-        self.flops += steps * (for_row * len(batch.slots) + for_logits * len(batch.logits_indices)) + for_key * int(
-            keys
-        )
+        self.flops += steps * (for_row * len(batch.slots) + for_logits * len(batch.logits_indices))
+        lengths = batch.positions[:, None] + np.arange(1, steps + 1)
+        for window, flops in for_key.items():
+            self.flops += flops * int(np.minimum(lengths, window or self._tables.width).sum())
 
     def _send(self, batch: Batch) -> tuple[Tensor, Compute]:
         if graph := self._graphs.fitting(batch):
@@ -117,8 +119,7 @@ class ModelRunner:
         self, packed: Tensor, rows: int, num_logits: int, runs: tuple[int, ...], tiles: dict[int, Tensor]
     ) -> tuple[Tensor, Tensor]:
         tables, positions = self._tables, packed[POSITION, :rows]
-        window = self._network.spec.window
-        pages = kernels.Pages(tables.blocks, packed[SLOT, :rows], positions, tables.block_size, runs, window, tiles)
+        pages = kernels.Pages(tables.blocks, packed[SLOT, :rows], positions, tables.block_size, runs, tiles=tiles)
         if length := self._network.spec.adapter.length:
             pages = pages.after(self._memory.num_positions - length, length)
         tokens = tables.flat.index_select(0, packed[SOURCE, :rows])[None]

@@ -2,21 +2,12 @@
 
 import runpy
 import sys
-import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from stoker.errors import StokerError
-
-
-def guarded(who: str, function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
-    try:
-        return function(*arguments, **named)
-    except (Exception, SystemExit) as error:
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if "runpy" not in frame.filename]
-        where = f" ({Path(frames[0].filename).name}, line {frames[0].lineno})" if frames else ""
-        raise StokerError(f"{who} failed with {type(error).__name__}: {error}{where}") from None
+from stoker.errors import guarded as guarded
 
 
 def locate(address: str, flag: str) -> tuple[Path, str]:

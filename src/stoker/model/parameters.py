@@ -1,239 +1,101 @@
-"""The table of a model's parameters, by name.
+"""The table of a model's parameters, by name, and what follows from it: counts, FLOPs and initial values.
 
-Initialisation, the optimizer, export and sizing read this table instead of inspecting modules, so it
-is available without building a model, and it survives whatever wraps or shards the tensors.
+Initialisation, the optimizer, export and sizing read this table instead of inspecting a model, so it survives whatever
+wraps or shards the tensors. It is gathered from one block of each kind on the meta device, so it allocates nothing.
 """
 
 import math
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from collections.abc import Container, Iterator
+from dataclasses import replace
+from functools import lru_cache
 
 import torch
+import xxhash
 from torch import Tensor
 
-from stoker.model.adapters.settings import TARGETS
-from stoker.model.init import Start
-from stoker.model.mup import widened
-from stoker.model.recurrent import state_shapes
-from stoker.model.spec import ModelSpec
-from stoker.quant import Packing
+from stoker.model.plugins import build_seeded
+from stoker.model.spec import LayerSpec, ModelSpec
+from stoker.model.sublayer import GPT2_STD as GPT2_STD
+from stoker.model.sublayer import ParameterInfo as ParameterInfo
+from stoker.model.sublayer import declared_parameters
+from stoker.model.transformer import Block, Transformer
 
-Role = Literal["embedding", "head", "matrix", "gain", "bias", "balance"]
-# Under tensor parallelism: each rank has a part of each segment's rows, or of the columns; or the first rank has it
-# all, because it is added to a sum over the ranks; or every rank has it all.
-Split = Literal["rows", "columns", "first", "every"]
+Table = dict[str, ParameterInfo]
 
-GPT2_STD = 0.02
 # For a table, the adapter's updates to the rows of `adapter.tokens`. A tied head shares the embedding's.
 TOKEN_ROWS = {"embedding.weight": "embedding_rows.weight", "head.weight": "head_rows.weight"}
 TIED = ("embedding.weight", "embedding_rows.weight")  # what a tied head reads
 
 
-@dataclass(frozen=True)
-class ParameterInfo:
-    role: Role
-    shape: tuple[int, ...]  # a matrix is (outputs, inputs)
-    segments: tuple[int, ...]  # the rows of each part of a fused tensor, such as Q, K and V
-    std: float = 0.0  # of the initial values, around 1 for a gain and 0 for the rest
-    head_size: int = 0  # the rows of each head, if the rows are attention's heads
-    split: Split = "every"
-    mup_width_mult: float = 1.0  # under muP, Adam's steps and a gain's first value are this many times smaller
-    start: Start | None = None  # its first values, if they are not random
-    experts: int = 1  # whose matrices lie one above another in it
-    active: int = 1  # how many of them a token uses
-    sign_step: float = 0.0  # of a `balance`, which moves this far against its gradient's sign
-    frozen: bool = False
-    packing: Packing | None = None
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def active_size(self) -> int:
-        return self.size // self.experts * self.active
-
-    @property
-    def stored_shape(self) -> tuple[int, ...]:
-        return self.packing.shape(*self.shape) if self.packing else self.shape
-
-    def stored(self, weight: Tensor, device: torch.device) -> Tensor:
-        """Packed on `device`, if it should be and is not yet."""
-        return self.packing.pack(weight, device) if self.packing and weight.is_floating_point() else weight
+def parameter_table(spec: ModelSpec) -> Table:
+    """The base's parameters in the order of the forward pass, and then the adapter's."""
+    layers = spec.layer_specs if spec.unverified else spec.distinct_layers  # a plug-in's shapes may depend on its place
+    blocks = [_block_table(spec, layer) for layer in layers]
+    table = {}
+    for name, info in _outer_table(spec.model_copy(update={"layers": 0})).items():
+        if name == "norm.weight":  # the blocks come before the last norm
+            for layer_idx in range(spec.layers):
+                table |= {f"blocks.{layer_idx}.{key}": each for key, each in blocks[layer_idx % len(blocks)].items()}
+        # Under muP (see below), the logits are smaller by the width's factor, which is held in the last norm's gain.
+        table[name] = replace(info, mup_width_mult=_mup_width_mult(spec)) if name.startswith("norm.") else info
+    if not (spec.adapter or spec.quantization):
+        return table
+    base = {name: replace(info, frozen=True) for name, info in table.items() if not info.adapter}
+    return base | {name: info for name, info in table.items() if info.adapter}
 
 
-class _Table(dict[str, ParameterInfo]):
-    """`gpt2` initialisation follows Radford et al. 2019. `fan_in` keeps activations at unit size, and
-    starts each sublayer's output at zero, so that a new block changes nothing."""
-
-    def __init__(self, spec: ModelSpec) -> None:
-        self.spec, self.prefix = spec, ""
-
-    def add(self, name: str, role: Role, rows: tuple[int, ...], *columns: int, **more: Any) -> None:
-        self[self.prefix + name] = ParameterInfo(role, (sum(rows), *columns), rows, **more)
-
-    def linear(self, name: str, rows: tuple[int, ...], inputs: int, bias: bool = False, **more: Any) -> None:
-        into_stream = name in ("out", "down", "shared.down")
-        if self.spec.init == "gpt2":
-            std = GPT2_STD / math.sqrt(2 * self.spec.layers) if into_stream else GPT2_STD
-        else:
-            std = 0.0 if into_stream else inputs**-0.5
-        self.add(f"{name}.weight", "matrix", rows, inputs, std=std, split="columns" if into_stream else "rows", **more)
-        if bias:
-            self.add(f"{name}.bias", "bias", rows, split="first" if into_stream else "rows")
-
-    def norm(self, name: str) -> None:
-        self.add(f"{name}.weight", "gain", (self.spec.width,))
-        if self.spec.bias and self.spec.norm == "layernorm":
-            self.add(f"{name}.bias", "bias", (self.spec.width,))
-
-    def mixer(self, kind: str) -> None:
-        """What sets a time scale has the role of a bias, which keeps it from weight decay."""
-        spec, ssm, width = self.spec, self.spec.ssm, self.spec.width
-        channels = {"s4": width, "rwkv": width, "mamba": ssm.expand * width, "mamba2": ssm.expand * width}
-        inner = channels.get(kind, spec.heads * spec.head_size)
-        if kind not in ("attention", "rwkv"):
-            self.linear("input", spec.input_widths(kind), width)
-        if kind in ("mamba", "mamba2"):
-            convolved = (inner,) if kind == "mamba" else spec.input_widths(kind)[1:-1]
-            self.add("conv", "bias", convolved, ssm.taps, std=(3 * ssm.taps) ** -0.5)
-            self.add("conv_bias", "bias", convolved)
-
-        if kind == "attention":
-            if spec.qk_norm:
-                self.add("qk_norm", "gain", (1, 1), spec.head_size)
-            self.linear("qkv", spec.qkv_widths, width, spec.bias or spec.qkv_bias, head_size=spec.head_size)
-        elif kind == "latent":
-            if rank := spec.latent.q_rank:
-                self.add("q_norm", "gain", (rank,))
-                self.linear("q", (spec.heads * (spec.head_size + spec.latent.rope_size),), rank)
-            self.add("kv_norm", "gain", (spec.latent.kv_rank,))
-            self.linear("kv", (inner, inner), spec.latent.kv_rank)
-        elif kind == "linear":
-            self.add("norm", "gain", (spec.head_size,))
-        elif kind == "s4":
-            self.add("step", "bias", (width,))
-            self.add("skip", "gain", (width,))
-            self.add("poles", "bias", (width,), 2 * ssm.modes_of(kind))
-            self.add("readout", "bias", (width,), 2 * ssm.modes_of(kind), std=0.5**0.5)
-        elif kind == "mamba":
-            self.linear("select", (spec.step_rank, *[ssm.modes_of(kind)] * 2), inner)
-            self.linear("step", (inner,), spec.step_rank)
-            self.add("step.bias", "bias", (inner,), start="steps")
-            self.add("log_rate", "bias", (inner,), ssm.modes_of(kind), start="mode_rates")
-            self.add("skip", "gain", (inner,))
-        elif kind == "mamba2":
-            heads = spec.input_widths(kind)[-1:]
-            self.add("step_bias", "bias", heads, start="steps")
-            self.add("log_rate", "bias", heads, start="head_rates")
-            self.add("skip", "gain", heads)
-            self.add("norm", "gain", (inner,))
-        else:
-            self.add("mixes", "bias", (1, 1, 1), width, start="mixes")
-            self.add("log_decay", "bias", (width,), start="decays")
-            self.add("bonus", "bias", (width,), start="bonuses")
-            for name in ("key", "value", "gate"):
-                self.linear(name, (width,), width)
-        self.linear("out", (width,), inner, spec.bias and kind == "attention")
-
-    def feed_forward(self, kind: str) -> None:
-        spec, bias = self.spec, self.spec.bias and kind == "dense"
-        if kind == "experts":
-            return self.mixture()
-        if kind == "rwkv":
-            self.add("mixes", "bias", (1, 1), spec.width, start="mixes")
-            self.linear("gate", (spec.width,), spec.width)
-        self.linear("up", spec.up_widths, spec.width, bias)
-        self.linear("down", (spec.width,), spec.hidden, bias)
-
-    def mixture(self) -> None:
-        """Each expert's matrices are segments, so Muon and Shampoo take them one by one."""
-        spec, experts, width = self.spec, self.spec.experts, self.spec.width
-        if experts.bias_step:
-            self.add("balance", "balance", (experts.count,), sign_step=experts.bias_step)
-        self.linear("router", (experts.count,), width)
-        for name, rows, inputs in (("up", spec.expert(1).up_widths, width), ("down", (width,), experts.hidden)):
-            self.linear(name, rows * experts.count, inputs, experts=experts.count, active=experts.active)
-        if experts.shared:
-            self.linear("shared.up", spec.expert(experts.shared).up_widths, width)
-            self.linear("shared.down", (width,), experts.shared * experts.hidden)
+@lru_cache(maxsize=1024)
+def _outer_table(without_blocks: ModelSpec) -> Table:
+    with torch.device("meta"):
+        return declared_parameters(Transformer(without_blocks))
 
 
-def parameter_table(spec: ModelSpec) -> dict[str, ParameterInfo]:
-    own, classic = _Table(spec), spec.init == "gpt2"
-    # An embedding that is also the head has to start small, or the first logits are huge.
-    embedding_std = GPT2_STD if classic or spec.tied_head else 1.0
-    own.add("embedding.weight", "embedding", (spec.vocab_size,), spec.width, std=embedding_std, split="rows")
-    if spec.positions == "learned":
-        own.add("positions.weight", "embedding", (spec.context,), spec.width, std=embedding_std, split="first")
-    if spec.embedding_norm:
-        own.norm("embedding_norm")
-    for layer in range(spec.layers):
-        for name, describe, kind in (
-            ("mixer", own.mixer, spec.mixer_of(layer)),
-            ("feed_forward", own.feed_forward, spec.feed_forward_of(layer)),
-        ):
-            if kind != "none":
-                own.prefix = f"blocks.{layer}."
-                own.norm(f"{name}_norm")
-                own.prefix += f"{name}."
-                describe(kind)
-    own.prefix = ""
-    own.norm("norm")
-    if not spec.tied_head:
-        own.add("head.weight", "head", (spec.vocab_size,), spec.width, std=GPT2_STD if classic else 0.001, split="rows")
-    table = widened(dict(own), spec)
-    if spec.adapter or spec.quantization:
-        return _frozen(table, spec) | _adapter_table(table, spec) | _token_rows_table(spec)
-    return table
+@lru_cache(maxsize=1024)
+def _declared_in_block(layer: LayerSpec, kinds: tuple[type, ...], layer_idx: int) -> Table:
+    """The last two arguments only tell apart what the specs' equality does not."""
+    with torch.device("meta"):
+        return declared_parameters(Block(layer))
 
 
-def _frozen(table: dict[str, ParameterInfo], spec: ModelSpec) -> dict[str, ParameterInfo]:
-    packing = {"matrix": spec.quantization.packing or spec.adapter.packing}
-    return {name: replace(info, frozen=True, packing=packing.get(info.role)) for name, info in table.items()}
-
-
-def _adapter_table(base: dict[str, ParameterInfo], spec: ModelSpec) -> dict[str, ParameterInfo]:
-    """A LoRA and a bottleneck end in a matrix of zeros, so that a new one changes nothing."""
-    adapter, rank, width, block = spec.adapter, spec.adapter.rank, spec.width, dict[str, ParameterInfo]()
-
-    def add(name: str, role: Role, rows: tuple[int, ...], *columns: int, **more: Any) -> None:
-        block[name] = ParameterInfo(role, (sum(rows), *columns), rows, **more)
-
-    for matrix in TARGETS if adapter.low_rank else ():
-        info = base[f"blocks.0.{matrix}.weight"]
-        if rows := tuple(stop - start for start, stop in adapter.spans(matrix, info.segments)):
-            inputs, (of_a, of_b) = info.shape[1], ("every", "rows") if info.split == "rows" else ("columns", "every")
-            add(f"{matrix}.lora_a", "matrix", (rank,) * len(rows), inputs, std=(3 * inputs) ** -0.5, split=of_a)
-            add(f"{matrix}.lora_b", "matrix", rows, rank, split=of_b)
-    for sublayer in ("mixer", "feed_forward") if adapter.kind == "bottleneck" else ():
-        for name, outputs, inputs, std in (("narrow", rank, width, (3 * width) ** -0.5), ("widen", width, rank, 0.0)):
-            add(f"{sublayer}_adapter.{name}.weight", "matrix", (outputs,), inputs, std=std)
-            add(f"{sublayer}_adapter.{name}.bias", "bias", (outputs,))
-    if adapter.length:
-        add("mixer.prefix", "bias", spec.qkv_widths[1:], adapter.length, std=GPT2_STD, split="rows")
+def _block_table(spec: ModelSpec, layer: LayerSpec) -> Table:
+    declared = _declared_in_block(layer, tuple(layer.kinds), layer.layer_idx)
     return {
-        f"blocks.{layer}.{name}": info
-        for layer in range(spec.layers)
-        for name, info in block.items()
-        if name.startswith("mixer") or spec.feed_forward_of(layer) != "none"
+        name: _scaled_matrix(info, spec) if info.role == "matrix" and not info.adapter else info
+        for name, info in declared.items()
     }
 
 
-def _token_rows_table(spec: ModelSpec) -> dict[str, ParameterInfo]:
-    """They start at zero. A prefix's usual rate is 40 times a LoRA's, which would throw a row of the head about."""
-    if not spec.adapter.tokens:
-        return {}
-    count, slower = len(spec.adapter.tokens), 40.0 if spec.adapter.kind == "prefix" else 1.0
-    info = ParameterInfo("bias", (count, spec.width), (count,), mup_width_mult=slower)
-    return {rows: info for table, rows in TOKEN_ROWS.items() if table != "head.weight" or not spec.tied_head}
+def _mup_width_mult(spec: ModelSpec) -> float:
+    return spec.width / spec.base_width if spec.base_width else 1.0
 
 
-def trained_table(spec: ModelSpec) -> dict[str, ParameterInfo]:
+def _scaled_matrix(info: ParameterInfo, spec: ModelSpec) -> ParameterInfo:
+    """A block's matrix with its initial deviation and its factor under muP.
+
+    `gpt2` initialisation follows Radford et al. 2019. `fan_in` keeps activations at unit size, and starts each
+    sublayer's output at zero, so that a new block changes nothing.
+
+    Under the maximal update parametrisation, muP (Yang et al. 2022), rates tuned at `model.base_width` suit any width.
+    For a model m times as wide, the blocks' matrices take steps 1/m as large under Adam, and the logits are 1/m as
+    large. So the forward pass and an export need nothing new, and the head may be tied. Attention keeps its usual
+    scale, so a wider model should add heads and keep their size.
+    """
+    width_mult, writes_residual = _mup_width_mult(spec), info.split == "columns"
+    if info.std or info.special_init or info.module_init:
+        std = info.std
+    elif spec.init == "gpt2":
+        std = GPT2_STD / math.sqrt(2 * spec.layers) if writes_residual else GPT2_STD
+        std /= width_mult**0.5
+    else:
+        std = 0.0 if writes_residual else info.shape[1] ** -0.5
+    return replace(info, std=std, mup_width_mult=width_mult)
+
+
+def trained_table(spec: ModelSpec) -> Table:
     return {name: info for name, info in parameter_table(spec).items() if not info.frozen}
 
 
-def frozen_table(spec: ModelSpec) -> dict[str, ParameterInfo]:
+def frozen_table(spec: ModelSpec) -> Table:
     return {name: info for name, info in parameter_table(spec).items() if info.frozen}
 
 
@@ -247,7 +109,7 @@ def parameter_count(spec: ModelSpec) -> int:
 
 
 def active_count(spec: ModelSpec) -> int:
-    """Without the experts that a token does not use."""
+    """The parameters without the experts that a token does not use."""
     return sum(info.active_size for info in parameter_table(spec).values())
 
 
@@ -255,20 +117,44 @@ def trained_count(spec: ModelSpec) -> int:
     return sum(info.size for info in trained_table(spec).values())
 
 
-def mixing_flops(spec: ModelSpec) -> tuple[int, int]:
-    """In a token's forward pass through all layers: for each key that it sees, and for writing and reading states."""
-    sizes = {"attention": 2 * spec.head_size, "latent": 2 * spec.head_size + spec.latent.rope_size}
-    layers = range(spec.layers)
-    states = sum(math.prod(state_shapes(spec, layer).get("scan", (0,))) for layer in layers)
-    return 2 * spec.heads * sum(sizes.get(spec.mixer_of(layer), 0) for layer in layers), 4 * states
-
-
 def flops_per_token(spec: ModelSpec) -> int:
     """Matmul FLOPs to train on a token: 6 for a weight that it uses or 4 if frozen, and a full context's attention."""
     table = parameter_table(spec)
-    multiplied = [table.get("head.weight") or table["embedding.weight"]]
-    multiplied += [info for info in table.values() if info.role == "matrix"]
-    for_key, for_scans = mixing_flops(spec)
-    return sum((4 if info.frozen else 6) * info.active_size for info in multiplied) + 3 * (
-        for_key * spec.context // 2 + for_scans
-    )
+    multiplied = [info for info in table.values() if info.role == "matrix"]
+    multiplied.append(table.get("head.weight") or table["embedding.weight"])
+    flops = sum((4 if info.frozen else 6) * info.active_size for info in multiplied)
+    for layer, count in spec.layer_counts:
+        for sublayer in layer.sublayers:
+            flops += 3 * count * (sublayer.key_flops * spec.context // 2 + sublayer.state_flops)
+    return flops
+
+
+def initial_weights(
+    spec: ModelSpec, seed: int, device: torch.device, only: Container[str] | None = None
+) -> Iterator[tuple[str, Tensor]]:
+    """Fresh fp32 weights, one at a time. Each depends only on the seed, its name and the kind of device."""
+    generator = torch.Generator(device if device.type == "cuda" else "cpu")
+
+    def seed_of(name: str) -> int:
+        return xxhash.xxh3_64_intdigest(f"{seed}:{name}".encode())
+
+    @lru_cache(maxsize=1)
+    def built_sublayer(layer_idx: int, attribute: str) -> torch.nn.Module:
+        layer = spec.layer(layer_idx)
+        kind = layer.kinds[0 if attribute == "mixer" else 1]
+        return build_seeded(kind, layer, seed_of(f"blocks.{layer_idx}.{attribute}"))
+
+    for name, info in parameter_table(spec).items():
+        if only is not None and name not in only:
+            continue
+        constant = 1 / info.mup_width_mult if info.role == "gain" else 0.0
+        weight = torch.full(info.shape, constant, device=generator.device)
+        if info.module_init:
+            _, layer_idx, attribute, own_name = name.split(".", 3)
+            weight.copy_(built_sublayer(int(layer_idx), attribute).get_parameter(own_name).detach())
+        elif info.special_init:
+            with torch.device("cpu"):
+                weight.copy_(info.special_init(info.shape[-1], (layer_of(name) or 0) / spec.layers))
+        elif info.std:
+            weight.normal_(constant, info.std, generator=generator.manual_seed(seed_of(name)))
+        yield name, weight.to(device)

@@ -1,6 +1,6 @@
 """Activation recomputation (Chen et al. 2016): keep less for the backward pass, and compute it again there.
 
-Dropout's masks are functions of keys, and FP8's scales do not change within a step, so the second pass is exact.
+Dropout's masks are functions of seeds, and FP8's scales do not change within a step, so the second pass is exact.
 """
 
 from collections.abc import Callable
@@ -11,28 +11,30 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from stoker.model.context import LayerContext
 from stoker.model.transformer import Block, Transformer
 
 # `selective` forgets the inside of the feed-forward, which is most of the memory, and never repeats attention.
 Recompute = Literal["none", "selective", "full"]
 
 
-def _again(forward: Callable[..., Any], *inputs: Any) -> Any:
+def _checkpointed(forward: Callable[..., Any], *inputs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*inputs)
     return checkpoint(forward, *inputs, use_reentrant=False, preserve_rng_state=False)
 
 
-def _block_again(block: Block, x: Tensor | None, stream: Tensor | None, *rest: Any) -> Any:
+def _checkpointed_block(block: Block, x: Tensor | None, residual: Tensor | None, context: LayerContext) -> Any:
     """The block's two inputs are added first, so that one tensor is kept."""
-    return _again(partial(Block.forward, block), None, block.mixer_norm.add(x, stream, rest[-1]), *rest)
+    residual = block.mixer_norm.add(x, residual, context.dropout_seeds)
+    return _checkpointed(partial(Block.forward, block), None, residual, context)
 
 
 def recompute(model: Transformer, what: Recompute) -> Transformer:
     """It replaces `forward` and not the module, so names stay, and hooks that communicate stay outside it."""
-    for block in (module for module in model.modules() if isinstance(module, Block)):
+    for block in model.blocks:
         if what == "full":
-            block.forward = partial(_block_again, block)  # type: ignore[method-assign]
+            block.forward = partial(_checkpointed_block, block)
         elif what == "selective" and block.feed_forward is not None:
-            block.feed_forward.forward = partial(_again, block.feed_forward.forward)  # type: ignore[method-assign]
+            block.feed_forward.forward = partial(_checkpointed, block.feed_forward.forward)
     return model

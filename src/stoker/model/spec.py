@@ -1,16 +1,25 @@
-"""What a model is, apart from its weights."""
+"""What a model is, apart from its weights: the settings of the whole, and the spec of each layer that follows."""
 
-from collections.abc import Mapping
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal, Self
 
 from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
-from stoker.config import Section, Size
+from stoker.config import NO_OPTIONS, Options, Section, Size
 from stoker.kernels.activation import Activation
-from stoker.kernels.experts import MULTIPLE
+from stoker.kernels.experts import MOST_EXPERTS, Gating
 from stoker.model.adapters.settings import AdapterSettings
-from stoker.model.kinds import ATTENDING, Experts, FeedForwardKind, Latent, Mixer, StateSpace, pattern
+from stoker.model.plugins import layer_class, prototype
+from stoker.model.sublayer import Capability, Sublayer
 from stoker.quant import Quantization
+from stoker.registry import FEED_FORWARDS, MIXERS
+
+Norm = Literal["rmsnorm", "layernorm"]
+NO_FEED_FORWARD = "none"  # in `model.feed_forwards`, a block that is a mixer alone
+_LONGEST_PATTERN = 4096
 
 
 class RopeScaling(Section):
@@ -28,8 +37,130 @@ class RopeScaling(Section):
         return self
 
 
-class ModelSpec(Section):
-    """The defaults are Llama's. A size left at 0 is derived from the others."""
+class Latent(Section):
+    """Multi-head latent attention (DeepSeek-AI 2024). A size left at 0 is derived from the model's."""
+
+    kv_rank: int = Field(0, ge=0)  # of the latent that all heads' keys and values come from
+    q_rank: int = Field(0, ge=0)  # of the queries' own latent; 0: they have none
+    rope_size: int = Field(0, ge=0, multiple_of=2)  # the rotary part of a query, and of the key that the heads share
+
+
+class StateSpace(Section):
+    """The sizes that the state-space mixers share. A size left at 0 is that of the mixer's paper."""
+
+    modes: int = Field(0, ge=0, le=256)  # the numbers in each channel's state
+    expand: int = Field(2, gt=0, le=16)  # Mamba's channels, as a multiple of the width
+    taps: int = Field(4, gt=1, le=8)  # of Mamba's convolution
+    step_rank: int = Field(0, ge=0)  # of Mamba's projection to its step sizes
+    groups: int = Field(1, gt=0)  # of Mamba-2's heads, each of which shares B and C
+
+    def modes_of(self, mixer: str) -> int:  # OLD
+        return self.modes or MIXERS[mixer].modes(ModelSpec())
+
+
+class Experts(Section):
+    """A mixture of experts. With a `count`, and no `experts` in the pattern, it replaces each dense feed-forward."""
+
+    count: int = Field(0, ge=0, le=MOST_EXPERTS)
+    active: int = Field(0, ge=0)  # for each token; 0: two
+    hidden: int = Field(0, ge=0)  # of each expert; 0: `model.hidden`
+    shared: int = Field(0, ge=0, le=MOST_EXPERTS)  # more experts, which every token uses
+    scores: Literal["softmax", "sigmoid"] = "softmax"
+    normalize: bool = True  # a token's gates add up to 1, if it has several: a lone gate of 1 would learn nothing
+    scale: float = Field(1.0, gt=0)  # of the gates
+    capacity: float = Field(0.0, ge=0, le=MOST_EXPERTS)  # in training, times its fair share of a sequence; 0: no limit
+    balance_loss: float = Field(0.01, ge=0)
+    z_loss: float = Field(0.001, ge=0)
+    bias_step: float = Field(0.0, ge=0)  # by which a bias on each score moves against that expert's load; 0: no bias
+
+    @property
+    def gating(self) -> Gating:
+        return Gating(self.active, self.scores == "sigmoid", self.normalize and self.active > 1, self.scale)
+
+
+def _is_none(value: object) -> bool:
+    return value is None
+
+
+class LayerOverrides(Section):
+    """One entry of `model.per_layer`. A key that is given replaces the model's value, and nothing is derived again."""
+
+    heads: int | None = Field(None, gt=0, exclude_if=_is_none)
+    kv_heads: int | None = Field(None, gt=0, exclude_if=_is_none)
+    head_size: int | None = Field(None, gt=0, exclude_if=_is_none)
+    window: int | None = Field(None, ge=0, exclude_if=_is_none)
+    hidden: int | None = Field(None, gt=0, exclude_if=_is_none)
+    norm: Norm | None = Field(None, exclude_if=_is_none)
+    norm_eps: float | None = Field(None, gt=0, exclude_if=_is_none)
+    qk_norm: bool | None = Field(None, exclude_if=_is_none)
+    rotary: bool | None = Field(None, exclude_if=_is_none)
+    rope_base: float | None = Field(None, gt=1, exclude_if=_is_none)
+    rope_scaling: RopeScaling | None = Field(None, exclude_if=_is_none)
+
+
+class _FusedWidths:
+    """The segments of the fused matrices, which a model's spec and a layer's both give."""
+
+    @property
+    def qkv_widths(self: Any) -> tuple[int, int, int]:
+        return self.heads * self.head_size, self.kv_heads * self.head_size, self.kv_heads * self.head_size
+
+    @property
+    def up_widths(self: Any) -> tuple[int, ...]:
+        return (self.hidden, self.hidden) if self.activation == "swiglu" else (self.hidden,)
+
+
+@dataclass(frozen=True)
+class LayerSpec(_FusedWidths):
+    """All that one block is built from. Two layers that differ only in their place compare equal."""
+
+    layer_idx: int = field(compare=False)
+    mixer: str
+    feed_forward: str | None
+    rotary: bool  # whether queries and keys turn with their position
+    adapter: AdapterSettings
+    quantization: Quantization
+    # The rest are the settings of the same names in `ModelSpec`.
+    context: int
+    width: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    window: int
+    hidden: int
+    norm: Norm
+    norm_eps: float
+    rope_base: float
+    rope_scaling: RopeScaling
+    activation: Activation
+    qk_norm: bool
+    bias: bool
+    qkv_bias: bool
+    dropout: float
+    latent: Latent
+    ssm: StateSpace
+    experts: Experts
+    options: Options
+
+    @property
+    def kinds(self) -> list[type[Sublayer]]:
+        """The class of its mixer, and then that of its feed-forward if it has one."""
+        kinds = [layer_class(MIXERS, self.mixer)]
+        if self.feed_forward:
+            kinds.append(layer_class(FEED_FORWARDS, self.feed_forward))
+        return kinds
+
+    @property
+    def sublayers(self) -> list[Sublayer]:
+        """Modules of its `kinds` on the meta device, which tell its cache, its states and its costs."""
+        return [prototype(kind, self) for kind in self.kinds]
+
+
+class ModelSpec(_FusedWidths, Section):
+    """The defaults are Llama's. A size left at 0 is derived from the others.
+
+    `mixers`, `feed_forwards` and `per_layer` are patterns, each of which repeats through the layers.
+    """
 
     vocab_size: Size = Field(0, ge=0)  # 0: the tokenizer's
     context: int = Field(1024, ge=2)
@@ -40,7 +171,7 @@ class ModelSpec(Section):
     head_size: int = Field(0, ge=0)
     window: int = Field(0, ge=0)  # how many positions a token sees, itself included; 0: all before it
     hidden: int = Field(0, ge=0)  # the feed-forward's inner width
-    norm: Literal["rmsnorm", "layernorm"] = "rmsnorm"
+    norm: Norm = "rmsnorm"
     norm_eps: float = Field(1e-5, gt=0)
     positions: Literal["rotary", "learned", "none"] = "rotary"
     rope_base: float = Field(10_000.0, gt=1)
@@ -54,28 +185,32 @@ class ModelSpec(Section):
     dropout: float = Field(0.0, ge=0, lt=1)
     init: Literal["fan_in", "gpt2"] = "fan_in"
     base_width: int = Field(0, ge=0)  # muP: the width that the rates were tuned at; 0: no muP
-    mixers: tuple[Mixer, ...] = Field(("attention",), min_length=1)  # a pattern, which repeats through the layers
-    feed_forwards: tuple[FeedForwardKind, ...] = Field(("dense",), min_length=1)  # likewise
+    mixers: tuple[str, ...] = Field(("attention",), min_length=1)
+    feed_forwards: tuple[str, ...] = Field(("dense",), min_length=1)
     embedding_norm: bool = False  # a norm before the first block, as in RWKV
     latent: Latent = Latent()
     ssm: StateSpace = StateSpace()
     experts: Experts = Experts()
+    per_layer: tuple[LayerOverrides, ...] = Field((), exclude_if=lambda pattern: not pattern)
+    options: Options = NO_OPTIONS  # keyword arguments of the plug-in layers
     _adapter: AdapterSettings = PrivateAttr(AdapterSettings())  # it is a section of its own, so no dump has it
     _quantization: Quantization = PrivateAttr(Quantization())
 
     @model_validator(mode="before")
     @classmethod
     def _none_is_a_feed_forward(cls, values: Any) -> Any:
-        absent = isinstance(values, Mapping) and values.get("feed_forwards", "") is None
-        return {**values, "feed_forwards": "none"} if absent else values
+        """`--set` reads the word none as None, which would otherwise ask for the default."""
+        if isinstance(values, Mapping) and values.get("feed_forwards", "") is None:
+            return {**values, "feed_forwards": NO_FEED_FORWARD}
+        return values
 
     @field_validator("mixers", "feed_forwards", mode="before")
     @classmethod
     def _as_pattern(cls, given: Any, info: ValidationInfo) -> Any:
-        return pattern(given, Mixer if info.field_name == "mixers" else FeedForwardKind)
+        return parse_pattern(given, str(info.field_name))
 
     @model_validator(mode="after")
-    def _complete(self) -> Self:
+    def _derive_sizes(self) -> Self:
         usual_size = self.head_size or (64 if self.width % 64 == 0 and self.width >= 256 else 32)
         self.derive("heads", self.width // usual_size if self.width % usual_size == 0 else 1)
         if not self.head_size and self.width % self.heads:
@@ -86,83 +221,112 @@ class ModelSpec(Section):
         self.derive("head_size", self.width // self.heads)
         self.derive("kv_heads", self.heads)
         # SwiGLU has three matrices for the others' two, so two thirds of the width costs the same.
-        gated_hidden = -(-self.width * 8 // (3 * 64)) * 64
+        gated_hidden = math.ceil(self.width * 8 / 3 / 64) * 64
         self.derive("hidden", gated_hidden if self.activation == "swiglu" else 4 * self.width)
-        if self.heads % self.kv_heads:
-            raise ValueError(f"model.kv_heads={self.kv_heads} must divide model.heads={self.heads}.")
-        if (self.positions == "rotary" or self.qk_norm) and self.head_size % 2:
-            raise ValueError(f"Rotary positions and QK-norm need an even model.head_size, not {self.head_size}.")
         return self
 
     @model_validator(mode="after")
-    def _suits_its_layers(self) -> Self:
-        for key in ("mixers", "feed_forwards"):
+    def _place_experts(self) -> Self:
+        if self.experts.count and "experts" not in self.feed_forwards:
+            self.__dict__["feed_forwards"] = tuple("experts" if ff == "dense" else ff for ff in self.feed_forwards)
+        if "experts" not in self.feed_forwards and (changed := self.experts.model_dump(exclude_defaults=True)):
+            remedy = "Add experts to model.feed_forwards" if self.experts.count else "Set model.experts.count too"
+            raise ValueError(f"model.experts.{next(iter(changed))} is set, and no layer has experts. {remedy}.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_layers(self) -> Self:
+        for key in ("mixers", "feed_forwards", "per_layer"):
             if (length := len(getattr(self, key))) > self.layers:
                 raise ValueError(f"model.{key} names {length} layers, and model.layers is {self.layers}.")
-        if "latent" in self.mixers:
-            usual = {
-                "kv_rank": min(4 * self.head_size, max(1, self.width // 2)),
-                "rope_size": -(-self.head_size // 4) * 2,
-            }
-            sizes = {key: getattr(self.latent, key) or size for key, size in usual.items()}
-            self.__dict__["latent"] = self.latent.model_copy(update=sizes)
-        if "mamba2" in self.mixers and self.ssm.expand * self.width % (self.head_size * self.ssm.groups):
-            raise ValueError(
-                f"mamba2 has model.ssm.expand × model.width = {self.ssm.expand * self.width} channels, which do not "
-                f"divide into model.ssm.groups={self.ssm.groups} of heads of model.head_size={self.head_size}."
-            )
-        if self.window and not self.attends:
+        for kind in self._kinds():
+            self.__dict__.update(kind.derive_settings(self))
+        for layer in self.distinct_layers:
+            try:
+                _check_layer(layer)
+            except ValueError as error:
+                where = f"In layer {layer.layer_idx}, with model.per_layer: " if self.per_layer else ""
+                raise ValueError(f"{where}{error}") from None
+        if any(layer.window for layer in self.distinct_layers) and not self.attends:
             raise ValueError("model.window limits attention, and model.mixers has none. Leave it out.")
-        return self
-
-    @model_validator(mode="after")
-    def _has_experts(self) -> Self:
-        given, kinds = self.experts, self.feed_forwards
-        if given.count and "experts" not in kinds:
-            self.__dict__["feed_forwards"] = kinds = tuple("experts" if kind == "dense" else kind for kind in kinds)
-        if "experts" not in kinds:
-            if key := next((key for key, value in given if value != getattr(Experts(), key)), None):
-                cure = "Add experts to model.feed_forwards" if given.count else "Set model.experts.count too"
-                raise ValueError(f"model.experts.{key} is set, and no layer has experts. {cure}.")
-            return self
-        usual = {"count": 8, "active": 2, "hidden": self.hidden}
-        experts = given.model_copy(update={key: getattr(given, key) or size for key, size in usual.items()})
-        if experts.count < max(2, experts.active):
+        if unknown := sorted(self.options.keys() - self._option_names()):
+            known = ", ".join(sorted(self._option_names())) or "none"
             raise ValueError(
-                f"model.experts.count={experts.count} must be at least 2, "
-                f"and at least model.experts.active={experts.active}."
+                f"No layer of this model takes model.options.{unknown[0]}. A plug-in layer's options are the "
+                f"arguments of its __init__ that have a default, and here those are: {known}."
             )
-        for key, size in (("width", self.width), ("experts.hidden" if given.hidden else "hidden", experts.hidden)):
-            if size % MULTIPLE:
-                raise ValueError(f"Experts need model.{key} to be a multiple of {MULTIPLE}, not {size}.")
-        self.__dict__["experts"] = experts
         return self
 
-    def expert(self, count: int) -> Self:
-        """The spec whose dense feed-forward is this many experts side by side."""
-        return self.model_copy(update={"hidden": count * self.experts.hidden, "bias": False})
+    def mixer_of(self, layer_idx: int) -> str:
+        return self.mixers[layer_idx % len(self.mixers)]
 
-    def mixer_of(self, layer: int) -> Mixer:
-        return self.mixers[layer % len(self.mixers)]
+    def feed_forward_of(self, layer_idx: int) -> str:
+        return self.feed_forwards[layer_idx % len(self.feed_forwards)]
 
-    def feed_forward_of(self, layer: int) -> FeedForwardKind:
-        return self.feed_forwards[layer % len(self.feed_forwards)]
+    def layer(self, layer_idx: int) -> LayerSpec:
+        settings = {name: self.__dict__[name] for name in _INHERITED}
+        settings["rotary"] = self.positions == "rotary"
+        if self.per_layer:
+            overrides = self.per_layer[layer_idx % len(self.per_layer)]
+            settings |= {name: value for name, value in overrides if value is not None}
+        feed_forward = self.feed_forward_of(layer_idx)
+        return LayerSpec(
+            layer_idx=layer_idx,
+            mixer=self.mixer_of(layer_idx),
+            feed_forward=None if feed_forward == NO_FEED_FORWARD else feed_forward,
+            adapter=self.adapter,
+            quantization=self.quantization,
+            **settings,
+        )
+
+    @property
+    def layer_specs(self) -> list[LayerSpec]:
+        return [self.layer(layer_idx) for layer_idx in range(self.layers)]
+
+    @property
+    def distinct_layers(self) -> list[LayerSpec]:
+        """The first layers, up to where the patterns start again together. All later layers repeat these."""
+        period = math.lcm(len(self.mixers), len(self.feed_forwards), len(self.per_layer) or 1)
+        return [self.layer(layer_idx) for layer_idx in range(min(period, self.layers))]
+
+    @property
+    def layer_counts(self) -> list[tuple[LayerSpec, int]]:
+        """Each of the `distinct_layers`, with the number of layers that are like it."""
+        distinct = self.distinct_layers
+        return [(layer, len(range(layer.layer_idx, self.layers, len(distinct)))) for layer in distinct]
+
+    def _kinds(self) -> dict[type[Sublayer], str]:
+        """The class of each kind of mixer and feed-forward that it has, and the setting that asks for it."""
+        kinds = {layer_class(MIXERS, name): f"model.mixers={name}" for name in self.mixers}
+        for name in self.feed_forwards:
+            kind = Sublayer if name == NO_FEED_FORWARD else layer_class(FEED_FORWARDS, name)
+            kinds[kind] = f"model.feed_forwards={name}"
+        return kinds
+
+    def _option_names(self) -> set[str]:
+        return {name for kind in self._kinds() for name in kind.option_names}
+
+    def lacks(self, capability: Capability) -> str | None:
+        """The first setting that keeps the model from having this capability, for a refusal to name."""
+        for kind, setting in self._kinds().items():
+            if not getattr(kind, capability):
+                return setting
+        return "model.embedding_norm" if self.embedding_norm else None
+
+    @property
+    def unverified(self) -> list[LayerSpec]:
+        """Those of the `distinct_layers` that have a kind which is not `verified`, such as a plug-in."""
+        return [layer for layer in self.distinct_layers if not all(kind.verified for kind in layer.kinds)]
 
     @property
     def attends(self) -> bool:
-        return any(kind in ATTENDING for kind in self.mixers)
+        """Whether any layer keeps something of every token."""
+        return any(sublayer.cache_shape for layer in self.distinct_layers for sublayer in layer.sublayers)
 
     @property
     def recurrent(self) -> bool:
         """Whether any layer carries a state from token to token."""
-        return "rwkv" in self.feed_forwards or any(kind not in ATTENDING for kind in self.mixers)
-
-    @property
-    def novelty(self) -> str | None:
-        """The first setting that makes it more than a dense transformer, for a feature that needs one to name."""
-        others = [f"model.mixers={kind}" for kind in self.mixers if kind != "attention"]
-        others += [f"model.feed_forwards={kind}" for kind in self.feed_forwards if kind != "dense"]
-        return next(iter(others + ["model.embedding_norm"] * self.embedding_norm), None)
+        return any(sublayer.state_shapes for layer in self.distinct_layers for sublayer in layer.sublayers)
 
     @property
     def adapter(self) -> AdapterSettings:
@@ -172,14 +336,15 @@ class ModelSpec(Section):
         """With this adapter in place of its own. Raises ValueError if the two do not go together."""
         if adapter.low_rank and self.quantization:
             raise ValueError("A LoRA does not go on a quantised model. Merge it into the original, and quantise that.")
-        if self.novelty and adapter and adapter.kind != "bottleneck":
+        needed: Capability = "supports_lora" if adapter.low_rank else "supports_prefix"
+        if (adapter.low_rank or adapter.length) and (obstacle := self.lacks(needed)):
             raise ValueError(
-                f"adapter.kind={adapter.kind} is for dense transformers, and this model has {self.novelty}. "
+                f"adapter.kind={adapter.kind} is for dense transformers, and this model has {obstacle}. "
                 "Use adapter.kind=bottleneck, or train all the weights."
             )
-        if adapter.kind == "prefix" and self.window:
+        if adapter.length and (window := max(layer.window for layer in self.distinct_layers)):
             raise ValueError(
-                f"A prefix would fall out of this model's sliding window of {self.window:,} tokens. "
+                f"A prefix would fall out of this model's sliding window of {window:,} tokens. "
                 "Choose another adapter.kind, or set model.window=0."
             )
         if adapter.targets == ("gate",) and self.activation != "swiglu":
@@ -195,42 +360,80 @@ class ModelSpec(Section):
         return self._quantization
 
     def quantized(self, quantization: Quantization) -> Self:
-        """With this quantisation in place of its own. Raises ValueError if it has a LoRA, or layers of other kinds."""
-        if self.novelty and quantization != Quantization():  # an 8-bit cache alone is falsy
-            raise ValueError(f"Only dense transformers can be quantised, and this model has {self.novelty}.")
+        """With this quantisation in place of its own. Raises ValueError if it has a LoRA, or layers that cannot."""
+        changes_anything = quantization != Quantization()  # an 8-bit cache alone is falsy
+        if changes_anything and (obstacle := self.lacks("supports_quantization")):
+            raise ValueError(f"Only dense transformers can be quantised, and this model has {obstacle}.")
         spec = self.model_copy()
         spec._quantization = quantization
         return spec.adapted(self.adapter)
 
-    @property
-    def qkv_widths(self) -> tuple[int, int, int]:
-        return self.heads * self.head_size, self.kv_heads * self.head_size, self.kv_heads * self.head_size
+    def tp_shard(self, ranks: int, vocab_size: int) -> Self:
+        """The narrower model that one of so many tensor-parallel ranks runs."""
+
+        def divided(settings: Section) -> dict[str, int]:
+            sizes = {name: getattr(settings, name) for name in ("heads", "kv_heads", "hidden")}
+            return {name: size // ranks for name, size in sizes.items() if size}
+
+        per_layer = tuple(overrides.model_copy(update=divided(overrides)) for overrides in self.per_layer)
+        return self.model_copy(update={**divided(self), "per_layer": per_layer, "vocab_size": vocab_size})
+
+    def with_layers(self, kept: Sequence[int]) -> Self:
+        """The model of only these layers. Each stays as it is, and the settings of a kind that is gone go with it."""
+        patterns = {}
+        for key in ("mixers", "feed_forwards", "per_layer"):
+            if pattern := getattr(self, key):
+                entries = tuple(pattern[layer_idx % len(pattern)] for layer_idx in kept)
+                patterns[key] = entries if len(set(entries)) > 1 else entries[:1]
+        spec = self.model_copy(update={"layers": len(kept), **patterns})
+        options = type(self.options)((k, v) for k, v in self.options.items() if k in spec._option_names())  # type: ignore[call-arg]
+        unused: dict[str, Any] = {"options": options}
+        if "experts" not in spec.feed_forwards:
+            unused["experts"] = Experts()
+        if not spec.attends:
+            unused["window"] = 0
+            unused["per_layer"] = tuple(each.model_copy(update={"window": None}) for each in spec.per_layer)
+        return spec.model_copy(update=unused)
 
     @property
-    def step_rank(self) -> int:
-        return self.ssm.step_rank or -(-self.width // 16)
-
-    def input_widths(self, mixer: str) -> tuple[int, ...]:
-        """The segments of a mixer's first projection."""
-        latent, channels = self.latent, self.ssm.expand * self.width
-        if mixer == "latent":
-            return latent.q_rank or self.heads * (self.head_size + latent.rope_size), latent.kv_rank, latent.rope_size
-        if mixer == "mamba2":  # the gate, x, B, C and the steps
-            shared = self.ssm.groups * self.ssm.modes_of(mixer)
-            return channels, channels, shared, shared, channels // self.head_size
-        return {"linear": (self.heads * self.head_size,) * 3, "s4": (self.width,) * 2, "mamba": (channels,) * 2}[mixer]
-
-    def rotary_size(self, mixer: str) -> int:
-        """How much of a head turns, if any. QK-norm is part of the rotary kernel, so it needs a rotation too."""
-        if self.positions != "rotary" and not (self.qk_norm and mixer == "attention"):
-            return 0
-        return {"attention": self.head_size, "linear": self.head_size, "latent": self.latent.rope_size}.get(mixer, 0)
-
-    def cached_heads(self, layer: int) -> tuple[int, int]:
-        """How many vectors a layer keeps for each token, and their size."""
-        latent = (1, self.latent.kv_rank + self.latent.rope_size)
-        return {"attention": (2 * self.kv_heads, self.head_size), "latent": latent}.get(self.mixer_of(layer), (0, 0))
+    def novelty(self) -> str | None:  # OLD
+        return self.lacks("calibrated")
 
     @property
-    def up_widths(self) -> tuple[int, ...]:
-        return (self.hidden, self.hidden) if self.activation == "swiglu" else (self.hidden,)
+    def step_rank(self) -> int:  # OLD
+        return MIXERS["mamba"].step_rank(self)
+
+
+_INHERITED = [each.name for each in fields(LayerSpec) if each.name in ModelSpec.model_fields]
+
+
+def _check_layer(layer: LayerSpec) -> None:
+    if layer.heads % layer.kv_heads:
+        raise ValueError(f"model.kv_heads={layer.kv_heads} must divide model.heads={layer.heads}.")
+    if (layer.rotary or layer.qk_norm) and layer.head_size % 2:
+        raise ValueError(f"Rotary positions and QK-norm need an even model.head_size, not {layer.head_size}.")
+    for kind in layer.kinds:
+        kind.check_spec(layer)
+
+
+def parse_pattern(given: Any, key: str) -> Any:
+    """The names in `model.mixers` or `model.feed_forwards`, from a list or from words with commas between them.
+
+    `mamba*3` stands for three. Anything that is neither is returned as it is, for pydantic to refuse.
+    """
+    if isinstance(given, str):
+        given = re.findall(r"[^\s,\[\]'\"]+", re.sub(r"\s*\*\s*", "*", given))
+    if not isinstance(given, list | tuple):
+        return given
+    names: list[str] = []
+    for word in map(str, given):
+        name, star, count = word.partition("*")
+        name = name.lower().replace("-", "")
+        if key == "mixers":
+            layer_class(MIXERS, name)
+        elif name != NO_FEED_FORWARD:
+            layer_class(FEED_FORWARDS, name)
+        if star and not (count.isdecimal() and 0 < int(count[:9]) <= _LONGEST_PATTERN - len(names)):
+            raise ValueError(f"'{word}' must count from 1 to {_LONGEST_PATTERN} layers, as in {name}*3")
+        names += [name] * int(count or 1)
+    return tuple(names)

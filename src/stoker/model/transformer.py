@@ -1,80 +1,79 @@
 """The decoder-only transformer that training, scoring and generation all run."""
 
-from collections.abc import Callable, Container, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Self
 
 import torch
-import xxhash
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stoker import kernels
-from stoker.model.adapters.token_rows import TokenRows
-from stoker.model.context import ForwardContext
-from stoker.model.experts import MoE
-from stoker.model.init import first_values
-from stoker.model.latent import LatentAttention
-from stoker.model.layers import (
-    Add,
-    AddNorm,
-    Attention,
-    Bottleneck,
-    Embedding,
-    FeedForward,
-    Linear,
-    Rotation,
-    rotation_at,
-)
-from stoker.model.parameters import frozen_table, layer_of, parameter_table
-from stoker.model.recurrent import ChannelMix, DiagonalS4, LinearAttention, Mamba, Mamba2, TimeMix
-from stoker.model.spec import ModelSpec
+from stoker.errors import StokerError
+from stoker.model.adapters.layers import Bottleneck, LoRALinear, TokenRows
+from stoker.model.context import ForwardContext, LayerContext
+from stoker.model.layers.norm import Add, AddNorm
+from stoker.model.layers.rope import Rope
+from stoker.model.linear import Fp8Linear, Linear, PackedLinear
+from stoker.model.spec import LayerSpec, ModelSpec
+from stoker.model.sublayer import GPT2_STD, Sublayer, declaration, parameter
 from stoker.model.view import FullSequenceView, SequenceView
-
-_MIXERS: dict[str, Callable[[ModelSpec, int], nn.Module]] = {
-    "attention": Attention,
-    "latent": LatentAttention,
-    "linear": LinearAttention,
-    "s4": DiagonalS4,
-    "mamba": Mamba,
-    "mamba2": Mamba2,
-    "rwkv": TimeMix,
-}
-_FEED_FORWARDS: dict[str, Callable[[ModelSpec, int], nn.Module]] = {
-    "dense": lambda spec, _: FeedForward(spec),
-    "experts": MoE,
-    "rwkv": lambda spec, _: ChannelMix(spec),
-}
 
 
 class Block(nn.Module):
-    """A pre-norm block. Its output travels beside the stream, and the next norm adds it in passing."""
+    """A pre-norm block: `x += mixer(norm(x))`, and then `x += feed_forward(norm(x))`.
 
-    def __init__(self, spec: ModelSpec, layer: int) -> None:
+    A sublayer's output travels beside the residual stream, and the next norm adds the two in the same pass over memory.
+    """
+
+    def __init__(self, spec: LayerSpec) -> None:
         super().__init__()
-        self.mixer_norm = AddNorm(spec, site=2 * layer)
-        self.mixer = _MIXERS[spec.mixer_of(layer)](spec, layer)
-        self.rotary_size = spec.rotary_size(spec.mixer_of(layer))
-        kind, adapted = _FEED_FORWARDS.get(spec.feed_forward_of(layer)), spec.adapter.kind == "bottleneck"
-        self.feed_forward_norm = AddNorm(spec, site=2 * layer + 1) if kind else None
-        self.feed_forward = kind(spec, layer) if kind else None
-        self.mixer_adapter = Bottleneck(spec) if adapted else None
-        self.feed_forward_adapter = Bottleneck(spec) if adapted and kind else None
+        self.spec, kinds = spec, spec.kinds
+        self.mixer_norm = AddNorm(spec, salt=2 * spec.layer_idx)
+        self.mixer = _swap_linears(kinds[0](spec), spec)
+        self.feed_forward_norm = self.feed_forward = self.mixer_adapter = self.feed_forward_adapter = None
+        if spec.feed_forward:
+            self.feed_forward_norm = AddNorm(spec, salt=2 * spec.layer_idx + 1)
+            self.feed_forward = _swap_linears(kinds[1](spec), spec)
+        if spec.adapter.kind == "bottleneck":
+            self.mixer_adapter = Bottleneck(spec.width, spec.adapter.rank)
+            self.feed_forward_adapter = Bottleneck(spec.width, spec.adapter.rank) if spec.feed_forward else None
 
-    def forward(
-        self,
-        x: Tensor | None,
-        stream: Tensor | None,
-        view: SequenceView,
-        rotation: Rotation | None,
-        keys: Tensor | None,
-    ) -> tuple[Tensor, Tensor | None]:
-        x, stream = self.mixer_norm(x, stream, keys)
-        x = self.mixer(x, view, rotation, keys)
-        x = self.mixer_adapter(x) if self.mixer_adapter else x
-        if self.feed_forward is None or self.feed_forward_norm is None:
-            return x, stream
-        x, stream = self.feed_forward_norm(x, stream, keys)
-        x = self.feed_forward(x, view) if isinstance(self.feed_forward, ChannelMix | MoE) else self.feed_forward(x)
-        return self.feed_forward_adapter(x) if self.feed_forward_adapter else x, stream
+        size = self.mixer.rope_size
+        self.rope = Rope(size, spec.rope_base, spec.rope_scaling, spec.rotary) if size else None
+        self.state_shapes = dict(self.mixer.state_shapes)
+        if self.feed_forward is not None:
+            if shared := self.state_shapes.keys() & self.feed_forward.state_shapes.keys():
+                raise StokerError(f"{spec.mixer} and {spec.feed_forward} both name a state {min(shared)}. Rename one.")
+            self.state_shapes.update(self.feed_forward.state_shapes)
+
+    def forward(self, x: Tensor | None, residual: Tensor | None, context: LayerContext) -> tuple[Tensor, Tensor]:
+        x, residual = self.mixer_norm(x, residual, context.dropout_seeds)
+        x = self.mixer(x, context)
+        if self.mixer_adapter is not None:
+            x = self.mixer_adapter(x)
+        if self.feed_forward is not None and self.feed_forward_norm is not None:
+            x, residual = self.feed_forward_norm(x, residual, context.dropout_seeds)
+            x = self.feed_forward(x, context)
+            if self.feed_forward_adapter is not None:
+                x = self.feed_forward_adapter(x)
+        return x, residual
+
+
+def _swap_linears(sublayer: Sublayer, spec: LayerSpec) -> Sublayer:
+    """Give it packed or LoRA layers in place of its plain ones, if the spec is quantised or has such an adapter."""
+    packing = spec.quantization.packing or spec.adapter.packing
+    if not (packing or spec.adapter.low_rank):
+        return sublayer
+    for name, linear in list(sublayer.named_modules()):
+        if not isinstance(linear, Linear):
+            continue
+        if packing:
+            linear = PackedLinear(linear, packing, spec.quantization.activations)
+        if spec.adapter.spans(declaration(linear.weight).info):
+            linear = LoRALinear(linear, spec.adapter)
+        sublayer.set_submodule(name, linear)
+    return sublayer
 
 
 class Transformer(nn.Module):
@@ -84,21 +83,109 @@ class Transformer(nn.Module):
         super().__init__()
         self.spec, layers = spec, layers or range(spec.layers)
         first, self.last = layers.start == 0, layers.stop == spec.layers
-        self.embedding = Embedding(spec.vocab_size, spec.width) if first or (self.last and spec.tied_head) else None
-        self.positions = Embedding(spec.context, spec.width) if first and spec.positions == "learned" else None
-        self.embedding_norm = AddNorm(spec, site=0) if first and spec.embedding_norm else None
+        # An embedding that is also the head has to start small, or the first logits are huge.
+        embedding_std = GPT2_STD if spec.init == "gpt2" or spec.tied_head else 1.0
+        self.embedding = self.positions = self.head = None
+        if first or (self.last and spec.tied_head):
+            self.embedding = Embedding(spec.vocab_size, spec.width, embedding_std, split="rows")
+        if first and spec.positions == "learned":
+            self.positions = Embedding(spec.context, spec.width, embedding_std, split="first")
+        self.embedding_norm = AddNorm(spec, salt=0) if first and spec.embedding_norm else None
+
         self.blocks = nn.ModuleList()
-        for layer in layers:
-            self.blocks.add_module(str(layer), Block(spec, layer))
-        self.norm = (AddNorm if self.last else Add)(spec, site=2 * layers.stop)
+        for layer_idx in layers:
+            self.blocks.add_module(str(layer_idx), Block(spec.layer(layer_idx)))
+
+        self.norm = AddNorm(spec, salt=2 * layers.stop) if self.last else Add(spec, salt=2 * layers.stop)
         # A tied head is no module at all, so nothing that moves or wraps parameters can untie it.
-        self.head = Linear(spec.width, spec.vocab_size, bias=False) if self.last and not spec.tied_head else None
-        tokens = spec.adapter.tokens
-        self.embedding_rows = TokenRows(tokens, spec.width) if tokens and self.embedding else None
-        self.head_rows = TokenRows(tokens, spec.width) if tokens and self.head else None
-        frozen = frozen_table(spec)
-        for name, weight in self.named_parameters():
-            weight.requires_grad_(name not in frozen)
+        if self.last and not spec.tied_head:
+            head_std = GPT2_STD if spec.init == "gpt2" else 0.001
+            self.head = Linear(spec.width, spec.vocab_size, role="head", std=head_std)
+        self.lm_head = LMHead(spec.logit_cap)
+
+        self.embedding_rows = TokenRows(spec.adapter, spec.width) if spec.adapter.tokens and self.embedding else None
+        self.head_rows = TokenRows(spec.adapter, spec.width) if spec.adapter.tokens and self.head else None
+        if spec.adapter or spec.quantization:
+            for weight in self.parameters():
+                weight.requires_grad_(declaration(weight).info.adapter)
+
+    def forward(self, tokens: Tensor, context: ForwardContext | None = None, residual: Tensor | None = None) -> Tensor:
+        """From tokens, (batch, length), to the last hidden states, (batch, length, width).
+
+        A stage of a pipeline takes the `residual` that the stage before it returned.
+        """
+        context = context or ForwardContext()
+        positions = self._first_positions(tokens) if context.positions is None else context.positions
+        views = context.views or self.full_views(tokens, context.opens_document)
+        ropes = {rope: rope.at(positions) for rope in {block.rope for block in self.blocks if block.rope}}
+        dropout_seeds = None
+        if context.dropout_seeds is not None and self.spec.dropout:
+            dropout_seeds = context.dropout_seeds[:, None] + positions.int()
+
+        x = None
+        if residual is None:
+            x = self.embed(tokens, positions)
+            if self.embedding_norm is not None:
+                x, _ = self.embedding_norm(None, x, None)
+        for block, view in zip(self.blocks, views, strict=True):
+            rope = ropes.get(block.rope)
+            layer_context = LayerContext(view, positions, rope, dropout_seeds, context.router_stats, block.state_shapes)
+            x, residual = block(x, residual, layer_context)
+        if not self.last:
+            return self.norm.add(x, residual, dropout_seeds)
+        hidden, _ = self.norm(x, residual, dropout_seeds)
+        return hidden
+
+    def _first_positions(self, tokens: Tensor) -> Tensor:
+        length = tokens.shape[1]
+        if self.spec.positions == "learned" and length > self.spec.context:
+            raise ValueError(f"{length} tokens do not fit the model's context of {self.spec.context}")
+        return torch.arange(length, device=tokens.device)
+
+    def full_views(self, tokens: Tensor, opens_document: Tensor | None = None) -> list[SequenceView]:
+        """Each block's view of whole rows. Blocks with the same window share one."""
+        windows = [block.spec.window for block in self.blocks]
+        cache_bits = self.spec.quantization.cache_bits
+        views = {window: FullSequenceView.of(tokens, window, opens_document, cache_bits) for window in set(windows)}
+        return [views[window] for window in windows]
+
+    def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        x = self.look_up(tokens)
+        return x if self.positions is None else x + self.positions(positions)
+
+    def look_up(self, tokens: Tensor) -> Tensor:
+        assert self.embedding is not None
+        x = self.embedding(tokens)
+        return x if self.embedding_rows is None else x + self.embedding_rows.embed(tokens)
+
+    def _head_weight(self) -> tuple[Tensor, TokenRows | None]:
+        """The head's matrix, and an adapter's updates to some of its rows."""
+        if self.head is not None:
+            return self.head.weight, self.head_rows
+        assert self.embedding is not None
+        return self.embedding.weight, self.embedding_rows
+
+    def head_operands(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """For a fused loss: the logits before any cap are the first times the transpose of the second."""
+        weight, rows = self._head_weight()
+        return (hidden, weight) if rows is None else rows.widened(hidden, weight)
+
+    def loss(self, hidden: Tensor, targets: Tensor, z_loss: float = 0.0) -> Tensor:
+        """The summed cross-entropy. A negative target is not scored."""
+        hidden, weight = self.head_operands(hidden)
+        return self.lm_head.loss(hidden, weight, targets, z_loss)
+
+    def summed_loss(self, tokens: Tensor, targets: Tensor) -> Tensor:
+        return self.loss(self(tokens), targets)
+
+    def logits(self, hidden: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """In the dtype of `hidden`, unless another is given, which then holds from before the cap."""
+        weight, rows = self._head_weight()
+        logits = self.lm_head.logits(hidden, weight)
+        if rows is not None:  # generation would otherwise copy the head for each token
+            logits = logits + self.lm_head.logits(*rows.factors(hidden, len(weight)))
+        logits, cap = logits.to(dtype or logits.dtype), self.spec.logit_cap
+        return cap * torch.tanh(logits / cap) if cap else logits
 
     @property
     def device(self) -> torch.device:
@@ -109,78 +196,32 @@ class Transformer(nn.Module):
         """That of its activations."""
         return next(weight.dtype for weight in self.parameters() if weight.is_floating_point())
 
-    def forward(self, tokens: Tensor, context: ForwardContext | None = None, residual: Tensor | None = None) -> Tensor:
-        """From tokens, (batch, length), to the last hidden states, (batch, length, width).
 
-        A stage of a pipeline takes the `residual` that the stage before it returned.
-        """
-        context, length = context or ForwardContext(), tokens.shape[1]
-        positions = context.positions
-        if positions is None:
-            if self.spec.positions == "learned" and length > self.spec.context:
-                raise ValueError(f"{length} tokens do not fit the model's context of {self.spec.context}")
-            positions = torch.arange(length, device=tokens.device)
-        keys = None
-        if context.dropout_seeds is not None and self.spec.dropout:
-            keys = context.dropout_seeds[:, None] + positions.int()
+class Embedding(nn.Module):
+    def __init__(self, count: int, width: int, std: float, split: str) -> None:
+        super().__init__()
+        self.weight = parameter("embedding", count, width, std=std, split=split)
 
-        rotations, cache_bits = self._rotations(positions), self.spec.quantization.cache_bits
-        views = context.views or [
-            FullSequenceView.of(tokens, self.spec.window, context.opens_document, cache_bits, context.router_stats)
-        ] * len(self.blocks)
+    def forward(self, tokens: Tensor) -> Tensor:
+        return kernels.embed(tokens, self.weight)
 
-        x = self.embed(tokens, positions) if residual is None else None  # (batch, length, width)
-        if x is not None and self.embedding_norm:
-            x, _ = self.embedding_norm(None, x, None)
-        for block, view in zip(self.blocks, views, strict=True):
-            x, residual = block(x, residual, view, rotations.get(block.rotary_size), keys)
-        if not self.last:
-            return self.norm.add(x, residual, keys)
-        hidden, _ = self.norm(x, residual, keys)
-        return hidden
 
-    def _rotations(self, positions: Tensor) -> dict[Any, Rotation]:
-        """By the size that turns. Without rotary positions, it turns by no angle."""
-        spec = self.spec
-        return {
-            size: rotation_at(positions if spec.positions == "rotary" else torch.zeros_like(positions), spec, size)
-            for size in {spec.rotary_size(mixer) for mixer in spec.mixers} - {0}
-        }
+class LMHead(nn.Module):
+    """The products with the head's matrix. It has no parameters, so tensor parallelism can put its own in its place."""
 
-    def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        return self.look_up(tokens) if self.positions is None else self.look_up(tokens) + self.positions(positions)
+    def __init__(self, cap: float) -> None:
+        super().__init__()
+        self.cap = cap
 
-    def look_up(self, tokens: Tensor) -> Tensor:
-        assert self.embedding is not None
-        x = self.embedding(tokens)
-        return x + self.embedding_rows.embed(tokens) if self.embedding_rows else x
+    def loss(self, hidden: Tensor, weight: Tensor, targets: Tensor, z_loss: float) -> Tensor:
+        return kernels.linear_cross_entropy(hidden, weight, targets, cap=self.cap, z_loss=z_loss)
 
-    def _head(self) -> tuple[Tensor, TokenRows | None]:
-        table, rows = (self.head, self.head_rows) if self.head else (self.embedding, self.embedding_rows)
-        assert table is not None
-        return table.weight, rows
-
-    def head_operands(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """For a fused loss: the logits before any cap are the first times the transpose of the second."""
-        weight, rows = self._head()
-        return rows.widened(hidden, weight) if rows else (hidden, weight)
-
-    def loss(self, hidden: Tensor, targets: Tensor, z_loss: float = 0.0) -> Tensor:
-        """The summed cross-entropy. A negative target is not scored."""
-        operands = self.head_operands(hidden)
-        return kernels.linear_cross_entropy(*operands, targets, cap=self.spec.logit_cap, z_loss=z_loss)
-
-    def summed_loss(self, tokens: Tensor, targets: Tensor) -> Tensor:
-        return self.loss(self(tokens), targets)
-
-    def logits(self, hidden: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """In the dtype of `hidden`, unless another is given, which then holds from before the cap."""
-        weight, rows = self._head()
-        logits, cap = kernels.linear(hidden, weight), self.spec.logit_cap
-        if rows:  # generation would otherwise copy the head for each token
-            logits = logits + kernels.linear(*rows.factors(hidden, len(weight)))
-        logits = logits.to(dtype or logits.dtype)
-        return cap * torch.tanh(logits / cap) if cap else logits
+    def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        """Before the cap."""
+        if hidden.is_cuda and weight.requires_grad and torch.is_grad_enabled():
+            # Stoker's kernel may finish the gradient on a side stream, which is a race if the head is used twice.
+            return F.linear(hidden, weight.to(hidden.dtype))
+        return kernels.linear(hidden, weight)
 
 
 class CausalLM(nn.Module):
@@ -192,6 +233,14 @@ class CausalLM(nn.Module):
         super().__init__()
         self.__dict__["transformer"] = transformer  # as a child, it would put its own name before every parameter's
         self._modules, self.training = transformer._modules, transformer.training
+
+    def forward(self, tokens: Tensor, context: ForwardContext | None = None) -> Tensor:
+        """From tokens, (batch, length), to logits, (batch, length, vocabulary)."""
+        return self.transformer.logits(self.transformer(tokens, context))
+
+    def train(self, mode: bool = True) -> Self:
+        self.training = self.transformer.train(mode).training
+        return self
 
     @property
     def spec(self) -> ModelSpec:
@@ -205,10 +254,6 @@ class CausalLM(nn.Module):
     def dtype(self) -> torch.dtype:
         return self.transformer.dtype
 
-    def forward(self, tokens: Tensor, context: ForwardContext | None = None) -> Tensor:
-        """From tokens, (batch, length), to logits, (batch, length, vocabulary)."""
-        return self.transformer.logits(self.transformer(tokens, context))
-
 
 def build(spec: ModelSpec, weights: Mapping[str, Tensor], fp8: Mapping[str, Tensor] | None = None) -> Transformer:
     """A model whose parameters are the given tensors themselves. Nothing is allocated or copied.
@@ -221,28 +266,26 @@ def build(spec: ModelSpec, weights: Mapping[str, Tensor], fp8: Mapping[str, Tens
 
 
 def materialise(model: Transformer, weights: Mapping[str, Tensor], fp8: Mapping[str, Tensor]) -> Transformer:
-    """Give a model on the meta device those of `weights` and `fp8` that are its own."""
+    """Give a model on the meta device those of `weights` and `fp8` that are its own, and make its constants."""
     names = list(model.state_dict())
     model.load_state_dict({name: weights[name] for name in names}, assign=True)
-    for rows in filter(None, (model.embedding_rows, model.head_rows)):
-        rows.place_ids()
+    device = model.device
+    for module in model.modules():
+        if isinstance(module, Sublayer | TokenRows):
+            module.place_buffers(device)
     for name in fp8.keys() & names:
-        model.get_submodule(name.removesuffix(".weight")).scales = fp8[name]
+        Fp8Linear.convert(model.get_submodule(name.removesuffix(".weight")), fp8[name])
     return model
 
 
-def initial_weights(
-    spec: ModelSpec, seed: int, device: torch.device, only: Container[str] | None = None
-) -> Iterator[tuple[str, Tensor]]:
-    """Fresh fp32 weights, one at a time. Each depends only on the seed, its name and the kind of device."""
-    generator = torch.Generator(device if device.type == "cuda" else "cpu")
-    for name, info in parameter_table(spec).items():
-        if only is not None and name not in only:
-            continue
-        generator.manual_seed(xxhash.xxh3_64_intdigest(f"{seed}:{name}".encode()))
-        weight = torch.full(info.shape, (info.role == "gain") / info.mup_width_mult, device=generator.device)
-        if info.start:
-            weight.copy_(first_values(info.start, info.shape, (layer_of(name) or 0) / spec.layers))
-        elif info.std:
-            weight.normal_(0, info.std, generator=generator)
-        yield name, weight.to(device)
+@contextmanager
+def eval_mode(model: nn.Module) -> Iterator[None]:
+    """Switch dropout off for a while, and leave the model in the mode that it had."""
+    was_training = model.training
+    if was_training:
+        model.eval()
+    try:
+        yield
+    finally:
+        if was_training:
+            model.train()

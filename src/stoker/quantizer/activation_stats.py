@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from stoker import kernels
 from stoker.model import Transformer
 from stoker.model.adapters.settings import TARGETS
-from stoker.model.layers import FeedForward
+from stoker.model.layers.dense import FeedForward
 from stoker.quantizer.layerwise import Walk
 
 _PANELS = 6
@@ -60,9 +60,9 @@ class _Unfused(nn.Module):
 
     def __init__(self, fused: FeedForward) -> None:
         super().__init__()
-        self.up, self.down, self.activation = fused.up, fused.down, fused.activation
+        self.up, self.down, self.activation = fused.up, fused.down, fused.spec.activation
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, context: Any) -> Tensor:
         return self.down(kernels.activate(self.up(x), self.activation))
 
 

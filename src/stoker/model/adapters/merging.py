@@ -49,7 +49,7 @@ class Merged(Mapping[str, Tensor]):
     def frozen(self, name: str) -> Frozen:
         """A block's matrix with its update."""
         info, module = self._table[name], name.removesuffix(".weight")
-        spans = () if self._base_only else self._adapter.spans(module.split(".", 2)[2], info.segments)
+        spans = () if self._base_only else self._adapter.spans(info)
         a, b = (self._weights[f"{module}.lora_{factor}"] if spans else None for factor in "ab")
         layout = info.packing.layout(info.shape[1]) if info.packing else None
         return Frozen(self._weights[name], a, b, spans, self._adapter.scale, layout)
@@ -58,8 +58,8 @@ class Merged(Mapping[str, Tensor]):
 def fingerprint(spec: ModelSpec, weights: Mapping[str, Tensor]) -> str:
     """Of a few of a plain model's weights, which training or merging a LoRA changes. Saving it in bf16 does not."""
     digest = xxhash.xxh3_128()
-    matrices = (name for name, info in parameter_table(spec).items() if info.role == "matrix" and "adapter" not in name)
-    last = [name for name in matrices if layer_of(name) == spec.layers - 1 and name.endswith(".weight")]
+    matrices = (name for name, info in parameter_table(spec).items() if info.role == "matrix" and not info.adapter)
+    last = [name for name in matrices if layer_of(name) == spec.layers - 1]
     for name in ("embedding.weight", *last, "norm.weight"):
         digest.update(weights[name].to("cpu", torch.bfloat16).flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()

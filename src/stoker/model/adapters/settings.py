@@ -7,10 +7,11 @@ from typing import Any, Literal, Self, get_args
 from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
 from stoker.config import Section
+from stoker.model.sublayer import ParameterInfo
 from stoker.quant import NF4, Packing
 
 Target = Literal["q", "k", "v", "out", "gate", "up", "down"]
-# A fused matrix's segments are the last of its targets: without SwiGLU there is no gate.
+# The targets in a dense transformer's block. Without SwiGLU there is no gate, so a matrix has the last of its targets.
 TARGETS: dict[str, tuple[Target, ...]] = {
     "mixer.qkv": ("q", "k", "v"),
     "mixer.out": ("out",),
@@ -75,8 +76,10 @@ class AdapterSettings(Section):
             self.derive("rank", 16)
             self.derive("alpha", 2.0 * self.rank)
             self.derive("targets", get_args(Target))
-        self.derive("rank", 64 * (self.kind == "bottleneck"))
-        self.derive("length", 16 * (self.kind == "prefix"))
+        elif self.kind == "bottleneck":
+            self.derive("rank", 64)
+        elif self.kind == "prefix":
+            self.derive("length", 16)
         return self
 
     def __bool__(self) -> bool:
@@ -98,9 +101,9 @@ class AdapterSettings(Section):
         """Of the blocks' frozen matrices."""
         return NF4 if self.kind == "qlora" else None
 
-    def spans(self, matrix: str, segments: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
-        """The rows that it adapts of a block's `matrix`, which is a key of `TARGETS`."""
-        named = zip(TARGETS[matrix][-len(segments) :], segments, accumulate(segments), strict=True)
+    def spans(self, matrix: ParameterInfo) -> tuple[tuple[int, int], ...]:
+        """The rows that it adapts of a matrix."""
+        named = zip(matrix.lora_targets, matrix.segments, accumulate(matrix.segments), strict=False)
         return tuple((end - rows, end) for target, rows, end in named if target in self.targets)
 
     def flags(self) -> str:
