@@ -145,6 +145,7 @@ def test_training_gives_the_same_file_on_any_number_of_threads():
 def test_the_sample_and_its_words_are_bounded(monkeypatch):
     assert [sample_bytes("bpe", size) for size in (512, 2**15, 2**20)] == [2**23, 2**26, 2**27]
     monkeypatch.setattr(counting, "_MOST_WORDS", 64)
+    monkeypatch.setattr(counting, "_BATCH_BYTES", 64)
     rng = random.Random(0)
     texts = [" the " + "".join(rng.choices("abcdefgh", k=9)) for _ in range(500)]
     words = counting.common_words(texts, 100)
@@ -180,3 +181,18 @@ def test_unknown_characters_are_named(own):
     assert not train_char(["abc"], False).round_trips("z")
     with pytest.raises(StokerError, match="not valid Unicode"):
         own.encode("a\udcff")
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_bpe_learns_the_merges_of_the_librarys_trainer(seed):
+    rng = random.Random(seed)
+    letters = rng.choice(["ab ", "aab  \n", "abcdé'ß .", "日本語 のa"])  # so few that runs such as "aaaa" are common
+    texts = ["".join(rng.choices(letters, k=rng.randrange(400))) for _ in range(20)]
+    ours = train_bpe(texts, 400, True)
+    theirs = tokenizers.Tokenizer(tokenizers.models.BPE(ignore_merges=True))
+    theirs.pre_tokenizer = tokenizers.Tokenizer.from_str(ours.definition).pre_tokenizer
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    options = {"min_frequency": 2, "special_tokens": ["<|endoftext|>"], "initial_alphabet": alphabet}
+    theirs.train_from_iterator(texts, tokenizers.trainers.BpeTrainer(vocab_size=400, show_progress=False, **options))
+    assert ours.parts()["model"] == json.loads(theirs.to_str())["model"]
+    assert ours.vocab_size > 300

@@ -1,13 +1,12 @@
 """Add tokens to a model's vocabulary. Every id that it had stays as it was."""
 
-import heapq
 import json
 import re
 import unicodedata
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from itertools import pairwise
 
+import numpy as np
 import tokenizers
 
 from stoker.errors import StokerError
@@ -70,7 +69,7 @@ def with_merges(tokenizer: Tokenizer, texts: Iterable[str], count: int, ascii_to
         tokenizer, count = _grown(tokenizer, characters), count - len(characters)
         backend = tokenizers.Tokenizer.from_str(tokenizer.definition)
 
-    def allowed(pair: Pair) -> bool:
+    def allowed(*pair: str) -> bool:
         ids, joined = [backend.token_to_id(half) for half in pair], "".join(pair)
         odd = any(i is not None and tokenizer.fallback_byte(i) is not None for i in ids) or unknown in pair
         return not odd and backend.token_to_id(joined) is None and (ascii_too or not text_of(joined).isascii())
@@ -101,42 +100,15 @@ def _has_other_letters(text: str) -> bool:
     return not text.isascii() and any(not c.isascii() and unicodedata.category(c)[0] in "LM" for c in text)
 
 
-def _learn_merges(words: list[tuple[list[str], int]], count: int, allowed: Callable[[Pair], bool]) -> list[Pair]:
-    """The commonest pair, again and again. Only the words that hold it are counted anew."""
-    counts, holders = Counter[Pair](), defaultdict[Pair, set[int]](set)
+def _learn_merges(words: list[tuple[list[str], int]], count: int, allowed: Callable[[str, str], bool]) -> list[Pair]:
+    """Each word is its tokens and its count."""
+    from stoker.tokenizer.merges import learn_merges
 
-    def tally(index: int, sign: int) -> list[Pair]:
-        pairs = list(pairwise(words[index][0]))
-        for pair in pairs:
-            counts[pair] += sign * words[index][1]
-            holders[pair].add(index)
-        return pairs
-
-    for index in range(len(words)):
-        tally(index, 1)
-    merges, heap = dict[str, Pair](), sorted((-n, pair) for pair, n in counts.items())
-    while heap and len(merges) < count and heap[0][0] < -1:
-        stated, best = heapq.heappop(heap)
-        if counts[best] != -stated or "".join(best) in merges or not allowed(best):
-            continue
-        merges["".join(best)], changed = best, set[Pair]()
-        for index in holders.pop(best):
-            changed.update(tally(index, -1))
-            words[index] = _merged(words[index][0], best), words[index][1]
-            changed.update(tally(index, 1))
-        for pair in changed:
-            heapq.heappush(heap, (-counts[pair], pair))
-    return list(merges.values())
-
-
-def _merged(word: list[str], pair: Pair) -> list[str]:
-    merged: list[str] = []
-    for token in word:
-        if merged and (merged[-1], token) == pair:
-            merged[-1] += token
-        else:
-            merged.append(token)
-    return merged
+    ids: dict[str, int] = {}
+    symbols = np.fromiter((ids.setdefault(token, len(ids)) for word, _ in words for token in word), np.int64)
+    lengths = np.array([len(word) for word, _ in words], np.int64)
+    counts = np.array([times for _, times in words], np.int64)
+    return learn_merges(list(ids), symbols, lengths, counts, count, allowed, ties_by_spelling=True)
 
 
 def _grown(tokenizer: Tokenizer, tokens: Sequence[str], merges: Sequence[Pair] = ()) -> Tokenizer:

@@ -18,7 +18,7 @@ from stoker.tokenizer.sandbox import BoundedSandbox
 class _Generation(Extension):
     """`{% generation %}` encloses a reply, and writes it as it is."""
 
-    tags = {"generation"}  # noqa: RUF012  (Jinja declares it so)
+    tags = {"generation"}
 
     def parse(self, parser: Parser) -> nodes.Node:
         line = next(parser.stream).lineno

@@ -1,10 +1,12 @@
 """Make a character or BPE tokenizer from text."""
 
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable
 
+import numpy as np
 import tokenizers
-from tokenizers import decoders, models, pre_tokenizers, trainers
+from tokenizers import decoders, models, pre_tokenizers
 
 from stoker.tokenizer.codec import Tokenizer
 from stoker.tokenizer.definition import SEPARATOR, WORD_PATTERN, spell
@@ -39,17 +41,20 @@ def train_char(texts: Iterable[str], several_documents: bool) -> Tokenizer:
 def train_bpe(texts: Iterable[str], vocab_size: int, several_documents: bool) -> Tokenizer:
     """Byte-level BPE (Sennrich et al. 2016; Radford et al. 2019), of at most `vocab_size` tokens."""
     from stoker.tokenizer.counting import common_words
+    from stoker.tokenizer.merges import learn_merges
 
-    backend = tokenizers.Tokenizer(models.BPE(ignore_merges=True))
-    backend.pre_tokenizer = pre_tokenizers.CharDelimiterSplit(" ")
-    trainer = trainers.BpeTrainer(
-        vocab_size=vocab_size,
-        min_frequency=2,
-        special_tokens=[SEPARATOR],
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    backend.train_from_iterator(_spelt_out(common_words(texts, DISTINCT_BYTES)), trainer)
+    words = _with_digits_apart(common_words(texts, DISTINCT_BYTES))
+    byte_spellings = spell(bytes(range(256)))
+    tokens = [SEPARATOR, *sorted(byte_spellings)]
+    byte_ids = np.array([tokens.index(char) for char in byte_spellings])
+    symbols = byte_ids[np.frombuffer(b"".join(words), np.uint8)]
+    lengths, counts = np.fromiter(map(len, words), np.int64), np.fromiter(words.values(), np.int64)
+    merges = learn_merges(tokens, symbols, lengths, counts, max(0, vocab_size - len(tokens)))
+    tokens += [left + right for left, right in merges]
+
+    vocab = {token: number for number, token in enumerate(tokens)}
+    backend = tokenizers.Tokenizer(models.BPE(vocab, merges, ignore_merges=True))
+    backend.add_special_tokens([SEPARATOR])
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [
             pre_tokenizers.Split(tokenizers.Regex(WORD_PATTERN), behavior="isolated"),
@@ -61,11 +66,11 @@ def train_bpe(texts: Iterable[str], vocab_size: int, several_documents: bool) ->
     return Tokenizer(backend.to_str(), begin_id=separator if several_documents else None, end_id=separator)
 
 
-def _spelt_out(words: dict[str, int]) -> Iterator[str]:
-    """The trainer takes text, not counts. No byte-level spelling has a space in it."""
+def _with_digits_apart(words: dict[str, int]) -> Counter[bytes]:
+    """Each digit stays a token, as in Qwen and SmolLM2: Ollama cuts numbers so, whatever the model's file says."""
+    pieces: Counter[bytes] = Counter()
     for word, count in words.items():
-        # Each digit stays a token, as in Qwen and SmolLM2: Ollama cuts numbers so, whatever the model's file says.
-        pieces = list(word) if unicodedata.category(word[0]).startswith("N") else [word]
-        spelt = "".join(spell(piece.encode()) + " " for piece in pieces)
-        for done in range(0, count, 256):
-            yield spelt * min(256, count - done)
+        is_number = unicodedata.category(word[0]).startswith("N")
+        for piece in word if is_number else [word]:
+            pieces[piece.encode()] += count
+    return pieces
