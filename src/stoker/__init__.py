@@ -13,12 +13,13 @@ from stoker.registry import register
 
 if TYPE_CHECKING:
     from stoker.data import prepare
+    from stoker.diagnostics import doctor
     from stoker.engine import Engine, LanguageModel, load, search
     from stoker.interop import export
     from stoker.quantizer import quantize
     from stoker.scaling.plan import plan
-    from stoker.scoring import evaluate
-    from stoker.training import doctor, train
+    from stoker.scoring.evaluation import evaluate
+    from stoker.training import train
 
 __version__ = "0.1.0"
 __all__ = [
@@ -40,8 +41,8 @@ __all__ = [
 _HOMES = {
     "Engine": "engine",
     "LanguageModel": "engine",
-    "doctor": "training",
-    "evaluate": "scoring",
+    "doctor": "diagnostics",
+    "evaluate": "scoring.evaluation",
     "export": "interop",
     "load": "engine",
     "plan": "scaling.plan",

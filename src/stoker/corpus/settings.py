@@ -1,25 +1,25 @@
 """How text is read, cleaned and split."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from stoker.config import Count, Section
 from stoker.records.fields import Format, Reading, assignments
+
+# The type of `field` and `ignore_field`, which also take one name alone, or a mapping from roles to names.
+FieldNames = Annotated[
+    tuple[str, ...], BeforeValidator(lambda given: assignments(given) if isinstance(given, str | Mapping) else given)
+]
 
 
 class FieldSettings(Section):
     """What the user says about the fields of records."""
 
     text_field: str | None = None
-    field: tuple[str, ...] = ()  # each is ROLE=NAME
-    ignore_field: tuple[str, ...] = ()
-
-    @field_validator("field", "ignore_field", mode="before")
-    @classmethod
-    def _one_or_several(cls, given: Any) -> Any:
-        return assignments(given) if isinstance(given, str | Mapping) else given
+    field: FieldNames = ()  # each is ROLE=NAME
+    ignore_field: FieldNames = ()
 
     @model_validator(mode="after")
     def _roles_are_known(self) -> Self:

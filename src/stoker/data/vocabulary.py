@@ -1,7 +1,7 @@
 """Choosing and training the tokenizer of prepared data."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -61,14 +61,11 @@ def make_tokenizer(
     )
 
 
-def for_examples(tokenizer: Tokenizer, parts: Sequence[ExamplePart], settings: DataSettings) -> Tokenizer:
-    """With an end token and, if any example is a chat, with a template that has a place for all that they hold."""
-    features = {feature for part in parts for feature in part.features}
+def for_examples(tokenizer: Tokenizer, features: Container[str], template: str | None = None) -> Tokenizer:
+    """With an end token and, if any example is a chat, with a template that has a place for all their `features`."""
     if "chats" in features:
-        return for_chats(
-            tokenizer, settings.chat_template, tools="tools" in features, reasoning="reasoning" in features
-        )
-    if settings.chat_template:
+        return for_chats(tokenizer, template, tools="tools" in features, reasoning="reasoning" in features)
+    if template:
         raise StokerError("A completion follows its prompt with no chat template. To use one, set data.format=chat.")
     return with_end_token(tokenizer)
 

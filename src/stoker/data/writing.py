@@ -107,7 +107,8 @@ def _tokenizer(
         tokenizer = Tokenizer(*made)
     else:
         tokenizer = base if made[0] == base.definition else base.changed(definition=made[0])
-    return for_examples(tokenizer, found.examples, settings) if found.examples else tokenizer
+    features = {feature for part in found.examples for feature in part.features}
+    return for_examples(tokenizer, features, settings.chat_template) if found.examples else tokenizer
 
 
 def _write(
