@@ -3,9 +3,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from stoker.checkpoint.pieces import Piece
+from stoker.checkpoint.manager import CheckpointManager
 from stoker.checkpoint.run_folder import RunFolder
-from stoker.checkpoint.saving import Saver
+from stoker.checkpoint.storage import TensorChunk
 from stoker.tokenizer import train_char
 from support import small_spec
 
@@ -19,7 +19,7 @@ class Job:
             self._launches = 0
 
     def saver(self, rank=0, ranks=1, attempt=""):
-        return Saver(self.run, self.spec, self.tokenizer, rank, ranks, attempt)
+        return CheckpointManager(self.run, self.spec, self.tokenizer, rank, ranks, attempt)
 
     def launch(self, ranks, work):
         """Calls `work(saver, rank)` on each rank. Returns what each raised."""
@@ -33,7 +33,7 @@ class Job:
             return [future.exception() for future in [pool.submit(one, rank) for rank in range(ranks)]]
 
     def rows(self, rank, value, columns=4):
-        return [Piece("w", (rank, 0), torch.full((1, columns), float(value)))]
+        return [TensorChunk("w", (rank, 0), torch.full((1, columns), float(value)))]
 
     def save(self, step, ranks=1, loss=None, **state):
         """A checkpoint whose one weight is full of its step."""
@@ -54,5 +54,5 @@ class Job:
 
 @pytest.fixture
 def job(tmp_path, monkeypatch):
-    monkeypatch.setattr("stoker.checkpoint.scratch.PATIENCE", 20)  # so that a broken protocol fails instead of hanging
+    monkeypatch.setattr("stoker.checkpoint.manager.TIMEOUT", 20)  # so that a broken protocol fails instead of hanging
     return Job(tmp_path / "run")

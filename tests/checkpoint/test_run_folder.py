@@ -9,7 +9,7 @@ import pytest
 from stoker import StokerError
 from stoker.checkpoint.bundle import load_bundle, open_checkpoint
 from stoker.checkpoint.folder import DamageError
-from stoker.interop.models import open_model
+from stoker.interop import open_model
 from support import read_jsonl, snapshot
 
 

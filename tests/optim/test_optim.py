@@ -9,7 +9,7 @@ from papers import PAPERS
 from stoker.model import parameter_table
 from stoker.optim import Optimizer, OptimizerSettings, Schedule
 from stoker.optim.loss_scale import LossScale
-from stoker.optim.muon import normuon_scale, orthogonalize
+from stoker.optim.rules.muon import normuon_scale, orthogonalize
 from support import DEVICE, assert_near, random_weights, small_spec
 
 
@@ -94,8 +94,8 @@ def test_muon_with_every_refinement_follows_a_plain_loop():
             assert_near(ours.master["head.weight"], head, 1e-5)
         saved, ours = ours, Optimizer(table, settings, DEVICE, torch.float32)
         ours.load(saved.master.items())
-        for name, moment in saved.moments.items():
-            ours.moments[name].copy_(moment)
+        for name, moment in saved.state.items():
+            ours.state[name].copy_(moment)
         for name in (name for name, info in table.items() if info.role == "matrix"):
             rows = spec.head_size if "qkv" in name else table[name].segments
             for part, (w, g) in enumerate(zip(weights[name].split(rows), grads[name].split(rows), strict=True)):
@@ -134,7 +134,7 @@ def test_a_gradient_past_the_limit_or_not_finite_changes_nothing(kind, offload):
     for size in (1e-3, 1.0, math.inf, math.nan, 1e-3):
         ours.accumulate({name: torch.randn_like(w) * size for name, w in ours.weights.items()}, first=True)
         ours.update(*(torch.tensor(value, device=DEVICE) for value in (1.0, 1.0, 1.0, 5.0)))
-        states.append(torch.cat([t.flatten().cpu() for t in (*ours.weights.values(), *ours.moments.values())]))
+        states.append(torch.cat([t.flatten().cpu() for t in (*ours.weights.values(), *ours.state.values())]))
     assert [torch.equal(state, states[0]) for state in states] == [True, True, True, True, False]
 
 

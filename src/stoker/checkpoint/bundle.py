@@ -16,10 +16,10 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from stoker.checkpoint import tensor_file
+from stoker.checkpoint import storage
 from stoker.checkpoint.folder import MANIFEST, PARTIAL, DamageError, link, read_record, remove, seal, staged, verify
-from stoker.checkpoint.pieces import StoredTensors
 from stoker.checkpoint.run_folder import RunFolder
+from stoker.checkpoint.storage import StoredTensors
 from stoker.checkpoint.tokenizer_file import read_tokenizer, write_tokenizer
 from stoker.errors import StokerError
 from stoker.model import AdapterSettings, ModelSpec, frozen_table
@@ -27,7 +27,7 @@ from stoker.quant import Quantization
 from stoker.tokenizer import Tokenizer
 from stoker.tokenizer.huggingface import TOKENIZER
 
-WEIGHTS, MOMENTS, BASE = "model.safetensors", "optimizer.safetensors", "base.safetensors"
+WEIGHTS, OPTIMIZER_STATE, BASE = "model.safetensors", "optimizer.safetensors", "base.safetensors"
 # The keys of generation_config.json that samplers other than transformers' have too.
 SAMPLER_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 
@@ -85,10 +85,10 @@ def sampler_defaults(sampling: Mapping[str, Any]) -> dict[str, Any]:
     return defaults
 
 
-def file_names(rank: int, ranks: int) -> tuple[str, str]:
-    """Where a rank writes its weights and its moments."""
-    if ranks == 1:
-        return WEIGHTS, MOMENTS
+def file_names(rank: int, world_size: int) -> tuple[str, str]:
+    """Where a rank writes its weights and its optimizer's state."""
+    if world_size == 1:
+        return WEIGHTS, OPTIMIZER_STATE
     return f"model-{rank:05d}.safetensors", f"optimizer-{rank:05d}.safetensors"
 
 
@@ -144,7 +144,7 @@ def write_bundle(bundle: Bundle, out: Path) -> None:
 
 
 def open_checkpoint(folder: Path) -> tuple[StoredTensors, StoredTensors]:
-    """The weights and the moments. Each file is verified when it is first used."""
+    """The weights and the optimizer's state. Each file is verified when it is first used."""
     manifest = read_record(folder / MANIFEST, "stoker-model")
     return _stored(folder, manifest, "model"), _stored(folder, manifest, "optimizer")
 
@@ -192,10 +192,10 @@ def write_base(
         for name, dtype in dtypes.items():
             yield table[name].stored(weights[name], device).to("cpu", dtype).flatten().view(torch.uint8).numpy().data
 
-    header = tensor_file.encode_header((name, dtype, table[name].stored_shape) for name, dtype in dtypes.items())
+    header = storage.encode_header((name, dtype, table[name].stored_shape) for name, dtype in dtypes.items())
     remove(run.base)
     with staged(run.base) as scratch:
-        sums = tensor_file.write_file(scratch / BASE, header, data())
+        sums = storage.write_file(scratch / BASE, header, data())
         fields = {"origin": origin._asdict(), "headers": {BASE: sums["header"]}}
         seal(scratch, "stoker-base", fields, {BASE: sums["file"]})
 

@@ -21,7 +21,7 @@ from stoker.messages import log
 
 _LOCK = ".stoker-lock"
 _LOCK_WAIT = 2.0  # seconds; a reader of the run's status holds the lock for an instant, and must not turn a job away
-_SCRATCH = ".save-"
+_STAGING = ".save-"
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,8 @@ def _step(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("step-"))
 
 
-def _scratch_prefix(attempt: str) -> str:
-    return f"{_SCRATCH}{xxhash.xxh3_64_hexdigest(attempt.encode())}-"
+def _staging_prefix(attempt: str) -> str:
+    return f"{_STAGING}{xxhash.xxh3_64_hexdigest(attempt.encode())}-"
 
 
 def _delete(leftover: Path) -> None:
@@ -123,7 +123,7 @@ class RunFolder:
             with held:
                 if not self.exists():
                     self.write({})
-                self.tidy()
+                self.remove_unfinished_saves()
                 yield
         except StokerError:
             if fresh and not (self.metrics.exists() or self.answers.exists()):
@@ -180,9 +180,9 @@ class RunFolder:
     def checkpoint(self, step: int) -> Path:
         return self._checkpoints / f"step-{step:07d}"
 
-    def scratch(self, attempt: str, number: int) -> Path:
+    def staging_stem(self, attempt: str, number: int) -> Path:
         """How the names start of the folders in which a launch makes its save of this number."""
-        return self._checkpoints / f"{_scratch_prefix(attempt)}{number}"
+        return self._checkpoints / f"{_staging_prefix(attempt)}{number}"
 
     def folders(self) -> list[Path]:
         """Every checkpoint, damaged or not, oldest first. A copy that the user keeps beside them is none."""
@@ -250,7 +250,7 @@ class RunFolder:
         self._take_back_copies()
         self._link()
         for leftover in self._checkpoints.glob(f".*{PARTIAL}"):
-            if not leftover.name.startswith(_SCRATCH):  # other ranks may be in the next save already
+            if not leftover.name.startswith(_STAGING):  # other ranks may be in the next save already
                 _delete(leftover)
         states, best = self.checkpoints(), self.best()
         for path in list(states)[: -max(keep, 1)]:
@@ -292,11 +292,11 @@ class RunFolder:
                 shutil.copyfile(path, scratch / path.name)
             copy._link()
 
-    def tidy(self, spare: str | None = None) -> None:
-        """Clear up after saves that were killed. Those of the attempt `spare` may be under way, and stay."""
+    def remove_unfinished_saves(self, keep_attempt: str | None = None) -> None:
+        """Clear up after saves that were killed. Those of `keep_attempt` may be under way, and stay."""
         self._settle()
-        for leftover in self._checkpoints.glob(f"{_SCRATCH}*{PARTIAL}"):
-            if spare is None or not leftover.name.startswith(_scratch_prefix(spare)):
+        for leftover in self._checkpoints.glob(f"{_STAGING}*{PARTIAL}"):
+            if keep_attempt is None or not leftover.name.startswith(_staging_prefix(keep_attempt)):
                 _delete(leftover)
 
     def _settle(self) -> None:

@@ -1,7 +1,9 @@
-"""Update rules and learning-rate schedules."""
+"""The optimizer, its update rules, and learning-rate schedules."""
 
-from stoker.optim.optimizer import Optimizer, moment_bytes
+from stoker.optim.optimizer import Optimizer, optimizer_state_bytes
 from stoker.optim.schedule import Schedule
 from stoker.optim.settings import OptimizerSettings
+from stoker.optim.shards import ShardSpec, shard_frozen
 
-__all__ = ["Optimizer", "OptimizerSettings", "Schedule", "moment_bytes"]
+__all__ = ["Optimizer", "OptimizerSettings", "Schedule", "ShardSpec", "optimizer_state_bytes", "shard_frozen"]
+moment_bytes = optimizer_state_bytes  # OLD FORM

@@ -22,6 +22,7 @@ class LossScale:
         self.state.copy_(torch.tensor([_FIRST_SCALE, 0, 0]))
 
     def adjust(self, finite: Tensor) -> None:
+        """This is arithmetic on a boolean tensor, because an `if` would wait for the device."""
         good = (self._good + 1) * finite
         grow = good >= _STEPS_TO_DOUBLE
         self.scale.mul_(torch.where(finite, 1.0 + grow, 0.5))

@@ -1,43 +1,36 @@
-"""The optimizer, over flat buffers.
-
-All weights lie in one fp32 buffer, ordered so that parameters with the same rule are neighbours. The
-gradients, the moments and the low-precision copy that the model reads have the same layout. A whole
-group is then one kernel launch, and same-shaped matrices are one batched matmul.
-"""
+"""The optimizer, which owns the weights. It sums and clips the gradients, and has the rules update their parameters."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from stoker import hardware, kernels
-from stoker.checkpoint.pieces import Piece, StoredTensors
-from stoker.kernels.overlap import aside
+from stoker.checkpoint.storage import StoredTensors, TensorChunk
 from stoker.model import ParameterInfo
-from stoker.optim import lamb
-from stoker.optim.layout import Group, Layout, by_matrix, elementwise_rule, matrix_rules
+from stoker.optim.flat_buffers import FlatBuffers, FlatLayout, ParamGroup
 from stoker.optim.loss_scale import LossScale
-from stoker.optim.matrices import Matrices, state_sizes
-from stoker.optim.offload import CHUNK, OffloadStream, host_adamw
-from stoker.optim.parts import Part
+from stoker.optim.rule import Placement, Rule, StepInputs
 from stoker.optim.settings import OptimizerSettings
-from stoker.pinning import pinned
+from stoker.optim.shards import ShardSpec
 
 
-def moment_bytes(table: Mapping[str, ParameterInfo], settings: OptimizerSettings) -> int:
-    def floats(info: ParameterInfo) -> int:
-        if not by_matrix(info, settings):
-            return 2 * info.size
-        return sum(sum(state_sizes(rule.matrix, settings).values()) for rule in matrix_rules(info, settings))
-
-    return 4 * sum(map(floats, table.values()))
+def optimizer_state_bytes(table: Mapping[str, ParameterInfo], settings: OptimizerSettings) -> int:
+    """The size of the rules' state, without the master weights."""
+    total = 0
+    for info in table.values():
+        rule = settings.rule.group_specs(info, settings)[0].rule
+        total += rule.state_bytes(info, settings)
+    return total
 
 
 class Optimizer:
-    """Owns the weights. Build the model on `weights`, then alternate `accumulate` and `update`.
+    """Build the model on `weights`, then alternate `accumulate` and `update`.
 
-    `parts` is for a subclass that holds only some of the model. With `offload`, only `weights` is on the device.
+    `master`, `grads` and `weights` are views of the flat buffers, by parameter name. `shards` is for a subclass that
+    holds only some of the model. With `offload`, only `weights` is on the device.
     """
 
     def __init__(
@@ -49,222 +42,194 @@ class Optimizer:
         fp8: bool = False,
         *,
         offload: bool = False,
-        parts: Mapping[str, Part] | None = None,
+        shards: Mapping[str, ShardSpec] | None = None,
         cast: bool = True,
     ) -> None:
-        self.settings, self._table, self._device = settings, table, device
-        self.parts = parts = parts or {name: Part.whole(info) for name, info in table.items()}
+        self.settings = settings
+        self.shards = shards or {name: ShardSpec.whole(info) for name, info in table.items()}
+        self._table = table
+        self._device = device
+
         self.loss_scale = LossScale(device) if dtype == torch.float16 else None
-        in_fp8 = [name for name in parts if fp8 and table[name].role == "matrix"]  # the head needs 16 bits
+        in_fp8 = [name for name in self.shards if fp8 and table[name].role == "matrix"]  # the head needs 16 bits
         self._fp8 = kernels.Fp8Scales(len(in_fp8), device)
-        self.fp8_scales = {name: self._fp8[layer] for layer, name in enumerate(in_fp8)}
-        # Muon's iteration needs range more than precision, so it never runs in fp16.
-        self._muon_dtype = hardware.pick_dtype("auto", device) if self.loss_scale else dtype
+        self.fp8_scales = {name: self._fp8[index] for index, name in enumerate(in_fp8)}
 
-        self._layout = layout = Layout(table, parts, settings)
-        self._bus = OffloadStream(device) if offload else None
-        self._home = torch.device("cpu") if offload else device
-        self._master = torch.zeros(layout.size, device=self._home)
-        copied = offload or (cast and dtype != torch.float32)
-        self._copy = torch.zeros(layout.size, device=device, dtype=dtype) if copied else None
-        self._grad = pinned(layout.size, torch.float32).zero_() if offload else torch.zeros_like(self._master)
-        self._mean, self._square = (torch.zeros(layout.elementwise_end, device=self._home) for _ in range(2))
-        self._matrices = self._own_matrices()
+        self._layout = FlatLayout(table, self.shards, settings)
+        self._buffers = FlatBuffers(self._layout, device, dtype, offload, cast)
+        self.master = self._buffers.masters
+        self.grads = self._buffers.grads
+        self.weights = self.master if self._buffers.copy is None else self._layout.views(self._buffers.copy)
 
-        self.master, self.grads = layout.views(self._master), layout.views(self._grad)
-        self.weights = self.master if self._copy is None else layout.views(self._copy)
+        self._state_device = torch.device("cpu") if offload else device
+        # A rule's matmuls need range more than precision, so they never run in fp16.
+        rule_dtype = hardware.pick_dtype("auto", device) if self.loss_scale else dtype
+        self._placement = Placement(device, self._state_device, rule_dtype)
+        self._rules: list[Rule] = []
+        self._updates: list[Callable[[FlatBuffers, StepInputs], None]] = []
+        for rule_class in dict.fromkeys(group.spec.rule for group in self._layout.groups):
+            self._add_rule(rule_class)
 
-    def _own_matrices(self) -> list[Matrices]:
-        return [Matrices(self._table, self._layout, self.settings, self._home, self._device, self._muon_dtype)]
-
-    @property
-    def moments(self) -> dict[str, Tensor]:
-        """The optimizer's state by parameter name, so that a stored one does not depend on the layout."""
-        named = {f"{name}.{kind}": moment for name, kind, moment in self._elementwise_moments()}
-        return named | self._matrix_moments | self._of_the_precision
-
-    def _elementwise_moments(self) -> Iterator[tuple[str, str, Tensor]]:
-        for kind, flat in (("mean", self._mean), ("square", self._square)):
-            for name, moment in self._layout.views(flat).items():
-                if not by_matrix(self._table[name], self.settings):
-                    yield name, kind, moment
-
-    @property
-    def _matrix_moments(self) -> dict[str, Tensor]:
-        return {name: moment for matrices in self._matrices for name, moment in matrices.moments.items()}
-
-    @property
-    def _of_the_precision(self) -> dict[str, Tensor]:
-        """State that a checkpoint lacks if it was saved in another precision."""
-        named = {f"{name}.fp8": scales for name, scales in self.fp8_scales.items()}
-        return named | ({"loss_scale": self.loss_scale.state} if self.loss_scale else {})
-
-    def pieces(self) -> tuple[list[Piece], list[Piece]]:
-        """The weights and the moments that this rank saves."""
-        return self._pieces(twins=False, extra=self._of_the_precision)
-
-    def _pieces(self, twins: bool, extra: Mapping[str, Tensor]) -> tuple[list[Piece], list[Piece]]:
-        parts = {name: part for name, part in self.parts.items() if twins or not part.twin}
-        weights = [piece for name, part in parts.items() for piece in part.pieces(name, self.master[name])]
-        moments = [self._moment_piece(name, moment) for name, moment in self._matrix_moments.items()]
-        moments += [Piece(name, (0,) * whole.dim(), whole) for name, whole in extra.items()]
-        for name, kind, moment in self._elementwise_moments():
-            moments += parts[name].pieces(f"{name}.{kind}", moment) if name in parts else []
-        return weights, moments
-
-    def _moment_piece(self, name: str, moment: Tensor) -> Piece:
-        return Piece(name, (0,) * moment.dim(), moment)
-
-    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """Start from these whole weights. All happens in place, so a captured graph stays valid."""
-        self._reset()
-        for name, weight in weights:
-            for mine, given in self.parts[name].pairs(self.master[name], weight):
-                mine.copy_(given)
-        for moment in (self._mean, self._square, *self._matrix_moments.values()):
-            moment.zero_()
-        self._publish(slice(0, self._layout.size))
-
-    def restore(self, weights: StoredTensors, moments: StoredTensors) -> None:
-        """Take this rank's parts from a checkpoint of any layout, in place."""
-        self._reset()
-        extra = {name: state for name, state in self._of_the_precision.items() if name in moments}
-        for stored, pieces in zip((weights, moments), self._pieces(twins=True, extra=extra), strict=True):
-            for piece in pieces:
-                stored.fill(piece)
-        self._publish(slice(0, self._layout.size))
-
-    def _reset(self) -> None:
-        self.settle()
-        self._fp8.reset()
-        if self.loss_scale:
-            self.loss_scale.reset()
-
-    def _publish(self, span: slice) -> None:
-        if self._copy is not None and self._bus:
-            self._bus.send(self._copy[span], self._master[span], self._grad[span])
-        elif self._copy is not None:
-            self._copy[span].copy_(self._master[span])
-
-    def weight_norm(self) -> float:
-        return torch.linalg.vector_norm(self._master if self._copy is None or not self._bus else self._copy).item()
+    # The step
 
     def accumulate(self, grads: Mapping[str, Tensor], first: bool) -> None:
-        """Add one micro-batch's gradients in fp32. The `first` of a step replaces the last step's."""
-        if self._bus:
+        """Add one micro-batch's gradients in fp32. The `first` of a step replaces those of the last step."""
+        if self._buffers.offload:
             for name, grad in grads.items():
-                self._bus.add(self.grads[name], grad, first)
+                self._buffers.offload.accumulate(self.grads[name], grad, first)
+            return
+        sums = [self.grads[name] for name in grads]
+        if first:
+            torch._foreach_copy_(sums, list(grads.values()))
         else:
-            into = [self.grads[name] for name in grads]
-            (torch._foreach_copy_ if first else torch._foreach_add_)(into, list(grads.values()))
+            torch._foreach_add_(sums, list(grads.values()))
 
-    def settle(self) -> None:
+    def wait_for_grads(self) -> None:
         """Make `grads` safe to use from the current stream, or with offload from the CPU."""
-        if self._bus:
-            self._bus.wait()
-            for gap in self._layout.gaps:  # weights passed through them
-                self._grad[gap] = 0
+        if self._buffers.offload:
+            self._buffers.offload.wait()
+            for gap in self._layout.gaps:  # weights passed through them on their way to the device
+                self._buffers.grad[gap] = 0
 
-    def update(self, rate: Tensor, step: Tensor, divisor: Tensor, limit: Tensor | float = math.inf) -> Tensor:
-        """Take update number `step` on the gradients over `divisor`, at `rate` times the peak rate.
+    def update(
+        self, lr_scale: Tensor, step: Tensor, divisor: Tensor, skip_above_norm: Tensor | float = math.inf
+    ) -> Tensor:
+        """Take update number `step` on the gradients over `divisor`, at `lr_scale` times the peak rate.
 
-        Returns the gradient norm before clipping. If it is not below `limit`, nothing changes.
-        All are tensors on the device, so nothing waits.
+        Returns the gradient norm before clipping. Unless it is below `skip_above_norm`, the weights stay as they are.
+        The arguments and the result are tensors on the device, so nothing waits.
         """
-        self.settle()
+        self.wait_for_grads()
         signs = self._take_signs()
-        norm, scale = self._clip(divisor)
-        rate, scale = rate * (norm < limit), scale.where(norm < limit, torch.nan)
+        norm, grad_scale = self._norm_and_scale(divisor)
+        taken = norm < skip_above_norm
+        lr_scale = lr_scale * taken
+        grad_scale = grad_scale.where(taken, torch.nan)
         if self.loss_scale:
             step = step - self.loss_scale.skipped
             self.loss_scale.adjust(norm.isfinite())
         if self.fp8_scales:
             self._advance_fp8()
-        rate, step, scale = (value.to(self._home) for value in (rate, step, scale))
+
+        lr_scale, step, grad_scale = (value.to(self._state_device) for value in (lr_scale, step, grad_scale))
         for group, sign in signs:
-            kernels.muon_apply(self._master[group.span], None, sign, rate, group.rule.lr, 0.0)
-        if self.settings.kind == "lamb":
-            self._update_lamb(rate, step, scale)
-            return norm
-        for group in (group for group in self._layout.groups if not group.rule.matrix):
-            aside(self._update_adamw, group, rate, step, scale)
-        self._update_matrices(rate, step, scale)
+            kernels.muon_apply(self._buffers.master[group.span], None, sign, lr_scale, group.spec.lr, 0.0)
+        inputs = StepInputs(lr_scale, step, grad_scale, self._sum_over_shards)
+        for update in self._updates:
+            update(self._buffers, inputs)
         return norm
 
-    def _take_signs(self) -> list[tuple[Group, Tensor]]:
-        """It leaves gradients of zero, which add nothing to the norm, and which the other rules only publish.
+    def _take_signs(self) -> list[tuple[ParamGroup, Tensor]]:
+        """The directions of the experts' balance biases, which move by the sign of their gradient under every rule.
 
+        It leaves gradients of zero, which add nothing to the norm. The rule then only copies the biases to the model.
         Each layer's signs lose their mean. That changes no choice of experts, but most loads are below the fair share,
         so all the biases would rise together without end, until 16 bits could not tell them apart.
         """
-        if not (names := [name for name in self.parts if self._table[name].sign_step]):
+        names = [name for name in self.shards if self._table[name].sign_step]
+        if not names:
             return []
-        totals = self._over_shards(torch.stack([self.grads[name].sign_().sum() for name in names]))
+        totals = self._sum_over_data_shards(torch.stack([self.grads[name].sign_().sum() for name in names]))
         for name, total in zip(names, totals, strict=True):
             self.grads[name].sub_(total, alpha=1 / self._table[name].size)
-        signs = [(group, self._grad[group.span].clone()) for group in self._layout.groups if group.rule.by_sign]
-        for group, _ in signs:
-            self._grad[group.span] = 0
+        signs = []
+        for group in self._layout.groups:
+            if group.spec.by_sign:
+                signs.append((group, self._buffers.grad[group.span].clone()))
+                self._buffers.grad[group.span] = 0
         return signs
 
-    def _over_shards(self, values: Tensor) -> Tensor:
-        return values
+    # The methods that `ShardedOptimizer` extends over the ranks
 
-    def _clip(self, divisor: Tensor) -> Tensor:
-        return kernels.clip_scale(self._grad, divisor.to(self._home), self.settings.clip or math.inf).to(self._device)
+    def _add_rule(self, rule_class: type[Rule]) -> None:
+        rule = rule_class(self.settings, self._layout, self._placement)
+        self._rules.append(rule)
+        self._updates.append(rule.update)
+
+    def _norm_and_scale(self, divisor: Tensor) -> Tensor:
+        max_norm = self.settings.clip or math.inf
+        return kernels.clip_scale(self._buffers.grad, divisor.to(self._state_device), max_norm).to(self._device)
 
     def _advance_fp8(self) -> None:
         self._fp8.advance()
 
-    def _over_ranks(self, rows: Tensor) -> Tensor:
+    def _sum_over_data_shards(self, values: Tensor) -> Tensor:
+        return values
+
+    def _sum_over_shards(self, rows: Tensor) -> Tensor:
         return rows
 
-    def _update_adamw(self, group: Group, rate: Tensor, step: Tensor, scale: Tensor) -> None:
-        settings, rule, span = self.settings, group.rule, group.span
-        if self._bus:
-            for start in range(span.start, span.stop, CHUNK):
-                chunk = slice(start, min(start + CHUNK, span.stop))
-                master, grad, mean, square = (t[chunk] for t in (self._master, self._grad, self._mean, self._square))
-                host_adamw(master, grad, mean, square, rate, step, scale, rule, settings)
-                self._publish(chunk)
-        else:
-            kernels.adamw_update(
-                self._master[span],
-                None if self._copy is None else self._copy[span],
-                self._grad[span],
-                self._mean[span],
-                self._square[span],
-                rate,
-                step,
-                scale,
-                rule.lr,
-                rule.shrink,
-                *settings.betas,
-                settings.eps,
-            )
+    def _saved_precision_state(self) -> dict[str, Tensor]:
+        return self._precision_state()
 
-    def _update_lamb(self, rate: Tensor, step: Tensor, scale: Tensor) -> None:
-        state = (self.master, self.grads, self._layout.views(self._mean), self._layout.views(self._square))
-        infos = {name: self._table[name] for name in self.parts}
-        layers = [
-            lamb.Layer(elementwise_rule(info, self.settings), info.size, *(each[name] for each in state))
-            for name, info in infos.items()
-        ]
-        lamb.update(layers, rate, step, scale, self.settings, self._over_ranks)
-        self._publish(slice(0, self._layout.size))
+    # The state
 
-    def _update_matrices(self, rate: Tensor, step: Tensor, scale: Tensor) -> None:
-        (matrices,) = self._matrices
+    def _precision_state(self) -> dict[str, Tensor]:
+        """The state that a checkpoint lacks if it was saved in another precision."""
+        state = {f"{name}.fp8": scales for name, scales in self.fp8_scales.items()}
+        if self.loss_scale:
+            state["loss_scale"] = self.loss_scale.state
+        return state
 
-        def update(index: int, group: Group, rate: Tensor, step: Tensor, scale: Tensor) -> None:
-            direction = matrices.direction(index, self._grad[group.span], scale, step)
-            self._descend(group.span, direction, rate, group.rule.lr, group.rule.shrink)
+    @property
+    def state(self) -> dict[str, Tensor]:
+        """This rank's state by the names that it is stored under, which do not depend on the layout."""
+        state = {name: tensor for rule in self._rules for name, tensor in rule.state_dict().items()}
+        return state | self._precision_state()
 
-        for index, group in enumerate(matrices.groups):
-            aside(update, index, group, rate, step, scale)
+    @contextmanager
+    def preserving_state(self) -> Iterator[None]:
+        """Let the updates that are skipped in this block leave no trace, not even in the scales of FP8 and fp16."""
+        volatile = list(self._precision_state().values())
+        for rule in self._rules:
+            volatile += rule.volatile_state()
+        copies = [tensor.clone() for tensor in volatile]
+        yield
+        for tensor, copy in zip(volatile, copies, strict=True):
+            tensor.copy_(copy)
 
-    def _descend(self, span: slice, direction: Tensor, rate: Tensor, lr: float, shrink: float) -> None:
-        copy = None if self._copy is None or self._bus else self._copy[span]
-        kernels.muon_apply(self._master[span], copy, direction.to(self._home), rate, lr, shrink)
-        if self._bus:
-            self._publish(span)
+    def weight_norm(self) -> float:
+        weights = self._buffers.copy if self._buffers.offload else self._buffers.master  # those on the device
+        return torch.linalg.vector_norm(weights).item()
+
+    def chunks(self) -> tuple[list[TensorChunk], list[TensorChunk]]:
+        """The weights and the state that this rank saves."""
+        weights: list[TensorChunk] = []
+        for name, shard in self.shards.items():
+            if not shard.replicated:
+                weights += shard.chunks(name, self.master[name])
+        state = [chunk for rule in self._rules for chunk in rule.state_chunks()]
+        state += [TensorChunk.whole(name, tensor) for name, tensor in self._saved_precision_state().items()]
+        return weights, state
+
+    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """Start from these whole weights. All happens in place, so a captured graph stays valid."""
+        self._reset_precision()
+        for name, weight in weights:
+            self.shards[name].copy_from_whole(self.master[name], weight)
+        for rule in self._rules:
+            rule.reset()
+        self._buffers.sync_params()
+
+    def restore(self, weights: StoredTensors, state: StoredTensors) -> None:
+        """Take this rank's shards from a checkpoint of any layout, in place."""
+        self._reset_precision()
+        for name, shard in self.shards.items():
+            for chunk in shard.chunks(name, self.master[name]):
+                weights.load_into(chunk)
+        for rule in self._rules:
+            rule.restore(state)
+        for name, tensor in self._precision_state().items():
+            if name in state:
+                state.load_into(TensorChunk.whole(name, tensor))
+        self._buffers.sync_params()
+
+    def _reset_precision(self) -> None:
+        self.wait_for_grads()
+        self._fp8.reset()
+        if self.loss_scale:
+            self.loss_scale.reset()
+
+    # OLD FORM
+    settle, pieces, moments = wait_for_grads, property(lambda self: self.chunks), state
+    parts = property(lambda self: self.shards)

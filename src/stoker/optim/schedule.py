@@ -20,9 +20,8 @@ class Schedule(Section):
 
     def for_batch(self, size: int, full_size: int) -> float:
         """The factor on the rate: linear (Goyal et al. 2017), or the root, which suits Adam (Malladi et al. 2022)."""
-        return (size / (self.tuned_batch_size or full_size)) ** {"none": 0, "sqrt": 0.5, "linear": 1}[
-            self.batch_scaling
-        ]
+        exponent = {"none": 0, "sqrt": 0.5, "linear": 1}[self.batch_scaling]
+        return (size / (self.tuned_batch_size or full_size)) ** exponent
 
     def warmup_steps(self, steps: int) -> int:
         return round(self.warmup * steps)

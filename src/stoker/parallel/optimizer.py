@@ -1,158 +1,255 @@
 """The optimizer of one rank, which holds a shard of some parameters.
 
-AdamW needs nothing from other ranks but the gradient's norm, and LAMB adds each tensor's. Muon and Shampoo need whole
-matrices. Each matrix therefore has an owner, which keeps its state, receives its gradient and returns its step.
-Under expert parallelism, a rank's experts are whole already.
+An elementwise rule needs nothing from other ranks but sums, such as the gradient's norm. For a rule that needs whole
+tensors, each parameter has an owner among the ranks that hold its shards. The owner keeps its state, gathers its
+gradient, and sends each rank its part of the result. Under expert parallelism, a rank's matrices of experts are whole.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import count
+from functools import partial
+from itertools import cycle
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from stoker import kernels
-from stoker.checkpoint.pieces import Piece
+from stoker.checkpoint.storage import TensorChunk
 from stoker.model import ModelSpec, ParameterInfo, trained_table
-from stoker.optim import Optimizer, OptimizerSettings
-from stoker.optim.layout import Layout, by_matrix
-from stoker.optim.matrices import Matrices
-from stoker.optim.parts import Part
-from stoker.parallel.mesh import Mesh, Place, model_parts
+from stoker.optim import Optimizer, OptimizerSettings, ShardSpec
+from stoker.optim.flat_buffers import FlatBuffers, FlatLayout
+from stoker.optim.rule import MatrixRule, Rule, StepInputs
+from stoker.parallel.dims import ParallelDims, all_reduce, trained_shards
 
-_ROUND = 2**26  # the weights that an owner takes at once, unless one matrix has more
-
-Round = list[list[str]]  # each owner's matrices
-
-
-def _shards(spec: ModelSpec, mesh: Mesh, place: Place) -> dict[str, Part]:
-    parts, trained = model_parts(spec, mesh.settings, place), trained_table(spec)
-    return {name: part.shard(place.shard, mesh.shard.size) for name, part in parts.items() if name in trained}
-
-
-def _rounds(matrices: Mapping[str, ParameterInfo], owners: int) -> Iterator[Round]:
-    """A round's matrices are alike, so that its owners finish together. Owners take turns, to share the state."""
-    alike: dict[object, list[str]] = defaultdict(list)
-    for name, info in matrices.items():
-        alike[info.shape, info.segments].append(name)
-    turns = count()
-    for names in alike.values():
-        at_once = owners * max(1, _ROUND // matrices[names[0]].size)
-        for start in range(0, len(names), at_once):
-            owned: Round = [[] for _ in range(owners)]
-            for name in names[start : start + at_once]:
-                owned[next(turns) % owners].append(name)
-            yield owned
+_BUCKET = 2**26  # the weights that an owner gathers at once, unless one tensor has more
 
 
 class ShardedOptimizer(Optimizer):
+    """All ranks call `update` together."""
+
     def __init__(
         self,
         spec: ModelSpec,
         settings: OptimizerSettings,
-        mesh: Mesh,
+        dims: ParallelDims,
         device: torch.device,
         dtype: torch.dtype,
         fp8: bool,
     ) -> None:
-        self._mesh = mesh
-        self._holders = [_shards(spec, mesh, mesh.place_of(rank)) for rank in mesh.holders.ranks]
-        parts, offload = self._holders[mesh.holders.index], mesh.settings.offload
-        cast = mesh.settings.stage not in (1, 2)  # those cast a shard as they gather it
-        super().__init__(trained_table(spec), settings, device, dtype, fp8, offload=offload, parts=parts, cast=cast)
-        counted = [mesh.place.replica == 0 and not part.twin for part in parts.values()]
+        if not isinstance(dims, ParallelDims):  # OLD FORM
+            dims = ParallelDims(dims.settings, device)  # OLD FORM
+        self._dims = dims
+        parallel = dims.settings
+        self._shards_by_rank = [trained_shards(spec, parallel, coords) for coords in dims.dp_shard_tp_coords()]
+        shards = self._shards_by_rank[dims.dp_shard_tp.get_local_rank()]
+        table = trained_table(spec)
+        cast = parallel.stage == 3 or not parallel.uses_fsdp  # in the other stages, FSDP casts as it gathers
+        super().__init__(table, settings, device, dtype, fp8, offload=parallel.offload, shards=shards, cast=cast)
+
+        # For `_sum_over_shards`: the row of each shard in the whole table, and whether this rank counts it.
+        self._rows = torch.tensor([row for row, name in enumerate(table) if name in shards], device=device)
+        counted = [dims.coords.dp_replicate == 0 and not shard.replicated for shard in shards.values()]
         self._counted = torch.tensor(counted, device=device)[:, None]
-        self._rows = torch.tensor([row for row, name in enumerate(self._table) if name in parts], device=device)
 
-    def _own_matrices(self) -> list[Matrices]:
-        table, settings, holders = self._table, self.settings, self._mesh.holders
-        matrices = {name: table[name] for name in self.parts if by_matrix(table[name], settings)}
-        apart = [name for name, info in matrices.items() if self._mesh.settings.keeps_apart(info)]
-        self._experts = {name: self._of_own_experts(name, matrices.pop(name)) for name in apart}
-        self._rounds = list(_rounds(matrices, holders.size))
-        wholes = ({name: Part.whole(table[name]) for name in owned[holders.index]} for owned in self._rounds)
-        self._layouts = [Layout(table, parts, settings) for parts in wholes]
-        return [Matrices(table, each, settings, self._home, self._device, self._muon_dtype) for each in self._layouts]
+    def _add_rule(self, rule_class: type[Rule]) -> None:
+        if issubclass(rule_class, MatrixRule):
+            self._add_matrix_rule(rule_class)
+        elif rule_class.needs_whole_tensors and self._dims.dp_shard_tp.size() > 1:
+            self._add_whole_tensor_rule(rule_class)
+        else:
+            super()._add_rule(rule_class)
 
-    def _of_own_experts(self, name: str, info: ParameterInfo) -> Matrices:
-        mine = replace(
-            info, shape=self.parts[name].shape, segments=info.segments[: len(info.segments) // self._mesh.shard.size]
-        )
-        layout = Layout({name: mine}, {name: Part.whole(mine)}, self.settings)
-        return Matrices({name: mine}, layout, self.settings, self._home, self._device, self._muon_dtype)
+    def _parameters_of(self, rule_class: type[Rule]) -> dict[str, ParameterInfo]:
+        """What the rule updates on any of the ranks that share this one's parameters. They all find the same."""
+        return {
+            name: info
+            for name, info in self._table.items()
+            if any(name in shards for shards in self._shards_by_rank)
+            and self.settings.rule.group_specs(info, self.settings)[0].rule is rule_class
+        }
 
-    @property
-    def _matrix_moments(self) -> dict[str, Tensor]:
-        return super()._matrix_moments | {n: m for each in self._experts.values() for n, m in each.moments.items()}
+    def _buckets(self, table: Mapping[str, ParameterInfo]) -> list["_Bucket"]:
+        mesh = self._dims.dp_shard_tp
+        return [
+            _Bucket(owned, self._shards_by_rank, mesh, self._device) for owned in _assign_owners(table, mesh.size())
+        ]
 
-    def _moment_piece(self, name: str, moment: Tensor) -> Piece:
-        before = self._mesh.shard.index * len(moment) if name.rpartition(".")[0] in self._experts else 0
-        return Piece(name, (before, *[0] * (moment.dim() - 1)), moment)
+    def _add_matrix_rule(self, rule_class: type[MatrixRule]) -> None:
+        matrices = self._parameters_of(rule_class)
+        for name, info in list(matrices.items()):
+            if self._dims.settings.is_expert_param(info):
+                del matrices[name]
+                local_segments = info.segments[: len(info.segments) // self._dims.ep.size()]
+                local = replace(info, shape=self.shards[name].shape, segments=local_segments)
+                layout = FlatLayout({name: local}, {name: ShardSpec.whole(local)}, self.settings)
+                rule = rule_class(self.settings, layout, self._placement)
+                rule.expert_rank = self._dims.ep.get_local_rank()
+                self._rules.append(rule)
+                self._updates.append(partial(_update_local_experts, rule))
+        for bucket in self._buckets(matrices):
+            wholes = {name: ShardSpec.whole(matrices[name]) for name in bucket.owned}
+            rule = rule_class(self.settings, FlatLayout(self._table, wholes, self.settings), self._placement)
+            self._rules.append(rule)
+            self._updates.append(partial(_update_matrices_on_owners, rule, bucket))
 
-    def pieces(self) -> tuple[list[Piece], list[Piece]]:
-        place = self._mesh.place
-        same_on_all = {} if self._mesh.holders.index else self._of_the_precision
-        if place.pipeline:
-            same_on_all.pop("loss_scale", None)
-        return ([], []) if place.replica else self._pieces(twins=False, extra=same_on_all)
+    def _add_whole_tensor_rule(self, rule_class: type[Rule]) -> None:
+        buckets = self._buckets(self._parameters_of(rule_class))
+        wholes = {}
+        for name in (name for bucket in buckets for name in bucket.owned):
+            # A pipeline's last stage has a copy of a tied embedding, whose state the first stage saves.
+            replicated = all(shards[name].replicated for shards in self._shards_by_rank if name in shards)
+            wholes[name] = replace(ShardSpec.whole(self._table[name]), replicated=replicated)
+        layout = FlatLayout(self._table, wholes, self.settings)
+        rule = rule_class(self.settings, layout, self._placement)
+        self._rules.append(rule)
+        owned = FlatBuffers(layout, self._state_device, torch.float32)
+        self._updates.append(partial(_update_tensors_on_owners, rule, owned, buckets))
 
-    def _clip(self, divisor: Tensor) -> Tensor:
+    def _norm_and_scale(self, divisor: Tensor) -> Tensor:
         """Replicas agree, but each waits for the sum, so that all ranks have the same bits."""
-        counted = self._grad[self._layout.twins_end :]
+        counted = self._buffers.grad[self._layout.replicated_end :]
         norm = divisor.new_zeros(1)
-        if len(counted) and not self._mesh.place.replica:
-            norm = kernels.clip_scale(counted, divisor.to(self._home), math.inf)[:1].to(self._device)
-        total = self._mesh.world.sum(norm.double().square()).sqrt() * divisor
+        if len(counted) and self._dims.coords.dp_replicate == 0:
+            norm = kernels.clip_scale(counted, divisor.to(self._state_device), math.inf)[:1].to(self._device)
+        total = _sum_over_world(norm.double().square()).sqrt() * divisor
         return kernels.clip_scale(total.float(), divisor, self.settings.clip or math.inf)
 
     def _advance_fp8(self) -> None:
-        """All parts of a tensor share its scale, as on one device."""
+        """All shards of a tensor share its scale, as on one device."""
         peaks = self._fp8.state[..., 1].contiguous()
-        for axis in (axis for axis in (self._mesh.holders, self._mesh.replica) if axis.size > 1):
-            dist.all_reduce(peaks, dist.ReduceOp.MAX, axis.group)
+        for mesh in (self._dims.dp_shard_tp, self._dims.dp_replicate):
+            if mesh.size() > 1:
+                dist.all_reduce(peaks, dist.ReduceOp.MAX, mesh.get_group())
         self._fp8.state[..., 1] = peaks
         super()._advance_fp8()
 
-    def _over_shards(self, values: Tensor) -> Tensor:
-        return self._mesh.shard.sum(values.to(self._device)).to(values.device)
+    def _sum_over_data_shards(self, values: Tensor) -> Tensor:
+        return all_reduce(values.to(self._device), self._dims.dp_shard).to(values.device)
 
-    def _over_ranks(self, rows: Tensor) -> Tensor:
+    def _sum_over_shards(self, rows: Tensor) -> Tensor:
         table = torch.zeros(len(self._table), rows.shape[1], device=self._device)
         table[self._rows] = rows.to(self._device) * self._counted
-        return self._mesh.world.sum(table)[self._rows].to(rows.device)
+        return _sum_over_world(table)[self._rows].to(rows.device)
 
-    def _update_matrices(self, rate: Tensor, step: Tensor, scale: Tensor) -> None:
-        for name, matrices in self._experts.items():
-            (group,), span = matrices.groups, self._layout.spans[name]
-            direction = matrices.direction(0, self._grad[span], scale, step)
-            self._descend(span, direction, rate, group.rule.lr, group.rule.shrink)
-        holders = self._mesh.holders
-        for owned, layout, matrices in zip(self._rounds, self._layouts, self._matrices, strict=True):
-            names = [name for names in owned for name in names]
-            theirs = [(name, parts[name]) for parts in self._holders for name in owned[holders.index]]
-            to_owners = [sum(self.grads[name].numel() for name in names) for names in owned]
-            sizes = [math.prod(part.shape) for _, part in theirs]
-            from_holders = [sum(math.prod(parts[n].shape) for n in owned[holders.index]) for parts in self._holders]
+    def _saved_precision_state(self) -> dict[str, Tensor]:
+        """All the holders of a matrix have its FP8 scales, and all ranks have the loss scale. The first saves them."""
+        state = self._precision_state() if self._dims.dp_shard_tp.get_local_rank() == 0 else {}
+        if self._dims.coords.pp > 0:
+            state.pop("loss_scale", None)
+        return state
 
-            shards = torch.cat([self.grads[name].flatten() for name in names]).to(self._device)
-            received, flat = shards.new_empty(sum(sizes)), shards.new_empty(layout.size)
-            wholes, pairs = layout.views(flat), list[tuple[Tensor, Tensor]]()
-            for (name, part), values in zip(theirs, received.split(sizes or 1), strict=False):
-                pairs += part.pairs(values.view(part.shape), wholes[name])
+    def chunks(self) -> tuple[list[TensorChunk], list[TensorChunk]]:
+        return super().chunks() if self._dims.coords.dp_replicate == 0 else ([], [])
 
-            dist.all_to_all_single(received, shards, from_holders, to_owners, holders.group)
-            for part_values, whole in pairs:
-                whole.copy_(part_values)
-            for index, group in enumerate(matrices.groups):
-                flat[group.span].copy_(matrices.direction(index, flat[group.span], scale, step)).mul_(group.rule.lr)
-            for part_values, whole in pairs:
-                part_values.copy_(whole)
-            dist.all_to_all_single(shards, received, to_owners, from_holders, holders.group)
 
-            shrink = self.settings.lr * self.settings.weight_decay
-            for name, steps in zip(names, shards.split([self.grads[name].numel() for name in names]), strict=True):
-                self._descend(self._layout.spans[name], steps, rate, 1.0, shrink)
+def _sum_over_world(tensor: Tensor) -> Tensor:
+    if dist.get_world_size() > 1:
+        dist.all_reduce(tensor)
+    return tensor
+
+
+def _assign_owners(table: Mapping[str, ParameterInfo], ranks: int) -> Iterator[list[list[str]]]:
+    """For each bucket, the names that each rank owns.
+
+    A bucket's tensors are alike, so that its owners finish together. The ranks take turns, to share the state evenly.
+    """
+    alike: dict[object, list[str]] = defaultdict(list)
+    for name, info in table.items():
+        alike[info.shape, info.segments].append(name)
+    turns = cycle(range(ranks))
+    for names in alike.values():
+        at_once = ranks * max(1, _BUCKET // table[names[0]].size)
+        for start in range(0, len(names), at_once):
+            owned: list[list[str]] = [[] for _ in range(ranks)]
+            for name in names[start : start + at_once]:
+                owned[next(turns)].append(name)
+            yield owned
+
+
+class _Bucket:
+    """Parameters whose shards go to their owners in one all-to-all, and come back in another."""
+
+    def __init__(
+        self,
+        owned_by_rank: Sequence[Sequence[str]],
+        shards_by_rank: Sequence[Mapping[str, ShardSpec]],
+        mesh: DeviceMesh,
+        device: torch.device,
+    ) -> None:
+        self._group = mesh.get_group()
+        self._device = device
+        self.owned = owned_by_rank[mesh.get_local_rank()]
+        local = shards_by_rank[mesh.get_local_rank()]
+
+        def size(shards: Mapping[str, ShardSpec], names: Sequence[str]) -> int:
+            return sum(math.prod(shards[name].shape) for name in names if name in shards)
+
+        # The contents of the two messages, in order, and the elements of each that are another rank's.
+        self._local = {name: size(local, [name]) for names in owned_by_rank for name in names if name in local}
+        self._remote = [(name, shards[name]) for shards in shards_by_rank for name in self.owned if name in shards]
+        self._local_splits = [size(local, names) for names in owned_by_rank]
+        self._remote_splits = [size(shards, self.owned) for shards in shards_by_rank]
+
+    def _pairs(self, message: Tensor, wholes: Mapping[str, Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+        """Views of the same values in the owner's message and in its whole tensors."""
+        start = 0
+        for name, shard in self._remote:
+            stop = start + math.prod(shard.shape)
+            yield from shard.pairs(message[start:stop].view(shard.shape), wholes[name])
+            start = stop
+
+    def gather(self, shards: Mapping[str, Tensor], wholes: Mapping[str, Tensor]) -> None:
+        """Fill the `wholes` that this rank owns from all ranks' `shards`."""
+        flat = [shards[name].flatten() for name in self._local]
+        sent = torch.cat(flat).to(self._device) if flat else torch.empty(0, device=self._device)
+        received = sent.new_empty(sum(self._remote_splits))
+        dist.all_to_all_single(received, sent, self._remote_splits, self._local_splits, self._group)
+        for values, whole in self._pairs(received, wholes):
+            whole.copy_(values)
+
+    def scatter(self, wholes: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """This rank's shard of each owner's whole tensors, flat."""
+        sent = torch.empty(sum(self._remote_splits), device=self._device)
+        for values, whole in self._pairs(sent, wholes):
+            values.copy_(whole)
+        received = sent.new_empty(sum(self._local_splits))
+        dist.all_to_all_single(received, sent, self._local_splits, self._remote_splits, self._group)
+        return dict(zip(self._local, received.split_with_sizes(list(self._local.values())), strict=True))
+
+
+def _update_local_experts(rule: MatrixRule, buffers: FlatBuffers, inputs: StepInputs) -> None:
+    (name,), (group,) = rule.names, rule.groups
+    span = buffers.layout.spans[name]
+    direction = rule.group_direction(0, buffers.grad[span], inputs)
+    buffers.descend(span, direction, inputs.lr_scale, group.spec.lr, group.spec.weight_decay)
+
+
+def _update_matrices_on_owners(rule: MatrixRule, bucket: _Bucket, buffers: FlatBuffers, inputs: StepInputs) -> None:
+    """The owners need no weights. They turn gradients into directions, which include each segment's rate."""
+    flat = torch.empty(rule.layout.size, device=rule.placement.device)
+    wholes = rule.layout.views(flat)
+    bucket.gather(buffers.grads, wholes)
+    for index, group in enumerate(rule.groups):
+        flat[group.span].copy_(rule.group_direction(index, flat[group.span], inputs)).mul_(group.spec.lr)
+    for name, direction in bucket.scatter(wholes).items():
+        weight_decay = buffers.layout.specs[name][0].weight_decay
+        buffers.descend(buffers.layout.spans[name], direction, inputs.lr_scale, 1.0, weight_decay)
+
+
+def _update_tensors_on_owners(
+    rule: Rule, owned: FlatBuffers, buckets: Sequence[_Bucket], buffers: FlatBuffers, inputs: StepInputs
+) -> None:
+    """The owners run the rule as one device would, on buffers of their whole tensors."""
+    for bucket in buckets:
+        bucket.gather(buffers.masters, owned.masters)
+        bucket.gather(buffers.grads, owned.grads)
+    rule.update(owned, inputs)
+    for bucket in buckets:
+        for name, weight in bucket.scatter(owned.masters).items():
+            span = buffers.layout.spans[name]
+            buffers.master[span].copy_(weight)
+            buffers.sync_params(span)

@@ -11,11 +11,11 @@ import pytest
 import torch
 
 from stoker import StokerError
-from stoker.checkpoint import saving, scratch
+from stoker.checkpoint import manager, storage
 from stoker.checkpoint.bundle import open_checkpoint
 from stoker.checkpoint.headroom import cgroup_headroom
-from stoker.checkpoint.pieces import Piece
 from stoker.checkpoint.run_folder import RunFolder
+from stoker.checkpoint.storage import TensorChunk
 from stoker.pinning import pinned
 from support import snapshot
 
@@ -25,17 +25,17 @@ def values(checkpoint):
 
 
 def before_writing(monkeypatch, action):
-    write = saving.write_file
-    monkeypatch.setattr(saving, "write_file", lambda path, *rest: (action(path), write(path, *rest))[1])
+    write = storage.write_file
+    monkeypatch.setattr(storage, "write_file", lambda path, *rest: (action(path), write(path, *rest))[1])
 
 
 def test_training_goes_on_while_a_copy_is_written(job, monkeypatch):
     go, calls = threading.Event(), []
     before_writing(monkeypatch, lambda path: go.wait(20))
-    pieces, state = job.rows(0, 1), {"step": 1, "retries": {2: 1, 10: 1}}
+    chunks, state = job.rows(0, 1), {"step": 1, "retries": {2: 1, 10: 1}}
     with job.saver() as saver:
-        saver.save(1, pieces, [], state, lambda seconds: calls.append((seconds > 0, job.steps())))
-        pieces[0].tensor.zero_()
+        saver.save(1, chunks, [], state, lambda seconds: calls.append((seconds > 0, job.steps())))
+        chunks[0].tensor.zero_()
         state["retries"].clear()
         saver.check()
         assert job.steps() == []
@@ -45,7 +45,7 @@ def test_training_goes_on_while_a_copy_is_written(job, monkeypatch):
 
 
 def test_without_the_memory_training_waits_and_is_told_once(job, monkeypatch, capsys):
-    monkeypatch.setattr(saving, "available_memory", lambda: 100)
+    monkeypatch.setattr(manager, "available_memory", lambda: 100)
     with job.saver() as saver:
         for step in (1, 2):
             saver.save(step, job.rows(0, step), [], {"step": step})
@@ -91,7 +91,7 @@ def test_a_full_disk_on_one_rank_ends_the_save_on_all(ranks, culprit, late, stre
     job.save(1)
     before = snapshot(job.run.path)
     before_writing(monkeypatch, fail)
-    monkeypatch.setattr(saving, "available_memory", lambda: 0 if streamed else 2**30)
+    monkeypatch.setattr(manager, "available_memory", lambda: 0 if streamed else 2**30)
     for error in job.launch(ranks, work):
         assert isinstance(error, StokerError) and "the disk is full" in str(error)
         assert ranks == 1 or f"on rank {culprit}" in str(error)
@@ -130,7 +130,7 @@ def test_a_rank_that_fails_elsewhere_releases_the_others(job):
 
 @pytest.mark.parametrize("survivor", [0, 1])
 def test_a_dead_rank_is_not_awaited_for_ever(survivor, job, monkeypatch):
-    monkeypatch.setattr(scratch, "PATIENCE", 0.05)
+    monkeypatch.setattr(manager, "TIMEOUT", 0.05)
     with pytest.raises(StokerError, match="has died or hangs"), job.saver(survivor, 2) as saver:
         saver.save(1, job.rows(survivor, 1), [], {})
     job.save(2, ranks=2)
@@ -166,9 +166,9 @@ def test_a_kill_at_any_moment_leaves_the_old_checkpoint_or_the_new(job, tmp_path
 
 
 def test_free_space(tmp_path):
-    saving.require_space(tmp_path / "not" / "yet", 1)
+    manager.require_space(tmp_path / "not" / "yet", 1)
     with pytest.raises(StokerError, match=r"need 1,000,000,000\.0 GB, .* has [\d,.]+ [GM]B free"):
-        saving.require_space(tmp_path, 10**18)
+        manager.require_space(tmp_path, 10**18)
 
 
 def test_the_limits_of_cgroups(tmp_path):
@@ -233,5 +233,5 @@ def test_a_save_sees_the_work_queued_before_it_and_none_after(job):
         for step in (1, 2):
             for _ in range(100):
                 weight += 1
-            saver.save(step, [Piece("w", (0, 0), weight)], [], {"step": step})
+            saver.save(step, [TensorChunk("w", (0, 0), weight)], [], {"step": step})
     assert [values(job.run.checkpoint(step)) for step in (1, 2)] == [[100], [200]]
