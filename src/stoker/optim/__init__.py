@@ -2,8 +2,16 @@
 
 from stoker.optim.optimizer import Optimizer, optimizer_state_bytes
 from stoker.optim.schedule import Schedule
-from stoker.optim.settings import OptimizerSettings
+from stoker.optim.settings import OptimizerSettings, rule_of
 from stoker.optim.shards import ShardSpec, shard_frozen
 
-__all__ = ["Optimizer", "OptimizerSettings", "Schedule", "ShardSpec", "optimizer_state_bytes", "shard_frozen"]
+__all__ = [
+    "Optimizer",
+    "OptimizerSettings",
+    "Schedule",
+    "ShardSpec",
+    "optimizer_state_bytes",
+    "rule_of",
+    "shard_frozen",
+]
 moment_bytes = optimizer_state_bytes  # OLD FORM

@@ -53,7 +53,7 @@ class Rule(ABC):
     """The class declares a rule's needs. An instance holds its state for the parameters that a layout gives it."""
 
     default_lr: ClassVar[float]
-    finetune_lr_factor: ClassVar[float] = 1.0  # its best rate for a trained model, as a multiple of AdamW's
+    finetune_lr_factor: ClassVar[float | None] = None  # its best rate for a trained model over AdamW's, if known
     tuned_settings: ClassVar[Mapping[str, Any]] = {}  # if the default recipe was tuned with this rule
     rate_settings: ClassVar[tuple[str, ...]] = ("lr",)  # the settings that hold its learning rates
     needs_whole_tensors: ClassVar[bool] = False

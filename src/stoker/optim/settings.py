@@ -13,6 +13,13 @@ from stoker.registry import OPTIMIZERS
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
+def rule_of(kind: object) -> type[Rule]:
+    """The rule for a value of `optimizer.kind`, which need not have been validated."""
+    registered = OPTIMIZERS[str(kind)]
+    is_rule = isinstance(registered, type) and issubclass(registered, Rule)
+    return registered if is_rule else TorchOptimRule
+
+
 class OptimizerSettings(Section):
     kind: str = "muon"  # the name of a registered optimizer
     lr: float = Field(0.0, ge=0)  # the peak rate; 0: the usual one for the kind
@@ -34,9 +41,7 @@ class OptimizerSettings(Section):
 
     @property
     def rule(self) -> type[Rule]:
-        registered = OPTIMIZERS[self.kind]
-        is_rule = isinstance(registered, type) and issubclass(registered, Rule)
-        return registered if is_rule else TorchOptimRule
+        return rule_of(self.kind)
 
     @model_validator(mode="after")
     def _follow_the_rule(self) -> Self:

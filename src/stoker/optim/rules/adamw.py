@@ -14,6 +14,7 @@ _HOST_CHUNK = 2**26  # the weights that go to the device while the CPU updates t
 @register("optimizer", "adamw")
 class AdamW(ElementwiseRule):
     default_lr = 1e-3
+    finetune_lr_factor = 1
     state_names = ("mean", "square")
     supports_cuda_graph = True
     supports_mup = True
