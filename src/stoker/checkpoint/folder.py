@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ MANIFEST = "manifest.json"
 PARTIAL = ".stoker-partial"  # ends the name of anything that is being written or removed
 REPLACED = ".replaced"  # ends the name of a folder while another takes its place
 VERSIONS = {"stoker-base": 1, "stoker-data": 1, "stoker-model": 1, "stoker-run": 1}
+_HASHING_THREADS = 8
 _WORTH_KEEPING = 2**26  # bytes of work that stay after an error
 
 
@@ -121,27 +123,27 @@ def resumable(folder: Path, job: str) -> Iterator[Path]:
     Use it inside `staged`, which holds the lock.
     """
     beside = folder.resolve().parent / f".{folder.resolve().name}.work{PARTIAL}"
-    home = folder / f".work{PARTIAL}" if folder.exists() and not beside.exists() else beside
-    work = home / xxhash.xxh3_64_hexdigest(job.encode())
+    work_root = folder / f".work{PARTIAL}" if folder.exists() and not beside.exists() else beside
+    work = work_root / xxhash.xxh3_64_hexdigest(job.encode())
     if work.exists():
         log.info("Continuing the work that was interrupted.")
     else:
-        shutil.rmtree(home, ignore_errors=True)
+        shutil.rmtree(work_root, ignore_errors=True)
         work.mkdir(parents=True)
     try:
         yield work
     except StokerError:
         if sum(file.stat().st_size for file in work.glob("*.*") if file.exists()) < _WORTH_KEEPING:
-            _discard(home, work)
+            _discard(work_root, work)
         else:  # the cause may pass, as a network's failure does
-            log.info("The work so far stays in %s. The same command continues it.", home)
+            log.info("The work so far stays in %s. The same command continues it.", work_root)
         raise
-    _discard(home, work)
+    _discard(work_root, work)
 
 
-def _discard(home: Path, work: Path) -> None:
-    work.rename(home / "discarded")  # so that a kill cannot leave a part of it to be continued
-    shutil.rmtree(home, ignore_errors=True)
+def _discard(work_root: Path, work: Path) -> None:
+    work.rename(work_root / "discarded")  # so that a kill cannot leave a part of it to be continued
+    shutil.rmtree(work_root, ignore_errors=True)
 
 
 def take_lock(lock: Path, refusal: str) -> AbstractContextManager[object]:
@@ -179,10 +181,10 @@ def publish(scratch: Path, folder: Path) -> None:
         scratch.rename(folder)
         sync(folder.parent)
     finally:
-        settle(old)
+        finish_publish(old)
 
 
-def settle(old: Path) -> None:
+def finish_publish(old: Path) -> None:
     """Finish a `publish`, which a kill may have cut short: drop the old folder, or give it its name back."""
     folder = old.with_name(old.name.removesuffix(REPLACED))
     if folder.exists():
@@ -199,10 +201,10 @@ def replace_text(path: Path, text: str) -> None:
 
 def write_record(path: Path, kind: str, fields: Mapping[str, Any]) -> None:
     record = {"format": kind, "version": VERSIONS[kind], **fields}
-    replace_text(path, _spelling(json.loads(json.dumps(record))))  # as it will be read: keys become strings
+    replace_text(path, _canonical_text(json.loads(json.dumps(record))))  # as it will be read: keys become strings
 
 
-def _spelling(record: Mapping[str, Any]) -> str:
+def _canonical_text(record: Mapping[str, Any]) -> str:
     """The one text of a record, with its own checksum. Any other is damage, even if it parses the same."""
     fields = {key: value for key, value in record.items() if key != "self"}
     checksum = xxhash.xxh3_128_hexdigest(json.dumps(fields, sort_keys=True).encode())
@@ -232,15 +234,16 @@ def holds(path: Path, kind: str) -> bool:
 def read_record(path: Path, kind: str) -> dict[str, Any]:
     text = _read(path)
     record = _json_object(text)
-    version, ours = record.get("version"), _spelling(record | {"version": VERSIONS[kind]}).encode()
+    version = record.get("version")
+    expected = _canonical_text(record | {"version": VERSIONS[kind]}).encode()
     newer = record.get("format") == kind and isinstance(version, int) and version > VERSIONS[kind]
     # A flipped bit can raise the version too, but then all else is as this version writes it.
-    if newer and text.replace(f": {version},".encode(), f": {VERSIONS[kind]},".encode(), 1) != ours:
+    if newer and text.replace(f": {version},".encode(), f": {VERSIONS[kind]},".encode(), 1) != expected:
         raise StokerError(f"{path.parent} has format version {version}. Upgrade Stoker to read it.")
-    if record.get("format") != kind or text != ours:
-        advice = (
-            "Its checkpoints still load by their own folders" if kind == "stoker-run" else f"Or delete {path.parent}"
-        )
+    if record.get("format") != kind or text != expected:
+        advice = f"Or delete {path.parent}"
+        if kind == "stoker-run":
+            advice = "Its checkpoints still load by their own folders"
         raise DamageError(f"{path} is missing, damaged or edited", f"Restore it from a copy. {advice}")
     return record
 
@@ -258,6 +261,11 @@ def seal(folder: Path, kind: str, fields: Mapping[str, Any], known: Mapping[str,
 
 
 def verify(folder: Path, manifest: Mapping[str, Any], names: Iterable[str]) -> None:
-    for name in names:
+    """Hashing releases the GIL, so the files of many ranks are checked several at a time."""
+
+    def check(name: str) -> None:
         if not (folder / name).is_file() or _checksum(folder / name) != manifest["xxh3_128"].get(name):
             raise damaged(folder / name)
+
+    with ThreadPoolExecutor(_HASHING_THREADS) as pool:
+        list(pool.map(check, names))

@@ -1,9 +1,13 @@
 """The run folder: its record, its checkpoints and its logs."""
 
 import itertools
+import json
 import math
+import mmap
+import os
 import shutil
 import sys
+import threading
 import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -14,7 +18,7 @@ from typing import Any, Literal
 import xxhash
 from filelock import FileLock, Timeout
 
-from stoker.checkpoint import folder, logs
+from stoker.checkpoint import folder
 from stoker.checkpoint.folder import MANIFEST, PARTIAL, REPLACED, DamageError
 from stoker.errors import StokerError
 from stoker.messages import log
@@ -22,6 +26,7 @@ from stoker.messages import log
 _LOCK = ".stoker-lock"
 _LOCK_WAIT = 2.0  # seconds; a reader of the run's status holds the lock for an instant, and must not turn a job away
 _STAGING = ".save-"
+_log_lock = threading.Lock()  # the thread that saves checkpoints logs events too
 
 
 @dataclass(frozen=True)
@@ -80,7 +85,7 @@ def _delete(leftover: Path) -> None:
         leftover.unlink(missing_ok=True)
 
 
-def _share(source: Path, target: Path) -> None:
+def _hard_link_checkpoint(source: Path, target: Path) -> None:
     target.mkdir(parents=True)
     for name in folder.contents(source):
         folder.link(source / name, target / name)
@@ -101,8 +106,9 @@ class RunFolder:
 
     def exists(self) -> bool:
         """Also true if the record is damaged or gone, so that reading it says so."""
-        ours = any(folder.holds(path, "stoker-model") for path in self._checkpoints.glob(f"step-*/{MANIFEST}"))
-        return ours or folder.holds(self._record, "stoker-run")
+        manifests = self._checkpoints.glob(f"step-*/{MANIFEST}")
+        has_checkpoint = any(folder.holds(path, "stoker-model") for path in manifests)
+        return has_checkpoint or folder.holds(self._record, "stoker-run")
 
     @contextmanager
     def claim(self) -> Iterator[None]:
@@ -111,8 +117,9 @@ class RunFolder:
         If the job is refused before it has trained, a folder that was new or empty is left as it was.
         """
         folder.require_local(self.path)
-        new, fresh = not self.path.exists(), not self.exists()
-        if fresh and not new and not (self.path.is_dir() and set(folder.contents(self.path)) <= {_LOCK}):
+        existed, was_a_run = self.path.exists(), self.exists()
+        is_empty = self.path.is_dir() and set(folder.contents(self.path)) <= {_LOCK}
+        if existed and not (was_a_run or is_empty):
             raise folder.occupied(self.path)
         self.path.mkdir(parents=True, exist_ok=True)
         try:
@@ -126,17 +133,17 @@ class RunFolder:
                 self.remove_unfinished_saves()
                 yield
         except StokerError:
-            if fresh and not (self.metrics.exists() or self.answers.exists()):
-                self._vacate(new)
+            if not (was_a_run or self.metrics.exists() or self.answers.exists()):
+                self._undo_claim(remove_folder=not existed)
             raise
 
-    def _vacate(self, new: bool) -> None:
+    def _undo_claim(self, remove_folder: bool) -> None:
         self.restart()
         for path in (self.data, self.start, self.teacher):
             folder.remove(path)
         for path in (self._record, self.path / _LOCK):
             path.unlink(missing_ok=True)
-        if new:
+        if remove_folder:
             with suppress(OSError):
                 self.path.rmdir()
 
@@ -156,9 +163,10 @@ class RunFolder:
             record = self.last_event("start", "extend")
         steps = record.get("steps")
         # A kill may come between the last save and the event, and a run that saves nothing has only the event.
-        if steps and (self.checkpoint(steps).exists() or (last.get("event"), last.get("step")) == ("finish", steps)):
+        logged_finish = last.get("event") == "finish" and last.get("step") == steps
+        if steps and (self.checkpoint(steps).exists() or logged_finish):
             return RunStatus("finished", steps, steps)
-        logged = next(logs.newest_first(self.metrics), {}).get("step", 0)
+        logged = next(read_log_backwards(self.metrics), {}).get("step", 0)
         step = record.get("back_to", max([logged, *map(_step, self.folders())]))
         if held:
             return RunStatus("training", step, steps)
@@ -181,16 +189,16 @@ class RunFolder:
         return self._checkpoints / f"step-{step:07d}"
 
     def staging_stem(self, attempt: str, number: int) -> Path:
-        """How the names start of the folders in which a launch makes its save of this number."""
+        """The start of the names of the folders in which one launch makes its save number `number`."""
         return self._checkpoints / f"{_staging_prefix(attempt)}{number}"
 
     def folders(self) -> list[Path]:
-        """Every checkpoint, damaged or not, oldest first. A copy that the user keeps beside them is none."""
+        """Every checkpoint, damaged or not, oldest first. A copy that the user keeps beside them does not count."""
         named = self._checkpoints.glob("step-*")
         return sorted((path for path in named if path.name.removeprefix("step-").isdecimal()), key=_step)
 
     def checkpoints(self) -> dict[Path, dict[str, Any]]:
-        """Each checkpoint whose manifest is sound, and its training state, oldest first."""
+        """Each checkpoint whose manifest is intact, and its training state, oldest first."""
         states = {}
         for path in self.folders():
             with suppress(DamageError):
@@ -218,7 +226,7 @@ class RunFolder:
 
         Only the process that holds the lock may call it.
         """
-        self._settle()
+        self._finish_replacements()
         damage: dict[Path, DamageError] = {}
         for path in reversed(self.folders()):
             if at_most is None or _step(path) <= at_most:
@@ -243,12 +251,12 @@ class RunFolder:
             log.warning("%s", message)
             self.event("damaged", step=_step(path), message=message)
         if damage:
-            self._link()
+            self._update_links()
 
     def prune(self, keep: int = 2, pinned: Collection[int] = ()) -> None:
         """Keep the best checkpoint, the `keep` latest, those of the steps `pinned`, and those whose state pins them."""
-        self._take_back_copies()
-        self._link()
+        self._replace_copied_links()
+        self._update_links()
         for leftover in self._checkpoints.glob(f".*{PARTIAL}"):
             if not leftover.name.startswith(_STAGING):  # other ranks may be in the next save already
                 _delete(leftover)
@@ -259,14 +267,14 @@ class RunFolder:
 
     def discard_after(self, step: int) -> None:
         """Newest first, so that a kill leaves the run as it was at some earlier time. No save may be in flight."""
-        self._take_back_copies()
+        self._replace_copied_links()
         folders = self.folders()
         if folders and _step(folders[0]) > step:  # so that the next job does not take them for lost
             self.event("discard", step=step)
         for path in reversed(folders):
             if _step(path) > step:
                 folder.remove(path)
-        self._link()
+        self._update_links()
 
     def finished(self, steps: int) -> Path:
         return self.path / f"finished-{steps:07d}"
@@ -287,23 +295,23 @@ class RunFolder:
             copy = RunFolder(scratch)
             for path, state in self.checkpoints().items():
                 if path in ends or state.get("pinned"):
-                    _share(path, copy.checkpoint(_step(path)))
+                    _hard_link_checkpoint(path, copy.checkpoint(_step(path)))
             for path in filter(Path.exists, (self._record, self.metrics, self.vitals, self._events, self.rollback_log)):
                 shutil.copyfile(path, scratch / path.name)
-            copy._link()
+            copy._update_links()
 
     def remove_unfinished_saves(self, keep_attempt: str | None = None) -> None:
         """Clear up after saves that were killed. Those of `keep_attempt` may be under way, and stay."""
-        self._settle()
+        self._finish_replacements()
         for leftover in self._checkpoints.glob(f"{_STAGING}*{PARTIAL}"):
             if keep_attempt is None or not leftover.name.startswith(_staging_prefix(keep_attempt)):
                 _delete(leftover)
 
-    def _settle(self) -> None:
+    def _finish_replacements(self) -> None:
         for old in list(self._checkpoints.glob(f"step-*{REPLACED}")):
-            folder.settle(old)
+            folder.finish_publish(old)
 
-    def _link(self) -> None:
+    def _update_links(self) -> None:
         for name, target in (("best", self.best()), ("latest", self.latest())):
             link, new_link = self.path / name, self.path / f".{name}{PARTIAL}"
             with suppress(OSError):  # links are a convenience, and some file systems have none
@@ -314,7 +322,7 @@ class RunFolder:
                 elif link.is_symlink():
                     link.unlink()
 
-    def _take_back_copies(self) -> None:
+    def _replace_copied_links(self) -> None:
         """Copying a run can turn its links into folders, which would go stale. One may be the only copy left."""
         for copy in (self.path / "best", self.path / "latest"):
             if not copy.is_symlink() and folder.holds(copy / MANIFEST, "stoker-model"):
@@ -327,13 +335,59 @@ class RunFolder:
 
     def rewind_logs(self, step: int) -> None:
         """Drop the metrics of steps after `step`, which will be taken again, and any half-written line."""
-        logs.rewind(self.metrics, step)
-        logs.rewind(self.vitals)
-        logs.rewind(self._events)
+        _rewind_log(self.metrics, step)
+        _rewind_log(self.vitals)
+        _rewind_log(self._events)
 
     def last_event(self, *kinds: str) -> dict[str, Any]:
         """Empty if there is none."""
-        return next((event for event in logs.newest_first(self._events) if event["event"] in kinds), {})
+        return next((event for event in read_log_backwards(self._events) if event["event"] in kinds), {})
 
     def event(self, kind: str, /, **fields: Any) -> None:
-        logs.append(self._events, {"event": kind, "time": round(time.time(), 3), **fields})
+        append_to_log(self._events, {"event": kind, "time": round(time.time(), 3), **fields})
+
+
+# A log has one JSON object on each line. It grows at its end, and is cut back from there.
+
+
+def append_to_log(path: Path, fields: Mapping[str, Any]) -> None:
+    """Add one line. JSON has no NaN or infinity, so they become null."""
+    line = json.dumps(json.loads(json.dumps(fields), parse_constant=lambda _: None)).encode() + b"\n"
+    with _log_lock, path.open("a+b") as file:
+        if file.tell():
+            file.seek(-1, os.SEEK_END)
+            if file.read(1) != b"\n":  # a kill or a full disk cut the last line short
+                _truncate_log(path, None)
+        file.write(line)
+
+
+def read_log_backwards(path: Path) -> Iterator[dict[str, Any]]:
+    """The lines that can be read, newest first."""
+    for line in reversed(path.read_bytes().splitlines() if path.exists() else []):
+        with suppress(ValueError):
+            yield json.loads(line)
+
+
+def _rewind_log(path: Path, step: int | None = None) -> None:
+    """Drop a half-written last line, and the lines at the end whose `step` is later. Only those are read."""
+    with _log_lock:
+        if path.exists() and path.stat().st_size:
+            _truncate_log(path, step)
+
+
+def _truncate_log(path: Path, step: int | None) -> None:
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+        end = text.rfind(b"\n") + 1
+        while end and step is not None:
+            start = text.rfind(b"\n", 0, end - 1) + 1
+            if _is_up_to(text[start:end], step):
+                break
+            end = start
+    os.truncate(path, end)
+
+
+def _is_up_to(line: bytes, step: int) -> bool:
+    try:
+        return json.loads(line)["step"] <= step
+    except ValueError:  # a power cut can leave zeros in place of the last lines
+        return False
