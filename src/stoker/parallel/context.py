@@ -187,9 +187,6 @@ def is_main_process() -> bool:
     return not _launched() or os.environ["RANK"] == "0"
 
 
-is_first = is_main_process
-
-
 @contextmanager
 def join_ranks(patience: float = 60.0) -> Iterator[DistContext]:
     """This process's place in its job. All ranks leave the block together, and if one fails, all do.
