@@ -20,8 +20,7 @@ import psutil
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 os.environ["OMP_NUM_THREADS"] = "1"
 
-from stoker.checkpoint import logs
-from stoker.checkpoint.run_folder import RunFolder
+from stoker.checkpoint.run_folder import RunFolder, read_log_backwards
 from stoker.cli import main
 from stoker.parallel.context import LOOPBACK
 from support import command, prose
@@ -54,13 +53,13 @@ def outcome(run):
 
 
 def events(run, kind):
-    return [event for event in logs.newest_first(run / "events.jsonl") if event["event"] == kind]
+    return [event for event in read_log_backwards(run / "events.jsonl") if event["event"] == kind]
 
 
 def await_training(run, since, step, alive):
     """Until a job that started after the time `since` has passed `step`."""
     while alive():
-        starts, latest = events(run, "start"), next(logs.newest_first(run / "metrics.jsonl"), {"step": 0})["step"]
+        starts, latest = events(run, "start"), next(read_log_backwards(run / "metrics.jsonl"), {"step": 0})["step"]
         if starts and starts[0]["time"] > since and latest > max(step, starts[0]["step"]):
             return
         time.sleep(0.01)

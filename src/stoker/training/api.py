@@ -9,8 +9,7 @@ from functools import partial
 from typing import Any
 
 from stoker import config as layers
-from stoker.checkpoint import logs
-from stoker.checkpoint.run_folder import RunFolder
+from stoker.checkpoint.run_folder import RunFolder, read_log_backwards
 from stoker.corpus import Source, Sources, Workers, as_paths, local_path
 from stoker.data.inputs import listed, one_source, with_weight
 from stoker.data.preparation import data_flags, field_flags
@@ -277,7 +276,7 @@ def _record_failure(run: RunFolder, cause: str) -> None:
     """Add a failure to the run's events, unless the main rank lived to do so."""
     with suppress(OSError):  # a full disk may be the failure
         if _last_job_event(run) != "failure" and run.metrics.exists():
-            last_metrics = next(logs.newest_first(run.metrics), {})
+            last_metrics = next(read_log_backwards(run.metrics), {})
             run.event("failure", step=last_metrics.get("step", 0), message=cause)
 
 
