@@ -3,7 +3,11 @@
 from stoker.config import Section
 from stoker.interop.families import Family, GGUFArchitecture, UnsupportedError
 from stoker.interop.families.llama import ROTARY, LlamaLike
-from stoker.model import ForwardContext, ModelSpec, Transformer
+from stoker.model import ForwardContext, LayerContext, LayerSpec, ModelSpec, Transformer
+from stoker.model.linear import Linear
+from stoker.model.sublayer import Costs, Precision, Sublayer, parameter
+from stoker.optim.flat_buffers import FlatBuffers, GroupSpec
+from stoker.optim.rule import ElementwiseRule, MatrixRule, Rule, StepInputs, UpdateCost
 from stoker.training.methods.base import TrainingMethod
 from stoker.training.objective import Batch
 from stoker.training.settings import RunSettings
@@ -11,14 +15,28 @@ from stoker.training.settings import RunSettings
 __all__ = [
     "ROTARY",
     "Batch",
+    "Costs",
+    "ElementwiseRule",
     "Family",
+    "FlatBuffers",
     "ForwardContext",
     "GGUFArchitecture",
+    "GroupSpec",
+    "LayerContext",
+    "LayerSpec",
+    "Linear",
     "LlamaLike",
+    "MatrixRule",
     "ModelSpec",
+    "Precision",
+    "Rule",
     "RunSettings",
     "Section",
+    "StepInputs",
+    "Sublayer",
     "TrainingMethod",
     "Transformer",
     "UnsupportedError",
+    "UpdateCost",
+    "parameter",
 ]

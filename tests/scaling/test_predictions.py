@@ -50,7 +50,7 @@ def kept(spec, what="none"):
         return tensor
 
     with kernels.use("own"), torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        model(tokens, tokens)
+        model.summed_loss(tokens, tokens)
     weights = {weight.data_ptr() for weight in model.parameters()}
     work = Workload(spec, OptimizerSettings(), ParallelSettings(), 1, 1, what)
     real = sum(storage.nbytes() for address, storage in storages.items() if address not in weights)
@@ -99,7 +99,7 @@ def test_the_state_is_what_the_optimizer_allocates(kind, dtype):
     spec, settings = small_spec("llama", width=128), OptimizerSettings(kind=kind)
     optimizer = Optimizer(parameter_table(spec), settings, torch.device("cpu"), dtype)
     tensors = [
-        t for each in (optimizer.weights, optimizer.master, optimizer.grads, optimizer.moments) for t in each.values()
+        t for each in (optimizer.weights, optimizer.master, optimizer.grads, optimizer.state) for t in each.values()
     ]
     real = sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values())
     work = Workload(spec, settings, ParallelSettings(), 1, 1, itemsize=dtype.itemsize)

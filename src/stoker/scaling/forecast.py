@@ -109,9 +109,9 @@ _LIBRARIES = 0.1  # GB by which their workspaces vary, whatever the model
 def _time_range(card: Card, work: Workload) -> tuple[float, float, str]:
     """The range of a time, as factors, and why."""
     devices = work.parallel.devices
-    if novelty := work.spec.novelty:
+    if unusual := work.spec.lacks("calibrated"):
         rough = "time and memory are rougher than a dense transformer's, and the loss is that of one with as many"
-        return 0.7, 1.6, f"With {novelty}, {rough} active parameters."
+        return 0.7, 1.6, f"With {unusual}, {rough} active parameters."
     if devices == 1 and (card.name == CARDS["h100"].name or card.pace != 1):
         measured = (
             f" Here a small model's step took {card.pace:.2f} times what that predicts." if card.pace != 1 else ""
@@ -158,7 +158,7 @@ def forecast(
     sizes = {"Chinchilla": CHINCHILLA.best_size(flops), "Kaplan": kaplan_size(flops)}
     sizes[prior.name] = prior.law.best_size(flops)
     gigabytes, kwh = sum(parts) / 1e9, cost.kwh(hours)
-    margin = 0.1 if work.fused and not (work.parallel.distributed or spec.novelty) else 0.2
+    margin = 0.1 if work.fused and not (work.parallel.distributed or spec.lacks("calibrated")) else 0.2
     if sum(parts) * (1 + margin) > card.memory:
         notes.append("The memory is tight. If it runs out, lower train.micro_batch_size or set train.recompute=full.")
     return Forecast(

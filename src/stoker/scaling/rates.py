@@ -26,6 +26,8 @@ USUAL = [2.0**power for power in range(-3, 4)]  # times the optimizer's own rate
 
 def _at_width(spec: ModelSpec, width: int) -> Table:
     """Heads are added and keep their size, as muP needs."""
+    if spec.per_layer:
+        raise StokerError("--widths cannot scale the sizes in model.per_layer. Leave one of them out.")
     if width % spec.head_size:
         raise StokerError(f"--widths {width} is not a multiple of model.head_size={spec.head_size}. Change either.")
     heads, times = max(1, round(spec.heads * width / spec.width)), width / spec.width

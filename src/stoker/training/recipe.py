@@ -12,6 +12,7 @@ from stoker.cost_model.shapes import fewest_layers
 from stoker.errors import StokerError
 from stoker.hardware.cards import Card
 from stoker.model import ModelSpec, parameter_table
+from stoker.optim import OptimizerSettings, rule_of
 from stoker.parallel import ParallelSettings
 from stoker.training.epochs import MANY_EPOCHS
 from stoker.training.memory import state_bytes
@@ -45,19 +46,9 @@ TUNED_WIDTHS = (384, 512)  # the widths at which the recipe was tuned
 TOKENS_PER_WEIGHT = 4  # the least training that makes a size worth choosing
 WEIGHTS_PER_TEXT_TOKEN = 16  # past this, a larger model only memorises the text sooner
 _BYTES_PER_TOKEN = 3  # on the low side, since the files may be compressed
-_KINDS = ("mixers", "feed_forwards", "latent", "ssm", "experts")
+_KINDS = ("mixers", "feed_forwards", "latent", "ssm", "experts", "per_layer", "options")
 # Up to each pressure to memorise: the dropout, and the passes over the text in which the weights forget.
 BY_PRESSURE = [(1.5, 0.0, 1.4), (4, 0.0, 1.0), (8, 0.1, 1.0), (16, 0.2, 1.0), (math.inf, 0.35, 1.0)]
-MUON = {
-    "lr": 0.03,
-    "adamw_lr": 4e-3,
-    "gain_lr": 0.016,
-    "betas": [0.8, 0.99],
-    "momentum_warmup": 300,
-    "polar_express": True,
-    "split_heads": True,
-    "even_neurons": True,
-}
 
 
 class Recipe:
@@ -89,9 +80,9 @@ class Recipe:
             model["rope_base"] = 100_000
             if not asked.keys() & {"heads", "kv_heads", "width"}:
                 model["head_size"] = 128
-        muon = section(self._request, "optimizer").get("kind", "muon") == "muon"
-        optimizer, schedule = MUON if muon else {}, {"warmup": 0.02, "cooldown": 0.7}
-        if rung.width in TUNED_WIDTHS and muon:
+        tuned = rule_of(section(self._request, "optimizer").get("kind") or OptimizerSettings().kind).tuned_settings
+        optimizer, schedule = dict(tuned), {"warmup": 0.02, "cooldown": 0.7}
+        if rung.width in TUNED_WIDTHS and tuned:
             optimizer, schedule = optimizer | {"clip": 0}, schedule | {"warmup": 0.005}
         if rung.width in TUNED_WIDTHS and "width" not in asked:  # beside so large a head, a wider body costs little
             model["hidden"] = 4 * width
@@ -132,7 +123,7 @@ class Recipe:
         dropout, memory = next(choice for limit, *choice in BY_PRESSURE if pressure < limit)
         model = {"dropout": dropout, "tied_head": _matrix_weights(spec) > 2 * text_tokens}
         optimizer = {}
-        if settings.optimizer.kind == "muon" and section(self._request, "optimizer").get("weight_decay") is None:
+        if settings.optimizer.rule.tuned_settings and section(self._request, "optimizer").get("weight_decay") is None:
             shrink = settings.step_tokens / (memory * text_tokens)
             decay = float(f"{min(2.0, max(0.01, shrink / settings.optimizer.lr)):.2g}")
             # AdamW's rate is the smaller, so it needs more decay to forget as soon.
@@ -162,8 +153,8 @@ class Recipe:
         for rung, settings in self._rungs.items():
             size = settings.model.vocab_size or vocab_size or settings.data.vocab_size or rung.vocab_size
             spec = ModelSpec(vocab_size=size, layers=rung.layers, width=rung.width, context=settings.model.context)
-            if (model := settings.model).novelty:
-                layers = max(rung.layers, len(model.mixers), len(model.feed_forwards))
+            if (model := settings.model).lacks("calibrated"):
+                layers = max(rung.layers, len(model.mixers), len(model.feed_forwards), len(model.per_layer))
                 spec = spec.model_copy(update={key: getattr(model, key) for key in _KINDS} | {"layers": layers})
             weights, affordable = _matrix_weights(spec), _affordable_tokens(settings, spec, card, pass_tokens)
             if not supported or (
