@@ -37,11 +37,11 @@ def validation_loss(trials, changes):
     gc.collect()
     trainer = trials.trainer(changes)
     try:
-        trainer.run(asked.steps, [])
+        trainer.train(asked.steps, [])
     except NotFiniteError:
         return math.inf
     trainer.sampler, size = Sampler(trials.data.val, trainer.settings.context, 0), trainer.settings.train.batch_size
-    return np.mean([trainer.try_batch(batch * size, size)[0] for batch in range(SCORED_BATCHES)])
+    return np.mean([trainer.probe(batch * size, size)[0] for batch in range(SCORED_BATCHES)])
 
 
 def bottom(losses):

@@ -10,6 +10,7 @@ from stoker.training.callback import Callback, NotFiniteError
 from stoker.training.objective import CausalLMLoss
 from stoker.training.settings import RunSettings
 from stoker.training.trainer import Trainer
+from stoker.training.warmup import warm_up
 
 
 class Losses(Callback):
@@ -39,13 +40,13 @@ class Trials:
         sampler = Sampler(self.data.train, settings.context, settings.train.seed)
         trainer = Trainer(settings, sampler, self.device, CausalLMLoss())
         if self.device.type == "cuda":
-            trainer.warm_up()  # compiles on every core
+            warm_up(trainer)  # compiles on every core
         return trainer
 
     def losses(self, changes, steps, *hooks, **options):
         losses = Losses(**options)
         try:
-            self.trainer(changes).run(steps, [losses, *hooks])
+            self.trainer(changes).train(steps, [losses, *hooks])
         except NotFiniteError:
             return [math.inf] * steps
         return losses.values

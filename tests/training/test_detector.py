@@ -86,7 +86,7 @@ def test_lasting_trouble_is_dated_and_a_single_bad_step_passes(seed, start, bad)
     assert first_alarm([*records[:start], bad, *records[start:]]) is None
     alarm = first_alarm(records[:start] + [bad] * 20)
     assert alarm.kind == ("non-finite" if math.isnan(bad[0]) else "spike")
-    assert alarm.sound < start and (alarm.shown, alarm.step) == (start + 1, start + GUARD.patience)
+    assert alarm.last_good_step < start and (alarm.first_step, alarm.step) == (start + 1, start + GUARD.patience)
 
 
 @given(seeds, st.floats(0.01, 0.6), st.floats(1, 1e4), st.floats(1, 1e4))
@@ -113,13 +113,13 @@ def test_harm_that_passes_by_itself_raises_no_alarm(seed, peak):
 @given(seeds, st.integers(0, 60))
 def test_harm_that_is_slow_to_show_is_traced_to_the_first_bad_batch(seed, delay):
     records = curve(seed, steps=200) + [(3.0, 100.0)] * 200
-    assert first_alarm(records, harm_from(200 + delay)).shown == 201
+    assert first_alarm(records, harm_from(200 + delay)).first_step == 201
 
 
 @given(seeds, st.sampled_from([0.0, 9.0]))
 def test_a_block_of_other_data_raises_the_alarm_unless_the_model_gains_from_it(seed, loss):
     records = curve(seed, steps=200) + [(loss, 1.0)] * 30
-    assert first_alarm(records, lambda step: 0.0).shown == 201
+    assert first_alarm(records, lambda step: 0.0).first_step == 201
     assert first_alarm(records, lambda step: -0.5 if step > 200 else 0.0) is None
 
 
@@ -127,7 +127,8 @@ def test_a_block_of_other_data_raises_the_alarm_unless_the_model_gains_from_it(s
 def test_a_slow_climb_is_caught(seed, slope):
     records = [(loss + slope * max(0, step - 250), norm) for step, (loss, norm) in enumerate(curve(seed, 0.01, 600))]
     alarm = first_alarm(records)
-    assert alarm.kind == "divergence" and slope * (alarm.step - 250) < 0.5 and slope * (alarm.sound - 250) < 0.1
+    assert alarm.kind == "divergence" and slope * (alarm.step - 250) < 0.5
+    assert slope * (alarm.last_good_step - 250) < 0.1
 
 
 @given(seeds, st.floats(0.002, 0.05), st.integers(1, 40), st.sampled_from([0, 50, 400]))
@@ -137,8 +138,8 @@ def test_pruning_leaves_a_checkpoint_near_any_rollback(seed, slope, every, depth
         if alarm := first_alarm([(loss + slope * max(0, step - 1200), norm)], detector=detector):
             break
         if step % every == 0:
-            saved = sorted({*fallbacks([*saved, step], detector.surely_sound() - depth), step})
-    assert len(saved) <= 3 and 0 <= alarm.sound - depth - saved[0] < 2 * (depth + every) + 400
+            saved = sorted({*fallbacks([*saved, step], detector.last_safe_step() - depth), step})
+    assert len(saved) <= 3 and 0 <= alarm.last_good_step - depth - saved[0] < 2 * (depth + every) + 400
 
 
 @given(seeds, st.integers(60, 160))
@@ -157,7 +158,7 @@ def test_a_state_with_limits_on_the_norm_and_no_reference_batches_goes_on():
     state = {key: value for key, value in asdict(detector).items() if "references" not in key and key != "suspicion"}
     state["limits"] = [4.0] * LAG
     assert first_alarm(records[100:], detector=SpikeDetector.from_state(state)) is None
-    assert first_alarm([(9.0, 1.0)] * 20, detector=SpikeDetector.from_state(state)).shown == 101
+    assert first_alarm([(9.0, 1.0)] * 20, detector=SpikeDetector.from_state(state)).first_step == 101
 
 
 @given(st.lists(st.tuples(st.integers(0, 300), st.integers(1, 60)), max_size=6))

@@ -18,7 +18,6 @@ from stoker.interop.huggingface import write_folder
 from stoker.scaling.sweep import sweep
 from stoker.tokenizer import train_bpe
 from stoker.training.recipe import Recipe
-from stoker.training.step import Step
 from stoker.training.trainer import Trainer
 from support import (
     events,
@@ -57,9 +56,14 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def batches(monkeypatch):
     """Those of the run's own steps, without the ones that only timed it."""
-    seen, step, initialise = [], Step.__call__, Trainer.initialise
-    monkeypatch.setattr(Step, "__call__", lambda self, batch, *rest: seen.append(batch) or step(self, batch, *rest))
-    monkeypatch.setattr(Trainer, "initialise", lambda self: seen.clear() or initialise(self))
+    seen, queue_step, reset = [], Trainer._queue_step, Trainer.reset
+
+    def noted(self, batch, *rest, **named):
+        seen.append(batch)
+        return queue_step(self, batch, *rest, **named)
+
+    monkeypatch.setattr(Trainer, "_queue_step", noted)
+    monkeypatch.setattr(Trainer, "reset", lambda self: seen.clear() or reset(self))
     return seen
 
 
@@ -82,7 +86,7 @@ def learnt(batches, run):
 )
 def test_each_pass_learns_every_example_once(folder, tmp_path, batches, monkeypatch, epochs, settings):
     monkeypatch.chdir(folder)
-    monkeypatch.setattr(Trainer, "warm_up", lambda self, timed_seconds: 0.01)
+    monkeypatch.setattr("stoker.training.budget.warm_up", lambda trainer, timed_seconds: 0.01)
     result = train("pairs.jsonl", tmp_path, "model", settings, epochs=epochs, val="val.jsonl")
     assert learnt(batches, tmp_path) == dict.fromkeys(range(43), epochs)
     assert (batches[-1].targets >= 0).any()

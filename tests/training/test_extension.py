@@ -91,7 +91,7 @@ def test_what_is_no_extension_is_refused(story, run, monkeypatch):
     refused("holds a run with optimizer.lr", {"optimizer.lr": 1e-4}, steps=12)
     refused("train.steps = 8, and this command has 200")  # the preset's
     with monkeypatch.context() as patch:
-        patch.setattr("stoker.training.callbacks.checkpoint.checkpoint_bytes", lambda _: 10**18)
+        patch.setattr("stoker.training.checkpointer.checkpoint_bytes", lambda _: 10**18)
         refused("The checkpoints need", steps=12)
     for path in RunFolder(run).folders()[:-1]:
         path.rename(run / path.name)

@@ -1,12 +1,14 @@
 """Training in FP8. On a CPU, the references stand in for the arithmetic that it lacks."""
 
+from signal import SIGINT, raise_signal
+from types import SimpleNamespace
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import stoker
 from stoker import StokerError
-from stoker.training.callbacks import builtin
 from support import read_jsonl
 
 pytestmark = pytest.mark.fp8
@@ -18,10 +20,10 @@ def train(story, monkeypatch):
 
     def train(out, precision, stop_at=None):
         settings = {"train.precision": precision, "model.dropout": 0.1, "eval.samples": 0}
-        with monkeypatch.context() as patch:
-            patch.setattr(builtin.Interruption, "should_sync", lambda self, step: step == stop_at)
-            patch.setattr(builtin.Interruption, "reason", stop_at and "SIGINT")
-            return stoker.train(story, out, preset="tiny", tokenizer="char", steps=30, settings=settings)
+        interrupt = SimpleNamespace(on_step_end=lambda record: record.step == stop_at and raise_signal(SIGINT))
+        return stoker.train(
+            story, out, preset="tiny", tokenizer="char", steps=30, settings=settings, callbacks=[interrupt]
+        )
 
     return train
 

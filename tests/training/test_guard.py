@@ -20,7 +20,7 @@ from stoker.checkpoint.run_folder import RunFolder
 from stoker.config import nest
 from stoker.data import Dataset, Sampler
 from stoker.errors import StokerError
-from stoker.training.callbacks import checkpoint
+from stoker.training import checkpointer
 from stoker.training.guard.rollback_log import RollbackLog
 from stoker.training.objective import CausalLMLoss
 from stoker.training.settings import RunSettings
@@ -90,17 +90,18 @@ def test_trying_batches_leaves_no_trace(data):
     more = {"model.vocab_size": 128, "model.experts.count": 2, "optimizer.even_neurons": True}
     settings = RunSettings.parse(nest(SETTINGS | more))
     trainer = Trainer(settings, Sampler(Dataset(data).train, 16, 0), torch.device("cpu"), CausalLMLoss())
-    trainer.run(2, [])
-    assert trainer.take_loads().any()
-    state = trainer.optimizer.master | trainer.optimizer.moments
+    trainer.train(2, [])
+    loads = trainer.expert_loads.clone()
+    assert loads.any()
+    state = trainer.optimizer.master | trainer.optimizer.state
     before = {name: tensor.clone() for name, tensor in state.items()}
-    trainer.try_batch(100, BATCH)
+    trainer.probe(100, BATCH)
     assert [name for name in state if not torch.equal(state[name], before[name])] == []
-    assert not trainer.take_loads().any()
+    assert torch.equal(trainer.expert_loads, loads)
 
 
 def test_pruning_spares_a_checkpoint_for_the_rollback_until_the_end(data, tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoint, "_SHORT_RUN", 0)
+    monkeypatch.setattr(checkpointer, "_SHORT_RUN", 0)
     changes = {"checkpoint.every_steps": 4, "checkpoint.keep": 1, "eval.every_steps": 1000, "guard.retries": 1}
     train(data, tmp_path, changes | {"schedule.warmup": 0}, block=(45 * BATCH, 55 * BATCH), steps=56)
     assert events(tmp_path, "rollback")[0]["to_step"] > 0
@@ -117,13 +118,13 @@ def test_continuing_verifies_each_file_once(unbroken, data, tmp_path):
 
 
 def test_an_unforeseen_error_is_logged_as_a_failure(data, tmp_path):
-    with patch.object(CausalLMLoss, "__call__", side_effect=RuntimeError("CUDA error")), pytest.raises(RuntimeError):
+    with patch.object(CausalLMLoss, "loss", side_effect=RuntimeError("CUDA error")), pytest.raises(RuntimeError):
         train(data, tmp_path)
     assert [event["message"] for event in events(tmp_path, "failure")] == ["RuntimeError: CUDA error"]
 
 
 def train_until_a_decision(data, out):
-    """Dies just after the next change to the ledger."""
+    """Dies just after the next change to the rollback log."""
 
     def store_and_die(self, retries, store=RollbackLog.store):
         store(self, retries)
@@ -153,13 +154,13 @@ def test_a_rollback_on_two_ranks(unbroken, data, tmp_path):
 
 
 def test_one_step_that_is_not_finite_is_only_skipped(data, tmp_path):
-    calls, objective = iter(range(1, STEPS + 1)), CausalLMLoss.__call__
+    calls, objective = iter(range(1, STEPS + 1)), CausalLMLoss.loss
 
-    def poisoned(self, model, batch):
-        loss, count = objective(self, model, batch)
+    def poisoned(self, model, hidden, batch):
+        loss, count = objective(self, model, hidden, batch)
         return loss * (math.nan if next(calls) == 30 else 1), count
 
-    with patch.object(CausalLMLoss, "__call__", poisoned):
+    with patch.object(CausalLMLoss, "loss", poisoned):
         assert math.isfinite(train(data, tmp_path, block=(0, 0)).val_loss)
     (line,) = (line for line in read_jsonl(tmp_path / "metrics.jsonl") if "skipped" in line)
     assert (line["step"], line["loss"], line["grad_norm"], line["skipped"]) == (30, None, None, True)
@@ -187,14 +188,14 @@ def test_a_checkpoint_without_the_detector_continues(unbroken, data, tmp_path):
 
 @pytest.mark.parametrize("enabled", [True, False])
 def test_a_large_finite_gradient_is_learnt_from(unbroken, data, tmp_path, enabled):
-    run, objective = RunFolder(shutil.copytree(unbroken, tmp_path / "run", symlinks=True)), CausalLMLoss.__call__
+    run, objective = RunFolder(shutil.copytree(unbroken, tmp_path / "run", symlinks=True)), CausalLMLoss.loss
     run.discard_after(STEPS - 1)
 
-    def steep(self, model, batch):
-        loss, count = objective(self, model, batch)
+    def steep(self, model, hidden, batch):
+        loss, count = objective(self, model, hidden, batch)
         return 1000 * loss - 999 * loss.detach(), count
 
-    with patch.object(CausalLMLoss, "__call__", steep):
+    with patch.object(CausalLMLoss, "loss", steep):
         train(data, run.path, {"guard.enabled": enabled})
     last = read_jsonl(run.metrics)[-1]
     assert last["grad_norm"] > 100 and "skipped" not in last
@@ -209,17 +210,17 @@ def test_a_block_of_bad_data_at_the_very_end_is_undone(data, tmp_path):
 
 def test_hard_batches_that_do_no_harm_change_nothing(data, tmp_path):
     """From step 30, every other batch has ten times the loss, and so ten times the gradient."""
-    rows, objective, asked = Sampler.rows, CausalLMLoss.__call__, []
+    rows, objective, asked = Sampler.rows, CausalLMLoss.loss, []
 
     def noted(self, first, count):
         asked.append(first // BATCH)
         return rows(self, first, count)
 
-    def hard(self, model, batch):
-        loss, count = objective(self, model, batch)
+    def hard(self, model, hidden, batch):
+        loss, count = objective(self, model, hidden, batch)
         return loss * (10 if asked[-1] >= 30 and asked[-1] % 2 else 1), count
 
-    with patch.object(Sampler, "rows", noted), patch.object(CausalLMLoss, "__call__", hard):
+    with patch.object(Sampler, "rows", noted), patch.object(CausalLMLoss, "loss", hard):
         train(data, tmp_path / "guarded", block=(0, 0))
         assert len(asked) > STEPS  # it did check
         train(data, tmp_path / "plain", {"guard.enabled": False}, block=(0, 0))

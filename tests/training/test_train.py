@@ -10,12 +10,11 @@ import stoker
 from stoker import StokerError
 from stoker.checkpoint.run_folder import RunFolder
 from stoker.hardware.cards import Card
-from stoker.model import build, flops_per_token, parameter_table
-from stoker.optim import Optimizer, OptimizerSettings
+from stoker.model import build, flops_per_token
 from stoker.training.objective import Batch, CausalLMLoss
 from stoker.training.recipe import Recipe
 from stoker.training.settings import RunSettings
-from stoker.training.step import Step
+from stoker.training.trainer import Trainer
 from support import (
     DEVICE,
     assert_near,
@@ -48,12 +47,13 @@ def test_unequal_label_counts_accumulate_exactly():
     targets[0, 1:], targets[1, 7:], targets[2] = -100, -100, -100  # 1, 7 and 0 labels
     results = []
     for micro_batch_size in (3, 2, 1):
-        optimizer = Optimizer(parameter_table(spec), OptimizerSettings(), DEVICE, torch.float32)
-        optimizer.load(random_weights(spec).items())
-        step = Step(build(spec, optimizer.weights), optimizer, CausalLMLoss(), micro_batch_size)
-        results.append(step(Batch(tokens, targets, torch.zeros(3, dtype=torch.int32)), 1.0, 1))
+        train = {"batch_size": 3, "micro_batch_size": micro_batch_size, "precision": "fp32"}
+        settings = RunSettings.parse({"model": spec.model_dump(), "train": train})
+        trainer = Trainer(settings, None, DEVICE, CausalLMLoss(), start=random_weights(spec))
+        inputs = [*torch.tensor([1, 1, torch.inf]), tokens, targets, torch.zeros(3, dtype=torch.int32)]
+        results.append(trainer.train_step(*(tensor.to(DEVICE) for tensor in inputs)))
     model = build(spec, {name: weight.double() for name, weight in random_weights(spec).items()})
-    loss = model(tokens, targets) / 8
+    loss = model.summed_loss(tokens, targets) / 8
     norm = torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, list(model.parameters()))]).norm()
     for result in results:
         assert_near(result, torch.stack([loss, norm]), 1e-5)
@@ -140,7 +140,7 @@ def test_a_small_text_ends_a_long_budget_early(story, tmp_path, capsys):
 
 
 def test_a_run_that_was_timed_on_a_busy_machine_says_that_time_is_left(story, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("stoker.training.trainer.Trainer.warm_up", lambda self, timed_seconds: 400.0)
+    monkeypatch.setattr("stoker.training.budget.warm_up", lambda trainer, timed_seconds: 400.0)
     assert stoker.train(story, tmp_path, preset="tiny", time="20m", settings={"eval.samples": 0}).steps == 2
     assert "of 1200, since the steps were faster" in capsys.readouterr().err
 
@@ -154,7 +154,7 @@ def test_a_step_too_slow_for_the_budget_is_named_before_any_timing(
         return settings.step_tokens * flops_per_token(settings.model) / least
 
     monkeypatch.setattr("stoker.hardware.peak_flops", peak_flops)
-    monkeypatch.setattr("stoker.training.trainer.Trainer.warm_up", lambda self, timed_seconds: least)
+    monkeypatch.setattr("stoker.training.budget.warm_up", lambda trainer, timed_seconds: least)
     settings = {"eval.samples": 0, "train.device": "cpu"}
     assert stoker.train(story, tmp_path, preset="tiny", time="5m", settings=settings).steps == steps
     before, warning, after = capsys.readouterr().err.partition(f"--time 5 min holds no more than {steps} step")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import stoker
-from stoker.optim.muon import orthogonalize
+from stoker.optim.rules.muon import orthogonalize
 from support import GPT2, exhaustive, read_jsonl
 
 pytestmark = pytest.mark.triton
@@ -94,6 +94,6 @@ def test_running_out_of_memory_on_a_side_stream_while_recording(story, tmp_path,
             raise failures.pop()
         return orthogonalize(x, *rest)
 
-    monkeypatch.setattr("stoker.optim.matrices.orthogonalize", fails_once)
+    monkeypatch.setattr("stoker.optim.rules.muon.orthogonalize", fails_once)
     assert losses(story, tmp_path, MODELS["llama"], 3).isfinite().all()
     assert "Out of memory" in capsys.readouterr().err

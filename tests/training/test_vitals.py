@@ -15,9 +15,10 @@ from parallel.starting import on_ranks
 from stoker import kernels
 from stoker.model import layer_of
 from stoker.optim import Optimizer
-from stoker.training.callbacks import energy, monitor
-from stoker.training.callbacks.layer_stats import attention_logits
-from stoker.training.callbacks.stragglers import Stragglers, probe_seconds
+from stoker.parallel.parallelize import ParallelModel
+from stoker.training.callbacks import monitor
+from stoker.training.callbacks.monitor import EnergyMeter, Stragglers, probe_seconds
+from stoker.training.layer_stats import attention_logits
 from stoker.training.settings import RunSettings
 from support import DEVICE, GPU, assert_near, random_model, read_jsonl, small_spec
 
@@ -85,7 +86,7 @@ def test_the_largest_attention_logit_is_among_the_visible_pairs(name, monkeypatc
         return attend(qkv, kv_heads, **options)
 
     monkeypatch.setattr(kernels, "attend", watched)
-    found = attention_logits(random_model(spec, DEVICE), ids)
+    found = attention_logits(ParallelModel(spec, [random_model(spec, DEVICE)], None, DEVICE, False), ids)
     assert_near(torch.from_numpy(found), torch.stack(expected), 1e-3)
 
 
@@ -142,17 +143,17 @@ def test_energy_is_the_difference_of_the_drivers_counter(monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", {"GPU-abc": "card"}.get)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetTotalEnergyConsumption", read)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid="abc"))
-    meter = energy.EnergyMeter(torch.device("cuda"))
+    meter = EnergyMeter(torch.device("cuda"))
     assert json.dumps([meter.joules() for _ in range(5)]) == "[2.5, NaN, NaN, 0.5, NaN]"
 
 
 def test_energy_is_unknown_for_a_card_that_nvml_does_not_know(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid="abc"))
-    assert math.isnan(energy.EnergyMeter(torch.device("cuda")).joules())
+    assert math.isnan(EnergyMeter(torch.device("cuda")).joules())
 
 
 @pytest.mark.gpu
 def test_a_gpu_reports_its_energy_and_its_speed():
-    meter, seconds = energy.EnergyMeter(DEVICE), [probe_seconds(DEVICE, torch.float16) for _ in range(400)]
+    meter, seconds = EnergyMeter(DEVICE), [probe_seconds(DEVICE, torch.float16) for _ in range(400)]
     assert 1 < meter.joules() < 10**4
     assert 0 < min(seconds) < sorted(seconds)[300] < 1.5 * min(seconds)

@@ -15,7 +15,7 @@ def arrange(send=None, at=None, largest_file=None):
     if largest_file:
         resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
     if send:
-        run, loss_of, trainers = Trainer.run, CausalLMLoss.__call__, []
+        run, loss_of, trainers = Trainer.train, CausalLMLoss.loss, []
 
         def noted(trainer, *arguments):
             trainers.append(trainer)
@@ -27,7 +27,7 @@ def arrange(send=None, at=None, largest_file=None):
                 os.kill(os.getpid(), send)
             return loss_of(*arguments)
 
-        Trainer.run, CausalLMLoss.__call__ = noted, signalled
+        Trainer.train, CausalLMLoss.loss = noted, signalled
 
 
 if __name__ == "__main__":

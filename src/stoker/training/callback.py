@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from stoker.checkpoint.run_folder import RunFolder
 from stoker.errors import StokerError
+from stoker.messages import log
 from stoker.registry import CALLBACKS
 from stoker.report.trackers import Tracker
 from stoker.scoring import Score
@@ -116,7 +117,7 @@ class RunContext:
     steps: int  # of the whole run
     folder: RunFolder
     logger: EventLogger
-    exit_stack: ExitStack = field(default_factory=ExitStack)  # closed when training ends, however it ends
+    exit_stack: ExitStack = field(default_factory=ExitStack)  # closed after the last sync, or after a failure
 
     @property
     def settings(self) -> "RunSettings":
@@ -170,7 +171,8 @@ def _check_hooks(callback: Any, name: str) -> None:
         raise StokerError(f"The callback {name} would never be called. Give it one of these methods: {choices}.")
     for hook in hooks:
         function = getattr(callback, hook)
-        needs_self = isinstance(callback, type) and inspect.isfunction(inspect.getattr_static(callback, hook))
+        is_static = isinstance(inspect.getattr_static(callback, hook, None), staticmethod | classmethod)
+        needs_self = isinstance(callback, type) and not is_static
         arguments = ["self", HOOKS[hook]] if needs_self else [HOOKS[hook]]
         try:
             inspect.signature(function).bind(*arguments)
@@ -200,15 +202,20 @@ def create_callbacks(run: RunContext, given: Iterable[Any]) -> list[Callback]:
     def runs_here(callback: Any) -> bool:
         return run.dist.is_main or "on_sync" in own_hooks(callback)
 
-    callbacks = [each if isinstance(each, Callback) else UserCallback(each, run) for each in run.method.callbacks(run)]
-    for name, kind in CALLBACKS.items():
+    callbacks: list[Callback] = []
+    for name, kind in sorted(CALLBACKS.items(), key=lambda item: getattr(item[1], "order", Callback.order)):
         is_plugin = CALLBACKS.is_plugin(name)
         applies = getattr(kind, "applies", Callback.applies)
         if applies(run) and (runs_here(kind) or not is_plugin):
             callback = kind(**_constructor_arguments(kind, run))
             callbacks.append(UserCallback(callback, run) if is_plugin else callback)
     callbacks += [UserCallback(callback, run) for callback in given if runs_here(callback)]
-    return sorted(callbacks, key=lambda callback: callback.order)
+    of_method = [each if _is_built_in(each) else UserCallback(each, run) for each in run.method.callbacks(run)]
+    return sorted(of_method + callbacks, key=lambda callback: callback.order)
+
+
+def _is_built_in(callback: Any) -> bool:
+    return type(callback).__module__.startswith("stoker.")
 
 
 class UserCallback(Callback):
@@ -254,52 +261,11 @@ class UserCallback(Callback):
         """Raise the exception that was held back, if there is one."""
         if self._error is None:
             return
-        if self._trainer.dist.world_size == 1:
-            raise self._error
-        # Only a message leaves a rank's process, and any other exception would make the launcher restart the ranks.
         trace = "".join(traceback.format_exception(self._error)).rstrip()
-        raise StokerError(f"The callback {type(self._callback).__name__} failed.\n{trace}") from None
-
-
-def read_score(stored: dict[str, Any]) -> Score:
-    return (Rewarded if "reward" in stored else Score)(**stored)
-
-
-@dataclass
-class State:
-    """With the weights and the moments, this is all that a checkpoint needs."""
-
-    step: int = 0
-    cursor: int = 0  # the index of the next sample
-    train_seconds: float = 0.0
-    val: Score | None = None  # of the weights as they are now
-    retries: int = 0  # how many of the guard's retries these weights already follow
-    detector: dict[str, Any] | None = None  # what the guard has learnt of the steps so far
-
-
-Notes = Callable[[StepRecord], dict[str, float]]  # what else there is to log of a step, such as its reward
-
-
-class Pilot:
-    """Chooses each step's samples and rate, and answers trouble. This one goes straight on, and gives up."""
-
-    def prepare(self) -> None:
-        """Called before the first step, and after each pause."""
-
-    def steer(self, state: State) -> tuple[int, float]:
-        """For the next step: its first sample, and a factor on its rate."""
-        return state.cursor, 1.0
-
-    def observe(self, record: StepRecord) -> bool:
-        """As for a callback. Returns whether training can go on."""
-        return record.finite
-
-    def should_sync(self, step: int) -> bool:
-        return False
-
-    def review(self, finite: bool) -> bool:
-        """At a pause, given whether the weights are finite. Returns whether the callbacks may have them."""
-        return True
-
-    def rescue(self, error: NotFiniteError) -> None:
-        raise error
+        message = f"The callback {type(self._callback).__name__} failed.\n{trace}"
+        if self._trainer.dist.world_size > 1:
+            # Only a message leaves a rank's process, and any other exception would make the launcher restart the ranks.
+            raise StokerError(message) from None
+        if isinstance(self._error, OSError):  # for which the command line shows no traceback
+            log.warning("%s", message)
+        raise self._error

@@ -1,47 +1,66 @@
-"""The training loop."""
+"""The training loop and the training step, for one device or many.
 
-import gc
+`Trainer.train` is the loop, and `Trainer.train_step` is the step. The host never waits for the step that it has just
+queued: a step's inputs and results are tensors on the device, and the results are read a few steps late. So the whole
+step can be replayed as one CUDA graph. The loop lets the device catch up only at a *sync*, where the guard reviews the
+weights and the callbacks validate and save them.
+"""
+
 import math
-import statistics
 import time
 from collections import ChainMap, deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from stoker import hardware
-from stoker.checkpoint.pieces import StoredTensors
 from stoker.data.sampler import BatchSource
-from stoker.kernels.backend import wants_triton
 from stoker.messages import log
-from stoker.model import Transformer, build, frozen_table, initial_weights, trained_table
-from stoker.model.adapters.starting import new_adapter
-from stoker.model.recompute import recompute
-from stoker.optim import Optimizer
-from stoker.optim.frozen import hold
-from stoker.optim.parts import Part
-from stoker.parallel.assembly import Assembly
+from stoker.model import ForwardContext, RouterStats, Transformer, initial_weights, trained_table
 from stoker.parallel.context import DistContext
-from stoker.parallel.mesh import Mesh, frozen_parts
-from stoker.scoring import Score, Windows
-from stoker.training import memory
-from stoker.training.callback import Callback, NotFiniteError, Pilot, State, StepRecord
+from stoker.parallel.parallelize import parallelize
+from stoker.scoring.text import Score, Windows
+from stoker.training import cuda_graph, sizing
+from stoker.training.callback import Callback, NotFiniteError, Rewarded, StepRecord
+from stoker.training.checkpointer import Checkpoint, Checkpointer
+from stoker.training.guard.guard import Continue, Decision, GiveUp, Guard, Probe, RollBack, SkipSync
 from stoker.training.guard.spike_detector import LAG
 from stoker.training.objective import Batch, Objective
 from stoker.training.settings import RunSettings
-from stoker.training.step import GraphedStep, OffloadedStep, SharedStep, Step
 
-__all__ = ["Callback", "State", "StepRecord", "Trainer"]
 
-_IN_FLIGHT = LAG - 1  # steps that the CPU may queue ahead of the GPU
-_ADAPTING = (".fp8", "loss_scale", ".neurons")  # state that changes even when the update is skipped
+@dataclass
+class State:
+    """With the weights and the optimizer's state, this is all that a checkpoint needs."""
+
+    step: int = 0
+    cursor: int = 0  # the index of the next sample
+    train_seconds: float = 0.0
+    val: Score | None = None  # of the weights as they are now
+    retries: int = 0  # how many of the guard's rollbacks these weights already follow
+    detector: dict[str, Any] | None = None  # the guard's statistics of the steps so far
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "State":
+        state = cls(**{key: value for key, value in stored.items() if key != "pinned"})
+        if val := stored["val"]:
+            state.val = Rewarded(**val) if "reward" in val else Score(**val)
+        return state
+
+
+class _QueuedStep(NamedTuple):
+    step: int
+    lr: float
+    result: Tensor  # on the host, and valid once `done` has passed
+    done: torch.cuda.Event | None
 
 
 class Trainer:
-    """With a distributed layout, every rank makes one inside `ranks.connected`, and calls its methods alike."""
+    """Trains one rank's share of a model. With several ranks, all make one and call its methods together."""
 
     def __init__(
         self,
@@ -49,227 +68,249 @@ class Trainer:
         sampler: BatchSource,
         device: torch.device,
         objective: Objective,
-        ranks: DistContext | None = None,
+        dist: DistContext | None = None,
         start: Mapping[str, Tensor] | None = None,
     ) -> None:
         """`start` has the whole weights of a model to continue, but for a new adapter's. Without it, all are random."""
-        self.settings, self.device, self.sampler, self.ranks = settings, device, sampler, ranks or DistContext()
-        self.dist = self.ranks
-        spec, train, parallel = settings.model, settings.train, settings.parallel
-        self.dtype, self.fp8 = hardware.pick_dtype(train.precision, device), train.precision == "fp8"
-        room = memory.require_room(settings, device, self.dtype, self.ranks.local_size)
-        self.micro_batch_size = memory.micro_batch_size(settings, device, self.dtype, room)
-        self.model: Transformer | Assembly
-        self.optimizer: Optimizer
-        self._data_index, self._start = 0, self._with_adapter(start) if start and spec.adapter else start
-        if parallel.distributed:
-            self.micro_batch_size = int(min(self.ranks.gather([self.micro_batch_size]))[0])
-            mesh = Mesh(parallel)
-            frozen = self._frozen(frozen_parts(spec, parallel, mesh.place))
-            self.model = Assembly(spec, settings.optimizer, mesh, device, self.dtype, self.fp8, train.recompute, frozen)
-            self.optimizer, self._data_index = self.model.optimizer, mesh.data_index
+        self.settings = settings
+        self.sampler = sampler
+        self.device = device
+        self.objective = objective
+        self.dist = dist or DistContext()
+        self.dtype = hardware.pick_dtype(settings.train.precision, device)
+        self.micro_batch_size = sizing.micro_batch_size(settings, objective, device, self.dtype, self.dist)
+
+        self._start = _with_new_adapter(start, settings, sampler, device) if start else None
+        self.model = parallelize(
+            settings.model,
+            settings.optimizer,
+            settings.parallel,
+            device,
+            self.dtype,
+            first_weights=self._first_weights,
+            fp8=settings.train.precision == "fp8",
+            recompute=settings.train.recompute,
+        )
+        self.optimizer = self.model.optimizer
+        self.graph = cuda_graph.CudaGraph(device) if cuda_graph.can_record(settings, objective, device) else None
+        self.model.overlap = self.graph is not None and cuda_graph.can_use_side_streams(settings.model, objective)
+        # (layers, experts): the tokens that chose each expert on this rank, until someone clears it.
+        shape = (settings.model.layers, settings.model.experts.count)
+        self.expert_loads = torch.zeros(shape, dtype=torch.int64, device=device)
+
+        self.guard: Guard | None = None
+        self.checkpointer: Checkpointer | None = None
+        self.stop_reason: str | None = None  # why this rank wants to stop
+        self.stopping = False  # all ranks have agreed to stop at this sync
+        self.reset()
+
+    def train(self, steps: int, callbacks: Sequence[Callback] = ()) -> None:
+        """Train until step `steps`, or until a stop is requested. The guard may go back to earlier steps."""
+        train, schedule = self.settings.train, self.settings.schedule
+        on_gpu = self.device.type == "cuda"
+        queued: deque[_QueuedStep] = deque()
+
+        while self.state.step < steps and not self.stopping:
+            if self.guard:
+                self._carry_out(self.guard.before_steps(self.state.step))
+            start = time.perf_counter()
+            sync = False
+            while not sync:
+                step = self.state.step + 1
+                batch_size = train.batch_at(step)
+                lr_scale = schedule.rate(step, steps) * schedule.for_batch(batch_size, train.batch_size)
+                if self.guard:  # its rollbacks may have left out samples and lowered the rate
+                    self.state.cursor = self.guard.first_sample(step)
+                    lr_scale *= self.guard.lr_factor(step)
+
+                # Several ranks vote on a sync while the step is being queued, so that none waits for the others.
+                vote = self.dist.start_any(self._wants_sync(step, callbacks)) if self.dist.world_size > 1 else None
+                result = self.next_step(lr_scale, batch_size).to("cpu", non_blocking=on_gpu)
+                done = torch.cuda.current_stream().record_event() if on_gpu else None
+                queued.append(_QueuedStep(step, lr_scale * self.settings.optimizer.lr, result, done))
+                if len(queued) >= LAG or not on_gpu:
+                    self._report(queued.popleft(), callbacks)
+                sync = (vote() if vote else self._wants_sync(step, callbacks)) or step == steps
+
+            while queued:
+                self._report(queued.popleft(), callbacks)
+            self.state.train_seconds += time.perf_counter() - start
+            self._sync(callbacks)
+
+    def train_step(self, lr_scale: Tensor, step: Tensor, skip_above_norm: Tensor, *batch: Tensor) -> Tensor:
+        """Take one optimizer step on this rank's rows, and return [mean loss, gradient norm] of all ranks' rows.
+
+        Everything is a tensor on the device, and nothing here may wait for it.
+        """
+        model, optimizer = self.model, self.optimizer
+        # In fp16 the backward pass starts from the loss scale over the batch's size, and the update undoes that.
+        loss_scale = optimizer.loss_scale.scale / batch[0].numel() if optimizer.loss_scale else None
+
+        def inputs(micro_batch: Sequence[Tensor]) -> tuple[Tensor, ForwardContext]:
+            tokens, context = self.objective.inputs(Batch(*micro_batch))
+            return tokens, self._with_router_stats(context, Batch(*micro_batch), loss_scale)
+
+        def loss_and_count(
+            network: Transformer, hidden: Tensor, micro_batch: Sequence[Tensor]
+        ) -> tuple[Tensor, Tensor]:
+            return self.objective.loss(network, hidden, Batch(*micro_batch))
+
+        # Forward and backward, a micro-batch at a time. Losses and gradients are sums over the labelled tokens.
+        micro_batches = model.begin_step(batch, self.micro_batch_size)
+        if model.pipeline:  # its schedule interleaves the same passes across the stages
+            results = model.pipeline.step(micro_batches, inputs, loss_and_count, loss_scale)
         else:
-            frozen = self._frozen({name: Part.whole(info) for name, info in frozen_table(spec).items()})
-            table, where = trained_table(spec), (device, self.dtype, self.fp8)
-            self.optimizer = Optimizer(table, settings.optimizer, *where, offload=parallel.offload)
-            model = build(spec, frozen | self.optimizer.weights, self.optimizer.fp8_scales)
-            self.model = recompute(model, train.recompute)
-        self._plain = device.type == "cuda" and wants_triton(device) and not (parallel.distributed or parallel.offload)
-        self.graphed = self._plain and train.cuda_graph and settings.optimizer.kind != "shampoo"
-        self._objective = objective
-        self._step = self._new_step()
-        self.state, self.stopping = State(), False
-        self.initialise()
+            results = []
+            for micro_batch in micro_batches:
+                hidden = model(*inputs(micro_batch))
+                loss, count = loss_and_count(model.stages[0], hidden, micro_batch)
+                del hidden  # or it would stay in memory beside the next micro-batch's activations
+                model.backward(loss, loss_scale)
+                results.append((loss.detach(), count))
+        loss_sum, count = model.finish_step(results)
 
-    def _with_adapter(self, start: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        spec = self.settings.model
-        if all(name in start for name in trained_table(spec)):
-            return start
-        text = self.sampler.rows(0, 1)[0][0].tolist() if spec.adapter.length else []
-        layers: list[Any] = [new_adapter(spec, start, self.settings.train.seed, text, self.device), start]
-        return ChainMap(*layers)
+        # Divide, clip and update. Dividing once gives every token the same weight, however the batch was cut up.
+        count = count.clamp(min=1).float()
+        divisor = count if loss_scale is None else count * loss_scale
+        with model.overlapping():
+            grad_norm = optimizer.update(lr_scale, step, divisor, skip_above_norm)
+        model.sync_params()
+        return torch.stack([loss_sum / count, grad_norm])
 
-    def _first_weights(self, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
-        if start := self._start:
-            return ((name, start[name]) for name in names)
-        return initial_weights(self.settings.model, self.settings.train.seed, self.device, names)
+    def _with_router_stats(self, context: ForwardContext, batch: Batch, loss_scale: Tensor | None) -> ForwardContext:
+        """The routers of a mixture add their own losses' gradients, which must be scaled as the main loss is."""
+        if not self.expert_loads.numel():
+            return context
+        weights = self.objective.label_weights(batch)
+        if loss_scale is not None:
+            weights = weights * loss_scale
+        return replace(context, router_stats=RouterStats(weights, self.expert_loads))
 
-    def _frozen(self, parts: Mapping[str, Part]) -> dict[str, Tensor]:
-        held = hold(self._first_weights(parts), frozen_table(self.settings.model), parts, self.device, self.dtype)
-        torch.cuda.empty_cache()  # or lasting buffers would pin the large blocks that the weights passed through
-        return held
+    # From the host to the device, and back.
 
-    def _new_step(self) -> Step:
-        parallel = self.settings.parallel
-        alone = OffloadedStep if parallel.offload else GraphedStep if self.graphed else Step
-        kind = SharedStep if parallel.distributed else alone
-        return kind(self.model, self.optimizer, self._objective, self.micro_batch_size)
+    def next_step(self, lr_scale: float, batch_size: int) -> Tensor:
+        """Queue a step on the next samples, at `lr_scale` times the peak rate. The next call may reuse the result."""
+        batch = self._own_rows(self.state.cursor, batch_size)
+        self.state.step += 1
+        self.state.cursor += batch_size
+        self.state.val = None
+        return self._queue_step(batch, lr_scale, self.state.step, skip_above_norm=math.inf)
 
-    def initialise(self) -> None:
-        self.optimizer.load(self._first_weights(self.optimizer.parts))
-        self._begin_at(State())
+    def _own_rows(self, first: int, batch_size: int) -> Batch:
+        rows = batch_size // self.settings.parallel.data
+        return Batch(*map(torch.from_numpy, self.sampler.rows(first + self.model.data_rank * rows, rows)))
 
-    def restore(self, weights: StoredTensors, moments: StoredTensors, state: State) -> None:
-        self.optimizer.restore(weights, moments)
-        self._begin_at(state)
-
-    def _begin_at(self, state: State) -> None:
-        self.state = state
-        self._step.loads.zero_()
-        if isinstance(self.model, Assembly):
-            self.model.zero.publish()
-
-    def _batch(self, first: int, size: int) -> Batch:
-        return Batch(*map(torch.from_numpy, self.sampler.rows(first, size)))
-
-    def _own_rows(self, first: int, size: int) -> Batch:
-        rows = size // self.settings.parallel.data
-        return self._batch(first + self._data_index * rows, rows)
-
-    def train_step(self, rate: float, size: int) -> Tensor:
-        state, batch = self.state, self._own_rows(self.state.cursor, size)
-        state.step, state.cursor, state.val = state.step + 1, state.cursor + size, None
-        return self._step(batch, rate, state.step)
+    def _queue_step(self, batch: Batch, lr_scale: float, step: int, skip_above_norm: float) -> Tensor:
+        inputs = [torch.tensor(number, dtype=torch.float32) for number in (lr_scale, step, skip_above_norm)]
+        inputs += batch
+        if self.device.type == "cuda":  # a copy from memory that is not pinned would wait for the device
+            inputs = [tensor.contiguous().pin_memory() for tensor in inputs]
+        if self.graph:
+            return self.graph.run(self.train_step, inputs)
+        return self.train_step(*(tensor.to(self.device, non_blocking=tensor.is_pinned()) for tensor in inputs))
 
     def _read(self, result: Tensor) -> tuple[float, float | None]:
-        loss, norm = result.tolist()
-        return loss, None if self.optimizer.loss_scale and not math.isfinite(norm) else norm
+        """Return the loss and the gradient norm, which is None after a routine overflow in fp16."""
+        loss, grad_norm = result.tolist()
+        overflowed = self.optimizer.loss_scale and not math.isfinite(grad_norm)
+        return loss, None if overflowed else grad_norm
 
-    def try_batch(self, first: int, size: int) -> tuple[float, float | None]:
-        """The loss and the gradient norm of some samples. It leaves no trace."""
-        moments = self.optimizer.moments.items()
-        touched = [self._step.loads, *(scale for name, scale in moments if name.endswith(_ADAPTING))]
-        copies = [each.clone() for each in touched]
-        result = self._read(self._step(self._own_rows(first, size), 0.0, self.state.step + 1, limit=0.0))
-        for each, before in zip(touched, copies, strict=True):
-            each.copy_(before)
-        return result
+    def _report(self, queued: _QueuedStep, callbacks: Sequence[Callback]) -> None:
+        if queued.done is not None:
+            queued.done.synchronize()
+        loss, grad_norm = self._read(queued.result)
+        skipped = grad_norm is not None and not math.isfinite(grad_norm)
+        record = StepRecord(queued.step, loss, queued.lr, grad_norm, self.settings.tokens_by(queued.step), skipped)
+        if self.guard and self.guard.enabled:
+            self.guard.observe(record)
+        elif not record.finite:
+            self.require_finite(math.nan, record.step)
+        for callback in callbacks:
+            callback.on_step_end(record)
 
-    def take_loads(self) -> Tensor:
-        """(layers, experts): the tokens that chose each expert on this rank, since the last call."""
-        loads = self._step.loads.to("cpu", copy=True)
-        self._step.loads.zero_()
-        return loads
+    # Syncs, and the guard's decisions.
 
-    def score(self, windows: Windows) -> Score:
-        """In a pause. Ranks that hold shards of one model have to run as many batches, so some may be empty."""
-        batches, ranks = (
-            windows.batches(self.micro_batch_size * self.settings.context),
-            self.settings.parallel.data,
-        )
-        batches += [range(0)] * (-len(batches) % ranks)
-        nats = windows.nats(self.model.summed_loss, self.device, batches[self._data_index :: ranks])
-        return windows.from_nats(math.fsum(each for (each,) in self.ranks.gather([nats])))
+    def _wants_sync(self, step: int, callbacks: Sequence[Callback]) -> bool:
+        if self.stop_reason or (self.guard and self.guard.should_sync(step)):
+            return True
+        return any(callback.should_sync(step) for callback in callbacks)
 
-    def warm_up(self, timed_seconds: float = 0.0) -> float:
-        """Compile and record the step, then time it for about `timed_seconds`, then start afresh.
-
-        If memory runs out, the micro-batch shrinks. Returns the seconds that one step takes.
-        """
-        while not self._fits():
-            parts = -(-self.settings.train.batch_size // self.micro_batch_size)
-            more_parts = parts + max(1, parts // 2)
-            self.micro_batch_size = min(self.micro_batch_size - 1, -(-self.settings.train.batch_size // more_parts))
-            log.warning(
-                "Out of memory. Trying %d sequences at a time; the batch stays the same.", self.micro_batch_size
-            )
-            self._step = self._new_step()
-            gc.collect()
-            torch.cuda.empty_cache()
-        timings, spent = [self.time_steps(1) if timed_seconds else 0.0], 0.0
-        while spent < timed_seconds:
-            steps = max(1, int(timed_seconds / 8 / timings[-1]))
-            timings.append(self.time_steps(steps))
-            spent += steps * timings[-1]
-        self.initialise()
-        return statistics.median(timings[len(timings) // 2 :])  # the first steps still grow the heap
-
-    def _fits(self) -> bool:
-        """Take a first step and score a batch beside it. Out of memory is an error only at one sequence."""
-        batch = self._batch(0, self.micro_batch_size)
-
-        def score() -> None:
-            with self.evaluating(), torch.no_grad():
-                self.model.summed_loss(batch.tokens.to(self.device), batch.targets.to(self.device))
-
+    def _sync(self, callbacks: Sequence[Callback]) -> None:
+        """Give the weights to the callbacks, but only if they are finite and the guard finds no harm in them."""
+        guard = self.guard if self.guard and self.guard.enabled else None
+        weight_norm = sum(norm for (norm,) in self.dist.gather([self.optimizer.weight_norm()]))
+        if guard:
+            if not self._carry_out(guard.review(self.state.step, math.isfinite(weight_norm))):
+                return
+            self.state.detector = guard.state_dict()
         try:
-            if self._plain:
-                from stoker.kernels.gpu.common import compiling_ahead
-
-                with compiling_ahead():
-                    Step.__call__(self._step, batch, 0.0, 1)
-                    score()
-                self.initialise()  # that left garbage in the optimizer
-            self.time_steps(1)
-            score()
-        except torch.OutOfMemoryError:
-            if self.micro_batch_size == 1 or self.settings.parallel.distributed:  # other ranks are mid-step
-                raise
-            return False
-        return True
-
-    def time_steps(self, steps: int) -> float:
-        """The mean seconds of some steps that are no part of the run. Call `initialise` afterwards."""
-        start = time.perf_counter()
-        for _ in range(steps):
-            # Real updates, because matmuls of a new model's zeros run faster.
-            self.train_step(0.1, self.settings.train.batch_size)
-        hardware.synchronize(self.device)
-        return max(self.ranks.gather([time.perf_counter() - start]))[0] / steps
-
-    def run(self, steps: int, callbacks: Sequence[Callback], pilot: Pilot | None = None) -> None:
-        """Train until step `steps`, or until a callback sets `stopping`. The guard may go back to earlier steps."""
-        pilot = pilot or Pilot()
-        while self.state.step < steps and not self.stopping:
-            pilot.prepare()
-            start = time.perf_counter()
-            for record in self._until_pause(steps, callbacks, pilot):
-                if not pilot.observe(record):
-                    self.require_finite(math.nan, record.step)
+            self.require_finite(weight_norm, self.state.step)
+            self.agree_on_stop()
+            with self.evaluating():
                 for callback in callbacks:
-                    callback.on_step_end(record)
-            self.state.train_seconds += time.perf_counter() - start
-            norm = sum(each for (each,) in self.ranks.gather([self.optimizer.weight_norm()]))
-            if not pilot.review(math.isfinite(norm)):
-                continue
-            try:
-                self.require_finite(norm, self.state.step)  # before anything is saved
-                with self.evaluating():
-                    for callback in callbacks:
-                        callback.on_sync(self)
-            except NotFiniteError as error:
-                pilot.rescue(error)
-        if isinstance(self.model, Assembly):
-            self.model.zero.wait()
+                    callback.on_sync(self)
+        except NotFiniteError:
+            if not guard:
+                raise
+            self._carry_out(guard.after_non_finite())
+
+    def _carry_out(self, decision: Decision) -> bool:
+        """Do what the guard has decided. Return whether it let the present weights pass."""
+        assert self.guard and self.checkpointer
+        while isinstance(decision, Probe):
+            decision = self.guard.after_probe([self.probe(first, end - first) for first, end in decision.batches])
+        match decision:
+            case Continue():
+                return True
+            case SkipSync():
+                pass
+            case RollBack():
+                self._continue_from(self.checkpointer.roll_back(decision, self.state.train_seconds))
+                log.info("Continuing from step %d.", self.state.step)
+            case GiveUp():
+                self.checkpointer.discard(decision.rollback, self.state.train_seconds)
+                raise decision.error
+        return False
+
+    def request_stop(self, reason: str = "callback") -> None:
+        """Ask, from any hook and any one rank, that the run save and stop. The same command then continues it."""
+        if self.stop_reason is None or reason != "callback":  # a signal or an error is the graver reason
+            self.stop_reason = reason
+
+    def agree_on_stop(self) -> None:
+        self.stopping |= self.dist.any(self.stop_reason is not None)
+
+    def is_interrupted(self) -> bool:
+        """Return whether any rank stops for a signal or an error, and not because a callback finds the run done."""
+        return self.dist.any(self.stop_reason not in (None, "callback"))
 
     def require_finite(self, value: float, step: int) -> None:
+        """`value` must be the same on all ranks. In a sync, the guard answers the error with a rollback."""
         if not math.isfinite(value):
-            self.ranks.barrier()
+            self.dist.barrier()
             raise NotFiniteError(
                 f"Training diverged at step {step}: the loss, its gradient or the weights are not finite. "
                 f"Train into a new --out with {self.settings.lower_rates()}."
             )
 
-    def _until_pause(self, steps: int, callbacks: Sequence[Callback], pilot: Pilot) -> Iterator[StepRecord]:
-        settings, state, on_gpu = self.settings, self.state, self.device.type == "cuda"
-        pending: deque[tuple[int, float, Tensor, torch.cuda.Event | None]] = deque()
-        pausing = False
-        while not pausing:
-            size, schedule = settings.train.batch_at(state.step + 1), settings.schedule
-            state.cursor, factor = pilot.steer(state)
-            rate = schedule.rate(state.step + 1, steps) * schedule.for_batch(size, settings.train.batch_size) * factor
-            result = self.train_step(rate, size).to("cpu", non_blocking=on_gpu)
-            done = torch.cuda.current_stream().record_event() if on_gpu else None
-            pending.append((state.step, rate, result, done))
-            wanted = pilot.should_sync(state.step) or any(callback.should_sync(state.step) for callback in callbacks)
-            pausing = self.ranks.any(wanted) or state.step == steps
-            while len(pending) > (_IN_FLIGHT if on_gpu and not pausing else 0):
-                step, rate, result, done = pending.popleft()
-                if done is not None:
-                    done.synchronize()
-                loss, norm = self._read(result)
-                skipped = norm is not None and not math.isfinite(norm)
-                yield StepRecord(step, loss, rate * settings.optimizer.lr, norm, settings.tokens_by(step), skipped)
+    # Measuring the model, in a sync.
+
+    def probe(self, first: int, batch_size: int) -> tuple[float, float | None]:
+        """Return the loss and the gradient norm of some samples, by a step whose update is skipped."""
+        batch = self._own_rows(first, batch_size)
+        expert_loads = self.expert_loads.clone()
+        with self.optimizer.preserving_state():
+            result = self._read(self._queue_step(batch, 0.0, self.state.step + 1, skip_above_norm=0.0))
+        self.expert_loads.copy_(expert_loads)
+        return result
+
+    def score(self, windows: Windows) -> Score:
+        """Score a text, of which each data-parallel rank takes a share."""
+        batches = windows.batches(self.micro_batch_size * self.settings.context)
+        data_ranks = self.settings.parallel.data
+        batches += [range(0)] * (-len(batches) % data_ranks)  # ranks that shard a model must run it equally often
+        nats = windows.nats(self.model.loss_sum, self.device, batches[self.model.data_rank :: data_ranks])
+        return windows.from_nats(math.fsum(share for (share,) in self.dist.gather([nats])))
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -278,3 +319,84 @@ class Trainer:
             yield
         finally:
             self.model.train()
+
+    # Setting the weights. It all happens in place, so a recorded graph stays valid.
+
+    def resume(self, guard: Guard, checkpointer: Checkpointer) -> None:
+        """Go to the run's latest checkpoint that no rollback has undone, and train under the guard from there."""
+        self.guard = guard
+        self.checkpointer = checkpointer
+        checkpoint = checkpointer.rewind()
+        if checkpoint is None:
+            guard.restart(0, None)
+            self.state.retries = guard.num_rollbacks
+            return
+        state = State.from_json(checkpoint.state)
+        if rollback := guard.unfinished_rollback(state.step, state.retries):  # a kill cut it short
+            checkpoint = checkpointer.roll_back(rollback, state.train_seconds)
+        self._continue_from(checkpoint)
+
+    def _continue_from(self, checkpoint: Checkpoint | None) -> None:
+        assert self.guard
+        if checkpoint:
+            self.restore(checkpoint)
+        else:
+            self.reset()
+        self.guard.restart(self.state.step, self.state.detector)
+        self.state.retries = self.guard.num_rollbacks
+        self.state.detector = None
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        self.optimizer.restore(*checkpoint.open())
+        self.model.sync_params()
+        self.expert_loads.zero_()
+        self.state = State.from_json(checkpoint.state)
+
+    def reset(self) -> None:
+        """Go back to step 0 and the first weights."""
+        self.optimizer.load(self._first_weights(self.optimizer.shards))
+        self.model.sync_params()
+        self.expert_loads.zero_()
+        self.state = State()
+
+    def _first_weights(self, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+        if start := self._start:
+            return ((name, start[name]) for name in names)
+        return initial_weights(self.settings.model, self.settings.train.seed, self.device, names)
+
+    # TEMPORARY
+    @property
+    def ranks(self) -> DistContext:
+        return self.dist
+
+    def run(self, steps: int, callbacks: Sequence[Callback]) -> None:
+        self.train(steps, callbacks)
+
+    def initialise(self) -> None:
+        self.reset()
+
+    def warm_up(self, timed_seconds: float = 0.0) -> float:
+        from stoker.training.warmup import warm_up
+
+        return warm_up(self, timed_seconds)
+
+    def time_steps(self, steps: int) -> float:
+        from stoker.training.warmup import time_steps
+
+        return time_steps(self, steps)
+
+    # END TEMPORARY
+
+
+def _with_new_adapter(
+    start: Mapping[str, Tensor], settings: RunSettings, sampler: BatchSource, device: torch.device
+) -> Mapping[str, Tensor]:
+    """Add the first weights of the run's adapter, unless the model that it continues has them."""
+    spec = settings.model
+    if not spec.adapter or all(name in start for name in trained_table(spec)):
+        return start
+    from stoker.model.adapters.starting import new_adapter
+
+    text = sampler.rows(0, 1)[0][0].tolist() if spec.adapter.length else []  # a prefix starts from real text
+    mappings: list[Any] = [new_adapter(spec, start, settings.train.seed, text, device), start]
+    return ChainMap(*mappings)

@@ -1,8 +1,7 @@
-"""What each rank does with a planned run."""
+"""What each rank does with a resolved run: make the method, the trainer and the callbacks, and train."""
 
-import json
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -10,37 +9,28 @@ from typing import Any
 import torch
 
 from stoker import hardware, kernels
+from stoker.checkpoint.manager import CheckpointManager
 from stoker.checkpoint.run_folder import RunFolder
-from stoker.checkpoint.saving import Saver
 from stoker.data import Dataset
 from stoker.errors import StokerError
-from stoker.interop.models import reopening
+from stoker.interop import reopening
 from stoker.kernels.backend import wants_triton
 from stoker.messages import count, log, plural
 from stoker.model import active_count, parameter_count, trained_count
 from stoker.parallel.context import DistContext
 from stoker.report import update_report
-from stoker.report.trackers import open_trackers
-from stoker.training.callback import Notes
-from stoker.training.callbacks.builtin import EventLogger, Interruption, Metrics, Validation
-from stoker.training.callbacks.checkpoint import Checkpoints
-from stoker.training.callbacks.monitor import SystemMonitor
-from stoker.training.callbacks.noise_scale import NoiseScale
-from stoker.training.callbacks.progress import Progress
-from stoker.training.callbacks.samples import Samples
-from stoker.training.callbacks.tasks import Tasks
-from stoker.training.epochs import Budget, Epochs, UpTo
-from stoker.training.frozen import kept_base
-from stoker.training.guard.bad_batches import BadBatchWriter
+from stoker.training.budget import Budget, Epochs, RowsWithinBudget, note_spare_time, steps_for_time
+from stoker.training.callback import EventLogger, RunContext, UserCallback, create_callbacks
+from stoker.training.checkpointer import Checkpointer
 from stoker.training.guard.guard import Guard
-from stoker.training.methods.base import method_for
-from stoker.training.methods.grpo.method import grpo_method
-from stoker.training.methods.grpo.rewards import Function
-from stoker.training.profile import as_table, profile_step
+from stoker.training.guard.reporter import AnomalyReporter
+from stoker.training.guard.rollback_log import RollbackLog
+from stoker.training.methods.base import Functions, create_method
+from stoker.training.pretrained import with_stored_base
 from stoker.training.resolve import rank_device
 from stoker.training.settings import RunSettings
-from stoker.training.timing import budget_in_time, note_spare_time
-from stoker.training.trainer import Callback, Trainer
+from stoker.training.trainer import Trainer
+from stoker.training.warmup import profile_step, warm_up
 
 
 @dataclass(frozen=True)
@@ -52,19 +42,18 @@ class Job:
     settings: dict[str, Any]
     log_level: int
 
-    def as_argument(self) -> str:
-        return json.dumps(asdict(self))
-
-    def execute(self, ranks: DistContext, reward: Function | None = None) -> None:
-        """`reward` is one that was given from Python, and so is not in the JSON."""
+    def execute(self, dist: DistContext, functions: Functions | None = None, callbacks: Sequence[Any] = ()) -> None:
+        """`functions` and `callbacks` were given from Python, and so are not in the JSON."""
         settings = RunSettings.parse(self.settings)
-        device, parallel = rank_device(settings, ranks.local_rank, ranks.local_size), settings.parallel
-        with ExitStack() as stack:
-            for context in (kernels.use(settings.kernels), hardware.current(device), torch.enable_grad(), reopening()):
-                stack.enter_context(context)
-            stack.enter_context(ranks.connected(device, parallel.timeout) if parallel.distributed else nullcontext())
+        parallel = settings.parallel
+        device = rank_device(settings, dist.local_rank, dist.local_size)
+        if device.type == "cpu":
+            hardware.keep_freed_memory()
+        connection = dist.connected(device, parallel.timeout) if parallel.distributed else nullcontext()
+        with kernels.use(settings.kernels), hardware.current(device), torch.enable_grad(), reopening(), connection:
             try:
-                _train(settings, Dataset(Path(self.data)), RunFolder(Path(self.run)), device, ranks, reward)
+                run, epochs = self._set_up(settings, device, dist, functions or {})
+                _train(run, epochs, callbacks)
             except torch.OutOfMemoryError:
                 smaller = "Lower train.micro_batch_size, or set" if parallel.distributed else "Set"
                 raise StokerError(
@@ -72,169 +61,167 @@ class Job:
                     f"command when it is free. {smaller} train.recompute=full, or choose a smaller model or context."
                 ) from None
 
+    def _set_up(
+        self, settings: RunSettings, device: torch.device, dist: DistContext, functions: Functions
+    ) -> tuple[RunContext, Epochs]:
+        """Make the method and the trainer, settle the number of steps, and go to the run's latest checkpoint."""
+        data = Dataset(Path(self.data))
+        folder = RunFolder(Path(self.run))
+        method = create_method(settings, data, folder, device, functions)
+        start = method.start
+        if settings.adapter and start:
+            start = with_stored_base(folder, settings, start, device, dist)
+        trainer = Trainer(settings, method.rows, device, method, dist, start)
+        method.setup(trainer)
+        _log_setup(trainer, data)
 
-def _train(
-    settings: RunSettings,
-    data: Dataset,
-    run: RunFolder,
-    device: torch.device,
-    ranks: DistContext,
-    reward: Function | None,
-) -> None:
-    if device.type == "cpu":
-        hardware.keep_freed_memory()
-    method = (
-        grpo_method(settings, data, reward) if settings.reinforce.reward else method_for(settings, data, run, device)
+        epochs = Epochs(data, settings)
+        budget = _warm_up_and_settle_budget(trainer, epochs, folder)
+        if budget.samples:
+            trainer.sampler = RowsWithinBudget(method.rows, budget.samples, settings.train.samples_by(budget.steps))
+        profile = profile_step(trainer) if settings.train.profile else None
+
+        run = RunContext(trainer, method, budget.steps, folder, EventLogger(folder if dist.is_main else None))
+        saver = CheckpointManager(
+            folder, settings.model, method.tokenizer, dist.rank, dist.world_size, dist.attempt, method.sampling
+        )
+        trainer.resume(_make_guard(run), Checkpointer(folder, saver, run.logger, dist))
+        _log_start(run, epochs, budget)
+        if profile:
+            run.logger.event("profile", step=trainer.state.step, milliseconds=profile)
+        return run, epochs
+
+
+def _train(run: RunContext, epochs: Epochs, users_callbacks: Sequence[Any]) -> None:
+    """Train, and log how it ended. A stop by a signal raises KeyboardInterrupt, once the run is saved."""
+    trainer = run.trainer
+    assert trainer.checkpointer
+    try:
+        with run.exit_stack, trainer.checkpointer.saver:
+            callbacks = create_callbacks(run, users_callbacks)
+            with trainer.evaluating():
+                for callback in callbacks:
+                    callback.on_train_start(trainer)
+            trainer.train(run.steps, callbacks)
+        interrupted = trainer.is_interrupted()  # no rank passes this before the last checkpoint is in place
+        for callback in callbacks:
+            if isinstance(callback, UserCallback):
+                callback.raise_error()
+    except Exception as error:
+        _log_failure(run, error)
+        raise
+
+    finished = trainer.state.step == run.steps
+    if finished:
+        signal = {"reason": trainer.stop_reason} if interrupted and trainer.stop_reason else {}
+        run.logger.event("finish", step=run.steps, train_seconds=trainer.state.train_seconds, **signal)
+        note_spare_time(trainer, epochs)
+    else:
+        _log_stop(run, interrupted)
+    with trainer.evaluating():
+        for callback in callbacks:
+            callback.on_train_end(trainer)
+    if interrupted and not finished:
+        run.dist.barrier()
+        raise KeyboardInterrupt
+
+
+def _warm_up_and_settle_budget(trainer: Trainer, epochs: Epochs, folder: RunFolder) -> Budget:
+    """A time budget becomes steps once, and is stored, so that a run that continues keeps its schedule."""
+    dist = trainer.dist
+    record = folder.read() if dist.is_main else {}
+    steps, samples = dist.broadcast_object([record.get("steps"), record.get("samples")])
+    if steps is None:
+        budget = Budget(**dist.broadcast_object(asdict(steps_for_time(trainer, epochs))))
+        if dist.is_main:
+            folder.write(record | asdict(budget))
+        return budget
+    if trainer.device.type != "cpu" or trainer.settings.train.profile:
+        warm_up(trainer)
+    return Budget(steps, samples)
+
+
+def _make_guard(run: RunContext) -> Guard:
+    dist = run.dist
+    rollback_log = RollbackLog(run.folder.rollback_log, run.settings.train, dist)
+    reporter = AnomalyReporter(run.folder.blamed, run.method.shown_rows, run.method.tokenizer, run.logger)
+    # A run was finished from the step at which it was extended, and may have kept no checkpoint before it.
+    floor = dist.broadcast_object(run.folder.last_event("extend").get("step", 0) if dist.is_main else None)
+    return Guard(run.settings, run.steps, rollback_log, reporter, run.method.detector, floor)
+
+
+def _log_setup(trainer: Trainer, data: Dataset) -> None:
+    settings = trainer.settings
+    spec = settings.model
+    held_out = count(len(data.val)) if len(data.val) else "none"
+    log.info(
+        f"Data:   {count(len(data.train))} tokens to train on and {held_out} to validate, "
+        f"in a vocabulary of {data.tokenizer.vocab_size:,}"
     )
-    tokenizer, train = method.tokenizer, settings.train
-    start = kept_base(run, settings, method.start, device, ranks) if settings.adapter and method.start else method.start
-    trainer = Trainer(settings, method.rows, device, method.objective, ranks, start)
-    if method.attach:
-        method.attach(trainer)
-    _introduce(trainer, data)
-    epochs = Epochs(data, settings)
-    budget = _budget(trainer, epochs, run)
-    steps = budget.steps
-    if budget.samples:
-        trainer.sampler = UpTo(method.rows, budget.samples, train.samples_by(steps))
-    spent = profile_step(trainer.time_steps, device) if train.profile else None
-    if spent:
-        log.info("Profile:\n%s", as_table(spent))
-        trainer.initialise()
-    logger = EventLogger(run if ranks.is_main else None)
-    saver = Saver(run, settings.model, tokenizer, ranks.rank, ranks.world_size, ranks.attempt, method.sampling)
-    blame = BadBatchWriter(run.blamed, method.blamed or method.rows, tokenizer)
-    guard = Guard(trainer, steps, run, saver, logger, blame, method.detector)
-    guard.resume()
-    if trainer.state.step:
-        log.info("Continuing from step %d.", trainer.state.step)
-    tokens, passes = settings.tokens_by(steps), epochs.passes(budget)
-    log.info("Plan:   %s, %s tokens, %s passes", plural(steps, "step"), count(tokens), f"{float(f'{passes:.3g}'):,g}")
-    epochs.report(budget)
+    log.info(
+        f"Model:  {parameter_count(spec):,} parameters, {plural(spec.layers, 'layer')}, width {spec.width}, "
+        f"context {settings.context}, batch {settings.train.batch_size} ({trainer.micro_batch_size} at a time)"
+    )
+    if spec.experts.count:
+        chosen = f"{spec.experts.active} of {spec.experts.count}"
+        log.info(f"Experts: {chosen} for each token, so {active_count(spec):,} parameters")
+    if spec.adapter:
+        log.info(f"Adapter: {spec.adapter.kind}, {trained_count(spec):,} parameters; the others are frozen")
+    if optimizer := settings.optimizer.describe():
+        log.info(f"Optimizer: {optimizer}")
+    precision = hardware.precision_of(trainer.dtype)
+    if settings.train.precision == "fp8":
+        precision += " with FP8 matmuls"
+    path = "Triton kernels" if wants_triton(trainer.device) else "PyTorch's operations"
+    if trainer.graph:
+        path += " in a CUDA graph"
+    elif settings.train.cuda_graph and not settings.optimizer.rule.supports_cuda_graph:
+        path += f", without a CUDA graph, which the optimizer {settings.optimizer.kind} does not support"
+    log.info(f"Device: {hardware.describe(trainer.device)}, {precision}, {path}")
+    if settings.parallel.distributed or settings.parallel.offload:
+        log.info(f"Layout: {settings.parallel.describe()}")
 
-    logger.event(
+
+def _log_start(run: RunContext, epochs: Epochs, budget: Budget) -> None:
+    settings = run.settings
+    step = run.trainer.state.step
+    if step:
+        log.info(f"Continuing from step {step}.")
+    passes = epochs.passes(budget)
+    rounded = float(f"{passes:.3g}")
+    log.info(f"Plan:   {plural(run.steps, 'step')}, {count(settings.tokens_by(run.steps))} tokens, {rounded:,g} passes")
+    epochs.report(budget)
+    run.logger.event(
         "start",
-        step=trainer.state.step,
-        device=hardware.describe(device),
-        steps=steps,
+        step=step,
+        device=hardware.describe(run.trainer.device),
+        steps=run.steps,
         parameters=parameter_count(settings.model),
         trained_parameters=trained_count(settings.model),
-        devices=ranks.world_size,
+        devices=run.dist.world_size,
         passes=passes,
         pass_tokens=epochs.pass_tokens,
         source_passes=epochs.source_passes(budget),
     )
-    if ranks.is_main and run.metrics.exists():  # a run that continues has something to show already
-        update_report(run.path)
-    if spent:
-        logger.event("profile", step=trainer.state.step, milliseconds=spent)
-    interruption = Interruption()
-    samples = Samples(tokenizer, settings.eval.samples, steps, logger, method.prompt)
-    try:
-        with interruption.listening(), _watching(trainer, steps, run, logger, method.notes) as (logs, progress), saver:
-            validation = []
-            if method.validation:
-                validation.append(Validation(method.validation, settings, steps, logger, method.also_scored))
-            around = [
-                *logs,
-                interruption,
-                SystemMonitor(trainer, steps, logger),
-                *validation,
-                *(make(trainer, steps, logger) for make in method.callbacks),
-                Tasks(tokenizer, trainer, steps, logger),
-                Checkpoints(saver, settings, steps, run, guard.earliest_return),
-                samples,
-                NoiseScale(trainer, steps, logger),
-                *progress,
-            ]
-            for each in progress:  # making the other callbacks may have scored the base, which is no step's time
-                each.on_sync(trainer)
-            trainer.run(steps, around, guard)
-    except Exception as failure:
-        expected = isinstance(failure, StokerError | OSError | torch.OutOfMemoryError)
-        if expected or ranks.world_size == 1:  # among several ranks, any other error may be the echo of another's death
-            message = str(failure) if expected else f"{type(failure).__name__}: {failure}"
-            with suppress(OSError):  # a full disk may be the failure
-                logger.event("failure", step=trainer.state.step, message=message)
-        raise
-    if trainer.state.step == steps:
-        signalled = {"reason": interruption.reason} if interruption.reason else {}
-        logger.event("finish", step=steps, train_seconds=trainer.state.train_seconds, **signalled)
-        note_spare_time(trainer, epochs)
-        samples.after_the_run(trainer, run)
-        return
-    logger.event("stop", step=trainer.state.step, reason=interruption.reason)
-    if settings.checkpoint.save:
-        log.info("Stopped and saved at step %d. The same command continues the run.", trainer.state.step)
+    if run.dist.is_main and run.folder.metrics.exists():  # a run that continues has something to show already
+        update_report(run.folder.path)
+
+
+def _log_stop(run: RunContext, interrupted: bool) -> None:
+    state = run.trainer.state
+    if interrupted:
+        run.logger.event("stop", step=state.step, reason=run.trainer.stop_reason)
     else:
-        log.info("Stopped at step %d. Nothing was saved, because checkpoint.save is false.", trainer.state.step)
-    ranks.barrier()
-    raise KeyboardInterrupt
+        run.logger.event("stop", step=state.step, reason="callback", train_seconds=state.train_seconds)
+    if run.settings.checkpoint.save:
+        log.info(f"Stopped and saved at step {state.step}. The same command continues the run.")
+    else:
+        log.info(f"Stopped at step {state.step}. Nothing was saved, because checkpoint.save is false.")
 
 
-@contextmanager
-def _watching(
-    trainer: Trainer, steps: int, run: RunFolder, logger: EventLogger, notes: Notes | None
-) -> Iterator[tuple[list[Callback], list[Callback]]]:
-    """The callbacks that only the first rank has: those that go before all others, and those that go after."""
-    if not trainer.ranks.is_main:
-        yield [], []
-        return
-    settings, progress = trainer.settings, Progress(trainer, steps, notes)
-    trackers = (settings.report.tensorboard, settings.report.wandb)
-    with (
-        run.metrics.open("a", buffering=1) as metrics,
-        open_trackers(run.path, settings.model_dump(), trainer.state.step + 1, *trackers) as logger.tracker,
-        progress.showing(),
-    ):
-        yield [Metrics(metrics, logger, notes)], [progress]
-
-
-def _budget(trainer: Trainer, epochs: Epochs, run: RunFolder) -> Budget:
-    """Warm up. A time budget becomes steps once, and is stored."""
-    ranks, record = trainer.ranks, run.read() if trainer.ranks.is_main else {}
-    steps, samples = ranks.broadcast_object([record.get("steps"), record.get("samples")])
-    if steps is None:
-        budget = Budget(**ranks.broadcast_object(asdict(budget_in_time(trainer, epochs))))
-        if ranks.is_main:
-            run.write(record | asdict(budget))
-        return budget
-    if trainer.device.type != "cpu" or trainer.settings.train.profile:
-        trainer.warm_up()
-    return Budget(steps, samples)
-
-
-def _introduce(trainer: Trainer, data: Dataset) -> None:
-    spec, train, parallel = trainer.settings.model, trainer.settings.train, trainer.settings.parallel
-    path = "Triton kernels" if wants_triton(trainer.device) else "PyTorch's operations"
-    log.info(
-        "Data:   %s tokens to train on and %s to validate, in a vocabulary of %s",
-        *(count(len(data.train)), count(len(data.val)) if len(data.val) else "none", f"{data.tokenizer.vocab_size:,}"),
-    )
-    log.info(
-        "Model:  %s parameters, %s, width %d, context %d, batch %d (%d at a time)",
-        *(f"{parameter_count(spec):,}", plural(spec.layers, "layer"), spec.width, trainer.settings.context),
-        *(train.batch_size, trainer.micro_batch_size),
-    )
-    if experts := spec.experts.count:
-        log.info(
-            "Experts: %d of %d for each token, so %s parameters",
-            spec.experts.active,
-            experts,
-            f"{active_count(spec):,}",
-        )
-    if spec.adapter:
-        trained = trained_count(spec)
-        log.info("Adapter: %s, %s parameters; the others are frozen", spec.adapter.kind, f"{trained:,}")
-    log.info(
-        "Device: %s, %s%s, %s%s",
-        *(
-            hardware.describe(trainer.device),
-            hardware.precision_of(trainer.dtype),
-            (" with FP8 matmuls" if trainer.fp8 else ""),
-        ),
-        path,
-        " in a CUDA graph" if trainer.graphed else "",
-    )
-    if parallel.distributed or parallel.offload:
-        log.info("Layout: %s", parallel.describe())
+def _log_failure(run: RunContext, error: Exception) -> None:
+    is_expected = isinstance(error, StokerError | OSError | torch.OutOfMemoryError)
+    if is_expected or run.dist.world_size == 1:  # among several ranks, any other error may echo another rank's death
+        message = str(error) if is_expected else f"{type(error).__name__}: {error}"
+        with suppress(OSError):  # a full disk may be the failure
+            run.logger.event("failure", step=run.trainer.state.step, message=message)

@@ -1,1 +1,13 @@
-"""What watches the training loop: logs, validation, samples, checkpoints and measurements."""
+"""Stoker's own callbacks. Each module registers one, which says whether it applies to a run and where it goes.
+
+ 10  metrics        metrics.jsonl, TensorBoard and Weights & Biases
+ 20  signals        Ctrl-C, SIGTERM and Slurm's warning
+ 30  monitor        vitals.jsonl
+ 40  validation
+ 50  (the method's and the user's, unless they set `order`)
+ 60  tasks
+ 70  checkpoint
+ 80  samples
+ 90  noise_scale
+100  progress
+"""

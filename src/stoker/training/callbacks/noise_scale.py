@@ -13,11 +13,12 @@ from numpy.typing import NDArray
 
 from stoker.data.sampler import BatchSource
 from stoker.messages import count, log, plural
-from stoker.training.callbacks.builtin import EventLogger
-from stoker.training.trainer import Callback, Trainer
+from stoker.registry import register
+from stoker.training.callback import Callback, RunContext
+from stoker.training.trainer import Trainer
 
 _WINDOW = 16  # measurements in an estimate: one alone is far too noisy, and the scale grows as the loss falls
-_FEWEST = 4
+_MIN_MEASUREMENTS = 4
 
 
 class Measurement(NamedTuple):
@@ -36,31 +37,34 @@ class _Repeated:
 
 
 def _inverse_size(distinct: int, size: int) -> float:
-    """The sum of the squares of the samples' weights, which is 1 / distinct if that divides the batch."""
+    """Return the sum of the squares of the samples' weights, which is 1 / distinct if that divides the batch."""
     times, extra = divmod(size, distinct)
     return (extra * (times + 1) ** 2 + (distinct - extra) * times**2) / size**2
 
 
 def measure(trainer: Trainer, first: int, size: int) -> Measurement | None:
-    """From a batch and its two halves, at the cost of three steps. None if a gradient overflowed."""
-    rows, half, squares, training = trainer.sampler, size // 2, [], trainer.model.training
+    """Measure on a batch and its two halves, at the cost of three steps. Return None if a gradient overflowed."""
+    rows = trainer.sampler
+    was_training = trainer.model.training
+    half = size // 2
+    squares = []
     try:
         trainer.model.train()  # dropout is part of the noise
         for start, distinct in ((first, half), (first + half, half), (first, 2 * half)):
             trainer.sampler = _Repeated(rows, start, distinct)
-            norm = trainer.try_batch(0, size)[1]
+            _, norm = trainer.probe(0, size)
             squares.append(math.nan if norm is None else norm**2)
     finally:
         trainer.sampler = rows
-        trainer.model.train(training)
+        trainer.model.train(was_training)
     small, large = _inverse_size(half, size), _inverse_size(2 * half, size)
     noise = ((squares[0] + squares[1]) / 2 - squares[2]) / (small - large)
     return Measurement(squares[2] - noise * large, noise) if math.isfinite(noise) else None
 
 
 def noise_scale(measurements: list[Measurement]) -> float | None:
-    """In sequences. None while the true gradient cannot be told from nothing."""
-    if len(measurements) < _FEWEST:
+    """Return the scale in sequences, or None while the true gradient cannot be told from nothing."""
+    if len(measurements) < _MIN_MEASUREMENTS:
         return None
     signals, noises = np.array(measurements).T
     if signals.mean() <= 2 * signals.std(ddof=1) / math.sqrt(len(signals)):
@@ -86,23 +90,40 @@ def advice(scale: float | None, batch_size: int, context: int) -> str:
     return f"{found} The batch of {batch_size} is near it, which balances steps and tokens."
 
 
+@register("callback", "noise_scale")
 class NoiseScale(Callback):
-    """Every rank has one. It measures on the samples that come next, and leaves no trace in the training."""
+    """It measures on the samples that come next, and leaves no trace in the training."""
 
-    def __init__(self, trainer: Trainer, steps: int, logger: EventLogger) -> None:
-        self._every, self._steps, self._logger = trainer.settings.report.noise_every, steps, logger
+    order = 90
+
+    @staticmethod
+    def applies(run: RunContext) -> bool:
+        return run.settings.report.noise_every is not None
+
+    def __init__(self, run: RunContext) -> None:
+        assert run.settings.report.noise_every
+        self._run = run
+        self._every = run.settings.report.noise_every
         self._latest: deque[Measurement] = deque(maxlen=_WINDOW)
 
     def should_sync(self, step: int) -> bool:
-        return bool(self._every and step % self._every == 0)
+        return step % self._every == 0
 
     def on_sync(self, trainer: Trainer) -> None:
-        step, settings = trainer.state.step, trainer.settings
-        size = settings.train.batch_at(step)
-        if self.should_sync(step) and size > 1 and (found := measure(trainer, trainer.state.cursor, size)):
-            self._latest.append(found)
-            if scale := noise_scale(list(self._latest)):
-                self._logger.event("noise", step=step, tokens=round(scale * settings.context))
-                self._logger.tracker.scalars(step, {"train/noise_scale_tokens": scale * settings.context})
-        if self._every and step == self._steps:
+        settings = trainer.settings
+        if self.should_sync(trainer.state.step):
+            self._measure(trainer)
+        if trainer.state.step == self._run.steps:
             log.info("%s", advice(noise_scale(list(self._latest)), settings.train.batch_size, settings.context))
+
+    def _measure(self, trainer: Trainer) -> None:
+        step = trainer.state.step
+        batch_size = trainer.settings.train.batch_at(step)
+        measurement = measure(trainer, trainer.state.cursor, batch_size) if batch_size > 1 else None
+        if measurement is None:
+            return
+        self._latest.append(measurement)
+        if scale := noise_scale(list(self._latest)):
+            tokens = scale * trainer.settings.context
+            self._run.logger.event("noise", step=step, tokens=round(tokens))
+            self._run.logger.tracker.scalars(step, {"train/noise_scale_tokens": tokens})

@@ -5,8 +5,6 @@ import math
 import sys
 import time
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import timedelta
 
 from rich import progress
@@ -16,62 +14,77 @@ from rich.table import Column
 from stoker import hardware
 from stoker.messages import count, log
 from stoker.model import flops_per_token
-from stoker.training.callback import Notes
-from stoker.training.trainer import Callback, StepRecord, Trainer
+from stoker.registry import register
+from stoker.training.callback import Callback, RunContext, StepRecord
+from stoker.training.trainer import Trainer
 
-_BAR_SECONDS, _LINE_SECONDS = 0.25, 5.0
+_BAR_SECONDS = 0.25
+_LINE_SECONDS = 5.0
 
 
+@register("callback", "progress")
 class Progress(Callback):
-    """It must be the last callback, so that the others' pauses stay out of its rate."""
+    order = 100  # last, so that the time of the other callbacks stays out of its rate
 
-    def __init__(self, trainer: Trainer, steps: int, notes: Notes | None = None) -> None:
-        self._steps, self._settings, self._notes = steps, trainer.settings, notes
-        peak_flops = hardware.peak_flops(trainer.device, trainer.dtype) * trainer.ranks.world_size
-        self._peak_rate = peak_flops / flops_per_token(trainer.settings.trained_spec)  # tokens each second
-        self._recent: deque[tuple[float, float]] = deque(maxlen=50)  # each step's loss and seconds
-        self._last_step = self._last_shown = time.perf_counter()
-        self._step = trainer.state.step
+    @staticmethod
+    def applies(run: RunContext) -> bool:
+        return run.dist.is_main
+
+    def __init__(self, run: RunContext) -> None:
+        self._run = run
+        peak_flops = hardware.peak_flops(run.trainer.device, run.trainer.dtype) * run.dist.world_size
+        self._peak_tokens_per_second = peak_flops / flops_per_token(run.settings.trained_spec)
+        self._losses: deque[float] = deque(maxlen=10)  # of the latest steps, if finite
+        self._seconds: deque[float] = deque(maxlen=50)  # of the latest steps
+        self._step = run.trainer.state.step
+        self._step_ended_at = self._shown_at = time.perf_counter()
         self._bar: progress.Progress | None = None
+        if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
+            self._bar = progress.Progress(
+                progress.BarColumn(bar_width=None),
+                progress.TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True)),
+                console=Console(file=sys.stderr, highlight=False),
+                auto_refresh=False,
+                redirect_stdout=False,
+            )
+            self._task = self._bar.add_task("starting", total=run.steps)
+            run.exit_stack.enter_context(self._bar)
 
-    @contextmanager
-    def showing(self) -> Iterator[None]:
-        if not (sys.stderr.isatty() and log.isEnabledFor(logging.INFO)):
-            yield
-            return
-        text = progress.TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
-        console = Console(file=sys.stderr, highlight=False)
-        columns = (progress.BarColumn(bar_width=None), text)
-        self._bar = progress.Progress(*columns, console=console, auto_refresh=False, redirect_stdout=False)
-        self._task = self._bar.add_task("starting", total=self._steps)
-        with self._bar:
-            yield
+    def on_train_start(self, trainer: Trainer) -> None:
+        self._step_ended_at = time.perf_counter()
+
+    def on_sync(self, trainer: Trainer) -> None:
+        self._step_ended_at = time.perf_counter()
 
     def on_step_end(self, record: StepRecord) -> None:
         now = time.perf_counter()
-        went_back, self._step = record.step <= self._step, record.step
-        if went_back:  # the losses are void, and the rollback is no step's time
-            self._recent = deque([(record.loss, min(seconds for _, seconds in self._recent))], self._recent.maxlen)
-        else:
-            self._recent.append((record.loss, now - self._last_step))
-        self._last_step = now
-        if now - self._last_shown < (_BAR_SECONDS if self._bar else _LINE_SECONDS) and record.step < self._steps:
-            return
-        self._last_shown = now
-        losses = [loss for loss, _ in self._recent if math.isfinite(loss)][-10:] or [math.nan]
-        seconds = sum(seconds for _, seconds in self._recent) / len(self._recent)
-        rate = self._settings.train.batch_at(record.step) * self._settings.context / seconds
-        left = timedelta(seconds=round((self._steps - record.step) * seconds))
-        reward = self._notes(record).get("reward") if self._notes else None
-        level = f"loss {sum(losses) / len(losses):.3f}" if reward is None else f"reward {reward:.3f}"
+        seconds = now - self._step_ended_at
+        if record.step <= self._step:  # the losses are void, and the rollback is no step's time
+            seconds = min(self._seconds)
+            self._losses.clear()
+            self._seconds.clear()
+        if math.isfinite(record.loss):
+            self._losses.append(record.loss)
+        self._seconds.append(seconds)
+        self._step = record.step
+        self._step_ended_at = now
+        if now - self._shown_at >= (_BAR_SECONDS if self._bar else _LINE_SECONDS) or record.step == self._run.steps:
+            self._shown_at = now
+            self._show(record)
+
+    def _show(self, record: StepRecord) -> None:
+        run = self._run
+        seconds = sum(self._seconds) / len(self._seconds)
+        rate = run.settings.train.batch_at(record.step) * run.settings.context / seconds
+        left = timedelta(seconds=round((run.steps - record.step) * seconds))
+        loss = sum(self._losses) / len(self._losses) if self._losses else math.nan
+        reward = run.method.extra_metrics(record).get("reward")
+        level = f"loss {loss:.3f}" if reward is None else f"reward {reward:.3f}"
         line = (
-            f"step {record.step}/{self._steps}  {level}  {count(rate)} tokens/s  "
-            f"{rate / self._peak_rate:.0%} of peak  {left} left"
+            f"step {record.step}/{run.steps}  {level}  {count(rate)} tokens/s  "
+            f"{rate / self._peak_tokens_per_second:.0%} of peak  {left} left"
         )
         if self._bar:
             self._bar.update(self._task, completed=record.step, description=line, refresh=True)
         else:
             log.info("%s", line)
-
-    def on_sync(self, trainer: Trainer) -> None:
-        self._last_step = time.perf_counter()

@@ -1,1 +1,1 @@
-"""Noticing that a run has gone wrong, and rolling it back."""
+"""The guard against loss spikes, divergence and values that are not finite."""

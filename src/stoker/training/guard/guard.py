@@ -1,250 +1,282 @@
-"""Answers trouble: check for harm, roll back and skip the batches, go further back at a lower rate, or stop."""
+"""Decides what to do about a loss spike, a divergence or a value that is not finite.
 
-from dataclasses import asdict, replace
-from typing import NoReturn
+The guard is given numbers and returns decisions, which the trainer carries out. It first has earlier batches scored
+again, to see whether the model was harmed. If so, it rolls back and skips the suspect batches. If the trouble returns,
+it goes further back at a lower rate, and in the end it gives up. Every rank has a guard. They see the same numbers, so
+they decide alike without any message.
+"""
 
-from stoker.checkpoint.run_folder import RunFolder
-from stoker.checkpoint.saving import Saver
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
 from stoker.errors import StokerError
-from stoker.messages import log, plural
+from stoker.messages import plural
 from stoker.report.words import rate_cut
-from stoker.training.callback import NotFiniteError, Pilot, State, StepRecord
-from stoker.training.callbacks.builtin import EventLogger
-from stoker.training.callbacks.checkpoint import restore
-from stoker.training.guard.bad_batches import BadBatchWriter
+from stoker.training.callback import StepRecord
+from stoker.training.guard.reporter import AnomalyReporter, describe
 from stoker.training.guard.rollback_log import Rollback, RollbackLog
 from stoker.training.guard.spike_detector import CALM, Anomaly, SpikeDetector
-from stoker.training.trainer import Trainer
+from stoker.training.settings import RunSettings
 
-_FURTHER = 50  # steps that the second try goes back beyond the first; it doubles with each try
-_PROBATION = 200  # steps past an alarm, or a twentieth of the run, in which another counts as the same trouble
-_BLAMED = 16  # the most batches of one alarm that are written out, and that are judged one by one
-_LONGEST_BLOCK = 10  # times the samples of the whole run
+_EXTRA_DEPTH = 50  # steps that the second rollback goes back beyond the first; it doubles with each one
+_PROBATION = 200  # steps past an anomaly, or a twentieth of the run, in which another counts as the same trouble
+_MAX_BATCHES = 16  # the most batches of one anomaly that are written out, and that are probed one by one
+_LONGEST_SCAN = 10  # times the samples of the whole run
 
 
-class Guard(Pilot):
-    """Every rank has one. They see the same records, so they decide alike without a word."""
+@dataclass(frozen=True)
+class Continue:
+    """Go on with these weights."""
 
+
+@dataclass(frozen=True)
+class SkipSync:
+    """Go on for now, but let no callback score or save these weights."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Compute the loss and the gradient norm of these batches without an update, and pass them to `after_probe`."""
+
+    batches: list[tuple[int, int]]  # the first sample of each, and its end
+
+
+@dataclass(frozen=True)
+class RollBack:
+    """Continue from the latest checkpoint up to step `at_most`. The other fields are for the run's events."""
+
+    at_most: int
+    step: int  # of the anomaly
+    lr_factor: float  # with those of the earlier rollbacks
+    skipped: list[tuple[int, int]]  # the ranges of samples that are left out
+
+
+@dataclass(frozen=True)
+class GiveUp:
+    """Delete the checkpoints that `rollback` would undo, and raise `error`."""
+
+    rollback: RollBack
+    error: StokerError
+
+
+Decision = Continue | SkipSync | Probe | RollBack | GiveUp
+
+
+@dataclass
+class _Scan:
+    """A search through the batches that a rollback skips, and those after them, for the end of the bad data."""
+
+    batch_size: int
+    position: int  # the first sample of the batch that is being probed
+    end: int  # of the last bad batch so far
+    found_bad_data: bool = False
+
+
+class Guard:
     def __init__(
         self,
-        trainer: Trainer,
+        settings: RunSettings,
         steps: int,
-        run: RunFolder,
-        saver: Saver,
-        logger: EventLogger,
-        blame: BadBatchWriter,
+        rollback_log: RollbackLog,
+        reporter: AnomalyReporter,
         detector: type[SpikeDetector] = SpikeDetector,
+        floor: int = 0,
     ) -> None:
-        self._trainer, self._steps, self._run = trainer, steps, run
-        self._saver, self._logger, self._blame = saver, logger, blame
-        self._settings = trainer.settings.guard
-        self._rollback_log = RollbackLog(run.rollback_log, trainer.settings.train, trainer.ranks)
+        """No rollback goes back beyond step `floor`. A guard that is not enabled only follows `rollback_log`."""
+        self.enabled = settings.guard.enabled
+        self._settings = settings
+        self._steps = steps
+        self._log = rollback_log
+        self._reporter = reporter
+        self._floor = floor
         self._detector = detector()
-        self._anomaly: Anomaly | None = None
+        self._anomaly: Anomaly | None = None  # it is answered at the next sync
         self._deadline: int | None = None  # by which the records must show that the weights are not finite
-        # A run was finished from the step at which it was extended, and may have kept no checkpoint before it.
-        self._floor: int = trainer.ranks.broadcast_object(
-            run.last_event("extend").get("step", 0) if trainer.ranks.is_main else None
-        )
+        self._scan: _Scan | None = None
 
-    def resume(self) -> None:
-        """Go to the latest checkpoint that no retry has undone. A kill may have cut a rollback short."""
-        trainer, retries = self._trainer, self._rollback_log.retries
-        restore(trainer, self._run)
-        kept = min((each.kept for each in retries[trainer.state.retries :]), default=trainer.state.step)
-        if kept < trainer.state.step:
-            self._roll_back(kept)
-        self._take_over()
+    # What the rollbacks so far mean for the run.
 
-    def _roll_back(self, at_most: int) -> None:
-        retry = self._rollback_log.retries[-1]
-        self._log_rollback(retry.step, at_most, [[retry.first, retry.end]])
-        if not restore(self._trainer, self._run, at_most):
-            self._trainer.initialise()
-        self._logger.tracker.rewind(self._trainer.state.step)
+    @property
+    def num_rollbacks(self) -> int:
+        return len(self._log.rollbacks)
 
-    def _log_rollback(self, step: int, at_most: int, skipped: list[list[int]]) -> None:
-        """Before any checkpoint goes: the event tells the next job why there may be none."""
-        self._saver.wait()
-        states = self._run.checkpoints().values() if self._trainer.ranks.is_main else []
-        target = [asdict(State()), *(state for state in states if state["step"] <= at_most)][-1]
-        lost = round(self._trainer.state.train_seconds - target["train_seconds"], 3)
-        outcome = {"lr_factor": self._rollback_log.lr_factor(step), "skipped": skipped, "lost_seconds": lost}
-        self._logger.event("rollback", step=step, to_step=target["step"], **outcome)
+    def first_sample(self, step: int) -> int:
+        return self._log.first_sample(step)
 
-    def _take_over(self) -> None:
-        state, kind = self._trainer.state, type(self._detector)
-        self._detector = kind.from_state(state.detector) if state.detector else kind(state.step)
-        if state.step == self._floor:  # the steps under suspicion can no longer be undone
+    def lr_factor(self, step: int) -> float:
+        return self._log.lr_factor(step)
+
+    def unfinished_rollback(self, step: int, followed: int) -> RollBack | None:
+        """Return what undoes a checkpoint of `step`, whose weights follow only the first `followed` rollbacks."""
+        at_most = min((rollback.kept for rollback in self._log.rollbacks[followed:]), default=step)
+        return self._latest_rollback(at_most) if at_most < step else None
+
+    def _latest_rollback(self, at_most: int) -> RollBack:
+        latest = self._log.rollbacks[-1]
+        return RollBack(at_most, latest.step, self.lr_factor(latest.step), [(latest.first, latest.end)])
+
+    def earliest_rollback_step(self) -> int:
+        """Return how far back the coming rollbacks may go. The deepest are rare, so a tenth of the run limits them."""
+        deepest = _depth(self._settings.guard.retries - 1)
+        return self._detector.last_safe_step() - min(deepest, self._steps // 10)
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self._detector)
+
+    def restart(self, step: int, state: dict[str, Any] | None) -> None:
+        """Watch from the weights of `step`, with the `state_dict` that their checkpoint holds."""
+        kind = type(self._detector)
+        self._detector = kind.from_state(state) if state else kind(step)
+        if step == self._floor:  # the steps under suspicion can no longer be undone
             self._detector.suspicion = None
-        self._anomaly = self._deadline = state.detector = None
-        state.retries = len(self._rollback_log.retries)
+        self._anomaly = None
+        self._deadline = None
 
-    def earliest_return(self) -> int:
-        """How far back the coming rollbacks may go. The deepest are rare, so a tenth of the run limits them."""
-        deepest = _depth(self._settings.retries - 1)
-        return self._detector.surely_sound() - min(deepest, self._steps // 10)
+    # Watching the steps.
 
-    def steer(self, state: State) -> tuple[int, float]:
-        step = state.step + 1
-        return self._rollback_log.first_sample(step), self._rollback_log.lr_factor(step)
-
-    def observe(self, record: StepRecord) -> bool:
-        if not self._settings.enabled:
-            return super().observe(record)
-        if self._anomaly:  # how many steps follow it depends on the lag, so they must not count
-            return True
-        loss, norm = record.loss, record.grad_norm
-        self._anomaly = self._detector.observe(loss, norm, self._settings.tolerance, self._settings.patience)
+    def observe(self, record: StepRecord) -> None:
+        if self._anomaly:  # how many steps follow it depends on the device's lag, so they must not count
+            return
+        guard = self._settings.guard
+        self._anomaly = self._detector.observe(record.loss, record.grad_norm, guard.tolerance, guard.patience)
         if record.skipped and not self._anomaly:
-            skip = Anomaly("non-finite", record.step, record.step, loss, norm, self._detector.level)
-            self._tell(skip, "skip", "The update was skipped.")
-        return True
+            step = record.step
+            skip = Anomaly("non-finite", step, step, record.loss, record.grad_norm, self._detector.level)
+            self._report(skip, "skip", "The update was skipped.")
 
     def should_sync(self, step: int) -> bool:
         return (
-            self._anomaly is not None or step == self._deadline or self._due_to_check(step) or self._due_to_judge(step)
+            self._anomaly is not None or step == self._deadline or self._check_is_due(step) or self._scan_is_due(step)
         )
 
-    def _due_to_check(self, step: int) -> bool:
+    def _check_is_due(self, step: int) -> bool:
         suspicion = self._detector.suspicion
-        return self._settings.enabled and suspicion is not None and step >= min(suspicion.due, self._steps)
+        return self.enabled and suspicion is not None and step >= min(suspicion.due, self._steps)
 
-    def _due_to_judge(self, step: int) -> bool:
-        last = self._rollback_log.retries[-1] if self._rollback_log.retries and self._settings.enabled else None
-        return last is not None and last.bad_data is None and last.skip_after == step
-
-    def review(self, finite: bool) -> bool:
-        state = self._trainer.state
-        if not self._settings.enabled:
-            return True
-        if not (finite or self._anomaly):
-            # When a pause falls is chance, so the records get the time to raise the alarm themselves.
-            self._deadline = self._deadline or state.step + self._settings.patience
-            if state.step < min(self._deadline, self._steps):
-                return False
-            self._anomaly = self._detector.non_finite_alarm()
-        if not self._anomaly and self._due_to_check(state.step):
-            self._anomaly = self._check_for_harm()
-        if self._anomaly:
-            self._answer(self._anomaly)
+    def _scan_is_due(self, step: int) -> bool:
+        if not (self.enabled and self._log.rollbacks):
             return False
-        state.detector = asdict(self._detector)
-        return True
+        latest = self._log.rollbacks[-1]
+        return latest.bad_data is None and latest.skip_after == step
 
-    def _check_for_harm(self) -> Anomaly | None:
-        """Score the batches from before the trouble again, without learning from them."""
-        trainer, settings, suspicion = self._trainer, self._settings, self._detector.suspicion
-        assert suspicion is not None
-        batches = [self._rollback_log.samples(step, step) for step in suspicion.steps]
-        losses = [trainer.try_batch(first, end - first)[0] for first, end in batches]
-        last = trainer.state.step == self._steps
-        return self._detector.check(losses, settings.tolerance, settings.patience, last)
+    # Deciding.
 
-    def rescue(self, error: NotFiniteError) -> None:
-        if not self._settings.enabled:
-            raise error
-        self._answer(self._detector.non_finite_alarm())
+    def review(self, step: int, weights_are_finite: bool) -> Decision:
+        """Decide at a sync, when all the steps up to `step` have been observed."""
+        if self._anomaly:
+            return self._roll_back_or_give_up(self._anomaly)
+        if not weights_are_finite:
+            # When a sync falls is chance, so the records get the time to show the anomaly themselves.
+            self._deadline = self._deadline or step + self._settings.guard.patience
+            return SkipSync() if step < min(self._deadline, self._steps) else self.after_non_finite()
+        suspicion = self._detector.suspicion
+        if suspicion and self._check_is_due(step):
+            return Probe([self._log.samples(each, each) for each in suspicion.steps])
+        return Continue()
 
-    def _answer(self, anomaly: Anomaly) -> None:
-        trainer, rollback_log = self._trainer, self._rollback_log
+    def after_probe(self, results: Sequence[tuple[float, float | None]]) -> Decision:
+        """Decide from the loss and the gradient norm of each batch of the last `Probe`."""
+        if self._scan:
+            return self._continue_scan(self._scan, *results[0])
+        guard = self._settings.guard
+        is_last_step = self._detector.step == self._steps
+        anomaly = self._detector.check([loss for loss, _ in results], guard.tolerance, guard.patience, is_last_step)
+        return self._roll_back_or_give_up(anomaly) if anomaly else Continue()
+
+    def after_non_finite(self) -> Decision:
+        """Decide when something other than a step's record, such as a validation loss, was not finite."""
+        return self._roll_back_or_give_up(self._detector.non_finite_anomaly())
+
+    def _roll_back_or_give_up(self, anomaly: Anomaly) -> RollBack | GiveUp:
+        # Bad data explains an anomaly, so that trouble is over as soon as the run has passed it.
         probation = max(_PROBATION, self._steps // 20)
-        # Bad data explains an alarm, so the trouble is over as soon as the run has passed it.
-        failed = [
-            each for each in rollback_log.retries if anomaly.step <= each.step + (0 if each.bad_data else probation)
-        ]
-        if len(failed) >= self._settings.retries:
-            self._stop(anomaly, failed)
-        sound = self._sound(anomaly)
-        kept = max(self._floor, sound - _depth(len(failed)))
-        factor = self._cut(anomaly) if failed else 1.0
-        first, end = rollback_log.samples(sound + 1, anomaly.step)
-        cut = rate_cut(factor, factor * rollback_log.lr_factor(anomaly.step))
-        lower = "" if factor == 1 else f", and from step {kept + 1} the rate is {cut}"
-        self._tell(anomaly, "rollback", f"Rolling back: samples {first:,} to {end - 1:,} are left out{lower}.")
-        rollback_log.store(
-            [*rollback_log.retries, Rollback(anomaly.kind, anomaly.step, kept, factor, sound, first, end)]
+        failed = sum(anomaly.step <= each.step + (0 if each.bad_data else probation) for each in self._log.rollbacks)
+        last_good = max(anomaly.last_good_step, self._floor)
+        if failed >= self._settings.guard.retries:
+            self._report(anomaly, "stop", "Stopping.")
+            rollback = RollBack(last_good, anomaly.step, self.lr_factor(anomaly.step), [])
+            return GiveUp(rollback, self._divergence_error(anomaly, failed))
+
+        kept = max(self._floor, last_good - _depth(failed))
+        factor = self._lr_cut(anomaly) if failed else 1.0
+        first, end = self._log.samples(last_good + 1, anomaly.step)
+        outcome = f"Rolling back: samples {first:,} to {end - 1:,} are left out"
+        if factor != 1:
+            outcome += (
+                f", and from step {kept + 1} the rate is {rate_cut(factor, factor * self.lr_factor(anomaly.step))}"
+            )
+        self._report(anomaly, "rollback", f"{outcome}.")
+        self._log.store(
+            [*self._log.rollbacks, Rollback(anomaly.kind, anomaly.step, kept, factor, last_good, first, end)]
         )
-        self._roll_back(kept)
-        self._take_over()
-        log.info("Continuing from step %d.", trainer.state.step)
+        return self._latest_rollback(kept)
 
-    def _sound(self, anomaly: Anomaly) -> int:
-        return max(anomaly.sound, self._floor)
-
-    def _cut(self, anomaly: Anomaly) -> float:
+    def _lr_cut(self, anomaly: Anomaly) -> float:
         """The best rate is several times below the one that just holds. A warm-up that fails shows where that is."""
-        factor, warmup = self._settings.lr_factor, self._trainer.settings.schedule.warmup_steps(self._steps)
-        return factor * max(anomaly.shown / warmup, 0.1) if anomaly.shown < warmup and factor < 1 else factor
+        factor = self._settings.guard.lr_factor
+        warmup = self._settings.schedule.warmup_steps(self._steps)
+        if anomaly.first_step < warmup and factor < 1:
+            factor *= max(anomaly.first_step / warmup, 0.1)
+        return factor
 
-    def prepare(self) -> None:
-        """Back at the last sound weights, try the blamed batches and those after them, to find where bad data ends."""
-        trainer, rollback_log = self._trainer, self._rollback_log
-        if not self._due_to_judge(trainer.state.step):
-            return
-        retry, size = rollback_log.retries[-1], trainer.settings.train.batch_at(trainer.state.step + 1)
-        horizon = retry.end + _LONGEST_BLOCK * trainer.settings.train.samples_by(self._steps)
-        at = end = max(retry.first, retry.end - _BLAMED * size)
-        bad_data, bounds = False, self._detector.bounds._replace(norm=None)  # a large gradient is no sign of bad data
-        while at < max(retry.end, end + CALM * size) and at < horizon:
-            if not bounds.hold(*trainer.try_batch(at, size)):
-                at += max(0, at - retry.end) // 8  # longer strides through a long block
-                bad_data, end = True, at + size
-            at += size
-        if at >= horizon:  # if all the data looks wrong, the weights are
-            bad_data, end = False, retry.end
-        rollback_log.store([*rollback_log.retries[:-1], replace(retry, end=max(end, retry.end), bad_data=bad_data)])
-        if end > retry.end and trainer.ranks.is_main:
-            path = self._blame.write([(retry.end, min(end, retry.end + _BLAMED * size))])
-            text, step = self._blame.excerpt(retry.end, end), trainer.state.step + 1
-            self._logger.event("spike", step=step, kind="spike", action="skip", samples=[retry.end, end], text=text)
-            log.warning("The bad data goes on to sample %s, and is all left out. See %s.", f"{end - 1:,}", path)
+    # Finding where bad data ends, once the run is back at the last good weights.
 
-    def _tell(self, anomaly: Anomaly, action: str, outcome: str) -> None:
-        if not self._trainer.ranks.is_main:
-            return
-        steps = range(anomaly.shown, anomaly.step + 1)[:_BLAMED]
-        batches = [self._rollback_log.samples(step, step) for step in steps]
-        path, text = self._blame.write(batches), self._blame.excerpt(*batches[min(1, len(batches) - 1)])
-        seen: dict[str, object] = {"loss": anomaly.loss, "grad_norm": anomaly.grad_norm, "harm": anomaly.harm}
-        seen |= {"samples": [batches[0][0], batches[-1][1]]}
-        self._logger.event("spike", step=anomaly.shown, kind=anomaly.kind, action=action, **seen, text=text)
-        log.warning("%s %s The text is in %s.", _seen(anomaly), outcome, path)
+    def before_steps(self, step: int) -> Decision:
+        """Decide before the first step, and after each sync."""
+        if not self._scan_is_due(step):
+            return Continue()
+        rollback = self._log.rollbacks[-1]
+        batch_size = self._settings.train.batch_at(step + 1)
+        first = max(rollback.first, rollback.end - _MAX_BATCHES * batch_size)
+        self._scan = _Scan(batch_size, position=first, end=first)
+        return Probe([(first, first + batch_size)])
 
-    def _stop(self, anomaly: Anomaly, failed: list[Rollback]) -> NoReturn:
-        trainer, factor, sound = self._trainer, self._rollback_log.lr_factor(anomaly.step), self._sound(anomaly)
-        self._tell(anomaly, "stop", "Stopping.")
-        self._saver.wait()
-        if trainer.ranks.is_main and any(state["step"] > sound for state in self._run.checkpoints().values()):
-            self._log_rollback(anomaly.step, sound, [])
-            self._run.discard_after(sound)
+    def _continue_scan(self, scan: _Scan, loss: float, grad_norm: float | None) -> Decision:
+        rollback = self._log.rollbacks[-1]
+        bounds = self._detector.bounds._replace(norm=None)  # a large gradient is no sign of bad data
+        if not bounds.hold(loss, grad_norm):
+            scan.position += max(0, scan.position - rollback.end) // 8  # longer strides through a long block
+            scan.end = scan.position + scan.batch_size
+            scan.found_bad_data = True
+        scan.position += scan.batch_size
+
+        horizon = rollback.end + _LONGEST_SCAN * self._settings.train.samples_by(self._steps)
+        if scan.position >= horizon:  # if all the data looks wrong, the weights are
+            scanned = replace(rollback, bad_data=False)
+        elif scan.position >= max(rollback.end, scan.end + CALM * scan.batch_size):
+            scanned = replace(rollback, end=max(scan.end, rollback.end), bad_data=scan.found_bad_data)
+        else:
+            return Probe([(scan.position, scan.position + scan.batch_size)])
+        self._scan = None
+        self._log.store([*self._log.rollbacks[:-1], scanned])
+        if scanned.end > rollback.end:
+            self._reporter.bad_data(rollback.skip_after + 1, rollback.end, scanned.end, _MAX_BATCHES * scan.batch_size)
+        return Continue()
+
+    # Telling the user.
+
+    def _report(self, anomaly: Anomaly, action: str, outcome: str) -> None:
+        steps = range(anomaly.first_step, anomaly.step + 1)[:_MAX_BATCHES]
+        self._reporter.anomaly(anomaly, [self._log.samples(step, step) for step in steps], action, outcome)
+
+    def _divergence_error(self, anomaly: Anomaly, failed: int) -> StokerError:
         tried = "guard.retries=0 allows no rollback."
         if failed:
+            factor = self.lr_factor(anomaly.step)
             lower = f" and at {factor:.3g} times the rate" if factor != 1 else ""
-            tried = f"{plural(len(failed), 'rollback')} did not help, with other batches{lower}."
-        if (total := len(self._rollback_log.retries)) > len(failed):
-            tried += f" The run has had {plural(total, 'rollback')} in all."
-        cure = f"train into a new --out with {trainer.settings.lower_rates()}, or a longer schedule.warmup"
-        cure += ", or model.qk_norm=true" if not trainer.settings.model.qk_norm else ""
-        trainer.ranks.barrier()
-        raise StokerError(
-            f"Training diverged. {_seen(anomaly)} {tried} Read the batches in {self._run.blamed}. If they are "
-            f"bad, clean the data. If not, {cure}. To keep trying, run this command with a higher guard.retries."
+            tried = f"{plural(failed, 'rollback')} did not help, with other batches{lower}."
+        if self.num_rollbacks > failed:
+            tried += f" The run has had {plural(self.num_rollbacks, 'rollback')} in all."
+        remedy = f"train into a new --out with {self._settings.lower_rates()}, or a longer schedule.warmup"
+        if not self._settings.model.qk_norm:
+            remedy += ", or model.qk_norm=true"
+        return StokerError(
+            f"Training diverged. {describe(anomaly)} {tried} Read the batches in {self._reporter.folder}. If they are "
+            f"bad, clean the data. If not, {remedy}. To keep trying, run this command with a higher guard.retries."
         )
 
 
 def _depth(failed: int) -> int:
-    """The steps that a rollback goes back beyond the last sound one, after this many have not helped."""
-    return _FURTHER << (failed - 1) if failed > 0 else 0
-
-
-def _seen(anomaly: Anomaly) -> str:
-    steps = f"step {anomaly.step}" if anomaly.shown == anomaly.step else f"steps {anomaly.shown} to {anomaly.step}"
-    if anomaly.kind == "non-finite":
-        return f"In {steps}, the loss, its gradient or the weights were not finite."
-    harm = "" if anomaly.harm is None else f" The loss on earlier batches rose by {anomaly.harm:.3g}."
-    if anomaly.kind == "divergence":
-        return f"In {steps}, the loss climbed from {anomaly.usual_loss:.4g} to {anomaly.loss:.4g}.{harm}"
-    usual = "" if anomaly.usual_loss is None else f" (usually {anomaly.usual_loss:.4g})"
-    norm = "" if anomaly.grad_norm is None else f", and a gradient norm of {anomaly.grad_norm:.4g}"
-    return f"In {steps}, there was a spike with a loss of {anomaly.loss:.4g}{usual}{norm}.{harm}"
+    """Return the steps that a rollback goes back beyond the last good one, after `failed` have not helped."""
+    return _EXTRA_DEPTH * 2 ** (failed - 1) if failed > 0 else 0

@@ -1,8 +1,8 @@
 """Notices spikes, slow divergence and non-finite values, and decides whether they have harmed the model.
 
 A loss or a gradient that stands out proves nothing: the batch may be rare or hard, and then it is the one to learn
-from. So it only raises a suspicion. The guard then scores batches from before the trouble again, and the alarm goes
-off only if the model has become worse on those very batches and stays worse, or if it has stopped improving on them
+from. So it only raises a suspicion. The guard then scores batches from before the trouble again, and it becomes an
+anomaly only if the model has become worse on those very batches and stays worse, or if it has stopped improving on them
 because a block of other data, which shuffling cannot produce, is using up the steps.
 """
 
@@ -18,7 +18,7 @@ CALM = 4  # usual steps in a row that end an episode
 _WINDOW = 64  # the steps that say what is usual
 _RECENT = 24  # those of them that say where the loss stands
 _REFRESH = 4  # steps between estimates
-_FEWEST = 12  # steps that an estimate needs
+_MIN_STEPS = 12  # steps that an estimate needs
 _LEAD = 4  # a step's loss shows the harm of the updates before it
 _OVERFLOWS = 32  # in a row, each of which halves fp16's loss scale: beyond them, no scale helps
 _REFERENCES = 7  # the batches that a check scores again
@@ -30,35 +30,39 @@ Kind = Literal["spike", "divergence", "non-finite"]
 
 
 class Anomaly(NamedTuple):
+    """A checkpoint stores it as a list, so the order of its fields is fixed."""
+
     kind: Kind
     step: int  # at which the signs were complete
-    shown: int  # the first step that looked wrong
+    first_step: int  # the first step that looked wrong
     loss: float
     grad_norm: float | None
     usual_loss: float | None
     harm: float | None = None  # by how much the loss on earlier batches has risen, if a check showed it
 
     @property
-    def sound(self) -> int:
+    def last_good_step(self) -> int:
         """The last step whose weights are above suspicion."""
-        return max(0, self.shown - 1 - _LEAD)
+        return max(0, self.first_step - 1 - _LEAD)
 
 
 class Bounds(NamedTuple):
-    """Of a usual step. None: there is no such bound yet."""
+    """The range of a usual step's loss, and the limit of its gradient norm. None: there is no such bound yet."""
 
     low: float
     high: float | None
     norm: float | None
 
     def hold(self, loss: float, norm: float | None = None) -> bool:
-        """Never for a value that is not finite."""
+        """Return whether a step is usual, which one with a value that is not finite never is."""
         return self.low <= loss < (self.high or math.inf) and (norm or 0) < (self.norm or math.inf)
 
 
 @dataclass
 class Suspicion:
-    anomaly: Anomaly  # which goes off if harm is shown
+    """Unusual steps that have yet to be shown harmful or harmless."""
+
+    anomaly: Anomaly  # which is reported if harm is shown
     references: list[list[float]]  # the step and loss of batches from before the trouble
     bounds: Bounds  # from before the trouble too, since the detector's own may follow bad data
     noise: float  # of the loss, at that time
@@ -70,11 +74,11 @@ class Suspicion:
 
     @property
     def steps(self) -> list[int]:
-        """Those whose batches a check scores."""
+        """The steps whose batches a check scores."""
         return [*(int(step) for step, _ in self.references), *self.block]
 
     def observe(self, step: int, loss: float, norm: float | None, patience: int) -> None:
-        self.latest = [*self.latest, self.bounds.hold(loss, norm)][-_FEWEST:]
+        self.latest = [*self.latest, self.bounds.hold(loss, norm)][-_MIN_STEPS:]
         self.streak = 0 if self.bounds.hold(loss) else self.streak + 1
         if self.streak >= 2 * patience and self.anomaly.kind == "spike" and self.anomaly.usual_loss is not None:
             self.block = list(range(step - patience + 1, step + 1))
@@ -83,15 +87,17 @@ class Suspicion:
         """Whether most steps are usual again. It takes more than a few, which a falling loss may just pass through."""
         return len(self.latest) > LAG and 2 * sum(self.latest) > len(self.latest)
 
-    def weigh(self, losses: Sequence[float]) -> tuple[float, bool]:
-        """From the present losses on `steps`: the harm, and whether a block of other data has stopped all progress.
+    def measure_harm(self, losses: Sequence[float]) -> tuple[float, bool]:
+        """Given the present losses on `steps`, return the harm, and whether a block of other data stops all progress.
 
         The harm is the rise that all the references but one share, or 0 if it is too small to matter. Each batch is
         compared with itself, so it does not matter how hard it is.
         """
-        before, in_block = [loss for _, loss in self.references], losses[len(self.references) :]
+        before = [loss for _, loss in self.references]
+        in_block = losses[len(self.references) :]
         rises = sorted(now - then for now, then in zip(losses, before, strict=False))
-        exceptions, margin = len(rises) // _REFERENCES, max(0.1, 0.03 * median(before), self.noise)
+        exceptions = len(rises) // _REFERENCES
+        margin = max(0.1, 0.03 * median(before), self.noise)
         harm = rises[exceptions] if rises[exceptions] > margin else 0.0
         improved = rises[-1 - exceptions] < -margin
         # If it was the model that changed, and not the data, the references have moved along with the block.
@@ -107,12 +113,13 @@ def _noise(values: Sequence[float]) -> float:
     changes = sorted(abs(after - before) for before, after in pairwise(values))
     if not changes:
         return 0.0
-    middle, tail = changes[len(changes) // 2], changes[int(0.95 * (len(changes) - 1))]
+    middle = changes[len(changes) // 2]
+    tail = changes[int(0.95 * (len(changes) - 1))]
     return max(middle / _NORMAL_MAD, tail / _NORMAL_95) / math.sqrt(2)
 
 
-def _cliff(loss: float, reach: float) -> float:
-    """How low the loss after this one may be. Learning can be fast, but it is never a cliff."""
+def _lowest_next_loss(loss: float, reach: float) -> float:
+    """Return how low the loss after this one may be. Learning can be fast, but it is never a cliff."""
     return max(0.0, loss - max(reach, 0.4 * loss, 0.5))
 
 
@@ -138,18 +145,18 @@ class SpikeDetector:
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> Self:
-        """From a checkpoint, which may also hold statistics that are no longer kept."""
+        """Read the state of a checkpoint, which may also hold statistics that are no longer kept."""
         detector = cls(**{each.name: state[each.name] for each in fields(cls) if each.name in state})
         if stored := state.get("suspicion"):
             named = {"anomaly": Anomaly(*stored["anomaly"]), "bounds": Bounds(*stored["bounds"])}
             detector.suspicion = Suspicion(**stored | named)
         return detector
 
-    def surely_sound(self) -> int:
-        """No later alarm will suspect the weights of this step."""
+    def last_safe_step(self) -> int:
+        """Return a step whose weights no later anomaly will put under suspicion."""
         sudden = int(self.episode[0][0]) if self.episode else self.step
         slow = self.step if self.best is None else self.last_good
-        suspected = self.suspicion.anomaly.shown if self.suspicion else self.step
+        suspected = self.suspicion.anomaly.first_step if self.suspicion else self.step
         return min(sudden, slow - _RECENT, suspected) - 1 - _LEAD
 
     @property
@@ -157,7 +164,7 @@ class SpikeDetector:
         return Bounds(self.low, self.high, self.norm_limit)
 
     def observe(self, loss: float, norm: float | None, tolerance: float, patience: int) -> Anomaly | None:
-        """Take the next step. Only values that are not finite raise the alarm here; all else waits for `check`.
+        """Take the next step. Only values that are not finite give an anomaly here; all else waits for `check`.
 
         `norm` is None after an overflow in fp16, which is routine until it lasts.
         """
@@ -172,19 +179,19 @@ class SpikeDetector:
             return None
         self.episode.append([self.step, *(x if math.isfinite(x) else -1 for x in (loss, norm or 0))])
         if sum(min(each) < 0 for each in self.episode) >= patience:
-            return self.non_finite_alarm()
+            return self.non_finite_anomaly()
         if len(self.episode) >= patience and not self.suspicion:
             self._suspect_episode()
         return None
 
     def _suspect_episode(self) -> None:
-        shown = int(self.episode[0][0])
+        first_step = int(self.episode[0][0])
         _, loss, norm = next(each for each in self.episode if min(each) >= 0)
-        anomaly = Anomaly("spike", self.step, shown, loss, norm or None, self.level)
+        anomaly = Anomaly("spike", self.step, first_step, loss, norm or None, self.level)
         self.suspicion = Suspicion(anomaly, self.references, self.bounds, _noise(self.losses), self.step + LAG)
         odd_losses = sum(loss >= 0 and not self.bounds.hold(loss) for _, loss, _ in self.episode)
-        if self.level is not None and odd_losses == self.step + 1 - shown:
-            self.suspicion.block = list(range(shown, self.step + 1))
+        if self.level is not None and odd_losses == self.step + 1 - first_step:
+            self.suspicion.block = list(range(first_step, self.step + 1))
 
     def _observe_usual(self, loss: float, norm: float | None, tolerance: float) -> None:
         if self.episode and self.step - self.episode[-1][0] >= CALM:
@@ -192,14 +199,14 @@ class SpikeDetector:
         if not (self.episode or self.suspicion):
             self.references = [*self.references, [self.step, loss]][-_REFERENCES:]
         self._remember(loss, norm or 0)
-        if self.step % _REFRESH == 0 and len(self.losses) >= _FEWEST:
+        if self.step % _REFRESH == 0 and len(self.losses) >= _MIN_STEPS:
             self._estimate(tolerance)
             self._watch_level(tolerance, norm)
         elif self.high is None:
             self.high = 1.5 * loss + 1  # a new model guesses evenly, and no healthy one does much worse
         # An easy text is learnt faster than the estimates follow.
         fall = self.losses[-2] - loss if len(self.losses) > 1 else 0.0
-        self.low = min(self.low, _cliff(loss, 2 * fall))
+        self.low = min(self.low, _lowest_next_loss(loss, 2 * fall))
 
     def _accept_episode(self) -> None:
         """What recurs and does no harm becomes usual."""
@@ -214,14 +221,14 @@ class SpikeDetector:
             self.log_norms.append(math.log(norm))
         del self.losses[:-_WINDOW], self.log_norms[:-_WINDOW]
 
-    def non_finite_alarm(self) -> Anomaly:
-        """For something that is not finite: in the open episode, or else after the latest step."""
+    def non_finite_anomaly(self) -> Anomaly:
+        """Return the anomaly of a value that is not finite: in the open episode, or else after the latest step."""
         broken = next((each for each in self.episode if min(each) < 0), [self.step, -1, -1])
         loss, norm = (math.nan if x < 0 else x for x in broken[1:])
-        shown = int(self.episode[0][0]) if self.episode else self.step
+        first_step = int(self.episode[0][0]) if self.episode else self.step
         if self.suspicion:
-            shown = min(shown, self.suspicion.anomaly.shown)
-        return Anomaly("non-finite", self.step, shown, loss, norm or None, self.level)
+            first_step = min(first_step, self.suspicion.anomaly.first_step)
+        return Anomaly("non-finite", self.step, first_step, loss, norm or None, self.level)
 
     def check(self, losses: Sequence[float], tolerance: float, patience: int, last: bool = False) -> Anomaly | None:
         """Take the losses that the model now has on the batches of the suspicion's steps.
@@ -231,13 +238,13 @@ class SpikeDetector:
         suspicion = self.suspicion
         assert suspicion is not None
         references = losses[: len(suspicion.references)]
-        if not references or not math.isfinite(
-            sum(references)
-        ):  # with no sound step to compare with, the signs must do
-            return suspicion.anomaly
-        earlier, watched = suspicion.harm, self.step - suspicion.anomaly.step
-        suspicion.harm, stalled = suspicion.weigh(losses)
-        if stalled or (suspicion.harm and (last or 0 < _HEALING * earlier < suspicion.harm)):
+        if not references or not math.isfinite(sum(references)):
+            return suspicion.anomaly  # with no good step to compare with, the signs must do
+        earlier_harm = suspicion.harm
+        watched = self.step - suspicion.anomaly.step
+        suspicion.harm, stalled = suspicion.measure_harm(losses)
+        persists = 0 < _HEALING * earlier_harm < suspicion.harm
+        if stalled or persists or (last and suspicion.harm):
             return suspicion.anomaly._replace(harm=suspicion.harm or None)
         if suspicion.harm:
             suspicion.due = self.step + patience
@@ -255,8 +262,8 @@ class SpikeDetector:
         self.level = level = median(self.losses[-_RECENT:])
         reach = tolerance * _noise(self.losses)
         self.high = level + max(reach, 0.1 * level, 0.2)
-        self.low = _cliff(min(level, median(self.losses[-3:])), reach)
-        if len(self.log_norms) >= _FEWEST:
+        self.low = _lowest_next_loss(min(level, median(self.losses[-3:])), reach)
+        if len(self.log_norms) >= _MIN_STEPS:
             usual = median(self.log_norms[-_RECENT:])
             rise = max(tolerance * _noise(self.log_norms), math.log(4), max(self.log_norms) + math.log(2) - usual)
             self.norm_limit = math.exp(min(usual + rise, 100))
@@ -267,7 +274,9 @@ class SpikeDetector:
         if level is None or len(self.losses) < _RECENT:
             return
         if self.best is None or level < self.best:
-            self.best, self.best_noise, self.best_references = level, _noise(self.losses), self.references
+            self.best = level
+            self.best_noise = _noise(self.losses)
+            self.best_references = self.references
         margin = max(tolerance / 2 * self.best_noise, 0.05 * self.best, 0.15)
         if level <= self.best + margin / 4:
             self.last_good = self.step

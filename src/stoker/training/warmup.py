@@ -1,0 +1,129 @@
+"""Steps that are no part of the run: they compile the kernels, fit the micro-batch to memory, and time or profile."""
+
+import gc
+import math
+import re
+import statistics
+import time
+import warnings
+from collections import Counter
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from stoker import hardware
+from stoker.errors import StokerError
+from stoker.messages import log
+from stoker.training.cuda_graph import is_on_one_gpu
+from stoker.training.trainer import Trainer
+
+_PROFILED_STEPS = 3
+# By the name of a GPU kernel or a CPU operator. The first match wins.
+_PARTS = {
+    "experts": r"^_(grouped|outer|route|count|place|spread|collect)$",
+    "attention": r"attention|sdpa|flash|fmha|cudnn",
+    "matmul + activation": r"^_up$|^_down_gradient$",
+    "matmul": r"nvjet|gemm|cutlass|cublas|^_matmul$|aten::(add|badd|b)?b?mm",
+    "head + exponential": r"^_exponentials$",
+    "loss": r"cross_entropy|log_softmax|nll_loss|_target_logits|_finish_rows|_scale_rows",
+    "casts to FP8": r"^_cast$",
+    "residual + dropout + norm": r"add_norm|layer_norm|rms_norm",
+    "activation": r"^_activate$|_cast_activation|gelu|silu",
+    "rotary positions": r"^_rotate$",
+    "embedding": r"_look_up|_add_by_token|embedding|index_select|RadixSort",
+    "sums over rows": r"^_sum_rows$",
+    "clip + update": r"adamw|muon|_sum_squares|_finish_clip|multi_tensor|foreach",
+}
+
+
+def warm_up(trainer: Trainer, timed_seconds: float = 0.0) -> float:
+    """Compile and record the step, time it for about `timed_seconds`, and reset the trainer.
+
+    If memory runs out, the micro-batch shrinks. Returns the seconds that one step takes, or 0 if it was not timed.
+    """
+    while not _fits(trainer):
+        _shrink_micro_batch(trainer)
+    timings = [time_steps(trainer, 1) if timed_seconds else 0.0]
+    spent = 0.0
+    while spent < timed_seconds:
+        steps = max(1, int(timed_seconds / 8 / timings[-1]))
+        timings.append(time_steps(trainer, steps))
+        spent += steps * timings[-1]
+    trainer.reset()
+    return statistics.median(timings[len(timings) // 2 :])  # the first steps still grow the heap
+
+
+def time_steps(trainer: Trainer, steps: int) -> float:
+    """Return the mean seconds of some steps, on the slowest rank. They change the weights, so reset afterwards."""
+    start = time.perf_counter()
+    for _ in range(steps):
+        # The updates are real, because matmuls of a new model's zeros run faster.
+        trainer.next_step(0.1, trainer.settings.train.batch_size)
+    hardware.synchronize(trainer.device)
+    return max(trainer.dist.gather([time.perf_counter() - start]))[0] / steps
+
+
+def _fits(trainer: Trainer) -> bool:
+    """Take a first step, and score a micro-batch beside it. Return whether memory sufficed."""
+    device = trainer.device
+    rows = [torch.from_numpy(array) for array in trainer.sampler.rows(0, trainer.micro_batch_size)]
+
+    def score() -> None:
+        with trainer.evaluating(), torch.no_grad():
+            trainer.model.loss_sum(rows[0].to(device), rows[1].to(device))
+
+    try:
+        if is_on_one_gpu(trainer.settings, device):
+            from stoker.kernels.gpu.common import compiling_ahead
+
+            # The step's lr_scale, step and skip_above_norm.
+            scalars = [torch.tensor(value, dtype=torch.float32) for value in (0, 1, math.inf)]
+            with compiling_ahead():
+                trainer.train_step(*(tensor.contiguous().to(device) for tensor in scalars + rows))
+                score()
+            trainer.reset()  # the kernels did not run, which left garbage in the optimizer
+        time_steps(trainer, 1)
+        score()
+    except torch.OutOfMemoryError:
+        if trainer.micro_batch_size == 1 or trainer.settings.parallel.distributed:  # other ranks are mid-step
+            raise
+        return False
+    return True
+
+
+def _shrink_micro_batch(trainer: Trainer) -> None:
+    batch_size = trainer.settings.train.batch_size
+    count = math.ceil(batch_size / trainer.micro_batch_size)
+    count += max(1, count // 2)
+    trainer.micro_batch_size = min(trainer.micro_batch_size - 1, math.ceil(batch_size / count))
+    log.warning("Out of memory. Trying %d sequences at a time; the batch stays the same.", trainer.micro_batch_size)
+    trainer.model.zero_grad()  # of the pass that failed
+    if trainer.graph:
+        trainer.graph.release()
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def profile_step(trainer: Trainer) -> dict[str, float]:
+    """Log and return the milliseconds of one step by part, largest first. The trainer is reset."""
+    if trainer.device.type == "mps":
+        raise StokerError("PyTorch's profiler cannot time an Apple GPU. Leave out --profile.")
+    on_gpu = trainer.device.type == "cuda"
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*Profiler clears events")
+        with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as recording:
+            time_steps(trainer, _PROFILED_STEPS)
+        events = recording.key_averages()
+    trainer.reset()
+
+    microseconds: Counter[str] = Counter()
+    for event in events:
+        part = next((part for part, pattern in _PARTS.items() if re.search(pattern, event.key)), "other")
+        if not on_gpu and part not in ("attention", "matmul", "loss"):
+            part = "other"  # the references make the other parts out of the same few operators
+        microseconds[part] += event.self_device_time_total if on_gpu else event.self_cpu_time_total
+    milliseconds = {part: total / _PROFILED_STEPS / 1000 for part, total in microseconds.most_common() if total}
+    whole = sum(milliseconds.values())
+    rows = [*milliseconds.items(), ("one step", whole)]
+    log.info("Profile:\n%s", "\n".join(f"  {part:<28}{time:>9.2f} ms {time / whole:>5.0%}" for part, time in rows))
+    return milliseconds
