@@ -8,8 +8,7 @@ The run holds an ordinary Stoker model, so `generate`, `eval` and `serve` open i
 """
 
 import stoker
-from stoker.interop.families import UnsupportedError
-from stoker.interop.families.llama import ROTARY, LlamaLike
+from stoker.plugin import ROTARY, LlamaLike, UnsupportedError
 
 
 @stoker.register("family", "starcoder2")  # the `model_type` in its config.json

@@ -59,6 +59,7 @@ BEYOND_DENSE = {
 FROM_PLUGINS = {
     "starcoder2": ("starcoder2", "gpt2", {"sliding_window": 5, "norm_epsilon": 1e-2, "intermediate_size": 64}),
     "phi3": ("phi3", "gpt2", {"pad_token_id": None, "intermediate_size": 64}),
+    "smollm3": ("smollm3", "gpt2", {"no_rope_layers": [1, 0], "pad_token_id": None, "intermediate_size": 64}),
     "ernie4_5": ("ernie4_5", "gpt2", {"head_dim": 16, "intermediate_size": 64}),
 }
 

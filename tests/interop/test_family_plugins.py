@@ -4,6 +4,8 @@ import json
 import re
 import runpy
 import shutil
+from types import SimpleNamespace
+from unittest.mock import ANY
 
 import peft
 import pytest
@@ -14,11 +16,13 @@ from transformers import AutoModelForCausalLM
 import stoker
 from interop.test_families import IDS, assert_same_logits, their_logits
 from stoker import StokerError
+from stoker.checkpoint.bundle import Bundle, LazyWeights
 from stoker.interop import open_model, read_spec
 from stoker.interop.families import all_families, export_obstacle, gguf_obstacle
 from stoker.interop.families.llama import Llama, LlamaLike
-from stoker.model import ModelSpec, parameter_count
-from stoker.registry import FAMILIES
+from stoker.model import AdapterSettings, ModelSpec, parameter_count, parameter_table
+from stoker.registry import FAMILIES, MIXERS
+from stoker.training.pretrained import Base
 from support import ROOT, assert_near, only_in_test_all, run_cli
 
 EXAMPLE = ROOT / "examples" / "family.py"
@@ -54,6 +58,20 @@ class Ernie(LlamaLike):
         return torch.cat([qk, weight[rotated:]])
 
 
+class SmolLM3(LlamaLike):
+    """Some of its layers have no rotary positions."""
+
+    architecture = "SmolLM3ForCausalLM"
+    options = (*LlamaLike.options, "per_layer.rotary")
+
+    def read_config(self, config):
+        return super().read_config(config) | {"per_layer": [{"rotary": bool(on)} for on in config["no_rope_layers"]]}
+
+    def write_config(self, spec):
+        rotary = [int(layer.rotary) for layer in spec.layer_specs]
+        return super().write_config(spec) | {"no_rope_layers": rotary, "pad_token_id": None}
+
+
 @pytest.fixture
 def unregister():
     """Removes the families that the test has registered, as its end does too."""
@@ -66,12 +84,12 @@ def unregister():
     remove()
 
 
-@pytest.fixture(params=["starcoder2", "phi3", "ernie4_5"])
+@pytest.fixture(params=["starcoder2", "phi3", "ernie4_5", "smollm3"])
 def family(request, unregister):
     if request.param == "starcoder2":
         runpy.run_path(str(EXAMPLE))
     else:
-        stoker.register("family", request.param)({"phi3": Phi3, "ernie4_5": Ernie}[request.param])
+        stoker.register("family", request.param)({"phi3": Phi3, "ernie4_5": Ernie, "smollm3": SmolLM3}[request.param])
     return request.param
 
 
@@ -110,7 +128,7 @@ def test_a_lora_goes_to_peft_and_back_and_its_run_opens_without_the_plugin(famil
     for needs_it in (saved(family), adapter):
         with pytest.raises(StokerError, match=f"the family '{family}', pass that file as --plugin"):
             stoker.load(needs_it)
-    if family == "starcoder2":
+    if family in ("starcoder2", "smollm3"):
         with pytest.raises(StokerError, match=r"no transformers class.*--plugin"):
             stoker.export(run, tmp_path / "hf")
     else:
@@ -159,6 +177,32 @@ def test_an_option_that_the_model_gains_is_refused_until_a_family_takes_it_up():
     assert not export_obstacle(Wider()) and not gguf_obstacle(Wider())
     for obstacle in (export_obstacle, gguf_obstacle):
         assert obstacle(Wider(sinks=4)).endswith("cannot have model.sinks=4")
+
+
+@pytest.mark.parametrize("format", ["hf", "gguf", "peft"])
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [({"per_layer": [{"window": 4}, {}]}, "window in model.per_layer"), ({"mixers": "own"}, "model.mixers=own")],
+)
+def test_layers_that_no_family_has_are_refused_before_a_weight_is_read(
+    changes, said, format, usual_tokenizer, tmp_path, monkeypatch
+):
+    monkeypatch.setitem(MIXERS._parts, "own", type("Own", (MIXERS["attention"],), {}))
+    spec = small_spec("llama", **changes).adapted(AdapterSettings(kind="lora"))
+    weights = LazyWeights(parameter_table(spec), lambda name: pytest.fail(f"{name} was read"))
+    model = SimpleNamespace(to_bundle=lambda: Bundle(spec, weights, usual_tokenizer))
+    with pytest.raises(StokerError, match=f"cannot have {said}"):
+        stoker.export(model, tmp_path / "new" / "out", format=format)
+    assert not (tmp_path / "new").exists()
+
+
+def test_a_run_cannot_change_the_layers_of_its_base(made, story, tmp_path):
+    own = [{"window": 4}, {}]
+    base = made(per_layer=own)
+    for start in (base, made()):
+        with pytest.raises(StokerError, match=r"its own model\.per_layer"):
+            stoker.train(story, tmp_path / "run", base=start, steps=1, settings={"model.per_layer": [{"kv_heads": 1}]})
+    assert Base(base).spec_for({"model": {"per_layer": own}}) == open_model(base).spec.model_dump() | {"init": ANY}
 
 
 def test_the_core_names_no_family():

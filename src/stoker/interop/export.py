@@ -9,7 +9,7 @@ from stoker.checkpoint.folder import require_vacant
 from stoker.corpus import Source, local_path
 from stoker.errors import StokerError
 from stoker.interop import huggingface, peft
-from stoker.interop.families import export_obstacle, gguf_obstacle
+from stoker.interop.families import choose_family, choose_gguf, export_obstacle, gguf_obstacle
 from stoker.interop.loading import InMemoryModel, Model, merged, model_name, open_model
 from stoker.messages import log
 from stoker.model import ModelSpec, frozen_table
@@ -49,31 +49,38 @@ def export(model: Model, out: Source, *, format: str | None = None, type: str | 
     else:
         require_vacant(path)
     bundle = open_model(model, merge=False)
-    adapter = bundle.spec.adapter
+    _require_exportable(model, bundle.spec, format)
     if format == "stoker":
         write_bundle(bundle, path)
-    elif obstacle := _adapter_obstacle(bundle.spec):
-        raise StokerError(
-            f"{model_name(model)} has {obstacle}. --format stoker writes a folder that every Stoker command opens."
-        )
     elif format == "hf":
         huggingface.write_folder(merged(bundle), path, _folder_dtype(bundle, type))
     elif format == "gguf":
         gguf.write_file(merged(bundle), path, type)
-    elif adapter:
-        peft.write_folder(bundle, path, _published_base(bundle))
-    elif isinstance(model, InMemoryModel):
-        raise StokerError(
-            "The loaded model has no adapter for --format peft, since `load` merges a LoRA into the weights. "
-            "Export it in another format, or export the run that it came from."
-        )
     else:
-        raise StokerError(
-            f"{model_name(model)} has no adapter for --format peft. Train one with --set adapter.kind=lora."
-        )
+        peft.write_folder(bundle, path, _published_base(bundle))
     if bundle.spec.quantization.cache_bits == 8 and format in _CACHE_FLAGS:
         log.info("The 8-bit cache is no part of the export. Ask for one with %s.", _CACHE_FLAGS[format])
     return path
+
+
+def _require_exportable(model: Model, spec: ModelSpec, format: str) -> None:
+    """Refuse a model that the format cannot hold, before any weight is read."""
+    name = model_name(model)
+    if format == "stoker":
+        return
+    if obstacle := _adapter_obstacle(spec):
+        raise StokerError(f"{name} has {obstacle}. --format stoker writes a folder that every Stoker command opens.")
+    if format == "peft" and not spec.adapter:
+        if isinstance(model, InMemoryModel):
+            raise StokerError(
+                f"{name} has no adapter for --format peft, since `load` merges a LoRA into the weights. "
+                "Export it in another format, or export the run that it came from."
+            )
+        raise StokerError(f"{name} has no adapter for --format peft. Train one with --set adapter.kind=lora.")
+    if format == "gguf":
+        choose_gguf(spec)
+    else:
+        choose_family(spec)
 
 
 def format_of(out: Source, asked: str | None) -> str:

@@ -8,6 +8,7 @@ import re
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -23,9 +24,8 @@ from stoker.interop import huggingface
 from stoker.interop.families import Family, choose_family, family_named
 from stoker.interop.shards import opened
 from stoker.messages import log
-from stoker.model import AdapterSettings, ModelSpec, ParameterInfo, parameter_table
+from stoker.model import AdapterSettings, ModelSpec, ParameterInfo, layer_of, parameter_table
 from stoker.model.adapters.merging import Merged, fingerprint
-from stoker.model.adapters.settings import TARGETS
 from stoker.model.parameters import TOKEN_ROWS
 from stoker.tokenizer import Tokenizer
 from stoker.tokenizer.huggingface import (
@@ -96,7 +96,7 @@ class LoraConfig(BaseModel):
         rank = self.rank(module)
         return float(alpha / (rank**0.5 if self.use_rslora else rank))
 
-    def adapts(self, module: str, layer: int) -> bool | None:
+    def adapts(self, module: str, layer: int | None) -> bool | None:
         """Whether it adapts a block's matrix, or None if the file leaves that to peft's own lists."""
         targets, layers = self.target_modules, self.layers_to_transform
         if _among(self.exclude_modules, module) or any(f".{saved}." in f".{module}." for saved in self.modules_to_save):
@@ -165,7 +165,7 @@ class _AdapterFile:
             f"Its base is named by base_model_name_or_path in {self._file}."
         )
 
-    def in_block(self, module: str, layer: int, shape: tuple[int, ...]) -> _Factors | None:
+    def in_block(self, module: str, layer: int | None, shape: tuple[int, ...]) -> _Factors | None:
         update, listed = self.update(module, shape), self._config.adapts(module, layer)
         if listed and not update:
             raise self.another_base(f"it has no update for the base's {module}, which is among its target_modules")
@@ -258,18 +258,12 @@ def _read_tokenizer(folder: Path, name: str, base: Tokenizer, family: Family, vo
 _Segment = tuple[str, str]  # a block's matrix, and one of its targets
 
 
-def _matrices(spec: ModelSpec) -> Iterator[tuple[int, str, ParameterInfo, dict[str, slice]]]:
-    """Each matrix that a LoRA may adapt: its layer, its name, its entry in the table, and the rows of each target."""
-    table = parameter_table(spec)
-    for layer in range(spec.layers):
-        for matrix, targets in TARGETS.items():
-            name = f"blocks.{layer}.{matrix}.weight"
-            info, start = table[name], 0
-            rows: dict[str, slice] = {}
-            for target, size in zip(targets[-len(info.segments) :], info.segments, strict=True):
-                rows[target] = slice(start, start + size)
-                start += size
-            yield layer, name, info, rows
+def _matrices(spec: ModelSpec) -> Iterator[tuple[str, ParameterInfo, dict[str, slice]]]:
+    """Each matrix that a LoRA may adapt: its name, its entry in the table, and the rows of each of its targets."""
+    for name, info in parameter_table(spec).items():
+        if info.lora_targets:
+            segments = zip(info.lora_targets, info.segments, accumulate(info.segments), strict=True)
+            yield name, info, {target: slice(stop - size, stop) for target, size, stop in segments}
 
 
 def _modules(family: Family, name: str, spec: ModelSpec, rows: Mapping[str, slice]) -> dict[str, list[str]]:
@@ -282,10 +276,10 @@ def _modules(family: Family, name: str, spec: ModelSpec, rows: Mapping[str, slic
 
 def _read_updates(family: Family, spec: ModelSpec, file: _AdapterFile) -> Iterator[tuple[_Segment, _Factors]]:
     """The targets of a fused module share their A."""
-    for layer, name, info, rows in _matrices(spec):
+    for name, info, rows in _matrices(spec):
         for module, targets in _modules(family, name, spec, rows).items():
             start, stop = rows[targets[0]].start, rows[targets[-1]].stop
-            if update := file.in_block(module, layer, (stop - start, info.shape[1])):
+            if update := file.in_block(module, layer_of(name), (stop - start, info.shape[1])):
                 a, b = update
                 b = family.import_weight(name, F.pad(b, (0, 0, start, info.shape[0] - stop)), spec)
                 for target in targets:
@@ -295,7 +289,7 @@ def _read_updates(family: Family, spec: ModelSpec, file: _AdapterFile) -> Iterat
 def _stacked_factors(spec: ModelSpec, updates: Mapping[_Segment, _Factors]) -> dict[str, Tensor]:
     """Stoker's `lora_a` and `lora_b`, in which a matrix's targets lie one above another, each at the full rank."""
     adapter, factors = spec.adapter, {}
-    for _, name, info, rows in _matrices(spec):
+    for name, info, rows in _matrices(spec):
         a_parts, b_parts = [], []
         for target, span in rows.items():
             if target in adapter.targets:
@@ -452,7 +446,7 @@ def target_modules(family: Family, spec: ModelSpec) -> list[str]:
     """The names in peft of what the spec's LoRA adapts."""
     adapted = [
         _within_block(module)
-        for _, name, _, rows in _matrices(spec)
+        for name, _, rows in _matrices(spec)
         for module, targets in _modules(family, name, spec, rows).items()
         if any(target in spec.adapter.targets for target in targets)
     ]
@@ -462,7 +456,7 @@ def target_modules(family: Family, spec: ModelSpec) -> list[str]:
 def _exported_factors(family: Family, bundle: Bundle) -> Iterator[tuple[str, _Factors]]:
     """Each adapted module with its A and B. In a fused module, the targets' updates become one of a higher rank."""
     spec, rank = bundle.spec, bundle.spec.adapter.rank
-    for _, name, info, rows in _matrices(spec):
+    for name, info, rows in _matrices(spec):
         adapted = [target for target in rows if target in spec.adapter.targets]
         if not adapted:
             continue

@@ -43,8 +43,8 @@ from stoker.messages import log
 from stoker.model import AdapterSettings, ModelSpec, parameter_count, trained_table
 from stoker.model.adapters.merging import fingerprint
 from stoker.model.adapters.tokens import untrained_tokens
-from stoker.model.kinds import FeedForwardKind, Mixer, pattern
 from stoker.model.parameters import GPT2_STD, TOKEN_ROWS
+from stoker.model.spec import parse_pattern
 from stoker.parallel import ParallelSettings
 from stoker.parallel.context import DistContext
 from stoker.tokenizer import Tokenizer
@@ -134,7 +134,7 @@ class Base:
         spec, asked = self.bundle.spec, section(request, "model")
         asked = {key: value for key, value in asked.items() if value is not None}
         own = spec.model_dump()
-        fixed = {key: value for key, value in flatten(own).items() if not key.startswith(_FREE)}
+        fixed = {key: value for key, value in flatten(own).items() if not key.startswith((*_FREE, "per_layer"))}
         if spec.experts.bias_step and section(asked, "experts").get("bias_step"):  # only 0 would drop the bias
             del fixed["experts.bias_step"]
         for key, value in flatten(asked).items():
@@ -144,6 +144,12 @@ class Base:
                     "Leave that setting out, or train from scratch without --from."
                 )
         changed = ModelSpec.parse(merge(own | {"init": self._init()}, asked), "model.")
+        for key in ("per_layer", "options"):  # which a dump has only if they are set, and which may be spelt many ways
+            if getattr(changed, key) != getattr(spec, key):
+                raise StokerError(
+                    f"--from {self.name} has its own model.{key}, which a run cannot change. "
+                    "Leave that setting out, or train from scratch without --from."
+                )
         if changed.context > spec.context and spec.positions == "learned":
             raise StokerError(
                 f"{self.name} has learned {spec.context:,} positions and no more, so model.context cannot be "
@@ -188,9 +194,9 @@ def _added_tokens_in(data: Dataset) -> list[int]:
 
 def _expanded(key: str, value: object) -> object:
     """A pattern of layers, however it is written."""
-    if kinds := {"mixers": Mixer, "feed_forwards": FeedForwardKind}.get(key):
+    if key in ("mixers", "feed_forwards"):
         with suppress(ValueError):
-            return pattern(value, kinds)
+            return parse_pattern(value, key)
     return value
 
 

@@ -36,7 +36,7 @@ def family_named(name: str) -> Family:
             raise StokerError(f"The family '{name}' must declare `{attribute}`.")
     settings = {*ModelSpec.model_fields, *ModelSpec.key_names()}
     for setting in [*kind.keys, *kind.fixed, *kind.options]:
-        if setting not in settings and not setting.startswith("options."):
+        if setting not in settings and not setting.startswith(("options.", "per_layer.")):
             raise StokerError(f"The family '{name}' declares model.{setting}, and there is no such setting.")
     return kind(name)
 

@@ -39,7 +39,8 @@ class Architecture:
     """A model class of another library, which computes some of Stoker's specs.
 
     A setting that it does not declare must have its default. So when the model gains an option, every export refuses
-    that option until its family takes it up. Settings are named as in `--set`, without `model.`.
+    that option until its family takes it up. Settings are named as in `--set`, without `model.`, and one that differs by
+    layer as in `per_layer.window`.
     """
 
     mixers: tuple[str, ...] = ("attention",)
@@ -63,12 +64,17 @@ class Architecture:
         found = self.foreign_layers(spec)
         if "activation" not in self.options and spec.activation not in self.activations:
             found.append(f"model.activation={spec.activation}")
-        allowed = {*_ALWAYS_ALLOWED, *_CHOICES, *self.options}
         expected = flatten(type(spec).model_construct().model_dump()) | dict(self.fixed)
-        for key, value in flatten(spec.model_dump()).items():
-            if key not in allowed and key.partition(".")[0] not in allowed and value != expected.get(key):
+        for key, value in flatten(spec.model_dump(exclude={"per_layer"})).items():
+            if value != expected.get(key) and not self._allows(key):
                 found.append(f"model.{key}={str(value).lower()}")
+        overridden = sorted({key for overrides in spec.per_layer for key in flatten(overrides.model_dump())})
+        found += [f"{key} in model.per_layer" for key in overridden if not self._allows(f"per_layer.{key}")]
         return [*found, *self.limits(spec)]
+
+    def _allows(self, key: str) -> bool:
+        """Whether the setting, or a section that holds it, may have any value."""
+        return any(f"{key}.".startswith(f"{name}.") for name in (*_ALWAYS_ALLOWED, *_CHOICES, *self.options))
 
 
 class GGUFArchitecture(Architecture):

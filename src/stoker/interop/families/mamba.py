@@ -9,7 +9,7 @@ from torch import Tensor
 from stoker.config import Table
 from stoker.interop.families.base import Config, Family, UnsupportedError
 from stoker.model import ModelSpec
-from stoker.registry import register
+from stoker.registry import MIXERS, register
 from stoker.tokenizer import Tokenizer
 
 _FIXED_KEYS = {"use_bias": False, "use_conv_bias": True, "hidden_act": "silu"}
@@ -65,7 +65,7 @@ class MambaLike(Family):
         return {"ssm": {}} | super().read_config(config) | {"mixers": self.mixers, "feed_forwards": "none"}
 
     def write_config(self, spec: ModelSpec) -> dict[str, Any]:
-        return super().write_config(spec) | _FIXED_KEYS | {"state_size": spec.ssm.modes_of(self.mixers[0])}
+        return super().write_config(spec) | _FIXED_KEYS | {"state_size": MIXERS[self.mixers[0]].modes(spec)}
 
     def export_weight(self, name: str, weight: Tensor, spec: ModelSpec) -> Tensor:
         return weight.unsqueeze(1) if name.endswith(".conv") else weight  # (channels, 1, taps)
@@ -92,8 +92,8 @@ class Mamba(MambaLike):
         return settings
 
     def write_config(self, spec: ModelSpec) -> dict[str, Any]:
-        channels = spec.ssm.expand * spec.width
-        return super().write_config(spec) | {"time_step_rank": spec.step_rank, "intermediate_size": channels}
+        rank, channels = MIXERS["mamba"].step_rank(spec), spec.ssm.expand * spec.width
+        return super().write_config(spec) | {"time_step_rank": rank, "intermediate_size": channels}
 
 
 @register("family", "mamba2")

@@ -18,7 +18,7 @@ from stoker.errors import StokerError
 from stoker.interop.families import GGUFArchitecture
 from stoker.messages import log
 from stoker.model import ModelSpec, ParameterInfo, RopeScaling, layer_of, parameter_table
-from stoker.model.layers import rotation_at
+from stoker.model.layers.rope import rope_cos_sin
 from stoker.quant import Packing, Quantization
 
 Type = GGMLQuantizationType
@@ -72,7 +72,9 @@ def entries(architecture: GGUFArchitecture, spec: ModelSpec, vocab_size: int) ->
         if (layer := layer_of(source)) is not None:
             prefix, module = f"blk.{layer}.", source.split(".", 2)[2]
         if module not in names_of:
-            module, kind = module.rsplit(".", 1)
+            module, _, kind = module.rpartition(".")
+        if module not in names_of:
+            raise StokerError(f"The GGUF architecture '{architecture.name}' has no name for {source} in its `tensors`.")
         names = names_of[module][-len(info.segments) :]  # a feed-forward without a gate has only the last
         segments = info.segments if len(names) > 1 else (kept_rows.get(module, info.shape[0]),)
         start = 0
@@ -87,14 +89,13 @@ def entries(architecture: GGUFArchitecture, spec: ModelSpec, vocab_size: int) ->
 
 def source_tensor(entry: Entry, spec: ModelSpec, weights: Mapping[str, Tensor]) -> Tensor:
     """Biases that the architecture has and the model lacks are zeros."""
-    if entry.source == _ROPE_FREQS:
-        return _frequencies(spec.model_copy(update={"rope_scaling": RopeScaling()})) / _frequencies(spec)
+    if entry.source == _ROPE_FREQS:  # llama.cpp takes the scaling as a divisor for each frequency
+        return _frequencies(spec, RopeScaling()) / _frequencies(spec, spec.rope_scaling)
     return weights[entry.source] if entry.source in weights else torch.zeros(entry.info.shape)
 
 
-def _frequencies(spec: ModelSpec) -> Tensor:
-    """The rotary frequencies. llama.cpp takes their scaling as a divisor for each."""
-    cos, sin = rotation_at(torch.tensor(1), spec)
+def _frequencies(spec: ModelSpec, scaling: RopeScaling) -> Tensor:
+    cos, sin = rope_cos_sin(torch.tensor(1), spec.head_size, spec.rope_base, scaling)
     return torch.atan2(sin, cos)
 
 
