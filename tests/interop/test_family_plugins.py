@@ -23,7 +23,7 @@ from stoker.interop.families.llama import Llama, LlamaLike
 from stoker.model import AdapterSettings, ModelSpec, parameter_count, parameter_table
 from stoker.registry import FAMILIES, MIXERS
 from stoker.training.pretrained import Base
-from support import ROOT, assert_near, only_in_test_all, run_cli
+from support import ROOT, assert_near, only_in_test_all, run_cli, small_spec
 
 EXAMPLE = ROOT / "examples" / "family.py"
 ON_CPU = {"train.device": "cpu", "train.batch_size": 2, "base.compare": False, "eval.samples": 0}

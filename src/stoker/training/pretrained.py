@@ -29,8 +29,8 @@ from stoker.checkpoint.bundle import (
     write_bundle,
 )
 from stoker.checkpoint.folder import DamageError, remove
+from stoker.checkpoint.manager import require_space
 from stoker.checkpoint.run_folder import RunFolder
-from stoker.checkpoint.saving import require_space
 from stoker.config import Table, flatten, merge
 from stoker.corpus import Source, local_path
 from stoker.data import Dataset
@@ -45,6 +45,7 @@ from stoker.model.adapters.merging import fingerprint
 from stoker.model.adapters.tokens import untrained_tokens
 from stoker.model.parameters import GPT2_STD, TOKEN_ROWS
 from stoker.model.spec import parse_pattern
+from stoker.optim import rule_of
 from stoker.parallel import ParallelSettings
 from stoker.parallel.context import DistContext
 from stoker.tokenizer import Tokenizer
@@ -287,7 +288,6 @@ _LEAST_STEPS = 100  # a batch shrinks until the run has this many
 _LEAST_VALIDATION = 10_000  # bytes
 _RATE_TIMES_WIDTH = 0.1  # AdamW's best rate falls as the width grows (Yang et al. 2022)
 _ADAPTER_RATES = {"lora": 5e-4, "qlora": 5e-4, "bottleneck": 3e-4, "prefix": 2e-2}
-_OTHER_RATES = {"muon": 5, "lamb": 20, "shampoo": 2}  # times AdamW's
 
 
 class Continuation:
@@ -314,15 +314,13 @@ class Continuation:
     def _settings(self, context: int, rows: int, vocab_size: int, epochs: int = _EPOCHS[0]) -> RunSettings:
         """`rows` is the batch of each replica."""
         parallel = ParallelSettings.parse(section(self._request, "parallel"), "parallel.")
-        kind, adapter = (str(section(self._request, name).get("kind")) for name in ("optimizer", "adapter"))
+        adapter = str(section(self._request, "adapter").get("kind"))
         rate = _ADAPTER_RATES.get(adapter, _RATE_TIMES_WIDTH / self._spec["width"])
-        # The warm-up and the weight decay are those of Gururangan et al. 2020.
-        optimizer = {
-            "kind": kind if kind in _OTHER_RATES else "adamw",
-            "weight_decay": 0.01,
-            "lr": float(f"{rate * _OTHER_RATES.get(kind, 1):.2g}"),
-            "adamw_lr": float(f"{rate:.2g}"),
-        }
+        kind = section(self._request, "optimizer").get("kind") or "adamw"
+        optimizer = {"kind": kind, "adamw_lr": float(f"{rate:.2g}")}
+        if factor := rule_of(kind).finetune_lr_factor:  # a torch.optim class keeps its own default rate and decay
+            # This weight decay and the warm-up below are those of Gururangan et al. 2020.
+            optimizer |= {"weight_decay": 0.01, "lr": float(f"{rate * factor:.2g}")}
         defaults = {
             "data": {"val_max_bytes": self._val_bytes},
             "train": {

@@ -39,8 +39,8 @@ class Architecture:
     """A model class of another library, which computes some of Stoker's specs.
 
     A setting that it does not declare must have its default. So when the model gains an option, every export refuses
-    that option until its family takes it up. Settings are named as in `--set`, without `model.`, and one that differs by
-    layer as in `per_layer.window`.
+    that option until its family takes it up. Settings are named as in `--set`, without `model.`, and one that
+    differs by layer is named as in `per_layer.window`.
     """
 
     mixers: tuple[str, ...] = ("attention",)
