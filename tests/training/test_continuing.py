@@ -23,8 +23,8 @@ from stoker.model import AdapterSettings
 from stoker.model.adapters.merging import Merged
 from stoker.server import Server, ServerSettings, bind
 from stoker.tokenizer import train_bpe
+from stoker.training.budget import Epochs
 from stoker.training.data_source import replay_data
-from stoker.training.epochs import Epochs
 from stoker.training.methods.base import create_method
 from stoker.training.objective import Batch
 from stoker.training.pretrained import Base

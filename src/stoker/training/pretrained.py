@@ -50,8 +50,8 @@ from stoker.parallel import ParallelSettings
 from stoker.parallel.context import DistContext
 from stoker.tokenizer import Tokenizer
 from stoker.tokenizer.extend_vocab import old_pieces
+from stoker.training.budget import MANY_TUNING_EPOCHS
 from stoker.training.data_source import text_tokens
-from stoker.training.epochs import MANY_TUNING_EPOCHS
 from stoker.training.settings import BaseSettings, RunSettings, section, stack
 from stoker.training.sizing import tokens_in
 

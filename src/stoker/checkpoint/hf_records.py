@@ -1,4 +1,0 @@
-"""Moved."""
-
-# ruff: noqa
-from stoker.tokenizer.huggingface import CONFIG, GENERATION, read_json

@@ -1,4 +1,0 @@
-"""Moved."""
-
-# ruff: noqa
-from stoker.training.pretrained import with_stored_base as kept_base
