@@ -2,8 +2,14 @@
 
 import logging
 import sys
+import time
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 log = logging.getLogger("stoker")
+
+Item = TypeVar("Item")
+_PROGRESS_SECONDS = 15.0
 
 
 class _Stderr(logging.Handler):
@@ -36,3 +42,19 @@ def count(number: float) -> str:
 
 def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def with_progress(items: Iterable[Item], title: str, total: int | None = None) -> Iterator[Item]:
+    """Yield the items, and if the work on them turns out to be long, say now and then how much is left."""
+    if total is None:
+        items = list(items)
+        total = len(items)
+    start = last_note = time.monotonic()
+    for done, item in enumerate(items):
+        now = time.monotonic()
+        if done and now - last_note > _PROGRESS_SECONDS:
+            last_note = now
+            seconds = (now - start) * (total - done) / done
+            left = f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
+            log.info("%s: %d%%, about %s left", title, 100 * done // total, left)
+        yield item

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stoker import kernels
+from stoker.model import CausalLM
 from stoker.model.adapters.settings import AdapterSettings
 from stoker.scoring import likelihood
 from stoker.scoring.accuracy import likelihoods
@@ -20,7 +21,8 @@ REQUESTS = st.lists(st.builds(Request, FEW, FEW, st.just(())), min_size=1, max_s
 def alone(network, request):
     """In float64, with nothing shared."""
     with torch.no_grad():
-        logits = network(torch.tensor([request.context + request.continuation[:-1]]))[0, len(request.context) - 1 :]
+        logits = CausalLM(network)(torch.tensor([request.context + request.continuation[:-1]]))
+    logits = logits[0, len(request.context) - 1 :]
     wanted = list(request.continuation)
     return logits.log_softmax(1)[range(len(wanted)), wanted].sum().item(), logits.argmax(1).tolist() == wanted
 
@@ -38,7 +40,7 @@ def questions(spec, count):
     for _ in range(count):
         ids = context = (1, 2, 3, *draw.choices(range(67), k=draw.randrange(12)))
         for _ in range(3):
-            ids += (int(network(torch.tensor([ids]))[0, -1].argmax()),)
+            ids += (int(CausalLM(network)(torch.tensor([ids]))[0, -1].argmax()),)
         wrong = [tuple(draw.choices(range(67), k=draw.randint(1, 8))) for _ in range(2)]
         requests += [Request(context, each) for each in (ids[-3:], ids[-3:-2], (*ids[-3:-1], 0), *wrong)]
     return requests

@@ -51,11 +51,11 @@ def evaluate(
     as_json: shared.Json = False,
 ) -> None:
     """Measure the loss on text or chats, and accuracy on tasks."""
-    from stoker.scoring import as_table, compare
+    from stoker.scoring.evaluation import compare
+    from stoker.scoring.results import as_table
 
     if any("\\n" in each for each in [*(stop or []), template or "", separator or "", step or ""]):
         log.warning("In a flag, \\n is a backslash and an n. For a line feed, bash and zsh take $'\\n'.")
-    judge = read_scorer(scorer)
     options = shared.given(
         task=task,
         context=context,
@@ -78,7 +78,7 @@ def evaluate(
         temperature=temperature,
         step=step,
         chart=chart,
-        scorer=judge,
+        scorer=read_scorer(scorer),
         records=records,
         seed=seed,
         device=device,
@@ -86,8 +86,12 @@ def evaluate(
         kernels=kernels,
     )
     found = compare(models, text, **options)
-    listed = [each.as_json() for each in found]
-    print(json.dumps(listed[0] if len(listed) == 1 else {"models": listed}) if as_json else printable(as_table(found)))
+    if not as_json:
+        print(printable(as_table(found)))
+    elif len(found) == 1:
+        print(json.dumps(found[0].as_json()))
+    else:
+        print(json.dumps({"models": [evaluation.as_json() for evaluation in found]}))
 
 
 def harness(

@@ -57,6 +57,8 @@ class _Span(NamedTuple):
 
 @dataclass(frozen=True)
 class _Gold:
+    """One reading of a reference answer."""
+
     kind: Literal["mathematics", "choice", "words"]
     answer: str
     lines: int = 1
@@ -84,11 +86,11 @@ class AnswerKey:
 
     @property
     def gold(self) -> str:
-        return self._shown(self._golds[0].answer, self._golds[0], self._comparison.decimal_comma is not False)
+        return self._shown(self._golds[0].answer)
 
     def answer_in(self, reply: str) -> str | None:
         answer = self._answer(self._locate(reply), self._golds[0])
-        return answer and self._shown(answer, self._golds[0], self._comparison.decimal_comma is not False)
+        return answer and self._shown(answer)
 
     def accepts(self, reply: str) -> bool:
         if reply.strip() in self._verbatim:
@@ -110,7 +112,8 @@ class AnswerKey:
         if self._pattern is None:
             return _locate(_conclusion(reply))
         matches = [match[min(1, self._pattern.groups)] for match in self._pattern.finditer(_conclusion(reply))]
-        return _Span(matches[-1] or "" if matches else "", "statement")
+        last = matches[-1] if matches else None
+        return _Span(last or "", "statement")
 
     def _answer(self, span: _Span, gold: _Gold) -> str | None:
         if gold.kind == "mathematics":
@@ -126,9 +129,11 @@ class AnswerKey:
         typeset = gold.typeset or span.mark == "box" or bool(TYPESET.search(answer))
         return self._comparison.equal(expected, answer, typeset)
 
-    def _shown(self, answer: str, gold: _Gold, may_have_comma: bool) -> str:
+    def _shown(self, answer: str) -> str:
         """A plain number appears as its value: a fraction as a fraction, and a decimal as a decimal."""
-        if gold.kind != "mathematics" or len(answer) > LONGEST or (has_decimal_comma(answer) and not may_have_comma):
+        if self._golds[0].kind != "mathematics" or len(answer) > LONGEST:
+            return answer
+        if has_decimal_comma(answer) and self._comparison.decimal_comma is False:
             return answer
         quantity = read_quantity(answer, bool(self._comparison.decimal_comma))
         if quantity.number is None or quantity.scale:
@@ -183,7 +188,8 @@ def _boxes(text: str) -> tuple[str | None, int]:
     contents: list[str] = []
     end = 0
     while box := _BOX.search(text, end):
-        between, close = text[end : box.start()], box.end() if box[1] else _closing_brace(text, box.end())
+        between = text[end : box.start()]
+        close = box.end() if box[1] else _closing_brace(text, box.end())
         if close is None:  # the reply was cut short
             return "", len(text)
         content = (box[1] or text[box.end() : close - 1]).strip()
@@ -257,9 +263,9 @@ def _words(span: _Span, gold: _Gold) -> str | None:
 def _first_sentence(text: str) -> str:
     if formula := TYPESET.match(text):  # it may run over several lines
         return formula[0] + _SENTENCE_END.split(text[formula.end() :], maxsplit=1)[0]
-    return _SENTENCE_END.split(re.sub(r"\b([A-Z]|St|Mt|Dr|Mrs?)\. ", "\\1.\u2060 ", text), maxsplit=1)[0].replace(
-        "\u2060", ""
-    )
+    # A word joiner after an initial or a title keeps its full stop from ending the sentence.
+    protected = re.sub(r"\b([A-Z]|St|Mt|Dr|Mrs?)\. ", "\\1.\u2060 ", text)
+    return _SENTENCE_END.split(protected, maxsplit=1)[0].replace("\u2060", "")
 
 
 def _clause(text: str) -> str:
@@ -268,7 +274,8 @@ def _clause(text: str) -> str:
 
 
 def _value(span: _Span, gold: _Gold, question: str) -> str | None:
-    text, several = span.text.strip(), bool(re.search(r", |,-|\bor\b|\band\b|\\pm|[0-9],[0-9]\b", gold.answer))
+    text = span.text.strip()
+    several = bool(re.search(r", |,-|\bor\b|\band\b|\\pm|[0-9],[0-9]\b", gold.answer))
     if span.mark == "box":
         return _unless_false(_CHOICE_BEFORE_VALUE.sub("", text), gold)
     if span.mark == "statement":

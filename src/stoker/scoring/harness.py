@@ -20,6 +20,7 @@ from stoker.engine.sampling import child_seed
 from stoker.errors import StokerError
 from stoker.kernels.backend import use
 from stoker.messages import log, plural
+from stoker.model import eval_mode
 from stoker.scoring.accuracy import likelihoods
 from stoker.scoring.likelihood import Likelihood, Request
 
@@ -52,7 +53,8 @@ class StokerLM(TemplateLM):  # type: ignore[misc]
         super().__init__()
         if not isinstance(pretrained, LanguageModel):
             pretrained = load(pretrained, device=device or "auto", precision=precision, kernels=kernels)
-        self.model, self._tokens, self._device, self._seed = pretrained, pretrained.tokenizer, pretrained.device, seed
+        self.model, self._seed = pretrained, seed
+        self._tokenizer, self._device = pretrained.tokenizer, pretrained.device
         self.max_length = pretrained.network.spec.context if context is None else context
         if not 2 <= self.max_length <= (most := pretrained.network.spec.context):
             raise StokerError(f"--context must be from 2 to the model's own, {most:,}.")
@@ -67,17 +69,17 @@ class StokerLM(TemplateLM):  # type: ignore[misc]
 
     def _named_token(self, *roles: str) -> int:
         """The harness goes by the tokenizer's own names, whatever ids config.json gives."""
-        named = self._tokens.template_tokens
-        ids = {token["content"]: token["id"] for token in self._tokens.parts()["added_tokens"]}
-        return next((ids[named[role]] for role in roles if named.get(role) in ids), self._tokens.opening()[0])
+        named = self._tokenizer.template_tokens
+        ids = {token["content"]: token["id"] for token in self._tokenizer.parts()["added_tokens"]}
+        return next((ids[named[role]] for role in roles if named.get(role) in ids), self._tokenizer.opening()[0])
 
     @property
     def tokenizer_name(self) -> str:
         """It names the harness's cache of prompts."""
-        return "stoker-" + xxhash.xxh3_64_hexdigest(self._tokens.definition.encode())
+        return "stoker-" + xxhash.xxh3_64_hexdigest(self._tokenizer.definition.encode())
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
-        return self._tokens.chat_template if chat_template else None
+        return self._tokenizer.chat_template if chat_template else None
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         """Without `add_generation_prompt`, the last message is the start of the reply."""
@@ -87,13 +89,14 @@ class StokerLM(TemplateLM):  # type: ignore[misc]
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         if string.startswith(_CHAT):
             messages, end = json.JSONDecoder().raw_decode(string, len(_CHAT))
-            return self._tokens.encode_chat(messages) + self._tokens.encode(string[end:])
-        return self._tokens.prompt_prefix * (add_special_tokens is not False) + self._tokens.encode(string)
+            return self._tokenizer.encode_chat(messages) + self._tokenizer.encode(string[end:])
+        prefix = [] if add_special_tokens is False else self._tokenizer.prompt_prefix
+        return prefix + self._tokenizer.encode(string)
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         """The harness scores white space at a context's end with the continuation, and so the end of a template too."""
         before, after = super()._encode_pair(context, continuation)
-        while context.startswith(_CHAT) and len(before) > 1 and self._tokens.token_bytes(before[-1]).isspace():
+        while context.startswith(_CHAT) and len(before) > 1 and self._tokenizer.token_bytes(before[-1]).isspace():
             after.insert(0, before.pop())
         return before, after
 
@@ -104,7 +107,7 @@ class StokerLM(TemplateLM):  # type: ignore[misc]
             )
         if cut := sum(request.length > self.max_length for request in requests):
             log.warning("In %s, the model sees only the last %d tokens.", plural(cut, "request"), self.max_length)
-        with use(self.model.kernels), hardware.current(self.model.device):
+        with use(self.model.kernels), hardware.current(self.model.device), eval_mode(self.model.network):
             return likelihoods(self.model.transformer, [request.within(self.max_length) for request in requests])
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
@@ -113,7 +116,8 @@ class StokerLM(TemplateLM):  # type: ignore[misc]
 
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
         """Each token is predicted once, and a text's last window is filled from the left."""
-        owners, windows, size, sums = list[int](), list[Request](), self.max_length, [0.0] * len(requests)
+        owners, windows = list[int](), list[Request]()
+        size, sums = self.max_length, [0.0] * len(requests)
         for owner, request in enumerate(requests):
             ids = (self.prefix_token_id, *self.tok_encode(request.args[0]))
             for at in range(1, len(ids), size):
@@ -124,22 +128,26 @@ class StokerLM(TemplateLM):  # type: ignore[misc]
         return sums
 
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
-        prompts, ways = [], []
+        prompts, samplings = [], []
         for number, (text, options) in enumerate(request.args for request in requests):
-            ways.append(way := self._sampling(options, number, text.startswith(_CHAT)))
-            if (room := self.max_length - (way.max_tokens or 0)) < 1:
+            sampling = self._sampling(options, number, text.startswith(_CHAT))
+            samplings.append(sampling)
+            room = self.max_length - (sampling.max_tokens or 0)
+            if room < 1:
                 raise StokerError(
-                    f"The task's {way.max_tokens} new tokens leave no room in a context of {self.max_length}. "
+                    f"The task's {sampling.max_tokens} new tokens leave no room in a context of {self.max_length}. "
                     "Lower them with --gen_kwargs max_gen_toks=N."
                 )
-            prompts.append((self.tok_encode(text) or prompt_ids(self._tokens, ""))[-room:])
-        longest = max((len(ids) + (way.max_tokens or 0) for ids, way in zip(prompts, ways, strict=True)), default=0)
-        engine = Engine(self.model, settings={"engine.context": max(2, longest)})
-        return [delta.text for delta in engine.generate(prompts, ways)]
+            prompts.append((self.tok_encode(text) or prompt_ids(self._tokenizer, ""))[-room:])
+        lengths = [len(ids) + (sampling.max_tokens or 0) for ids, sampling in zip(prompts, samplings, strict=True)]
+        engine = Engine(self.model, settings={"engine.context": max([2, *lengths])})
+        return [delta.text for delta in engine.generate(prompts, samplings)]
 
     def _sampling(self, asked: Mapping[str, Any], number: int, chat: bool) -> Sampling:
         options = dict(normalize_gen_kwargs(dict(asked), _MAX_TOKENS))
-        stops = [*filter(None, options.pop("until")), *self._tokens.chat_stops * chat]
+        stops = [stop for stop in options.pop("until") if stop]
+        if chat:
+            stops += self._tokenizer.chat_stops
         own = {"max_tokens": options.pop("max_gen_toks"), "stop": stops, "seed": child_seed(self._seed, number)}
         if not options.pop("do_sample"):
             own["temperature"] = 0

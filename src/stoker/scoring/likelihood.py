@@ -9,23 +9,23 @@ import torch
 from torch import Tensor
 
 from stoker.model import ForwardContext, Transformer
-from stoker.model.view import FullSequenceView, SequenceView
+from stoker.model.view import SequenceView
 from stoker.tokenizer import Tokenizer
 
 BATCH_TOKENS = {"cuda": 2**15, "mps": 2**13, "cpu": 2**11}
 _LOGITS = 2**26  # the most that exist at once
-_SIBLINGS = 8  # the most continuations that count as sharing a context, since attention holds a copy for each
+_MAX_SHARING = 8  # the most continuations that count as sharing a context, since attention holds a copy for each
 
 
 class Request(NamedTuple):
-    """Neither part is empty."""
+    """A continuation to score after a context. Neither is empty."""
 
     context: tuple[int, ...]
     continuation: tuple[int, ...]
     rest: tuple["Request", ...] = ()  # the later pieces of a continuation that was cut; the caller scores those too
 
     def within(self, positions: int) -> "Request":
-        """Without the start of its context, if the model has too few positions. The last token needs none."""
+        """Cut the start off the context, if the model has too few positions. The last token needs none."""
         return Request(self.context[max(0, self.length - positions) :], self.continuation)
 
     def in_pieces(self, positions: int) -> "Request":
@@ -67,14 +67,22 @@ def batches(requests: Sequence[Request], batch_tokens: int) -> Iterator[list[int
     by_context: dict[tuple[int, ...], list[int]] = {}
     for index, request in enumerate(requests):
         by_context.setdefault(request.context, []).append(index)
-    groups = [same[at : at + _SIBLINGS] for same in by_context.values() for at in range(0, len(same), _SIBLINGS)]
+    groups = [
+        indices[start : start + _MAX_SHARING]
+        for indices in by_context.values()
+        for start in range(0, len(indices), _MAX_SHARING)
+    ]
+    lengths = [max(requests[index].length for index in group) for group in groups]
     batch, tokens, longest = list[int](), 0, 0
-    for length, group in sorted(((max(requests[i].length for i in group), group) for group in groups), reverse=True):
-        cost = len(requests[group[0]].context) + sum(len(requests[i].continuation) - 1 for i in group)
-        if batch and max(tokens + cost, longest * (len(batch) + len(group)) // _SIBLINGS) > batch_tokens:
+    for length, group in sorted(zip(lengths, groups, strict=True), reverse=True):
+        group_tokens = len(requests[group[0]].context) + sum(len(requests[index].continuation) - 1 for index in group)
+        attention_tokens = longest * (len(batch) + len(group)) // _MAX_SHARING  # it sees padded rows
+        if batch and max(tokens + group_tokens, attention_tokens) > batch_tokens:
             yield batch
             batch, tokens, longest = [], 0, 0
-        batch, tokens, longest = batch + group, tokens + cost, max(longest, length)
+        batch += group
+        tokens += group_tokens
+        longest = max(longest, length)
     if batch:
         yield batch
 
@@ -105,7 +113,7 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class _Tree:
+class _PrefixTreeView:
     """The view of one flat row that holds each distinct prefix's last token. Attention and scans see the table."""
 
     table: SequenceView
@@ -134,23 +142,24 @@ def targets_at_once(vocab_size: int) -> int:
 
 @torch.no_grad()
 def score_batch(network: Transformer, requests: Sequence[Request]) -> list[Likelihood]:
-    """`network` must be in evaluation mode."""
+    """Run each distinct prefix of the requests once. `network` must be in evaluation mode."""
+    # Sorted, a request shares its longest common prefix with the row above it.
     order = sorted(range(len(requests)), key=lambda index: requests[index].context + requests[index].continuation)
     rows = Rows.of([requests[index] for index in order])
-    new = rows.ids >= 0
-    new[1:] &= np.logical_or.accumulate(rows.ids[1:] != rows.ids[:-1], axis=1)
+    is_new = rows.ids >= 0
+    is_new[1:] &= np.logical_or.accumulate(rows.ids[1:] != rows.ids[:-1], axis=1)
     # A cell that is not new repeats the one above. Padding gets any node, since nothing attends to it.
-    nodes = np.maximum.accumulate(np.where(new, new.cumsum().reshape(new.shape) - 1, 0), axis=0)
-    arrays = rows.ids[new], new.nonzero()[1], nodes, np.flatnonzero(new), nodes.ravel()[rows.scored], rows.targets
-    tokens, positions, table, cells, scored, targets = (torch.from_numpy(each).to(network.device) for each in arrays)
-    spec = network.spec
+    nodes = np.maximum.accumulate(np.where(is_new, is_new.cumsum().reshape(is_new.shape) - 1, 0), axis=0)
 
-    def score(hidden: Tensor) -> Tensor:
-        step = targets_at_once(spec.vocab_size)
-        parts = zip(hidden[:, scored].split(step, 1), targets.split(step), strict=True)
-        return torch.cat([judge(network.logits(x, torch.float32)[0], ids) for x, ids in parts])
+    def on_device(array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(network.device)
 
-    whole = FullSequenceView.of(table, spec.window, None, spec.quantization.cache_bits)
-    views: list[Any] = [_Tree(whole, table, cells)] * len(network.blocks)
-    found = rows.results(score(network(tokens[None], ForwardContext(positions.contiguous()[None], views=views))))
-    return [found[at] for at in np.argsort(order)]
+    tokens, positions = on_device(rows.ids[is_new]), on_device(is_new.nonzero()[1]).contiguous()
+    table, cells = on_device(nodes), on_device(np.flatnonzero(is_new))
+    scored, targets = on_device(nodes.ravel()[rows.scored]), on_device(rows.targets)
+    views: list[Any] = [_PrefixTreeView(view, table, cells) for view in network.full_views(table)]
+    hidden = network(tokens[None], ForwardContext(positions[None], views=views))
+    step = targets_at_once(network.spec.vocab_size)
+    parts = zip(hidden[0, scored].split(step), targets.split(step), strict=True)
+    found = rows.results(torch.cat([judge(network.logits(states, torch.float32), ids) for states, ids in parts]))
+    return [found[index] for index in np.argsort(order)]

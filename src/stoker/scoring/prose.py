@@ -183,6 +183,13 @@ def is_formula(text: str) -> bool:
     chunks = [found[0].rstrip(".,;") for found in _CHUNK.finditer(text)]
     around = zip(chunks, ["", *chunks], [*chunks[1:], ""], strict=False)
     words = [_as_word(chunk, before, after) for chunk, before, after in around]
-    shape = "".join("f" if word is None or len(word) == 1 else "&" if word in ("or", "and") else "w" for word in words)
+    shape = "".join(map(_word_class, words))
     starts_with_word = len(words) > 1 and words[0] is not None and (shape[1] == "w" or chunks[1][:1].isdigit())
     return bool(_VALUE.search(text) and re.fullmatch(r"f+w{0,3}(?:&f+w{0,3})*", shape)) and not starts_with_word
+
+
+def _word_class(word: str | None) -> str:
+    """Return f for a part of a formula, & for a word that joins a list, and w for any other word."""
+    if word is None or len(word) == 1:
+        return "f"
+    return "&" if word in ("or", "and") else "w"

@@ -8,24 +8,8 @@ from fractions import Fraction
 from stoker.scoring.verifier import equivalent
 
 LONGEST = 1000  # characters of an answer that is read as mathematics
-FUNCTIONS = frozenset(
-    {
-        "sqrt",
-        "pi",
-        "sin",
-        "cos",
-        "tan",
-        "cot",
-        "sec",
-        "csc",
-        "arcsin",
-        "arccos",
-        "arctan",
-        "log",
-        "ln",
-        "exp",
-    }
-)
+_TRIGONOMETRY = ("sin", "cos", "tan", "cot", "sec", "csc", "arcsin", "arccos", "arctan")
+FUNCTIONS = frozenset({"sqrt", "pi", "log", "ln", "exp", *_TRIGONOMETRY})
 TEXT = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|mbox|math(?:rm|bf|it)|operatorname)\s*\{([^{}]*)\}")
 # A dollar sign opens a formula only if one that no digit follows closes it. Otherwise it is money.
 TYPESET = re.compile(

@@ -1,14 +1,13 @@
 """How a task is put to a model."""
 
 import re
-from collections.abc import Mapping
 from typing import Any
 
 from pydantic import Field, field_validator
 
 from stoker.config import Count, Section
+from stoker.corpus.settings import FieldNames
 from stoker.records import Reading
-from stoker.records.fields import assignments
 
 
 class TaskSettings(Section):
@@ -21,15 +20,13 @@ class TaskSettings(Section):
     max_tokens: int = Field(256, gt=0)  # of a generated answer
     stop: tuple[str, ...] | None = None  # None: at the start of another question
     answer: str | None = None  # a regular expression: its last match in a reply is the final answer
-    field: tuple[str, ...] = ()  # each is ROLE=NAME
-    ignore_field: tuple[str, ...] = ()
+    field: FieldNames = ()  # each is ROLE=NAME
+    ignore_field: FieldNames = ()
     seed: int = Field(0, ge=0, lt=2**63)  # of the examples and of any sampling
 
-    @field_validator("stop", "files", "field", "ignore_field", mode="before", check_fields=False)
+    @field_validator("stop", "files", mode="before", check_fields=False)
     @classmethod
     def _listed(cls, given: Any) -> Any:
-        if isinstance(given, Mapping):
-            return assignments(given)
         return [given] if isinstance(given, str) else given
 
     @field_validator("answer")

@@ -17,14 +17,8 @@ from stoker.tokenizer.messages import Message, Tool
 
 Kind = Literal["last-word", "multiple-choice", "generated"]
 
-_ASKED = (
-    "question",
-    "questionstem",
-    "problem",
-    "goal",
-    "instruction",
-    "instructions",
-)  # any other prompt stands as it is
+# A field with one of these names goes between "Question:" and "Answer:". Any other prompt stands as it is.
+_ASKED = ("question", "questionstem", "problem", "goal", "instruction", "instructions")
 _AS_IT_IS = ("query", "prompt", "context", "ctx", "input", "inputs", "text", *names.SPEAKER)
 _ANSWERS = (*names.ANSWER, "solution", *names.RESPONSE, "reference", "label")
 _FIELD = re.compile(r"\{(\w[\w -]*)\}")
@@ -56,12 +50,15 @@ class Task:
 
 def read_task(source: Source, template: str | None = None, reading: Reading | None = None) -> Task:
     """A file, or a folder or glob of files of one task. `template` makes each prompt, from fields in braces."""
-    if template is not None and not _FIELD.search(template := well_formed(template)):
-        raise StokerError("--template needs a field in braces, as in 'Question: {question}'.")
+    if template is not None:
+        template = well_formed(template)
+        if not _FIELD.search(template):
+            raise StokerError("--template needs a field in braces, as in 'Question: {question}'.")
     (location,) = corpus.as_paths(source)
     parts = (_ENDINGS.sub("", part).strip("*") for part in PurePosixPath(corpus.shown(location)).parts[::-1])
     name = next(filter(None, parts), "task")  # piqa/*.jsonl is piqa
-    if not (rows := list(corpus.read_rows(corpus.find_files([location]), reading or Reading()))):
+    rows = list(corpus.read_rows(corpus.find_files([location]), reading or Reading()))
+    if not rows:
         raise StokerError(f"{corpus.shown(location)} has no records. Give JSON Lines, JSON, CSV or Parquet files.")
     if _is_chat(rows[0]):
         if template is not None:
@@ -104,7 +101,10 @@ def _question(row: Row, kind: Kind, template: str | None) -> Question:
         answers, gold = offer.texts, choices.right_choice(row, offer, row.schema.gold)
     else:
         answers = (_continuation(row),) if kind == "last-word" else _answers(row)
-    prompt, message = _asked(row) if template is None else [_filled(template, row)] * 2
+    if template is None:
+        prompt, message = _prompt_and_message(row)
+    else:
+        prompt = message = _filled(template, row)
     turns, tools = examples.take_setting(row, [])
     history = tuple(turn.message for turn in turns)
     if template is None:
@@ -149,7 +149,7 @@ def _answers(row: Row) -> tuple[str, ...]:
     return tuple(dict.fromkeys(answers))
 
 
-def _asked(row: Row) -> tuple[str, str]:
+def _prompt_and_message(row: Row) -> tuple[str, str]:
     """The prompt, which ends with its question; and the message, which has the same parts as fine-tuning puts them."""
     if asked := [key for key in _ASKED if row.fields.get(key) is not None]:
         _required(row, [*asked, *_AS_IT_IS])

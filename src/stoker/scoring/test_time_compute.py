@@ -14,8 +14,8 @@ from stoker.config import Section
 from stoker.engine import Engine, search
 from stoker.engine.sampling import MAX_CHOICES, MAX_STOP_LENGTH, child_seed
 from stoker.engine.strategies import Scorer
+from stoker.messages import with_progress
 from stoker.scoring.fewshot import TaskDataset
-from stoker.scoring.progress import counted
 from stoker.scoring.uncertainty import mean_error
 
 Counts = tuple[Annotated[int, Field(gt=0, le=MAX_CHOICES)], ...]
@@ -42,6 +42,8 @@ class Searches(Section):
 
 @dataclass(frozen=True)
 class Point:
+    """The accuracy and the cost of one strategy with one number of samples."""
+
     task: str
     strategy: str  # greedy, best-of, vote or beam
     samples: int
@@ -50,7 +52,7 @@ class Point:
     accuracy_stderr: float | None
 
 
-def points(
+def search_points(
     new_engine: Callable[[], Engine],
     dataset: TaskDataset,
     prompts: Sequence[Sequence[int]],
@@ -59,7 +61,8 @@ def points(
 ) -> Iterator[Point]:
     """Each count gets a new engine, so that none finds its prompts in the cache. Best-of and vote share samples."""
     plans = [("best-of", samples) for samples in sorted({*searches.best_of, *searches.vote})]
-    for strategy, samples in plans + [("beam", samples) for samples in sorted(set(searches.beam))]:
+    plans += [("beam", samples) for samples in sorted(set(searches.beam))]
+    for strategy, samples in plans:
         ranked, flops = _search_all(new_engine(), dataset, prompts, strategy, samples, searches, scorer)
         winners = {}
         if strategy == "beam" or samples in searches.best_of:
@@ -67,8 +70,8 @@ def points(
         if strategy != "beam" and samples in searches.vote:
             winners["vote"] = [dataset.key(row).majority(texts) for row, texts in enumerate(ranked)]
         for name, texts in winners.items():
-            right = [dataset.key(row).accepts(text) for row, text in enumerate(texts)]
-            yield Point(dataset.name, name, samples, flops / len(prompts), fmean(right), mean_error(right))
+            correct = [dataset.key(row).accepts(text) for row, text in enumerate(texts)]
+            yield Point(dataset.name, name, samples, flops / len(prompts), fmean(correct), mean_error(correct))
 
 
 def _search_all(
@@ -81,25 +84,30 @@ def _search_all(
     scorer: Scorer | None,
 ) -> tuple[list[list[str]], int]:
     """Each question's candidates, the best first, and the FLOPs of them all."""
-    alone, before = threading.Lock(), engine.stats().flops
-    options: dict[str, Any] = {"temperature": searches.temperature, "max_tokens": dataset.settings.max_tokens}
-    options |= {"stop": dataset.stops(engine.tokenizer), "step": searches.step if strategy == "beam" else None}
+    scorer_lock = threading.Lock()  # the user's function need not be safe for threads
+    flops_before = engine.stats().flops
+    options: dict[str, Any] = {
+        "temperature": searches.temperature,
+        "max_tokens": dataset.settings.max_tokens,
+        "stop": dataset.stops(engine.tokenizer),
+        "step": searches.step if strategy == "beam" else None,
+    }
 
     def solve(row: int) -> list[str]:
-        def judge(_: str, completion: str) -> float:
+        def score(_: str, completion: str) -> float:
             assert scorer
             question = dataset.questions[row]
-            with alone:  # the user's function need not be safe for threads
+            with scorer_lock:
                 return scorer(question.message if dataset.chat else question.prompt, completion)
 
         seed = child_seed(dataset.settings.seed, row)
-        found = search(engine, prompts[row], strategy, samples, scorer=scorer and judge, seed=seed, **options)
+        found = search(engine, prompts[row], strategy, samples, scorer=score if scorer else None, seed=seed, **options)
         return [candidate.text for candidate in found.candidates]
 
     with ThreadPoolExecutor(max(1, min(_THREADS, engine.settings.max_sequences // samples))) as pool:
         solved = pool.map(solve, range(len(prompts)))  # leaving it early cancels the rest
         try:
-            ranked = list(counted(solved, f"{dataset.name}, {samples} samples", len(prompts)))
+            ranked = list(with_progress(solved, f"{dataset.name}, {samples} samples", len(prompts)))
         finally:
             pool.shutdown(cancel_futures=True)
-    return ranked, engine.stats().flops - before
+    return ranked, engine.stats().flops - flops_before

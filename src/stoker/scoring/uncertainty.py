@@ -5,13 +5,14 @@ from numpy.typing import ArrayLike
 
 
 def mean_error(values: ArrayLike) -> float | None:
+    """The standard error of the mean."""
     values = np.asarray(values, np.float64)
     return ratio_error(values, np.ones_like(values))
 
 
-def ratio_error(above: np.ndarray, below: np.ndarray) -> float | None:
-    """Of `above.sum() / below.sum()` over independent pairs, by the delta method."""
-    if len(above) < 2 or not below.any():
+def ratio_error(numerators: np.ndarray, denominators: np.ndarray) -> float | None:
+    """The standard error of `numerators.sum() / denominators.sum()` over independent pairs, by the delta method."""
+    if len(numerators) < 2 or not denominators.any():
         return None
-    residuals = above - below * (above.sum() / below.sum())
-    return float(residuals.std(ddof=1) * np.sqrt(len(above)) / below.sum())
+    residuals = numerators - denominators * (numerators.sum() / denominators.sum())
+    return float(residuals.std(ddof=1) * np.sqrt(len(numerators)) / denominators.sum())

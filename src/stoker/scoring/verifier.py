@@ -35,18 +35,18 @@ class _Verifier:
 
     def ask(self, gold: str, answer: str) -> bool:
         with self._lock:
-            verdict = b""
+            reply = b""
             try:
                 if self._process is None or self._process.poll() is not None:
                     self._start()
                 assert self._process and self._process.stdin and self._process.stdout
                 self._process.stdin.write(json.dumps([gold, answer, SECONDS]).encode() + b"\n")
                 self._process.stdin.flush()
-                verdict = self._process.stdout.readline()
+                reply = self._process.stdout.readline()
             finally:
-                if not verdict:  # out of time, or interrupted with a verdict still to come
+                if not reply:  # out of time, or interrupted with a reply still to come
                     self.close()
-            return verdict.strip() == b"true"
+            return reply.strip() == b"true"
 
     def _start(self) -> None:
         self.close()
@@ -137,19 +137,19 @@ def _end_process_after(seconds: float) -> None:
 
 
 def _serve() -> None:
-    verdicts, sys.stdout = sys.stdout, sys.stderr
+    replies, sys.stdout = sys.stdout, sys.stderr
     logging.disable()
     try:
         greeting = "ready" if compare("x+1", "1+x") else "it cannot read LaTeX"
     except ImportError as error:
         greeting = " ".join(str(error).split())
-    print(greeting, file=verdicts, flush=True)
+    print(greeting, file=replies, flush=True)
     for line in sys.stdin:
         gold, answer, seconds = json.loads(line)
         _end_process_after(seconds)
-        verdict = compare(gold, answer)
+        reply = compare(gold, answer)
         _end_process_after(0)
-        print(json.dumps(verdict), file=verdicts, flush=True)
+        print(json.dumps(reply), file=replies, flush=True)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ from stoker.errors import StokerError
 from stoker.kernels.backend import upcast
 from stoker.messages import count, log
 from stoker.model import ForwardContext, Transformer
-from stoker.scoring.text import Windows
+from stoker.scoring.perplexity import Windows
 from stoker.tokenizer import Tokenizer
 from stoker.training.callback import Callback, RunContext, StepRecord
 from stoker.training.data_source import DataSource, TextSource, replay_data

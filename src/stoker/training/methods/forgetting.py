@@ -13,7 +13,7 @@ from stoker.messages import count, log
 from stoker.model import build
 from stoker.records import Reading
 from stoker.scoring import Score, Windows
-from stoker.scoring.text import english_sample
+from stoker.scoring.perplexity import english_sample
 from stoker.tokenizer import Tokenizer
 from stoker.training.callback import Callback, RunContext
 from stoker.training.settings import RunSettings

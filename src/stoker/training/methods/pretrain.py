@@ -5,7 +5,7 @@ from stoker.data.packing import AsPacked, WithEnds
 from stoker.data.sampler import BatchSource, windows_in_a_pass
 from stoker.errors import StokerError
 from stoker.registry import register
-from stoker.scoring.text import Windows
+from stoker.scoring.perplexity import Windows
 from stoker.tokenizer import Tokenizer
 from stoker.training.methods.base import TrainingData, TrainingMethod
 from stoker.training.objective import CausalLMLoss

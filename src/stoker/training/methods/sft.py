@@ -10,7 +10,7 @@ from stoker.errors import StokerError
 from stoker.messages import log, plural
 from stoker.model import ForwardContext, Transformer
 from stoker.registry import register
-from stoker.scoring.replies import ReplyWindows
+from stoker.scoring.perplexity import ReplyWindows
 from stoker.tokenizer import Tokenizer
 from stoker.training.methods.base import TrainingData, TrainingMethod
 from stoker.training.objective import Batch, Objective

@@ -22,7 +22,7 @@ from stoker.errors import StokerError
 from stoker.messages import log, plural
 from stoker.model import Transformer, build, trained_count
 from stoker.registry import register
-from stoker.scoring.text import Windows
+from stoker.scoring.perplexity import Windows
 from stoker.tokenizer import Tokenizer
 from stoker.training.callback import Callback, RunContext, StepRecord
 from stoker.training.data_source import DataSource

@@ -62,3 +62,15 @@ def test_the_standard_error_is_the_jackknifes(documents, tmp_path):
     errors = (without[:, :1] / without[:, 1:]).std(0, correction=0) * math.sqrt(len(table) - 1)
     score = stoker.evaluate(model, write_jsonl(tmp_path / "a.jsonl", texts), context=10)
     assert [score.loss_stderr, score.bits_per_byte_stderr * math.log(2)] == pytest.approx(errors.tolist(), rel=0.03)
+
+
+def test_a_model_in_training_mode_is_scored_without_dropout_and_left_as_it_was(tmp_path):
+    texts = [prose(seed, 9) for seed in range(3)]
+    model = LanguageModel(random_model(small_spec("gpt2", vocab_size=300, dropout=0.5)), train_bpe(texts, 300, True))
+    expected = stoker.evaluate(model, write_jsonl(tmp_path / "a.jsonl", texts))
+    modes = []
+    model.transformer.blocks[0].register_forward_pre_hook(lambda block, _: modes.append(block.training))
+    model.network.train()
+    assert stoker.evaluate(model, tmp_path / "a.jsonl") == expected
+    assert set(modes) == {False}
+    assert model.network.training
