@@ -224,7 +224,6 @@ def test_equal_rewards_change_nothing_and_get_a_warning(prompts, trained, tmp_pa
         ({"reward": 3}, {}, "is a function or"),
         ({"reward": None}, {}, "needs a reward"),
         ({"base": None}, {}, "Give it --from MODEL"),
-        ({"devices": 2}, {}, "Give the reward as 'FILE.py:NAME'"),
         ({}, {"parallel.zero": 3}, "each rank samples from the whole model"),
         ({}, {"train.batch_size": 6}, "a multiple of reinforce.group=4"),
         ({}, {"train.z_loss": 0.1}, "has no part"),

@@ -32,11 +32,11 @@ def _refuse_expanded(sources: list[str]) -> None:
 def _changes(result: "TrainResult") -> str:
     from stoker.report.gains import Change, title
 
-    lines = [
-        f"  {title(text) + ':':<25}{change.before:.4f} -> {change.after:.4f}  {change.percent}\n"
-        for text, change in ((text, Change(**figures)) for text, figures in result.changes.items())
-    ]
-    return "".join(["Bits per byte, before and after:\n", *lines]) if lines else ""
+    lines = ["Bits per byte, before and after:\n"] if result.changes else []
+    for text, figures in result.changes.items():
+        change = Change(**figures)
+        lines.append(f"  {title(text) + ':':<25}{change.before:.4f} -> {change.after:.4f}  {change.percent}\n")
+    return "".join(lines)
 
 
 def _score(result: "TrainResult") -> str:
@@ -102,6 +102,12 @@ def train(
         str | None,
         Option(metavar="FILE.py:NAME", help="Reinforce what this function rewards. The sources are prompts."),
     ] = None,
+    method: Annotated[
+        str | None,
+        Option(
+            metavar="NAME", help="pretrain, sft, distill, grpo or a plug-in's. By default the data and flags choose."
+        ),
+    ] = None,
     time: Annotated[str | None, Option(metavar="10m", help="Budget in training time (5m by default).")] = None,
     tokens: Annotated[str | None, Option(metavar="2B", help="Budget in tokens.")] = None,
     steps: Annotated[str | None, Option(metavar="N", help="Budget in optimizer steps.")] = None,
@@ -143,7 +149,7 @@ def train(
     from stoker.config import parse_assignment
 
     _refuse_expanded(sources)
-    how = {"train.device": device, "train.precision": precision, "kernels": kernels, "train.profile": profile or None}
+    flags = {"train.device": device, "train.precision": precision, "kernels": kernels, "train.profile": profile or None}
     result = stoker.train(
         sources,
         out,
@@ -154,6 +160,7 @@ def train(
         general=general,
         teacher=teacher,
         reward=reward,
+        method=method,
         time=time,
         tokens=tokens,
         steps=steps,
@@ -177,7 +184,7 @@ def train(
         workers=workers,
         cluster=cluster,
         config=config,
-        settings=shared.given(**how) | dict(map(parse_assignment, assignments or [])),
+        settings=shared.given(**flags) | dict(map(parse_assignment, assignments or [])),
     )
     from stoker.parallel.context import is_main_process
 

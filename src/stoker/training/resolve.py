@@ -378,14 +378,3 @@ def _lookup(table: Table, key: str) -> Any:
     for part in key.split("."):
         value = value.get(part) if isinstance(value, dict) else None
     return value
-
-
-class Request(_Resolver):  # for api.py, until it calls resolve_run
-    plan = _Resolver.resolve
-
-    def __init__(self, texts, out, preset, asked, workers, neighbours, reward=None):
-        functions = {"reinforce.reward": reward} if reward else {}
-        super().__init__(RunRequest(texts, out, preset, asked, workers, neighbours, functions))
-
-
-# ruff: noqa: ANN001, ANN201, ANN202, ANN204, RUF100

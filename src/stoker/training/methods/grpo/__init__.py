@@ -163,13 +163,8 @@ class GRPOPlanner(Planner):
         if base is None:
             raise StokerError("--reward improves a model that can already answer. Give it --from MODEL.")
         self._check_asked(settings, options.group)
-        function = request.functions.get(_REWARD)
-        if function and settings.parallel.devices > 1 and not request.local_ranks:
-            raise StokerError(
-                "Several devices are several processes, and a function cannot be handed to them. "
-                "Give the reward as 'FILE.py:NAME', or start the script with torchrun."
-            )
-        return RewardPrompts(request.sources, request.out, settings, Reward(options.reward, function))
+        reward = Reward(options.reward, request.functions.get(_REWARD))
+        return RewardPrompts(request.sources, request.out, settings, reward)
 
     def _check_asked(self, settings: RunSettings, group: int) -> None:
         for key in ("batch_size", "first_batch_size"):

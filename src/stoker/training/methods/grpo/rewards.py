@@ -41,12 +41,6 @@ def has_the_answer(prompt: str, completion: str, answer: Any, *, decimal_comma: 
     return AnswerKey(_references(answer), prompt, decimal_comma=decimal_comma).accepts(completion)
 
 
-def name_of(reward):  # for api.py, until it calls function_name
-    from stoker.training.resolve import function_name
-
-    return function_name(reward, "--reward")
-
-
 @lru_cache(1)
 def _read_reward(address: str, source: bytes) -> Function:
     """Planning and training both want it, and the file may do slow work. An edited one is run again."""
@@ -186,6 +180,3 @@ def read_prompts(data: Dataset, split: str) -> list[PromptRecord]:
     lines = (data.folder / f"{split}-prompts.jsonl").read_bytes().splitlines()
     documents = getattr(data, split).documents()
     return [PromptRecord(Prompt(**json.loads(line)), ids.tolist()) for line, ids in zip(lines, documents, strict=True)]
-
-
-# ruff: noqa: ANN001, ANN201, ANN202, ANN204, RUF100
