@@ -26,7 +26,7 @@ from stoker.errors import StokerError
 from stoker.interop import reopening, warn_unless_exportable
 from stoker.kernels import backend
 from stoker.messages import log
-from stoker.model.limits import require_kernels
+from stoker.model.checks import check_layers
 from stoker.registry import METHODS
 from stoker.report import trackers
 from stoker.tokenizer import MIN_VOCAB_SIZE, Tokenizer
@@ -352,7 +352,7 @@ def _check_runnable(settings: RunSettings, device: torch.device) -> None:
 
         task_datasets_of(settings)
     backend.check(settings.kernels, device)
-    require_kernels(settings.model, settings.kernels, device)
+    check_layers(settings.model, settings.kernels, device)
 
 
 def _has_budget(table: Table) -> bool:

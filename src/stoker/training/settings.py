@@ -243,14 +243,22 @@ class RunSettings(Section):
 
     @model_validator(mode="after")
     def _fits_fp8(self) -> Self:
-        spec = self.model
-        if self.train.precision == "fp8" and spec.novelty:
-            raise ValueError(f"The precision fp8 is for dense transformers, and this model has {spec.novelty}.")
-        widths = {"width": spec.width, "hidden": spec.hidden, "heads × model.head_size": spec.qkv_widths[0]}
-        widths["kv_heads × 2 × model.head_size"] = 2 * spec.qkv_widths[1]
-        for name, width in widths.items():
-            if self.train.precision == "fp8" and width % MULTIPLE:
-                raise ValueError(f"The precision fp8 needs model.{name} to be a multiple of {MULTIPLE}, not {width}.")
+        if self.train.precision != "fp8":
+            return self
+        if obstacle := self.model.lacks("supports_fp8"):
+            raise ValueError(f"The precision fp8 is for dense transformers, and this model has {obstacle}.")
+        for layer in self.model.distinct_layers:
+            widths = {
+                "width": layer.width,
+                "hidden": layer.hidden,
+                "heads × model.head_size": layer.qkv_widths[0],
+                "kv_heads × 2 × model.head_size": 2 * layer.qkv_widths[1],
+            }
+            for name, width in widths.items():
+                if width % MULTIPLE:
+                    raise ValueError(
+                        f"The precision fp8 needs model.{name} to be a multiple of {MULTIPLE}, not {width}."
+                    )
         return self
 
     @property

@@ -21,8 +21,7 @@ from stoker.engine.loading import read_to
 from stoker.errors import StokerError
 from stoker.kernels import SoftTargets, linear_distillation
 from stoker.messages import log
-from stoker.model import ForwardContext, ModelSpec, Transformer, layer_of, parameter_count
-from stoker.model.kinds import Experts
+from stoker.model import ForwardContext, Transformer, layer_of, parameter_count
 from stoker.registry import register
 from stoker.tokenizer import Tokenizer
 from stoker.training.data_source import DataSource
@@ -239,16 +238,7 @@ def keep_layers(teacher: Bundle, layers: int) -> Bundle:
     if layers > teacher.spec.layers:
         raise StokerError(f"distill.layers={layers} is more than the teacher's {teacher.spec.layers}. Lower it.")
     kept = spaced_layers(layers, teacher.spec.layers)
-    return replace(teacher, spec=_spec_of(teacher.spec, kept), weights=_renumbered(teacher.weights, kept))
-
-
-def _spec_of(whole: ModelSpec, kept: list[int]) -> ModelSpec:
-    """Each layer keeps its kind, and the settings of a kind that is gone go with it."""
-    kinds = {"mixers": tuple(map(whole.mixer_of, kept)), "feed_forwards": tuple(map(whole.feed_forward_of, kept))}
-    patterns = {key: each if len(set(each)) > 1 else each[:1] for key, each in kinds.items()}
-    spec = whole.model_copy(update={"layers": len(kept), **patterns})
-    experts = spec.experts if "experts" in spec.feed_forwards else Experts()
-    return spec.model_copy(update={"experts": experts, "window": spec.window if spec.attends else 0})
+    return replace(teacher, spec=teacher.spec.with_layers(kept), weights=_renumbered(teacher.weights, kept))
 
 
 def _renumbered(weights: Mapping[str, Tensor], kept: list[int]) -> Mapping[str, Tensor]:
