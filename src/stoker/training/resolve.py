@@ -271,9 +271,10 @@ class _Resolver:
             )
 
     def _identity(self) -> Table:
-        """The settings that were asked for, in one spelling, without those that may change."""
+        """The settings that were asked for, in one spelling, without those that may change or name the method."""
         current = _as_stored(self._settings)
-        return {key: _lookup(current, key) for key in sorted(flatten(self._table)) if not is_changeable(key)}
+        keys = sorted(flatten(self._table).keys() - {"train.method"})
+        return {key: _lookup(current, key) for key in keys if not is_changeable(key)}
 
     def _difference(self, record: Table, ignored: Container[str] = ()) -> str | None:
         """Words for the first thing in which a stored run differs from this command, if there is one."""
@@ -288,15 +289,18 @@ class _Resolver:
         stored, current = flatten(record["settings"]) | record["request"], _as_stored(self._settings)
         for key in sorted(record["request"].keys() | self._identity().keys()):
             before, after = stored.get(key), _lookup(current, key)
-            if key not in ignored and before != after and (key, after) != ("train.method", AUTO):
+            if key not in ignored and before != after:
                 return f"{key} = {before}, and this command has {after}"
         return None
 
     def _method_difference(self, record: Table) -> str | None:
-        stored = requested_method(record["settings"])
-        chosen_by_data = [AUTO, *(name for name, method in built_in_methods().items() if method.priority)]
-        if stored == self._method_name or stored in chosen_by_data:
+        stored, asked = requested_method(record["settings"]), self._method_name
+        chosen_by_data = [name for name, method in built_in_methods().items() if method.priority]
+        # `auto` stands for any of those. The data is compared later.
+        if stored == asked or {stored, asked} in [{AUTO, name} for name in chosen_by_data]:
             return self._planner.difference(record)
+        if stored == AUTO:
+            return f"another method than {asked}"
         plugin = "" if stored in METHODS else ", from a file that this command does not give as --plugin"
         return f"the method {stored}{plugin}"
 

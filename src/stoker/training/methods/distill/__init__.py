@@ -162,8 +162,8 @@ class DistillationPlanner(Planner):
     def difference(self, record: Table) -> str | None:
         if record.get("teacher") == self._teacher.identity:
             return None
-        earlier = section(record["settings"], "distill").get("teacher")
-        return f"another teacher: it learnt from {earlier} as that was then" if earlier else "no --teacher"
+        earlier = DistillSettings.of(record["settings"]).teacher
+        return f"another teacher: it learnt from {earlier} as that was then"
 
     def _require_vocabulary(self, student: Tokenizer) -> None:
         """Soft targets compare the models token by token. The teacher may have further tokens at the end."""

@@ -17,8 +17,8 @@ from stoker.checkpoint.tokenizer_file import write_tokenizer
 from stoker.corpus import Workers
 from stoker.data import Dataset, DataSettings
 from stoker.data.shards import write_stream
-from stoker.engine.user_code import guarded, locate, read_function
-from stoker.errors import StokerError
+from stoker.engine.user_code import locate, read_function
+from stoker.errors import StokerError, guarded
 from stoker.messages import log, plural
 from stoker.scoring.answers import AnswerKey, uses_decimal_comma
 from stoker.tokenizer import Tokenizer
