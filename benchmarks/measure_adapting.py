@@ -65,7 +65,7 @@ def paired(first, second, text):
     import numpy as np
 
     from stoker import load
-    from stoker.scoring.text import Windows
+    from stoker.scoring.perplexity import Windows
 
     passages, bits = [json.loads(line)["text"] for line in text.read_text().splitlines()], []
     for model in map(load, (first, second)):

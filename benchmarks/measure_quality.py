@@ -20,7 +20,7 @@ from stoker.quantizer.kl_eval import Predictions
 from stoker.quantizer.layerwise import Place
 from stoker.quantizer.methods import quantized
 from stoker.quantizer.texts import choose_texts
-from stoker.scoring.text import Windows, read_text
+from stoker.scoring.perplexity import Windows, read_text
 
 ROWS = [
     *("rtn,bits=8", "gptq,bits=8", "awq,bits=8", "smoothquant", "llm-int8", "fp8", "fp8,calibration=no"),

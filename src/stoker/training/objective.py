@@ -58,10 +58,6 @@ class Objective:
         return (batch.targets >= 0).float()
 
 
-def label_weights(objective: Objective, batch: Batch) -> Tensor:
-    return objective.label_weights(batch)
-
-
 @dataclass(frozen=True)
 class CausalLMLoss(Objective):
     """Cross-entropy on running text. With a `separator`, attention does not cross that token into the document before.

@@ -30,6 +30,7 @@ from stoker.model.checks import check_layers
 from stoker.registry import METHODS
 from stoker.report import trackers
 from stoker.tokenizer import MIN_VOCAB_SIZE, Tokenizer
+from stoker.training.budget import Epochs, extend, undo_cooldown
 from stoker.training.data_source import (
     REPLAY_FOLDER,
     DataSource,
@@ -39,8 +40,6 @@ from stoker.training.data_source import (
     requested_replay,
     text_tokens,
 )
-from stoker.training.epochs import Epochs
-from stoker.training.extension import extend, undo_cooldown
 from stoker.training.leaks import ScoredFiles, without_scored
 from stoker.training.methods import AUTO, built_in_methods, default_method, method_name, method_named, requested_method
 from stoker.training.methods.base import Functions, TrainingMethod
@@ -51,6 +50,8 @@ from stoker.training.settings import BUDGETS, RunSettings, changeable_keys, is_c
 
 DEFAULT_TIME = "5m"
 _BUDGET_KEYS = [f"train.{budget}" for budget in BUDGETS]
+# These name parts, on which other settings depend, so a difference in them is told first.
+_PART_KEYS = ("model.mixers", "model.feed_forwards", "optimizer.kind")
 _SOURCE_TITLES = {"sources": "the training data", "replay": "--replay"}  # by their keys in the record's `left_out`
 
 
@@ -287,7 +288,8 @@ class _Resolver:
             return "other text: a source was edited, added, removed, reweighted or put in another order"
         # A setting that only one command spells out is no difference if it has the value that was used.
         stored, current = flatten(record["settings"]) | record["request"], _as_stored(self._settings)
-        for key in sorted(record["request"].keys() | self._identity().keys()):
+        keys = record["request"].keys() | self._identity().keys()
+        for key in sorted(keys, key=lambda key: (key not in _PART_KEYS, key)):
             before, after = stored.get(key), _lookup(current, key)
             if key not in ignored and before != after:
                 return f"{key} = {before}, and this command has {after}"

@@ -17,7 +17,7 @@ from stoker.model import AdapterSettings, ModelSpec
 from stoker.model.recompute import Recompute
 from stoker.optim import OptimizerSettings, Schedule
 from stoker.parallel import ParallelSettings
-from stoker.registry import METHODS
+from stoker.registry import METHODS, OPTIMIZERS
 from stoker.scoring.settings import TrainingTasks
 from stoker.training.methods import AUTO, method_named, options_section, requested_method
 
@@ -202,9 +202,18 @@ class RunSettings(Section):
                 f"To lengthen that, set model.context={self.context}."
             )
         self.parallel.check(self.trained_spec, sizes, MULTIPLE if self.train.precision == "fp8" else 1)
-        if self.parallel.offload and (self.kernels == "own" or self.optimizer.kind == "shampoo"):
-            cause = "--kernels own runs only on a GPU" if self.kernels == "own" else "Shampoo is too slow there"
-            raise ValueError(f"parallel.offload updates the weights on the CPU, and {cause}. Leave one of them out.")
+        return self
+
+    @model_validator(mode="after")
+    def _suits_the_optimizer(self) -> Self:
+        parallel = self.parallel
+        if parallel.offload and self.kernels == "own":
+            raise ValueError(
+                "parallel.offload updates the weights on the CPU, and --kernels own runs only on a GPU. "
+                "Leave one of them out."
+            )
+        sharded = parallel.shards > 1 or parallel.tensor > 1 or parallel.pipeline > 1
+        self.optimizer.check(sharded=sharded, offload=parallel.offload, mup=bool(self.model.base_width))
         return self
 
     @model_validator(mode="after")
@@ -232,11 +241,7 @@ class RunSettings(Section):
         return self
 
     @model_validator(mode="after")
-    def _scales(self) -> Self:
-        if self.model.base_width and self.optimizer.kind not in ("adamw", "muon"):
-            raise ValueError(
-                f"muP (model.base_width) has rules for AdamW and Muon, and none for {self.optimizer.kind}."
-            )
+    def _has_halves(self) -> Self:
         if self.report.noise_every and self.train.batch_size < 2:
             raise ValueError("report.noise_every compares a batch with its halves, so it needs train.batch_size >= 2.")
         return self
@@ -286,8 +291,7 @@ class RunSettings(Section):
 
     def lower_rates(self) -> str:
         """Advice for a run that diverged."""
-        keys = ["lr", "adamw_lr", "gain_lr"] if self.optimizer.kind == "muon" else ["lr"]
-        rates = {key: getattr(self.optimizer, key) for key in keys}
+        rates = {key: getattr(self.optimizer, key) for key in self.optimizer.rule.rate_settings}
         return "a lower " + " or ".join(f"optimizer.{key} (now {rate:g})" for key, rate in rates.items() if rate)
 
     def changed(self, values: Mapping[str, Any]) -> "RunSettings":
@@ -336,11 +340,20 @@ def stack(layers: Iterable[Mapping[str, Any]]) -> Table:
     """Merge layers, later ones winning. A new choice also drops the settings that served the old one."""
     merged: Table = {}
     for layer in layers:
-        if any(section(layer, "train").get(budget) is not None for budget in BUDGETS) and "train" in merged:
-            merged["train"] = {key: value for key, value in section(merged, "train").items() if key not in BUDGETS}
-        for name, choice, dependant in (("optimizer", "kind", "lr"), ("data", "tokenizer", "vocab_size")):
-            old, new = section(merged, name), section(layer, name)
-            if choice in old and choice in new and old[choice] != new[choice]:
-                merged[name] = {key: value for key, value in old.items() if key != dependant}
+        train, optimizer, data = (section(merged, name) for name in ("train", "optimizer", "data"))
+        if train and any(section(layer, "train").get(budget) is not None for budget in BUDGETS):
+            merged["train"] = {key: value for key, value in train.items() if key not in BUDGETS}
+        if _changes(data, section(layer, "data"), "tokenizer"):
+            merged["data"] = {key: value for key, value in data.items() if key != "vocab_size"}
+        kind = section(layer, "optimizer").get("kind")
+        if optimizer and isinstance(kind, str) and kind in OPTIMIZERS.plugins() and kind != optimizer.get("kind"):
+            # What was tuned for one of Stoker's rules, such as Muon's momentum, must not reach a user's.
+            merged["optimizer"] = {key: value for key, value in optimizer.items() if key == "clip"}
+        elif _changes(optimizer, section(layer, "optimizer"), "kind"):
+            merged["optimizer"] = {key: value for key, value in optimizer.items() if key != "lr"}
         merged = merge(merged, layer)
     return merged
+
+
+def _changes(old: Table, new: Table, key: str) -> bool:
+    return key in old and key in new and old[key] != new[key]

@@ -29,6 +29,7 @@ from stoker.training.data_source import DataSource, TextSource, replay_data
 from stoker.training.guard.spike_detector import SpikeDetector
 from stoker.training.methods import default_method, forgetting, method_class, method_name, method_named, options_section
 from stoker.training.objective import Batch, Objective
+from stoker.training.pretrained import Base, saved_tokenizer, starting_weights
 from stoker.training.settings import RunSettings, section
 
 if TYPE_CHECKING:
@@ -148,8 +149,6 @@ class TrainingMethod(Objective):
     def __init__(
         self, settings: RunSettings, data: Dataset, run: RunFolder, device: torch.device, functions: Functions
     ) -> None:
-        from stoker.training.pretrained import saved_tokenizer, starting_weights
-
         self.settings = settings
         key = options_section(type(self))
         self.options: Any = getattr(settings, key) if key else None
@@ -181,8 +180,6 @@ class TrainingMethod(Objective):
             self.token_bytes += _BYTES_PER_LOGIT * settings.model.vocab_size
 
     def _open_base(self) -> Bundle | None:
-        from stoker.training.pretrained import Base
-
         settings = self.settings
         if settings.base.model is None:
             return None
@@ -273,31 +270,3 @@ def _blend(main: TrainingData, replay: TrainingData, settings: RunSettings) -> T
         return replace(main, rows=Blend(main.rows, replay.rows, share, seed))
     rows = Blend(main.as_packed or main.rows, replay.as_packed or replay.rows, share, seed)
     return replace(main, rows=rows, objective=replay.objective if main.as_packed else main.objective)
-
-
-def method_for(settings, data, run, device, functions=None):  # for the worker, until it calls create_method
-    from types import SimpleNamespace
-
-    method = create_method(settings, data, run, device, functions or {})
-
-    class All(Callback):
-        def __init__(self, trainer, steps, logger):
-            self.all = method.callbacks(RunContext(trainer, method, steps, run, logger))
-            with trainer.evaluating():
-                for each in self.all:
-                    each.on_train_start(trainer)
-
-        def on_step_end(self, record):
-            for each in self.all:
-                each.on_step_end(record)
-
-        def on_sync(self, trainer):
-            for each in self.all:
-                each.on_sync(trainer)
-
-    names = {"attach": method.setup, "notes": method.extra_metrics, "blamed": method.shown_rows, "objective": method}
-    names |= {"callbacks": [All], "detector": method.detector, "also_scored": method.extra_validation_tokens}
-    return SimpleNamespace(**vars(method) | names)
-
-
-# ruff: noqa: ANN001, ANN201, ANN202, ANN204, RUF100

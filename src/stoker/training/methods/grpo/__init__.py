@@ -264,9 +264,10 @@ class GRPO(TrainingMethod):
         self._reward = Reward(options.reward, functions.get(_REWARD))
         self._reward.detect_number_format(prompt for prompt, _ in [*prompts.records, *self._held_out])
         self.rows = self._rollouts = Rollouts(prompts, self._reward, self.tokenizer, options)
-        if options.kl:  # the engine's cache is not counted: it has the share of memory that a step leaves spare
-            itemsize = hardware.pick_dtype(settings.train.precision, device).itemsize
-            self.held_bytes += itemsize * trained_count(settings.model)
+        # The engine's cache is not counted, since it has the share of memory that a step leaves spare.
+        weight_bytes = trained_count(settings.model) * hardware.pick_dtype(settings.train.precision, device).itemsize
+        if options.kl:
+            self.held_bytes += weight_bytes
 
     def setup(self, trainer: "Trainer") -> None:
         self._rollouts.setup(trainer)

@@ -62,12 +62,8 @@ class Policy:
         self.network.train()
 
     def _current_network(self) -> Transformer:
-        if hasattr(self._model, "whole"):
-            return self._model.whole(fixed_addresses=self._graphed)
-        if not hasattr(self._model, "zero"):
-            return self._model
-        self._model.zero.wait()
-        return self._model.stages[0]
+        """Always the same module, with the latest weights. All ranks must call this together."""
+        return self._model.whole(fixed_addresses=self._graphed)
 
     def complete(self, records: Sequence[PromptRecord], seeds: Sequence[int] | None = None) -> list[Delta]:
         """Sample a group of completions for each prompt, or without `seeds` write its one likeliest completion."""

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from stoker.training.methods.forgetting import DOMAIN  # noqa: F401
