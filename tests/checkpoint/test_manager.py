@@ -159,7 +159,7 @@ def test_a_kill_at_any_moment_leaves_the_old_checkpoint_or_the_new(job, tmp_path
     found = []
     for run in copies:
         with run.claim():
-            found += values(run.sound())
+            found += values(run.latest_intact())
             run.prune()
         assert list((run.path / "checkpoints").iterdir()) == [run.checkpoint(1)]
     assert len(found) > 10 and [value for value, _ in itertools.groupby(found)] == [1, 2]

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from stoker import StokerError
+from stoker.checkpoint.atomic import DamageError
 from stoker.checkpoint.bundle import load_bundle, open_checkpoint
-from stoker.checkpoint.folder import DamageError
 from stoker.interop import open_model
 from support import read_jsonl, snapshot
 
@@ -33,7 +33,7 @@ def test_retention(job):
     job.run.discard_after(4)
     assert job.steps() == [2, 4] and links(job.run) == [2, 4]
     job.run.discard_after(0)
-    assert job.names() == [] and not (job.run.path / "best").is_symlink() and job.run.sound() is None
+    assert job.names() == [] and not (job.run.path / "best").is_symlink() and job.run.latest_intact() is None
 
 
 def spoiled(data, rng):
@@ -51,11 +51,11 @@ def test_damage_to_any_file_is_caught(ranks, job):
         for bad in [*spoiled(data, random.Random(0)), None]:
             file.unlink() if bad is None else file.write_bytes(bad)
             with pytest.raises(StokerError, match=f"Every checkpoint .*{file.name}"):
-                job.run.sound()
+                job.run.latest_intact()
             with pytest.raises(DamageError, match=file.name):
                 dict(load_bundle(checkpoint).weights), dict(open_checkpoint(checkpoint)[1])
         file.write_bytes(data)
-    assert job.run.sound() == checkpoint
+    assert job.run.latest_intact() == checkpoint
 
 
 def test_every_bit_of_a_manifest_counts(job, monkeypatch):
@@ -66,14 +66,14 @@ def test_every_bit_of_a_manifest_counts(job, monkeypatch):
         for bit in range(8) if at == version else [at % 8]:
             variants.append(data[:at] + bytes([data[at] ^ 1 << bit]) + data[at + 1 :])
     for bad in [*variants, data]:
-        monkeypatch.setattr("stoker.checkpoint.folder._read", lambda path, bad=bad: bad)
+        monkeypatch.setattr("stoker.checkpoint.atomic._read", lambda path, bad=bad: bad)
         assert job.steps() == ([1] if bad is data else [])
 
 
 def test_a_newer_version_is_not_damage(job, monkeypatch):
     job.save(1)
     with monkeypatch.context() as patch:
-        patch.setattr("stoker.checkpoint.folder.VERSIONS", {"stoker-model": 3})
+        patch.setattr("stoker.checkpoint.atomic.VERSIONS", {"stoker-model": 3})
         job.save(2)
     for call in (job.run.checkpoints, job.run.sound):
         with pytest.raises(StokerError, match="Upgrade Stoker"):
@@ -85,7 +85,7 @@ def test_damaged_checkpoints_are_set_aside(job, capsys):
     flip(second / "optimizer-00001.safetensors")
     flip(third / "manifest.json")
     assert job.steps() == [1, 2, 4]
-    assert job.run.sound(at_most=3) == first
+    assert job.run.latest_intact(at_most=3) == first
     assert capsys.readouterr().err.count("Falling back to step-0000001") == 2
     assert [(e["event"], e["step"]) for e in read_jsonl(job.run.path / "events.jsonl")] == [
         ("damaged", 3),
@@ -94,7 +94,7 @@ def test_damaged_checkpoints_are_set_aside(job, capsys):
     job.run.discard_after(1)
     flip(job.save(2) / "tokenizer.json")
     job.run.prune()
-    assert job.run.sound() == first and links(job.run) == [1, 1]
+    assert job.run.latest_intact() == first and links(job.run) == [1, 1]
     assert [name[11:] for name in job.names()] == ["1", "2.damaged-1", "2.damaged-2", "3.damaged-1"]
 
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import stoker
 from stoker import StokerError
-from stoker.checkpoint import folder, manager, storage
+from stoker.checkpoint import atomic, manager, storage
 from stoker.checkpoint.bundle import load_bundle, open_checkpoint, write_tensors
 from stoker.checkpoint.storage import TensorChunk
 from support import random_weights, snapshot
@@ -116,10 +116,10 @@ def test_files_are_opened_one_at_a_time(indexed, job, monkeypatch):
     """Without an index, as in released checkpoints, each file's header has to be read."""
     checkpoint = job.save(3, ranks=5)
     if not indexed:
-        manifest = folder.read_record(checkpoint / folder.MANIFEST, "stoker-model")
-        for name in (storage.INDEX, folder.MANIFEST):
+        manifest = atomic.read_record(checkpoint / atomic.MANIFEST, "stoker-model")
+        for name in (storage.INDEX, atomic.MANIFEST):
             (checkpoint / name).unlink()
-        folder.seal(checkpoint, "stoker-model", {"headers": manifest["headers"]})
+        atomic.seal(checkpoint, "stoker-model", {"headers": manifest["headers"]})
     opened, open_file = [], Path.open
 
     def spy(path, *arguments, **options):
@@ -163,7 +163,7 @@ def test_files_of_the_safetensors_library_open(tmp_path):
     tensors = {"a": torch.randn(3, 5), "b": torch.tensor(2), "empty": torch.zeros(0, 3)}
     for name in ("model", "optimizer"):
         write_tensors(tmp_path / f"{name}.safetensors", tensors)
-    folder.seal(tmp_path, "stoker-model", {})
+    atomic.seal(tmp_path, "stoker-model", {})
     for stored in open_checkpoint(tmp_path):
         torch.testing.assert_close(dict(stored), tensors, rtol=0, atol=0)
 

@@ -5,7 +5,7 @@ import pytest
 
 import stoker
 from stoker import StokerError
-from stoker.checkpoint.folder import contents, staged
+from stoker.checkpoint.atomic import contents, staged
 from stoker.checkpoint.run_folder import RunFolder
 
 

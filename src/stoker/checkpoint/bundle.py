@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from stoker.checkpoint import storage
-from stoker.checkpoint.folder import MANIFEST, PARTIAL, DamageError, link, read_record, remove, seal, staged, verify
+from stoker.checkpoint.atomic import MANIFEST, PARTIAL, DamageError, link, read_record, remove, seal, staged, verify
 from stoker.checkpoint.run_folder import RunFolder
 from stoker.checkpoint.storage import StoredTensors
 from stoker.checkpoint.tokenizer_file import read_tokenizer, write_tokenizer

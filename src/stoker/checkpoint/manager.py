@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from stoker.checkpoint import folder, storage
+from stoker.checkpoint import atomic, storage
 from stoker.checkpoint.bundle import BASE, file_names, link_base, spec_fields
 from stoker.checkpoint.headroom import available_memory
 from stoker.checkpoint.run_folder import RunFolder
@@ -195,11 +195,11 @@ class CheckpointManager:
     def _commit(self, step: int, staging: "_StagingFolder", state: Mapping[str, Any]) -> None:
         """Once all ranks have written their files, add the manifest and give the folder its name."""
         tokenizer = write_tokenizer(staging.path, self._tokenizer)
-        folder.sync(staging.path / TOKENIZER)
+        atomic.sync(staging.path / TOKENIZER)
         files = staging.gather_reports()
         if self._world_size > 1:
             index = {name: file["table"] for name, file in files.items()}
-            folder.replace_text(staging.path / storage.INDEX, json.dumps(index))
+            atomic.replace_text(staging.path / storage.INDEX, json.dumps(index))
         fields = spec_fields(self._spec)
         if self._spec.adapter:
             files[BASE], fields["origin"] = link_base(self._run, staging.path)
@@ -207,8 +207,8 @@ class CheckpointManager:
             fields["sampling"] = dict(self._sampling)
         headers = {name: checksums["header"] for name, checksums in files.items()}
         fields |= {"tokenizer": tokenizer, "state": state, "headers": headers}
-        folder.seal(staging.path, "stoker-model", fields, {name: sums["file"] for name, sums in files.items()})
-        folder.publish(staging.path, self._run.checkpoint(step))
+        atomic.seal(staging.path, "stoker-model", fields, {name: sums["file"] for name, sums in files.items()})
+        atomic.publish(staging.path, self._run.checkpoint(step))
 
     @contextmanager
     def _failing_together(self, step: int, staging: "_StagingFolder") -> Iterator[None]:
@@ -229,8 +229,8 @@ class _StagingFolder:
     """One rank's view of the folder in which a save is made."""
 
     def __init__(self, stem: Path, rank: int, world_size: int) -> None:
-        self.path = stem.with_name(stem.name + folder.PARTIAL)
-        self._failed = stem.with_name(f"{stem.name}.failed{folder.PARTIAL}")
+        self.path = stem.with_name(stem.name + atomic.PARTIAL)
+        self._failed = stem.with_name(f"{stem.name}.failed{atomic.PARTIAL}")
         self._rank = rank
         self._reports = [f"rank-{each}.json" for each in range(world_size)]
 
@@ -249,11 +249,11 @@ class _StagingFolder:
 
     def report(self, fields: dict[str, Any]) -> None:
         """Say that this rank's files are on the disk."""
-        folder.replace_text(self.path / self._reports[self._rank], json.dumps(fields))
+        atomic.replace_text(self.path / self._reports[self._rank], json.dumps(fields))
 
     def gather_reports(self) -> dict[str, Any]:
         """Wait for every rank's report, and take them out of the folder. Returns their fields."""
-        self._wait(lambda: set(self._reports) <= set(folder.contents(self.path)))
+        self._wait(lambda: set(self._reports) <= set(atomic.contents(self.path)))
         fields: dict[str, Any] = {}
         for name in self._reports:
             fields |= json.loads((self.path / name).read_bytes())

@@ -18,8 +18,8 @@ from typing import Any, Literal
 import xxhash
 from filelock import FileLock, Timeout
 
-from stoker.checkpoint import folder
-from stoker.checkpoint.folder import MANIFEST, PARTIAL, REPLACED, DamageError
+from stoker.checkpoint import atomic
+from stoker.checkpoint.atomic import MANIFEST, PARTIAL, REPLACED, DamageError
 from stoker.errors import StokerError
 from stoker.messages import log
 
@@ -87,9 +87,9 @@ def _delete(leftover: Path) -> None:
 
 def _hard_link_checkpoint(source: Path, target: Path) -> None:
     target.mkdir(parents=True)
-    for name in folder.contents(source):
-        folder.link(source / name, target / name)
-    folder.sync(target)
+    for name in atomic.contents(source):
+        atomic.link(source / name, target / name)
+    atomic.sync(target)
 
 
 class RunFolder:
@@ -107,8 +107,8 @@ class RunFolder:
     def exists(self) -> bool:
         """Also true if the record is damaged or gone, so that reading it says so."""
         manifests = self._checkpoints.glob(f"step-*/{MANIFEST}")
-        has_checkpoint = any(folder.holds(path, "stoker-model") for path in manifests)
-        return has_checkpoint or folder.holds(self._record, "stoker-run")
+        has_checkpoint = any(atomic.holds(path, "stoker-model") for path in manifests)
+        return has_checkpoint or atomic.holds(self._record, "stoker-run")
 
     @contextmanager
     def claim(self) -> Iterator[None]:
@@ -116,11 +116,11 @@ class RunFolder:
 
         If the job is refused before it has trained, a folder that was new or empty is left as it was.
         """
-        folder.require_local(self.path)
+        atomic.require_local(self.path)
         existed, was_a_run = self.path.exists(), self.exists()
-        is_empty = self.path.is_dir() and set(folder.contents(self.path)) <= {_LOCK}
+        is_empty = self.path.is_dir() and set(atomic.contents(self.path)) <= {_LOCK}
         if existed and not (was_a_run or is_empty):
-            raise folder.occupied(self.path)
+            raise atomic.occupied(self.path)
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             held = FileLock(self.path / _LOCK).acquire(timeout=_LOCK_WAIT)
@@ -140,7 +140,7 @@ class RunFolder:
     def _undo_claim(self, remove_folder: bool) -> None:
         self.restart()
         for path in (self.data, self.start, self.teacher):
-            folder.remove(path)
+            atomic.remove(path)
         for path in (self._record, self.path / _LOCK):
             path.unlink(missing_ok=True)
         if remove_folder:
@@ -148,10 +148,10 @@ class RunFolder:
                 self.path.rmdir()
 
     def read(self) -> dict[str, Any]:
-        return folder.read_record(self._record, "stoker-run")
+        return atomic.read_record(self._record, "stoker-run")
 
     def write(self, fields: Mapping[str, Any]) -> None:
-        folder.write_record(self._record, "stoker-run", fields)
+        atomic.write_record(self._record, "stoker-run", fields)
 
     def status(self) -> RunStatus:
         """How far the run has come, and why it is there. Any process may ask at any time: it writes nothing."""
@@ -202,7 +202,7 @@ class RunFolder:
         states = {}
         for path in self.folders():
             with suppress(DamageError):
-                states[path] = folder.read_record(path / MANIFEST, "stoker-model")["state"]
+                states[path] = atomic.read_record(path / MANIFEST, "stoker-model")["state"]
         return states
 
     def latest(self) -> Path | None:
@@ -221,7 +221,7 @@ class RunFolder:
         """The checkpoint with the best validation loss or held-out reward; before any validation, the latest."""
         return next(iter(self.ranked()), None)
 
-    def sound(self, at_most: int | None = None) -> Path | None:
+    def latest_intact(self, at_most: int | None = None) -> Path | None:
         """The latest checkpoint, up to step `at_most`, whose files all verify. Damaged ones on the way are set aside.
 
         Only the process that holds the lock may call it.
@@ -231,8 +231,8 @@ class RunFolder:
         for path in reversed(self.folders()):
             if at_most is None or _step(path) <= at_most:
                 try:
-                    manifest = folder.read_record(path / MANIFEST, "stoker-model")
-                    folder.verify(path, manifest, manifest["xxh3_128"])
+                    manifest = atomic.read_record(path / MANIFEST, "stoker-model")
+                    atomic.verify(path, manifest, manifest["xxh3_128"])
                 except DamageError as error:
                     damage[path] = error
                 else:
@@ -242,6 +242,8 @@ class RunFolder:
             which = "" if at_most is None else f" up to step {at_most}"
             raise StokerError(f"Every checkpoint of {self.path}{which} is damaged. {next(iter(damage.values()))}")
         return None
+
+    sound = latest_intact  # OLD FORM
 
     def _set_aside(self, damage: Mapping[Path, DamageError], fallback: Path) -> None:
         for path, error in damage.items():
@@ -263,7 +265,7 @@ class RunFolder:
         states, best = self.checkpoints(), self.best()
         for path in list(states)[: -max(keep, 1)]:
             if path != best and _step(path) not in pinned and not states[path].get("pinned"):
-                folder.remove(path)
+                atomic.remove(path)
 
     def discard_after(self, step: int) -> None:
         """Newest first, so that a kill leaves the run as it was at some earlier time. No save may be in flight."""
@@ -273,7 +275,7 @@ class RunFolder:
             self.event("discard", step=step)
         for path in reversed(folders):
             if _step(path) > step:
-                folder.remove(path)
+                atomic.remove(path)
         self._update_links()
 
     def finished(self, steps: int) -> Path:
@@ -291,7 +293,7 @@ class RunFolder:
         if self.finished(steps).exists():  # by an extension that was killed
             return
         ends = (self.best(), self.latest())
-        with folder.staged(self.finished(steps)) as scratch:
+        with atomic.staged(self.finished(steps)) as scratch:
             copy = RunFolder(scratch)
             for path, state in self.checkpoints().items():
                 if path in ends or state.get("pinned"):
@@ -309,7 +311,7 @@ class RunFolder:
 
     def _finish_replacements(self) -> None:
         for old in list(self._checkpoints.glob(f"step-*{REPLACED}")):
-            folder.finish_publish(old)
+            atomic.finish_publish(old)
 
     def _update_links(self) -> None:
         for name, target in (("best", self.best()), ("latest", self.latest())):
@@ -325,11 +327,11 @@ class RunFolder:
     def _replace_copied_links(self) -> None:
         """Copying a run can turn its links into folders, which would go stale. One may be the only copy left."""
         for copy in (self.path / "best", self.path / "latest"):
-            if not copy.is_symlink() and folder.holds(copy / MANIFEST, "stoker-model"):
+            if not copy.is_symlink() and atomic.holds(copy / MANIFEST, "stoker-model"):
                 with suppress(DamageError):
-                    original = self.checkpoint(folder.read_record(copy / MANIFEST, "stoker-model")["state"]["step"])
+                    original = self.checkpoint(atomic.read_record(copy / MANIFEST, "stoker-model")["state"]["step"])
                     if original.exists():
-                        folder.remove(copy)
+                        atomic.remove(copy)
                     else:
                         copy.rename(original)
 

@@ -16,14 +16,15 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from io import BufferedReader
 from pathlib import Path
-from typing import IO, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 import xxhash
 from torch import Tensor
 
-from stoker.checkpoint.folder import damaged, verify
+from stoker.checkpoint.atomic import damaged, verify
 from stoker.errors import StokerError
 
 INDEX = "index.json"  # the header of each rank's files, so that a reader opens only those that it needs
@@ -164,10 +165,10 @@ class _TensorFile:
         self._checksum = manifest["xxh3_128"][path.name]
         self._header_checksum = manifest.get("headers", {}).get(path.name)
         self._verified: tuple[int, int] | None = None  # the inode and time, since a rollback may save a step again
-        self._held: IO[bytes] | None = None
+        self._held: BufferedReader | None = None
         self._lock = threading.Lock()
 
-    def _open(self) -> IO[bytes]:
+    def _open(self) -> BufferedReader:
         try:
             return self.path.open("rb")
         except FileNotFoundError:
@@ -179,7 +180,7 @@ class _TensorFile:
             weakref.finalize(self, self._held.close)
 
     @contextmanager
-    def _reading(self, verified: bool = True) -> Iterator[IO[bytes]]:
+    def _reading(self, verified: bool = True) -> Iterator[BufferedReader]:
         with self._lock:
             file = self._held or self._open()
             try:
@@ -190,7 +191,7 @@ class _TensorFile:
                 if file is not self._held:
                     file.close()
 
-    def _verify(self, file: IO[bytes]) -> None:
+    def _verify(self, file: BufferedReader) -> None:
         status = os.fstat(file.fileno())
         if self._verified != (status.st_ino, status.st_mtime_ns):
             file.seek(0)
@@ -216,7 +217,7 @@ class _TensorFile:
         data = torch.empty(math.prod(shape) * dtype.itemsize, dtype=torch.uint8, device="cpu")
         with self._reading() as file:
             file.seek(position)
-            if file.readinto(data.numpy().data) != len(data):  # type: ignore[attr-defined]
+            if file.readinto(data.numpy().data) != len(data):
                 raise damaged(self.path)
         return data.view(dtype).view(shape)
 
