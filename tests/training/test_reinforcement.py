@@ -24,6 +24,7 @@ from stoker.training.methods.grpo.rollouts import advantages
 from stoker.training.objective import Batch
 from stoker.training.settings import RunSettings
 from stoker.training.trainer import Trainer
+from stoker.training.warmup import time_steps
 from support import assert_near, events, exhaustive, outcome, prose, random_model, read_jsonl, run_cli, small_spec
 
 QUICK = {"train.device": "cpu", "train.batch_size": 16, "reinforce.group": 4, "reinforce.max_tokens": 5}
@@ -120,7 +121,7 @@ def test_rows_are_the_live_models_completions_with_their_own_advantages(run):
     assert gains.any()
     assert np.array_equal(method.rows.rows(11, 2)[3], gains[3:5])  # across two groups
     assert all(map(np.array_equal, method.rows.rows(8, 8), rows))
-    trainer.time_steps(10)
+    time_steps(trainer, 10)
     assert not np.array_equal(method.rows.rows(8, 8)[1], targets)
 
 

@@ -1,3 +1,3 @@
 """Moved."""
 
-from stoker.scoring.perplexity import Windows, check_context, english_sample, read_text  # noqa: F401
+from stoker.scoring.perplexity import Score, Windows, check_context, english_sample, read_text  # noqa: F401

@@ -354,7 +354,7 @@ def _check_runnable(settings: RunSettings, device: torch.device) -> None:
         raise StokerError("The run has no budget. Give --time, --tokens, --steps or --epochs.")
     trackers.check(settings.report.tensorboard, settings.report.wandb)
     if settings.tasks.files:
-        from stoker.training.callbacks.tasks import task_datasets_of
+        from stoker.training.task_scoring import task_datasets_of
 
         task_datasets_of(settings)
     backend.check(settings.kernels, device)
