@@ -6,10 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from papers import PAPERS
+from stoker import StokerError
 from stoker.model import parameter_table
-from stoker.optim import Optimizer, OptimizerSettings, Schedule
+from stoker.optim import Optimizer, OptimizerSettings, Schedule, optimizer_state_bytes
 from stoker.optim.loss_scale import LossScale
+from stoker.optim.rule import ElementwiseRule
 from stoker.optim.rules.muon import normuon_scale, orthogonalize
+from stoker.registry import OPTIMIZERS
 from support import DEVICE, assert_near, random_weights, small_spec
 
 
@@ -177,3 +180,47 @@ def test_every_schedule_rises_to_its_peak_and_falls(kind, warmup, cooldown, step
     peak = rates.index(1)
     assert min(rates) > 0
     assert rates == sorted(rates[:peak]) + sorted(rates[peak:], reverse=True)
+
+
+def test_a_users_rule_needs_only_its_state_and_its_update(monkeypatch):
+    class Unfinished(ElementwiseRule):
+        default_lr = 0.5
+        state_names = ("sum",)
+
+    class Momentum(Unfinished):
+        def update(self, buffers, inputs):
+            for group in self.groups:
+                total = self.flat_state["sum"][group.span].add_(buffers.grad[group.span] * inputs.grad_scale)
+                buffers.descend(group.span, total, inputs.lr_scale, group.spec.lr, group.spec.weight_decay)
+
+    monkeypatch.setattr(OPTIMIZERS, "_parts", {"unfinished": Unfinished, "momentum": Momentum} | dict(OPTIMIZERS))
+    with pytest.raises(StokerError, match="lacks these methods of a Rule: update"):
+        OptimizerSettings(kind="unfinished")
+    table = parameter_table(small_spec("llama"))
+    ours = Optimizer(table, OptimizerSettings(kind="momentum", clip=0), DEVICE, torch.float32)
+    for step in (1, 2):
+        ours.accumulate({name: torch.ones_like(weight) for name, weight in ours.weights.items()}, first=True)
+        ours.update(*(torch.tensor(float(value), device=DEVICE) for value in (1, step, 1)))
+    assert (ours.master["norm.weight"] == -1.5).all() and (ours.state["norm.weight.sum"] == 2).all()
+
+
+@pytest.mark.parametrize("kind", ["adamw", "muon", "lamb", "shampoo"])
+def test_a_rule_declares_the_bytes_that_it_holds(kind):
+    table = parameter_table(small_spec("llama", bias=True))
+    settings = OptimizerSettings(kind=kind, even_neurons=True, shampoo_block=16)
+    state = Optimizer(table, settings, DEVICE, torch.float32).state
+    assert optimizer_state_bytes(table, settings) == sum(tensor.nbytes for tensor in state.values())
+
+
+def test_a_probe_leaves_no_trace_in_the_state_that_skipped_steps_change():
+    spec = small_spec("llama")
+    ours = Optimizer(parameter_table(spec), OptimizerSettings(even_neurons=True), DEVICE, torch.float16)
+    ours.load(random_weights(spec).items())
+    ours.accumulate({name: torch.randn_like(weight) for name, weight in ours.master.items()}, first=True)
+    one = torch.ones((), device=DEVICE)
+    ours.update(one, one, one)
+    before = {name: tensor.clone() for name, tensor in (ours.master | ours.state).items()}
+    with ours.preserving_state():
+        ours.update(one, 2 * one, one, skip_above_norm=0.0)
+        assert not torch.equal(ours.state["loss_scale"], before["loss_scale"])
+    torch.testing.assert_close(ours.master | ours.state, before, rtol=0, atol=0)

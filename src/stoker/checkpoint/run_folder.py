@@ -153,8 +153,11 @@ class RunFolder:
     def write(self, fields: Mapping[str, Any]) -> None:
         atomic.write_record(self._record, "stoker-run", fields)
 
-    def status(self) -> RunStatus:
-        """How far the run has come, and why it is there. Any process may ask at any time: it writes nothing."""
+    def status(self, trust_last_event: bool = False) -> RunStatus:
+        """How far the run has come, and why it is there. Any process may ask at any time: it writes nothing.
+
+        With `trust_last_event`, a job that has logged its stop or failure counts as ended while it still has the lock.
+        """
         held = _is_held(self.path / _LOCK)  # first, or a job that ends meanwhile would pass for a killed one
         last = self.last_event("start", "extend", "finish", "stop", "failure")
         try:
@@ -168,7 +171,7 @@ class RunFolder:
             return RunStatus("finished", steps, steps)
         logged = next(read_log_backwards(self.metrics), {}).get("step", 0)
         step = record.get("back_to", max([logged, *map(_step, self.folders())]))
-        if held:
+        if held and not (trust_last_event and last.get("event") in ("stop", "failure")):
             return RunStatus("training", step, steps)
         if last.get("event") == "stop":
             return RunStatus("stopped", step, steps, last.get("reason") or "")

@@ -52,7 +52,7 @@ class StepInputs(NamedTuple):
 class Rule(ABC):
     """The class declares a rule's needs. An instance holds its state for the parameters that a layout gives it."""
 
-    default_lr: ClassVar[float]
+    default_lr: ClassVar[float] = 0.0  # 0: the user has to set optimizer.lr
     finetune_lr_factor: ClassVar[float | None] = None  # its best rate for a trained model over AdamW's, if known
     tuned_settings: ClassVar[Mapping[str, Any]] = {}  # if the default recipe was tuned with this rule
     rate_settings: ClassVar[tuple[str, ...]] = ("lr",)  # the settings that hold its learning rates

@@ -16,8 +16,11 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 def rule_of(kind: object) -> type[Rule]:
     """The rule for a value of `optimizer.kind`, which need not have been validated."""
     registered = OPTIMIZERS[str(kind)]
-    is_rule = isinstance(registered, type) and issubclass(registered, Rule)
-    return registered if is_rule else TorchOptimRule
+    if not (isinstance(registered, type) and issubclass(registered, Rule)):
+        return TorchOptimRule
+    if missing := sorted(registered.__abstractmethods__):
+        raise StokerError(f"The optimizer {kind} lacks these methods of a Rule: {', '.join(missing)}. Define them.")
+    return registered
 
 
 class OptimizerSettings(Section):
