@@ -10,9 +10,9 @@ from torch.utils._pytree import tree_leaves
 
 from parallel.layouts import CPU, Samples
 from stoker.model import parameter_count
-from stoker.training.memory import state_bytes
 from stoker.training.objective import CausalLMLoss
 from stoker.training.settings import RunSettings
+from stoker.training.sizing import state_bytes
 from stoker.training.trainer import Trainer
 
 
@@ -22,7 +22,8 @@ def paper(stage, ranks):
 
 
 def expected_bytes(stage, ranks):
-    return paper(stage, ranks)
+    """While micro-batches accumulate in stages 0 and 1, FSDP holds their sum beside the optimizer's gradient."""
+    return paper(stage, ranks) + {0: 4, 1: 4 / ranks}.get(stage, 0)
 
 
 def storages(tree):
@@ -69,7 +70,7 @@ def measure(ranks, stage, model):
             return super().inputs(batch)
 
     with census:
-        Trainer(settings, Samples(settings.model), CPU, Counting(), ranks).run(2, [])
+        Trainer(settings, Samples(settings.model), CPU, Counting(), ranks).train(2)
     found.append(state_bytes(settings.model, settings.optimizer, settings.parallel).device)
     sizes = (size / parameter_count(settings.model) for size in found)
     return dict(zip(("state", "buffers", "planned"), sizes, strict=True))

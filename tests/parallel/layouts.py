@@ -3,15 +3,17 @@
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from papers import PAPERS
-from stoker import kernels
+from stoker import kernels, register
 from stoker.config import merge, nest
 from stoker.data import Sampler
 from stoker.hardware import pick_device
+from stoker.training.callback import Callback
 from stoker.training.objective import Batch, CausalLMLoss
 from stoker.training.settings import RunSettings
-from stoker.training.trainer import Callback, Trainer
+from stoker.training.trainer import Trainer
 from support import random_weights, small_spec
 
 CPU = torch.device("cpu")
@@ -45,13 +47,25 @@ class UnequalLabels(CausalLMLoss):
 unequal_labels = UnequalLabels(separator=3, z_loss=1e-3)
 
 
+class Sometimes(nn.Module):
+    """A user's feed-forward. Many micro-batches, and some whole steps, leave `rare` unused, and all leave `never`."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.always, self.rare, self.never = (nn.Linear(width, width) for _ in range(3))
+
+    def forward(self, x):
+        chosen = x[:, :1, :1] > 1.2
+        return self.always(x) + chosen * self.rare(x) if chosen.any() else self.always(x)
+
+
 class Records(Callback, list):
     on_step_end = list.append
 
 
 def assembled(optimizer, tensors):
-    """Every rank's part of every tensor, replicas and twins included."""
-    mine = [(name, part, tensors[name].to(CPU, copy=True)) for name, part in optimizer.parts.items()]
+    """Every rank's part of every tensor, with all its copies."""
+    mine = [(name, part, tensors[name].to(CPU, copy=True)) for name, part in optimizer.shards.items()]
     every = [mine]
     if type(optimizer).__name__ == "ShardedOptimizer":
         every = [None] * dist.get_world_size()
@@ -62,18 +76,17 @@ def assembled(optimizer, tensors):
 def train(settings, ranks):
     trainer = Trainer(settings, Samples(settings.model), pick_device(settings.train.device), unequal_labels, ranks)
     optimizer, records, steps = trainer.optimizer, Records(), []
-    optimizer.load((name, w) for name, w in random_weights(settings.model).items() if name in optimizer.parts)
-    if settings.parallel.distributed:
-        trainer.model.zero.publish()
+    optimizer.load((name, w) for name, w in random_weights(settings.model).items() if name in optimizer.shards)
+    trainer.model.sync_params()
     update = optimizer.update
 
     def watched(*arguments):
-        optimizer.settle()
+        optimizer.wait_for_grads()
         steps.append((assembled(optimizer, optimizer.grads), *map(float, arguments[:3])))
         return update(*arguments)
 
     optimizer.update = watched
-    trainer.run(10, [records])
+    trainer.train(10, [records])
     return steps, assembled(optimizer, optimizer.master), records
 
 
@@ -86,11 +99,12 @@ def joined(parts, like):
 
 
 def error(parts, wholes):
-    """The largest relative error of any tensor. A value that no rank holds is wrong, and so is any twin's."""
+    """The largest relative error of any tensor. A value that no rank holds is wrong, and so is a wrong copy."""
     wholes = {name: whole for name, _, whole in wholes}
-    errors = [(ours - wholes[name]).norm() / wholes[name].norm() for name, ours in joined(parts, wholes).items()]
+    norms = {name: whole.norm().clamp(min=1e-30) for name, whole in wholes.items()}
+    errors = [(ours - wholes[name]).norm() / norms[name] for name, ours in joined(parts, wholes).items()]
     for name, part, local in parts:
-        errors += [(mine - true).norm() / wholes[name].norm() for mine, true in part.pairs(local, wholes[name])]
+        errors += [(mine - true).norm() / norms[name] for mine, true in part.pairs(local, wholes[name])]
     return float(torch.stack(errors).max())
 
 
@@ -123,5 +137,6 @@ def compare(case, ranks):
 
 def compare_all(ranks, cases):
     torch.set_num_threads(1)
+    register("feed_forward", "sometimes")(Sometimes)
     with ranks.connected(CPU, 300):
         return {name: compare(case, ranks) for name, case in cases.items()}

@@ -33,15 +33,26 @@ def with_stoker(spec, stage, ranks):
         "parallel": {"devices": ranks.world_size, "zero": stage},
     }
     records = Records()
-    Trainer(RunSettings.parse(settings), Counting(spec), CPU, CausalLMLoss(), ranks).run(STEPS, [records])
+    Trainer(RunSettings.parse(settings), Counting(spec), CPU, CausalLMLoss(), ranks).train(STEPS, [records])
     return [record.loss for record in records], [record.grad_norm for record in records]
+
+
+class WithLoss(torch.nn.Module):
+    """DeepSpeed gathers a weight only inside the forward pass of its module, or of one that declares it."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens, targets):
+        return self.model.loss(self.model(tokens), targets)
 
 
 def with_deepspeed(spec, stage, ranks):
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # gloo, and nothing to compile
-    model = build(spec, dict(initial_weights(spec, 0, CPU)))
+    model = WithLoss(build(spec, dict(initial_weights(spec, 0, CPU))))
     groups = [
         {"params": [weight for weight in model.parameters() if weight.dim() == dim], "weight_decay": decay}
         for dim, decay in ((2, DECAY), (1, 0.0))

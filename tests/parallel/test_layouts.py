@@ -70,6 +70,10 @@ RECURRENT = [
     (2, "pipeline=2 spec=mamba2", "muon"),
 ]
 CASES += RECURRENT
+UNUSED = "model.feed_forwards=sometimes,dense"  # a plug-in that leaves parameters unused, on some ranks or on all
+CASES += [(2, f"{layout} {UNUSED}", "adamw") for layout in (*ZEROS, "pipeline=2", "zero=2 offload=true")]
+CASES += [(4, f"zero=3 replicas=2 train.recompute=full {UNUSED}", "adamw"), (4, "zero=0 pipeline=2", "adamw")]
+CASES += [(4, "zero=3 pipeline=2 schedule=gpipe", "adamw"), (4, "zero=1 pipeline=2 schedule=interleaved", "adamw")]
 FEW = [
     RECURRENT[0],
     (2, f"expert=2 {DEEPSEEK}", "muon"),
@@ -79,6 +83,7 @@ FEW = [
     (2, f"zero=1 {PREFIX}", "adamw"),
     (2, f"pipeline=2 {BOTTLENECK}", "adamw"),
     (2, "zero=1", "shampoo"),
+    (2, f"zero=1 {UNUSED}", "adamw"),
     (2, "tensor=2", "adamw"),
     (2, f"pipeline=2 schedule=gpipe {RAMP}", "adamw"),
     (2, "zero=2 offload=true train.recompute=selective", "lamb"),
@@ -117,6 +122,7 @@ def test_gradients_and_weights_match_one_process(ranks):
 def test_two_ranks_on_one_gpu_match_one_process():
     """NCCL refuses to share a GPU, and gloo does not, though it has no pipelines there."""
     exact = [("tensor=2", "adamw"), ("zero=1", "muon"), ("zero=2 offload=true", "adamw"), ("zero=3", "lamb")]
+    exact += [("zero=0", "adamw"), (f"zero=2 {UNUSED}", "adamw")]
     exact += [(f"zero=3 {QLORA}", "adamw"), (f"expert=2 zero=3 {SWITCH}", "muon")]
     cases = [(f"{layout} train.precision=fp32", rule) for layout, rule in exact]
     for precision in ("bf16", "fp8"):

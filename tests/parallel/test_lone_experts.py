@@ -8,8 +8,8 @@ from stoker import kernels
 from stoker.kernels.experts import mix_experts_reference
 from stoker.parallel import ParallelSettings
 from stoker.parallel.context import DistContext
-from stoker.parallel.experts import _mix_over
-from stoker.parallel.mesh import Mesh
+from stoker.parallel.dims import ParallelDims
+from stoker.parallel.experts import mix_experts_parallel
 from stoker.training.settings import RunSettings
 from stoker.training.trainer import Trainer
 from support import DEVICE, GPU, TOLERANCE, assert_near, exhaustive, random_weights, small_spec
@@ -22,9 +22,9 @@ def on_a_gpu(*case):
 
 
 @pytest.fixture(scope="module")
-def axis():
+def ep():
     with DistContext().connected(DEVICE, 120):
-        yield Mesh(ParallelSettings(zero=1)).shard
+        yield ParallelDims(ParallelSettings(zero=1), DEVICE).ep
 
 
 @pytest.mark.triton
@@ -37,7 +37,7 @@ def axis():
         on_a_gpu(4, 256, (3000, 200, 3, 0), torch.bfloat16),
     ],
 )
-def test_any_number_of_rows_may_arrive(axis, count, width, arrivals, dtype):
+def test_any_number_of_rows_may_arrive(ep, count, width, arrivals, dtype):
     """A rank may hold a single expert, and get no token at all. The choices that do not arrive were dropped."""
     torch.manual_seed(0)
     rows, hidden, active = max(arrivals) + 3, 2 * width, min(count, 2)
@@ -54,10 +54,10 @@ def test_any_number_of_rows_may_arrive(axis, count, width, arrivals, dtype):
             expected = mix_experts_reference(exact[0][0], chosen[0], exact[1][0], *exact[2:], "swiglu")[None]
             wanted = torch.autograd.grad(expected, exact, upstream.double())
         with kernels.use("own"):
-            result = _mix_over(axis, inputs[0], chosen, *inputs[1:], "swiglu")
+            result = mix_experts_parallel(ep, inputs[0], chosen, *inputs[1:], "swiglu")
             found = torch.autograd.grad(result, inputs, upstream)
             with torch.no_grad():
-                scored = _mix_over(axis, x, chosen, gates, up, down, "swiglu")
+                scored = mix_experts_parallel(ep, x, chosen, gates, up, down, "swiglu")
         for ours, true in zip((result, scored, *found), (expected, expected, *wanted), strict=True):
             assert_near(ours, true, 2 * TOLERANCE[dtype], f"{arriving} rows")
 
@@ -71,7 +71,7 @@ def test_any_number_of_rows_may_arrive(axis, count, width, arrivals, dtype):
         on_a_gpu("deepseek", 3, "none", "bf16"),
     ],
 )
-def test_a_step_is_that_of_undivided_experts(axis, monkeypatch, name, zero, recompute, precision):
+def test_a_step_is_that_of_undivided_experts(ep, monkeypatch, name, zero, recompute, precision):
     monkeypatch.setattr(ParallelSettings, "divides_experts", True)
     train = {"batch_size": 6, "micro_batch_size": 3, "precision": precision, "device": DEVICE.type, "cuda_graph": False}
     common = {"model": small_spec(name).model_dump(), "train": train | {"recompute": recompute}}
@@ -80,11 +80,10 @@ def test_a_step_is_that_of_undivided_experts(axis, monkeypatch, name, zero, reco
         settings = RunSettings.parse(common | {"parallel": parallel})
         trainer = Trainer(settings, Samples(settings.model), DEVICE, unequal_labels)
         trainer.optimizer.load(random_weights(settings.model).items())
-        trainer._begin_at(trainer.state)
-        results = torch.cat([trainer.train_step(0.5, 6).clone() for _ in range(2)])
+        trainer.model.sync_params()
+        results = torch.cat([trainer.next_step(0.5, 6).clone() for _ in range(2)])
         if parallel:
-            trainer.model.zero.wait()
-            assert trainer.model.stages[0].blocks[1].feed_forward.mix.func is _mix_over
+            assert trainer.model.stages[0].blocks[1].feed_forward.mix.func is mix_experts_parallel
         return results, trainer.optimizer.master
 
     (ours, weights), (true, true_weights) = step(zero=zero), step()

@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from stoker.model import ModelSpec, ParameterInfo, frozen_table, layer_of, parameter_table, trained_table
 from stoker.model.parameters import TIED
-from stoker.optim.parts import Part
+from stoker.optim import ShardSpec
 from stoker.parallel.settings import ParallelSettings
 
 
@@ -82,7 +82,7 @@ def split_evenly(size: int, index: int, count: int, start: int = 0) -> range:
     return range(start + size * index // count, start + size * (index + 1) // count)
 
 
-def local_parts(spec: ModelSpec, settings: ParallelSettings, coords: Coords) -> dict[str, Part]:
+def local_parts(spec: ModelSpec, settings: ParallelSettings, coords: Coords) -> dict[str, ShardSpec]:
     """The part of each parameter that a rank's pipeline stages and tensor rank give it, before ZeRO shards that."""
     layers = {layer for stage in settings.layers(spec, coords.pp) for layer in stage}
     has_first_stage, has_last_stage = 0 in layers, spec.layers - 1 in layers
@@ -101,12 +101,12 @@ def local_parts(spec: ModelSpec, settings: ParallelSettings, coords: Coords) -> 
         if is_local:
             parts[name] = part
         elif has_last_stage and spec.tied_head and name in TIED:  # the last stage has a copy, as its head
-            parts[name] = replace(part, twin=True)
+            parts[name] = replace(part, replicated=True)
     return parts
 
 
-def _tp_part(info: ParameterInfo, rank: int, size: int) -> Part:
-    whole = Part.whole(info)
+def _tp_part(info: ParameterInfo, rank: int, size: int) -> ShardSpec:
+    whole = ShardSpec.whole(info)
     if size > 1 and info.split == "rows":  # some rows of each segment, such as some heads of each of Q, K and V
         rows, start = [], 0
         for segment in info.segments:
@@ -115,17 +115,17 @@ def _tp_part(info: ParameterInfo, rank: int, size: int) -> Part:
         return replace(whole, rows=tuple(rows))
     if size > 1 and info.split == "columns":
         return replace(whole, columns=(split_evenly(info.shape[1], rank, size),))
-    return replace(whole, twin=rank > 0)
+    return replace(whole, replicated=rank > 0)
 
 
-def trained_shards(spec: ModelSpec, settings: ParallelSettings, coords: Coords) -> dict[str, Part]:
+def trained_shards(spec: ModelSpec, settings: ParallelSettings, coords: Coords) -> dict[str, ShardSpec]:
     """What a rank's optimizer holds of each parameter that trains."""
     trained = trained_table(spec)
     parts = local_parts(spec, settings, coords)
     return {name: part.shard(coords.dp_shard, settings.shards) for name, part in parts.items() if name in trained}
 
 
-def frozen_shards(spec: ModelSpec, settings: ParallelSettings, coords: Coords) -> dict[str, Part]:
+def frozen_shards(spec: ModelSpec, settings: ParallelSettings, coords: Coords) -> dict[str, ShardSpec]:
     """What a rank holds of each frozen parameter. Only ZeRO 3 and expert parallelism shard those."""
     frozen = frozen_table(spec)
     shards = {}

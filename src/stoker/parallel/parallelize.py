@@ -13,24 +13,26 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stoker.kernels.overlap import overlapping
-from stoker.model import ModelSpec, Transformer, build, frozen_table, trained_table
-from stoker.model.context import ForwardContext
+from stoker.model import ForwardContext, ModelSpec, Transformer, build, frozen_table, parameter_table, trained_table
+from stoker.model.parameters import TIED
 from stoker.model.recompute import Recompute
 from stoker.model.recompute import recompute as apply_recompute
-from stoker.optim import Optimizer, OptimizerSettings
-from stoker.optim.frozen import hold
-from stoker.optim.parts import Part
+from stoker.model.transformer import materialise
+from stoker.optim import Optimizer, OptimizerSettings, ShardSpec, shard_frozen
+from stoker.parallel.dims import ParallelDims, all_reduce, frozen_shards
 from stoker.parallel.settings import ParallelSettings
 
 if TYPE_CHECKING:
-    from stoker.parallel.dims import ParallelDims
+    from stoker.parallel.fsdp import ZeroSchedule
+    from stoker.parallel.pipeline import Pipeline
 
 Result = TypeVar("Result")
 MicroBatch = tuple[Tensor, ...]  # tokens, targets, and any other tensors with a row for each sequence
@@ -55,30 +57,51 @@ def parallelize(
     Only the frozen weights are taken from `first_weights`. Load or restore the optimizer to set the others.
     """
 
-    def load_frozen(shards: Mapping[str, Part]) -> dict[str, Tensor]:
-        frozen = hold(first_weights(shards), frozen_table(spec), shards, device, dtype)
+    def load_frozen(shards: Mapping[str, ShardSpec]) -> dict[str, Tensor]:
+        frozen = shard_frozen(first_weights(shards), frozen_table(spec), shards, device, dtype)
         torch.cuda.empty_cache()  # or lasting buffers would pin the large blocks that the weights passed through
         return frozen
 
     if not settings.distributed:
-        frozen = load_frozen({name: Part.whole(info) for name, info in frozen_table(spec).items()})
+        frozen = load_frozen({name: ShardSpec.whole(info) for name, info in frozen_table(spec).items()})
         optimizer = Optimizer(trained_table(spec), optimizer_settings, device, dtype, fp8, offload=settings.offload)
         model = apply_recompute(build(spec, frozen | optimizer.weights, optimizer.fp8_scales), recompute)
         return ParallelModel(spec, [model], optimizer, device, streams_gradients=settings.offload)
 
-    from stoker.parallel.assembly import Assembly
-    from stoker.parallel.mesh import Mesh, frozen_parts
+    from stoker.parallel.experts import apply_ep
+    from stoker.parallel.optimizer import ShardedOptimizer
+    from stoker.parallel.tensor import apply_tp, narrow_spec
 
-    mesh = Mesh(settings)
-    frozen = load_frozen(frozen_parts(spec, settings, mesh.place))
-    return _Assembled(Assembly(spec, optimizer_settings, mesh, device, dtype, fp8, recompute, frozen))
+    dims = ParallelDims(settings, device)
+    frozen = load_frozen(frozen_shards(spec, settings, dims.coords))
+    optimizer = ShardedOptimizer(spec, optimizer_settings, dims, device, dtype, fp8)
+    expert_params = {name for name, info in parameter_table(spec).items() if settings.is_expert_param(info)}
+
+    # Each stage is cut down on the meta device and gets its weights last, so no rank ever holds the whole model.
+    stages = []
+    for layers in settings.layers(spec, dims.coords.pp):
+        weights = frozen | optimizer.weights
+        with torch.device("meta"):
+            stage = Transformer(narrow_spec(spec, dims.tp) if settings.tensor > 1 else spec, layers)
+        if settings.tensor > 1:
+            apply_tp(stage, spec, dims.tp)
+        if settings.divides_experts:
+            apply_ep(stage, expert_params, dims.ep)
+        apply_recompute(stage, recompute)
+        if settings.uses_fsdp:
+            from stoker.parallel.fsdp import apply_fsdp
+
+            ignored = expert_params if settings.stage == 3 else expert_params | frozen.keys()
+            weights = apply_fsdp(stage, dims, dtype, weights, ignored)
+        stages.append(materialise(stage, weights, optimizer.fp8_scales))
+    return DistributedModel(spec, stages, optimizer, dims, device, dtype)
 
 
 class ParallelModel(nn.Module):
     """The model that the trainer steps, with its optimizer. This class is all that one device needs."""
 
-    dims: "ParallelDims | None" = None
-    pipeline: Any = None
+    dims: ParallelDims | None = None
+    pipeline: "Pipeline | None" = None
     data_rank = 0  # which share of each batch this rank reads
     is_replica = False  # whether an earlier rank's optimizer holds all the same values as this one's
     overlap = False  # whether weights' gradients and the optimizer's groups may run on side streams
@@ -95,7 +118,7 @@ class ParallelModel(nn.Module):
         super().__init__()
         self.spec, self.optimizer, self.device = spec, optimizer, device
         self.stages = list(stages)
-        self._children = nn.ModuleList(stages)
+        self._stage_modules = nn.ModuleList(stages)  # so that `train` and `modules` reach them
         self._trained = {name: p for stage in stages for name, p in stage.named_parameters() if p.requires_grad}
         self._num_grads: Counter[str] = Counter()  # how many gradients each parameter has given in this step
         self._streams_gradients = streams_gradients
@@ -163,8 +186,6 @@ class ParallelModel(nn.Module):
         model = self.stages[0]
         return model.loss(model(tokens), targets)
 
-    summed_loss = loss_sum
-
     def next_logits(self, ids: Sequence[int]) -> Tensor:
         """The logits of the token after `ids`, with the same bits on every rank. It uses no cache."""
         padding = 0
@@ -188,73 +209,156 @@ class ParallelModel(nn.Module):
         return [function(model.logits(hidden[None, positions[each]], torch.float32)[0], each) for each in chunks]
 
 
-class _Assembled(ParallelModel):
-    def __init__(self, assembly: Any) -> None:
-        super().__init__(assembly.spec, list(assembly.stages), assembly.optimizer, assembly.device, False)
-        self._streams_gradients, self._assembly = True, assembly
-        self.data_rank, self.is_replica = assembly.mesh.data_index, assembly.mesh.place.replica > 0
-        self.pipeline = _Stepper(assembly._pipeline) if assembly._pipeline else None
+class DistributedModel(ParallelModel):
+    """One rank's share of the model. All ranks call each method together."""
+
+    dims: ParallelDims
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        stages: Sequence[Transformer],
+        optimizer: Optimizer,
+        dims: ParallelDims,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        super().__init__(spec, stages, optimizer, device, streams_gradients=True)
+        self.dims, self.data_rank, self.is_replica = dims, dims.data_rank, dims.coords.dp_replicate > 0
+        settings, table = dims.settings, parameter_table(spec)
+        # Of the ranks that share some rows, this one gives their loss.
+        self._reports = stages[-1].last and dims.coords.tp == 0
+
+        # FSDP sums the gradients over the data ranks. These need other sums, which `finish_step` completes.
+        self._expert_params = {name for name in self._trained if settings.is_expert_param(table[name])}
+        self._on_all_tp_ranks = [name for name in self._trained if table[name].split == "every"]
+        self._tied = [name for name in TIED if spec.tied_head and name in self._trained]
+        self._expert_reductions: list[Any] = []
+        self._num_micro_batches = 0
+
+        self._zero: ZeroSchedule | None = None
+        if settings.uses_fsdp:
+            from stoker.parallel import fsdp
+
+            self._zero = fsdp.ZeroSchedule(stages, settings.stage, optimizer.weights)
+        if settings.pipeline > 1:
+            from stoker.parallel import pipeline
+
+            self.pipeline = pipeline.Pipeline(stages, dims, device, dtype, self._before_backward)
+        self._whole: dict[bool, Transformer] = {}  # by `fixed_addresses`
 
     def begin_step(self, batch: Sequence[Tensor], micro_batch_size: int) -> list[MicroBatch]:
-        if self.pipeline:
-            rows = len(batch[0])
-            count = self._assembly._pipeline.micro_batches(-(-rows // micro_batch_size))
-            micro_batch_size = -(-rows // count)
-            fillers = [t.new_full((count * micro_batch_size - rows, *t.shape[1:]), -(t is batch[1])) for t in batch]
-            batch = [torch.cat(pair) for pair in zip(batch, fillers, strict=True)]
+        if self.pipeline is not None:
+            batch, micro_batch_size = self.pipeline.pad(batch, micro_batch_size)
         micro_batches = super().begin_step(batch, micro_batch_size)
-        self._assembly.zero.begin(len(micro_batches))
+        self._num_micro_batches = len(micro_batches)
+        if self._zero is not None:
+            self._zero.begin_step(len(micro_batches))
         return micro_batches
 
+    def _before_backward(self, stage: Transformer) -> None:
+        if self._zero is not None:
+            self._zero.before_backward(stage)
+
+    def backward(self, loss: Tensor, loss_scale: Tensor | None = None) -> None:
+        self._before_backward(self.stages[0])
+        loss.backward(loss_scale)
+
+    def _accumulate(self, name: str, grad: Any) -> None:
+        if hasattr(grad, "to_local"):  # FSDP's gradients are DTensors, which it has just reduced
+            grad = grad.to_local().view_as(self.optimizer.grads[name])
+        super()._accumulate(name, grad)
+        is_complete = self._num_grads[name] == self._num_micro_batches
+        if is_complete and name in self._expert_params and self.dims.dp_replicate.size() > 1:
+            replicas = self.dims.dp_replicate.get_group()
+            self._expert_reductions.append(dist.all_reduce(self.optimizer.grads[name], group=replicas, async_op=True))
+
     def finish_step(self, results: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-        self._assembly.zero.finish()
+        self._zero_unused_grads()
+        while self._expert_reductions:
+            self._expert_reductions.pop().wait()
+        self.optimizer.wait_for_grads()
+        # Each tensor rank has the gradient of its own rows or heads, and each end of a pipeline that of its own use.
+        if self.dims.tp.size() > 1:
+            self._sum_grads(self._on_all_tp_ranks, partial(all_reduce, mesh=self.dims.tp))
+        if self.pipeline is not None:
+            self._sum_grads(self._tied, self.pipeline.sum_over_ends)
+
         totals = torch.zeros(2, dtype=torch.float64, device=self.device)
-        for loss, count in results if self._assembly._reports else ():
-            totals += torch.stack([loss.detach().double(), count.double()])
-        loss, count = self._assembly.mesh.world.sum(totals).float()
+        if self._reports:
+            losses, counts = zip(*results, strict=True)
+            totals[0], totals[1] = torch.stack(losses).double().sum(), torch.stack(counts).double().sum()
+        dist.all_reduce(totals)
+        loss, count = totals.float()
         return loss, count
 
+    def _sum_grads(self, names: Sequence[str], sum_over_ranks: Callable[[Tensor], Tensor]) -> None:
+        grads = [self.optimizer.grads[name].view(-1) for name in names]
+        sizes = [len(grad) for grad in grads]
+        if sum(sizes) > 0:
+            total = sum_over_ranks(torch.cat(grads).to(self.device))
+            for grad, summed in zip(grads, total.split(sizes), strict=True):
+                grad.copy_(summed)
+
     def sync_params(self) -> None:
-        self._assembly.zero.publish()
-        self._assembly.zero.wait()
+        if self._zero is not None:
+            self._zero.sync_params()
+
+    def train(self, mode: bool = True) -> Self:
+        """Evaluation starts by gathering the weights, since the ranks may then run different numbers of batches."""
+        if not mode and self._zero is not None:
+            self._zero.gather()
+        return super().train(mode)
+
+    def whole(self, fixed_addresses: bool = False) -> Transformer:
+        assert self._zero is not None and not self.dims.settings.splits_model
+        self._zero.gather()
+        gathered = {name: param.detach() for name, param in self.stages[0].named_parameters()}
+        if fixed_addresses not in self._whole:
+            # A gathered weight stays the same tensor, but FSDP frees its memory at each update.
+            copies = {name: gathered[name].clone() for name in self._trained} if fixed_addresses else {}
+            self._whole[fixed_addresses] = build(self.spec, gathered | copies)
+        elif fixed_addresses:
+            for name in self._trained:
+                self._whole[True].get_parameter(name).detach().copy_(gathered[name])
+        return self._whole[fixed_addresses]
+
+    def _evaluate(self, tokens: Tensor) -> Tensor | None:
+        """The hidden states, if this rank has the last stage."""
+        return self.stages[0](tokens) if self.pipeline is None else self.pipeline.evaluate(tokens)
 
     def loss_sum(self, tokens: Tensor, targets: Tensor) -> Tensor:
-        return self._assembly.summed_loss(tokens, targets)
-
-    summed_loss = loss_sum
+        padding = (0, -tokens.shape[1] % self.dims.tp.size())
+        hidden = self._evaluate(F.pad(tokens, padding))
+        if hidden is None:
+            return torch.zeros((), device=self.device)
+        loss = self.stages[-1].loss(hidden, F.pad(targets, padding, value=-1))
+        return loss if self._reports else torch.zeros_like(loss)
 
     def next_logits(self, ids: Sequence[int]) -> Tensor:
-        return self._assembly.next_logits(ids)
+        tp_size = self.dims.tp.size()
+        tokens = F.pad(torch.tensor([ids], device=self.device), (0, -len(ids) % tp_size))
+        last = torch.tensor([len(ids) - 1], device=self.device)
+        found = self.map_logits(tokens, last, lambda logits, _: logits[0], chunk=1)
+        logits = found[0] if found else torch.empty(self.spec.vocab_size, device=self.device)
+        dist.broadcast(logits, src=dist.get_world_size() - tp_size)  # the last of the ranks that report
+        return logits
 
     def map_logits(
         self, tokens: Tensor, positions: Tensor, function: Callable[[Tensor, slice], Result], chunk: int
     ) -> list[Result] | None:
-        hidden, axis, results = self._assembly.evaluate(tokens), self._assembly.mesh.tensor, []
+        from stoker.parallel.tensor import all_gather_rows
+
+        hidden, tp = self._evaluate(tokens), self.dims.tp
         if hidden is None:
             return None
-        hidden = (axis.stack(hidden) if axis.size > 1 else hidden).flatten(0, -2)
+        if tp.size() > 1:
+            hidden = all_gather_rows(hidden, tp)
+        hidden, results = hidden.flatten(0, 1), []
         for start in range(0, len(positions), chunk):
-            some = positions[start : start + chunk]
-            share = F.pad(some, (0, -len(some) % axis.size)).view(axis.size, 1, -1)[axis.index]
-            logits = self.stages[-1].logits(hidden[share], torch.float32)[0, : len(some)]
-            results.append(function(logits, slice(start, start + chunk)))
-        return None if axis.index else results
-
-
-class _Stepper:
-    def __init__(self, pipeline: Any) -> None:
-        self._pipeline = pipeline
-
-    def step(self, micro_batches: Any, inputs_fn: Any, loss_fn: Any, loss_scale: Tensor | None) -> Any:
-        results = []
-
-        def forward(stage: Transformer, index: int, residual: Tensor | None) -> Tensor:
-            hidden = stage(*inputs_fn(micro_batches[index]), residual)
-            if not stage.last:
-                return hidden
-            loss, count = loss_fn(stage, hidden, micro_batches[index])
-            results.append((loss.detach(), count))
-            return loss if loss_scale is None else loss * loss_scale
-
-        self._pipeline.train(forward, len(micro_batches), *micro_batches[0][0].shape)
-        return results
+            wanted = positions[start : start + chunk]
+            # A vocabulary-parallel head gathers its input, so each rank brings an equal share of the positions.
+            shares = F.pad(wanted, (0, -len(wanted) % tp.size())).view(tp.size(), 1, -1)
+            logits = self.stages[-1].logits(hidden[shares[tp.get_local_rank()]], torch.float32)
+            results.append(function(logits[0, : len(wanted)], slice(start, start + chunk)))
+        return results if self._reports else None
