@@ -19,7 +19,7 @@ from stoker.messages import log
 from stoker.model import parameter_count, trained_count
 from stoker.outputs import is_report
 from stoker.parallel import ParallelSettings
-from stoker.parallel.context import DistContext, join_ranks, world_size
+from stoker.parallel.context import join_ranks, world_size
 from stoker.parallel.heartbeat import RankFailure
 from stoker.records import Roles
 from stoker.report import update_report
@@ -29,7 +29,6 @@ from stoker.training.callback import check_callbacks
 from stoker.training.callbacks.checkpoint import require_disk
 from stoker.training.data_source import SourcePaths
 from stoker.training.epochs import Budget, Epochs
-from stoker.training.methods.base import Functions
 from stoker.training.methods.forgetting import DOMAIN
 from stoker.training.pretrained import InMemoryModels
 from stoker.training.resolve import ResolvedRun, RunRequest, function_name, resolve_run
@@ -160,7 +159,7 @@ def train(
     with join_ranks(parallel.patience) as dist:
         if not dist.is_main:  # under torchrun, the main rank resolves the run for all
             if job := dist.broadcast_object():
-                _execute(Job(**job), dist, functions, callbacks)
+                Job(**job).execute(dist, functions, callbacks)
             return TrainResult(**dist.broadcast_object())
 
         execute: Callable[[Job], None]
@@ -170,7 +169,7 @@ def train(
             ranks = LocalRanks([from_preset, asked], functions, callbacks)
             execute = partial(ranks.train, progress=partial(_saved_step, run), on_restart=partial(_log_restart, run))
         else:
-            execute = partial(_execute, dist=dist, functions=functions, callbacks=callbacks)
+            execute = partial(Job.execute, dist=dist, functions=functions, callbacks=callbacks)
 
         request = RunRequest(
             sources=SourcePaths(listed(sources), listed(val), listed(quality), listed(exclude)),
@@ -192,16 +191,6 @@ def train(
                 with _recording_the_end(run):
                     execute(job)
             return TrainResult(**dist.broadcast_object(asdict(_result(run, resolved))))
-
-
-def _execute(job: Job, dist: DistContext, functions: Functions, callbacks: Sequence[Any]) -> None:
-    import inspect
-
-    execute: Any = job.execute
-    if "callbacks" in inspect.signature(execute).parameters:
-        execute(dist, functions, callbacks)
-    else:
-        execute(dist, functions.get("reinforce.reward"))
 
 
 def _with_started_ranks(asked: layers.Table) -> layers.Table:

@@ -101,9 +101,7 @@ def _train_on_rank(
             if part.required:
                 raise
     loaded = {key: _unpickle(pickled, f"The function for {key}") for key, pickled in functions.items()}
-    from stoker.training.api import _execute
-
-    _execute(job, dist, loaded, [_RecordSender()] if send_records else [])
+    job.execute(dist, loaded, [_RecordSender()] if send_records else [])
 
 
 def _pickle_parts(words_in_settings: set[str]) -> list[_PickledPart]:
