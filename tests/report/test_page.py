@@ -222,3 +222,16 @@ def test_it_needs_no_pytorch(make_run):
     code = "import sys; sys.modules['torch'] = None; import stoker.report.trackers, stoker.data.card\n"
     code += "stoker.report.write_report(sys.argv[1:])"
     subprocess.run([sys.executable, "-c", code, make_run()], check=True, timeout=60)
+
+
+def test_reading_the_metrics_needs_no_pandas(tmp_path):
+    lines = ['{"step": 1, "loss": 2.5, "skipped": true}\n', '{"step": 2, "loss": null}\n', '{"step": 3, "loss": 1}']
+    (tmp_path / "metrics.jsonl").write_text("".join(lines))
+    code = """if True:
+        import pathlib, sys
+        from stoker.report.logs import read_metrics
+        columns, damaged = read_metrics(pathlib.Path(sys.argv[1]))
+        print(columns["loss"].tolist(), columns["skipped"].tolist(), damaged, "pandas" in sys.modules)
+    """
+    said = subprocess.check_output([sys.executable, "-c", code, tmp_path / "metrics.jsonl"], text=True, timeout=60)
+    assert said == "[2.5, nan, 1.0] [1.0, 0.0, 0.0] 0 False\n"

@@ -53,8 +53,8 @@ SAVED = [(0, "start", 0), (100, "save", 10)]
     ],
 )
 def test_time_lost(make_run, events, alive, lost, down):
-    accounts = History(make_run(events=events, vitals=[{"step": 1, "time": time} for time in alive]), "").accounts
-    assert (accounts.lost_seconds, accounts.down_seconds) == (lost, down)
+    spent = History(make_run(events=events, vitals=[{"step": 1, "time": time} for time in alive]), "").time_spent
+    assert (spent.lost_seconds, spent.down_seconds) == (lost, down)
 
 
 def test_the_page_shows_downtime_apart_and_marks_the_events(make_run, page):

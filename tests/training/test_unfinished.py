@@ -12,7 +12,7 @@ from stoker.checkpoint import run_folder as run_module
 from stoker.checkpoint.run_folder import RunFolder, RunStatus
 from stoker.interop import open_model
 from stoker.report import write_report
-from stoker.scoring import compare
+from stoker.scoring.evaluation import compare
 from stoker.training.callbacks.checkpoint import Checkpoints
 from support import snapshot
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from stoker.report import timeline
+from stoker.report.history import surviving_events
 from stoker.report.logs import Event
 from stoker.report.words import Table
 
@@ -12,7 +12,7 @@ _TITLES = {"validation": "Validation text", "replay": "Replayed text, held out",
 
 @dataclass(frozen=True)
 class Change:
-    """In bits per byte, which stay comparable when the vocabulary grows."""
+    """`before` and `after` are in bits per byte, which stay comparable when the vocabulary grows."""
 
     before: float
     after: float
@@ -27,14 +27,18 @@ class Change:
 
 
 def changes(events: Sequence[Event], step: int) -> dict[str, Change]:
-    """By text, from the base to the checkpoint of `step`. A text that was swapped during the run has none."""
+    """Return each text's change from the base to the checkpoint of `step`."""
     before = next((event.texts for event in reversed(events) if event.event == "before"), {})
-    after = next((e.texts for e in reversed(timeline.surviving_events(events, "after")) if e.step == step), {})
-    return {
-        name: Change(old.bits_per_byte, new.bits_per_byte, old.loss, new.loss, old.tokens, new.tokens)
-        for name, old in before.items()
-        if (new := after.get(name)) and (name != "general" or abs(new.bytes - old.bytes) <= 0.01 * old.bytes)
-    }
+    after = next((event.texts for event in surviving_events(events, "after") if event.step == step), {})
+    found = {}
+    for name, old in before.items():
+        new = after.get(name)
+        if new is None:
+            continue
+        if name == "general" and abs(new.bytes - old.bytes) > 0.01 * old.bytes:  # it was swapped during the run
+            continue
+        found[name] = Change(old.bits_per_byte, new.bits_per_byte, old.loss, new.loss, old.tokens, new.tokens)
+    return found
 
 
 def title(text: str) -> str:
@@ -43,11 +47,10 @@ def title(text: str) -> str:
 
 def as_table(found: dict[str, Change]) -> Table:
     header = ["Text", "Bits per byte before", "After", "Change", "Loss before", "After", "Tokens before", "After"]
-    rows = [
-        [
-            *(title(name), f"{each.before:.4f}", f"{each.after:.4f}", each.percent),
-            *(f"{each.loss_before:.4f}", f"{each.loss_after:.4f}", f"{each.tokens_before:,}", f"{each.tokens_after:,}"),
-        ]
-        for name, each in found.items()
-    ]
+    rows = []
+    for name, change in found.items():
+        bits = [f"{change.before:.4f}", f"{change.after:.4f}", change.percent]
+        losses = [f"{change.loss_before:.4f}", f"{change.loss_after:.4f}"]
+        tokens = [f"{change.tokens_before:,}", f"{change.tokens_after:,}"]
+        rows.append([title(name), *bits, *losses, *tokens])
     return Table("", header, rows)

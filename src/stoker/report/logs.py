@@ -23,6 +23,8 @@ class _Line(BaseModel):
 
 
 class Metric(_Line):
+    """A line of metrics.jsonl: one training step."""
+
     step: Step
     loss: float = np.nan
     lr: float = np.nan
@@ -34,7 +36,9 @@ class Metric(_Line):
     completion_tokens: float = np.nan
 
 
-class Vital(_Line):
+class MonitorRecord(_Line):
+    """A line of vitals.jsonl: speed, memory, energy and the statistics of each layer."""
+
     step: Step
     time: UnixTime
     tokens_per_second: float = np.nan
@@ -46,7 +50,7 @@ class Vital(_Line):
     expert_load: list[list[float] | None] | None = None
 
 
-class Scored(_Line):
+class TextScore(_Line):
     loss: float = np.nan
     bits_per_byte: float = np.nan
     tokens: int = 0
@@ -54,7 +58,7 @@ class Scored(_Line):
 
 
 class Event(_Line):
-    """The fields of every kind of event. docs/reference/formats.md says which kind has which."""
+    """A line of events.jsonl, with the fields of every kind. docs/reference/formats.md says which kind has which."""
 
     event: str
     time: UnixTime
@@ -89,7 +93,7 @@ class Event(_Line):
     rank: int | None = None
     host: str = ""
     ratio: float = np.nan
-    texts: dict[str, Scored] = Field(default_factory=dict)
+    texts: dict[str, TextScore] = Field(default_factory=dict)
     task: str = ""
     accuracy: float = np.nan
     accuracy_norm: float = np.nan
@@ -106,36 +110,46 @@ def _content(path: Path) -> bytes:
 
 
 def _parse(content: bytes, kind: type[Line]) -> tuple[list[Line], int]:
-    lines, damaged = [], 0
+    lines = []
+    damaged = 0
     for text in content.splitlines(keepends=True):
         try:
             if text.strip():
                 lines.append(kind.model_validate(json.loads(text)))
         except ValueError:
-            damaged += text.endswith((b"\n", b"\r"))  # without its end, it is still being written
+            if text.endswith((b"\n", b"\r")):  # without its end, it is still being written
+                damaged += 1
     return lines, damaged
 
 
 def read_lines(path: Path, kind: type[Line]) -> tuple[list[Line], int]:
-    """The lines that can be read, and the number that are damaged."""
+    """Return the lines that can be read, and the number that are damaged."""
     return _parse(_content(path), kind)
 
 
 def read_metrics(path: Path) -> tuple[dict[str, Array], int]:
-    """A column for each field of `Metric`, with NaN for a missing number, and the number of damaged lines."""
-    content, names = _content(path), list(Metric.model_fields)
+    """Return a column for each field of `Metric`, with NaN for a missing number, and the number of damaged lines."""
+    content = _content(path)
+    names = list(Metric.model_fields)
     end = content.rfind(b"\n") + 1
     schema = pa.schema([(name, pa.bool_() if name == "skipped" else pa.float64()) for name in names])
     options = pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore")
     try:  # Arrow is many times faster, but it refuses a whole file for one bad line
         table = pyarrow.json.read_json(pa.BufferReader(memoryview(content)[:end]), parse_options=options)
+        chunks = {name: [_to_numpy(chunk) for chunk in table[name].chunks] for name in names}
     except pa.ArrowInvalid:
-        table, end = schema.empty_table(), 0
+        chunks = {name: [] for name in names}
+        end = 0
     rest, damaged = _parse(content[end:], Metric)
-    columns = {
-        name: np.append(table[name].cast(pa.float64()).to_numpy(), [getattr(line, name) for line in rest])
-        for name in names
-    }
+    columns = {name: np.concatenate([*chunks[name], [float(getattr(line, name)) for line in rest]]) for name in names}
     columns["skipped"] = np.nan_to_num(columns["skipped"])
-    numbered = np.isfinite(columns["step"])
-    return {name: column[numbered] for name, column in columns.items()}, damaged + int((~numbered).sum())
+    has_step = np.isfinite(columns["step"])
+    return {name: column[has_step] for name, column in columns.items()}, damaged + int((~has_step).sum())
+
+
+def _to_numpy(array: pa.Array) -> Array:
+    """Convert with NaN for null. Arrow's own `to_numpy` imports pandas, which takes 0.3 s."""
+    values = np.full(len(array), np.nan)
+    is_valid = np.from_dlpack(array.is_valid().cast(pa.uint8())).astype(bool)
+    values[is_valid] = np.from_dlpack(array.drop_null().cast(pa.float64()))
+    return values

@@ -1,16 +1,19 @@
-"""Says in words where a run stands, and whether its model got worse on the way."""
+"""Says in words where a run stands, whether its model got worse, what went wrong, and what was done about it."""
 
+import math
 import time
 from dataclasses import dataclass
 
 from stoker.checkpoint.run_folder import RunFolder
 from stoker.report import gains
-from stoker.report.history import History
+from stoker.report.history import History, Restart
 from stoker.report.logs import Event
-from stoker.report.words import duration, moment
+from stoker.report.words import duration, moment, rate_cut
 
 _SILENCE_SECONDS = 1800  # longer than any step, validation or save
 _WORSE = 0.02  # a validation loss must rise by this much, and by this share of itself, to count as worse
+_KINDS = {"spike": "Spike", "divergence": "Slow divergence", "non-finite": "Non-finite value"}
+_ACTIONS = {"skip": "The update was skipped.", "rollback": "The run rolled back.", "stop": "The run stopped."}
 
 
 @dataclass(frozen=True)
@@ -27,10 +30,10 @@ class Decline:
         return after < before
 
     def describe(self) -> str:
-        best, last, (before, after) = self.best, self.last, self.training_loss
+        before, after = self.training_loss
         rise = (
-            f"validation loss was best at step {best.step:,} ({best.loss:.4f}), "
-            f"and rose to {last.loss:.4f} by step {last.step:,}"
+            f"validation loss was best at step {self.best.step:,} ({self.best.loss:.4f}), "
+            f"and rose to {self.last.loss:.4f} by step {self.last.step:,}"
         )
         if not self.overfitted:
             return f"The model got worse: its {rise}. The training loss did not fall either, so try a lower rate."
@@ -43,7 +46,7 @@ class Decline:
 @dataclass(frozen=True)
 class Outcome:
     status: str
-    style: str
+    style: str  # a CSS class
     notices: list[str]
 
 
@@ -59,7 +62,8 @@ def decline(run: History) -> Decline | None:
 
 def outcome(run: History) -> Outcome:
     state, notices = _state(run)
-    if state != "finished" and (ends := RunFolder(run.path).earlier_ends()):
+    ends = RunFolder(run.path).earlier_ends()
+    if state != "finished" and ends:
         notices.append(
             f"This is an extension. The model that had finished stays in {ends[-1].path.name}, and commands that open "
             "this run use it until the extension does better."
@@ -77,22 +81,110 @@ def outcome(run: History) -> Outcome:
         notices.append(
             f"The base did better on the validation text, with {own.before:.4f} bits per byte against {own.after:.4f}."
         )
-    return Outcome(", ".join([state, *faults]), "worse" if faults and state == "finished" else state, notices)
+    style = "worse" if faults and state == "finished" else state
+    return Outcome(", ".join([state, *faults]), style, notices)
 
 
 def _state(run: History) -> tuple[str, list[str]]:
-    status, latest = run.status, run.last("start", "extend", "finish", "stop", "failure")
-    if status.finished:
-        return "finished", []
-    if latest and latest.event in ("stop", "failure"):  # a job writes its last page while it still holds the lock
-        return "stopped" if latest.event == "stop" else "failed", list(filter(None, [latest.message, latest.reason]))
-    if status.state != "training":
+    """Return a word for the run's status, and the notices that go with it."""
+    status = run.status
+    if status.state == "killed":
         return "killed", [f"The run {status.describe()}: no job holds its lock. The same command continues it."]
+    if status.state != "training":
+        return status.state, [status.reason] if status.reason else []
     now = time.time()
+    has_started = run.last("start", "extend") is not None
     written = max(file.stat().st_mtime for file in [run.path / "run.json", *run.path.glob("*.jsonl")])
-    if latest and now - written > _SILENCE_SECONDS:
+    if has_started and now - written > _SILENCE_SECONDS:
         return "silent", [f"A job holds the run, but has written nothing for {duration(now - written)}. It may hang."]
-    progress = f"had reached step {run.step:,}" if latest else "had not started to train"
-    return "running", [
-        f"As of {moment(now)} the run {progress}. This page does not update itself: write the report again."
-    ]
+    progress = f"had reached step {run.step:,}" if has_started else "had not started to train"
+    notice = f"As of {moment(now)} the run {progress}. This page does not update itself: write the report again."
+    return "running", [notice]
+
+
+@dataclass(frozen=True)
+class Incident:
+    """An entry in the page's list of spikes, rollbacks, restarts and failures."""
+
+    event: Event
+    style: str  # a CSS class
+    title: str
+    description: str
+    batch: str = ""  # which samples the event's text is from
+
+
+def _samples(first: int, end: int) -> str:
+    return f"{first:,} to {end - 1:,}" if end - first > 1 else f"{first:,}"
+
+
+def _spike(event: Event) -> Incident:
+    if event.samples and (event.kind, event.action) == ("spike", "skip") and math.isnan(event.loss):
+        description = f"The bad data goes on to sample {event.samples[1] - 1:,}, and is all left out."
+        return Incident(event, "spike", "Bad data", description, f"Samples {_samples(*event.samples)}")
+    sizes = {"loss": event.loss, "gradient norm": event.grad_norm}
+    seen = ", ".join(f"{name} {value:.4g}" for name, value in sizes.items() if not math.isnan(value))
+    description = f"{seen.capitalize()}. " if seen else ""
+    if not math.isnan(event.harm):
+        description += f"The loss on earlier batches rose by {event.harm:.3g}. "
+    description += _ACTIONS.get(event.action, "")
+    batch = "The batch" if event.text else ""
+    if event.samples:
+        batch = f"The batch: samples {_samples(*event.samples)}"
+    return Incident(event, "spike", _KINDS.get(event.kind, event.kind), description, batch)
+
+
+def _rollback(event: Event, earlier_factor: float) -> Incident:
+    """An event's factor on the rate includes that of the rollbacks before it."""
+    ranges = ", ".join(_samples(*each) for each in event.skipped or [])
+    factor = event.lr_factor / earlier_factor
+    sentences = []
+    if ranges:
+        sentences.append(f"Samples {ranges} are left out.")
+    if factor != 1:
+        sentences.append(f"The rate is {rate_cut(factor, event.lr_factor)}.")
+    if event.lost_seconds:
+        sentences.append(f"This lost {duration(event.lost_seconds)}.")
+    title = "Rollback" if event.to_step is None else f"Rollback to step {event.to_step:,}"
+    return Incident(event, "rollback", title, " ".join(sentences))
+
+
+def _restart(restart: Restart) -> Incident:
+    description = f"No job ran for {duration(restart.down_seconds)}."
+    if restart.lost_seconds:
+        description += f" The work since the checkpoint, {duration(restart.lost_seconds)}, was lost."
+    return Incident(restart.start, "restart", "Restart after a crash" if restart.crashed else "Continued", description)
+
+
+def _incident(event: Event) -> Incident | None:
+    match event.event:
+        case "spike":
+            return _spike(event)
+        case "rollback" if event.skipped == []:
+            description = f"The checkpoints after step {event.to_step or 0:,} were deleted, since they are not sound."
+            return Incident(event, "skip", "Discarded", description)
+        case "damaged":
+            return Incident(event, "failure", "Damaged checkpoint", event.message)
+        case "failure":
+            return Incident(event, "failure", "Failure", event.message)
+        case "stop":
+            return Incident(event, "skip", "Stopped", event.reason)
+        case "extend":
+            return Incident(event, "extend", "Extended", f"The budget is {event.steps:,} steps." if event.steps else "")
+        case "slow_rank":
+            who = "A rank" if event.rank is None else f"Rank {event.rank}"
+            if event.host:
+                who += f" on {event.host}"
+            how = "is slower than" if math.isnan(event.ratio) else f"takes {event.ratio:.3g} times as long as"
+            return Incident(event, "spike", "Slow rank", f"{who} {how} the others.")
+    return None
+
+
+def incidents(run: History) -> list[Incident]:
+    """Return the run's incidents in the order of its events."""
+    by_event = {id(restart.start): _restart(restart) for restart in run.time_spent.restarts}
+    factor = 1.0
+    for rollback in run.time_spent.rollbacks:
+        by_event[id(rollback)] = _rollback(rollback, factor)
+        factor = rollback.lr_factor
+    found = [by_event.get(id(event)) or _incident(event) for event in run.events]
+    return [incident for incident in found if incident]

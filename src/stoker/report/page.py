@@ -1,8 +1,7 @@
-"""Fills the templates, and writes the page."""
+"""Fills the HTML templates."""
 
 import base64
 import hashlib
-import os
 import time
 from collections.abc import Sequence
 from functools import cache
@@ -15,59 +14,36 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 import stoker
-from stoker.checkpoint.folder import PARTIAL, require_local
-from stoker.errors import StokerError
-from stoker.messages import log, printable
-from stoker.outputs import is_report, require_replaceable
-from stoker.report import curves, gains, plot, summary, words
+from stoker.messages import printable
+from stoker.report import charts, gains, plot, summary, words
 from stoker.report.card import data_card
-from stoker.report.experts import expert_charts
 from stoker.report.history import History
-from stoker.report.incidents import incidents
-from stoker.report.outcome import decline, outcome
+from stoker.report.outcome import decline, incidents, outcome
 
-_MOST_SAMPLES = 24
-_MOST_INCIDENTS = 200
-
-
-def write_report(runs: Sequence[Path], out: Path | None = None) -> Path:
-    """Write the page of one run, or the comparison of several, and return its path. The runs may be going on."""
-    paths = list({Path(run).resolve(): Path(run) for run in runs}.values())
-    if not paths:
-        raise StokerError("There is no run to report on. Give the folder that `stoker train` had as --out.")
-    out = Path(out) if out else paths[0] / ("report.html" if len(paths) == 1 else "comparison.html")
-    if out.suffix.lower() not in (".html", ".htm"):  # which also keeps it from replacing a file of the run
-        raise StokerError(f"The report is a web page, so give it a name that ends in .html, not {out}.")
-    require_local(out)
-    require_replaceable(out, "--out", is_report)
-    try:
-        histories = [History(path, name) for path, name in zip(paths, _names(paths), strict=True)]
-        page = _run_page(histories[0]) if len(paths) == 1 else _comparison_page(histories)
-    except OSError as error:
-        raise StokerError(f"{error.filename} cannot be read: {error.strerror}.") from None
-    _write(out, page)
-    return out
+_MAX_SAMPLES = 24
+_MAX_INCIDENTS = 200
 
 
-def update_report(run: Path) -> None:
-    """Write the page of a job's own run. It raises nothing, since the job's outcome must stay the last word."""
-    try:
-        log.info("Report: %s", write_report([run]))
-    except (StokerError, OSError) as error:
-        log.warning("The report was not written. %s", error)
+def render(paths: Sequence[Path]) -> str:
+    """Return the page of one run folder, or the comparison of several."""
+    runs = [History(path, name) for path, name in zip(paths, _short_names(paths), strict=True)]
+    return _run_page(runs[0]) if len(runs) == 1 else _comparison_page(runs)
 
 
-def _names(paths: Sequence[Path]) -> list[str]:
-    """The shortest ends of the paths that tell them apart."""
+def _short_names(paths: Sequence[Path]) -> list[str]:
+    """Return the shortest ends of the paths that tell them apart. The paths must be distinct."""
     parts = [path.resolve().parts for path in paths]
-    depth = next(n for n in range(1, max(map(len, parts)) + 1) if len({each[-n:] for each in parts}) == len(parts))
+    depth = 1
+    while len({each[-depth:] for each in parts}) < len(parts):
+        depth += 1
     return [Path(*each[-depth:]).as_posix() for each in parts]
 
 
 def _run_page(run: History) -> str:
     card, no_card = data_card(run)
-    happened, half = incidents(run), _MOST_INCIDENTS // 2
-    spread = np.linspace(0, len(run.samples) - 1, min(len(run.samples), _MOST_SAMPLES)).round().astype(int)
+    all_incidents = incidents(run)
+    half = _MAX_INCIDENTS // 2
+    sample_indices = np.linspace(0, len(run.samples) - 1, min(len(run.samples), _MAX_SAMPLES)).round().astype(int)
     return _render(
         "run.html",
         run=run,
@@ -76,13 +52,13 @@ def _run_page(run: History) -> str:
         description=summary.description(run),
         headline=summary.headline(run),
         gains=gains.as_table(gains.changes(run.events, run.best.step) if run.best else {}),
-        charts=curves.training_charts(run),
-        layer_charts=curves.layer_charts(run),
-        expert_charts=expert_charts(run),
+        charts=charts.training_charts(run),
+        layer_charts=charts.layer_charts(run),
+        expert_charts=charts.expert_charts(run),
         skipped=len(run.skipped_steps),
-        incidents=happened[:half] + happened[half:][-half:],
-        incident_count=len(happened),
-        samples=[run.samples[index] for index in spread],
+        incidents=all_incidents[:half] + all_incidents[half:][-half:],
+        incident_count=len(all_incidents),
+        samples=[run.samples[index] for index in sample_indices],
         costs=summary.costs(run),
         card=card,
         no_card=no_card,
@@ -93,7 +69,7 @@ def _run_page(run: History) -> str:
 def _comparison_page(runs: Sequence[History]) -> str:
     groups = summary.by_validation_text(runs)
     results = [
-        (summary.side_by_side(title, group), [curves.run_style(runs.index(run)) for run in group])
+        (summary.side_by_side(title, group), [charts.run_style(runs.index(run)) for run in group])
         for title, group in groups.items()
     ]
     return _render(
@@ -101,7 +77,7 @@ def _comparison_page(runs: Sequence[History]) -> str:
         runs=runs,
         outcomes=[outcome(run) for run in runs],
         results=results,
-        charts=curves.comparison_charts(runs, groups),
+        charts=charts.comparison_charts(runs, groups),
         differences=summary.differences(runs),
     )
 
@@ -127,7 +103,7 @@ def _environment() -> Environment:
         "style_hash": base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
         "version": stoker.__version__,
         "moment": words.moment,
-        "mark_names": curves.MARKS,
+        "mark_names": charts.MARKS,
         "grid": plot.GRID,
     }
     return environment
@@ -135,16 +111,3 @@ def _environment() -> Environment:
 
 def _render(template: str, **values: Any) -> str:
     return _environment().get_template(template).render(values, now=time.time())
-
-
-def _write(out: Path, page: str) -> None:
-    partial = out.with_name(f".{out.name}.{os.getpid()}{PARTIAL}")  # the trainer and a user may write at once
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            partial.write_bytes(page.encode(errors="backslashreplace"))
-            partial.replace(out)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise StokerError(f"The report cannot be written to {out}: {error.strerror}. Choose another --out.") from None

@@ -13,12 +13,14 @@ from stoker.messages import count
 from stoker.report.logs import Array
 
 GRID = 1000  # the paths' coordinates run from 0 to this
-_MOST_DOTS = 60
+_MAX_DOTS = 60
 _LARGEST = 1e30  # anything larger is as good as infinite, and is drawn here
 
 
 @dataclass(frozen=True)
 class Line:
+    """A series in the units of its data."""
+
     x: Array
     y: Array
     style: str  # CSS classes
@@ -29,6 +31,8 @@ class Line:
 
 @dataclass(frozen=True)
 class Mark:
+    """A vertical line at an event."""
+
     x: float
     style: str
     label: str
@@ -36,6 +40,8 @@ class Mark:
 
 @dataclass(frozen=True)
 class Trace:
+    """A line as it is drawn: an SVG path, and dots."""
+
     line: Line
     path: str
     dots: list[tuple[float, float, str]]  # x, y, and what hovering shows
@@ -55,9 +61,14 @@ class Chart:
 class Axis:
     def __init__(self, low: float, high: float, log: bool = False, margin: float = 0.0) -> None:
         self.log = log
-        low, high = (math.log10(low), math.log10(high)) if log else (low, high)
-        room = margin * (high - low) if high - low > 1e-3 * abs(high) else 0.05 * abs(high) or 1.0
-        self.low, self.high = low - room if log or low < 0 else max(0.0, low - room), high + room
+        if log:
+            low, high = math.log10(low), math.log10(high)
+        is_flat = high - low <= 1e-3 * abs(high)
+        padding = (0.05 * abs(high) or 1.0) if is_flat else margin * (high - low)
+        self.low = low - padding
+        self.high = high + padding
+        if not log and low >= 0:
+            self.low = max(0.0, self.low)
 
     def percent(self, values: Array) -> Array:
         return 100 * ((np.log10(values) if self.log else values) - self.low) / (self.high - self.low)
@@ -69,19 +80,26 @@ class Axis:
     def _multiples(self, whole: bool) -> list[float]:
         span = self.high - self.low
         unit = 10.0 ** math.floor(math.log10(span / 6))
-        gap = max(next(unit * factor for factor in (1, 2, 5, 10, 20) if span / (unit * factor) <= 6), whole)
+        gap = next(unit * factor for factor in (1, 2, 5, 10, 20) if span / (unit * factor) <= 6)
+        if whole:
+            gap = max(gap, 1)
         return [gap * index for index in range(math.ceil(self.low / gap), math.floor(self.high / gap) + 1)]
 
     def _decades(self) -> list[float]:
         span = self.high - self.low
         powers = range(math.floor(self.low), math.ceil(self.high) + 1, math.ceil(span / 6))
-        factors = (1, 2, 5) if span < 2.2 else (1, 3) if span < 3.2 else (1,)
+        if span < 2.2:
+            factors = [1, 2, 5]
+        elif span < 3.2:
+            factors = [1, 3]
+        else:
+            factors = [1]
         values = [factor * 10.0**power for power in powers for factor in factors]
         return [value for value in values if self.low <= math.log10(value) <= self.high]
 
 
 def _labels(values: Sequence[float]) -> list[str]:
-    """With the fewest digits that are exact."""
+    """Write the ticks with the fewest digits that are exact."""
 
     def label(value: float) -> str:
         if 1e3 <= value < 1e15 and max(values) >= 1e4:
@@ -96,7 +114,7 @@ def _labels(values: Sequence[float]) -> list[str]:
 
 
 def thin(y: Array, buckets: int) -> np.ndarray:
-    """The indices of each bucket's lowest and highest value, so that no spike is lost, and of the two ends.
+    """Return the indices of each bucket's lowest and highest value, so that no spike is lost, and of the two ends.
 
     A bucket with nothing finite gives one of its NaNs, which keeps the gap in the line.
     """
@@ -104,13 +122,14 @@ def thin(y: Array, buckets: int) -> np.ndarray:
         return np.arange(len(y))
     size = math.ceil(len(y) / buckets)
     rows = np.append(y, np.full(-len(y) % size, np.nan)).reshape(-1, size)
-    missing, starts = np.isnan(rows), np.arange(len(rows)) * size
-    lowest, highest = np.where(missing, np.inf, rows).argmin(1), np.where(missing, -np.inf, rows).argmax(1)
+    starts = np.arange(len(rows)) * size
+    lowest = np.where(np.isnan(rows), np.inf, rows).argmin(1)
+    highest = np.where(np.isnan(rows), -np.inf, rows).argmax(1)
     return np.unique(np.concatenate([starts + lowest, starts + highest, [0, len(y) - 1]]))
 
 
 def smooth(x: Array, y: Array, points: int = 80) -> tuple[Array, Array]:
-    """Medians of runs of neighbours. The first runs are short, because a loss falls fast at first."""
+    """Return medians of runs of neighbours. The first runs are short, because a loss falls fast at first."""
     x, y = x[np.isfinite(y)], y[np.isfinite(y)]
     starts = [0]
     while starts[-1] < len(y):
@@ -121,7 +140,8 @@ def smooth(x: Array, y: Array, points: int = 80) -> tuple[Array, Array]:
 
 def _path(x: Array, y: Array) -> str:
     """Each stretch begins with a segment of no length, so that a lone point shows as a dot."""
-    parts, drawing = [], False
+    parts = []
+    drawing = False
     for across, down in zip((x * GRID / 100).round(1).tolist(), (y * GRID / 100).round().tolist(), strict=True):
         if math.isfinite(down):
             parts.append(f" {across:g},{down:g}" if drawing else f"M{across:g},{down:g}L{across:g},{down:g}")
@@ -141,32 +161,41 @@ def chart(
     buckets: int = 500,
 ) -> Chart:
     """Unless it starts from zero, the scale is logarithmic where the values span more than a factor of 8."""
-    points = []
-    for line in lines:
-        placed = np.isfinite(line.x)
-        x, y = line.x[placed], np.where(np.isfinite(line.y), line.y.clip(-_LARGEST, _LARGEST), np.nan)[placed]
-        kept = thin(y, buckets)
-        points.append((x[kept], y[kept]))
-    xs, ys = (np.concatenate([[], *(each[axis] for each in points)]) for axis in (0, 1))
-    if not len(ys := ys[np.isfinite(ys)]):
+    points = [_points(line, buckets) for line in lines]
+    all_x = np.concatenate([[], *(x for x, _ in points)])
+    all_y = np.concatenate([[], *(y[np.isfinite(y)] for _, y in points)])
+    if not len(all_y):
         return Chart(title, note, x_label)
 
-    # A size of exactly zero, as a new layer's can be, is a gap on a logarithmic scale.
-    positive = ys[ys > 0]
-    log = bool(not from_zero and ys.min() >= 0 and len(positive) and positive.max() > 8 * positive.min())
-    up = Axis(positive.min() if log else min(ys.min(), 0 if from_zero else math.inf), ys.max(), log, margin=0.06)
+    positive = all_y[all_y > 0]
+    log = bool(not from_zero and all_y.min() >= 0 and len(positive) and positive.max() > 8 * positive.min())
+    lowest = positive.min() if log else all_y.min()
+    y_axis = Axis(min(lowest, 0) if from_zero else lowest, all_y.max(), log, margin=0.06)
     first, last = x_range or (0.0, 0.0)
-    across = Axis(first, max(last, xs.max(), *(mark.x for mark in marks)))
+    x_axis = Axis(first, max(last, all_x.max(), *(mark.x for mark in marks)))
 
     traces = []
     for line, (x, y) in zip(lines, points, strict=True):
-        left, top = across.percent(x), 100 - up.percent(np.where(y > 0, y, np.nan) if log else y)
-        shown = np.flatnonzero(np.isfinite(top) & (line.dots and len(x) <= _MOST_DOTS))
-        dots = [(round(left[i], 2), round(top[i], 2), f"{line.label}: {y[i]:.5g} at {x[i]:,.0f}") for i in shown]
-        if np.isfinite(top).any():
+        left = x_axis.percent(x)
+        # A size of exactly zero, as a new layer's can be, is a gap on a logarithmic scale.
+        top = 100 - y_axis.percent(np.where(y > 0, y, np.nan) if log else y)
+        visible = np.flatnonzero(np.isfinite(top))
+        dots = []
+        if line.dots and len(x) <= _MAX_DOTS:
+            dots = [(round(left[i], 2), round(top[i], 2), f"{line.label}: {y[i]:.5g} at {x[i]:,.0f}") for i in visible]
+        if len(visible):
             traces.append(Trace(line, _path(left, top), dots))
-    places = across.percent(np.array([mark.x for mark in marks])).round(1).tolist()
+    places = x_axis.percent(np.array([mark.x for mark in marks])).round(1).tolist()
     distinct = {(x, mark.style): Mark(x, mark.style, mark.label) for x, mark in zip(places, marks, strict=True)}
-    y_ticks = [(round(100 - place, 2), label) for place, label in up.ticks()]
-    note = " · ".join(filter(None, [note, ("log scale" if log else "")]))
-    return Chart(title, note, x_label, traces, list(distinct.values()), across.ticks(whole=True), y_ticks)
+    y_ticks = [(round(100 - place, 2), label) for place, label in y_axis.ticks()]
+    if log:
+        note = f"{note} · log scale" if note else "log scale"
+    return Chart(title, note, x_label, traces, list(distinct.values()), x_axis.ticks(whole=True), y_ticks)
+
+
+def _points(line: Line, buckets: int) -> tuple[Array, Array]:
+    """Return the points to draw, with NaN for a value that is not finite."""
+    placed = np.isfinite(line.x)
+    y = np.where(np.isfinite(line.y), line.y.clip(-_LARGEST, _LARGEST), np.nan)[placed]
+    kept = thin(y, buckets)
+    return line.x[placed][kept], y[kept]

@@ -15,9 +15,22 @@ from stoker.report.logs import Event
 from stoker.report.outcome import outcome
 from stoker.report.words import NOT_MEASURED, UNKNOWN, Table, duration, energy, figure, moment, significant
 
+_COMPARED = (
+    "Validation loss",
+    "Bits per byte",
+    "Steps",
+    "Tokens",
+    "Running time",
+    "Tokens per second",
+    "Time lost",
+    "Energy",
+)
+
 
 @dataclass(frozen=True)
 class Fact:
+    """A figure of the headline, with a few words under it."""
+
     value: str
     detail: str = ""
 
@@ -32,12 +45,14 @@ def _finite(values: Any) -> np.ndarray:
 
 
 def _median(values: Any) -> float:
-    return float(np.median(finite)) if len(finite := _finite(values)) else math.nan
+    finite = _finite(values)
+    return float(np.median(finite)) if len(finite) else math.nan
 
 
 def _energy(run: History) -> Fact:
     """Undone steps spent energy too, so they count."""
-    joules, lines = _finite([vital.joules for vital in run.all_vitals]), len(run.all_vitals)
+    joules = _finite([record.joules for record in run.all_monitor_records])
+    lines = len(run.all_monitor_records)
     if not len(joules):
         return Fact(NOT_MEASURED)
     if len(joules) < lines:
@@ -50,47 +65,55 @@ def _epochs(passes: float) -> str:
     return "1 epoch" if number == "1" else f"{number} epochs"
 
 
-def headline(run: History) -> dict[str, Fact]:
-    best, accounts, planned = run.best, run.accounts, run.planned_steps
-    recent, passes = smoothing(run.step), passes_so_far(run)
-    unscored = Fact(UNKNOWN, "nothing was held out" if run.status.finished else "no validation so far")
-    memory = max(_finite([vital.memory_gib for vital in run.all_vitals]), default=None)
-    speed = _median([vital.tokens_per_second for vital in run.vitals])
-    share = accounts.lost_seconds / accounts.running_seconds if accounts.running_seconds else 0
-    rollbacks, crashes = len(accounts.rollbacks), len(accounts.crashes)
-    causes = [
-        (f"{share:.1%}" if share else ""),
-        plural(rollbacks, "rollback") * bool(rollbacks),
-        (f"{crashes:,} crash{'es' * (crashes > 1)}" if crashes else ""),
-    ]
-    rewards, which = (
-        {event.step: event.reward for event in run.rewards},
-        "of the prompts" if run.rewards else "the best",
-    )
-    reward = {}
-    if best and best.step in rewards:
+def _time_lost(run: History) -> Fact:
+    spent = run.time_spent
+    details = []
+    if spent.lost_seconds and spent.running_seconds:
+        details.append(f"{spent.lost_seconds / spent.running_seconds:.1%}")
+    if spent.rollbacks:
+        details.append(plural(len(spent.rollbacks), "rollback"))
+    if spent.crashes:
+        details.append("1 crash" if len(spent.crashes) == 1 else f"{len(spent.crashes):,} crashes")
+    return Fact(duration(spent.lost_seconds), " · ".join(details))
+
+
+def _validation_facts(run: History) -> dict[str, Fact]:
+    best = run.best
+    if not best:
+        why = "nothing was held out" if run.status.finished else "no validation so far"
+        return {"Validation loss": Fact(UNKNOWN, why), "Bits per byte": Fact(UNKNOWN)}
+    facts = {}
+    rewards = {event.step: event.reward for event in run.rewards}
+    if best.step in rewards:
         before = f"; {rewards[0]:.4g} at first" if 0 in rewards else ""
-        reward["Held-out reward"] = Fact(f"{rewards[best.step]:.4g}", f"the best, at step {best.step:,}{before}")
-    return reward | {
-        "Validation loss": Fact(f"{best.loss:.4f}", f"{which}, at step {best.step:,}") if best else unscored,
-        "Bits per byte": Fact(figure(best.bits_per_byte, ".4f"), "at the same step") if best else Fact(UNKNOWN),
-        "Training loss": Fact(
-            figure(run.training_loss(run.step), ".4f"), f"median of the last {recent}" if recent > 1 else ""
-        ),
-        "Steps": Fact(f"{run.step:,}", f"of {planned:,}" if planned else ""),
+        facts["Held-out reward"] = Fact(f"{rewards[best.step]:.4g}", f"the best, at step {best.step:,}{before}")
+    which = "of the prompts" if rewards else "the best"
+    facts["Validation loss"] = Fact(f"{best.loss:.4f}", f"{which}, at step {best.step:,}")
+    facts["Bits per byte"] = Fact(figure(best.bits_per_byte, ".4f"), "at the same step")
+    return facts
+
+
+def headline(run: History) -> dict[str, Fact]:
+    """Return the figures at the top of the page, by their titles."""
+    window = smoothing(run.step)
+    training_loss = figure(run.training_loss(run.step), ".4f")
+    passes = passes_so_far(run)
+    memory = max(_finite([record.memory_gib for record in run.all_monitor_records]), default=None)
+    speed = _median([record.tokens_per_second for record in run.monitor_records])
+    return _validation_facts(run) | {
+        "Training loss": Fact(training_loss, f"median of the last {window}" if window > 1 else ""),
+        "Steps": Fact(f"{run.step:,}", f"of {run.planned_steps:,}" if run.planned_steps else ""),
         "Tokens": Fact(_count(float(run.tokens_at(run.step))), _epochs(passes) if passes else ""),
-        "Running time": Fact(duration(accounts.running_seconds)),
-        "Tokens per second": Fact(_count(speed), ("median" if math.isfinite(speed) else "")),
+        "Running time": Fact(duration(run.time_spent.running_seconds)),
+        "Tokens per second": Fact(_count(speed), "median" if math.isfinite(speed) else ""),
         "Memory": Fact(UNKNOWN) if memory is None else Fact(f"{memory:.3g} GiB", "at most"),
-        "Time lost": Fact(duration(accounts.lost_seconds), " · ".join(filter(None, causes))),
+        "Time lost": _time_lost(run),
         "Energy": _energy(run),
     }
 
 
 def _size(start: Event, adapter: str | None) -> str:
-    if not start.parameters:
-        return ""
-    whole = f"{count(start.parameters)} parameters"
+    whole = f"{count(start.parameters or 0)} parameters"
     if adapter in (None, "none"):
         return whole
     if start.trained_parameters is None:
@@ -99,38 +122,48 @@ def _size(start: Event, adapter: str | None) -> str:
 
 
 def description(run: History) -> list[str]:
-    start, first = run.last("start"), next((event for event in run.events if event.event == "start"), None)
+    """Return the phrases under the page's title: the model, its base, the device and the start."""
+    starts = [event for event in run.events if event.event == "start"]
+    parts = []
+    if starts and starts[-1].parameters:
+        parts.append(_size(starts[-1], run.settings.get("adapter.kind")))
     layers, width, context = (run.settings.get(f"model.{key}") for key in ("layers", "width", "context"))
-    parts = [
-        start and _size(start, run.settings.get("adapter.kind")),
-        layers and f"{plural(layers, 'layer')}, width {width}, context {context}",
-        (base := run.settings.get("base.model")) and f"from {base}",
-        start and start.device and (f"{start.devices} × " if start.devices > 1 else "") + start.device,
-        first and f"started {moment(first.time)}",
-    ]
-    return [part for part in parts if part]
+    if layers:
+        parts.append(f"{plural(layers, 'layer')}, width {width}, context {context}")
+    if base := run.settings.get("base.model"):
+        parts.append(f"from {base}")
+    if starts:
+        latest = starts[-1]
+        if latest.device:
+            parts.append(f"{latest.devices} × {latest.device}" if latest.devices > 1 else latest.device)
+        parts.append(f"started {moment(starts[0].time)}")
+    return parts
 
 
 def costs(run: History) -> list[Table]:
-    accounts, spent = run.accounts, _energy(run)
+    spent = run.time_spent
+    used = _energy(run)
     saves = [event for event in run.events if event.event == "save"]
     rows = [
-        ["Running", duration(accounts.running_seconds), "with validation, saves and lost work"],
-        ["Lost to rollbacks", duration(accounts.rollback_seconds), plural(len(accounts.rollbacks), "rollback")],
-        ["Lost to crashes", duration(accounts.restart_seconds), "the work since the checkpoint"],
-        ["Down after crashes", duration(accounts.down_seconds), "until the restart; not part of the time lost"],
+        ["Running", duration(spent.running_seconds), "with validation, saves and lost work"],
+        ["Lost to rollbacks", duration(spent.rollback_seconds), plural(len(spent.rollbacks), "rollback")],
+        ["Lost to crashes", duration(spent.restart_seconds), "the work since the checkpoint"],
+        ["Down after crashes", duration(spent.down_seconds), "until the restart; not part of the time lost"],
         ["Held by saves", duration(sum(save.held_seconds for save in saves)), plural(len(saves), "save")],
-        ["Energy", spent.value, spent.detail or "no device reported it"],
+        ["Energy", used.value, used.detail or "no device reported it"],
     ]
     tables = [Table("", ["What", "Amount", "Note"], rows)]
-    if (profile := run.last("profile")) and isinstance(profile.milliseconds, dict):
+    profile = run.last("profile")
+    if profile and isinstance(profile.milliseconds, dict):
         parts = [[name, figure(time, ".3f")] for name, time in profile.milliseconds.items()]
         tables.append(Table("Where a step's time goes", ["Part", "Milliseconds"], parts))
     return tables
 
 
 def _spelled(value: Any) -> str:
-    return value if isinstance(value, str) else "none" if value is None else json.dumps(value, ensure_ascii=False)
+    if value is None:
+        return "none"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def settings(run: History) -> dict[str, str]:
@@ -139,7 +172,7 @@ def settings(run: History) -> dict[str, str]:
 
 
 def settings_by_section(run: History) -> dict[str, list[tuple[str, str, bool]]]:
-    """Each setting's key, its value, and whether the command or its preset chose it."""
+    """Return each setting's key, its value, and whether the command or its preset chose it."""
     sections: dict[str, list[tuple[str, str, bool]]] = {}
     for key, value in settings(run).items():
         section, name = key.split(".", 1) if "." in key else ("general", key)
@@ -148,7 +181,7 @@ def settings_by_section(run: History) -> dict[str, list[tuple[str, str, bool]]]:
 
 
 def by_validation_text(runs: Sequence[History]) -> dict[str, list[History]]:
-    """The runs whose scores can be compared, under a title for each text. If all can, the one title is empty."""
+    """Group the runs whose scores can be compared, under a title for each text. A single group has no title."""
     scored = [run for run in runs if run.validations]
     groups: dict[str, list[History]] = {}
     for run in scored:
@@ -162,17 +195,15 @@ def by_validation_text(runs: Sequence[History]) -> dict[str, list[History]]:
 
 
 def side_by_side(title: str, runs: Sequence[History]) -> Table:
-    columns = ["Validation loss", "Bits per byte", "Steps", "Tokens", "Running time", "Tokens per second"]
-    columns += ["Time lost", "Energy"]
     rows = []
     for run in runs:
         facts = headline(run)
-        rows.append([run.name, outcome(run).status, *(facts[name].value for name in columns)])
-    return Table(title, ["Run", "Status", *columns], rows)
+        rows.append([run.name, outcome(run).status, *(facts[name].value for name in _COMPARED)])
+    return Table(title, ["Run", "Status", *_COMPARED], rows)
 
 
 def differences(runs: Sequence[History]) -> Table:
-    each = [settings(run) for run in runs]
-    keys = dict.fromkeys(key for table in each for key in table)
-    rows = [[key, *(table.get(key, UNKNOWN) for table in each)] for key in keys]
+    tables = [settings(run) for run in runs]
+    keys = dict.fromkeys(key for table in tables for key in table)
+    rows = [[key, *(table.get(key, UNKNOWN) for table in tables)] for key in keys]
     return Table("", ["Setting", *(run.name for run in runs)], [row for row in rows if len(set(row[1:])) > 1])

@@ -27,30 +27,34 @@ def figure(value: float, style: str = ".4g") -> str:
 
 
 def significant(value: float) -> str:
-    """Three digits, but never an exponent for a large number."""
+    """Format with three digits, but never an exponent for a large number."""
     return f"{value:,.0f}" if value >= 999.5 else figure(value, ".3g")
 
 
 def duration(seconds: float) -> str:
     if seconds < 59.5:
         return f"{seconds:.2g} s"
-    for large, small, size, parts, limit in (("min", "s", 1, 60, 60), ("h", "min", 60, 60, 48)):
-        whole, rest = divmod(round(seconds / size), parts)
-        if whole < limit:
-            return f"{whole} {large} {rest} {small}" if rest else f"{whole} {large}"
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes < 60:
+        return f"{minutes} min {rest} s" if rest else f"{minutes} min"
+    hours, rest = divmod(round(seconds / 60), 60)
+    if hours < 48:
+        return f"{hours} h {rest} min" if rest else f"{hours} h"
     return f"{seconds / 86400:.1f} days"
 
 
 def rate_cut(factor: float, total: float) -> str:
-    """The command and the report both say it this way. `total` includes the cuts before this one."""
+    """Describe a cut of the rate, for the command and the report. `total` includes the cuts before this one."""
     in_all = "" if math.isclose(factor, total) else f", to {total:.3g} times the planned rate"
     return f"multiplied by {factor:.3g}{in_all}"
 
 
 def energy(joules: float) -> str:
     watt_hours = joules / 3600
-    unit, size = ("MWh", 1e6) if watt_hours >= 999_500 else ("kWh", 1e3) if watt_hours >= 999.5 else ("Wh", 1)
-    return f"{watt_hours / size:.3g} {unit}"
+    for unit, size in (("MWh", 1e6), ("kWh", 1e3)):
+        if watt_hours >= 0.9995 * size:
+            return f"{watt_hours / size:.3g} {unit}"
+    return f"{watt_hours:.3g} Wh"
 
 
 def moment(unix_time: float) -> str:

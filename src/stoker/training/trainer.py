@@ -23,7 +23,7 @@ from stoker.messages import log
 from stoker.model import ForwardContext, RouterStats, Transformer, initial_weights, trained_table
 from stoker.parallel.context import DistContext
 from stoker.parallel.parallelize import parallelize
-from stoker.scoring.text import Score, Windows
+from stoker.scoring import Score, Windows
 from stoker.training import cuda_graph, sizing
 from stoker.training.callback import Callback, NotFiniteError, Rewarded, StepRecord
 from stoker.training.checkpointer import Checkpoint, Checkpointer
