@@ -21,7 +21,7 @@ from stoker.checkpoint.run_folder import RunFolder
 from stoker.config import parse_assignment
 from stoker.interop import open_model
 from stoker.parallel.context import LOOPBACK
-from stoker.training.objective import CausalLMLoss
+from stoker.training.methods.pretrain import Pretraining
 from support import DEEPSEEK, assert_near, events, exhaustive, only_in_test_all, prose, read_jsonl, run_cli
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
@@ -62,7 +62,7 @@ def on_two(ranks, folder):
         train(folder, precision, layout, {"train.precision": precision})
     Path(folder, f"state-{ranks.rank}.json").write_text(json.dumps(all_stages(ranks, SMALL)))
     if not ranks.is_main:
-        CausalLMLoss.__call__ = Mock(side_effect=torch.OutOfMemoryError)
+        Pretraining.loss = Mock(side_effect=torch.OutOfMemoryError)
     train(folder, "failing", "pipeline=2")
 
 

@@ -25,10 +25,10 @@ from stoker.records import Roles
 from stoker.report import update_report
 from stoker.report.gains import changes
 from stoker.report.logs import Event, read_lines
+from stoker.training.budget import Budget, Epochs
 from stoker.training.callback import check_callbacks
-from stoker.training.callbacks.checkpoint import require_disk
+from stoker.training.checkpointer import require_disk
 from stoker.training.data_source import SourcePaths
-from stoker.training.epochs import Budget, Epochs
 from stoker.training.methods.forgetting import DOMAIN
 from stoker.training.pretrained import InMemoryModels
 from stoker.training.resolve import ResolvedRun, RunRequest, function_name, resolve_run
