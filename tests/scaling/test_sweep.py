@@ -16,7 +16,7 @@ from stoker.model import ModelSpec
 from stoker.scaling import calibration, fitting, ladder, rates, runs
 from stoker.scaling.design import Designer
 from stoker.scaling.sweep import sweep
-from stoker.training.callbacks import builtin
+from stoker.training.callbacks import validation
 from stoker.training.settings import RunSettings
 from stoker.training.sizing import workload
 from support import events, run_cli, snapshot
@@ -67,7 +67,7 @@ def test_a_ladder_continues_fits_and_plans(story, tmp_path, monkeypatch):
 
 
 def test_a_signal_after_a_runs_last_step_stops_the_sweep_and_keeps_that_run(story, tmp_path, monkeypatch):
-    monkeypatch.setattr(builtin.Validation, "on_sync", partialmethod(signalled, builtin.Validation.on_sync))
+    monkeypatch.setattr(validation.Validation, "on_sync", partialmethod(signalled, validation.Validation.on_sync))
     with pytest.raises(KeyboardInterrupt):
         sweep(story, tmp_path, preset="tiny", lr="0.01,0.02,0.04", tokens=256, settings=SMALL)
     assert len(json.loads((tmp_path / "sweep.json").read_text())["losses"]) == 1

@@ -12,7 +12,7 @@ from stoker.errors import StokerError
 from stoker.hardware.cards import Card
 from stoker.messages import count
 from stoker.model import flops_per_token, parameter_count
-from stoker.parallel.settings import MOST_DEVICES
+from stoker.parallel.settings import MAX_DEVICES
 from stoker.report.words import duration
 from stoker.scaling.design import Design, Designer
 from stoker.scaling.laws import AdjustedLaw
@@ -142,8 +142,8 @@ class BudgetSolver:
         peak_rate = self._peak_rate(draft)
         seconds = self._tokens(draft, peak_rate) / peak_rate
         found = None
-        least = min(MOST_DEVICES, max(1, seconds / MAX_SECONDS))
-        for power in range(math.ceil(math.log2(least)), MOST_DEVICES.bit_length()):
+        least = min(MAX_DEVICES, max(1, seconds / MAX_SECONDS))
+        for power in range(math.ceil(math.log2(least)), MAX_DEVICES.bit_length()):
             if design := self.designer.with_layout(draft, 2**power):
                 found, rate = design, self.rate(design)
                 if self._tokens(design, rate / 2**power) / rate <= MAX_SECONDS:

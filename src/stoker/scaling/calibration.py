@@ -20,6 +20,7 @@ from stoker.training.objective import CausalLMLoss
 from stoker.training.settings import RunSettings, stack
 from stoker.training.sizing import workload
 from stoker.training.trainer import Trainer
+from stoker.training.warmup import warm_up
 
 # A model that is large enough to fill the device, and its batch.
 _ON_A_GPU = {"vocab_size": 16384, "layers": 4, "width": 768, "context": 1024}, 16
@@ -63,7 +64,7 @@ def _timed_step(settings: RunSettings, device: torch.device, seconds: float) -> 
     objective = CausalLMLoss(0 if train.mask_documents else None, 0 if train.begin_sequences else None, train.z_loss)
     with kernels.use(settings.kernels), hardware.current(device), torch.enable_grad():
         trainer = Trainer(settings, _RandomRows(settings.model.vocab_size, settings.context), device, objective)
-        return trainer.warm_up(seconds), trainer.micro_batch_size
+        return warm_up(trainer, seconds), trainer.micro_batch_size
 
 
 def retimed(runs: list[Table], designer: Designer, device: torch.device) -> list[Table]:

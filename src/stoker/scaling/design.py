@@ -14,7 +14,7 @@ from stoker.hardware.cards import Card
 from stoker.messages import count, plural
 from stoker.model import active_count, flops_per_token, parameter_count
 from stoker.parallel import ParallelSettings
-from stoker.parallel.settings import MOST_DEVICES
+from stoker.parallel.settings import MAX_DEVICES
 from stoker.training.recipe import Recipe
 from stoker.training.settings import RunSettings, section, stack
 from stoker.training.sizing import workload
@@ -125,7 +125,7 @@ class Designer:
             except StokerError as refusal:
                 return StokerError(str(refusal).replace("--devices", "--gpus"))
         remedies = []
-        more = (2**power for power in range(devices.bit_length(), MOST_DEVICES.bit_length()))
+        more = (2**power for power in range(devices.bit_length(), MAX_DEVICES.bit_length()))
         if enough := next(filter(None, (self.with_layout(draft, each) for each in more)), None):
             remedies.append(
                 f"It would fit with --gpus {enough.work.parallel.devices} ({enough.work.parallel.describe()})."

@@ -22,7 +22,7 @@ from stoker.scaling.forecast import Forecast, forecast
 from stoker.scaling.laws import AdjustedLaw
 from stoker.scaling.prior import ScalingPrior, TextSize
 from stoker.scaling.runs import require_pretraining
-from stoker.training.epochs import MANY_EPOCHS
+from stoker.training.budget import MANY_EPOCHS
 from stoker.training.recipe import Recipe
 from stoker.training.settings import BUDGETS, CheckpointSettings, TrainSettings, section, stack
 

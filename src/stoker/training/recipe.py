@@ -14,10 +14,9 @@ from stoker.hardware.cards import Card
 from stoker.model import ModelSpec, parameter_table
 from stoker.optim import OptimizerSettings, rule_of
 from stoker.parallel import ParallelSettings
-from stoker.training.epochs import MANY_EPOCHS
-from stoker.training.memory import state_bytes
+from stoker.training.budget import MANY_EPOCHS
 from stoker.training.settings import RunSettings, section, stack
-from stoker.training.sizing import tokens_in
+from stoker.training.sizing import state_bytes, tokens_in
 
 
 class Rung(NamedTuple):
