@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from stoker.errors import StokerError
 from stoker.kernels.activation import Activation
 from stoker.kernels.experts import gated_sum, mix_experts, sort_by_expert
 from stoker.model import Transformer
@@ -20,14 +21,20 @@ from stoker.model import Transformer
 
 def apply_ep(stage: Transformer, expert_params: Collection[str], ep: DeviceMesh) -> None:
     """Leave a stage on the meta device with this rank's share of each layer's experts."""
-    for block in stage.blocks:
-        if hasattr(block.feed_forward, "mix"):
-            block.feed_forward.mix = partial(mix_experts_parallel, ep)  # type: ignore[union-attr]
     for name, param in list(stage.named_parameters()):
-        if name in expert_params:
-            module_name, _, attribute = name.rpartition(".")
-            shard = param.chunk(ep.size())[ep.get_local_rank()]
-            setattr(stage.get_submodule(module_name), attribute, nn.Parameter(shard, param.requires_grad))
+        if name not in expert_params:
+            continue
+        module_name, _, attribute = name.rpartition(".")
+        shard = param.chunk(ep.size())[ep.get_local_rank()]
+        setattr(stage.get_submodule(module_name), attribute, nn.Parameter(shard, param.requires_grad))
+
+        sublayer: Any = stage.get_submodule(".".join(name.split(".")[:3]))  # blocks.N.feed_forward
+        if getattr(sublayer, "mix", None) is None:
+            raise StokerError(
+                f"parallel.expert cannot divide {name}, because its layer does not run its experts through a `mix` "
+                "attribute, as the kind 'experts' does. Leave out parallel.expert."
+            )
+        sublayer.mix = partial(mix_experts_parallel, ep)
 
 
 def mix_experts_parallel(

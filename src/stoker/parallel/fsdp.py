@@ -13,7 +13,6 @@ FSDP's shards are the optimizer's own tensors, so an update needs no copy.
 """
 
 import warnings
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -57,7 +56,7 @@ def apply_fsdp(
     for unit in units:
         # The loss reads the head after the root's forward pass, and again before its backward pass, so it stays whole.
         reshards = zero == 3 and unit is not stage
-        names = _unsharded_trained_names(unit, ignored_params)
+        names = _own_trained_names(unit, ignored_params)
         sharded: Any = fully_shard(
             unit, mesh=mesh, mp_policy=policy, reshard_after_forward=reshards, ignored_params=ignored_params
         )
@@ -76,7 +75,7 @@ def apply_fsdp(
     return weights
 
 
-def _unsharded_trained_names(unit: nn.Module, ignored: Collection[Tensor]) -> list[str]:
+def _own_trained_names(unit: nn.Module, ignored: Collection[Tensor]) -> list[str]:
     """The trained parameters that `fully_shard` is about to take, which are those that no inner unit took."""
     return [
         name
@@ -136,7 +135,7 @@ class ZeroSchedule:
         """The stages have been given `weights`, which are the optimizer's."""
         self._zero = zero
         self._units = [unit for stage in stages for unit in stage.modules() if isinstance(unit, FSDPModule)]
-        self._backwards_left: Counter[Transformer] = Counter()
+        self._backwards_left: dict[Transformer, int] = {}
         self._stages = stages
 
         # FSDP pads a short shard, and so holds a copy of it.
@@ -149,9 +148,10 @@ class ZeroSchedule:
                         self._padded.append((local, weights[name]))
 
     def begin_step(self, num_micro_batches: int) -> None:
-        self._backwards_left = Counter(dict.fromkeys(self._stages, num_micro_batches))
+        self._backwards_left = dict.fromkeys(self._stages, num_micro_batches)
 
     def before_backward(self, stage: Any) -> None:
+        """Until a stage's last backward pass of the step, put off all reductions, or from stage 2 on the replicas'."""
         self._backwards_left[stage] -= 1
         is_last = self._backwards_left[stage] == 0
         if self._zero <= 1:

@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -117,8 +117,7 @@ class ParallelModel(nn.Module):
         """With `streams_gradients`, each gradient goes to the optimizer at once, so the device never holds them all."""
         super().__init__()
         self.spec, self.optimizer, self.device = spec, optimizer, device
-        self.stages = list(stages)
-        self._stage_modules = nn.ModuleList(stages)  # so that `train` and `modules` reach them
+        self.stages = cast(Sequence[Transformer], nn.ModuleList(stages))  # several only in an interleaved pipeline
         self._trained = {name: p for stage in stages for name, p in stage.named_parameters() if p.requires_grad}
         self._num_grads: Counter[str] = Counter()  # how many gradients each parameter has given in this step
         self._streams_gradients = streams_gradients
@@ -148,6 +147,7 @@ class ParallelModel(nn.Module):
         self._num_grads.update(self._trained.keys())
 
     def _take_grad(self, name: str, param: Tensor) -> None:
+        """The hook of a parameter whose gradient is ready. FSDP calls it on its own stream, after reducing."""
         grad, param.grad = param.grad, None
         if grad is not None:
             self._accumulate(name, grad)
@@ -169,6 +169,7 @@ class ParallelModel(nn.Module):
                 self._accumulate(name, torch.zeros_like(self.optimizer.weights[name]))
 
     def overlapping(self) -> AbstractContextManager[None]:
+        """A context in which work may go to side streams, if `overlap` is set."""
         return overlapping(self.device) if self.overlap else nullcontext()
 
     def sync_params(self) -> None:
@@ -177,7 +178,8 @@ class ParallelModel(nn.Module):
     def whole(self, fixed_addresses: bool = False) -> Transformer:
         """A plain model with the current weights, for the engine. The layout must not split the model.
 
-        All ranks call it again after each update, and get the same module. CUDA graphs need `fixed_addresses`.
+        Call it again after each update, on all ranks unless the model is in evaluation mode. Each call returns the same
+        module. CUDA graphs need `fixed_addresses`, which under FSDP costs a copy of the trained weights.
         """
         return self.stages[0]
 
@@ -210,7 +212,7 @@ class ParallelModel(nn.Module):
 
 
 class DistributedModel(ParallelModel):
-    """One rank's share of the model. All ranks call each method together."""
+    """One rank's share of the model. All ranks call each method together, and `ParallelModel` says what each does."""
 
     dims: ParallelDims
 

@@ -47,6 +47,7 @@ class Pipeline:
         self._stages = dict(zip(indices, stages, strict=True))  # by their places in the whole pipeline
         self._shape: tuple[int, ...] = ()  # the (micro-batches, rows, length) that the schedule was made for
         self._schedule: Any = None
+        self._forward: Callable[[Transformer, int, Tensor | None], Tensor]  # of the current step
 
     def pad(self, batch: Sequence[Tensor], micro_batch_size: int) -> tuple[list[Tensor], int]:
         """Add rows without labels, since a schedule takes only some counts of micro-batches, all of one shape.
