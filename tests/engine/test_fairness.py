@@ -59,7 +59,7 @@ class Simulation:
                 sequence = chunk.sequence
                 if chunk.stop >= chunk.num_tokens and sequence in self._live:
                     sequence.tokens.append(self._random.randrange(1000))
-                    if len(sequence.tokens) == sequence.limit:
+                    if len(sequence.tokens) == sequence.max_length:
                         self.end(sequence)
 
     def end(self, sequence):

@@ -7,8 +7,7 @@ import pytest
 
 import stoker
 from engine.small import engine_of, small_model
-from stoker.engine import Sampling
-from stoker.engine.conversation import Conversation
+from stoker.engine import Conversation, Sampling
 from support import read_jsonl, run_cli, write_rows
 
 OWN = {"temperature": 3.0, "top_k": 9, "top_p": 0.9, "repetition_penalty": 1.5}

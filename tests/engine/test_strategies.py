@@ -10,8 +10,7 @@ import torch
 import stoker
 from engine.small import engine_of, logprobs_of, small_model
 from stoker import StokerError
-from stoker.engine import ContextError
-from stoker.engine.conversation import Conversation
+from stoker.engine import ContextError, Conversation
 from support import run_cli
 
 PROMPT = "ABC"

@@ -20,9 +20,9 @@ from stoker.model import (
 )
 from stoker.model.view import FullSequenceView
 from stoker.optim import OptimizerSettings
-from stoker.optim.layout import matrix_rules
 from stoker.training.settings import RunSettings
 from stoker.training.trainer import Trainer
+from stoker.training.warmup import time_steps
 from support import DEVICE, assert_near, outcome, random_model, random_weights, read_jsonl, small_spec
 
 
@@ -36,7 +36,9 @@ def test_mixtral_has_the_published_sizes():
     assert (parameter_count(spec), active_count(spec)) == (46_702_792_704, 12_879_925_248)
     dense = ModelSpec.parse(sizes | {"context": 2048, "hidden": 2 * 14336})
     assert flops_per_token(spec) == flops_per_token(dense) + 6 * 32 * 8 * 4096
-    rules = matrix_rules(parameter_table(spec)["blocks.0.feed_forward.up.weight"], OptimizerSettings())
+    rules = OptimizerSettings().rule.group_specs(
+        parameter_table(spec)["blocks.0.feed_forward.up.weight"], OptimizerSettings()
+    )
     assert [rule.matrix for rule in rules] == [(14336, 4096)] * 16
 
 
@@ -86,17 +88,17 @@ def one_step(spec, damage=1.0, **train):
     trainer.optimizer.load(
         (name, weight * damage if name == "norm.weight" else weight) for name, weight in weights.items()
     )
-    return trainer.train_step(0.5, 6).clone(), trainer
+    return trainer.next_step(0.5, 6).clone(), trainer
 
 
 @pytest.mark.parametrize("name", ["switch", "deepseek"])
 def test_a_step_does_not_depend_on_how_it_is_cut_or_recomputed(name):
     result, whole = one_step(small_spec(name))
-    loads = whole.take_loads()
+    loads = whole.expert_loads.cpu()
     for train in ({"micro_batch_size": 1, "recompute": "full"}, {"micro_batch_size": 4, "recompute": "selective"}):
         other, cut = one_step(small_spec(name), **train)
         assert_near(other, result, 1e-5)
-        assert cut.take_loads().equal(loads)
+        assert cut.expert_loads.cpu().equal(loads)
         for key, grad in whole.optimizer.grads.items():
             assert_near(cut.optimizer.grads[key], grad, 1e-5, key)
 
@@ -117,14 +119,14 @@ def test_graphed_steps_repeat_the_eager_ones_bit_for_bit(name):
     ends, spec = [], small_spec(name, width=256, context=512)
     for graphed in (True, False):
         _, trainer = one_step(spec, precision="bf16", cuda_graph=graphed)
-        trainer.time_steps(3)
-        ends.append([*trainer.optimizer.master.values(), trainer.take_loads()])
+        time_steps(trainer, 3)
+        ends.append([*trainer.optimizer.master.values(), trainer.expert_loads.cpu()])
     assert all(map(torch.equal, *ends))
 
 
 def test_the_bias_steps_against_the_load_unless_the_step_is_skipped():
     name, (_, trainer) = "blocks.1.feed_forward.balance", one_step(small_spec("deepseek"), micro_batch_size=2)
-    before, load = random_weights(trainer.settings.model)[name], trainer.take_loads()[1].float()
+    before, load = random_weights(trainer.settings.model)[name], trainer.expert_loads.cpu()[1].float()
     signs = (load.mean() - load).sign()
     assert signs.sum()  # or the biases would keep their mean by chance
     assert_near(trainer.optimizer.master[name], before + 0.5 * 0.01 * (signs - signs.mean()), 1e-6)

@@ -162,7 +162,7 @@ def test_nothing_is_read_that_a_request_did_not_write(step_tokens):
     layers = {"layers": 7, "mixers": EVERY_MIXER, "feed_forwards": "rwkv,none,experts", "ssm": {"modes": 4}}
     model, pick = small_model(context=4 * step_tokens, **layers), random.Random(0)
     engine = engine_of(model, max_sequences=3, step_tokens=step_tokens, overlap=True)
-    memory = engine._executor._runners[0]._memory
+    memory = engine._executor._runners[0].kv_cache
     with torch.inference_mode():
         for held in (*memory.caches, *(state for layer in memory.states for state in layer.values())):
             held.fill_(math.nan)

@@ -38,18 +38,21 @@ def state(work: Workload) -> tuple[Memory, float]:
     """What lasts from step to step, on the device and with offload on the host."""
     held, parallel, itemsize = work.held, work.parallel, work.itemsize
     stage, shard = parallel.stage, held.trained / parallel.shards
+    if stage == 1 and work.micro_batches == 1:  # no gradient has to wait for a later one
+        stage = 2
     sizes = (itemsize, 4, 4 + held.moment_bytes)
     shared = zero_state(held.trained - work.expert_parameters, parallel.shards, stage, *sizes)
     experts = zero_state(work.expert_parameters, parallel.shards, 3, *sizes)
     frozen = (itemsize * held.frozen + held.packed_bytes) / (parallel.shards if stage == 3 else 1)
     weights = shared.weights + experts.weights + frozen
     gradients, optimizer = shared.gradients + experts.gradients, shared.optimizer + experts.optimizer
+    if stage == 1:  # FSDP sums whole gradients, beside the optimizer's shard of them
+        gradients += 4 * (held.trained - work.expert_parameters) / parallel.shards
     if parallel.offload:
         if stage in (1, 2):
             weights += itemsize * shard
-        other_shards = gradients - 4 * shard if stage == 1 else 0
-        return Memory(weights, other_shards, 0), 4 * shard + optimizer
-    if itemsize == 4 and stage in (0, 3):  # the model then reads the fp32 weights themselves
+        return Memory(weights, gradients - 4 * shard if stage == 1 else 0, 0), 4 * shard + optimizer
+    if itemsize == 4 and (stage == 3 or (stage == 0 and parallel.data == 1)):  # the model reads the fp32 weights
         optimizer -= 4 * shard
     return Memory(weights, gradients, optimizer), 0
 
@@ -146,6 +149,8 @@ def peak(work: Workload) -> Memory:
     if work.fp8 and work.recompute != "full":
         kept += held.matrices  # each weight's cast
     working += _in_transit(work)
+    if parallel.data > parallel.shards:  # FSDP holds one more shard of the gradients until the replicas have summed it
+        working += 4 * held.trained / parallel.shards
     head_gradient = work.itemsize * work.head
     # The activations and the buffers in the loss, at the start and the end of the backward pass, and in the update.
     moments = [
@@ -153,8 +158,8 @@ def peak(work: Workload) -> Memory:
         (kept, working if parallel.distributed else working + head_gradient),
         (kept / spec.layers, working + fresh_gradients(work) + head_gradient),
     ]
-    if work.updates_matrices and not parallel.offload:  # the iteration holds a few copies of a group
-        moments.append((0, 5 * held.matrices / parallel.shards))
+    if not parallel.offload:
+        moments.append((0, work.optimizer.rule.cost.workspace_bytes * held.matrices / parallel.shards))
     activations, buffers = max(moments, key=sum)
     if work.fused:
         buffers += _WORKSPACES

@@ -41,7 +41,7 @@ class StepTime(NamedTuple):
 
 FITTED, STOKER = Constants(), Software()
 COPY = 0.9  # the share of the memory's rate that a copy reaches
-_KERNELS, _UPDATE_KERNELS = 24, 120  # in a layer, forward and backward; in Muon's update
+_KERNELS = 24  # in a layer, forward and backward
 _FILLING = 5e6  # elements of a micro-batch's residual stream, from which its kernels fill a card
 # The passes over all that it keeps, for a kind that is not calibrated. A mixer has more unfused operations.
 _MIXER_PASSES, _FEED_FORWARD_PASSES = 6, 4
@@ -166,12 +166,9 @@ def _update(work: Workload, rates: _Rates) -> float:
     held, parallel, spec = work.held, work.parallel, work.spec
     if parallel.offload:  # the ranks of a node share its cores
         return _HOST_UPDATE * held.trained / parallel.shards * min(parallel.devices, rates.card.node)
-    seconds = rates.moving(34 * held.trained / parallel.shards)
-    if work.updates_matrices:  # five rounds of three matmuls, each about the width a weight
-        matrices = held.matrices / parallel.shards
-        seconds += math.hypot(5 * 5 * spec.width * matrices / rates.flops, rates.moving(80 * matrices))
-        seconds += rates.launching(_UPDATE_KERNELS)
-    return seconds
+    cost, matrices = work.optimizer.rule.cost, held.matrices / parallel.shards  # beyond an elementwise update's
+    seconds = math.hypot(cost.flops * spec.width * matrices / rates.flops, rates.moving(cost.bytes_moved * matrices))
+    return seconds + rates.launching(cost.launches) + rates.moving(34 * held.trained / parallel.shards)
 
 
 def _data_messages(work: Workload, rates: _Rates, micro_batch: float, software: Software) -> float:
@@ -190,7 +187,7 @@ def _data_messages(work: Workload, rates: _Rates, micro_batch: float, software: 
     among_replicas = 2 * by_layer(4 * shard, parallel.data // parallel.shards, parallel.tensor * parallel.shards)
     each_micro_batch = {0: 0.0, 1: 0.0, 2: scatter, 3: scatter + 2 * gather}[parallel.stage]
     once = among_replicas + {0: 0.0, 1: scatter + gather, 2: gather, 3: 0.0}[parallel.stage]
-    to_owners = (scatter + gather) / parallel.shards if work.updates_matrices else 0
+    to_owners = (scatter + gather) / parallel.shards if work.optimizer.rule.needs_whole_tensors else 0
     return (work.micro_batches - 1) * exposed(each_micro_batch) + exposed(each_micro_batch + once) + to_owners
 
 
@@ -205,10 +202,10 @@ def _flat_rate_flops(work: Workload) -> tuple[float, float]:
         for_layer = work.held.block + queries * spec.context / parallel.tensor
         return 6 * (spec.layers / parallel.pipeline * for_layer + work.head), 0
     scans = spec.layers * sum(layer.share * layer.mixer.costs.scan_bytes for layer in work.layers)
-    idle = 0
+    idle = 0.0
     for info in trained_table(spec).values():
         if info.experts > 1:
-            for_weight = 25 * min(info.segments[0], *info.shape[1:]) if work.updates_matrices else _ADAM_FLOPS
+            for_weight = work.optimizer.rule.cost.flops * min(info.segments[0], *info.shape[1:]) or _ADAM_FLOPS
             idle += (info.size - info.active_size) * for_weight
     return (flops_per_token(spec) + _SCAN_FLOPS * scans) / parallel.pipeline, idle / parallel.pipeline / parallel.shards
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from stoker.model import LayerSpec, ModelSpec, ParameterInfo, layer_of, parameter_table, trained_table
 from stoker.model.recompute import Recompute
 from stoker.model.sublayer import Costs, Precision, Sublayer, declared_parameters
-from stoker.optim import OptimizerSettings, moment_bytes
+from stoker.optim import OptimizerSettings, optimizer_state_bytes
 from stoker.parallel import ParallelSettings
-from stoker.parallel.mesh import Place, model_parts
+from stoker.parallel.dims import Coords, local_parts
 
 
 class LocalParameters(NamedTuple):
@@ -31,7 +31,7 @@ def _local_parameters(spec: ModelSpec, optimizer: OptimizerSettings, tensor: int
     parallel = ParallelSettings(tensor=tensor, pipeline=pipeline)
 
     def sizes_on(stage: int) -> dict[str, int]:
-        parts = model_parts(spec, parallel, Place(stage, 0, 0, 0))
+        parts = local_parts(spec, parallel, Coords(pp=stage))
         return {name: math.prod(part.shape) for name, part in parts.items()}
 
     sizes = max(map(sizes_on, sorted({0, pipeline - 1})), key=lambda sizes: sum(sizes.values()))
@@ -42,7 +42,7 @@ def _local_parameters(spec: ModelSpec, optimizer: OptimizerSettings, tensor: int
         packed_bytes=sum(size for info, size in local if info.packing),
         matrices=sum(size for info, size in local if info.role == "matrix" and not info.frozen),
         block=sum(size for name, size in sizes.items() if layer_of(name) is not None) * pipeline // spec.layers,
-        moment_bytes=moment_bytes(trained, optimizer) / sum(info.size for info in trained.values()),
+        moment_bytes=optimizer_state_bytes(trained, optimizer) / sum(info.size for info in trained.values()),
         experts=sum(size for info, size in local if info.experts > 1 and not info.frozen),
     )
 
@@ -120,11 +120,6 @@ class Workload:
         return self.held.block - self.expert_parameters * self.parallel.pipeline / self.spec.layers
 
     @property
-    def updates_matrices(self) -> bool:
-        """Whether the optimizer works on whole matrices, as Muon does."""
-        return self.optimizer.kind in ("muon", "shampoo")
-
-    @property
     def step_tokens(self) -> int:
         return self.batch_size * self.spec.context
 
@@ -141,4 +136,4 @@ class Workload:
     @property
     def chunks(self) -> int:
         """The pipeline stages on each rank."""
-        return self.parallel.stages // self.parallel.pipeline
+        return len(self.parallel.layers(self.spec, 0))

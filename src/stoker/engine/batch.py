@@ -1,6 +1,7 @@
 """A step's chunks as arrays, and the tables that stay on the device from step to step."""
 
 import collections.abc
+import math
 
 import numpy as np
 import torch
@@ -10,8 +11,10 @@ from stoker.engine.scheduler import ScheduledChunk, SchedulerOutput
 from stoker.engine.sequences import Sequence
 from stoker.pinning import upload
 
-# The lines of a packed batch. The first three describe each row, and the others each row that needs logits.
-SLOT, POSITION, SOURCE, DRAWN_AT, TARGET, ROW, SEED_LOW, SEED_HIGH, TEMPERATURE = range(LINES := 9)
+# The lines of a packed batch. Each row has a slot, a position, and the place of its token in the tables. Each row of
+# logits has the position that it is drawn at, the place for the drawn token, its row, and its sampler's settings.
+LINES = 9
+SLOT, POSITION, SOURCE, DRAWN_AT, TARGET, ROW, SEED_LOW, SEED_HIGH, TEMPERATURE = range(LINES)
 
 
 class Tables:
@@ -22,32 +25,32 @@ class Tables:
 
     def __init__(self, slots: int, context: int, blocks: int, block_size: int, device: torch.device) -> None:
         self.block_size, self.spare_slot, self.width = block_size, slots, context + 1
-        self._blocks_width = -(-context // block_size)
-        self._blocks_start = -(-(slots + 1) * self.width // 4) * 4
+        self._blocks_width = math.ceil(context / block_size)
+        self._blocks_start = aligned((slots + 1) * self.width)
         self.flat = torch.zeros(self._blocks_start + (slots + 1) * self._blocks_width, dtype=torch.int32, device=device)
         self.tokens = self.flat[: (slots + 1) * self.width].view(slots + 1, -1)
         self.blocks = self.flat[self._blocks_start :].view(slots + 1, -1)
         self.blocks[slots] = blocks
-        self.draw_settings = np.zeros((3, slots), np.int32)  # the seed's halves and the temperature's bits
+        self.sampler_settings = np.zeros((3, slots), np.int32)  # the seed's halves and the temperature's bits
 
-    def update(self, scheduled: SchedulerOutput, guesses: collections.abc.Mapping[Sequence, list[int]]) -> None:
+    def update(self, scheduled: SchedulerOutput, drafts: collections.abc.Mapping[Sequence, list[int]]) -> None:
         """One copy brings everything that the scheduler changed."""
-        stretches: list[tuple[int, list[int]]] = []
+        writes: list[tuple[int, list[int]]] = []
         for sequence in scheduled.admitted:
             assert sequence.slot is not None
-            stretches.append((sequence.slot * self.width, sequence.tokens))
-            stretches.append((self._first_block(sequence), sequence.blocks))
-            settings = self.draw_settings[:, sequence.slot]
+            writes.append((sequence.slot * self.width, sequence.tokens))
+            writes.append((self._first_block(sequence), sequence.blocks))
+            settings = self.sampler_settings[:, sequence.slot]
             settings[:2] = np.array([sequence.seed], np.uint64).view(np.int32)
             settings[2] = np.float32(sequence.sampling.temperature).view(np.int32)
         for sequence, index in scheduled.grown:
-            stretches.append((self._first_block(sequence) + index, sequence.blocks[index : index + 1]))
-        for sequence, tokens in guesses.items():
+            writes.append((self._first_block(sequence) + index, sequence.blocks[index : index + 1]))
+        for sequence, tokens in drafts.items():
             assert sequence.slot is not None
-            stretches.append((sequence.slot * self.width + len(sequence.tokens), tokens))
-        if stretches:
-            starts, lengths = np.array([(start, len(values)) for start, values in stretches]).T
-            values = np.concatenate([np.array(values, np.int32) for _, values in stretches])
+            writes.append((sequence.slot * self.width + len(sequence.tokens), tokens))
+        if writes:
+            starts, lengths = np.array([(start, len(values)) for start, values in writes]).T
+            values = np.concatenate([np.array(values, np.int32) for _, values in writes])
             changes = upload(torch.from_numpy(np.stack([ranges(starts, lengths), values])), self.flat.device)
             self.flat.index_copy_(0, changes[0], changes[1].int())
 
@@ -62,6 +65,11 @@ class Tables:
         return packed
 
 
+def aligned(count: int) -> int:
+    """Of int32s. A tensor starts on a multiple of 16 bytes, or Triton would compile variants for the others."""
+    return count + -count % 4
+
+
 def ranges(starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.int64]:
     """The ranges of these starts and lengths, end to end."""
     offsets = (starts - lengths.cumsum() + lengths).repeat(lengths)
@@ -69,30 +77,39 @@ def ranges(starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.
 
 
 class Batch:
-    """Its rows are those of `chunks`, with the chunks of one row first. The rows of `logits_indices` need logits."""
+    """A row for each token of the `chunks`, with the chunks of one token first."""
 
     def __init__(self, chunks: list[ScheduledChunk], tables: Tables) -> None:
         self.chunks, self._tables = sorted(chunks, key=lambda chunk: chunk.stop - chunk.start > 1), tables
         numbers = [
-            (p.sequence.slot, p.start, p.stop, p.num_logits, p.num_tokens, p.sequence.shaped) for p in self.chunks
+            (
+                each.sequence.slot,
+                each.start,
+                each.stop,
+                each.num_logits,
+                each.num_tokens,
+                each.sequence.processes_logits,
+            )
+            for each in self.chunks
         ]
-        slots, starts, stops, wanted, known, shaped = np.array(numbers, np.int64).T
+        slots, starts, stops, num_logits, num_tokens, processes_logits = np.array(numbers, np.int64).T
         lengths = stops - starts
-        self.runs = tuple(lengths[lengths > 1].tolist())
+        self.runs = tuple(lengths[lengths > 1].tolist())  # the lengths of the longer chunks
         self.slots, self.positions = slots.repeat(lengths), ranges(starts, lengths)
-        self.logits_indices = ranges(lengths.cumsum() - wanted, wanted)
-        self.owners = np.arange(len(chunks)).repeat(wanted)  # each pick's chunk
-        self.draws = self.positions[self.logits_indices] >= known[self.owners] - 1  # the other picks score a prompt
-        self.shaped: list[int] = shaped[self.owners].nonzero()[0].tolist()  # the picks whose logits are shaped
+        self.logits_indices = ranges(lengths.cumsum() - num_logits, num_logits)  # the rows that need logits
+        # For each row of logits: its chunk, and whether a token is drawn from it. The others score a prompt.
+        self.logits_chunks = np.arange(len(chunks)).repeat(num_logits)
+        self.draws = self.positions[self.logits_indices] >= num_tokens[self.logits_chunks] - 1
+        self.processed: list[int] = processes_logits[self.logits_chunks].nonzero()[0].tolist()  # rows of logits
 
     def pack(self, rows: int) -> NDArray[np.int32]:
-        tables, count, num_logits = self._tables, len(self.slots), len(self.logits_indices)
+        """As one array of (LINES, rows), which a single copy takes to the device."""
+        tables, indices = self._tables, self.logits_indices
         packed, sources = tables.padding(rows), self.slots * tables.width + self.positions
-        packed[:DRAWN_AT, :count] = self.slots, self.positions, sources
-        packed[ROW, :num_logits], packed[DRAWN_AT, :num_logits] = (
-            self.logits_indices,
-            self.positions[self.logits_indices],
-        )
-        packed[SEED_LOW:, :num_logits] = tables.draw_settings[:, self.slots[self.logits_indices]]
-        np.copyto(packed[TARGET, :num_logits], sources[self.logits_indices] + 1, where=self.draws)
+        packed[:DRAWN_AT, : len(self.slots)] = self.slots, self.positions, sources
+        for_logits = packed[:, : len(indices)]
+        for_logits[ROW] = indices
+        for_logits[DRAWN_AT] = self.positions[indices]
+        for_logits[SEED_LOW:] = tables.sampler_settings[:, self.slots[indices]]
+        np.copyto(for_logits[TARGET], sources[indices] + 1, where=self.draws)
         return packed

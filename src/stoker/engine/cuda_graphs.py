@@ -13,11 +13,13 @@ from stoker.engine.batch import Batch
 from stoker.kernels.paged import cut
 
 # In these graphs each row reads its own keys, which suits decoding, and prompts whose rows read few keys in all.
-_APART, _APART_KEYS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512), 2**14
+_ROWWISE = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+_ROWWISE_KEYS = 2**14
 # In these the rows of a prompt read their keys together, in tiles. A larger step hides its own launches.
-_TILED, _TILED_PICKS = (64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096), 256
+_TILED = (64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096)
+_TILED_LOGITS = 256
 
-# From a packed batch, its rows, its picks, its runs and their tiles, to the picks' logits and draws.
+# From a packed batch, its rows, its rows of logits, its runs and their tiles, to the logits and the drawn tokens.
 Compute = Callable[[Tensor, int, int, tuple[int, ...], dict[int, Tensor]], tuple[Tensor, Tensor]]
 
 
@@ -43,17 +45,23 @@ class Graph:
 
 
 class Graphs:
-    def __init__(self) -> None:
-        self._apart: list[Graph] = []
+    """Inside a graph, only the device knows which rows belong to one sequence. Stoker's kernels find that out there.
+
+    A plug-in's plain PyTorch cannot, so its graphs are `decode_only`: each of their rows is another sequence's.
+    """
+
+    def __init__(self, decode_only: bool) -> None:
+        self._decode_only = decode_only
+        self._rowwise: list[Graph] = []
         self._tiled: list[Graph] = []
 
     def capture(
-        self, compute: Compute, padding: Callable[[int], Tensor], most_picks: int, most_rows: int, tile_rows: set[int]
+        self, compute: Compute, padding: Callable[[int], Tensor], most_logits: int, most_rows: int, tile_rows: set[int]
     ) -> None:
         """They share their memory, so the largest comes first."""
         stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
 
-        def recorded(rows: int, num_logits: int, tiled: bool) -> Graph:
+        def captured(rows: int, num_logits: int, tiled: bool) -> Graph:
             graph, packed = torch.cuda.CUDAGraph(), padding(rows)
             tables = {size: packed.new_zeros(rows // size + num_logits + 1, 2) for size in tile_rows if tiled}
             arguments = packed, rows, num_logits, (rows,) if tiled else (), tables
@@ -67,19 +75,21 @@ class Graphs:
 
         stream.wait_stream(torch.cuda.current_stream())
         with hardware.no_collection(), torch.cuda.stream(stream):
-            for rows in _up_to(_TILED, most_rows):
-                num_logits = min(rows, most_picks, _TILED_PICKS)
-                self._tiled.insert(0, recorded(rows, num_logits, tiled=True))
-            for rows in _up_to(_APART, most_picks):
-                self._apart.insert(0, recorded(rows, rows, tiled=False))
+            for rows in () if self._decode_only else _up_to(_TILED, most_rows):
+                num_logits = min(rows, most_logits, _TILED_LOGITS)
+                self._tiled.insert(0, captured(rows, num_logits, tiled=True))
+            for rows in _up_to(_ROWWISE, most_logits):
+                self._rowwise.insert(0, captured(rows, rows, tiled=False))
         torch.cuda.current_stream().wait_stream(stream)
 
     def fitting(self, batch: Batch) -> Graph | None:
-        """The smallest that holds the batch. A tiled one has a tile to spare for each piece, of up to picks + 1."""
+        """The smallest that holds the batch. A tiled one has a spare tile for one chunk more than it has logits."""
+        if self._decode_only and batch.runs:
+            return None
         rows, num_logits = len(batch.slots), len(batch.logits_indices)
-        few_keys = num_logits == rows or batch.positions[rows - sum(batch.runs) :].sum() <= _APART_KEYS
-        if few_keys and (size := bisect_left(_APART, rows)) < len(self._apart):
-            return self._apart[size]
+        few_keys = num_logits == rows or batch.positions[rows - sum(batch.runs) :].sum() <= _ROWWISE_KEYS
+        if few_keys and (size := bisect_left(_ROWWISE, rows)) < len(self._rowwise):
+            return self._rowwise[size]
         if (size := bisect_left(_TILED, rows)) < len(self._tiled):
             graph = self._tiled[size]
             return graph if max(num_logits, len(batch.chunks) - 1) <= len(graph.drawn) else None

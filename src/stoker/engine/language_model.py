@@ -1,4 +1,4 @@
-"""A model with its tokenizer, ready to write one text at a time."""
+"""A model with its tokenizer, ready to write one text at a time, or to hold a chat."""
 
 import math
 import threading
@@ -11,17 +11,17 @@ import torch
 from torch import Tensor
 
 from stoker.corpus import Source
-from stoker.engine.core import Engine
-from stoker.engine.defaults import with_defaults
+from stoker.engine.engine import ContextError, Engine
 from stoker.engine.loading import LoadedModel, Prompt, open_on
 from stoker.engine.output import TextStream
-from stoker.engine.sampling import Sampling, child_seed
+from stoker.engine.sampling import Sampling, child_seed, with_defaults
 from stoker.errors import StokerError
 from stoker.kernels.backend import use
 from stoker.messages import log
+from stoker.model import eval_mode
 
 DEFAULTS = {"max_tokens": 200, "temperature": 0.8}
-_ALONE = {"engine.max_sequences": 1, "engine.prefix_cache": False}  # a cached prefix would outlive changed weights
+_ONE_REQUEST = {"engine.max_sequences": 1, "engine.prefix_cache": False}
 _engines: "WeakKeyDictionary[LanguageModel, tuple[list[object], Engine]]" = WeakKeyDictionary()
 _building = threading.Lock()
 
@@ -44,7 +44,7 @@ class LanguageModel(LoadedModel):
         with _building:
             if self not in _engines or _engines[self][0] != key:
                 _engines.pop(self, None)  # its memory first
-                _engines[self] = key, Engine(own, settings=_ALONE)
+                _engines[self] = key, Engine(own, settings=_ONE_REQUEST)
             return _engines[self][1]
 
     @torch.no_grad()
@@ -54,7 +54,7 @@ class LanguageModel(LoadedModel):
         most = spec.context if spec.positions == "learned" else math.inf
         if not 0 < len(ids) <= most or not all(0 <= token < spec.vocab_size for token in ids):
             raise StokerError(f"logits needs from 1 to {most} token ids, each below {spec.vocab_size}.")
-        with use(self.kernels):
+        with use(self.kernels), eval_mode(self.network):
             return self.network(torch.tensor([list(ids)], device=self.device))[0]
 
     def generate(self, prompt: Prompt = "", **options: Any) -> str:
@@ -87,8 +87,9 @@ def _pieces(engine: Engine, window: list[int], sampling: Sampling) -> Iterator[s
     ends = sampling.end_ids(engine.tokenizer)
     left = engine.context - len(window) if sampling.max_tokens is None else sampling.max_tokens
     for turn in count():
-        left -= (wanted := min(left, engine.context - len(window)))
-        for delta in engine.stream(window, sampling, max_tokens=wanted, stop=(), seed=seed):
+        max_tokens = min(left, engine.context - len(window))
+        left -= max_tokens
+        for delta in engine.stream(window, sampling, max_tokens=max_tokens, stop=(), seed=seed):
             window += delta.tokens
             for token in delta.tokens:
                 if not (token in ends or text.stopped):
@@ -101,6 +102,51 @@ def _pieces(engine: Engine, window: list[int], sampling: Sampling) -> Iterator[s
         # Positions start again, so the cache does too, and the noise must not. Keeping half makes that rare.
         window, seed = window[-(engine.context // 2) :], child_seed(seed, turn)
     yield text.rest()
+
+
+class Conversation:
+    """A chat that remembers its turns. When the context runs short, the oldest are dropped.
+
+    `options` are fields of `Sampling`.
+    """
+
+    def __init__(self, engine: Engine, system: str | None = None, **options: Any) -> None:
+        defaults = {"temperature": DEFAULTS["temperature"]} | engine.sampling_defaults
+        self._engine, self._sampling = engine, with_defaults(defaults, options)
+        self._system = [] if system is None else [{"role": "system", "content": system}]
+        self.turns: list[dict[str, str]] = []
+
+    def reply(self, message: str) -> Iterator[str]:
+        """The reply in pieces. If the caller leaves early, it is remembered as far as it came."""
+        engine, sampling = self._engine, self._sampling
+        turns, ids = self._fit([*self.turns, {"role": "user", "content": message}])
+        deltas = engine.stream(
+            ids,
+            sampling,
+            max_tokens=min(sampling.max_tokens or engine.context, engine.context - len(ids)),
+            stop=(*sampling.stop, *engine.tokenizer.chat_stops),
+            seed=child_seed(sampling.seed, len(self.turns)),
+        )
+        answer = {"role": "assistant", "content": ""}
+        self.turns = [*turns, answer]
+        for delta in deltas:
+            text = delta.text if answer["content"] else delta.text.lstrip()
+            answer["content"] += text
+            yield text
+
+    def _fit(self, turns: list[dict[str, str]]) -> tuple[list[dict[str, str]], list[int]]:
+        context, dropped = self._engine.context, 0
+        room = context - min(self._sampling.max_tokens or context, context // 4)
+        while True:
+            ids = self._engine.tokenizer.encode_chat([*self._system, *turns[dropped:]])
+            if len(ids) <= room or dropped == len(turns) - 1:
+                break
+            dropped += 2
+        if len(ids) >= context:
+            raise ContextError(f"The message makes {len(ids):,} tokens, and the context is {context:,}. Shorten it.")
+        if dropped:
+            log.warning("The context is full, so the model no longer sees the oldest turns.")
+        return turns[dropped:], ids
 
 
 def load(model: Source, *, device: str = "auto", precision: str = "auto", kernels: str = "auto") -> LanguageModel:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from stoker import hardware
-from stoker.checkpoint.bundle import Bundle
+from stoker.checkpoint.bundle import Bundle, LazyWeights
 from stoker.corpus import Source
 from stoker.errors import StokerError
 from stoker.interop import open_model
@@ -45,6 +45,12 @@ class LoadedModel:
     @property
     def device(self) -> torch.device:
         return self.network.device
+
+    def to_bundle(self) -> Bundle:
+        """The model with the weights that it has now. Each is copied to the CPU when it is read."""
+        state = self.transformer.state_dict()
+        weights = LazyWeights(state, lambda name: state[name].to("cpu", copy=True))
+        return Bundle(self.transformer.spec, weights, self.tokenizer, sampling=self.generation_config)
 
 
 def placement(device: str, precision: str, kernels: str) -> tuple[torch.device, torch.dtype, Backend]:
@@ -87,10 +93,8 @@ def draft_network(draft: Source | LoadedModel, target: LoadedModel) -> Transform
         raise StokerError(
             f"The draft is on {network.device} and the model on {target.device}. Load both on one device."
         )
-    tokens = range(target.tokenizer.vocab_size)
-    if network.spec.vocab_size < len(tokens) or any(
-        tokenizer.spelling(t) != target.tokenizer.spelling(t) for t in tokens
-    ):
+    ids = range(target.tokenizer.vocab_size)
+    if network.spec.vocab_size < len(ids) or any(tokenizer.spelling(i) != target.tokenizer.spelling(i) for i in ids):
         raise StokerError(
             "The draft has another vocabulary than the model. Train both on the same prepared data, "
             f"or use the draft '{LOOKUP}', which needs no model."

@@ -11,21 +11,34 @@ from torch import Tensor
 
 from stoker import kernels
 from stoker.engine import logits_processors
-from stoker.engine.batch import DRAWN_AT, POSITION, ROW, SEED_LOW, SLOT, SOURCE, TARGET, TEMPERATURE, Batch, Tables
+from stoker.engine.batch import (
+    DRAWN_AT,
+    POSITION,
+    ROW,
+    SEED_LOW,
+    SLOT,
+    SOURCE,
+    TARGET,
+    TEMPERATURE,
+    Batch,
+    Tables,
+    aligned,
+)
 from stoker.engine.cuda_graphs import Graphs
 from stoker.engine.kv_cache import KVCache
 from stoker.model import ForwardContext, ModelSpec, Transformer, parameter_table
+from stoker.model.checks import can_capture
 from stoker.pinning import upload
 
-Compute = Callable[[], tuple[Tensor, Tensor]]  # gives the logits and the draws of a batch's picks
+Compute = Callable[[], tuple[Tensor, Tensor]]  # gives a batch's logits, and the tokens drawn from them
 
 
 class SamplerOutput(NamedTuple):
-    """For each of a batch's picks. What no sequence in it needs is None."""
+    """For each of a batch's rows of logits. What no sequence in it needs is None."""
 
     drawn: Tensor
-    following: Tensor | None = None  # the prompt's next token, or the guess at the drawn one
-    logprobs: Tensor | None = None  # (picks, 1 + alternatives): the model's own, before any shaping
+    following: Tensor | None = None  # the prompt's next token, or the draft token for the drawn one
+    logprobs: Tensor | None = None  # (rows, 1 + alternatives): the model's own, before any logits processor
     alternatives: Tensor | None = None
 
 
@@ -42,97 +55,105 @@ def _flops(spec: ModelSpec) -> tuple[int, dict[int, int], int]:
 
 class ModelRunner:
     def __init__(
-        self, network: Transformer, vocab_size: int, blocks: int, tables: Tables, guesses: bool, cache_bits: int = 0
+        self, model: Transformer, vocab_size: int, blocks: int, tables: Tables, is_draft: bool, cache_bits: int = 0
     ) -> None:
-        """`vocab_size` is the tokenizer's, which a preset's model may exceed. A runner that `guesses` is a draft's."""
-        self._network, self._vocab_size, self._tables, self._guesses = network, vocab_size, tables, guesses
-        spec, num_positions = network.spec, (blocks + 1) * tables.block_size + network.spec.adapter.length
-        self._memory = KVCache(network, num_positions, tables.spare_slot + 1, cache_bits)
-        self._graphs = Graphs()
+        """`vocab_size` is the tokenizer's, which a preset's model may exceed."""
+        self._model, self._vocab_size, self._tables, self._is_draft = model, vocab_size, tables, is_draft
+        spec = model.spec
+        num_positions = (blocks + 1) * tables.block_size + spec.adapter.length  # with the spare block and a prefix
+        self.kv_cache = KVCache(model, num_positions, tables.spare_slot + 1, cache_bits)
+        self._graphs = Graphs(decode_only=bool(spec.unverified))
         self._costs, self.flops = _flops(spec), 0
 
     def warmup(self) -> None:
         """Launch every variant of every kernel, on padding."""
         for rows, runs in [(1, ()), (2, ()), (1024, ()), (3, (2,)), (16, (2,) * 8)]:
-            logits, _ = self._compute(packed := self._padding(rows), rows, rows, runs, {})
-        _draw(logits.float().contiguous(), packed)  # as after shaping
+            packed = self._padding(rows)
+            logits, _ = self._compute(packed, rows, rows, runs, {})
+        _draw(logits.float().contiguous(), packed)  # as after the logits processors
 
-    def capture(self, most_picks: int, most_rows: int) -> None:
+    def capture(self, most_logits: int, most_rows: int) -> None:
         """Graphs for the batches of up to this many rows, of which this many need logits."""
         from stoker.kernels.gpu.paged import tile_rows
 
-        attending = [block for block in self._network.blocks if block.mixer.cache_shape]
-        tiles = {tile_rows(block.spec.heads, *block.mixer.cache_shape, self._network.dtype) for block in attending}
-        self._graphs.capture(self._compute, self._padding, most_picks, most_rows, tiles)
+        if not can_capture(self._model.spec, self._model.device, generating=True):
+            return
+        tiles = {
+            tile_rows(block.spec.heads, *block.mixer.cache_shape, self._model.dtype)
+            for block in self._model.blocks
+            if block.mixer.cache_shape and block.mixer.verified
+        }
+        self._graphs.capture(self._compute, self._padding, most_logits, most_rows, tiles)
 
     def _padding(self, rows: int) -> Tensor:
-        return upload(torch.from_numpy(self._tables.padding(_aligned(rows))), self._network.device)
+        return upload(torch.from_numpy(self._tables.padding(aligned(rows))), self._model.device)
 
     def run(self, batch: Batch) -> SamplerOutput:
         """Queue the batch. Its draws go into the tables, and the result holds until the next batch."""
-        packed, compute = self._send(batch)
+        packed, compute = self._upload(batch)
         logits, drawn = compute()
-        if batch.shaped:
+        if batch.processed:
             drawn = self._redraw(batch, packed, logits, drawn)
-        picked = self._report(batch, packed, logits, drawn)
-        self._keep(packed, drawn)
-        self._count(batch, 1)
-        return picked
+        output = self._sampler_output(batch, packed, logits, drawn)
+        self._store_tokens(packed, drawn)
+        self._count_flops(batch, 1)
+        return output
 
     def propose(self, batch: Batch, steps: int = 1) -> None:
         """Only draw into the tables. A batch of one row for each sequence can go on for several steps."""
-        packed, compute = self._send(batch)
-        self._count(batch, steps)
+        packed, compute = self._upload(batch)
+        self._count_flops(batch, steps)
         moving = packed[POSITION : TARGET + 1, : len(batch.slots)]
         for step in range(steps):
             if step:
                 moving += 1
                 batch.positions += 1
             outputs = compute()
-            if batch.shaped:
-                self._keep(packed, self._redraw(batch, packed, *outputs))
+            if batch.processed:
+                self._store_tokens(packed, self._redraw(batch, packed, *outputs))
 
-    def _keep(self, packed: Tensor, drawn: Tensor) -> None:
+    def _store_tokens(self, packed: Tensor, drawn: Tensor) -> None:
         self._tables.flat[packed[TARGET, : len(drawn)]] = drawn.clamp(min=0)
 
-    def _count(self, batch: Batch, steps: int) -> None:
+    def _count_flops(self, batch: Batch, steps: int) -> None:
         for_row, for_key, for_logits = self._costs
         self.flops += steps * (for_row * len(batch.slots) + for_logits * len(batch.logits_indices))
         lengths = batch.positions[:, None] + np.arange(1, steps + 1)
         for window, flops in for_key.items():
             self.flops += flops * int(np.minimum(lengths, window or self._tables.width).sum())
 
-    def _send(self, batch: Batch) -> tuple[Tensor, Compute]:
+    def _upload(self, batch: Batch) -> tuple[Tensor, Compute]:
         if graph := self._graphs.fitting(batch):
             graph.load(batch)
             return graph.packed, partial(graph.replay, len(batch.logits_indices))
-        packed = upload(torch.from_numpy(batch.pack(_aligned(len(batch.slots)))), self._network.device)
+        packed = upload(torch.from_numpy(batch.pack(aligned(len(batch.slots)))), self._model.device)
         return packed, partial(self._compute, packed, len(batch.slots), len(batch.logits_indices), batch.runs, {})
 
     def _redraw(self, batch: Batch, packed: Tensor, logits: Tensor, drawn: Tensor) -> Tensor:
-        """No graph holds the shaping, so the rows that ask for it are drawn again."""
-        index = upload(torch.tensor(batch.shaped), logits.device)
-        again = _draw(self._shape(batch, batch.shaped, logits[index].float()), packed[:, index])
+        """No graph holds the logits processors, so the rows that ask for them are drawn again."""
+        index = upload(torch.tensor(batch.processed), logits.device)
+        again = _draw(self._process_logits(batch, logits[index].float()), packed[:, index])
         return drawn.index_put((index,), again)
 
     def _compute(
         self, packed: Tensor, rows: int, num_logits: int, runs: tuple[int, ...], tiles: dict[int, Tensor]
     ) -> tuple[Tensor, Tensor]:
+        """The forward pass and the draw. This is what a CUDA graph holds."""
         tables, positions = self._tables, packed[POSITION, :rows]
         pages = kernels.Pages(tables.blocks, packed[SLOT, :rows], positions, tables.block_size, runs, tiles=tiles)
-        if length := self._network.spec.adapter.length:
-            pages = pages.after(self._memory.num_positions - length, length)
+        if length := self._model.spec.adapter.length:
+            pages = pages.after(self.kv_cache.num_positions - length, length)
         tokens = tables.flat.index_select(0, packed[SOURCE, :rows])[None]
-        views = self._memory.views(pages)
-        picked = packed[:, : max(num_logits, 1)]  # a matmul takes no empty operand
-        hidden = self._network(tokens, ForwardContext(positions, views=views))
-        logits = self._network.logits(hidden.index_select(1, picked[ROW]))[0, :, : self._vocab_size]
-        drawn = _draw(logits, picked)[:num_logits]
-        if self._guesses:  # inside the graph, since a draft's steps are shorter than the host's work on them
-            self._keep(packed, drawn)
+        views = self.kv_cache.views(pages)
+        for_logits = packed[:, : max(num_logits, 1)]  # a matmul takes no empty operand
+        hidden = self._model(tokens, ForwardContext(positions, views=views))
+        logits = self._model.logits(hidden.index_select(1, for_logits[ROW]))[0, :, : self._vocab_size]
+        drawn = _draw(logits, for_logits)[:num_logits]
+        if self._is_draft:  # inside the graph, since a draft's steps are shorter than the host's work on them
+            self._store_tokens(packed, drawn)
         return logits[:num_logits], drawn
 
-    def _report(self, batch: Batch, packed: Tensor, logits: Tensor, drawn: Tensor) -> SamplerOutput:
+    def _sampler_output(self, batch: Batch, packed: Tensor, logits: Tensor, drawn: Tensor) -> SamplerOutput:
         chunks, device = [chunk for chunk in batch.chunks if chunk.num_logits], logits.device
         scores = not batch.draws.all()
         following = None
@@ -151,30 +172,25 @@ class ModelRunner:
             drawn, following, torch.cat([logprobs.gather(1, tokens.long()[:, None]), best.values], 1), best.indices
         )
 
-    def _shape(self, batch: Batch, picks: list[int], logits: Tensor) -> Tensor:
-        sequences = [batch.chunks[owner].sequence for owner in batch.owners[picks].tolist()]
+    def _process_logits(self, batch: Batch, logits: Tensor) -> Tensor:
+        """`logits` are the rows of `batch.processed`."""
+        sequences = [batch.chunks[index].sequence for index in batch.logits_chunks[batch.processed].tolist()]
         samplings = [sequence.sampling for sequence in sequences]
         if any(sampling.penalises for sampling in samplings):
-            rows = batch.logits_indices[picks]
-            limits = [batch.slots[rows].tolist(), batch.positions[rows].tolist(), [s.prompt_length for s in sequences]]
-            slots, last, first = upload(torch.tensor(limits), logits.device)
-            tokens = self._tables.tokens[:, : max(limits[1]) + 1][slots].long()
+            rows = batch.logits_indices[batch.processed]
+            positions = batch.positions[rows].tolist()
+            numbers = [batch.slots[rows].tolist(), positions, [sequence.prompt_length for sequence in sequences]]
+            slots, last, first = upload(torch.tensor(numbers), logits.device)
+            tokens = self._tables.tokens[:, : max(positions) + 1][slots].long()
             position = torch.arange(tokens.shape[1], device=logits.device)
             seen = position <= last[:, None]
             logits = logits_processors.penalise(logits, samplings, seen, seen & (position >= first[:, None]), tokens)
         if any(sampling.logit_bias for sampling in samplings):
             logits = logits_processors.bias(logits, samplings)
-        return (
-            logits_processors.truncate(logits, samplings)
-            if any(sampling.truncates for sampling in samplings)
-            else logits
-        )
+        if any(sampling.truncates for sampling in samplings):
+            logits = logits_processors.truncate(logits, samplings)
+        return logits
 
 
 def _draw(logits: Tensor, packed: Tensor) -> Tensor:
     return kernels.draw(logits, packed[TEMPERATURE].view(torch.float32), packed[SEED_LOW:TEMPERATURE], packed[DRAWN_AT])
-
-
-def _aligned(rows: int) -> int:
-    """Each line of a packed batch starts on a multiple of 16 bytes, or Triton would compile variants for the rest."""
-    return -(-rows // 4) * 4

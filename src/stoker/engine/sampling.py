@@ -1,15 +1,24 @@
-"""What a request asks of its tokens."""
+"""What a request asks of its tokens, and how that goes over a model's own defaults from `generation_config.json`."""
 
 import secrets
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import xxhash
 from pydantic import Field, field_validator
 
+from stoker.checkpoint.sampling import sampler_defaults
 from stoker.config import Section
+from stoker.errors import StokerError
+from stoker.messages import log
 from stoker.tokenizer import Tokenizer
 
 MAX_CHOICES, MAX_STOPS, MAX_STOP_LENGTH, MAX_LOGPROBS = 128, 32, 256, 20
+
+# Keys that the engine lacks, with the value at which each asks for nothing. Without beams, no length is penalised.
+_NEUTRAL = {"num_beams": 1, "typical_p": 1}
+_WITHOUT_EFFECT = ("do_sample", "length_penalty")
+_NONE_IS_NO_LIMIT = ("max_tokens", "top_k")
 
 
 class Sampling(Section):
@@ -47,7 +56,7 @@ class Sampling(Section):
         return self.temperature > 0 and bool(self.top_k or self.top_p < 1)
 
     @property
-    def reshapes(self) -> bool:
+    def processes_logits(self) -> bool:
         """Whether more than a temperature stands between the logits and the draw."""
         return self.penalises or self.truncates or bool(self.logit_bias)
 
@@ -55,3 +64,28 @@ class Sampling(Section):
 def child_seed(seed: int | None, *labels: int) -> int:
     """A seed for a part of the work, unrelated to those of the other parts. Without a seed, a random one."""
     return secrets.randbits(63) if seed is None else xxhash.xxh3_64_intdigest(repr((seed, *labels)).encode()) >> 1
+
+
+def usable_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that are valid fields of `Sampling`. A warning names the others."""
+    usable, unusable = {}, []
+    for key, value in (dict(generation_config) | sampler_defaults(generation_config)).items():
+        if key in _WITHOUT_EFFECT:
+            continue
+        if key not in Sampling.model_fields and value == _NEUTRAL.get(key, 0):
+            continue
+        try:
+            Sampling.parse({key: value})
+        except StokerError:
+            unusable.append(f"{key}={value}")
+        else:
+            usable[key] = value
+    if unusable:
+        log.warning("The model has sampling defaults that Stoker does not apply: %s.", ", ".join(unusable))
+    return usable
+
+
+def with_defaults(defaults: Mapping[str, Any], options: Mapping[str, Any]) -> Sampling:
+    """An option that is None counts as not given, except where None means that there is no limit."""
+    left_out = {key for key in defaults if options.get(key) is None and key not in _NONE_IS_NO_LIMIT}
+    return Sampling.parse(dict(defaults) | {key: value for key, value in options.items() if key not in left_out})

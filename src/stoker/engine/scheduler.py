@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from stoker.engine.block_pool import BlockPool, block_key
+from stoker.engine.block_pool import BlockPool, block_hash
 from stoker.engine.sequences import LONGEST_TURN, FairQueue, Group, Sequence
 
 SCORED_ROWS = 256  # of prompts in one step, since each needs a row of logits
@@ -24,7 +24,7 @@ _SHARE_FOR_SHORT, _SHARE_FOR_LONG, _BURST_STEPS = 1 / 2, 1 / 16, 4
 
 @dataclass(slots=True)
 class ScheduledChunk:
-    """Consecutive positions to compute. The last `num_logits` need logits, and the last `drafts` are guesses."""
+    """Consecutive positions to compute. The last `num_logits` need logits, and the last `drafts` are draft tokens."""
 
     sequence: Sequence
     start: int
@@ -79,24 +79,25 @@ class Scheduler:
         step_tokens: int,
         drafts: Callable[[Sequence, int], int] | None = None,
     ) -> None:
-        """`drafts(sequence, most)` says how many tokens will be guessed for a sequence."""
+        """`drafts(sequence, most)` says how many draft tokens will be proposed for a sequence."""
         self.pool, self.preemptions = BlockPool(blocks), 0
         self.queue = FairQueue(step_tokens)
         self.running: list[Sequence] = []  # in the order in which they are served, so the last is preempted first
         self._block_size, self._step_tokens, self._drafts = block_size, step_tokens, drafts
         self._slots = list(reversed(range(min(slots, step_tokens))))  # each running sequence needs a token of a step
-        self._tokens_left, self._scored_left = step_tokens, SCORED_ROWS  # in the step that is being planned
+        self._tokens_left, self._scored_left = step_tokens, SCORED_ROWS  # in the step that is being scheduled
         self._for_short = RecomputeBudget(_SHARE_FOR_SHORT, _BURST_STEPS * step_tokens)
         self._for_long = RecomputeBudget(_SHARE_FOR_LONG, _BURST_STEPS * step_tokens)
         self._budgets = self._for_short, self._for_long
         self._out_of_order = False
 
     @property
-    def planned_tokens(self) -> int:
+    def scheduled_tokens(self) -> int:
         """Of the latest step."""
         return self._step_tokens - self._tokens_left
 
     def schedule(self) -> SchedulerOutput:
+        """The chunks of the next step: first a token for each sequence that is decoding, and then prompts."""
         scheduled, queue = SchedulerOutput(), self.queue
         queue.step += 1
         self._tokens_left, self._scored_left = self._step_tokens, SCORED_ROWS
@@ -109,37 +110,35 @@ class Scheduler:
         if prompts or queue.waiting:
             self._schedule_prefills(scheduled, prompts, admitting=preemptions == self.preemptions)
         for budget in self._budgets:
-            budget.earn(self.planned_tokens)
+            budget.earn(self.scheduled_tokens)
         return scheduled
 
     def _schedule_decodes(self, scheduled: SchedulerOutput) -> list[Sequence]:
         """A new token for each sequence that is ready for one. Returns the others, whose prompts are unfinished."""
         prompts, budget = [], self._tokens_left
         for index, sequence in enumerate(self.running):  # growing may shorten the list from its end
-            start, num_tokens = sequence.num_computed_tokens, sequence.length
-            if num_tokens >= sequence.limit:  # its last token is on its way back
+            start, num_tokens = sequence.num_computed_tokens, sequence.num_tokens
+            if num_tokens >= sequence.max_length:  # its last token is on its way back
                 continue
-            if (
-                sequence.next_logits_pos == start == num_tokens - 1
-                and start % self._block_size > 1
-                and not self._drafts
-            ):
+            one_new_token = sequence.next_logits_pos == start == num_tokens - 1
+            if one_new_token and start % self._block_size > 1 and not self._drafts:
                 # Most rows are this one: a new token, with no block to take and none to publish.
                 scheduled.chunks.append(ScheduledChunk(sequence, start, num_tokens, 1, 0, num_tokens))
                 sequence.num_computed_tokens = sequence.next_logits_pos = num_tokens
-                sequence.length, budget = num_tokens + 1, budget - 1
+                sequence.num_tokens += 1
+                budget -= 1
                 continue
             if start < num_tokens - 1:
                 prompts.append(sequence)
                 continue
             drafts = 0
             if self._drafts:
-                # A guess preempts nobody, and takes no other sequence's token, nor all that a new prompt could have.
+                # A draft preempts nobody, and takes no other sequence's token, nor all that a new prompt could have.
                 room = (len(sequence.blocks) + self.pool.free) * self._block_size - num_tokens
                 spare = budget - (len(self.running) - index) - len(prompts)
                 if len(self.queue.groups) > 1:
                     spare -= self._step_tokens // 8
-                drafts = self._drafts(sequence, max(0, min(spare, sequence.limit - num_tokens - 1, room)))
+                drafts = self._drafts(sequence, max(0, min(spare, sequence.max_length - num_tokens - 1, room)))
             stop = num_tokens + drafts
             if stop > len(sequence.blocks) * self._block_size and not self._grow(sequence, stop, scheduled):
                 break
@@ -150,7 +149,7 @@ class Scheduler:
 
     def _schedule_prefills(self, scheduled: SchedulerOutput, prompts: list[Sequence], admitting: bool) -> None:
         """The shortest go first, but each leaves half of what remains of the step to those after it."""
-        prompts.sort(key=lambda sequence: sequence.length - sequence.num_computed_tokens)
+        prompts.sort(key=lambda sequence: sequence.num_tokens - sequence.num_computed_tokens)
         for sequence in prompts:
             if admitting:
                 with self._half_of_the_step():
@@ -174,7 +173,7 @@ class Scheduler:
 
     def _start_waiting(self, scheduled: SchedulerOutput, passing: Sequence | None = None) -> None:
         """An unfinished prompt is passed only by a much shorter one. One of like length may share its prefix."""
-        most_tokens = math.inf if passing is None else (passing.length - passing.num_computed_tokens) / 2
+        most_tokens = math.inf if passing is None else (passing.num_tokens - passing.num_computed_tokens) / 2
         while self._tokens_left and self._scored_left and self.queue.waiting and self._slots:
             sequence = self.queue.next()
             if (passing and passing.group is sequence.group) or not self._admit(scheduled, sequence, most_tokens):
@@ -183,8 +182,8 @@ class Scheduler:
 
     def _schedule_chunk(self, scheduled: SchedulerOutput, sequence: Sequence) -> None:
         """The sequence has had the blocks for it since it was admitted."""
-        stop = min(sequence.length, sequence.num_computed_tokens + self._tokens_left)
-        if sequence.next_logits_pos < sequence.length - 1:
+        stop = min(sequence.num_tokens, sequence.num_computed_tokens + self._tokens_left)
+        if sequence.next_logits_pos < sequence.num_tokens - 1:
             stop = min(stop, sequence.next_logits_pos + self._scored_left)
             self._scored_left -= max(0, stop - sequence.next_logits_pos)
         if stop > sequence.num_computed_tokens:
@@ -192,23 +191,13 @@ class Scheduler:
             self._add_chunk(scheduled, sequence, stop, drafts=0)
 
     def _add_chunk(self, scheduled: SchedulerOutput, sequence: Sequence, stop: int, drafts: int) -> None:
-        num_tokens = sequence.length
-        scheduled.chunks.append(
-            ScheduledChunk(
-                sequence,
-                sequence.num_computed_tokens,
-                stop,
-                max(0, stop - sequence.next_logits_pos),
-                drafts,
-                num_tokens,
-            )
-        )
-        sequence.num_computed_tokens, sequence.next_logits_pos = (
-            stop - drafts,
-            max(sequence.next_logits_pos, stop - drafts),
-        )
+        start, num_tokens = sequence.num_computed_tokens, sequence.num_tokens
+        num_logits = max(0, stop - sequence.next_logits_pos)
+        scheduled.chunks.append(ScheduledChunk(sequence, start, stop, num_logits, drafts, num_tokens))
+        sequence.num_computed_tokens = stop - drafts
+        sequence.next_logits_pos = max(sequence.next_logits_pos, stop - drafts)
         if stop >= num_tokens:
-            sequence.length += 1
+            sequence.num_tokens += 1
         if sequence.cache_salt is not None:
             self._publish(sequence)
 
@@ -216,14 +205,12 @@ class Scheduler:
         """While the next sequence lacks a slot or blocks, take them from a group that has had more than its share."""
         while self.queue.waiting:
             sequence = self.queue.next()
-            blocks = -(-sequence.length // self._block_size)
+            blocks = -(-sequence.num_tokens // self._block_size)
             if self._slots and blocks + len(self.running) <= self.pool.free:
                 return
             siblings = sequence.group.running
-            if (
-                siblings and siblings[-1].num_computed_tokens < siblings[-1].prompt_length
-            ):  # it may share that prompt's blocks
-                return
+            if siblings and siblings[-1].num_computed_tokens < siblings[-1].prompt_length:
+                return  # it may share that prompt's blocks
             short = not siblings and sequence.group.turn < LONGEST_TURN
             budget = self._for_short if short else self._for_long
             while not self._admit(scheduled, sequence):
@@ -243,11 +230,13 @@ class Scheduler:
         if len(largest.running) > len(group.running) + 1:
             return largest.running[-1]
         # A sequence that is about to end frees its place at no cost.
-        if group.running or any(each.limit - each.length <= group.turn for each in self.running):
+        if group.running or any(each.max_length - each.num_tokens <= group.turn for each in self.running):
             return None
         steps = _TURNS_BEFORE_GIVING_WAY * group.turn
         long_running = (
-            each for each in self.running if min(self.queue.step - each.admitted_at, each.limit - each.length) >= steps
+            each
+            for each in self.running
+            if min(self.queue.step - each.admitted_at, each.max_length - each.num_tokens) >= steps
         )
         return min(long_running, key=lambda each: each.admitted_at, default=None)
 
@@ -260,10 +249,10 @@ class Scheduler:
             self.running.sort(key=ranks.__getitem__)
 
     def accept(self, sequence: Sequence, drafts: int) -> None:
-        """This many guesses were right, so they are in the cache and the sequence is as much longer."""
+        """This many draft tokens were right, so they are in the cache and the sequence is as much longer."""
         sequence.num_computed_tokens += drafts
         sequence.next_logits_pos += drafts
-        sequence.length += drafts
+        sequence.num_tokens += drafts
 
     def remove(self, sequence: Sequence) -> None:
         """Its slot and blocks are free at once: a step that still uses them runs before any that reuses them."""
@@ -280,7 +269,8 @@ class Scheduler:
         self.running.remove(sequence)
         self.pool.release(sequence.blocks)
         self._slots.append(sequence.slot)
-        sequence.slot, sequence.num_computed_tokens, sequence.blocks, sequence.keys = None, 0, [], []
+        sequence.slot, sequence.num_computed_tokens = None, 0
+        sequence.blocks, sequence.block_hashes = [], []
 
     def _preempt(self, scheduled: SchedulerOutput, sequence: Sequence, turn_is_over: bool) -> None:
         """It has no chunk in this step. Later it computes again what the prefix cache has not kept."""
@@ -295,28 +285,28 @@ class Scheduler:
 
         `most_tokens` is the most that it may have to compute.
         """
-        if not self._slots or len(sequence.tokens) < sequence.length:  # preempted, with a token still on its way back
+        # A sequence that was preempted may have a token that is still on its way back.
+        if not self._slots or len(sequence.tokens) < sequence.num_tokens:
             return False
-        blocks, keys = list[int](), list[bytes]()
-        while sequence.cache_salt is not None and len(keys) < sequence.next_logits_pos // self._block_size:
-            key = self._next_key(sequence, keys)
-            if (block := self.pool.share(key)) is None:
+        blocks: list[int] = []
+        hashes: list[bytes] = []
+        while sequence.cache_salt is not None and len(hashes) < sequence.next_logits_pos // self._block_size:
+            digest = self._next_hash(sequence, hashes)
+            if (block := self.pool.share(digest)) is None:
                 break
             blocks.append(block)
-            keys.append(key)
-        missing = -(-sequence.length // self._block_size) - len(blocks)
-        uncached = sequence.length - len(blocks) * self._block_size
+            hashes.append(digest)
+        missing = -(-sequence.num_tokens // self._block_size) - len(blocks)
+        uncached = sequence.num_tokens - len(blocks) * self._block_size
         if missing + len(self.running) > self.pool.free or uncached > most_tokens:
             self.pool.release(blocks)
             return False
-        sequence.slot, sequence.keys, sequence.num_computed_tokens = (
-            self._slots.pop(),
-            keys,
-            len(blocks) * self._block_size,
-        )
+        sequence.slot = self._slots.pop()
+        sequence.block_hashes = hashes
+        sequence.num_computed_tokens = len(blocks) * self._block_size
         sequence.blocks = blocks + [self.pool.take() for _ in range(missing)]
-        if sequence.cached is None:
-            sequence.cached = sequence.num_computed_tokens
+        if sequence.num_cached_tokens is None:
+            sequence.num_cached_tokens = sequence.num_computed_tokens
         for budget in self._budgets:
             budget.settle(sequence, kept=sequence.num_computed_tokens)
         self.queue.start(sequence)
@@ -343,12 +333,14 @@ class Scheduler:
         The last position stays out, because a draft model may not have computed it yet.
         """
         full = (min(sequence.num_computed_tokens, len(sequence.tokens)) - 1) // self._block_size
-        while len(sequence.keys) < full:
-            key = self._next_key(sequence, sequence.keys)
-            self.pool.publish(sequence.blocks[len(sequence.keys)], key)
-            sequence.keys.append(key)
+        while len(sequence.block_hashes) < full:
+            digest = self._next_hash(sequence, sequence.block_hashes)
+            self.pool.publish(sequence.blocks[len(sequence.block_hashes)], digest)
+            sequence.block_hashes.append(digest)
 
-    def _next_key(self, sequence: Sequence, keys: list[bytes]) -> bytes:
+    def _next_hash(self, sequence: Sequence, hashes: list[bytes]) -> bytes:
         assert sequence.cache_salt is not None
-        start = len(keys) * self._block_size
-        return block_key(keys[-1] if keys else sequence.cache_salt, sequence.tokens[start : start + self._block_size])
+        start = len(hashes) * self._block_size
+        return block_hash(
+            hashes[-1] if hashes else sequence.cache_salt, sequence.tokens[start : start + self._block_size]
+        )

@@ -24,22 +24,24 @@ class Group:
 
 @dataclass(slots=True, eq=False, weakref_slot=True)
 class Sequence:
+    """One completion of a request, as the scheduler sees it."""
+
     tokens: list[int]  # the prompt, and what has come back from the device
     prompt_length: int
-    limit: int  # the length at which it ends
+    max_length: int  # at which it ends
     sampling: Sampling
     seed: int
     cache_salt: bytes | None  # it shares blocks with the sequences of this salt; None: with none
-    length: int  # counts a token that the device has drawn and not yet handed back
+    num_tokens: int  # counts a token that the device has drawn and not yet handed back
     next_logits_pos: int  # the first position whose logits are still to be computed
-    shaped: bool  # more than a temperature stands between its logits and its draws
+    processes_logits: bool  # as its sampling does; a step reads this for every row
     group: Group
     num_computed_tokens: int = 0  # the positions that are in the cache, or will be when the planned steps have run
-    cached: int | None = None  # the prompt's tokens that it found there at first
+    num_cached_tokens: int | None = None  # those of its prompt that it found there at first
     slot: int | None = None
     admitted_at: int = 0  # the step
     blocks: list[int] = field(default_factory=list)
-    keys: list[bytes] = field(default_factory=list)  # of its leading blocks
+    block_hashes: list[bytes] = field(default_factory=list)  # of its leading blocks, for the prefix cache
 
 
 class FairQueue:
@@ -117,8 +119,8 @@ class FairQueue:
             self._served[group] = None
         elif group.waiting:
             sequence = group.waiting[0]
-            steps = min(sequence.limit - sequence.length, LONGEST_TURN)
-            steps += sequence.length // self._prompt_tokens_per_step
+            steps = min(sequence.max_length - sequence.num_tokens, LONGEST_TURN)
+            steps += sequence.num_tokens // self._prompt_tokens_per_step
             group.turn = 1 << max(0, steps.bit_length() - 1)
             self._unserved[group.turn][group] = None
             self._unserved[group.turn].move_to_end(group, last=not first)

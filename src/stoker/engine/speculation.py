@@ -15,7 +15,7 @@ from stoker.engine.sequences import Sequence
 
 
 class Drafter:
-    """A kind of guessing. The scheduler asks `count`, and the guesses must be in the tables before the target runs."""
+    """A source of draft tokens. The scheduler asks `count`, and they must be in the tables before the target runs."""
 
     def __init__(self, tokens: int) -> None:
         self._tokens = tokens
@@ -24,10 +24,11 @@ class Drafter:
         return min(self._tokens, most)
 
     def from_host(self) -> collections.abc.Mapping[Sequence, list[int]]:
+        """The draft tokens that were found on the host, for the step to upload."""
         return {}
 
     def run(self, chunks: list[ScheduledChunk]) -> None:
-        pass
+        """Propose the draft tokens that are found on the device."""
 
 
 class DraftModel(Drafter):
@@ -40,14 +41,17 @@ class DraftModel(Drafter):
     def run(self, chunks: list[ScheduledChunk]) -> None:
         self._runner.propose(Batch([_catch_up(chunk) for chunk in chunks], self._tables))
         for made, wanted in pairwise(sorted({1} | {chunk.drafts for chunk in chunks if chunk.drafts})):
-            going = [chunk for chunk in chunks if chunk.drafts >= wanted]
-            rows = [ScheduledChunk(p.sequence, p.start + made, p.start + made + 1, 1, 0, p.num_tokens) for p in going]
+            rows = [
+                ScheduledChunk(chunk.sequence, chunk.start + made, chunk.start + made + 1, 1, 0, chunk.num_tokens)
+                for chunk in chunks
+                if chunk.drafts >= wanted
+            ]
             self._runner.propose(Batch(rows, self._tables), wanted - made)
 
 
 def _catch_up(chunk: ScheduledChunk) -> ScheduledChunk:
-    """The piece without its guesses. The draft never computed its last guess, so it starts a position earlier."""
-    start = chunk.start - (chunk.start >= chunk.sequence.prompt_length)
+    """The chunk without its drafts. The draft model never computed its last one, so it starts a position earlier."""
+    start = chunk.start - 1 if chunk.start >= chunk.sequence.prompt_length else chunk.start
     return ScheduledChunk(chunk.sequence, start, chunk.stop - chunk.drafts, min(1, chunk.drafts), 0, chunk.num_tokens)
 
 
@@ -59,10 +63,11 @@ class PromptLookup(Drafter):
     def __init__(self, tokens: int) -> None:
         super().__init__(tokens)
         self._seen: WeakKeyDictionary[Sequence, tuple[int, dict[tuple[int, ...], int]]] = WeakKeyDictionary()
-        self._guesses: dict[Sequence, list[int]] = {}
+        self._proposals: dict[Sequence, list[int]] = {}
 
     def count(self, sequence: Sequence, most: int) -> int:
-        tokens, (indexed, follows) = sequence.tokens, self._seen.get(sequence, (0, {}))
+        tokens = sequence.tokens
+        indexed, follows = self._seen.get(sequence, (0, {}))  # for each n-gram, where the token after it is
         for end in range(indexed, len(tokens)):
             follows.update({tuple(tokens[end - length : end]): end for length in self._LENGTHS if length <= end})
         self._seen[sequence] = len(tokens), follows
@@ -70,9 +75,9 @@ class PromptLookup(Drafter):
         if start is None or not most:
             return 0
         period = len(tokens) - start  # a match that reaches the end repeats
-        self._guesses[sequence] = [tokens[start + at % period] for at in range(super().count(sequence, most))]
-        return len(self._guesses[sequence])
+        self._proposals[sequence] = [tokens[start + at % period] for at in range(super().count(sequence, most))]
+        return len(self._proposals[sequence])
 
     def from_host(self) -> collections.abc.Mapping[Sequence, list[int]]:
-        guesses, self._guesses = self._guesses, {}
-        return {sequence: tokens for sequence, tokens in guesses.items() if sequence.slot is not None}
+        proposals, self._proposals = self._proposals, {}
+        return {sequence: tokens for sequence, tokens in proposals.items() if sequence.slot is not None}

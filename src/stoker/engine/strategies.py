@@ -13,12 +13,11 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from stoker.config import Section
-from stoker.engine.core import Engine
-from stoker.engine.defaults import with_defaults
+from stoker.engine.engine import Engine
 from stoker.engine.language_model import DEFAULTS
 from stoker.engine.loading import Prompt
 from stoker.engine.output import Delta, TextStream
-from stoker.engine.sampling import MAX_CHOICES, MAX_STOP_LENGTH, Sampling, child_seed
+from stoker.engine.sampling import MAX_CHOICES, MAX_STOP_LENGTH, Sampling, child_seed, with_defaults
 from stoker.errors import StokerError
 from stoker.messages import log
 
@@ -80,32 +79,33 @@ def search(
         raise StokerError("A search needs an engine. Give it stoker.Engine(model).")
     if not (scorer is None or callable(scorer)):
         raise StokerError("The scorer is a function of a prompt and a completion. For likelihood, leave it out.")
-    how = Strategy.parse({"kind": strategy, "samples": samples, "answer": answer, "keep": keep, "step": step})
+    settings = Strategy.parse({"kind": strategy, "samples": samples, "answer": answer, "keep": keep, "step": step})
     defaults = DEFAULTS | engine.sampling_defaults
     if defaults["temperature"] == 0 and samples > 1:  # to ask for several samples is to ask for sampling
         defaults["temperature"] = DEFAULTS["temperature"]
     sampling = with_defaults(defaults, options)
     if sampling.n > 1 or sampling.max_tokens == 0 or (sampling.temperature == 0 and samples > 1):
         raise StokerError("A search needs samples that differ: a temperature and max_tokens above 0, and no n.")
-    if how.kind == "beam" and (sampling.presence_penalty or sampling.frequency_penalty):
+    if settings.kind == "beam" and (sampling.presence_penalty or sampling.frequency_penalty):
         raise StokerError("A beam search cannot take presence_penalty or frequency_penalty. Use repetition_penalty.")
-    before, tree = engine.stats(), _Tree(engine, prompt, sampling, scorer, how.answer)
-    ranked = _beam(tree, how) if how.kind == "beam" else tree.grow([Candidate()], samples)
-    if how.kind == "vote":
+    before = engine.stats()
+    tree = _Tree(engine, prompt, sampling, scorer, settings.answer)
+    ranked = _beam(tree, settings) if settings.kind == "beam" else tree.grow([Candidate()], samples)
+    if settings.kind == "vote":
         votes = Counter(each.answer for each in ranked if each.answer is not None)
         if not votes:
             log.warning("No sample has an answer to vote for, so the best-scored one wins.")
         ranked.sort(key=lambda each: -votes[each.answer or ""])
     after = engine.stats()
-    spent = after.generated_tokens - before.generated_tokens, after.flops - before.flops
-    return SearchResult(ranked[0].text, ranked[0].answer, ranked, *spent)
+    tokens, flops = after.generated_tokens - before.generated_tokens, after.flops - before.flops
+    return SearchResult(ranked[0].text, ranked[0].answer, ranked, tokens, flops)
 
 
-def _beam(tree: "_Tree", how: Strategy) -> list[Candidate]:
+def _beam(tree: "_Tree", settings: Strategy) -> list[Candidate]:
     """A finished beam stays in the running, and the others share the samples."""
-    beams, keep = [Candidate()], how.keep or max(1, how.samples // 4)
+    beams, keep = [Candidate()], settings.keep or max(1, settings.samples // 4)
     while growing := [beam for beam in beams if not beam.finished]:
-        grown = tree.grow(growing, how.samples // len(growing), how.step or "\n")
+        grown = tree.grow(growing, settings.samples // len(growing), settings.step or "\n")
         distinct = {each.tokens: each for each in [*beams, *grown] if each not in growing}
         beams = sorted(distinct.values(), key=lambda each: -each.score)[:keep]
     return beams
@@ -121,18 +121,20 @@ class _Tree:
         self._ids, self._turns = engine.encode(prompt), count()
         self._prompt = prompt if isinstance(prompt, str) else engine.tokenizer.decode(self._ids)
         engine.check(self._ids, sampling.model_copy(update={"max_tokens": None}))
-        self._most = min(sampling.max_tokens or engine.context, engine.context - len(self._ids))
+        self._max_tokens = min(sampling.max_tokens or engine.context, engine.context - len(self._ids))
 
     def grow(self, parents: list[Candidate], each: int, *step_end: str) -> list[Candidate]:
         """`each` continuations of every parent, the best first."""
-        shared = {"n": each, "logprobs": 0, "stop": (*self._sampling.stop, *step_end)}
-        samplings = [
-            self._sampling.model_copy(
-                update={"max_tokens": self._most - len(parent.tokens), **shared}
-                | {"seed": child_seed(self._sampling.seed, next(self._turns))}
-            )
-            for parent in parents
-        ]
+        samplings = []
+        for parent in parents:
+            changes = {
+                "n": each,
+                "logprobs": 0,
+                "stop": (*self._sampling.stop, *step_end),
+                "max_tokens": self._max_tokens - len(parent.tokens),
+                "seed": child_seed(self._sampling.seed, next(self._turns)),
+            }
+            samplings.append(self._sampling.model_copy(update=changes))
         deltas = self._engine.generate([[*self._ids, *parent.tokens] for parent in parents], samplings)
         children = [self._child(parents[index // each], delta) for index, delta in enumerate(deltas)]
         scores = {child.tokens: self._score(child) for child in set(children)}
@@ -148,7 +150,7 @@ class _Tree:
                 break
         text += stream.rest()
         logprob = parent.logprob + sum(each.logprob for each in (delta.logprobs or [])[: length - len(parent.tokens)])
-        finished = tokens[-1] in ends or stream.stopped or len(tokens) == self._most
+        finished = tokens[-1] in ends or stream.stopped or len(tokens) == self._max_tokens
         return Candidate(text, tokens, logprob, 0.0, finished, _answer(text, self._answer))
 
     def _score(self, candidate: Candidate) -> float:
@@ -162,7 +164,10 @@ class _Tree:
 
 
 def _answer(text: str, pattern: re.Pattern[str] | None) -> str | None:
-    found = (
-        text.strip().splitlines() if pattern is None else [m[min(1, pattern.groups)] for m in pattern.finditer(text)]
-    )
-    return (found[-1] or "").strip() or None if found else None
+    if pattern is None:
+        found = text.strip().splitlines()
+    else:
+        found = [match[1 if pattern.groups else 0] or "" for match in pattern.finditer(text)]
+    if not found:
+        return None
+    return found[-1].strip() or None
