@@ -22,6 +22,7 @@ from stoker.kernels import SoftTargets, linear_distillation
 from stoker.kernels.cross_entropy import vocab_parallel_cross_entropy
 from stoker.kernels.gpu.quantized import packed_layer
 from stoker.model import AdapterSettings, ModelSpec, build, parameter_table
+from stoker.model.context import LayerContext
 from stoker.optim import Optimizer, OptimizerSettings
 from stoker.quant import Quantization
 
@@ -61,7 +62,7 @@ def train_one_step(choices, dtype, fp8=False):
     spec = ModelSpec.parse({"layers": 1, "width": 256, "context": 32, "vocab_size": 65} | choices)
     optimizer = Optimizer(parameter_table(spec), OptimizerSettings(), torch.device("cpu"), dtype, fp8)
     model, tokens = build(spec, optimizer.weights, optimizer.fp8_scales), torch.zeros(1, spec.context).long()
-    model(tokens, tokens).backward()
+    model.summed_loss(tokens, tokens).backward()
     optimizer.update(*torch.ones(3))
     return model, tokens
 
@@ -79,7 +80,7 @@ def multiply_packed(method, bits, *rows):
     values = torch.zeros(packing.shape(512, 256), dtype=torch.uint8)
     for count in rows:
         x, layout = torch.zeros(count, 256, dtype=torch.bfloat16), [*packing.layout(256)]
-        packed_layer(x, values, layout, quantization.activations, marks, x.new_zeros(512), "swiglu", False)
+        packed_layer(x, values, "swiglu", layout, quantization.activations, marks, x.new_zeros(512), False)
 
 
 def scan(dtype):
@@ -143,7 +144,7 @@ if __name__ == "__main__":
         attend_with_any_salt()
         mixture, _ = train_one_step({"experts": {"count": 4, "hidden": 256}, "context": 256}, torch.bfloat16)
         with torch.no_grad():
-            mixture.blocks[0].feed_forward(torch.zeros(1, 1, 256, dtype=torch.bfloat16), None)
+            mixture.blocks[0].feed_forward(torch.zeros(1, 1, 256, dtype=torch.bfloat16), LayerContext(None))
         generate(torch.bfloat16, 8, 2, 64, 0)
     for kind in ("lora", "qlora"):
         adapt(torch.bfloat16, kind=kind, targets="q,v")

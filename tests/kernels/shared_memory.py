@@ -51,7 +51,7 @@ def attend_to_pages(dtype):
         for scales in (None, torch.zeros(16, cached)):
             cache = torch.zeros(16, cached, size, dtype=dtype if scales is None else torch.int8)
             pages = kernels.Pages(zeros[None], zeros, zeros, 16, (15,), 0)
-            paged.attend(torch.zeros(16, heads + cached, size, dtype=dtype), cache, pages, scales, 1.0)
+            paged.paged_attend(torch.zeros(16, heads + cached, size, dtype=dtype), cache, pages, scales, 1.0)
 
 
 def train_wide_heads(dtype):
@@ -70,7 +70,7 @@ def train_wide_heads(dtype):
 def route(dtype):
     for count in (8, 64, 256):
         x, router = torch.zeros(64, 2048, dtype=dtype), torch.zeros(count, 2048, dtype=dtype)
-        routing._routes(x, router, None, 2, False, True, 1.0)
+        routing.route(x, router, None, 2, False, True, 1.0)
 
 
 def train_layers(dtype):

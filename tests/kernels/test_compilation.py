@@ -23,9 +23,9 @@ def test_every_kernel_compiles(architecture, tmp_path):
     """The compiler rejects code that the interpreter accepts, and it needs a process without it."""
     done = compile_for(architecture, "compile_all.py", tmp_path)
     sources = "".join(path.read_text() for path in (ROOT / "src/stoker/kernels/gpu").glob("*.py"))
-    defined, called = (set(re.findall(p, sources)) for p in (r"def (\w+)", r"(?:launch|_run)\(\s*(?:flash\.)?(\w+),"))
-    launched = {name for name in defined & called if architecture >= 89 or not name.startswith("_cast")}
-    assert len(launched) > 15
+    defined = re.findall(r"def (\w+_kernel)\(", sources)
+    launched = {name for name in defined if architecture >= 89 or not name.startswith("_cast")}
+    assert len(launched) > 40
     assert {line.rsplit(".", 1)[1] for line in done.stdout.split()} >= launched
 
 
@@ -33,4 +33,4 @@ def test_every_kernel_compiles(architecture, tmp_path):
 @pytest.mark.triton
 @pytest.mark.parametrize("architecture", [86, 89, 120])
 def test_the_widest_shapes_fit_the_shared_memory_of_small_cards(architecture, tmp_path):
-    assert "paged._attend" in compile_for(architecture, "shared_memory.py", tmp_path).stdout
+    assert "paged._paged_attention_kernel" in compile_for(architecture, "shared_memory.py", tmp_path).stdout

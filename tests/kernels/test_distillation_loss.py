@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernel_checks import dtypes, large, make
 from stoker import kernels
-from stoker.kernels import SoftTargets, distillation, linear_distillation
+from stoker.kernels import SoftTargets, cross_entropy, linear_distillation
 from support import DEVICE, TOLERANCE, assert_near
 
 OWN = pytest.param("own", marks=pytest.mark.triton)
@@ -91,7 +91,7 @@ def test_a_copy_of_the_teacher_has_nothing_to_learn_and_no_labels_give_zero(back
 
 @backends
 def test_chunks_change_nothing(backend, monkeypatch):
-    monkeypatch.setattr(distillation, "CHUNK_LOGITS", 1)
+    monkeypatch.setattr(cross_entropy, "CHUNK_LOGITS", 1)
     if backend != "reference":
         monkeypatch.setattr("stoker.kernels.gpu.cross_entropy.CHUNK_LOGITS", 2**14)
     check(backend, *problem(140, 60, torch.float32, temperature=2.0))
@@ -106,7 +106,7 @@ def test_the_reference_never_holds_all_the_logits(monkeypatch):
             self.largest = max(self.largest, result.numel() if isinstance(result, torch.Tensor) else 0)
             return result
 
-    monkeypatch.setattr(distillation, "CHUNK_LOGITS", 128 * 300)
+    monkeypatch.setattr(cross_entropy, "CHUNK_LOGITS", 128 * 300)
     case = problem(500, 300, torch.float32)
     with kernels.use("reference"), Sizes() as sizes:
         linear_distillation(*case).backward()

@@ -5,7 +5,7 @@ import torch
 
 from kernel_checks import compare, dtypes, large, make
 from stoker import kernels
-from stoker.kernels.dense import feed_forward_reference
+from stoker.kernels._linear import feed_forward_reference
 from stoker.kernels.experts import Gating, mix_experts, route
 from support import DEVICE, GPU, TOLERANCE, assert_near, exhaustive
 

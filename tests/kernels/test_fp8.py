@@ -79,7 +79,7 @@ def test_multiply(backend, dtype, rows, depth, columns):
     a, b = (8 * make((rows, depth), DTYPE)).to(dtype), (8 * make((columns, depth), DTYPE)).to(fp8.E4M3)
     scales, bias = torch.rand(2, 4, device=DEVICE) / 8, make((columns,), DTYPE) if rows == 75 else None
     with kernels.use(backend):
-        actual = fp8.multiply(a, scales[0], b, scales[1], DTYPE, bias)
+        actual = fp8.scaled_matmul(a, scales[0], b, scales[1], DTYPE, bias)
     expected = a.double() @ b.double().T * scales[0, 0] * scales[1, 0]
     assert_near(actual, expected if bias is None else expected + bias, 5e-3)
 

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from kernel_checks import compare, dtypes, large, make
 from stoker import kernels
 from stoker.kernels.activation import activate_reference
-from stoker.kernels.lora import Frozen, expand, expand_reference, frozen_linear_reference
+from stoker.kernels.lora import expand, expand_reference, frozen_linear_reference
+from stoker.kernels.packed import Frozen
 from stoker.quant import NF4
 from support import DEVICE, DTYPES, TOLERANCE, assert_near
 

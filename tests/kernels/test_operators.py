@@ -107,7 +107,16 @@ def _scans():
     return kernels.linear_scan(y, y, y, -_leaf(1, 5, 1).abs())
 
 
-@pytest.mark.parametrize("program", [_norm_and_update, exhaustive(_transformer), exhaustive(_scans)])
+def _experts_and_adapters():
+    x, table = _leaf(5, 16), _leaf(9, 16)
+    routes = kernels.route(x, _leaf(4, 16), None, kernels.Gating(2))
+    x = kernels.mix_experts(x, routes.chosen, routes.gates, _leaf(64, 16), _leaf(64, 16), "gelu")
+    frozen = kernels.Frozen(make((16, 16), torch.float32), _leaf(2, 16), _leaf(8, 2), ((4, 12),))
+    x = kernels.frozen_linear(x, frozen)
+    return kernels.linear_distillation(x, table, torch.arange(5, device=DEVICE), kernels.SoftTargets(x, table))
+
+
+@pytest.mark.parametrize("program", [_norm_and_update, *map(exhaustive, [_transformer, _scans, _experts_and_adapters])])
 def test_schemas_fakes_and_gradients_pass_opcheck(program):
     with kernels.use("own"), _RecordCalls() as recorder:
         program().sum().backward()
@@ -120,3 +129,16 @@ def test_schemas_fakes_and_gradients_pass_opcheck(program):
 def test_an_op_with_a_gradient_passes_opcheck():
     importlib.import_module("stoker.kernels.gpu.activation")
     torch.library.opcheck(torch.ops.stoker.activate.default, [_leaf(3, 8), "swiglu"])
+
+
+def test_frozen_layers_compile_without_a_graph_break():
+    values = make((2, 16, 16), torch.float32) / 4
+    inputs = [_leaf(5, 16), _leaf(2, 2, 16), _leaf(2, 8, 2)]
+
+    def network(x, a, b):
+        up, down = (kernels.Frozen(values[i], a[i], b[i], ((4, 12),)) for i in range(2))
+        return kernels.frozen_linear(kernels.frozen_feed_forward(x, up, None, down, None, "gelu"), up).sum()
+
+    with kernels.use("own"):
+        compiled = torch.compile(network, fullgraph=True, backend="aot_eager")
+        torch.testing.assert_close(*(torch.autograd.grad(f(*inputs), inputs) for f in (compiled, network)))

@@ -7,7 +7,8 @@ from kernel_checks import dtypes, in_8_bits, large, make
 from stoker import kernels
 from stoker.kernels.activation import activate_reference
 from stoker.kernels.lora import expand
-from stoker.kernels.quantized import Packed, packed_feed_forward, packed_linear
+from stoker.kernels.packed import Packed
+from stoker.kernels.quantized import packed_feed_forward, packed_linear
 from stoker.quant import Quantization, mark_outliers
 from support import DEVICE, GPU, TOLERANCE, assert_near
 
@@ -94,7 +95,7 @@ def test_swiglu_at_full_size(form, rows):
 
 
 def test_a_split_inner_dimension_adds_the_bias_once(monkeypatch):
-    monkeypatch.setattr("stoker.kernels.gpu.packed_rows.multiprocessors", lambda x: 8)
+    monkeypatch.setattr("stoker.kernels.gpu.quantized.multiprocessors", lambda x: 8)
     (weight, exact), x, bias = packed("int4-128", 5, 1100), make((2, 1100), torch.float32), make((5,), torch.float32)
     with kernels.use("own"):
         assert_near(packed_linear(x, weight, bias), exact(x, bias), TOLERANCE[torch.float32])
@@ -114,12 +115,12 @@ def test_unpacking_is_the_references(form, dtype):
 def test_rounding_takes_ties_subnormals_zeros_and_long_rows(form, monkeypatch):
     from stoker.kernels.gpu import quantize_rows
 
-    monkeypatch.setattr(quantize_rows, "_WHOLE", 256)
+    monkeypatch.setattr(quantize_rows, "_MAX_TILE", 256)
     top, layout = 448 if form == "fp8" else 127, FORMS[form].packing.layout(600)
     steps = torch.arange(-300, 300, device=DEVICE)
     x = torch.stack([steps / 4, steps / 1024, steps * 0.0, steps / 4])
     x[:2, -1], x[3, 5] = top, torch.nan
-    levels, units, _ = quantize_rows.round_rows(x, layout, None)
+    levels, units, _ = quantize_rows.quantize_rows(x, layout, None)
     assert torch.equal((levels.double() * units[:, None])[:3], in_8_bits(x[:3], levels.dtype))
     assert not units[3].isfinite()
 

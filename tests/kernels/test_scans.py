@@ -157,7 +157,7 @@ def test_rates_that_forget_everything_at_once(name, index, backend, dtype):
 
 
 def test_the_selective_reference_recomputes_long_rows(monkeypatch):
-    monkeypatch.setattr("stoker.kernels.state_space._KEPT_STATES", 0)
+    monkeypatch.setattr("stoker.kernels.scans._MAX_KEPT_STATES", 0)
     check_whole(scan("selective", (2, 40), (5, 3), torch.float64), documents(2, 40), "reference")
 
 

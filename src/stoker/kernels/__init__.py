@@ -1,31 +1,28 @@
 """Fused operations for training and running language models, usable in any PyTorch model.
 
-Each op is one function with a PyTorch reference of the same signature in the same module. On a CUDA
-device it runs a Triton kernel from `stoker.kernels.gpu`; `use` changes that choice.
+Each op is one function, beside a PyTorch reference of the same signature. It checks its arguments, and on a CUDA
+device it runs a Triton kernel from `stoker.kernels.gpu`; `use` changes that choice. An op imports its kernel inside the
+function, so that a machine without a GPU never imports Triton.
+
+What both the ops and the kernels need lies below them, in `backend`, `overlap`, `packed`, `paged` and `rng`.
 """
 
-from stoker.kernels.activation import activate
-from stoker.kernels.attention import attend, visible_from
+from stoker.kernels._linear import feed_forward, linear, matmul
+from stoker.kernels.activation import activate, softmax
+from stoker.kernels.attention import attend, attend_after, paged_attend, visible_from
 from stoker.kernels.backend import use
-from stoker.kernels.convolution import causal_conv
-from stoker.kernels.cross_entropy import linear_cross_entropy
-from stoker.kernels.dense import feed_forward, linear, matmul
-from stoker.kernels.distillation import SoftTargets, linear_distillation
+from stoker.kernels.cross_entropy import SoftTargets, linear_cross_entropy, linear_distillation
 from stoker.kernels.embedding import embed
 from stoker.kernels.experts import Gating, mix_experts, route
 from stoker.kernels.fp8 import Fp8Scales
-from stoker.kernels.linear_attention import linear_scan
-from stoker.kernels.lora import Frozen, frozen_feed_forward, frozen_linear
+from stoker.kernels.lora import frozen_feed_forward, frozen_linear
 from stoker.kernels.norm import add_norm
-from stoker.kernels.paged import Pages, paged_attend
-from stoker.kernels.prefix import attend_after
-from stoker.kernels.probabilities import softmax
-from stoker.kernels.quantized import Packed, packed_feed_forward, packed_linear
-from stoker.kernels.recurrence import Carried, Stretches
+from stoker.kernels.packed import Frozen, Packed
+from stoker.kernels.paged import Carried, Pages, Stretches
+from stoker.kernels.quantized import packed_feed_forward, packed_linear
 from stoker.kernels.rotary import rotate
-from stoker.kernels.rwkv import wkv
 from stoker.kernels.sampling import draw
-from stoker.kernels.state_space import diagonal_scan, selective_scan
+from stoker.kernels.scans import causal_conv, diagonal_scan, linear_scan, selective_scan, wkv
 from stoker.kernels.update import adamw_update, clip_scale, muon_apply, muon_momentum
 
 __all__ = [

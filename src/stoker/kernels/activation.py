@@ -1,4 +1,4 @@
-"""The feed-forward's activations."""
+"""The feed-forward's activations, and a softmax on its own. Attention and the loss have their softmax built in."""
 
 from typing import Literal, get_args
 
@@ -31,9 +31,9 @@ def activate(x: Tensor, kind: Activation) -> Tensor:
     if kind == "swiglu" and x.shape[-1] % 2:
         raise ValueError(f"swiglu needs an even width, not {x.shape[-1]}")
     if runs_triton(x):
-        from stoker.kernels.gpu.activation import forward
+        from stoker.kernels.gpu import activation as gpu
 
-        return forward(x, kind)
+        return gpu.activate(x, kind)
     return activate_reference(x, kind)
 
 
@@ -45,3 +45,16 @@ def activate_reference(x: Tensor, kind: Activation) -> Tensor:
         return positive * positive
     gate, up = upcast(x).chunk(2, dim=-1)
     return (F.silu(gate) * up).to(x.dtype)
+
+
+def softmax(x: Tensor) -> Tensor:
+    """The softmax over the last dimension, which may have any length."""
+    if runs_triton(x):
+        from stoker.kernels.gpu import activation as gpu
+
+        return gpu.softmax(x)
+    return softmax_reference(x)
+
+
+def softmax_reference(x: Tensor) -> Tensor:
+    return upcast(x).softmax(-1).to(x.dtype)

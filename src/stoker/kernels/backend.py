@@ -1,4 +1,4 @@
-"""The choice between Triton kernels and their PyTorch references."""
+"""The choice between Triton kernels and their PyTorch references, and the little arithmetic that both share."""
 
 import os
 import shutil
@@ -39,15 +39,16 @@ def use(backend: Backend) -> Iterator[None]:
 
 
 def wants_triton(device: torch.device) -> bool:
+    """Whether ops on this device are to run Triton kernels, whether or not they can."""
     return _backend == "own" or (_backend == "auto" and is_nvidia(device))
 
 
-def insists() -> bool:
+def forces_own() -> bool:
     """Whether Stoker's kernels must run even where a vendor's library is faster."""
     return _backend == "own"
 
 
-def is_free_to_choose() -> bool:
+def is_auto() -> bool:
     return _backend == "auto"
 
 
@@ -71,7 +72,8 @@ def triton_obstacle(device: torch.device) -> str | None:
 
 
 def require_triton(device: torch.device) -> None:
-    if obstacle := triton_obstacle(device):
+    obstacle = triton_obstacle(device)
+    if obstacle:
         raise StokerError(
             f"Stoker's kernels cannot run on {device}: {obstacle}. "
             "Pass --kernels reference to use PyTorch's operations instead."
@@ -100,8 +102,18 @@ def runs_triton(tensor: Tensor) -> bool:
 
 
 def upcast(tensor: Tensor) -> Tensor:
-    """At least fp32: references compute as the kernels do, and in float64 they are test oracles."""
+    """Casts to at least fp32, so that references compute as the kernels do, and in float64 are test oracles."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def activated_width(width: int, kind: str) -> int:
+    """The width after the activation `kind`. SwiGLU halves it."""
+    return width // 2 if kind == "swiglu" else width
+
+
+def torch_matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`a @ b + bias` for matrices, in one call of cuBLAS or MKL."""
+    return a @ b if bias is None else torch.addmm(bias, a, b)
 
 
 widen = upcast

@@ -1,17 +1,24 @@
-"""The output head fused with its loss, so that the logits of a whole batch never exist."""
+"""The output head fused with its loss, so that the logits of a whole batch never exist.
+
+The loss is the cross-entropy, the same over a vocabulary that is split between ranks, or a distillation loss.
+"""
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stoker.kernels.backend import insists, runs_triton, upcast
+from stoker.kernels.backend import forces_own, runs_triton, upcast
 
 Reduction = Literal["sum", "none"]
+Gather = Callable[[Tensor], Tensor]
+
+CHUNK_LOGITS = 2**22  # of distillation's reference, which holds several fp32 tensors of this size
 
 
 def linear_cross_entropy(
@@ -28,26 +35,28 @@ def linear_cross_entropy(
     """
     if reduction not in ("sum", "none"):
         raise ValueError(f"reduction must be 'sum' or 'none', not {reduction!r}")
-    check_loss(x, weight, targets, cap, z_loss)
+    _check_loss(x, weight, targets, cap, z_loss)
     if not runs_triton(x):
         return linear_cross_entropy_reference(x, weight, targets, reduction, cap=cap, z_loss=z_loss)
-    from stoker.kernels.gpu.cross_entropy import row_losses, summed_loss
+    from stoker.kernels.gpu import cross_entropy as gpu
 
-    rows, labels, weight = x.reshape(-1, x.shape[-1]), targets.flatten(), weight.to(x.dtype)
+    rows = x.reshape(-1, x.shape[-1])
+    labels = targets.flatten()
+    weight = weight.to(x.dtype)
     if reduction == "sum" and torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
-        return summed_loss(rows, weight, labels, weight.requires_grad, insists(), cap, z_loss)[0]
-    losses = row_losses(rows, weight, labels, insists(), cap, z_loss)[0].view(targets.shape)
+        return gpu.summed_loss(rows, weight, labels, weight.requires_grad, forces_own(), cap, z_loss)[0]
+    losses = gpu.row_losses(rows, weight, labels, forces_own(), cap, z_loss)[0].view(targets.shape)
     return losses.sum() if reduction == "sum" else losses
 
 
-def check_loss(x: Tensor, weight: Tensor, targets: Tensor, cap: float, z_loss: float) -> None:
+def _check_loss(x: Tensor, weight: Tensor, targets: Tensor, cap: float, z_loss: float) -> None:
     if targets.shape != x.shape[:-1] or weight.shape[1:] != x.shape[-1:]:
         raise ValueError(f"x {tuple(x.shape)}, weight {tuple(weight.shape)} and targets do not fit together")
     if not (0 <= cap < math.inf and 0 <= z_loss < math.inf):
         raise ValueError(f"cap and z_loss must be finite and at least 0, not {cap} and {z_loss}")
 
 
-def capped_logits(x: Tensor, weight: Tensor, cap: float) -> Tensor:
+def _capped_logits(x: Tensor, weight: Tensor, cap: float) -> Tensor:
     """What the references score: (rows, vocabulary), in at least fp32."""
     logits = upcast(F.linear(x.reshape(-1, x.shape[-1]), weight.to(x.dtype)))
     return cap * torch.tanh(logits / cap) if cap else logits
@@ -56,15 +65,13 @@ def capped_logits(x: Tensor, weight: Tensor, cap: float) -> Tensor:
 def linear_cross_entropy_reference(
     x: Tensor, weight: Tensor, targets: Tensor, reduction: Reduction = "sum", *, cap: float = 0.0, z_loss: float = 0.0
 ) -> Tensor:
-    logits, labels = capped_logits(x, weight, cap), targets.flatten().clamp(min=-1)
+    logits = _capped_logits(x, weight, cap)
+    labels = targets.flatten().clamp(min=-1)
     losses = F.cross_entropy(logits, labels, ignore_index=-1, reduction=reduction)
     if z_loss:
         penalties = z_loss * logits.logsumexp(1).square() * (labels >= 0)
         losses = losses + (penalties.sum() if reduction == "sum" else penalties)
     return losses if reduction == "sum" else losses.view(targets.shape)
-
-
-Gather = Callable[[Tensor], Tensor]
 
 
 def vocab_parallel_cross_entropy(
@@ -78,30 +85,35 @@ def vocab_parallel_cross_entropy(
     cap: float = 0.0,
     z_loss: float = 0.0,
 ) -> Tensor:
-    """The summed `linear_cross_entropy` over the whole vocabulary, which is the same on every rank.
+    """The summed `linear_cross_entropy` of a head that tensor parallelism has sharded. Every rank gets the same sum.
 
-    `weight` is this rank's part of the head, from the row `first` on, and `largest` is the most rows that any rank
+    `weight` is this rank's shard of the head, from the row `first` on, and `largest` is the most rows that any rank
     has. x and `targets` are the same on every rank. `gather` stacks every rank's tensor on a new first dimension.
-    The gradient of x is this part's share, which the caller sums over the ranks. A target that no rank holds gives NaN.
+    The gradient of x is this shard's part, which the caller sums over the ranks. A target that no rank holds gives NaN.
+
+    No logit leaves its rank. For each row, the ranks exchange two numbers: the log-sum-exp of their own logits, and the
+    target's logit, which is -inf on the ranks that do not hold it.
     """
-    check_loss(x, weight, targets, cap, z_loss)
+    _check_loss(x, weight, targets, cap, z_loss)
     if first < 0 or not 0 < len(weight) <= largest:
         raise ValueError(f"a part has 1 to {largest} rows and starts at 0 or later, not {len(weight)} from {first}")
     if not runs_triton(x):
         return vocab_parallel_cross_entropy_reference(
             x, weight, targets, first, largest, gather, cap=cap, z_loss=z_loss
         )
-    from stoker.kernels.gpu.vocab_parallel_loss import SplitLoss
+    from stoker.kernels.gpu import cross_entropy as gpu
 
-    rows, columns = x.reshape(-1, x.shape[-1]), _columns(targets, first, len(weight))
-    return SplitLoss.apply(
+    rows = x.reshape(-1, x.shape[-1])
+    labels = _local_targets(targets, first, len(weight))
+    combine = partial(_combine_shards, gather)
+    return gpu.VocabParallelLoss.apply(
         rows,
         weight.to(x.dtype),
-        columns,
+        labels,
         largest,
-        partial(_join, gather),
+        combine,
         torch.is_grad_enabled(),
-        insists(),
+        forces_own(),
         float(cap),
         float(z_loss),
     )
@@ -118,32 +130,148 @@ def vocab_parallel_cross_entropy_reference(
     cap: float = 0.0,
     z_loss: float = 0.0,
 ) -> Tensor:
-    logits, columns = capped_logits(x, weight, cap), _columns(targets, first, len(weight))
-    my_lse, held = logits.logsumexp(1), columns < len(weight)
-    my_pick = logits.gather(1, columns.clamp(0, len(weight) - 1)[:, None])[:, 0]
-    lse, picked = _join(gather, my_lse.detach(), my_pick.detach(), held)
+    logits = _capped_logits(x, weight, cap)
+    labels = _local_targets(targets, first, len(weight))
+    local_lse = logits.logsumexp(1)
+    is_local = labels < len(weight)
+    local_logit = logits.gather(1, labels.clamp(0, len(weight) - 1)[:, None])[:, 0]
+    lse, target_logit = _combine_shards(gather, local_lse.detach(), local_logit.detach(), is_local)
 
-    # Each keeps the whole vocabulary's value, and gains this part's gradient.
-    lse, picked = lse + _only_gradient((my_lse - lse).exp()), picked + _only_gradient(my_pick * held)
-    return total_loss(lse, picked, columns, z_loss)
+    # Each keeps the whole vocabulary's value, and gains this shard's gradient.
+    lse = lse + _only_gradient((local_lse - lse).exp())
+    target_logit = target_logit + _only_gradient(local_logit * is_local)
+    return (lse - target_logit + z_loss * lse.square()).where(labels >= 0, 0.0).sum()
 
 
-def total_loss(lses: Tensor, picked: Tensor, targets: Tensor, z_loss: float) -> Tensor:
-    return (lses - picked + z_loss * lses.square()).where(targets >= 0, 0.0).sum()
-
-
-def _columns(targets: Tensor, first: int, size: int) -> Tensor:
-    """Each row's target among this part's logits: -1 with no label, and `size` if another part holds it."""
+def _local_targets(targets: Tensor, first: int, size: int) -> Tensor:
+    """Each row's target among this shard's logits: -1 with no label, and `size` if another shard holds it."""
     labels = targets.flatten()
     return (labels - first).clamp(max=size).where(labels >= first, size).where(labels >= 0, -1)
 
 
-def _join(gather: Gather, lse: Tensor, picked: Tensor, held: Tensor) -> tuple[Tensor, Tensor]:
-    """From this part's log-sum-exp and target's logit for each row, those of the whole vocabulary."""
-    lses, picks = gather(torch.stack([lse, picked.where(held, -torch.inf)])).unbind(1)
-    picked = picks.amax(0)
-    return lses.logsumexp(0), picked.where(picked > -torch.inf, torch.nan)
+def _combine_shards(gather: Gather, lse: Tensor, target_logit: Tensor, is_local: Tensor) -> tuple[Tensor, Tensor]:
+    """From this shard's log-sum-exp and target's logit for each row, returns those of the whole vocabulary."""
+    lses, target_logits = gather(torch.stack([lse, target_logit.where(is_local, -torch.inf)])).unbind(1)
+    target_logit = target_logits.amax(0)
+    return lses.logsumexp(0), target_logit.where(target_logit > -torch.inf, torch.nan)
 
 
 def _only_gradient(x: Tensor) -> Tensor:
     return x - x.detach()
+
+
+@dataclass(frozen=True)
+class SoftTargets:
+    """A teacher's logits `x @ weight.T`, before they are computed, and what they count for."""
+
+    x: Tensor  # (..., the teacher's width)
+    weight: Tensor  # (vocabulary, the teacher's width). The student's further tokens have no probability.
+    share: float = 0.5  # of the loss
+    temperature: float = 1.0
+    cap: float = 0.0
+
+
+def linear_distillation(
+    x: Tensor, weight: Tensor, targets: Tensor, teacher: SoftTargets, *, cap: float = 0.0, z_loss: float = 0.0
+) -> Tensor:
+    """The sum over labelled rows of `(1 - share) * cross-entropy + share * T² * KL(teacher ‖ student)`, in fp32.
+
+    Both distributions in the KL term have the temperature T (Hinton et al. 2015). The teacher gets no gradient. The
+    other arguments are those of `linear_cross_entropy`. Neither model's logits ever exist in full.
+    """
+    _check_loss(x, weight, targets, cap, z_loss)
+    _check_loss(teacher.x, teacher.weight, targets, teacher.cap, 0.0)
+    if len(teacher.weight) > len(weight):
+        raise ValueError(f"the teacher has {len(teacher.weight)} tokens, more than the student's {len(weight)}")
+    if not (0 <= teacher.share <= 1 and 0 < teacher.temperature < math.inf):
+        raise ValueError("share must be from 0 to 1, and temperature finite and above 0")
+    if not runs_triton(x):
+        return linear_distillation_reference(x, weight, targets, teacher, cap=cap, z_loss=z_loss)
+    from stoker.kernels.gpu import distillation as gpu
+
+    any_grad, weight_grad = _needs_gradients(x, weight)
+    loss, *_ = gpu.distilled_loss(
+        x.reshape(-1, x.shape[-1]),
+        weight.to(x.dtype),
+        targets.flatten(),
+        weight_grad,
+        any_grad,
+        teacher.x.reshape(-1, teacher.x.shape[-1]).detach().to(x.dtype),
+        teacher.weight.detach().to(x.dtype),
+        forces_own(),
+        float(teacher.share),
+        float(teacher.temperature),
+        float(cap),
+        float(teacher.cap),
+        float(z_loss),
+    )
+    return loss
+
+
+def linear_distillation_reference(
+    x: Tensor, weight: Tensor, targets: Tensor, teacher: SoftTargets, *, cap: float = 0.0, z_loss: float = 0.0
+) -> Tensor:
+    return _ChunkedDistillation.apply(x, weight, targets, teacher, *_needs_gradients(x, weight), cap, z_loss)
+
+
+def _needs_gradients(x: Tensor, weight: Tensor) -> tuple[bool, bool]:
+    """Whether any gradient is needed, and whether the weight's is."""
+    enabled = torch.is_grad_enabled()
+    return enabled and (x.requires_grad or weight.requires_grad), enabled and weight.requires_grad
+
+
+def _distillation_loss(
+    logits: Tensor, teacher_logits: Tensor, labels: Tensor, teacher: SoftTargets, z_loss: float
+) -> Tensor:
+    temperature, labelled = teacher.temperature, labels >= 0
+    log_p, log_q = ((each / temperature).log_softmax(1) for each in (teacher_logits, logits))
+    divergences = (log_p.exp() * (log_p - log_q[:, : teacher_logits.shape[1]])).sum(1)
+    hard = F.cross_entropy(logits, labels.clamp(min=0), reduction="none")
+    losses = (1 - teacher.share) * hard + teacher.share * temperature**2 * divergences
+    if z_loss:
+        losses = losses + z_loss * logits.logsumexp(1).square()
+    return losses.where(labelled, 0.0).sum()
+
+
+class _ChunkedDistillation(torch.autograd.Function):
+    """A sum's upstream gradient is one number, so each chunk is differentiated at once, and its logits are dropped."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        teacher: SoftTargets,
+        any_grad: bool,
+        weight_grad: bool,
+        cap: float,
+        z_loss: float,
+    ) -> Tensor:
+        rows, teacher_rows = (each.detach().reshape(-1, each.shape[-1]) for each in (x, teacher.x))
+        head = weight.detach().requires_grad_(weight_grad)
+        total, d_x = upcast(x.new_zeros(())), rows.new_zeros(rows.shape)
+        d_weight = upcast(head.new_zeros(len(head) if weight_grad else 0, head.shape[1]))
+        size = max(128, CHUNK_LOGITS // len(weight))
+        for first in range(0, len(rows), size):
+            chunk = slice(first, first + size)
+            teacher_logits = _capped_logits(teacher_rows[chunk], teacher.weight, teacher.cap)
+            with torch.set_grad_enabled(any_grad):
+                chunk_rows = rows[chunk].requires_grad_(any_grad)
+                loss = _distillation_loss(
+                    _capped_logits(chunk_rows, head, cap), teacher_logits, targets.flatten()[chunk], teacher, z_loss
+                )
+            total += loss
+            if weight_grad:
+                d_x[chunk], d_head = torch.autograd.grad(loss, [chunk_rows, head])
+                d_weight += d_head
+            elif any_grad:
+                (d_x[chunk],) = torch.autograd.grad(loss, chunk_rows)
+        ctx.save_for_backward(d_x.view(x.shape), d_weight)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
+        d_x, d_weight = ctx.saved_tensors
+        d_weight = d_weight * d_loss if ctx.needs_input_grad[1] else None
+        return d_x * d_loss, d_weight, None, None, None, None, None, None

@@ -12,9 +12,9 @@ def embed(tokens: Tensor, table: Tensor) -> Tensor:
     if table.dim() != 2 or tokens.is_floating_point():
         raise ValueError("embed needs integer tokens and a table of the shape (vocabulary, width)")
     if runs_triton(table):
-        from stoker.kernels.gpu.embedding import forward
+        from stoker.kernels.gpu import embedding as gpu
 
-        return forward(tokens, table, table.requires_grad and torch.is_grad_enabled())[0]
+        return gpu.embed(tokens, table, table.requires_grad and torch.is_grad_enabled())[0]
     return embed_reference(tokens, table)
 
 

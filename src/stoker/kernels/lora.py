@@ -6,129 +6,38 @@ A batch's activations are far larger than its weights. So W' is formed in one pa
 as in full training, and dropped; the backward pass forms it again. Only dA and dB pass over the activations.
 """
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stoker.kernels._linear import apply_to_rows, fuses_activation, linear
 from stoker.kernels.activation import Activation, activate, check_kind
-from stoker.kernels.backend import insists, runs_triton, upcast
-from stoker.kernels.dense import fuses, linear, on_rows, times
+from stoker.kernels.backend import activated_width, forces_own, runs_triton, torch_matmul, upcast
 from stoker.kernels.overlap import on_side_stream
-from stoker.kernels.packed import Layout, unpack_reference
-from stoker.kernels.quantized import Packed, packed_linear
+from stoker.kernels.packed import Frozen, Packed, unpack_reference
+from stoker.kernels.quantized import packed_linear
 
 _FEW_ROWS = 256  # up to here, as in decoding, the update is cheaper on the activations than on the weight
 
 
-class Frozen(NamedTuple):
-    """Each of the `spans` of W's rows, such as Q and V of a fused matrix, has an update of its own."""
-
-    values: Tensor  # (outputs, inputs), or with a `layout` the packed rows
-    a: Tensor | None = None  # (spans * rank, inputs)
-    b: Tensor | None = None  # (the rows of all spans, rank)
-    spans: tuple[tuple[int, int], ...] = ()
-    scale: float = 1.0
-    layout: Layout | None = None
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.values), self.layout.columns if self.layout else self.values.shape[1]
-
-    def updates(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """The rows, A and B of each span."""
-        if self.a is not None and self.b is not None:
-            factors = self.a.chunk(len(self.spans)), self.b.split([stop - start for start, stop in self.spans])
-            yield from zip((slice(*span) for span in self.spans), *factors, strict=True)
-
-
-def _checked(weight: Frozen, x: Tensor, inputs: int, bias: Tensor | None) -> Frozen:
-    """With its factors in x's dtype."""
-    a, b, (outputs, columns) = weight.a, weight.b, weight.shape
-    if columns != inputs or (bias is not None and bias.shape != (outputs,)):
-        raise ValueError(f"a weight of the shape {weight.shape} does not fit its input or its bias")
-    if weight.values.requires_grad or (bias is not None and bias.requires_grad):
-        raise ValueError("a frozen weight and its bias have no gradient")
-    if a is None and b is None and not weight.spans:
-        return weight
-    edges, rows = [0, *sum(weight.spans, ()), outputs], sum(stop - start for start, stop in weight.spans)
-    if a is None or b is None or not rows or len(b) != rows or a.shape != (len(weight.spans) * b.shape[1], inputs):
-        raise ValueError("a and b do not fit the weight's spans")
-    if edges != sorted(edges):
-        raise ValueError(f"the spans {weight.spans} must be in order, apart, and within {outputs} rows")
-    return weight._replace(a=a.to(x.dtype), b=b.to(x.dtype))
-
-
-@torch.no_grad()
-def expand(weight: Frozen, dtype: torch.dtype) -> Tensor:
-    """W', summed in fp32 and rounded once. It has no gradient."""
-    if not (weight.layout or weight.spans):
-        return weight.values.to(dtype)
-    if runs_triton(weight.values.new_empty(0, dtype=dtype)):
-        from stoker.kernels.gpu.lora import expand as own
-
-        spans, layout = [*sum(weight.spans, ())], [*(weight.layout or ())]
-        return own(weight.values, weight.a, weight.b, spans, weight.scale, layout, dtype)
-    return expand_reference(weight, dtype)
-
-
-def expand_reference(weight: Frozen, dtype: torch.dtype) -> Tensor:
-    wide = torch.promote_types(dtype, torch.float32) if weight.spans else dtype
-    whole = unpack_reference(weight.values, weight.layout, wide) if weight.layout else weight.values.to(wide, copy=True)
-    for rows, a, b in weight.updates():
-        whole[rows].addmm_(b.to(wide), a.to(wide), alpha=weight.scale)
-    return whole.to(dtype)
-
-
-def factor_gradients(d_y: Tensor, x: Tensor, weight: Frozen, own: bool) -> tuple[Tensor | None, Tensor | None]:
-    """dA and dB. The spans share their two passes over x."""
-    if weight.a is None:
-        return None, None
-    narrow_xs, narrow_d_ys, d_bs = times(x, weight.a.T, own).chunk(len(weight.spans), 1), [], []
-    for (rows, _, b), narrow_x in zip(weight.updates(), narrow_xs, strict=True):
-        narrow_d_ys.append(times(d_y[:, rows], b, own))
-        d_bs.append(times(d_y[:, rows].T, narrow_x, own))
-    return times(torch.cat(narrow_d_ys, 1).T, x, own).mul_(weight.scale), torch.cat(d_bs).mul_(weight.scale)
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, bias: Tensor | None, own: bool, rest: tuple[Any, ...], *tensors: Any) -> Tensor:
-        """The weight is `Frozen(*tensors, *rest)`, taken apart because autograd looks into no tuple."""
-        weight = Frozen(*tensors, *rest)
-        ctx.save_for_backward(x if weight.spans else None, *tensors)
-        ctx.own, ctx.rest, ctx.dtype = own, rest, x.dtype
-        return times(x, expand(weight, x.dtype).T, own, bias)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (x, *tensors), d_y = ctx.saved_tensors, upstream.to(ctx.dtype)
-        weight = Frozen(*tensors, *ctx.rest)
-        d_factors = on_side_stream(factor_gradients, d_y, x, weight, ctx.own)
-        d_x = times(d_y, expand(weight, ctx.dtype), ctx.own) if ctx.needs_input_grad[0] else None
-        return d_x, None, None, None, None, *d_factors
-
-
 def frozen_linear(x: Tensor, weight: Frozen, bias: Tensor | None = None) -> Tensor:
     """`x @ W'.T + bias`, with gradients for x, A and B."""
-    weight = _checked(weight, x, x.shape[-1], bias)
-    bias = None if bias is None else bias.to(x.dtype)
+    weight, bias = _checked(weight, bias, x.shape[-1], x.dtype)
     if torch.is_grad_enabled() or x.numel() > _FEW_ROWS * x.shape[-1]:
-        return on_rows(_Linear, x, bias, runs_triton(x) and insists(), weight[3:], *weight[:3])
-    y = (
-        packed_linear(x, Packed(weight.values, weight.layout), bias)
-        if weight.layout
-        else linear(x, weight.values, bias)
-    )
+        return apply_to_rows(_FrozenLinear, x, bias, runs_triton(x) and forces_own(), *_flatten(weight))
+    if weight.layout:
+        y = packed_linear(x, Packed(weight.values, weight.layout), bias)
+    else:
+        y = linear(x, weight.values, bias)
     for rows, a, b in weight.updates():
         y[..., rows].add_(linear(linear(x, a), b), alpha=weight.scale)
     return y
 
 
 def frozen_linear_reference(x: Tensor, weight: Frozen, bias: Tensor | None = None) -> Tensor:
-    """As the paper has it, with the update on the activations."""
+    """Applies the update to the activations, as the paper does."""
     y = upcast(F.linear(x, expand_reference(Frozen(weight.values, layout=weight.layout), x.dtype), bias)).clone()
     for rows, a, b in weight.updates():
         y[..., rows] += weight.scale * F.linear(F.linear(x, a), b)
@@ -140,11 +49,133 @@ def frozen_feed_forward(
 ) -> Tensor:
     """`feed_forward` with frozen weights."""
     check_kind(kind)
-    hidden = up.shape[0] // (2 if kind == "swiglu" else 1)
-    if not (torch.is_grad_enabled() and fuses(x, hidden)):
+    hidden = activated_width(up.shape[0], kind)
+    if not (torch.is_grad_enabled() and fuses_activation(x, hidden)):
         return frozen_linear(activate(frozen_linear(x, up, up_bias), kind), down, down_bias)
-    from stoker.kernels.gpu.lora import FeedForward
+    up, up_bias = _checked(up, up_bias, x.shape[-1], x.dtype)
+    down, down_bias = _checked(down, down_bias, hidden, x.dtype)
+    weights = (*_flatten(up), *_flatten(down))
+    return apply_to_rows(_FrozenFeedForward, x, up_bias, down_bias, kind, forces_own(), *weights)
 
-    up, down = _checked(up, x, x.shape[-1], up_bias), _checked(down, x, hidden, down_bias)
-    biases = (None if bias is None else bias.to(x.dtype) for bias in (up_bias, down_bias))
-    return on_rows(FeedForward, x, *biases, kind, insists(), up[3:], down[3:], *up[:3], *down[:3])
+
+def _checked(weight: Frozen, bias: Tensor | None, inputs: int, dtype: torch.dtype) -> tuple[Frozen, Tensor | None]:
+    """Returns the weight and the bias, with the factors and the bias cast to `dtype`."""
+    outputs, columns = weight.shape
+    if columns != inputs or (bias is not None and bias.shape != (outputs,)):
+        raise ValueError(f"a weight of the shape {weight.shape} does not fit its input or its bias")
+    if weight.values.requires_grad or (bias is not None and bias.requires_grad):
+        raise ValueError("a frozen weight and its bias have no gradient")
+    if bias is not None:
+        bias = bias.to(dtype)
+    a, b = weight.a, weight.b
+    if a is None and b is None and not weight.spans:
+        return weight, bias
+    rows = sum(stop - start for start, stop in weight.spans)
+    if a is None or b is None or not rows or len(b) != rows or a.shape != (len(weight.spans) * b.shape[1], inputs):
+        raise ValueError("a and b do not fit the weight's spans")
+    edges = [0, *_edges(weight), outputs]
+    if edges != sorted(edges):
+        raise ValueError(f"the spans {weight.spans} must be in order, apart, and within {outputs} rows")
+    return weight._replace(a=a.to(dtype), b=b.to(dtype)), bias
+
+
+def _edges(weight: Frozen) -> list[int]:
+    return [edge for span in weight.spans for edge in span]
+
+
+@torch.no_grad()
+def expand(weight: Frozen, dtype: torch.dtype) -> Tensor:
+    """Returns W', summed in fp32 and rounded once. It has no gradient."""
+    if not (weight.layout or weight.spans):
+        return weight.values.to(dtype)
+    if runs_triton(weight.values.new_empty(0, dtype=dtype)):
+        from stoker.kernels.gpu import dequantize as gpu
+
+        layout = list(weight.layout) if weight.layout else []
+        return gpu.expand(weight.values, layout, dtype, weight.a, weight.b, _edges(weight), weight.scale)
+    return expand_reference(weight, dtype)
+
+
+def expand_reference(weight: Frozen, dtype: torch.dtype) -> Tensor:
+    wide = torch.promote_types(dtype, torch.float32) if weight.spans else dtype
+    whole = unpack_reference(weight.values, weight.layout, wide) if weight.layout else weight.values.to(wide, copy=True)
+    for rows, a, b in weight.updates():
+        whole[rows].addmm_(b.to(wide), a.to(wide), alpha=weight.scale)
+    return whole.to(dtype)
+
+
+def _mm(a: Tensor, b: Tensor, own: bool, bias: Tensor | None = None) -> Tensor:
+    """These layers' gradients also serve the reference path, so only `own` may import Triton."""
+    if own:
+        from stoker.kernels.gpu import matmul as gpu
+
+        return gpu.matmul(a, b, bias)
+    return torch_matmul(a, b, bias)
+
+
+def _factor_gradients(d_y: Tensor, x: Tensor, weight: Frozen, own: bool) -> tuple[Tensor | None, Tensor | None]:
+    """Returns dA and dB. The spans share their two passes over x."""
+    if weight.a is None:
+        return None, None
+    low_rank_xs = _mm(x, weight.a.T, own).chunk(len(weight.spans), 1)
+    low_rank_d_ys, d_bs = [], []
+    for (rows, _, b), low_rank_x in zip(weight.updates(), low_rank_xs, strict=True):
+        low_rank_d_ys.append(_mm(d_y[:, rows], b, own))
+        d_bs.append(_mm(d_y[:, rows].T, low_rank_x, own))
+    d_a = _mm(torch.cat(low_rank_d_ys, 1).T, x, own).mul_(weight.scale)
+    return d_a, torch.cat(d_bs).mul_(weight.scale)
+
+
+def _flatten(weight: Frozen) -> tuple[Any, ...]:
+    """Returns `values`, `a`, `b`, and a tuple of the other fields, because autograd finds no tensor inside a tuple."""
+    return weight.values, weight.a, weight.b, (weight.spans, weight.scale, weight.layout)
+
+
+class _FrozenLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Any, own: bool, values: Tensor, a: Any, b: Any, fields: Any) -> Tensor:
+        weight = Frozen(values, a, b, *fields)
+        ctx.save_for_backward(x if weight.spans else None, values, a, b)
+        ctx.fields, ctx.own, ctx.dtype = fields, own, x.dtype
+        return _mm(x, expand(weight, x.dtype).T, own, bias)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        x, values, a, b = ctx.saved_tensors
+        weight = Frozen(values, a, b, *ctx.fields)
+        d_y = d_out.to(ctx.dtype)
+        d_a, d_b = on_side_stream(_factor_gradients, d_y, x, weight, ctx.own)
+        d_x = _mm(d_y, expand(weight, ctx.dtype), ctx.own) if ctx.needs_input_grad[0] else None
+        return d_x, None, None, None, d_a, d_b, None
+
+
+class _FrozenFeedForward(torch.autograd.Function):
+    """It runs the fused Triton kernels, and keeps h even in a wide model: there is room, and recomputing would show."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, up_bias: Any, down_bias: Any, kind: str, own: bool, *weights: Any) -> Tensor:
+        from stoker.kernels.gpu import linear as gpu
+
+        up_values, up_a, up_b, up_fields, down_values, down_a, down_b, down_fields = weights
+        up = Frozen(up_values, up_a, up_b, *up_fields)
+        down = Frozen(down_values, down_a, down_b, *down_fields)
+        h, z = gpu.up_and_activate(x, expand(up, x.dtype), up_bias, kind)
+        kept_x, kept_h = x if up.spans else None, h if down.spans else None
+        ctx.save_for_backward(kept_x, kept_h, z, up_values, up_a, up_b, down_values, down_a, down_b)
+        ctx.up_fields, ctx.down_fields = up_fields, down_fields
+        ctx.kind, ctx.own = kind, own
+        return _mm(h, expand(down, x.dtype).T, own, down_bias)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        from stoker.kernels.gpu import linear as gpu
+
+        x, h, z, up_values, up_a, up_b, down_values, down_a, down_b = ctx.saved_tensors
+        up = Frozen(up_values, up_a, up_b, *ctx.up_fields)
+        down = Frozen(down_values, down_a, down_b, *ctx.down_fields)
+        d_y = d_out.to(z.dtype)
+        d_down_a, d_down_b = on_side_stream(_factor_gradients, d_y, h, down, ctx.own)
+        d_z, _ = gpu.down_backward(d_y, expand(down, z.dtype), z, False, ctx.kind)
+        d_up_a, d_up_b = on_side_stream(_factor_gradients, d_z, x, up, ctx.own)
+        d_x = _mm(d_z, expand(up, z.dtype), ctx.own) if ctx.needs_input_grad[0] else None
+        return d_x, None, None, None, None, None, d_up_a, d_up_b, None, None, d_down_a, d_down_b, None

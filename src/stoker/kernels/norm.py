@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stoker.kernels.backend import runs_triton, upcast
-from stoker.kernels.rng import keep_mask, row_keys
+from stoker.kernels.rng import keep_mask, row_seeds
 
 
 def add_norm(
@@ -19,7 +19,7 @@ def add_norm(
     keys: Tensor | None = None,
     salt: int = 0,
 ) -> tuple[Tensor, Tensor]:
-    """Returns `norm(stream)` and `stream`, where `stream = residual + dropout(x)`.
+    """Returns `norm(summed)` and `summed`, where `summed = residual + dropout(x)`.
 
     x, residual: (..., width). `center` gives LayerNorm (Ba et al. 2016); without it this is RMSNorm
     (Zhang and Sennrich 2019). The dropout mask depends only on `salt` and on `keys`, an int32 for
@@ -29,11 +29,11 @@ def add_norm(
         raise ValueError("residual must have the shape and dtype of x")
     if weight.shape != x.shape[-1:] or (bias is not None and bias.shape != weight.shape):
         raise ValueError(f"weight and bias must have the shape ({x.shape[-1]},)")
-    keys = row_keys(x, x.shape[:-1], dropout, keys)
+    keys = row_seeds(x, x.shape[:-1], dropout, keys)
     if runs_triton(x):
-        from stoker.kernels.gpu.norm import forward
+        from stoker.kernels.gpu import norm as gpu
 
-        return forward(x, residual, weight, bias, keys, center, eps, dropout, salt)
+        return gpu.add_norm(x, residual, weight, bias, keys, center, eps, dropout, salt)
     return add_norm_reference(x, residual, weight, bias, center=center, eps=eps, dropout=dropout, keys=keys, salt=salt)
 
 
@@ -49,12 +49,15 @@ def add_norm_reference(
     keys: Tensor | None = None,
     salt: int = 0,
 ) -> tuple[Tensor, Tensor]:
-    stream = upcast(x)
+    summed = upcast(x)
     if keys is not None:
-        stream = stream * keep_mask(keys, salt, x.shape[-1], dropout) / (1 - dropout)
+        summed = summed * keep_mask(keys, salt, x.shape[-1], dropout) / (1 - dropout)
     if residual is not None:
-        stream = stream + residual
-    stream = stream.to(x.dtype)
-    wide = upcast(stream)
-    normed = (F.layer_norm if center else F.rms_norm)(wide, weight.shape, weight.to(wide.dtype), eps=eps)
-    return (normed if bias is None else normed + bias).to(x.dtype), stream
+        summed = summed + residual
+    summed = summed.to(x.dtype)
+    wide = upcast(summed)
+    norm = F.layer_norm if center else F.rms_norm
+    normed = norm(wide, weight.shape, weight.to(wide.dtype), eps=eps)
+    if bias is not None:
+        normed = normed + bias
+    return normed.to(x.dtype), summed

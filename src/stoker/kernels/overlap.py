@@ -15,7 +15,8 @@ import torch
 
 Result = TypeVar("Result")
 
-_STREAMS, _IN_FLIGHT = 3, 8
+_STREAMS = 3
+_IN_FLIGHT = 8  # the most calls whose arguments are kept alive
 
 
 @cache
@@ -28,7 +29,7 @@ class SideStreams:
 
     def __init__(self, device: torch.device, count: int = _STREAMS) -> None:
         self._next = cycle(_streams(device)[:count]) if device.type == "cuda" else None
-        self._pending: deque[tuple[torch.cuda.Event, Any]] = deque()  # held arguments cannot be overwritten
+        self._pending: deque[tuple[torch.cuda.Event, Any]] = deque()  # holding arguments keeps their memory
 
     def run(self, work: Callable[..., Result], *arguments: Any) -> Result:
         if self._next is None:
@@ -39,7 +40,7 @@ class SideStreams:
         try:
             with torch.cuda.stream(stream):
                 return work(*arguments)
-        finally:  # after a failure too, because a graph's recording cannot end with a stream left apart
+        finally:  # after a failure too, because a graph's recording cannot end with a stream not joined
             self._pending.append((stream.record_event(), arguments))
 
     def __enter__(self) -> Self:
@@ -49,6 +50,7 @@ class SideStreams:
         self.join()
 
     def join(self, leaving: int = 0) -> None:
+        """Makes the current stream wait for all but the last `leaving` calls."""
         while len(self._pending) > leaving:
             done = self._pending[0][0]
             torch.cuda.current_stream(done.device).wait_event(done)

@@ -1,5 +1,6 @@
-"""Reading a matrix of 4-bit or 8-bit codes. `stoker.quant` lays it out and writes it."""
+"""Weights that do not train, and how a matrix of 4-bit or 8-bit codes is read. `stoker.quant` writes such a matrix."""
 
+from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
@@ -35,17 +36,56 @@ class Layout(NamedTuple):
     def sections(self, data: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Views of the codes, of each group's scale, and of the rest. `data` may be labelled as any dtype.
 
-        The rest is NF4's peak, int4's zero points, or the outliers' weights.
+        The rest is NF4's largest scale, int4's zero points, or the outliers' weights.
         """
         data = data.view(torch.uint8)
 
-        def section(at: int, dtype: torch.dtype, count: int) -> Tensor:
-            return data.view(dtype)[:, at // dtype.itemsize :][:, :count]
+        def section(start: int, dtype: torch.dtype, count: int) -> Tensor:
+            return data.view(dtype)[:, start // dtype.itemsize :][:, :count]
 
         scales = section(self.scales_at, torch.uint8 if self.code == NF4 else torch.bfloat16, self.groups)
-        rests = {NF4: (torch.float32, 1), INT4: (torch.uint8, self.groups)}
-        rest = section(self.rest_at, *rests.get(self.code, (torch.bfloat16, self.outliers)))
+        if self.code == NF4:
+            rest = section(self.rest_at, torch.float32, 1)
+        elif self.code == INT4:
+            rest = section(self.rest_at, torch.uint8, self.groups)
+        else:
+            rest = section(self.rest_at, torch.bfloat16, self.outliers)
         return data[:, : -(-self.columns * self.bits // 8)], scales, rest
+
+
+class Packed(NamedTuple):
+    """A quantised weight for inference."""
+
+    values: Tensor  # (outputs, bytes)
+    layout: Layout
+    rounds: bool = False  # whether the inputs are rounded to 8 bits
+    marks: Tensor | None = None  # (inputs,) uint8: 0, or which outlier a column is, from 1
+
+
+class Frozen(NamedTuple):
+    """A weight W that does not train, and its low-rank update `scale * b @ a`, if it has one.
+
+    Each of the `spans` of W's rows, such as Q and V of a fused matrix, has an update of its own.
+    """
+
+    values: Tensor  # (outputs, inputs), or with a `layout` the packed rows
+    a: Tensor | None = None  # (spans * rank, inputs)
+    b: Tensor | None = None  # (the rows of all spans, rank)
+    spans: tuple[tuple[int, int], ...] = ()
+    scale: float = 1.0
+    layout: Layout | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.values), self.layout.columns if self.layout else self.values.shape[1]
+
+    def updates(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Yields the rows, A and B of each span."""
+        if self.a is None or self.b is None:
+            return
+        rows = [slice(start, stop) for start, stop in self.spans]
+        sizes = [stop - start for start, stop in self.spans]
+        yield from zip(rows, self.a.chunk(len(rows)), self.b.split(sizes), strict=True)
 
 
 @cache
@@ -59,7 +99,7 @@ def normal_floats(device: torch.device) -> Tensor:
 
 @cache
 def _levels_of_bytes(code: int, device: torch.device) -> Tensor:
-    """(256, the codes in a byte). A byte's low half comes first."""
+    """The levels that each byte holds, as (256, the codes in a byte). A byte's low half comes first."""
     if code in (INT8, FP8):
         every = torch.arange(256, dtype=torch.uint8, device="cpu")
         return every.view(torch.int8 if code == INT8 else torch.float8_e4m3fn).float()[:, None].to(device)
@@ -68,19 +108,19 @@ def _levels_of_bytes(code: int, device: torch.device) -> Tensor:
 
 
 def group_scales(scales: Tensor, peaks: Tensor) -> Tensor:
-    """NF4's. The square gives small scales finer steps, so one outlier does not coarsen the rest of its row."""
+    """Decodes NF4's scales. The square gives small ones finer steps, so an outlier does not coarsen its whole row."""
     return scales.float().square() * (peaks * SCALE_STEPS**-2)
 
 
 def in_groups(matrix: Tensor, group: int) -> Tensor:
-    """(rows, groups, group), with zeros after the last column. It is a view if none are needed."""
+    """Returns (rows, groups, group), with zeros after the last column. It is a view if none are needed."""
     group = min(group, matrix.shape[1])
-    short = -matrix.shape[1] % group
-    return (F.pad(matrix, (0, short)) if short else matrix).unflatten(1, (-1, group))
+    padding = -matrix.shape[1] % group
+    return (F.pad(matrix, (0, padding)) if padding else matrix).unflatten(1, (-1, group))
 
 
 def unpack_reference(data: Tensor, layout: Layout, dtype: torch.dtype) -> Tensor:
-    """Without the outliers, whose columns are 0."""
+    """Returns the matrix without its outliers, whose columns are 0."""
     out = torch.empty(len(data), layout.columns, dtype=dtype, device=data.device)
     rows = max(1, SLAB // layout.columns)
     for into, slab in zip(out.split(rows), data.split(rows), strict=True):
@@ -98,7 +138,7 @@ def unpack_reference(data: Tensor, layout: Layout, dtype: torch.dtype) -> Tensor
 
 
 def nearest_level(values: Tensor, code: int) -> Tensor:
-    """Of int8 or FP8, as a float. Ties go to the even one."""
+    """Returns the nearest level of int8 or FP8, as a float. Ties go to the even one."""
     if code == INT8:
         return values.round().clamp(-128, 127)
     return values.clamp(-LARGEST[FP8], LARGEST[FP8]).to(torch.float8_e4m3fn).to(values.dtype)

@@ -5,23 +5,16 @@ outlier columns may stay out of that, and are multiplied in 16 bits (Dettmers et
 the others in its batch.
 """
 
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stoker.kernels._linear import torch_linear
 from stoker.kernels.activation import Activation, activate_reference, check_kind
-from stoker.kernels.backend import insists, runs_triton, upcast
-from stoker.kernels.dense import pytorch_linear
-from stoker.kernels.packed import FP8, LARGEST, Layout, round_rows, unpack_reference
-
-
-class Packed(NamedTuple):
-    values: Tensor  # (outputs, bytes)
-    layout: Layout
-    rounds: bool = False  # whether the inputs are rounded to 8 bits
-    marks: Tensor | None = None  # (inputs,) uint8: 0, or which outlier a column is, from 1
+from stoker.kernels.backend import forces_own, runs_triton, upcast
+from stoker.kernels.packed import FP8, LARGEST, Packed, round_rows, unpack_reference
 
 
 def _check(weight: Packed, inputs: int, bias: Tensor | None) -> None:
@@ -32,9 +25,8 @@ def _check(weight: Packed, inputs: int, bias: Tensor | None) -> None:
         raise ValueError("rounded inputs need 8-bit weights with one scale for each row")
     if layout.code == FP8 and not rounds:
         raise ValueError("FP8 weights need rounded inputs")
-    if bool(layout.outliers) != (marks is not None) or (
-        marks is not None and (marks.shape, rounds) != ((inputs,), True)
-    ):
+    has_marks = marks is not None and marks.shape == (inputs,)
+    if (layout.outliers or marks is not None) and not (layout.outliers and has_marks and rounds):
         raise ValueError("outliers need rounded inputs, and a mark for each column")
 
 
@@ -57,9 +49,10 @@ def _layer(x: Tensor, weight: Packed, bias: Tensor | None, kind: Activation | Li
     _check(weight, x.shape[-1], bias)
     bias = None if bias is None else bias.to(x.dtype)
     if runs_triton(x):
-        from stoker.kernels.gpu.quantized import packed_layer
+        from stoker.kernels.gpu import quantized as gpu
 
-        return packed_layer(x, weight.values, [*weight.layout], weight.rounds, weight.marks, bias, kind, insists())
+        values, layout, rounds, marks = weight
+        return gpu.packed_layer(x, values, kind, list(layout), rounds, marks, bias, forces_own())
     y = packed_linear_reference(x, weight, bias)
     return activate_reference(y, kind) if kind else y
 
@@ -67,9 +60,9 @@ def _layer(x: Tensor, weight: Packed, bias: Tensor | None, kind: Activation | Li
 def packed_linear_reference(x: Tensor, weight: Packed, bias: Tensor | None = None) -> Tensor:
     values, layout, rounds, marks = weight
     if not rounds:
-        return pytorch_linear(x, unpack_reference(values, layout, x.dtype), bias)
+        return torch_linear(x, unpack_reference(values, layout, x.dtype), bias)
     levels, scales = round_rows(x if marks is None else x.masked_fill(marks > 0, 0), layout.code)
-    y = pytorch_linear(levels, unpack_reference(values, layout, levels.dtype), None) * scales
+    y = torch_linear(levels, unpack_reference(values, layout, levels.dtype), None) * scales
     if marks is not None:
         y += F.linear(upcast(x[..., marks > 0]), layout.sections(values)[2].to(y.dtype))
     return (y if bias is None else y + bias).to(x.dtype)

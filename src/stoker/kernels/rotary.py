@@ -26,9 +26,9 @@ def rotate(
     if cos.requires_grad or sin.requires_grad:
         raise ValueError("rotate has no gradient for cos and sin")
     if runs_triton(qkv):
-        from stoker.kernels.gpu.rotary import forward
+        from stoker.kernels.gpu import rotary as gpu
 
-        return forward(qkv, cos, sin, gains, kv_heads, eps)
+        return gpu.rotate(qkv, cos, sin, gains, kv_heads, eps)
     return rotate_reference(qkv, kv_heads, cos, sin, gains, eps)
 
 
@@ -43,5 +43,5 @@ def rotate_reference(
         qk = F.rms_norm(qk, (size,), eps=eps) * by_head
     low, high = qk.chunk(2, dim=-1)
     cos, sin = cos.unsqueeze(-2), sin.unsqueeze(-2)
-    turned = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
-    return torch.cat([turned.to(qkv.dtype), v], dim=2)
+    rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    return torch.cat([rotated.to(qkv.dtype), v], dim=2)

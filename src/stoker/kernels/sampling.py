@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 
 from stoker.kernels.backend import runs_triton, upcast
-from stoker.kernels.rng import GOLDEN, mix
-
-ALMOST_ONE = 1 - 2**-24  # the largest fp32 below 1
+from stoker.kernels.rng import ALMOST_ONE, GOLDEN, mix
 
 
 def draw(logits: Tensor, temperatures: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
@@ -26,18 +24,18 @@ def draw(logits: Tensor, temperatures: Tensor, seeds: Tensor, positions: Tensor)
     if (temperatures.dtype, seeds.dtype, positions.dtype) != (torch.float32, torch.int32, torch.int32):
         raise ValueError("temperatures must be fp32, and seeds and positions int32")
     if runs_triton(logits) and len(logits):
-        from stoker.kernels.gpu.sampling import draw as own
+        from stoker.kernels.gpu import sampling as gpu
 
-        return own(logits, temperatures, seeds, positions)
+        return gpu.draw(logits, temperatures, seeds, positions)
     return draw_reference(logits, temperatures, seeds, positions)
 
 
 def draw_reference(logits: Tensor, temperatures: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
     scores = upcast(logits)
     if temperatures.any():
-        first, second = mix(seeds + mix(positions))[..., None]
+        seed_low, seed_high = mix(seeds + mix(positions))[..., None]
         column = torch.arange(logits.shape[1], device=logits.device, dtype=torch.int32)
-        bits = mix(mix(first + column * GOLDEN) ^ second) & 0x7FFFFFFF
+        bits = mix(mix(seed_low + column * GOLDEN) ^ seed_high) & 0x7FFFFFFF
         # The rare large noise comes from the small uniforms, which fp32 tells apart.
         uniform = ((bits.to(scores.dtype) + 0.5) * 2**-31).clamp(max=ALMOST_ONE)
         scores = scores - temperatures[:, None] * (-(-uniform).log1p()).log()

@@ -24,9 +24,9 @@ def clip_scale(grad: Tensor, divisor: Tensor, max_norm: float) -> Tensor:
     """Returns [the norm of `grad / divisor`, the factor that divides `grad` and clips it to `max_norm`]."""
     _check(grad)
     if runs_triton(grad):
-        from stoker.kernels.gpu import update
+        from stoker.kernels.gpu import update as gpu
 
-        return update.clip_scale(grad, divisor, max_norm)
+        return gpu.clip_scale(grad, divisor, max_norm)
     return clip_scale_reference(grad, divisor, max_norm)
 
 
@@ -60,9 +60,9 @@ def adamw_update(
     _check(master, copy, grad, mean, square)
     arguments = (master, copy, grad, mean, square, rate, step, scale, lr, shrink, beta1, beta2, eps)
     if runs_triton(master):
-        from stoker.kernels.gpu import update
+        from stoker.kernels.gpu import update as gpu
 
-        update.adamw_update(*arguments)
+        gpu.adamw_update(*arguments)
     else:
         adamw_update_reference(*arguments)
 
@@ -95,9 +95,9 @@ def muon_momentum(direction: Tensor, grad: Tensor, momentum: Tensor, scale: Tens
     """Advance `momentum` by `grad * scale`, and write Nesterov's look-ahead into `direction`."""
     _check(direction, grad, momentum)
     if runs_triton(grad):
-        from stoker.kernels.gpu import update
+        from stoker.kernels.gpu import update as gpu
 
-        update.muon_momentum(direction, grad, momentum, scale, beta)
+        gpu.muon_momentum(direction, grad, momentum, scale, beta)
     else:
         muon_momentum_reference(direction, grad, momentum, scale, beta)
 
@@ -114,9 +114,9 @@ def muon_apply(master: Tensor, copy: Tensor | None, direction: Tensor, rate: Ten
     """Decay the weights by the share `rate * shrink`, and move them by `rate * lr` against `direction`."""
     _check(master, copy, direction)
     if runs_triton(master):
-        from stoker.kernels.gpu import update
+        from stoker.kernels.gpu import update as gpu
 
-        update.muon_apply(master, copy, direction, rate, lr, shrink)
+        gpu.muon_apply(master, copy, direction, rate, lr, shrink)
     else:
         muon_apply_reference(master, copy, direction, rate, lr, shrink)
 

@@ -1,5 +1,9 @@
-"""The Triton kernels, each registered as a `torch.library.custom_op` with a fake and its gradient.
+"""The Triton kernels behind the ops of `stoker.kernels`. Only this package imports Triton.
 
-Only this package imports Triton, and only on first use. Kernels compute in fp32 and index in 64 bits.
-Tile sizes follow from the shapes by fixed rules, so nothing waits on autotuning.
+An op imports its module here on first use, and nothing here imports an op. Each module states its mathematics, then
+gives its kernels, whose names end in `_kernel`, and then the operators that launch them (see `library.py`).
+
+Kernels compute in fp32 and index in 64 bits. A program is one instance of a kernel, and works on tiles of BLOCK_M rows
+by BLOCK_N columns. Tile sizes follow from the shapes by fixed rules, so nothing waits on autotuning. A pointer
+argument may be None, which compiles a variant without it. `d_x` is the gradient of the loss with respect to x.
 """

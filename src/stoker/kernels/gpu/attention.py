@@ -1,15 +1,44 @@
-"""Launches the kernels of `flash.py` on a fused [Q | K | V] tensor, and registers them."""
+"""FlashAttention (Dao et al. 2022; Dao 2023): attention a tile at a time, with no score ever stored.
+
+    S = Q Kᵀ / √d        P = softmax(S) over the visible keys        O = (keep ∘ P / (1 - p)) V
+
+    dP = keep ∘ (dO Vᵀ) / (1 - p)        δ = rowsum(dO ∘ O)        dS = P ∘ (dP - δ)
+    dQ = dS K / √d        dK = dSᵀ Q / √d        dV = (keep ∘ P / (1 - p))ᵀ dO
+
+The forward pass keeps each row's log-sum-exp, in base 2, from which the backward pass recomputes P. dQ has a kernel
+that loops over the keys, and dK and dV have one that loops over the queries. That costs two more matmuls than adding
+to dQ atomically would, and gives the same bits on every run.
+
+Query i stands at position i + offset, and sees the keys from starts[i] to there. Seen from a key j, those are the
+queries from j - offset to before ends[j]. Tiles outside that band are never visited, and only tiles on its edge are
+masked. The kernels see every operand as (batch, heads, positions, size), and GROUP query heads share a key head.
+"""
 
 from typing import Any, NamedTuple
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 
-from stoker.kernels.gpu import flash
-from stoker.kernels.gpu.common import aligned, dense, empty_aligned, has_large_tiles, launch, tiled
+from stoker.kernels import rng
+from stoker.kernels.gpu.common import (
+    LOG2_E,
+    Block,
+    Descriptor,
+    Pointer,
+    Scalar,
+    aligned,
+    contiguous,
+    descriptor,
+    dot_size,
+    empty_aligned,
+    empty_like,
+    has_large_tiles,
+    launch,
+)
 from stoker.kernels.gpu.library import custom_op
-from stoker.kernels.rng import threshold
+from stoker.kernels.gpu.rng import position_hash, query_hash
 
 MAX_HEAD_SIZE = 256
 
@@ -24,111 +53,347 @@ class Tiling(NamedTuple):
 # By kernel and head size, tuned on Hopper.
 TILINGS = {
     ("forward", 64): Tiling(64, 64, 4, 3),
-    ("query_gradient", 64): Tiling(64, 64, 4, 3),
-    ("key_gradient", 64): Tiling(32, 64, 4, 3),
+    ("dq", 64): Tiling(64, 64, 4, 3),
+    ("dkv", 64): Tiling(32, 64, 4, 3),
     ("forward", 128): Tiling(64, 64, 4, 3),
-    ("query_gradient", 128): Tiling(64, 64, 4, 2),
-    ("key_gradient", 128): Tiling(64, 64, 4, 2),
+    ("dq", 128): Tiling(64, 64, 4, 2),
+    ("dkv", 128): Tiling(64, 64, 4, 2),
 }
 
 
-class _Call:
-    """The operands and the numbers that the three kernels share."""
+@triton.jit
+def _load(x: Descriptor, batch: Scalar, head: Scalar, first: Scalar) -> Block:
+    return x.load([batch, head, first, 0]).reshape(x.block_shape[2], x.block_shape[3])
+
+
+@triton.jit
+def _store(x: Descriptor, batch: Scalar, head: Scalar, first: Scalar, tile: Block) -> None:
+    x.store([batch, head, first, 0], tile.to(x.dtype).reshape(1, 1, tile.shape[0], tile.shape[1]))
+
+
+@triton.jit
+def _dot(a: Block, b: Block, acc: Block = None) -> Block:
+    return tl.dot(a.to(b.dtype), b, acc, input_precision="ieee")
+
+
+@triton.jit
+def _query_tile(queries: Scalar, HEADS: tl.constexpr, BLOCK_M: tl.constexpr) -> Scalar:
+    """This program's batch, head and first query. The last tile of a head has the most keys, so it starts first."""
+    tiles = tl.cdiv(queries, BLOCK_M)
+    batch_head = tl.program_id(0) // tiles
+    return batch_head // HEADS, batch_head % HEADS, (tiles - 1 - tl.program_id(0) % tiles) * BLOCK_M
+
+
+@triton.jit
+def _visible_band(
+    starts: Pointer,
+    seeds: Pointer,
+    batch: Scalar,
+    head: Scalar,
+    row: Block,
+    queries: Scalar,
+    salt: Scalar,
+    BLOCK_N: tl.constexpr,
+) -> Block:
+    """Each query's start, the first tile of keys that any sees, the last start, and each query's dropout hash."""
+    index = batch * queries + tl.minimum(row, queries - 1)
+    start, first_key, last_start, row_hash = 0, 0, 0, 0
+    if starts is not None:
+        start = tl.load(starts + index)
+        first_key = tl.min(start) // BLOCK_N * BLOCK_N
+        last_start = tl.max(start)
+    if seeds is not None:
+        row_hash = query_hash(tl.load(seeds + index), salt, head)
+    return start, first_key, last_start, row_hash
+
+
+@triton.jit
+def _mask_scores(s: Block, column: Block, position: Block, start: Block, STARTS: tl.constexpr) -> Block:
+    visible = column[None, :] <= position[:, None]
+    if STARTS:
+        visible &= column[None, :] >= start[:, None]
+    return tl.where(visible, s, float("-inf"))
+
+
+@triton.jit(do_not_specialize=["offset", "salt", "threshold"])
+def _attention_kernel(
+    out: Descriptor,
+    lses: Pointer,
+    q: Descriptor,
+    k: Descriptor,
+    v: Descriptor,
+    starts: Pointer,
+    seeds: Pointer,
+    queries: Scalar,
+    offset: Scalar,
+    scale: Scalar,
+    salt: Scalar,
+    threshold: Scalar,
+    keep_scale: Scalar,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> None:
+    """Each program takes BLOCK_M queries of one head, and loops over their keys, BLOCK_N at a time.
+
+    The softmax is online: when a row's maximum grows, its sum and its output so far are rescaled.
+    """
+    BLOCK_M: tl.constexpr = q.block_shape[2]
+    BLOCK_N: tl.constexpr = k.block_shape[2]
+    SIZE: tl.constexpr = k.block_shape[3]
+    batch, head, first = _query_tile(queries, HEADS, BLOCK_M)
+    row = first + tl.arange(0, BLOCK_M)
+    start, first_key, last_start, row_hash = _visible_band(starts, seeds, batch, head, row, queries, salt, BLOCK_N)
+
+    q_tile = _load(q, batch, head, first)
+    row_max = tl.full((BLOCK_M,), -1e30, tl.float32)  # finite, because a row may see nothing in its first tile
+    row_sum = tl.zeros((BLOCK_M,), tl.float32)
+    acc = tl.zeros((BLOCK_M, SIZE), tl.float32)
+    for key_start in range(first_key, tl.minimum(first + BLOCK_M, queries) + offset, BLOCK_N):
+        column = key_start + tl.arange(0, BLOCK_N)
+        s = _dot(q_tile, _load(k, batch, head // GROUP, key_start).T)
+        if (key_start + BLOCK_N - 1 > first + offset) | (key_start < last_start):
+            s = _mask_scores(s, column, row + offset, start, starts is not None)
+        new_max = tl.maximum(row_max, tl.max(s, 1) * (scale * LOG2_E))
+        p = tl.exp2(s * (scale * LOG2_E) - new_max[:, None])
+        rescale = tl.exp2(row_max - new_max)
+        row_max, row_sum = new_max, row_sum * rescale + tl.sum(p, 1)
+        if seeds is not None:
+            p = tl.where(row_hash[:, None] * position_hash(column)[None, :] >= threshold, p, 0.0)
+        acc = _dot(p, _load(v, batch, head // GROUP, key_start), acc * rescale[:, None])
+    _store(out, batch, head, first, acc * (keep_scale / row_sum)[:, None])
+    tl.store(lses + (batch * HEADS + head).to(tl.int64) * queries + row, row_max + tl.log2(row_sum), row < queries)
+
+
+@triton.jit(do_not_specialize=["offset", "salt", "threshold"])
+def _attention_dq_kernel(
+    d_q: Descriptor,
+    deltas: Pointer,
+    d_out: Descriptor,
+    out: Descriptor,
+    lses: Pointer,
+    q: Descriptor,
+    k: Descriptor,
+    v: Descriptor,
+    starts: Pointer,
+    seeds: Pointer,
+    queries: Scalar,
+    offset: Scalar,
+    scale: Scalar,
+    salt: Scalar,
+    threshold: Scalar,
+    keep_scale: Scalar,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> None:
+    """The tiling is that of the forward kernel. It also writes δ, which the kernel for dK and dV reads."""
+    BLOCK_M: tl.constexpr = q.block_shape[2]
+    BLOCK_N: tl.constexpr = k.block_shape[2]
+    SIZE: tl.constexpr = k.block_shape[3]
+    batch, head, first = _query_tile(queries, HEADS, BLOCK_M)
+    row = first + tl.arange(0, BLOCK_M)
+    start, first_key, last_start, row_hash = _visible_band(starts, seeds, batch, head, row, queries, salt, BLOCK_N)
+
+    q_tile = _load(q, batch, head, first)
+    d_o = _load(d_out, batch, head, first)
+    row_offsets = (batch * HEADS + head).to(tl.int64) * queries + row
+    delta = tl.sum(d_o.to(tl.float32) * _load(out, batch, head, first).to(tl.float32), 1)
+    tl.store(deltas + row_offsets, delta, row < queries)
+    lse = tl.load(lses + row_offsets, row < queries, other=0.0)
+    acc = tl.zeros((BLOCK_M, SIZE), tl.float32)
+    for key_start in range(first_key, tl.minimum(first + BLOCK_M, queries) + offset, BLOCK_N):
+        column = key_start + tl.arange(0, BLOCK_N)
+        k_tile = _load(k, batch, head // GROUP, key_start)
+        s = _dot(q_tile, k_tile.T)
+        d_p = _dot(d_o, _load(v, batch, head // GROUP, key_start).T)
+        if (key_start + BLOCK_N - 1 > first + offset) | (key_start < last_start):
+            s = _mask_scores(s, column, row + offset, start, starts is not None)
+        p = tl.exp2(s * (scale * LOG2_E) - lse[:, None])
+        if seeds is not None:
+            d_p = tl.where(row_hash[:, None] * position_hash(column)[None, :] >= threshold, d_p * keep_scale, 0.0)
+        acc = _dot(p * (d_p - delta[:, None]), k_tile, acc)
+    _store(d_q, batch, head, first, acc * scale)
+
+
+@triton.jit(do_not_specialize=["offset", "salt", "threshold"])
+def _attention_dkv_kernel(
+    d_k: Descriptor,
+    d_v: Descriptor,
+    deltas: Pointer,
+    d_out: Descriptor,
+    lses: Pointer,
+    q: Descriptor,
+    k: Descriptor,
+    v: Descriptor,
+    ends: Pointer,
+    seeds: Pointer,
+    queries: Scalar,
+    offset: Scalar,
+    scale: Scalar,
+    salt: Scalar,
+    threshold: Scalar,
+    keep_scale: Scalar,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> None:
+    """Each program takes BLOCK_N keys of one head, and loops over the queries of all the heads that share them.
+
+    Its scores are transposed, as (keys, queries).
+    """
+    BLOCK_M: tl.constexpr = q.block_shape[2]
+    BLOCK_N: tl.constexpr = k.block_shape[2]
+    SIZE: tl.constexpr = k.block_shape[3]
+    tiles = tl.cdiv(queries + offset, BLOCK_N)
+    batch_head = tl.program_id(0) // tiles
+    first = tl.program_id(0) % tiles * BLOCK_N
+    batch = batch_head // (HEADS // GROUP)
+    kv_head = batch_head % (HEADS // GROUP)
+    column = first + tl.arange(0, BLOCK_N)
+    first_end, last_end = queries + BLOCK_M, queries
+    if ends is not None:
+        end = tl.load(ends + batch * (queries + offset) + tl.minimum(column, queries + offset - 1))
+        first_end, last_end = tl.min(end), tl.max(end)
+    column_hash = position_hash(column)
+
+    k_tile = _load(k, batch, kv_head, first)
+    v_tile = _load(v, batch, kv_head, first)
+    dk_acc = tl.zeros((BLOCK_N, SIZE), tl.float32)
+    dv_acc = tl.zeros((BLOCK_N, SIZE), tl.float32)
+    begin = tl.maximum(first - offset, 0) // BLOCK_M
+    for step in range(begin * GROUP, tl.cdiv(last_end, BLOCK_M) * GROUP):
+        head = kv_head * GROUP + step % GROUP
+        query_start = step // GROUP * BLOCK_M
+        row = query_start + tl.arange(0, BLOCK_M)  # a row past the end has dO = 0 and δ = 0, so it adds nothing
+        row_offsets = (batch * HEADS + head).to(tl.int64) * queries + row
+        lse = tl.load(lses + row_offsets, row < queries, other=0.0)
+        delta = tl.load(deltas + row_offsets, row < queries, other=0.0)
+        q_tile = _load(q, batch, head, query_start)
+        d_o = _load(d_out, batch, head, query_start)
+        s = _dot(k_tile, q_tile.T)
+        d_p = _dot(v_tile, d_o.T)
+        if (first + BLOCK_N - 1 > query_start + offset) | (query_start + BLOCK_M > first_end):
+            visible = column[:, None] <= row[None, :] + offset
+            if ends is not None:
+                visible &= row[None, :] < end[:, None]
+            s = tl.where(visible, s, float("-inf"))
+        p = tl.exp2(s * (scale * LOG2_E) - lse[None, :])
+        kept = p
+        if seeds is not None:
+            seed = tl.load(seeds + batch * queries + row, row < queries, other=0)
+            keep = column_hash[:, None] * query_hash(seed, salt, head)[None, :] >= threshold
+            kept = tl.where(keep, p, 0.0)
+            d_p = tl.where(keep, d_p * keep_scale, 0.0)
+        dv_acc = _dot(kept, d_o, dv_acc)
+        dk_acc = _dot(p * (d_p - delta[None, :]), q_tile, dk_acc)
+    _store(d_k, batch, kv_head, first, dk_acc * scale)
+    _store(d_v, batch, kv_head, first, dv_acc * keep_scale)
+
+
+class _Operands:
+    """A fused [Q | K | V] tensor as the three kernels take it."""
 
     def __init__(self, qkv: Tensor, kv_heads: int, offset: int, dropout: float, salt: int) -> None:
-        self.batch, self.length, fused, size = qkv.shape
+        self.batch, self.length, fused_heads, size = qkv.shape
         if size > MAX_HEAD_SIZE:
             raise ValueError(f"heads of {size} are past the attention kernel's limit of {MAX_HEAD_SIZE}")
-        self.heads, self.kv_heads, self.offset = fused - 2 * kv_heads, kv_heads, offset
-        self.queries, self._size = self.length - offset, max(16, triton.next_power_of_2(size))
+        self.heads = fused_heads - 2 * kv_heads
+        self.kv_heads = kv_heads
+        self.offset = offset
+        self.queries = self.length - offset
         self.q, self.k, self.v = self.split(aligned(qkv))
-        self.scalars = (self.queries, offset, size**-0.5, salt, threshold(dropout), 1 / (1 - dropout))
+        self._padded_size = dot_size(size)
+        self._scalars = (self.queries, offset, size**-0.5, salt, rng.threshold(dropout), 1 / (1 - dropout))
 
     def split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = qkv.split([self.heads, self.kv_heads, self.kv_heads], dim=2)
         return q[:, self.offset :], k, v
 
     def tiling(self, kernel: str) -> Tiling:
-        if has_large_tiles(self.q) and self._size <= 128:
-            return TILINGS[kernel, max(64, self._size)]
-        head_bytes = self._size * self.q.element_size()
+        if has_large_tiles(self.q) and self._padded_size <= 128:
+            return TILINGS[kernel, max(64, self._padded_size)]
+        # These fit the 99 KiB of shared memory of any supported card.
+        head_bytes = self._padded_size * self.q.element_size()
         side = min(64, max(16, 8192 // head_bytes))
-        return Tiling(
-            side, side, 4, 2 if head_bytes <= 512 else 1
-        )  # these fit the 99 KiB of shared memory of any supported card
+        return Tiling(side, side, num_warps=4, num_stages=2 if head_bytes <= 512 else 1)
 
-    def tiles(self, positions: int, *tensors: Tensor) -> list[Any]:
-        return [tiled(tensor.transpose(1, 2), (positions, self._size)) for tensor in tensors]
+    def descriptors(self, positions: int, *tensors: Tensor) -> list[Any]:
+        """Describes each tensor, to be moved `positions` positions of one head at a time."""
+        return [descriptor(tensor.transpose(1, 2), (positions, self._padded_size)) for tensor in tensors]
 
-    def constants(self, tiling: Tiling) -> dict[str, int]:
+    def launch(self, kernel: Any, programs: int, tiling: Tiling, *tensors: Any) -> None:
         group = self.heads // self.kv_heads
-        return {"HEADS": self.heads, "GROUP": group, "num_warps": tiling.num_warps, "num_stages": tiling.num_stages}
+        options = {"num_warps": tiling.num_warps, "num_stages": tiling.num_stages}
+        launch(kernel, programs, *tensors, *self._scalars, HEADS=self.heads, GROUP=group, **options)
 
 
-@custom_op("attend")
-def forward(
-    qkv: Tensor, starts: Tensor | None, keys: Tensor | None, kv_heads: int, offset: int, dropout: float, salt: int
+def _empty_outputs(qkv: Tensor, starts: Any, seeds: Any, kv_heads: int, offset: int, *_: Any) -> tuple[Tensor, Tensor]:
+    batch, length, fused_heads, size = qkv.shape
+    queries, heads = length - offset, fused_heads - 2 * kv_heads
+    return qkv.new_empty(batch, queries, heads, size), qkv.new_empty(batch, heads, queries, dtype=torch.float32)
+
+
+@custom_op("attend", fake=_empty_outputs)
+def attend(
+    qkv: Tensor, starts: Tensor | None, seeds: Tensor | None, kv_heads: int, offset: int, dropout: float, salt: int
 ) -> tuple[Tensor, Tensor]:
-    """The first `offset` positions have no query. Returns the output, and each row's log-sum-exp."""
-    call = _Call(qkv, kv_heads, offset, dropout, salt)
-    out, tiling = empty_aligned(qkv, *call.q.shape), call.tiling("forward")
-    lses = qkv.new_empty(call.batch, call.heads, call.queries, dtype=torch.float32)
-    o, q = call.tiles(tiling.queries, out, call.q)
-    launch(
-        flash.attention, call.batch * call.heads * triton.cdiv(call.queries, tiling.queries),
-        o, lses, q, *call.tiles(tiling.keys, call.k, call.v), dense(starts), dense(keys),
-        *call.scalars, **call.constants(tiling),
-    )  # fmt: skip
+    """Returns the output, and each row's log-sum-exp in base 2, as (batch, heads, queries)."""
+    operands = _Operands(qkv, kv_heads, offset, dropout, salt)
+    out = empty_aligned(qkv, *operands.q.shape)
+    lses = qkv.new_empty(operands.batch, operands.heads, operands.queries, dtype=torch.float32)
+    tiling = operands.tiling("forward")
+    o, q = operands.descriptors(tiling.queries, out, operands.q)
+    k, v = operands.descriptors(tiling.keys, operands.k, operands.v)
+    programs = operands.batch * operands.heads * triton.cdiv(operands.queries, tiling.queries)
+    operands.launch(_attention_kernel, programs, tiling, o, lses, q, k, v, contiguous(starts), contiguous(seeds))
     return out.contiguous(), lses
 
 
-@custom_op("attend_backward")
-def backward(
-    d_out: Tensor, out: Tensor, lses: Tensor, qkv: Tensor, starts: Tensor | None, keys: Tensor | None,
-    kv_heads: int, offset: int, dropout: float, salt: int,
-) -> Tensor:  # fmt: skip
-    call = _Call(qkv, kv_heads, offset, dropout, salt)
-    d_qkv, deltas, d_out = empty_aligned(qkv, *qkv.shape), torch.empty_like(lses), aligned(d_out)
-    d_qkv[:, :offset, : call.heads] = 0
-    d_q, d_k, d_v = call.split(d_qkv)
-    starts, keys, ends = dense(starts), dense(keys), None
+@custom_op("attend_backward", fake=lambda d_out, out, lses, qkv, *_: empty_like(qkv))
+def attend_backward(
+    d_out: Tensor,
+    out: Tensor,
+    lses: Tensor,
+    qkv: Tensor,
+    starts: Tensor | None,
+    seeds: Tensor | None,
+    kv_heads: int,
+    offset: int,
+    dropout: float,
+    salt: int,
+) -> Tensor:
+    operands = _Operands(qkv, kv_heads, offset, dropout, salt)
+    d_out = aligned(d_out)
+    deltas = torch.empty_like(lses)
+    d_qkv = empty_aligned(qkv, *qkv.shape)
+    d_qkv[:, :offset, : operands.heads] = 0
+    d_q, d_k, d_v = operands.split(d_qkv)
+    starts, seeds = contiguous(starts), contiguous(seeds)
 
-    tiling = call.tiling("query_gradient")
-    dq, do, o, q = call.tiles(tiling.queries, d_q, d_out, aligned(out), call.q)
-    launch(
-        flash.attention_dq, call.batch * call.heads * triton.cdiv(call.queries, tiling.queries),
-        dq, deltas, do, o, lses, q, *call.tiles(tiling.keys, call.k, call.v), starts, keys,
-        *call.scalars, **call.constants(tiling),
-    )  # fmt: skip
+    tiling = operands.tiling("dq")
+    dq, do, o, q = operands.descriptors(tiling.queries, d_q, d_out, aligned(out), operands.q)
+    k, v = operands.descriptors(tiling.keys, operands.k, operands.v)
+    programs = operands.batch * operands.heads * triton.cdiv(operands.queries, tiling.queries)
+    operands.launch(_attention_dq_kernel, programs, tiling, dq, deltas, do, o, lses, q, k, v, starts, seeds)
 
+    ends = None
     if starts is not None:
-        positions = torch.arange(call.length, device=qkv.device, dtype=torch.int32).repeat(call.batch, 1)
+        positions = torch.arange(operands.length, device=qkv.device, dtype=torch.int32).repeat(operands.batch, 1)
         ends = torch.searchsorted(starts, positions, right=True, out_int32=True)
-    tiling = call.tiling("key_gradient")
-    dk, dv, k, v = call.tiles(tiling.keys, d_k, d_v, call.k, call.v)
-    do, q = call.tiles(tiling.queries, d_out, call.q)
-    launch(
-        flash.attention_dkv, call.batch * kv_heads * triton.cdiv(call.length, tiling.keys),
-        dk, dv, deltas, do, lses, q, k, v, ends, keys, *call.scalars, **call.constants(tiling),
-    )  # fmt: skip
+    tiling = operands.tiling("dkv")
+    dk, dv, k, v = operands.descriptors(tiling.keys, d_k, d_v, operands.k, operands.v)
+    do, q = operands.descriptors(tiling.queries, d_out, operands.q)
+    programs = operands.batch * kv_heads * triton.cdiv(operands.length, tiling.keys)
+    operands.launch(_attention_dkv_kernel, programs, tiling, dk, dv, deltas, do, lses, q, k, v, ends, seeds)
     return d_qkv.contiguous()
 
 
-def _fake_forward(qkv: Tensor, starts: Any, keys: Any, kv_heads: int, offset: int, *_: Any) -> tuple[Tensor, Tensor]:
-    batch, queries, heads = qkv.shape[0], qkv.shape[1] - offset, qkv.shape[2] - 2 * kv_heads
-    return qkv.new_empty(batch, queries, heads, qkv.shape[3]), qkv.new_empty(batch, heads, queries, dtype=torch.float32)
-
-
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:3])
-    ctx.options = inputs[3:]
+    qkv, starts, seeds, *ctx.options = inputs
+    ctx.save_for_backward(*output, qkv, starts, seeds)
     ctx.set_materialize_grads(False)
 
 
 def _gradient(ctx: Any, d_out: Tensor, _: Any) -> tuple[Tensor | None, ...]:
-    return backward(d_out, *ctx.saved_tensors, *ctx.options), None, None, None, None, None, None
+    return attend_backward(d_out, *ctx.saved_tensors, *ctx.options), None, None, None, None, None, None
 
 
-forward.register_fake(_fake_forward)
-backward.register_fake(lambda d_out, out, lses, qkv, *_: qkv.new_empty(qkv.shape))
-forward.register_autograd(_gradient, setup_context=_save)
+attend.register_autograd(_gradient, setup_context=_save)

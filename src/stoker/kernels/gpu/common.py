@@ -19,23 +19,24 @@ from stoker import hardware
 Pointer: TypeAlias = tl.tensor
 Scalar: TypeAlias = tl.tensor
 Block: TypeAlias = tl.tensor
-Tiled: TypeAlias = tl.tensor_descriptor  # loaded and stored a tile at a time; see `tiled`
+Descriptor: TypeAlias = tl.tensor_descriptor  # loaded and stored a tile at a time; see `descriptor`
 
 MAX_WIDTH = 32768  # a norm holds a whole row in registers
-LOG2_E = tl.constexpr(math.log2(math.e))
+LOG2_E = tl.constexpr(math.log2(math.e))  # the hardware's exponential is to the base 2
 
-_compiling: list[Any] | None = None
+_compiling: list[Any] | None = None  # inside `compiling_ahead`, the kernels that have been started
 
 
 def launch(kernel: Any, programs: int, first: Any, *arguments: Any, **constants: Any) -> None:
-    """Run `kernel` on the device of its first argument, which need not be the current one."""
-    device = (first if isinstance(first, Tensor) else first.base).device
-    if programs:
-        with hardware.current(device):
-            if _compiling is None:
-                kernel[(programs,)](first, *arguments, **constants)
-            else:
-                _compiling.append(kernel.run(first, *arguments, grid=(programs,), warmup=True, **constants))
+    """Runs `programs` instances of `kernel` on the device of its first argument, which need not be the current one."""
+    if not programs:
+        return
+    tensor = first if isinstance(first, Tensor) else first.base
+    with hardware.current(tensor.device):
+        if _compiling is None:
+            kernel[(programs,)](first, *arguments, **constants)
+        else:
+            _compiling.append(kernel.run(first, *arguments, grid=(programs,), warmup=True, **constants))
 
 
 @contextmanager
@@ -59,6 +60,7 @@ def compiling_ahead() -> Iterator[None]:
 
 
 def multiprocessors(x: Tensor) -> int:
+    """The GPU's number of streaming multiprocessors. Triton's interpreter pretends to have two."""
     return torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 2
 
 
@@ -77,22 +79,38 @@ def has_large_shared_memory(device: torch.device | None) -> bool:
 
 
 def as_rows(x: Tensor) -> Tensor:
-    """x as (rows, width) with a unit stride along the width; a view wherever one exists."""
+    """Returns x as (rows, width) with a unit stride along the width. It is a view wherever one exists."""
     rows = x.reshape(-1, x.shape[-1])
     return rows if rows.stride(1) == 1 else rows.contiguous()
 
 
-def dense(x: Tensor | None) -> Tensor | None:
+def contiguous(x: Tensor | None) -> Tensor | None:
     return None if x is None else x.contiguous()
 
 
+def empty_like(x: Tensor, *_: Any) -> Tensor:
+    """A contiguous tensor of x's shape. It serves as the fake of any operator whose result has that shape."""
+    return x.new_empty(x.shape)
+
+
+def ceil_div(count: int, size: int) -> int:
+    """For fakes, whose sizes may be symbolic."""
+    return (count + size - 1) // size
+
+
+def dot_size(size: int) -> int:
+    """The side of a tile that holds `size` elements: `tl.dot` takes powers of two from 16 up."""
+    return max(16, triton.next_power_of_2(size))
+
+
 def row_tile(width: int, elements: int) -> dict[str, int]:
-    """A tile of whole rows with about `elements` elements, and 16 of them to a thread."""
+    """A kernel's constants for a tile of whole rows, with about `elements` elements and 16 of them to a thread."""
+    width = int(width)  # rounding a symbolic size to a power of two takes minutes
     if width > MAX_WIDTH:
         raise ValueError(f"rows of {width} elements are past the kernels' limit of {MAX_WIDTH}")
     columns = triton.next_power_of_2(width)
     rows = max(1, elements // columns)
-    return {"ROWS": rows, "COLUMNS": columns, "num_warps": min(32, max(4, rows * columns // 512))}
+    return {"BLOCK_M": rows, "BLOCK_N": columns, "num_warps": min(32, max(4, rows * columns // 512))}
 
 
 def is_aligned(x: Tensor) -> bool:
@@ -103,19 +121,19 @@ def is_aligned(x: Tensor) -> bool:
 
 def empty_aligned(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
     """An aligned tensor. It is contiguous unless its rows need padding."""
-    step = 16 // (dtype or like.dtype).itemsize
-    return like.new_empty(*shape[:-1], triton.cdiv(shape[-1], step) * step, dtype=dtype)[..., : shape[-1]]
+    multiple = 16 // (dtype or like.dtype).itemsize
+    return like.new_empty(*shape[:-1], triton.cdiv(shape[-1], multiple) * multiple, dtype=dtype)[..., : shape[-1]]
 
 
 def aligned(x: Tensor) -> Tensor:
     return x if is_aligned(x) else empty_aligned(x, *x.shape).copy_(x)
 
 
-def tiled(x: Tensor, tile: Sequence[int]) -> TensorDescriptor:
-    """An aligned x, to be moved in tiles of this shape along its last dimensions.
+def descriptor(x: Tensor, tile: Sequence[int]) -> TensorDescriptor:
+    """Describes an aligned x to a kernel that moves it in tiles of this shape along its last dimensions.
 
-    Hopper's copy engine does that asynchronously, and earlier cards use plain loads. Either way, what lies
-    outside x loads as zero and is not stored, so kernels need no masks.
+    Hopper's Tensor Memory Accelerator (TMA) does that asynchronously, and earlier cards use plain loads. Either way,
+    what lies outside x loads as zero and is not stored, so kernels need no masks.
     """
     strides = [stride if size > 1 else 16 for size, stride in zip(x.shape[:-1], x.stride(), strict=False)]
     return TensorDescriptor(x, list(x.shape), [*strides, 1], [1] * (x.dim() - len(tile)) + list(tile))

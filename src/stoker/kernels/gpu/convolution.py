@@ -1,9 +1,9 @@
-"""`causal_conv`. With z the sum before SiLU:
+"""Triton kernels for `causal_conv`. With z the sum before SiLU, and j from 0 to the number of taps:
 
     z[t] = bias + Σ w[-1 - j] x[t - j]        dx[t] = Σ w[-1 - j] dz[t + j]        dw[-1 - j] = Σ dz[t] x[t - j]
 
-The output is computed on tiles of rows. For the gradient, a warp walks some rows with the last few x and the unfinished
-dx in registers, so that z and dz are never in memory.
+The output is computed on tiles of rows. For the gradient, a warp goes through some rows with the last few x and the
+unfinished dx in registers, so that z and dz are never in memory.
 """
 
 # A kernel's tuples grow as its loops unroll.
@@ -14,150 +14,206 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.kernels.gpu.activation import value_and_slope
-from stoker.kernels.gpu.common import Block, Pointer, Scalar, dense, launch, multiprocessors
+from stoker.kernels.gpu.activation import activation_and_derivative
+from stoker.kernels.gpu.common import Block, Pointer, Scalar, contiguous, empty_like, launch, multiprocessors
 from stoker.kernels.gpu.library import custom_op
 from stoker.kernels.gpu.scan_common import (
-    Walk,
-    fresh,
-    get_opens,
-    get_tile,
-    my_slot,
-    my_stretch,
-    put_tile,
-    register,
-    strided,
-    tile_at,
+    Sequences,
+    fake_gradients,
+    load_resets,
+    load_steps,
+    program_sequence,
+    register_scan_gradient,
+    state_slot,
+    store_steps,
+    tile_index,
+    with_strides,
 )
-from stoker.kernels.recurrence import Carried
+from stoker.kernels.paged import Carried
 
 MAX_TAPS = 16
-FORWARD = {"ROWS": MAX_TAPS, "COLUMNS": 128, "num_warps": 4}  # so only a stretch's first tile reaches into the state
-DECODING = {"ROWS": 1, "COLUMNS": 512}
-BACKWARD = {"COLUMNS": 128, "STEPS": 4, "STAGES": 3, "num_warps": 1}
-WAVES = 32  # programs for each multiprocessor
+FORWARD = {"BLOCK_M": MAX_TAPS, "BLOCK_N": 128, "num_warps": 4}  # so only a sequence's first tile reads its state
+DECODING = {"BLOCK_M": 1, "BLOCK_N": 512, "num_warps": 4}
+BACKWARD = {"BLOCK_N": 128, "STEPS": 4, "STAGES": 3, "num_warps": 1}
+PROGRAMS_PER_MULTIPROCESSOR = 32
 
 
 @triton.jit
-def _neighbours(
-    x: Pointer, stride: Scalar, opens: Pointer, slot: Pointer, token: Block, length: Scalar, column: Block,
-    WIDTH: tl.constexpr, TAPS: tl.constexpr,
-) -> Block:  # fmt: skip
-    """A tuple of tiles: the tokens, and those 1, 2, ... rows before them, or 0 in another document.
+def _load_window(
+    x: Pointer,
+    stride: Scalar,
+    resets: Pointer,
+    slot: Pointer,
+    token: Block,
+    length: Scalar,
+    column: Block,
+    WIDTH: tl.constexpr,
+    TAPS: tl.constexpr,
+) -> Block:
+    """Returns a tuple of tiles: the tokens, and those 1, 2, ... rows before them, or 0 in another document.
 
-    x and `opens` begin at the stretch, and `slot` holds the rows before it.
+    x and `resets` begin at the sequence, and `slot` holds the rows before it.
     """
-    tiles, seen = (), token < length
+    tiles, same_document = (), token < length
     for distance in tl.static_range(TAPS):
-        other = token - distance
-        inside = (other >= 0) & (other < length)
-        tile = tl.load(x + other.to(tl.int64) * stride + column, inside & (column < WIDTH), other=0.0).to(tl.float32)
-        if opens is not None and distance > 0:
-            seen &= ~tl.load(opens + other + 1, (other >= -1) & seen, other=False)
+        source = token - distance
+        mask = (source >= 0) & (source < length)
+        tile = tl.load(x + source.to(tl.int64) * stride + column, mask & (column < WIDTH), other=0.0).to(tl.float32)
+        if resets is not None and distance > 0:
+            same_document &= ~tl.load(resets + source + 1, (source >= -1) & same_document, other=False)
         if slot is not None and distance > 0:
-            tile += tl.load(slot + (TAPS - 1 + other) * WIDTH + column, (other < 0) & (column < WIDTH), other=0.0)
-        tiles += (tile if opens is None else tl.where(seen, tile, 0.0),)
+            tile += tl.load(slot + (TAPS - 1 + source) * WIDTH + column, (source < 0) & (column < WIDTH), other=0.0)
+        tiles += (tile if resets is None else tl.where(same_document, tile, 0.0),)
     return tiles
 
 
 @triton.jit
-def _parameters(
-    weights: Pointer, tap_stride: tl.constexpr, biases: Pointer, column: Block, inside: Block, TAPS: tl.constexpr
+def _load_parameters(
+    weights: Pointer, tap_stride: tl.constexpr, biases: Pointer, column: Block, mask: Block, TAPS: tl.constexpr
 ) -> Block:
-    """The taps by distance, and the bias. `weights` points at each column's first tap."""
+    """Returns the taps by distance, and the bias. `weights` points at each column's first tap."""
     taps, bias = (), 0.0
     for distance in tl.static_range(TAPS):
-        taps += (tl.load(weights + (TAPS - 1 - distance) * tap_stride, inside, other=0.0).to(tl.float32),)
+        taps += (tl.load(weights + (TAPS - 1 - distance) * tap_stride, mask, other=0.0).to(tl.float32),)
     if biases is not None:
-        bias = tl.load(biases + column, inside, other=0.0).to(tl.float32)
+        bias = tl.load(biases + column, mask, other=0.0).to(tl.float32)
     return taps, bias
 
 
 @triton.jit
-def _weigh(tiles: Block, taps: Block, total: Block, TAPS: tl.constexpr) -> Block:
+def _weighted_sum(tiles: Block, taps: Block, acc: Block, TAPS: tl.constexpr) -> Block:
     for distance in tl.static_range(TAPS):
-        total += tiles[distance] * taps[distance]
-    return total
+        acc += tiles[distance] * taps[distance]
+    return acc
 
 
-@triton.jit(do_not_specialize=["length", "lanes"])
-def _convolve(
-    out: Pointer, x: Pointer, stride: Scalar, weights: Pointer, biases: Pointer,
-    opens: Pointer, bounds: Pointer, length: Scalar, state: Pointer, slots: Pointer, slot_stride: Scalar, lanes: Scalar,
-    SILU: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
-    """`lanes` programs share the tiles of some columns. The first alone reads the state, so it also writes it."""
-    ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    _, mine, begin, length = my_stretch(bounds, length, lanes * ACROSS)
-    if mine // ACROSS * ROWS >= length:
+@triton.jit
+def _push(window: Block, newest: Block, TAPS: tl.constexpr) -> Block:
+    """Returns the window one token later: `newest` comes first, and the oldest is dropped."""
+    shifted = (newest,)
+    for distance in tl.static_range(TAPS - 1):
+        shifted += (window[distance],)
+    return shifted
+
+
+@triton.jit(do_not_specialize=["length", "splits"])
+def _conv_kernel(
+    out: Pointer,
+    x: Pointer,
+    stride: Scalar,
+    weights: Pointer,
+    biases: Pointer,
+    resets: Pointer,
+    bounds: Pointer,
+    length: Scalar,
+    state: Pointer,
+    slots: Pointer,
+    slot_stride: Scalar,
+    splits: Scalar,
+    SILU: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TAPS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """x and out: (rows, WIDTH). weights: (WIDTH, TAPS). For each sequence and BLOCK_N columns, `splits` programs take
+    turns at tiles of BLOCK_M tokens. The first of them alone reads the state, so it also writes it.
+    """
+    COLUMN_TILES: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
+    _, program, begin, length = program_sequence(bounds, length, splits * COLUMN_TILES)
+    if program // COLUMN_TILES * BLOCK_M >= length:
         return
-    column, slot = mine % ACROSS * COLUMNS + tl.arange(0, COLUMNS)[None, :], None
-    taps, bias = _parameters(weights + column * TAPS, 1, biases, column, column < WIDTH, TAPS)
+    column = program % COLUMN_TILES * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    slot = None
+    taps, bias = _load_parameters(weights + column * TAPS, 1, biases, column, column < WIDTH, TAPS)
     if state is not None:
-        slot = my_slot(state, slots, slot_stride, opens, begin)[0]
+        slot = state_slot(state, slots, slot_stride, resets, begin)[0]
     x, out = x + begin * stride, out + begin * WIDTH
-    if opens is not None:
-        opens += begin
-    for first in range(mine // ACROSS * ROWS, length, lanes * ROWS):
-        token = first + tl.arange(0, ROWS)[:, None]
-        z = _weigh(_neighbours(x, stride, opens, slot, token, length, column, WIDTH, TAPS), taps, bias, TAPS)
+    if resets is not None:
+        resets += begin
+    for first in range(program // COLUMN_TILES * BLOCK_M, length, splits * BLOCK_M):
+        token = first + tl.arange(0, BLOCK_M)[:, None]
+        z = _weighted_sum(_load_window(x, stride, resets, slot, token, length, column, WIDTH, TAPS), taps, bias, TAPS)
         if SILU:
-            z = value_and_slope(z.to(x.dtype.element_ty), "swiglu")[0]
+            z = activation_and_derivative(z.to(x.dtype.element_ty), "swiglu")[0]
         tl.store(out + token.to(tl.int64) * WIDTH + column, z, (token < length) & (column < WIDTH))
-    if state is not None and mine < ACROSS:
-        last = _neighbours(x, stride, opens, slot, tl.full((1, 1), length - 1, tl.int32), length, column, WIDTH, TAPS)
+    if state is not None and program < COLUMN_TILES:
+        last = _load_window(x, stride, resets, slot, tl.full((1, 1), length - 1, tl.int32), length, column, WIDTH, TAPS)
         tl.debug_barrier()
         for distance in tl.static_range(TAPS - 1):
             tl.store(slot + (TAPS - 2 - distance) * WIDTH + column, last[distance], column < WIDTH)
 
 
-@triton.jit(do_not_specialize=["length", "lanes"])
-def _convolve_back(
-    parts: Pointer, d_x: Pointer, d_out: Pointer, d_out_stride: Scalar, x: Pointer, stride: Scalar,
-    weights: Pointer, biases: Pointer, opens: Pointer, bounds: Pointer, length: Scalar, lanes: Scalar,
-    SILU: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr, COLUMNS: tl.constexpr, STEPS: tl.constexpr,
+@triton.jit(do_not_specialize=["length", "splits"])
+def _conv_backward_kernel(
+    parts: Pointer,
+    d_x: Pointer,
+    d_out: Pointer,
+    d_out_stride: Scalar,
+    x: Pointer,
+    stride: Scalar,
+    weights: Pointer,
+    biases: Pointer,
+    resets: Pointer,
+    bounds: Pointer,
+    length: Scalar,
+    splits: Scalar,
+    SILU: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TAPS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    STEPS: tl.constexpr,
     STAGES: tl.constexpr,
-) -> None:  # fmt: skip
-    """A lane owns consecutive rows, and reads a few more on either side. Its part of the parameters' gradients is
-    (taps + 1, channels): the taps by distance, then the bias. `weights` is (taps, channels), to be dealt out like x.
+) -> None:
+    """Each of a sequence's `splits` owns consecutive rows, and reads a few more on either side.
+
+    It writes its part of the parameters' gradients as (TAPS + 1, WIDTH): the taps by distance, and then the bias.
+    `weights` is (TAPS, WIDTH), so that threads share it out as they do x.
     """
-    ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    _, mine, begin, length = my_stretch(bounds, length, lanes * ACROSS)
-    column, share = mine % ACROSS * COLUMNS + tl.arange(0, COLUMNS), tl.cdiv(length, lanes)
-    start, stop = mine // ACROSS * share, tl.minimum(mine // ACROSS * share + share, length)
-    taps, bias = _parameters(weights + column[None, :], WIDTH, biases, column[None, :], column[None, :] < WIDTH, TAPS)
-    zero, age = tl.zeros((1, COLUMNS), tl.float32), 0  # how many tokens of the document have gone before
+    COLUMN_TILES: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
+    _, program, begin, length = program_sequence(bounds, length, splits * COLUMN_TILES)
+    column = program % COLUMN_TILES * BLOCK_N + tl.arange(0, BLOCK_N)
+    split_rows = tl.cdiv(length, splits)
+    start = program // COLUMN_TILES * split_rows
+    stop = tl.minimum(program // COLUMN_TILES * split_rows + split_rows, length)
+    taps, bias = _load_parameters(
+        weights + column[None, :], WIDTH, biases, column[None, :], column[None, :] < WIDTH, TAPS
+    )
+    zero, age = tl.zeros((1, BLOCK_N), tl.float32), 0  # how many tokens of the document have gone before
     xs, d_xs, d_taps, d_bias = (), (), (), zero
     for _distance in tl.static_range(TAPS):
-        xs, d_xs, d_taps = xs + (zero,), d_xs + (zero,), d_taps + (zero,)  # noqa: RUF005
+        xs += (zero,)
+        d_xs += (zero,)
+        d_taps += (zero,)
     for first in tl.range(tl.maximum(start - (TAPS - 1), 0), stop + (TAPS - 1), STEPS, num_stages=STAGES):
-        opening = get_opens(opens, begin + first, length - first, STEPS)
+        reset_bits = load_resets(resets, begin + first, length - first, STEPS)
         for t in tl.static_range(STEPS):
-            token, age = first + t, tl.where(opening >> t & 1 != 0, 0, age)
-            at, owned = tile_at(begin + token, length - token, column, WIDTH, 1), (token >= start) & (token < stop)
-            xs, d_z, z = _shifted(xs, get_tile(x, stride, at), TAPS), get_tile(d_out, d_out_stride, at), zero + bias
+            token = first + t
+            age = tl.where(reset_bits >> t & 1 != 0, 0, age)
+            index = tile_index(begin + token, length - token, column, WIDTH, 1)
+            owned = (token >= start) & (token < stop)
+            xs = _push(xs, load_steps(x, stride, index), TAPS)
+            d_z = load_steps(d_out, d_out_stride, index)
+            z = zero + bias
             if SILU:
                 for j in tl.static_range(TAPS):
                     z = tl.where(j <= age, z + taps[j] * xs[j], z)
-                d_z *= value_and_slope(z.to(x.dtype.element_ty), "swiglu")[1]
-            before, summed, d_xs, d_taps = _shifted(d_xs, zero, TAPS), d_taps, (), ()
+                d_z *= activation_and_derivative(z.to(x.dtype.element_ty), "swiglu")[1]
+            old_d_xs = _push(d_xs, zero, TAPS)
+            old_d_taps = d_taps
+            d_xs = ()
+            d_taps = ()
             for j in tl.static_range(TAPS):
-                d_xs += (tl.where(j <= age, before[j] + taps[j] * d_z, before[j]),)
-                d_taps += (tl.where(owned & (j <= age), summed[j] + xs[j] * d_z, summed[j]),)
-            d_bias, age, done = tl.where(owned, d_bias + d_z, d_bias), age + 1, token - (TAPS - 1)
-            at = tile_at(begin + done, tl.where(done < start, 0, stop - done), column, WIDTH, 1)
-            put_tile(d_x, WIDTH, at, d_xs[TAPS - 1])
-    part = (tl.program_id(0) // ACROSS).to(tl.int64) * (TAPS + 1)
+                d_xs += (tl.where(j <= age, old_d_xs[j] + taps[j] * d_z, old_d_xs[j]),)
+                d_taps += (tl.where(owned & (j <= age), old_d_taps[j] + xs[j] * d_z, old_d_taps[j]),)
+            d_bias = tl.where(owned, d_bias + d_z, d_bias)
+            age = age + 1
+            done = token - (TAPS - 1)
+            index = tile_index(begin + done, tl.where(done < start, 0, stop - done), column, WIDTH, 1)
+            store_steps(d_x, WIDTH, index, d_xs[TAPS - 1])
+    part = (tl.program_id(0) // COLUMN_TILES).to(tl.int64) * (TAPS + 1)
     for j in tl.static_range(TAPS + 1):
-        put_tile(parts, WIDTH, tile_at(part + j, 1, column, WIDTH, 1), (d_taps + (d_bias,))[j])  # noqa: RUF005
-
-
-@triton.jit
-def _shifted(lines: Block, newest: Block, TAPS: tl.constexpr) -> Block:
-    shifted = (newest,)
-    for distance in tl.static_range(TAPS - 1):
-        shifted += (lines[distance],)
-    return shifted
+        store_steps(parts, WIDTH, tile_index(part + j, 1, column, WIDTH, 1), (d_taps + (d_bias,))[j])  # noqa: RUF005
 
 
 def _shape(weight: Tensor) -> dict[str, int]:
@@ -166,44 +222,46 @@ def _shape(weight: Tensor) -> dict[str, int]:
     return {"WIDTH": weight.shape[0], "TAPS": weight.shape[1]}
 
 
-def _lanes(x: Tensor, programs: int, rows: int) -> int:
-    """Enough to fill the GPU, while each has `rows` rows."""
-    return min(triton.cdiv(x.shape[1], rows), triton.cdiv(WAVES * multiprocessors(x), programs))
+def _splits(x: Tensor, programs: int, rows: int) -> int:
+    """Enough splits of a sequence to fill the GPU, while each has `rows` rows."""
+    return min(triton.cdiv(x.shape[1], rows), triton.cdiv(PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(x), programs))
 
 
-def resume(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, context: Tensor | Carried | None) -> Tensor:
-    out, walk, tile = fresh(x), Walk.of(x, context), FORWARD | _shape(weight)
-    tile |= DECODING if walk.decoding else {}
-    programs = walk.stretches * triton.cdiv(len(weight), tile["COLUMNS"])
-    lanes = _lanes(x, programs, tile["ROWS"])
-    if isinstance(context, Carried):  # most stretches are short or empty, and a few may be long
-        lanes = 1 if walk.decoding else max(lanes, 8)
-    launch(
-        _convolve, programs * lanes,
-        out, *strided(x), weight.contiguous(), dense(bias), *walk.where, *walk.memory, lanes, SILU=silu, **tile,
-    )  # fmt: skip
+def forward(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, context: Tensor | Carried | None) -> Tensor:
+    out = empty_like(x)
+    sequences = Sequences.of(x, context)
+    tile = (DECODING if sequences.decoding else FORWARD) | _shape(weight)
+    programs = sequences.number * triton.cdiv(len(weight), tile["BLOCK_N"])
+    splits = _splits(x, programs, tile["BLOCK_M"])
+    if isinstance(context, Carried):  # most sequences are short or empty, and a few may be long
+        splits = 1 if sequences.decoding else max(splits, 8)
+    inputs = (*with_strides(x), weight.contiguous(), contiguous(bias))
+    launch(_conv_kernel, programs * splits, out, *inputs, *sequences.extents, *sequences.states, splits, silu, **tile)
     return out
 
 
-@custom_op("causal_conv")
-def forward(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, opens: Tensor | None) -> Tensor:
-    return resume(x, weight, bias, silu, opens)
+@custom_op("causal_conv", fake=empty_like)
+def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, resets: Tensor | None) -> Tensor:
+    return forward(x, weight, bias, silu, resets)
 
 
-@custom_op("causal_conv_backward")
-def backward(
-    d_out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, opens: Tensor | None
+@custom_op("causal_conv_backward", fake=fake_gradients)
+def causal_conv_backward(
+    d_out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, resets: Tensor | None
 ) -> list[Tensor]:
-    walk, d_x, tile = Walk.of(x, opens), fresh(x), BACKWARD | _shape(weight)
-    programs = len(x) * triton.cdiv(len(weight), tile["COLUMNS"])
-    lanes = _lanes(x, programs, 32)
-    parts = x.new_empty(len(x) * lanes, tile["TAPS"] + 1, len(weight), dtype=torch.float32)
-    launch(
-        _convolve_back, programs * lanes,
-        parts, d_x, *strided(d_out, x), weight.T.contiguous(), dense(bias), *walk.where, lanes, SILU=silu, **tile,
-    )  # fmt: skip
+    sequences = Sequences.of(x, resets)
+    tile = BACKWARD | _shape(weight)
+    programs = len(x) * triton.cdiv(len(weight), tile["BLOCK_N"])
+    splits = _splits(x, programs, 32)
+    d_x = empty_like(x)
+    parts = x.new_empty(len(x) * splits, tile["TAPS"] + 1, len(weight), dtype=torch.float32)
+    inputs = (*with_strides(d_out, x), weight.T.contiguous(), contiguous(bias))
+    launch(_conv_backward_kernel, programs * splits, parts, d_x, *inputs, *sequences.extents, splits, silu, **tile)
     sums = parts.sum(0)
-    return [d_x, fresh(weight).copy_(sums[:-1].flip(0).T), *([] if bias is None else [fresh(bias).copy_(sums[-1])])]
+    gradients = [d_x, empty_like(weight).copy_(sums[:-1].flip(0).T)]
+    if bias is not None:
+        gradients.append(empty_like(bias).copy_(sums[-1]))
+    return gradients
 
 
-register(forward, backward, shaped_like=0)
+register_scan_gradient(causal_conv, causal_conv_backward)

@@ -1,4 +1,4 @@
-"""Triton kernels for `linear_cross_entropy`.
+"""Triton kernels for `linear_cross_entropy` and `vocab_parallel_cross_entropy`.
 
     z = x Wᵀ        loss = lse(z) - z[target]        dz = softmax(z) - onehot(target)
     dx = dz W       dW = dzᵀ x
@@ -6,11 +6,10 @@
 A z-loss adds λ lse² to the loss, which multiplies the softmax in dz by 1 + 2 λ lse. A cap puts c tanh(z / c) in
 the place of z, which multiplies dz by 1 - tanh².
 
-Rows go through in chunks, and dz overwrites z, so one chunk of logits is all the memory that it takes.
-The kernel has two phases, the log-sum-exp and the gradient, which run together or apart. For a summed
-loss the upstream gradient is one number, so dx and dW are computed in the forward pass and scaled
-later: three matmuls, and where it can, `exponential_head.py` takes this kernel's place. A loss for each
-row has to compute z again: four.
+Rows go through in chunks, and dz overwrites z, so one chunk of logits is all the memory that it takes. For a summed
+loss the upstream gradient is one number, so dx and dW are computed in the forward pass and scaled later. That takes
+three matmuls, and where it can, `fused_lm_head.py` takes this kernel's place. A loss for each row has to compute z
+again, which makes four.
 """
 
 from collections.abc import Callable, Iterator
@@ -22,29 +21,29 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.kernels.gpu.common import LOG2_E, Block, Pointer, Scalar, has_large_tiles, launch
+from stoker.kernels.gpu.common import LOG2_E, Block, Pointer, Scalar, empty_like, has_large_tiles, launch
 from stoker.kernels.gpu.fused_lm_head import unscaled_gradient
 from stoker.kernels.gpu.library import custom_op
-from stoker.kernels.gpu.matmul import multiply_into
-from stoker.kernels.gpu.sums import scale_rows
+from stoker.kernels.gpu.matmul import matmul_into
+from stoker.kernels.gpu.rows import scale_rows
 
 CHUNK_LOGITS = 2**29  # 1 GiB in bf16
 
 
 @triton.jit
-def _tanh(x: Block, ROUGH: tl.constexpr) -> Block:
-    if ROUGH:  # one instruction, and finer than the rounding of bf16 logits
+def _tanh(x: Block, APPROXIMATE: tl.constexpr) -> Block:
+    if APPROXIMATE:  # one instruction, and finer than the rounding of bf16 logits
         tanh = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
     else:
-        fade, square = tl.exp2(tl.abs(x) * (-2 * LOG2_E)), x * x
-        far = tl.where(x < 0, fade - 1, 1 - fade) / (1 + fade)
+        e, square = tl.exp2(tl.abs(x) * (-2 * LOG2_E)), x * x
+        far = tl.where(x < 0, e - 1, 1 - e) / (1 + e)
         near = x + x * square * (-1 / 3 + square * (2 / 15 - square * (17 / 315)))
         tanh = tl.where(square < 1 / 16, near, far)  # near 0, `far` loses digits, and the cap magnifies that
     return tanh
 
 
 @triton.jit
-def _capped(stored: Block, CAP: tl.constexpr) -> Block:
+def soft_cap(stored: Block, CAP: tl.constexpr) -> Block:
     z = stored.to(tl.float32)
     if CAP > 0:
         z = _tanh(z * (1 / CAP), stored.dtype == tl.bfloat16) * CAP
@@ -52,33 +51,47 @@ def _capped(stored: Block, CAP: tl.constexpr) -> Block:
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _cross_entropy(
-    logits: Pointer, targets: Pointer, lses: Pointer, losses: Pointer, upstream: Pointer, rows: Scalar,
-    VOCAB: tl.constexpr, PADDED: tl.constexpr, GRADIENT: tl.constexpr, CAP: tl.constexpr, Z_LOSS: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
-    """With `losses`, finds them and `lses`; without, reads `lses`. GRADIENT then overwrites the logits."""
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    valid, start = row < rows, logits + row * PADDED
+def _cross_entropy_kernel(
+    logits: Pointer,
+    targets: Pointer,
+    lses: Pointer,
+    losses: Pointer,
+    d_losses: Pointer,
+    rows: Scalar,
+    VOCAB: tl.constexpr,
+    PADDED: tl.constexpr,
+    GRADIENT: tl.constexpr,
+    CAP: tl.constexpr,
+    Z_LOSS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """logits: (rows, PADDED), of which VOCAB columns count. Each program passes over BLOCK_M rows, BLOCK_N at a time.
+
+    It has two phases, which run together or apart. Given `losses`, the first writes them and `lses`, by an online
+    log-sum-exp; otherwise it reads `lses`. If GRADIENT, the second overwrites the logits with dz times `d_losses`.
+    """
+    row = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    valid, row_start = row < rows, logits + row * PADDED
     target = tl.load(targets + row, valid, other=-1)
 
     if losses is not None:
-        top = tl.full((ROWS, 1), -3e38, tl.float32)
-        total = tl.zeros((ROWS, 1), tl.float32)
-        for first in tl.static_range(0, PADDED, COLUMNS):
-            column = first + tl.arange(0, COLUMNS)[None, :]
-            z = tl.load(start + column, valid & (column < PADDED), other=0.0, eviction_policy="evict_last")
-            z = _capped(z, CAP)
-            if first + COLUMNS > VOCAB:
+        row_max = tl.full((BLOCK_M, 1), -3e38, tl.float32)
+        row_sum = tl.zeros((BLOCK_M, 1), tl.float32)
+        for first in tl.static_range(0, PADDED, BLOCK_N):
+            column = first + tl.arange(0, BLOCK_N)[None, :]
+            z = tl.load(row_start + column, valid & (column < PADDED), other=0.0, eviction_policy="evict_last")
+            z = soft_cap(z, CAP)
+            if first + BLOCK_N > VOCAB:
                 z = tl.where(column < VOCAB, z, float("-inf"))
-            new_top = tl.maximum(top, tl.max(z, 1, keep_dims=True) * LOG2_E)
-            total = total * tl.exp2(top - new_top) + tl.sum(tl.exp2(z * LOG2_E - new_top), 1, keep_dims=True)
-            top = new_top
-        lse = (top + tl.log2(total)) / LOG2_E
-        picked = _capped(tl.load(start + target, (target >= 0) & (target < VOCAB), other=float("nan")), CAP)
+            new_max = tl.maximum(row_max, tl.max(z, 1, keep_dims=True) * LOG2_E)
+            row_sum = row_sum * tl.exp2(row_max - new_max) + tl.sum(tl.exp2(z * LOG2_E - new_max), 1, keep_dims=True)
+            row_max = new_max
+        lse = (row_max + tl.log2(row_sum)) / LOG2_E
+        target_logit = soft_cap(tl.load(row_start + target, (target >= 0) & (target < VOCAB), other=float("nan")), CAP)
         if Z_LOSS > 0:
-            picked -= lse * lse * Z_LOSS
-        tl.store(losses + row, tl.where(target >= 0, lse - picked, 0.0), valid)
+            target_logit -= lse * lse * Z_LOSS
+        tl.store(losses + row, tl.where(target >= 0, lse - target_logit, 0.0), valid)
         tl.store(lses + row, lse, valid)
         tl.debug_barrier()  # the target's logit must be read before any thread overwrites it
     else:
@@ -86,30 +99,30 @@ def _cross_entropy(
 
     if GRADIENT:
         factor = (target >= 0).to(tl.float32)
-        if upstream is not None:
-            factor *= tl.load(upstream + row, valid, other=0.0)
-        hot, softmax_factor = target.to(tl.int32), factor
+        if d_losses is not None:
+            factor *= tl.load(d_losses + row, valid, other=0.0)
+        target_column, softmax_factor = target.to(tl.int32), factor
         if Z_LOSS > 0:
             softmax_factor *= 1 + lse * (2 * Z_LOSS)
-        for first in tl.static_range(0, PADDED, COLUMNS):
-            column = first + tl.arange(0, COLUMNS)[None, :]
-            inside = valid & (column < PADDED)
-            z = _capped(tl.load(start + column, inside, other=0.0, eviction_policy="evict_first"), CAP)
+        for first in tl.static_range(0, PADDED, BLOCK_N):
+            column = first + tl.arange(0, BLOCK_N)[None, :]
+            mask = valid & (column < PADDED)
+            z = soft_cap(tl.load(row_start + column, mask, other=0.0, eviction_policy="evict_first"), CAP)
             dz = tl.exp2(z * LOG2_E - lse * LOG2_E) * softmax_factor
-            dz = tl.where(column == hot, dz - factor, dz)
+            dz = tl.where(column == target_column, dz - factor, dz)
             if CAP > 0:
                 dz *= 1 - z * z * (1 / (CAP * CAP))
-            if first + COLUMNS > VOCAB:
+            if first + BLOCK_N > VOCAB:
                 dz = tl.where(column < VOCAB, dz, 0.0)
-            tl.store(start + column, dz, inside, eviction_policy="evict_first")
+            tl.store(row_start + column, dz, mask, eviction_policy="evict_first")
 
 
-def multiply(out: Tensor, a: Tensor, b: Tensor, own: bool, add: bool = False) -> Tensor:
-    """`a @ b` into `out`, or onto it. `out` may be fp32 when the others are not."""
+def mm_into(out: Tensor, a: Tensor, b: Tensor, own: bool, add: bool = False) -> Tensor:
+    """Writes `a @ b` into `out`, or adds it. `out` may be fp32 when the others are not. `own` is as in `mm`."""
     if own:
-        return multiply_into(out[None], a[None], b[None], residual=out[None] if add else None)[0]
-    wider: dict[str, Any] = {} if out.dtype == a.dtype else {"out_dtype": out.dtype}
-    return torch.addmm(out, a, b, beta=float(add), out=out, **wider)
+        return matmul_into(out[None], a[None], b[None], residual=out[None] if add else None)[0]
+    options: dict[str, Any] = {} if out.dtype == a.dtype else {"out_dtype": out.dtype}
+    return torch.addmm(out, a, b, beta=float(add), out=out, **options)
 
 
 def pad_vocabulary(weight: Tensor) -> Tensor:
@@ -118,146 +131,268 @@ def pad_vocabulary(weight: Tensor) -> Tensor:
     return F.pad(weight, (0, 0, 0, extra)) if extra else weight
 
 
-def over_logits(
-    logits: Tensor, vocab: int, targets: Tensor, lses: Tensor, losses: Tensor | None, upstream: Tensor | None,
-    gradient: bool, cap: float, z_loss: float,
-) -> Tensor:  # fmt: skip
+def _launch_cross_entropy(
+    logits: Tensor,
+    vocab: int,
+    targets: Tensor,
+    lses: Tensor,
+    *,
+    losses: Tensor | None = None,
+    gradient: bool = False,
+    d_losses: Tensor | None = None,
+    cap: float,
+    z_loss: float,
+) -> None:
     rows, padded = logits.shape
     # The second phase should find its row in L2, so the longer the rows, the fewer may be in flight.
     widest = 16384 if cap else 32768  # with a cap, more would spill registers
-    columns = widest if padded > 65536 else min(8192, triton.next_power_of_2(padded))
-    warps = 16 if padded > 32768 else max(4, columns // 1024)
-    tile_rows = max(1, 2048 // columns)
+    block_n = widest if padded > 65536 else min(8192, triton.next_power_of_2(padded))
+    block_m = max(1, 2048 // block_n)
     launch(
-        _cross_entropy, triton.cdiv(rows, tile_rows), logits, targets, lses, losses, upstream, rows,
-        VOCAB=vocab, PADDED=padded, GRADIENT=gradient, CAP=cap, Z_LOSS=z_loss,
-        ROWS=tile_rows, COLUMNS=columns, num_warps=warps,
-    )  # fmt: skip
-    return logits
+        _cross_entropy_kernel,
+        triton.cdiv(rows, block_m),
+        logits,
+        targets,
+        lses,
+        losses,
+        d_losses,
+        rows,
+        VOCAB=vocab,
+        PADDED=padded,
+        GRADIENT=gradient,
+        CAP=cap,
+        Z_LOSS=z_loss,
+        BLOCK_M=block_m,
+        BLOCK_N=block_n,
+        num_warps=16 if padded > 32768 else max(4, block_n // 1024),
+    )
 
 
-def chunks(x: Tensor, padded: Tensor, largest: int | None = None) -> Iterator[tuple[slice, Tensor]]:
-    """Each chunk's rows, and room for its logits. Heads that give the same `largest` get the same rows."""
-    pieces = triton.cdiv(len(x) * (largest or len(padded)), CHUNK_LOGITS)
-    size = triton.cdiv(max(len(x), 1), max(pieces, 1) * 128) * 128
+def chunks(x: Tensor, padded: Tensor, logits_per_row: int | None = None) -> Iterator[tuple[slice, Tensor]]:
+    """Yields each chunk's rows, and a buffer for its logits. Heads with one `logits_per_row` get the same chunks."""
+    count = triton.cdiv(len(x) * (logits_per_row or len(padded)), CHUNK_LOGITS)
+    size = triton.cdiv(max(len(x), 1), max(count, 1) * 128) * 128
     buffer = x.new_empty(min(size, len(x)), len(padded))
     for first in range(0, len(x), size):
         yield slice(first, first + size), buffer[: len(x) - first]
 
 
-# Given a chunk's rows and room for its logits, returns the operands whose product is its dW: dz and x.
-Differentiate = Callable[[slice, Tensor], tuple[Tensor, Tensor]]
+# Given a chunk's rows and a buffer for its logits, it returns the operands whose product is that chunk's dW: dz and x.
+ChunkGradient = Callable[[slice, Tensor], tuple[Tensor, Tensor]]
 
 
-def gradients(
-    x: Tensor, padded: Tensor, vocab: int, differentiate: Differentiate, weight_grad: bool, own: bool,
-    largest: int | None = None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+def empty_gradients(x: Tensor, weight: Tensor, weight_grad: bool) -> tuple[Tensor, Tensor]:
+    d_weight = x.new_empty(weight.shape[0] if weight_grad else 0, x.shape[1], dtype=torch.float32)
+    return empty_like(x), d_weight
+
+
+def chunked_gradients(
+    x: Tensor,
+    padded: Tensor,
+    vocab: int,
+    chunk_gradient: ChunkGradient,
+    weight_grad: bool,
+    own: bool,
+    logits_per_row: int | None = None,
+) -> tuple[Tensor, Tensor]:
     """Returns dx, and dW in fp32, which is empty unless `weight_grad`."""
-    d_x, d_weight = x.new_empty(x.shape), x.new_empty(len(padded) * weight_grad, x.shape[1], dtype=torch.float32)
+    d_x, d_weight = empty_gradients(x, padded, weight_grad)
     if not len(x):
         d_weight.zero_()
-    for part, room in chunks(x, padded, largest):
-        dz, rows = differentiate(part, room)
-        multiply(d_x[part], dz, padded, own)
+    for chunk, buffer in chunks(x, padded, logits_per_row):
+        dz, rows = chunk_gradient(chunk, buffer)
+        mm_into(d_x[chunk], dz, padded, own)
         if weight_grad:
-            multiply(d_weight, dz.T, rows, own, add=part.start > 0)
+            mm_into(d_weight, dz.T, rows, own, add=chunk.start > 0)
     return d_x, d_weight[:vocab]
 
 
-def _skips_the_logits(x: Tensor, vocab: int, own: bool) -> bool:
+def _fused_head_is_faster(x: Tensor, vocab: int, own: bool) -> bool:
     """A small vocabulary's logits cost less than the extra launches, and a wide head's less than leaving cuBLAS."""
     return x.dtype != torch.float16 and vocab > 1024 and (own or (has_large_tiles(x) and x.shape[1] <= 1024))
 
 
-def gradient_lift(x: Tensor) -> float:
-    """Most probabilities are below fp16's normal range, so there dz is made larger until the backward pass."""
+def gradient_scale(x: Tensor) -> float:
+    """Most probabilities are below fp16's normal range, so there dz is scaled up until the backward pass."""
     return 256.0 if x.dtype == torch.float16 else 1.0
 
 
-def per_row(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape[0], dtype=torch.float32), x.new_empty(x.shape[0], dtype=torch.float32)
+def empty_per_row(x: Tensor) -> Tensor:
+    return x.new_empty(x.shape[0], dtype=torch.float32)
 
 
-def _fake_gradients(x: Tensor, weight: Tensor, weight_grad: bool) -> tuple[Tensor, Tensor]:
-    d_weight = x.new_empty(weight.shape[0] if weight_grad else 0, x.shape[1], dtype=torch.float32)
-    return x.new_empty(x.shape), d_weight
+def fake_summed_loss(x: Tensor, weight: Tensor, targets: Tensor, weight_grad: bool, *_: Any) -> tuple[Tensor, ...]:
+    return x.new_empty((), dtype=torch.float32), empty_per_row(x), *empty_gradients(x, weight, weight_grad)
 
 
-@custom_op("summed_loss")
+@custom_op("summed_loss", fake=fake_summed_loss)
 def summed_loss(
     x: Tensor, weight: Tensor, targets: Tensor, weight_grad: bool, own: bool, cap: float, z_loss: float
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Returns the loss, a factor for each row of dx, dx without them, and dW times `gradient_lift(x)`."""
-    x, padded, targets, vocab = x.contiguous(), pad_vocabulary(weight).contiguous(), targets.contiguous(), len(weight)
-    (losses, lses), lift = per_row(x), gradient_lift(x)
-    factors, lifts = torch.full_like(losses, 1 / lift), None if lift == 1 else torch.full_like(losses, lift)
+    """Returns the loss, a factor for each row of dx, dx without those factors, and dW times `gradient_scale(x)`."""
+    x = x.contiguous()
+    padded = pad_vocabulary(weight).contiguous()
+    targets = targets.contiguous()
+    vocab = len(weight)
+    losses, lses = empty_per_row(x), empty_per_row(x)
+    scale = gradient_scale(x)
+    factors = torch.full_like(losses, 1 / scale)
+    scales = None if scale == 1 else torch.full_like(losses, scale)
 
-    def differentiate(part: slice, room: Tensor) -> tuple[Tensor, Tensor]:
-        if not (cap or z_loss) and _skips_the_logits(x, vocab, own):
-            e = unscaled_gradient(room, losses[part], factors[part], x[part], padded, targets[part], vocab)
-            return e, scale_rows(x[part], factors[part], x.dtype)
-        logits, upstream = multiply(room, x[part], padded.T, own), None if lifts is None else lifts[part]
-        return over_logits(logits, vocab, targets[part], lses[part], losses[part], upstream, True, cap, z_loss), x[part]
+    def chunk_gradient(chunk: slice, buffer: Tensor) -> tuple[Tensor, Tensor]:
+        if not (cap or z_loss) and _fused_head_is_faster(x, vocab, own):
+            e = unscaled_gradient(buffer, losses[chunk], factors[chunk], x[chunk], padded, targets[chunk], vocab)
+            return e, scale_rows(x[chunk], factors[chunk], x.dtype)
+        logits = mm_into(buffer, x[chunk], padded.T, own)
+        _launch_cross_entropy(
+            logits,
+            vocab,
+            targets[chunk],
+            lses[chunk],
+            losses=losses[chunk],
+            gradient=True,
+            d_losses=None if scales is None else scales[chunk],
+            cap=cap,
+            z_loss=z_loss,
+        )
+        return logits, x[chunk]
 
-    d_x, d_weight = gradients(x, padded, vocab, differentiate, weight_grad, own)
+    d_x, d_weight = chunked_gradients(x, padded, vocab, chunk_gradient, weight_grad, own)
     return losses.sum(), factors, d_x, d_weight
 
 
-@summed_loss.register_fake
-def _fake_sum(x: Tensor, weight: Tensor, targets: Tensor, weight_grad: bool, *_: Any) -> tuple[Tensor, ...]:
-    return x.new_empty((), dtype=torch.float32), per_row(x)[0], *_fake_gradients(x, weight, weight_grad)
-
-
-def _save_sum(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+def save_summed_loss(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(*output[1:])
     ctx.set_materialize_grads(False)
 
 
-def sum_gradient(ctx: Any, upstream: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
-    """The backward pass of a sum whose first inputs are x and the weight, and which saved what `summed_loss` does."""
+def summed_loss_gradient(ctx: Any, d_loss: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
+    """The backward pass of any summed loss whose first inputs are x and the weight, and which saved the same."""
     factors, d_x, d_weight = ctx.saved_tensors
-    scaled = scale_rows(d_weight, upstream / gradient_lift(d_x), d_x.dtype) if ctx.needs_input_grad[1] else None
-    return scale_rows(d_x, factors * upstream, d_x.dtype), scaled, *[None] * (len(ctx.needs_input_grad) - 2)
+    gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+    if ctx.needs_input_grad[1]:
+        gradients[1] = scale_rows(d_weight, d_loss / gradient_scale(d_x), d_x.dtype)
+    gradients[0] = scale_rows(d_x, factors * d_loss, d_x.dtype)
+    return tuple(gradients)
 
 
-@custom_op("row_losses")
+summed_loss.register_autograd(summed_loss_gradient, setup_context=save_summed_loss)
+
+
+@custom_op("row_losses", fake=lambda x, *_: (empty_per_row(x), empty_per_row(x)))
 def row_losses(
     x: Tensor, weight: Tensor, targets: Tensor, own: bool, cap: float, z_loss: float
 ) -> tuple[Tensor, Tensor]:
     """Returns each row's loss and log-sum-exp."""
-    (losses, lses), padded, targets = per_row(x), pad_vocabulary(weight), targets.contiguous()
-    for part, room in chunks(x, padded):
-        logits = multiply(room, x[part], padded.T, own)
-        over_logits(logits, len(weight), targets[part], lses[part], losses[part], None, False, cap, z_loss)
+    padded = pad_vocabulary(weight)
+    targets = targets.contiguous()
+    vocab = len(weight)
+    losses, lses = empty_per_row(x), empty_per_row(x)
+    for chunk, buffer in chunks(x, padded):
+        logits = mm_into(buffer, x[chunk], padded.T, own)
+        _launch_cross_entropy(logits, vocab, targets[chunk], lses[chunk], losses=losses[chunk], cap=cap, z_loss=z_loss)
     return losses, lses
 
 
-@custom_op("row_losses_backward")
-def row_gradients(
-    x: Tensor, weight: Tensor, targets: Tensor, lses: Tensor, upstream: Tensor, weight_grad: bool, own: bool,
-    cap: float, z_loss: float,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    padded, targets, upstream, vocab = pad_vocabulary(weight), targets.contiguous(), upstream.contiguous(), len(weight)
+@custom_op("row_losses_backward", fake=lambda x, weight, weight_grad, *_: empty_gradients(x, weight, weight_grad))
+def row_losses_backward(
+    x: Tensor,
+    weight: Tensor,
+    weight_grad: bool,
+    targets: Tensor,
+    lses: Tensor,
+    d_losses: Tensor,
+    own: bool,
+    cap: float,
+    z_loss: float,
+) -> tuple[Tensor, Tensor]:
+    padded = pad_vocabulary(weight)
+    targets, d_losses = targets.contiguous(), d_losses.contiguous()
+    vocab = len(weight)
 
-    def differentiate(part: slice, room: Tensor) -> tuple[Tensor, Tensor]:
-        logits = multiply(room, x[part], padded.T, own)
-        return over_logits(logits, vocab, targets[part], lses[part], None, upstream[part], True, cap, z_loss), x[part]
+    def chunk_gradient(chunk: slice, buffer: Tensor) -> tuple[Tensor, Tensor]:
+        logits = mm_into(buffer, x[chunk], padded.T, own)
+        _launch_cross_entropy(
+            logits, vocab, targets[chunk], lses[chunk], gradient=True, d_losses=d_losses[chunk], cap=cap, z_loss=z_loss
+        )
+        return logits, x[chunk]
 
-    return gradients(x, padded, vocab, differentiate, weight_grad, own)
-
-
-def _save_rows(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:3], output[1])
-    ctx.options = inputs[3:]
+    return chunked_gradients(x, padded, vocab, chunk_gradient, weight_grad, own)
 
 
-def _rows_gradient(ctx: Any, upstream: Tensor, _: Any) -> tuple[Tensor | None, ...]:
-    d_x, d_weight = row_gradients(*ctx.saved_tensors, upstream, ctx.needs_input_grad[1], *ctx.options)
-    return d_x, d_weight if ctx.needs_input_grad[1] else None, None, None, None, None
+def _save_row_losses(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    x, weight, targets, *ctx.options = inputs
+    ctx.save_for_backward(x, weight, targets, output[1])
 
 
-summed_loss.register_autograd(sum_gradient, setup_context=_save_sum)
-row_losses.register_fake(per_row)
-row_losses.register_autograd(_rows_gradient, setup_context=_save_rows)
-row_gradients.register_fake(lambda x, weight, targets, lses, upstream, wanted, *_: _fake_gradients(x, weight, wanted))
+def _row_losses_gradient(ctx: Any, d_losses: Tensor, _: Any) -> tuple[Tensor | None, ...]:
+    x, weight, targets, lses = ctx.saved_tensors
+    weight_grad = ctx.needs_input_grad[1]
+    d_x, d_weight = row_losses_backward(x, weight, weight_grad, targets, lses, d_losses, *ctx.options)
+    return d_x, d_weight if weight_grad else None, None, None, None, None
+
+
+row_losses.register_autograd(_row_losses_gradient, setup_context=_save_row_losses)
+
+# It takes this shard's log-sum-exps, its targets' logits, and which targets it holds, and returns the first two for
+# the whole vocabulary.
+Combine = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+class VocabParallelLoss(torch.autograd.Function):
+    """The kernel's two phases, with the ranks' exchange between them. An operator could not take that function."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        largest_shard: int,
+        combine: Combine,
+        grad_enabled: bool,
+        own: bool,
+        cap: float,
+        z_loss: float,
+    ) -> Tensor:
+        """A target in another shard is given as `len(weight)`, which leaves its row without a one-hot term."""
+        padded = pad_vocabulary(weight)
+        vocab = len(weight)
+        lses, target_logits = empty_per_row(x), empty_per_row(x)
+        is_local = targets < vocab
+        scales = torch.full_like(lses, gradient_scale(x))
+
+        def score(chunk: slice, buffer: Tensor) -> Tensor:
+            logits = mm_into(buffer, x[chunk], padded.T, own)
+            local_lses, local_losses = empty_per_row(logits), empty_per_row(logits)
+            _launch_cross_entropy(logits, vocab, targets[chunk], local_lses, losses=local_losses, cap=cap, z_loss=0.0)
+            lses[chunk], target_logits[chunk] = combine(local_lses, local_lses - local_losses, is_local[chunk])
+            return logits
+
+        def chunk_gradient(chunk: slice, buffer: Tensor) -> tuple[Tensor, Tensor]:
+            logits = score(chunk, buffer)
+            _launch_cross_entropy(
+                logits,
+                vocab,
+                targets[chunk],
+                lses[chunk],
+                gradient=True,
+                d_losses=scales[chunk],
+                cap=cap,
+                z_loss=z_loss,
+            )
+            return logits, x[chunk]
+
+        if grad_enabled and any(ctx.needs_input_grad):
+            weight_grad = ctx.needs_input_grad[1]
+            d_x, d_weight = chunked_gradients(x, padded, vocab, chunk_gradient, weight_grad, own, largest_shard)
+            ctx.save_for_backward(1 / scales, d_x, d_weight)
+        else:
+            for chunk, buffer in chunks(x, padded, largest_shard):
+                score(chunk, buffer)
+        losses = lses - target_logits + z_loss * lses.square()
+        return losses.where(targets >= 0, 0.0).sum()
+
+    @staticmethod
+    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
+        return summed_loss_gradient(ctx, d_loss)

@@ -1,4 +1,4 @@
-"""The head's matmul with the softmax's exponential as its epilogue, so that no kernel passes over the logits.
+"""The head's matmul with the softmax's exponential as its epilogue, so that no kernel passes over the logits z.
 
     e = exp(z - z[target])        s = Σ e        loss = log s        dz = (e - s onehot(target)) / s
 
@@ -16,140 +16,212 @@ from torch import Tensor
 from stoker.kernels.gpu.common import (
     LOG2_E,
     Block,
+    Descriptor,
     Pointer,
     Scalar,
-    Tiled,
     aligned,
+    descriptor,
     has_large_tiles,
     launch,
     row_tile,
-    tiled,
 )
-from stoker.kernels.gpu.matmul import PORTABLE, Tiling, get, halves, locate, put
+from stoker.kernels.gpu.matmul import PORTABLE, Tiling, load_tile, split_columns, store_tile, tile_origin
 
 TILING = Tiling(128, 128, 64, 4, 3, 2)  # tuned on Hopper
-LARGEST_SUM = tl.constexpr(2.0**100)
+MAX_SUM = tl.constexpr(2.0**100)
 
 
 @triton.jit(do_not_specialize=["rows", "vocab"])
-def _target_logits(
-    picked: Pointer, x: Pointer, weight: Pointer, targets: Pointer, rows: Scalar, vocab: Scalar,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
-    """A row with no label gets an infinite one, which makes all of its e zero."""
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.arange(0, COLUMNS)[None, :]
+def _target_logits_kernel(
+    target_logits: Pointer,
+    x: Pointer,
+    weight: Pointer,
+    targets: Pointer,
+    rows: Scalar,
+    vocab: Scalar,
+    WIDTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """Writes x[i] · weight[targets[i]]. Each program takes BLOCK_M whole rows.
+
+    A row with no label gets an infinite logit, which makes all of its e zero.
+    """
+    row = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    column = tl.arange(0, BLOCK_N)[None, :]
     target = tl.load(targets + row, row < rows, other=-1)
-    inside = (target >= 0) & (target < vocab) & (column < WIDTH)
-    mine, theirs = (
-        tl.load(x + row * WIDTH + column, inside, 0.0),
-        tl.load(weight + target * WIDTH + column, inside, 0.0),
+    mask = (target >= 0) & (target < vocab) & (column < WIDTH)
+    x_rows = tl.load(x + row * WIDTH + column, mask, 0.0)
+    weight_rows = tl.load(weight + target * WIDTH + column, mask, 0.0)
+    z = tl.sum(x_rows.to(tl.float32) * weight_rows.to(tl.float32), 1, keep_dims=True)
+    tl.store(
+        target_logits + row, tl.where(target < 0, float("inf"), tl.where(target < vocab, z, float("nan"))), row < rows
     )
-    z = tl.sum(mine.to(tl.float32) * theirs.to(tl.float32), 1, keep_dims=True)
-    tl.store(picked + row, tl.where(target < 0, float("inf"), tl.where(target < vocab, z, float("nan"))), row < rows)
 
 
 @triton.jit(do_not_specialize=["tiles", "rows", "steps", "vocab"])
-def _exponentials(
-    e: Tiled, sums: Pointer, x: Tiled, weight: Tiled, picked: Pointer,
-    tiles: Scalar, rows: Scalar, padded: Scalar, steps: Scalar, vocab: Scalar,
-) -> None:  # fmt: skip
-    """`sums` is (columns of tiles, rows)."""
-    M: tl.constexpr = x.block_shape[1]
-    K: tl.constexpr = x.block_shape[2]
-    N: tl.constexpr = weight.block_shape[1]
-    finished = tl.program_id(0) - tl.num_programs(0)
-    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-        _, row, column = locate(tile, rows, padded, M, N)
-        z = tl.zeros((M, N), tl.float32)
-        for step in range(steps):
-            z = tl.dot(get(x, 0, row, step * K), get(weight, 0, step * K, column, True), z, input_precision="ieee")
+def _exp_matmul_kernel(
+    e: Descriptor,
+    sums: Pointer,
+    x: Descriptor,
+    weight: Descriptor,
+    target_logits: Pointer,
+    tiles: Scalar,
+    rows: Scalar,
+    padded: Scalar,
+    steps: Scalar,
+    vocab: Scalar,
+) -> None:
+    """Writes e: (rows, padded) with the persistent loop of `matmul.py`, and each tile's row sums to `sums`.
 
-        finished += tl.num_programs(0)
-        _, row, column = locate(finished, rows, padded, M, N)
-        mine = row + tl.arange(0, M)
-        shift = tl.load(picked + mine, mine < rows, other=0.0) * LOG2_E
-        parts, total = halves(z), tl.zeros((M,), tl.float32)
-        for side in tl.static_range(2):
-            first = column + side * (N // 2)
-            part = tl.exp2(parts[side] * LOG2_E - shift[:, None])
-            if first + N // 2 > vocab:
-                part = tl.where((tl.arange(0, N // 2) < vocab - first)[None, :], part, 0.0)
-            put(e, 0, row, first, part)
-            total += tl.sum(part, 1)
-        tl.store(sums + column // N * rows + mine, total, mine < rows)
+    sums: (columns of tiles, rows).
+    """
+    BLOCK_M: tl.constexpr = x.block_shape[1]
+    BLOCK_K: tl.constexpr = x.block_shape[2]
+    BLOCK_N: tl.constexpr = weight.block_shape[1]
+    epilogue_tile = tl.program_id(0) - tl.num_programs(0)
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
+        _, row, column = tile_origin(tile, rows, padded, BLOCK_M, BLOCK_N)
+        z = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for step in range(steps):
+            z = tl.dot(
+                load_tile(x, 0, row, step * BLOCK_K),
+                load_tile(weight, 0, step * BLOCK_K, column, True),
+                z,
+                input_precision="ieee",
+            )
+
+        epilogue_tile += tl.num_programs(0)
+        _, row, column = tile_origin(epilogue_tile, rows, padded, BLOCK_M, BLOCK_N)
+        tile_rows = row + tl.arange(0, BLOCK_M)
+        shift = tl.load(target_logits + tile_rows, tile_rows < rows, other=0.0) * LOG2_E
+        parts = split_columns(z)
+        row_sum = tl.zeros((BLOCK_M,), tl.float32)
+        for half in tl.static_range(2):
+            first = column + half * (BLOCK_N // 2)
+            part = tl.exp2(parts[half] * LOG2_E - shift[:, None])
+            if first + BLOCK_N // 2 > vocab:
+                part = tl.where((tl.arange(0, BLOCK_N // 2) < vocab - first)[None, :], part, 0.0)
+            store_tile(e, 0, row, first, part)
+            row_sum += tl.sum(part, 1)
+        tl.store(sums + column // BLOCK_N * rows + tile_rows, row_sum, tile_rows < rows)
 
 
 @triton.jit
 def _logits(x: Pointer, weight: Pointer, row: Block, column: Block, vocab: Scalar, WIDTH: tl.constexpr) -> Block:
     z = tl.zeros((row.shape[0], column.shape[0]), tl.float32)
-    for first in range(0, WIDTH, 32):
-        at = first + tl.arange(0, 32)
-        left = tl.load(x + row[:, None] * WIDTH + at[None, :], (at < WIDTH)[None, :], other=0.0)
-        known = (at < WIDTH)[:, None] & (column < vocab)[None, :]
-        right = tl.load(weight + column[None, :].to(tl.int64) * WIDTH + at[:, None], known, other=0.0)
+    for start in range(0, WIDTH, 32):
+        k = start + tl.arange(0, 32)
+        left = tl.load(x + row[:, None] * WIDTH + k[None, :], (k < WIDTH)[None, :], other=0.0)
+        right_mask = (k < WIDTH)[:, None] & (column < vocab)[None, :]
+        right = tl.load(weight + column[None, :].to(tl.int64) * WIDTH + k[:, None], right_mask, other=0.0)
         z = tl.dot(left, right, z, input_precision="ieee")
     return tl.where((column < vocab)[None, :], z, float("-inf"))
 
 
 @triton.jit(do_not_specialize=["rows", "parts", "vocab"])
-def _finish_rows(
-    losses: Pointer, factors: Pointer, e: Pointer, sums: Pointer, picked: Pointer, targets: Pointer,
-    x: Pointer, weight: Pointer, rows: Scalar, parts: Scalar, padded: Scalar, vocab: Scalar,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, PARTS: tl.constexpr,
-) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    valid, row = row < rows, tl.minimum(row, rows - 1)
-    gathered = tl.zeros((PARTS, ROWS), tl.float32)
-    for first in range(0, parts, PARTS):
-        part = first + tl.arange(0, PARTS)[:, None]
-        gathered += tl.load(sums + part * rows + row[None, :], part < parts, other=0.0)
-    total, target, own = tl.sum(gathered, 0), tl.load(targets + row), tl.load(picked + row)
+def _finish_rows_kernel(
+    losses: Pointer,
+    factors: Pointer,
+    e: Pointer,
+    sums: Pointer,
+    target_logits: Pointer,
+    targets: Pointer,
+    x: Pointer,
+    weight: Pointer,
+    rows: Scalar,
+    parts: Scalar,
+    padded: Scalar,
+    vocab: Scalar,
+    WIDTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> None:
+    """Each program takes BLOCK_M rows. It adds up s, writes the loss and 1 / s, and puts the one-hot term into e.
 
-    shift = own
-    if tl.max(total) > LARGEST_SUM:
-        shift, total = tl.full((ROWS,), float("-inf"), tl.float32), tl.zeros((ROWS,), tl.float32)
-        for first in range(0, vocab, 64):
-            shift = tl.maximum(shift, tl.max(_logits(x, weight, row, first + tl.arange(0, 64), vocab, WIDTH), 1))
-        for first in range(0, padded, 64):
-            column = first + tl.arange(0, 64)
-            again = tl.exp(_logits(x, weight, row, column, vocab, WIDTH) - shift[:, None])
-            tl.store(e + row[:, None] * padded + column[None, :], again, valid[:, None])
-            total += tl.sum(again, 1)
+    If any of its sums is too large, it first computes those rows of e again, shifted by their largest logits.
+    """
+    row = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    valid, row = row < rows, tl.minimum(row, rows - 1)
+    acc = tl.zeros((PARTS, BLOCK_M), tl.float32)
+    for start in range(0, parts, PARTS):
+        part = start + tl.arange(0, PARTS)[:, None]
+        acc += tl.load(sums + part * rows + row[None, :], part < parts, other=0.0)
+    row_sum = tl.sum(acc, 0)
+    target = tl.load(targets + row)
+    target_logit = tl.load(target_logits + row)
+
+    shift = target_logit
+    if tl.max(row_sum) > MAX_SUM:
+        shift = tl.full((BLOCK_M,), float("-inf"), tl.float32)
+        row_sum = tl.zeros((BLOCK_M,), tl.float32)
+        for start in range(0, vocab, 64):
+            shift = tl.maximum(shift, tl.max(_logits(x, weight, row, start + tl.arange(0, 64), vocab, WIDTH), 1))
+        for start in range(0, padded, 64):
+            column = start + tl.arange(0, 64)
+            recomputed = tl.exp(_logits(x, weight, row, column, vocab, WIDTH) - shift[:, None])
+            tl.store(e + row[:, None] * padded + column[None, :], recomputed, valid[:, None])
+            row_sum += tl.sum(recomputed, 1)
         tl.debug_barrier()  # the store below must come after the one above
 
     labelled = target >= 0
-    total, below = tl.where(labelled, total, 1.0), tl.where(labelled, shift, 0.0) - tl.where(labelled, own, 0.0)
-    tl.store(e + row * padded + target, tl.exp(-below) - total, valid & labelled & (target < vocab))
-    tl.store(losses + row, tl.log(total) + below, valid)
-    tl.store(factors + row, tl.where(labelled, 1 / total, 0.0), valid)
+    row_sum = tl.where(labelled, row_sum, 1.0)
+    target_gap = tl.where(labelled, shift, 0.0) - tl.where(labelled, target_logit, 0.0)
+    tl.store(e + row * padded + target, tl.exp(-target_gap) - row_sum, valid & labelled & (target < vocab))
+    tl.store(losses + row, tl.log(row_sum) + target_gap, valid)
+    tl.store(factors + row, tl.where(labelled, 1 / row_sum, 0.0), valid)
 
 
 def unscaled_gradient(
     e: Tensor, losses: Tensor, factors: Tensor, x: Tensor, weight: Tensor, targets: Tensor, vocab: int
 ) -> Tensor:
-    """Fills `losses`, and `e` and `factors` such that row i of dz is `factors[i] * e[i]`.
+    """Fills `losses`, and fills `e` and `factors` such that row i of dz is `factors[i] * e[i]`.
 
     All are contiguous, and the weight is padded to a multiple of 64 rows.
     """
-    (rows, width), padded = x.shape, len(weight)
-    picked, tile = torch.empty_like(losses), row_tile(width, 2048)
-    programs = triton.cdiv(rows, tile["ROWS"])
-    launch(_target_logits, programs, picked, x, weight, targets, rows, vocab, WIDTH=width, **tile)
+    rows, width = x.shape
+    padded = len(weight)
+    target_logits = torch.empty_like(losses)
+    tile = row_tile(width, 2048)
+    programs = triton.cdiv(rows, tile["BLOCK_M"])
+    launch(_target_logits_kernel, programs, target_logits, x, weight, targets, rows, vocab, WIDTH=width, **tile)
 
     tiling = TILING if has_large_tiles(x) else PORTABLE
     parts = triton.cdiv(padded, tiling.columns)
-    tiles, sums = triton.cdiv(rows, tiling.rows) * parts, losses.new_empty(parts, rows)
+    tiles = triton.cdiv(rows, tiling.rows) * parts
+    sums = losses.new_empty(parts, rows)
     launch(
-        _exponentials, tiling.programs(x, tiles),
-        tiled(e[None], (tiling.rows, tiling.columns // 2)), sums,
-        tiled(aligned(x)[None], (tiling.rows, tiling.depth)),
-        tiled(aligned(weight)[None], (tiling.columns, tiling.depth)),
-        picked, tiles, rows, padded, triton.cdiv(width, tiling.depth), vocab, **tiling.options,
-    )  # fmt: skip
+        _exp_matmul_kernel,
+        tiling.programs(x, tiles),
+        descriptor(e[None], (tiling.rows, tiling.columns // 2)),
+        sums,
+        descriptor(aligned(x)[None], (tiling.rows, tiling.depth)),
+        descriptor(aligned(weight)[None], (tiling.columns, tiling.depth)),
+        target_logits,
+        tiles,
+        rows,
+        padded,
+        triton.cdiv(width, tiling.depth),
+        vocab,
+        **tiling.options,
+    )
     launch(
-        _finish_rows, triton.cdiv(rows, 16),
-        losses, factors, e, sums, picked, targets, x, weight, rows, parts, padded, vocab,
-        WIDTH=width, ROWS=16, PARTS=128,
-    )  # fmt: skip
+        _finish_rows_kernel,
+        triton.cdiv(rows, 16),
+        losses,
+        factors,
+        e,
+        sums,
+        target_logits,
+        targets,
+        x,
+        weight,
+        rows,
+        parts,
+        padded,
+        vocab,
+        WIDTH=width,
+        BLOCK_M=16,
+        PARTS=128,
+    )
     return e

@@ -19,7 +19,9 @@ _LIBRARY = torch.library.Library("stoker", "FRAGMENT")
 class CustomOp(Generic[Arguments, Result]):
     """The operator `torch.ops.stoker.<name>`. Its schema comes from the function's annotations."""
 
-    def __init__(self, name: str, function: Callable[Arguments, Result], mutates: Sequence[str]) -> None:
+    def __init__(
+        self, name: str, function: Callable[Arguments, Result], fake: Callable[..., Any], mutates: Sequence[str]
+    ) -> None:
         self._function = function
         self._untraced: Callable[..., Result] | None = None
         self._setup_context: Callable[..., None] | None = None
@@ -29,6 +31,7 @@ class CustomOp(Generic[Arguments, Result]):
         _LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
         _LIBRARY.impl(name, self._run, "CompositeExplicitAutograd")
         self._operator = getattr(torch.ops.stoker, name).default
+        torch.library.register_fake(self._operator, fake, lib=_LIBRARY)
         self._mutated = [function.__code__.co_varnames.index(argument) for argument in mutates]
         if not mutates:
             # Without a formula of any kind, PyTorch would only warn, and leave the gradient out.
@@ -36,10 +39,6 @@ class CustomOp(Generic[Arguments, Result]):
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         return self._operator(*args, **kwargs)
-
-    def register_fake(self, fake: Callable[..., Any]) -> None:
-        """`fake` takes the same arguments, and returns results of the right shapes without computing them."""
-        torch.library.register_fake(self._operator, fake, lib=_LIBRARY)
 
     def register_autograd(self, backward: Callable[..., Any], *, setup_context: Callable[..., None]) -> None:
         """The arguments are those of `torch.library.register_autograd`."""
@@ -68,7 +67,11 @@ class CustomOp(Generic[Arguments, Result]):
 
 
 def custom_op(
-    name: str, mutates: Sequence[str] = ()
+    name: str, fake: Callable[..., Any] = lambda *_: None, mutates: Sequence[str] = ()
 ) -> Callable[[Callable[Arguments, Result]], CustomOp[Arguments, Result]]:
-    """A decorator that makes a `CustomOp`. `mutates` names the arguments that the function writes to."""
-    return lambda function: CustomOp(name, function, mutates)
+    """A decorator that makes a `CustomOp`. `mutates` names the arguments that the function writes to.
+
+    `fake` takes the same arguments, and returns results of the right shapes without computing them. A function that
+    returns nothing needs none.
+    """
+    return lambda function: CustomOp(name, function, fake, mutates)

@@ -1,60 +1,278 @@
-"""The gradients of linear layers, composed of matmul ops. `own` chooses Stoker's matmul over cuBLAS's.
+"""A linear layer and a feed-forward, with their gradients. Two of the latter's matmuls have the activation fused in:
 
-x is (rows, inputs). Under autocast, the upstream gradient may have another dtype.
+    forward     z = x Uᵀ + b            h = act(z)
+    backward    dz = (dy D) ∘ act'(z)   db = Σ dz
+
+So h and dh make no trip through memory of their own. z is (rows, parts · hidden): SwiGLU has two parts, gate and up,
+which the kernels see as a batch of two matrices. Both kernels have the persistent loop of `matmul.py`.
+
+For the other matmuls, `own` chooses Stoker's kernel over cuBLAS. Under autocast, dy may have another dtype than x.
 """
 
 from typing import Any
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
-from stoker.kernels.activation import is_recomputed
-from stoker.kernels.dense import times
-from stoker.kernels.gpu import activation
-from stoker.kernels.gpu.fused_activation import down_gradient, up_and_activate
-from stoker.kernels.gpu.sums import row_total
+from stoker.kernels.backend import activated_width
+from stoker.kernels.gpu.activation import activate, activation_and_derivative
+from stoker.kernels.gpu.common import (
+    Block,
+    Descriptor,
+    Pointer,
+    Scalar,
+    aligned,
+    ceil_div,
+    contiguous,
+    descriptor,
+    has_large_tiles,
+    launch,
+)
+from stoker.kernels.gpu.library import custom_op
+from stoker.kernels.gpu.matmul import PORTABLE, Tiling, add_bias, load_tile, mm, split_columns, store_tile, tile_origin
+from stoker.kernels.gpu.rows import sum_rows
 from stoker.kernels.overlap import on_side_stream
+
+# Tuned on Hopper. For SwiGLU's forward pass, `columns` counts gate and up together.
+TILINGS = {"forward": Tiling(128, 128, 64, 4, 3, 2), "backward": Tiling(128, 128, 32, 4, 4, 2)}
+
+
+@triton.jit
+def _store_rounded(z: Descriptor, part: Scalar, row: Scalar, column: Scalar, tile: Block) -> Block:
+    """Stores a tile of z, and returns it rounded as the backward pass will see it."""
+    tile = tile.to(z.dtype)
+    store_tile(z, part, row, column, tile)
+    return tile
+
+
+@triton.jit(do_not_specialize=["tiles", "rows", "steps"])
+def _up_activation_kernel(
+    h: Descriptor,
+    z: Descriptor,
+    x: Descriptor,
+    weight: Descriptor,
+    bias: Pointer,
+    tiles: Scalar,
+    rows: Scalar,
+    hidden: Scalar,
+    steps: Scalar,
+    KIND: tl.constexpr,
+) -> None:
+    """x: (rows, width). Writes h: (rows, hidden) and z: (parts, rows, hidden), in tiles of BLOCK_M by BLOCK_N.
+
+    A tile of the weight is BLOCK_N rows, or for SwiGLU that many of the gate's above the same rows of up's.
+    """
+    BLOCK_M: tl.constexpr = x.block_shape[1]
+    BLOCK_K: tl.constexpr = x.block_shape[2]
+    BLOCK_N: tl.constexpr = weight.block_shape[1]
+    ALL_PARTS: tl.constexpr = weight.block_shape[0] * weight.block_shape[1]
+    epilogue_tile = tl.program_id(0) - tl.num_programs(0)
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
+        _, row, column = tile_origin(tile, rows, hidden, BLOCK_M, BLOCK_N)
+        acc = tl.zeros((BLOCK_M, ALL_PARTS), tl.float32)
+        for step in range(steps):
+            right = weight.load([0, column, step * BLOCK_K]).reshape(ALL_PARTS, BLOCK_K).T
+            acc = tl.dot(load_tile(x, 0, row, step * BLOCK_K), right, acc, input_precision="ieee")
+
+        epilogue_tile += tl.num_programs(0)
+        _, row, column = tile_origin(epilogue_tile, rows, hidden, BLOCK_M, BLOCK_N)
+        parts = split_columns(acc)
+        if KIND == "swiglu":
+            parts, ups = split_columns(parts[0]), split_columns(parts[1])
+        for half in tl.static_range(2):
+            first = column + half * (BLOCK_N // 2)
+            z_tile = _store_rounded(z, 0, row, first, add_bias(parts[half], bias, first, hidden))
+            value, _derivative = activation_and_derivative(z_tile, KIND)
+            if KIND == "swiglu":
+                value *= _store_rounded(z, 1, row, first, add_bias(ups[half], bias, hidden + first, 2 * hidden))
+            store_tile(h, 0, row, first, value)
+
+
+@triton.jit
+def _store_gradient(
+    d_z: Descriptor, sums: Pointer, part: Scalar, row: Scalar, first: Scalar, hidden: Scalar, tile: Block
+) -> None:
+    store_tile(d_z, part, row, first, tile)
+    if sums is not None:
+        column = first + tl.arange(0, tile.shape[1])
+        tl.store(sums + part * hidden + column, tl.sum(tile, 0), column < hidden)
+
+
+@triton.jit(do_not_specialize=["tiles", "rows", "steps"])
+def _down_backward_kernel(
+    d_z: Descriptor,
+    sums: Pointer,
+    d_y: Descriptor,
+    weight: Descriptor,
+    z: Descriptor,
+    tiles: Scalar,
+    rows: Scalar,
+    hidden: Scalar,
+    steps: Scalar,
+    KIND: tl.constexpr,
+) -> None:
+    """d_y: (rows, width). weight: (width, hidden). Writes d_z: (parts, rows, hidden), in tiles of BLOCK_M by BLOCK_N.
+
+    `sums` gets the column sums of dz, in one row for each row of tiles.
+    """
+    BLOCK_M: tl.constexpr = d_y.block_shape[1]
+    BLOCK_N: tl.constexpr = weight.block_shape[2]
+    BLOCK_K: tl.constexpr = d_y.block_shape[2]
+    epilogue_tile = tl.program_id(0) - tl.num_programs(0)
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
+        _, row, column = tile_origin(tile, rows, hidden, BLOCK_M, BLOCK_N)
+        acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for step in range(steps):
+            acc = tl.dot(
+                load_tile(d_y, 0, row, step * BLOCK_K),
+                load_tile(weight, 0, step * BLOCK_K, column),
+                acc,
+                input_precision="ieee",
+            )
+
+        epilogue_tile += tl.num_programs(0)
+        _, row, column = tile_origin(epilogue_tile, rows, hidden, BLOCK_M, BLOCK_N)
+        tile_sums = None
+        if sums is not None:
+            tile_sums = sums + row // BLOCK_M * hidden * (2 if KIND == "swiglu" else 1)
+        parts = split_columns(acc)
+        for half in tl.static_range(2):
+            first = column + half * (BLOCK_N // 2)
+            value, derivative = activation_and_derivative(load_tile(z, 0, row, first), KIND)
+            if KIND == "swiglu":
+                _store_gradient(d_z, tile_sums, 1, row, first, hidden, parts[half] * value)
+                derivative *= load_tile(z, 1, row, first)
+            _store_gradient(d_z, tile_sums, 0, row, first, hidden, parts[half] * derivative)
+
+
+def describe_parts(z: Tensor, hidden: int, tile: tuple[int, int]) -> Any:
+    """Describes z: (rows, parts · hidden) as (parts, rows, hidden)."""
+    return descriptor(z.unflatten(1, (-1, hidden)).transpose(0, 1), tile)
+
+
+def _tiling(x: Tensor, direction: str) -> Tiling:
+    return TILINGS[direction] if has_large_tiles(x) else PORTABLE
+
+
+def _empty_activations(x: Tensor, weight: Tensor, bias: Tensor | None, kind: str) -> tuple[Tensor, Tensor]:
+    rows, width = x.shape[0], weight.shape[0]
+    return x.new_empty(rows, activated_width(width, kind)), x.new_empty(rows, width)
+
+
+@custom_op("up_and_activate", fake=_empty_activations)
+def up_and_activate(x: Tensor, weight: Tensor, bias: Tensor | None, kind: str) -> tuple[Tensor, Tensor]:
+    """Returns h and z. The hidden width must be a multiple of 8."""
+    h, z = _empty_activations(x, weight, bias, kind)
+    rows, hidden = h.shape
+    tiling = _tiling(x, "forward")
+    parts = len(weight) // hidden
+    columns = tiling.columns // parts
+    tiles = triton.cdiv(rows, tiling.rows) * triton.cdiv(hidden, columns)
+    half_tile = (tiling.rows, columns // 2)
+    launch(
+        _up_activation_kernel,
+        tiling.programs(x, tiles),
+        descriptor(h[None], half_tile),
+        describe_parts(z, hidden, half_tile),
+        descriptor(aligned(x)[None], (tiling.rows, tiling.depth)),
+        descriptor(aligned(weight).unflatten(0, (-1, hidden)), (parts, columns, tiling.depth)),
+        contiguous(bias),
+        tiles,
+        rows,
+        hidden,
+        triton.cdiv(x.shape[1], tiling.depth),
+        KIND=kind,
+        **tiling.options,
+    )
+    return h, z
+
+
+def _empty_gradients(d_y: Tensor, weight: Tensor, z: Tensor, has_bias: bool, kind: str) -> tuple[Tensor, Tensor]:
+    row_tiles = ceil_div(z.shape[0], _tiling(z, "backward").rows) if has_bias else 0
+    return torch.empty_like(z), z.new_empty(row_tiles, z.shape[1], dtype=torch.float32)
+
+
+@custom_op("down_backward", fake=_empty_gradients)
+def down_backward(d_y: Tensor, weight: Tensor, z: Tensor, has_bias: bool, kind: str) -> tuple[Tensor, Tensor]:
+    """Returns dz, and rows in fp32 whose sum is db. Without a bias there are no such rows."""
+    d_z, sums = _empty_gradients(d_y, weight, z, has_bias, kind)
+    rows, hidden = len(z), weight.shape[1]
+    tiling = _tiling(z, "backward")
+    tiles = triton.cdiv(rows, tiling.rows) * triton.cdiv(hidden, tiling.columns)
+    half_tile = (tiling.rows, tiling.columns // 2)
+    launch(
+        _down_backward_kernel,
+        tiling.programs(z, tiles),
+        describe_parts(d_z, hidden, half_tile),
+        sums if has_bias else None,
+        descriptor(aligned(d_y)[None], (tiling.rows, tiling.depth)),
+        descriptor(aligned(weight)[None], (tiling.depth, tiling.columns)),
+        describe_parts(z, hidden, half_tile),
+        tiles,
+        rows,
+        hidden,
+        triton.cdiv(d_y.shape[1], tiling.depth),
+        KIND=kind,
+        **tiling.options,
+    )
+    return d_z, sums
 
 
 class Linear(torch.autograd.Function):
+    """`x @ weight.T + bias` for x: (rows, inputs). Nothing waits for the parameters' gradients, so they may overlap."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, own: bool) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
         ctx.own = own
-        return times(x, weight.T, own, bias)
+        return mm(x, weight.T, own, bias)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
-        d_y = upstream.to(weight.dtype)
-        d_weight = on_side_stream(times, d_y.T, x, ctx.own) if wanted[1] else None
-        d_bias = on_side_stream(row_total, d_y, d_y.dtype) if wanted[2] else None
-        d_x = times(d_y, weight, ctx.own) if wanted[0] else None
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        needs_grad = ctx.needs_input_grad
+        d_y = d_out.to(weight.dtype)
+        d_weight = on_side_stream(mm, d_y.T, x, ctx.own) if needs_grad[1] else None
+        d_bias = on_side_stream(sum_rows, d_y, d_y.dtype) if needs_grad[2] else None
+        d_x = mm(d_y, weight, ctx.own) if needs_grad[0] else None
         return d_x, d_weight, d_bias, None
 
 
 class FeedForward(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, up: Tensor, up_bias: Tensor | None, down: Tensor, down_bias: Tensor | None,
-        kind: str, own: bool,
-    ) -> Tensor:  # fmt: skip
-        h, z = up_and_activate(x, up, up_bias, kind)
-        keeps_h = ctx.needs_input_grad[3] and not is_recomputed(x.shape[-1])
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, up, down, h if keeps_h else None, z)
-        ctx.kind, ctx.own = kind, own
-        return times(h, down.T, own, down_bias)
+    """With `recompute`, the backward pass finds h again from z, in place of keeping it."""
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (x, up, down, h, z), wanted = ctx.saved_tensors, ctx.needs_input_grad
-        d_y = upstream.to(z.dtype)
-        d_down_bias = on_side_stream(row_total, d_y, d_y.dtype) if wanted[4] else None
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        up: Tensor,
+        up_bias: Tensor | None,
+        down: Tensor,
+        down_bias: Tensor | None,
+        kind: str,
+        own: bool,
+        recompute: bool,
+    ) -> Tensor:
+        h, z = up_and_activate(x, up, up_bias, kind)
+        keeps_h = ctx.needs_input_grad[3] and not recompute
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, up, down, h if keeps_h else None, z)
+        ctx.kind, ctx.own = kind, own
+        return mm(h, down.T, own, down_bias)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        x, up, down, h, z = ctx.saved_tensors
+        needs_x, needs_up, needs_up_bias, needs_down, needs_down_bias = ctx.needs_input_grad[:5]
+        d_y = d_out.to(z.dtype)
+        d_down_bias = on_side_stream(sum_rows, d_y, d_y.dtype) if needs_down_bias else None
         d_down = None
-        if wanted[3]:
-            d_down = on_side_stream(times, d_y.T, activation.forward(z, ctx.kind) if h is None else h, ctx.own)
-        d_z, sums = down_gradient(d_y, down, z, wanted[2], ctx.kind)
-        d_up_bias = on_side_stream(row_total, sums, z.dtype) if wanted[2] else None
-        d_up = on_side_stream(times, d_z.T, x, ctx.own) if wanted[1] else None
-        d_x = times(d_z, up, ctx.own) if wanted[0] else None
-        return d_x, d_up, d_up_bias, d_down, d_down_bias, None, None
+        if needs_down:
+            # A recomputed h has no name, so that its memory is free again before dz takes its own.
+            d_down = on_side_stream(mm, d_y.T, activate(z, ctx.kind) if h is None else h, ctx.own)
+        d_z, sums = down_backward(d_y, down, z, needs_up_bias, ctx.kind)
+        d_up_bias = on_side_stream(sum_rows, sums, z.dtype) if needs_up_bias else None
+        d_up = on_side_stream(mm, d_z.T, x, ctx.own) if needs_up else None
+        d_x = mm(d_z, up, ctx.own) if needs_x else None
+        return d_x, d_up, d_up_bias, d_down, d_down_bias, None, None, None

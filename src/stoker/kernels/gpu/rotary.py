@@ -1,9 +1,8 @@
-"""Triton kernels for `rotate`. A head is its two halves, a and b.
+"""Triton kernels for `rotate`. A head x is its two halves, a and b.
 
-    (a, b) = w * x / rms(x), if there is a weight          y = (a cos - b sin, b cos + a sin)
+    (a, b) = w * x / rms(x), with QK-norm          y = (a cos - b sin, b cos + a sin)
 
-The gradient rotates dy the other way, then goes through the RMSNorm as in `norm.py`. A program takes a few
-tokens and walks along their heads, so it loads their angles once. V's heads are only copied.
+The gradient rotates dy the other way, and then goes through the RMSNorm as in `norm.py`.
 """
 
 from typing import Any
@@ -13,134 +12,210 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.kernels.gpu.common import Block, Pointer, Scalar, as_rows, dense, launch
+from stoker.kernels.gpu.common import Block, Pointer, Scalar, as_rows, ceil_div, contiguous, empty_like, launch
 from stoker.kernels.gpu.library import custom_op
-from stoker.kernels.gpu.sums import row_total
+from stoker.kernels.gpu.rows import sum_rows
 from stoker.kernels.overlap import on_side_stream
 
-AHEAD = tl.constexpr(3)  # steps whose loads are in flight
+STAGES = tl.constexpr(3)  # groups of heads whose loads are in flight
 FEW_TOKENS = 512
 
 
 @triton.jit
-def _halves(start: Pointer, inside: Block, HALF: tl.constexpr) -> Block:
-    a, b = tl.load(start, inside, other=0.0), tl.load(start + HALF, inside, other=0.0)
+def _load_halves(start: Pointer, mask: Block, HALF: tl.constexpr) -> Block:
+    a = tl.load(start, mask, other=0.0)
+    b = tl.load(start + HALF, mask, other=0.0)
     return a.to(tl.float32), b.to(tl.float32)
 
 
 @triton.jit
-def _turn_heads(
-    out: Pointer, source: Pointer, x: Pointer, weight: Pointer, partials: Pointer,
-    c: Block, s: Block, column: Block, inside: Block, eps: Scalar,
-    FIRST: tl.constexpr, END: tl.constexpr, STEP: tl.constexpr, HALF: tl.constexpr, BACKWARD: tl.constexpr,
-) -> None:  # fmt: skip
-    """Heads FIRST to END of `source`, which is x or dy, STEP at a time. Tiles are (tokens, heads, columns)."""
+def _rotate_heads(
+    out: Pointer,
+    source: Pointer,
+    x: Pointer,
+    weight: Pointer,
+    partials: Pointer,
+    cos: Block,
+    sin: Block,
+    column: Block,
+    mask: Block,
+    eps: Scalar,
+    FIRST: tl.constexpr,
+    END: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    HALF: tl.constexpr,
+    BACKWARD: tl.constexpr,
+) -> None:
+    """Rotates the heads from FIRST to END, BLOCK_H at a time. Tiles are (tokens, heads, columns)."""
     if weight is not None:
-        wa, wb = _halves(weight + column, column < HALF, HALF)
-    dwa = tl.zeros((c.shape[0], STEP, c.shape[2]), tl.float32)
-    dwb = tl.zeros((c.shape[0], STEP, c.shape[2]), tl.float32)
-    for head in tl.range(FIRST, END, STEP, num_stages=AHEAD):
-        at = head * 2 * HALF
-        a, b = _halves(source + at, inside, HALF)
+        wa, wb = _load_halves(weight + column, column < HALF, HALF)
+    dwa = tl.zeros((cos.shape[0], BLOCK_H, cos.shape[2]), tl.float32)
+    dwb = tl.zeros((cos.shape[0], BLOCK_H, cos.shape[2]), tl.float32)
+    for head in tl.range(FIRST, END, BLOCK_H, num_stages=STAGES):
+        offset = head * 2 * HALF
+        a, b = _load_halves(source + offset, mask, HALF)
         if weight is not None:
-            na, nb = _halves(x + at, inside, HALF) if BACKWARD else (a, b)
-            r = tl.where(inside, tl.rsqrt(tl.sum(na * na + nb * nb, 2, keep_dims=True) / (2 * HALF) + eps), 0.0)
-            na, nb = na * r, nb * r
+            na, nb = _load_halves(x + offset, mask, HALF) if BACKWARD else (a, b)
+            rstd = tl.where(mask, tl.rsqrt(tl.sum(na * na + nb * nb, 2, keep_dims=True) / (2 * HALF) + eps), 0.0)
+            na, nb = na * rstd, nb * rstd
         if BACKWARD:
-            a, b = a * c + b * s, b * c - a * s
+            a, b = a * cos + b * sin, b * cos - a * sin
             if weight is not None:
                 dwa += a * na
                 dwb += b * nb
                 a, b = a * wa, b * wb
-                along = tl.sum(a * na + b * nb, 2, keep_dims=True) / (2 * HALF)
-                a, b = r * (a - na * along), r * (b - nb * along)
+                projection = tl.sum(a * na + b * nb, 2, keep_dims=True) / (2 * HALF)
+                a = rstd * (a - na * projection)
+                b = rstd * (b - nb * projection)
         else:
             if weight is not None:
                 a, b = na * wa, nb * wb
-            a, b = a * c - b * s, b * c + a * s
-        tl.store(out + at, a, inside)
-        tl.store(out + at + HALF, b, inside)
+            a, b = a * cos - b * sin, b * cos + a * sin
+        tl.store(out + offset, a, mask)
+        tl.store(out + offset + HALF, b, mask)
     if BACKWARD and weight is not None:
-        across = tl.arange(0, c.shape[2])
-        tl.store(partials + across, tl.sum(tl.sum(dwa, 1), 0), across < HALF)
-        tl.store(partials + across + HALF, tl.sum(tl.sum(dwb, 1), 0), across < HALF)
+        element = tl.arange(0, cos.shape[2])
+        tl.store(partials + element, tl.sum(tl.sum(dwa, 1), 0), element < HALF)
+        tl.store(partials + element + HALF, tl.sum(tl.sum(dwb, 1), 0), element < HALF)
 
 
-@triton.jit(do_not_specialize=["tokens", "period"])
-def _rotate(
-    out: Pointer, partials: Pointer, source: Pointer, x: Pointer, cos: Pointer, sin: Pointer,
-    q_weight: Pointer, k_weight: Pointer,
-    tokens: Scalar, period: Scalar, source_stride: Scalar, x_stride: Scalar, eps: Scalar,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, BACKWARD: tl.constexpr,
-    TOKENS: tl.constexpr, STEP: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
-    token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None, None]
-    column = tl.arange(0, COLUMNS)[None, None, :]
-    inside = (token < tokens) & (column < HALF)
-    angle = (token % period).to(tl.int64) * HALF + column
-    c = tl.load(cos + angle, inside, other=0.0).to(tl.float32)
-    s = tl.load(sin + angle, inside, other=0.0).to(tl.float32)
+@triton.jit(do_not_specialize=["tokens", "angle_rows"])
+def _rotate_kernel(
+    out: Pointer,
+    partials: Pointer,
+    source: Pointer,
+    x: Pointer,
+    cos: Pointer,
+    sin: Pointer,
+    q_weight: Pointer,
+    k_weight: Pointer,
+    tokens: Scalar,
+    angle_rows: Scalar,
+    source_stride: Scalar,
+    x_stride: Scalar,
+    eps: Scalar,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    BACKWARD: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """`source` is x, or dy if BACKWARD. It and `out`: (tokens, HEADS, 2 HALF). cos and sin: (angle_rows, HALF).
 
-    within, token = tl.arange(0, STEP)[None, :, None] * (2 * HALF) + column, token.to(tl.int64)
-    K: tl.constexpr = HEADS - 2 * KV_HEADS
-    V: tl.constexpr = HEADS - KV_HEADS
-    out += token * (HEADS * 2 * HALF) + within
-    source += token * source_stride + within
-    x += token * x_stride + within
+    Each program takes BLOCK_T tokens and loops over their heads, so it loads their angles once. V's heads are only
+    copied. Going backward, it writes its part of the gradients of [q_weight | k_weight] to its row of `partials`.
+    """
+    token = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None, None]
+    column = tl.arange(0, BLOCK_N)[None, None, :]
+    mask = (token < tokens) & (column < HALF)
+    angle = (token % angle_rows).to(tl.int64) * HALF + column
+    c = tl.load(cos + angle, mask, other=0.0).to(tl.float32)
+    s = tl.load(sin + angle, mask, other=0.0).to(tl.float32)
+
+    element = tl.arange(0, BLOCK_H)[None, :, None] * (2 * HALF) + column
+    token = token.to(tl.int64)
+    FIRST_K: tl.constexpr = HEADS - 2 * KV_HEADS
+    FIRST_V: tl.constexpr = HEADS - KV_HEADS
+    out += token * (HEADS * 2 * HALF) + element
+    source += token * source_stride + element
+    x += token * x_stride + element
     partials += tl.program_id(0) * (4 * HALF)
-    _turn_heads(out, source, x, q_weight, partials, c, s, column, inside, eps, 0, K, STEP, HALF, BACKWARD)
-    _turn_heads(out, source, x, k_weight, partials + 2 * HALF, c, s, column, inside, eps, K, V, STEP, HALF, BACKWARD)
-    for at in tl.range(V * 2 * HALF, HEADS * 2 * HALF, STEP * 2 * HALF, num_stages=AHEAD):
-        a, b = _halves(source + at, inside, HALF)
-        tl.store(out + at, a, inside)
-        tl.store(out + at + HALF, b, inside)
+    _rotate_heads(out, source, x, q_weight, partials, c, s, column, mask, eps, 0, FIRST_K, BLOCK_H, HALF, BACKWARD)
+    _rotate_heads(
+        out,
+        source,
+        x,
+        k_weight,
+        partials + 2 * HALF,
+        c,
+        s,
+        column,
+        mask,
+        eps,
+        FIRST_K,
+        FIRST_V,
+        BLOCK_H,
+        HALF,
+        BACKWARD,
+    )
+    for offset in tl.range(FIRST_V * 2 * HALF, HEADS * 2 * HALF, BLOCK_H * 2 * HALF, num_stages=STAGES):
+        a, b = _load_halves(source + offset, mask, HALF)
+        tl.store(out + offset, a, mask)
+        tl.store(out + offset + HALF, b, mask)
 
 
 def _tile(x: Tensor, kv_heads: int) -> dict[str, int]:
-    """A few tokens, as in decoding, leave the GPU idle, so the time is that of one program's steps."""
-    few = x.shape[0] * x.shape[1] <= FEW_TOKENS
-    step = next(n for n in (16, 8, 4, 2, 1) if (few or n <= 4) and x.shape[2] % n == 0 and kv_heads % n == 0)
-    columns = triton.next_power_of_2(x.shape[3] // 2)
-    return {"TOKENS": max(1, 512 // (step * columns)), "STEP": step, "COLUMNS": columns, "num_warps": 4 if few else 2}
+    """A few tokens, as in decoding, leave the GPU idle. A program then takes more heads at once."""
+    batch, length, heads, size = x.shape
+    few = batch * length <= FEW_TOKENS
+    choices = (16, 8, 4, 2, 1) if few else (4, 2, 1)
+    block_h = next(count for count in choices if heads % count == 0 and kv_heads % count == 0)
+    block_n = triton.next_power_of_2(int(size) // 2)
+    block_t = max(1, 512 // (block_h * block_n))
+    return {"BLOCK_T": block_t, "BLOCK_H": block_h, "BLOCK_N": block_n, "num_warps": 4 if few else 2}
 
 
-def _outputs(x: Tensor, tile: dict[str, int]) -> tuple[Tensor, Tensor]:
-    programs = -(-x.shape[0] * x.shape[1] // tile["TOKENS"])
-    return x.new_empty(x.shape), x.new_empty(programs, 2 * x.shape[3], dtype=torch.float32)
+def _empty_outputs(x: Tensor, tile: dict[str, int]) -> tuple[Tensor, Tensor]:
+    programs = ceil_div(x.shape[0] * x.shape[1], tile["BLOCK_T"])
+    return empty_like(x), x.new_empty(programs, 2 * x.shape[3], dtype=torch.float32)
 
 
-def _run(
-    source: Tensor, x: Tensor | None, cos: Tensor, sin: Tensor, q_weight: Tensor | None, k_weight: Tensor | None,
-    kv_heads: int, eps: float, backward: bool,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """Returns the result, and each program's partial gradients of the two weights."""
+def _launch_rotation(
+    source: Tensor,
+    x: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    gains: Tensor | None,
+    kv_heads: int,
+    eps: float,
+    backward: bool,
+) -> tuple[Tensor, Tensor]:
     heads, size = source.shape[2:]
+    q_weight, k_weight = (None, None) if gains is None else gains
     rows = as_rows(source.flatten(2))
     x_rows = rows if x is None else as_rows(x.flatten(2))
     tile = _tile(source, kv_heads)
-    out, partials = _outputs(source, tile)
+    out, partials = _empty_outputs(source, tile)
     launch(
-        _rotate, len(partials),
-        out, partials, rows, x_rows, dense(cos), dense(sin), dense(q_weight), dense(k_weight),
-        len(rows), cos.numel() // (size // 2), rows.stride(0), x_rows.stride(0), eps,
-        HEADS=heads, KV_HEADS=kv_heads, HALF=size // 2, BACKWARD=backward, **tile,
-    )  # fmt: skip
+        _rotate_kernel,
+        len(partials),
+        out,
+        partials,
+        rows,
+        x_rows,
+        contiguous(cos),
+        contiguous(sin),
+        contiguous(q_weight),
+        contiguous(k_weight),
+        len(rows),
+        cos.numel() // (size // 2),
+        rows.stride(0),
+        x_rows.stride(0),
+        eps,
+        HEADS=heads,
+        KV_HEADS=kv_heads,
+        HALF=size // 2,
+        BACKWARD=backward,
+        **tile,
+    )
     return out, partials
 
 
-@custom_op("rotate")
-def forward(x: Tensor, cos: Tensor, sin: Tensor, gains: Tensor | None, kv_heads: int, eps: float) -> Tensor:
-    q_weight, k_weight = (None, None) if gains is None else gains
-    return _run(x, None, cos, sin, q_weight, k_weight, kv_heads, eps, backward=False)[0]
+@custom_op("rotate", fake=empty_like)
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, gains: Tensor | None, kv_heads: int, eps: float) -> Tensor:
+    return _launch_rotation(x, None, cos, sin, gains, kv_heads, eps, backward=False)[0]
 
 
-@custom_op("rotate_backward")
-def backward(
+@custom_op(
+    "rotate_backward", fake=lambda d_y, x, cos, sin, gains, kv_heads, eps: _empty_outputs(d_y, _tile(d_y, kv_heads))
+)
+def rotate_backward(
     d_y: Tensor, x: Tensor | None, cos: Tensor, sin: Tensor, gains: Tensor | None, kv_heads: int, eps: float
 ) -> tuple[Tensor, Tensor]:
-    """Returns the gradient of x, and rows whose sum is that of the gains. x is needed only with gains."""
-    q_weight, k_weight = (None, None) if gains is None else gains
-    return _run(d_y, x, cos, sin, q_weight, k_weight, kv_heads, eps, backward=True)
+    """Returns dx, and rows whose sum is the gradient of the gains. x is needed only with gains."""
+    return _launch_rotation(d_y, x, cos, sin, gains, kv_heads, eps, backward=True)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -150,11 +225,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _gradient(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
     x, cos, sin, gains = ctx.saved_tensors
-    d_x, partials = backward(d_y, x, cos, sin, gains, *ctx.options)
-    d_gains = None if gains is None else on_side_stream(row_total, partials, gains.dtype).view(gains.shape)
+    d_x, partials = rotate_backward(d_y, x, cos, sin, gains, *ctx.options)
+    d_gains = None if gains is None else on_side_stream(sum_rows, partials, gains.dtype).view(gains.shape)
     return d_x, None, None, d_gains, None, None
 
 
-forward.register_fake(lambda x, *_: x.new_empty(x.shape))
-backward.register_fake(lambda d_y, x, cos, sin, gains, kv_heads, eps: _outputs(d_y, _tile(d_y, kv_heads)))
-forward.register_autograd(_gradient, setup_context=_save)
+rotate.register_autograd(_gradient, setup_context=_save)

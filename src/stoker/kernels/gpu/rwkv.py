@@ -1,11 +1,11 @@
-"""`wkv`, token by token, with a thread for each channel. With w the decay and u the bonus:
+"""Triton kernels for `wkv`, token by token, with a thread for each channel. With w the decay and u the bonus:
 
     y = (A + exp(u + k) v) / Z        Z = B + exp(u + k)        A ← exp(w) A + exp(k) v        B ← exp(w) B + exp(k)
 
-A and B are held as a and b, multiples of exp(top), where top is the largest exponent in them.
+A and B are held as a and b, multiples of exp(p), where p is the largest exponent in them.
 
-For the gradient, a first walk keeps the state before each tile. A second takes the tiles from the end, recomputes one
-in registers, and goes back through it. The tops cancel, so they count as constants.
+For the gradient, a first pass saves the state before each tile. A second takes the tiles from the end, recomputes one
+in registers, and goes back through it. The exponents p cancel, so they count as constants.
 """
 
 # A kernel's tuples grow as its loops unroll.
@@ -16,177 +16,241 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.kernels.gpu.common import LOG2_E, Block, Pointer, Scalar, launch
+from stoker.kernels.gpu.common import LOG2_E, Block, Pointer, Scalar, empty_like, launch
 from stoker.kernels.gpu.library import custom_op
 from stoker.kernels.gpu.scan_common import (
-    Walk,
-    Warp,
-    fresh,
-    gathered,
-    get_opens,
-    get_tile,
-    my_slot,
-    my_stretch,
-    pick,
-    place,
-    put_tile,
-    register,
-    spread,
-    strided,
-    tile_at,
+    Sequences,
+    WarpTiling,
+    fake_gradients,
+    from_lanes,
+    get_step,
+    load_resets,
+    load_steps,
+    program_sequence,
+    register_scan_gradient,
+    set_step,
+    state_slot,
+    store_steps,
+    tile_index,
+    to_lanes,
+    with_strides,
 )
-from stoker.kernels.recurrence import Carried
+from stoker.kernels.paged import Carried
 
-FORWARD, BACKWARD = Warp(1, 1, 16, 3), Warp(1, 1, 8, 3)
-EMPTY = tl.constexpr(-1e38)  # the top of sums that hold nothing
+FORWARD = WarpTiling(modes=1, groups=1, steps=16, stages=3)
+BACKWARD = WarpTiling(modes=1, groups=1, steps=8, stages=3)
+EMPTY = tl.constexpr(-1e38)  # the exponent of sums that hold nothing
 
 
 @triton.jit
-def _shares(top: Block, top_shift: Block, key: Block, key_shift: Block) -> Block:
-    """exp(top + top_shift) and exp(key + key_shift) as multiples of the larger, and its exponent.
+def _relative_weights(p: Block, p_shift: Block, key: Block, key_shift: Block) -> Block:
+    """Returns exp(p + p_shift) and exp(key + key_shift) as multiples of the larger, and the larger's exponent.
 
-    The shifts are added last, so that a slow decay is not rounded away beside a large top.
+    The shifts are added last, so that a slow decay is not rounded away beside a large p.
     """
-    larger = tl.maximum(top + top_shift, key + key_shift)
-    return tl.exp2((top - larger + top_shift) * LOG2_E), tl.exp2((key - larger + key_shift) * LOG2_E), larger
+    larger = tl.maximum(p + p_shift, key + key_shift)
+    return tl.exp2((p - larger + p_shift) * LOG2_E), tl.exp2((key - larger + key_shift) * LOG2_E), larger
 
 
 @triton.jit
-def _step(state: Block, k: Block, v: Block, decay: Block, bonus: Block, opens: Scalar) -> Block:
-    """The next state and y. Then what weighs a and v in y, and what weighs them in the next a."""
-    a, b, top = state[0], state[1], tl.where(opens != 0, EMPTY, state[2])
-    past, own, _ = _shares(top, 0.0, k, bonus)
-    inverse = 1 / (past * b + own)
-    old, new, top = _shares(top, decay, k, 0.0)
+def _step(state: Block, k: Block, v: Block, decay: Block, bonus: Block, reset: Scalar) -> Block:
+    """Returns the next state and y, then the weights of a and v in y, and then their weights in the next a."""
+    a = state[0]
+    b = state[1]
+    p = tl.where(reset != 0, EMPTY, state[2])
+    a_in_y, v_in_y, _ = _relative_weights(p, 0.0, k, bonus)
+    inverse = 1 / (a_in_y * b + v_in_y)
+    a_in_next, v_in_next, p = _relative_weights(p, decay, k, 0.0)
     return (
-        (old * a + new * v, old * b + new, top),
-        (past * a + own * v) * inverse,
-        past * inverse,
-        own * inverse,
-        old,
-        new,
+        (a_in_next * a + v_in_next * v, a_in_next * b + v_in_next, p),
+        (a_in_y * a + v_in_y * v) * inverse,
+        a_in_y * inverse,
+        v_in_y * inverse,
+        a_in_next,
+        v_in_next,
     )
 
 
 @triton.jit
-def _get_line(x: Pointer, column: Block, WIDTH: tl.constexpr) -> Block:
+def _load_channels(x: Pointer, column: Block, WIDTH: tl.constexpr) -> Block:
     return tl.load(x + column, column < WIDTH, other=0.0).to(tl.float32)[None, None, None, :]
 
 
 @triton.jit
-def _put_line(x: Pointer, column: Block, WIDTH: tl.constexpr, line: Block) -> None:
-    tl.store(x + column, tl.sum(tl.sum(tl.sum(line, 0), 0), 0), column < WIDTH)
+def _store_channels(x: Pointer, column: Block, WIDTH: tl.constexpr, values: Block) -> None:
+    tl.store(x + column, tl.sum(tl.sum(tl.sum(values, 0), 0), 0), column < WIDTH)
 
 
 @triton.jit
-def _get_state(x: Pointer, column: Block, WIDTH: tl.constexpr) -> Block:
-    return _get_line(x, column, WIDTH), _get_line(x + WIDTH, column, WIDTH), _get_line(x + 2 * WIDTH, column, WIDTH)
+def _load_state(x: Pointer, column: Block, WIDTH: tl.constexpr) -> Block:
+    return (
+        _load_channels(x, column, WIDTH),
+        _load_channels(x + WIDTH, column, WIDTH),
+        _load_channels(x + 2 * WIDTH, column, WIDTH),
+    )
 
 
 @triton.jit
-def _put_state(x: Pointer, column: Block, WIDTH: tl.constexpr, state: Block) -> None:
+def _store_state(x: Pointer, column: Block, WIDTH: tl.constexpr, state: Block) -> None:
     for part in tl.static_range(3):
-        _put_line(x + part * WIDTH, column, WIDTH, state[part])
+        _store_channels(x + part * WIDTH, column, WIDTH, state[part])
 
 
 @triton.jit(do_not_specialize=["length"])
-def _average(
-    k: Pointer, k_stride: Scalar, v: Pointer, v_stride: Scalar, decays: Pointer, bonuses: Pointer,
-    opens: Pointer, bounds: Pointer, length: Scalar, state: Pointer, slots: Pointer, slot_stride: Scalar,
-    out: Pointer, kept: Pointer,
-    WIDTH: tl.constexpr, MODES: tl.constexpr, GROUPS: tl.constexpr, INNER: tl.constexpr, LANES: tl.constexpr,
-    STEPS: tl.constexpr, STAGES: tl.constexpr,
-) -> None:  # fmt: skip
-    """With `kept` in place of `out`, this is the gradient's first walk."""
-    stretch, mine, begin, length = my_stretch(bounds, length, tl.cdiv(WIDTH, LANES))
+def _wkv_kernel(
+    k: Pointer,
+    k_stride: Scalar,
+    v: Pointer,
+    v_stride: Scalar,
+    decays: Pointer,
+    bonuses: Pointer,
+    resets: Pointer,
+    bounds: Pointer,
+    length: Scalar,
+    state: Pointer,
+    slots: Pointer,
+    slot_stride: Scalar,
+    out: Pointer,
+    checkpoints: Pointer,
+    WIDTH: tl.constexpr,
+    MODES: tl.constexpr,
+    GROUPS: tl.constexpr,
+    PADDED_MODES: tl.constexpr,
+    LANES: tl.constexpr,
+    STEPS: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """k, v and out: (rows, WIDTH). Each program takes LANES channels of one sequence, STEPS tokens at a time.
+
+    With `checkpoints`: (batch, tiles, 3, WIDTH) in place of `out`, this is the gradient's first pass.
+    """
+    sequence, program, begin, length = program_sequence(bounds, length, tl.cdiv(WIDTH, LANES))
     if length == 0:
         return
-    column = mine * LANES + tl.arange(0, LANES)
-    decay, bonus = _get_line(decays, column, WIDTH), _get_line(bonuses, column, WIDTH)
+    column = program * LANES + tl.arange(0, LANES)
+    decay = _load_channels(decays, column, WIDTH)
+    bonus = _load_channels(bonuses, column, WIDTH)
     sums = tl.zeros_like(decay), tl.zeros_like(decay), tl.zeros_like(decay) + EMPTY
     if state is not None:
-        slot, counts = my_slot(state, slots, slot_stride, opens, begin)
-        if counts:
-            sums = _get_state(slot, column, WIDTH)
+        slot, continues = state_slot(state, slots, slot_stride, resets, begin)
+        if continues:
+            sums = _load_state(slot, column, WIDTH)
     for first in tl.range(0, length, STEPS, num_stages=STAGES):
-        row, left = begin + first, length - first
-        at, opening = tile_at(row, left, column, WIDTH, STEPS), get_opens(opens, row, left, STEPS)
-        ks, vs = spread(get_tile(k, k_stride, at), 1), spread(get_tile(v, v_stride, at), 1)
-        if kept is not None:
-            _put_state(kept + (stretch * tl.cdiv(length, STEPS) + first // STEPS) * (3 * WIDTH), column, WIDTH, sums)
+        row, remaining = begin + first, length - first
+        index = tile_index(row, remaining, column, WIDTH, STEPS)
+        reset_bits = load_resets(resets, row, remaining, STEPS)
+        ks = to_lanes(load_steps(k, k_stride, index), 1)
+        vs = to_lanes(load_steps(v, v_stride, index), 1)
+        if checkpoints is not None:
+            _store_state(
+                checkpoints + (sequence * tl.cdiv(length, STEPS) + first // STEPS) * (3 * WIDTH), column, WIDTH, sums
+            )
         ys = vs
         for t in tl.static_range(STEPS):
-            stepped = _step(sums, pick(ks, t), pick(vs, t), decay, bonus, opening >> t & 1)
-            ys = place(ys, t, stepped[1])
-            if state is None or t < left:
+            stepped = _step(sums, get_step(ks, t), get_step(vs, t), decay, bonus, reset_bits >> t & 1)
+            ys = set_step(ys, t, stepped[1])
+            if state is None or t < remaining:
                 sums = stepped[0]
         if out is not None:
-            put_tile(out, WIDTH, at, gathered(ys))
+            store_steps(out, WIDTH, index, from_lanes(ys))
     if state is not None:
-        _put_state(slot, column, WIDTH, sums)
+        _store_state(slot, column, WIDTH, sums)
 
 
 @triton.jit(do_not_specialize=["length"])
-def _average_back(
-    k: Pointer, k_stride: Scalar, v: Pointer, v_stride: Scalar, decays: Pointer, bonuses: Pointer,
-    opens: Pointer, bounds: Pointer, length: Scalar, kept: Pointer, d_out: Pointer, d_out_stride: Scalar,
-    d_k: Pointer, d_v: Pointer, d_decays: Pointer, d_bonuses: Pointer,
-    WIDTH: tl.constexpr, MODES: tl.constexpr, GROUPS: tl.constexpr, INNER: tl.constexpr, LANES: tl.constexpr,
-    STEPS: tl.constexpr, STAGES: tl.constexpr,
-) -> None:  # fmt: skip
-    stretch, mine, begin, length = my_stretch(bounds, length, tl.cdiv(WIDTH, LANES))
-    column = mine * LANES + tl.arange(0, LANES)
-    decay, bonus = _get_line(decays, column, WIDTH), _get_line(bonuses, column, WIDTH)
+def _wkv_backward_kernel(
+    k: Pointer,
+    k_stride: Scalar,
+    v: Pointer,
+    v_stride: Scalar,
+    decays: Pointer,
+    bonuses: Pointer,
+    resets: Pointer,
+    bounds: Pointer,
+    length: Scalar,
+    checkpoints: Pointer,
+    d_out: Pointer,
+    d_out_stride: Scalar,
+    d_k: Pointer,
+    d_v: Pointer,
+    d_decays: Pointer,
+    d_bonuses: Pointer,
+    WIDTH: tl.constexpr,
+    MODES: tl.constexpr,
+    GROUPS: tl.constexpr,
+    PADDED_MODES: tl.constexpr,
+    LANES: tl.constexpr,
+    STEPS: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """The gradient's second pass. It writes dk and dv, and each sequence's dw and du as (batch, WIDTH)."""
+    sequence, program, begin, length = program_sequence(bounds, length, tl.cdiv(WIDTH, LANES))
+    column = program * LANES + tl.arange(0, LANES)
+    decay = _load_channels(decays, column, WIDTH)
+    bonus = _load_channels(bonuses, column, WIDTH)
     zero = tl.zeros_like(decay)
     d_a, d_b, d_decay, d_bonus = zero, zero, zero, zero
-    for turn in tl.range(0, length, STEPS, num_stages=STAGES):
-        first = (length - 1) // STEPS * STEPS - turn
-        row, left = begin + first, length - first
-        at, opening = tile_at(row, left, column, WIDTH, STEPS), get_opens(opens, row, left, STEPS)
-        ks, vs = spread(get_tile(k, k_stride, at), 1), spread(get_tile(v, v_stride, at), 1)
-        d_ys = spread(get_tile(d_out, d_out_stride, at), 1)
-        slot = kept + (stretch * tl.cdiv(length, STEPS) + first // STEPS) * (3 * WIDTH)
-        states, steps = (_get_state(slot, column, WIDTH),), ()
+    for offset in tl.range(0, length, STEPS, num_stages=STAGES):
+        first = (length - 1) // STEPS * STEPS - offset
+        row, remaining = begin + first, length - first
+        index = tile_index(row, remaining, column, WIDTH, STEPS)
+        reset_bits = load_resets(resets, row, remaining, STEPS)
+        ks = to_lanes(load_steps(k, k_stride, index), 1)
+        vs = to_lanes(load_steps(v, v_stride, index), 1)
+        d_ys = to_lanes(load_steps(d_out, d_out_stride, index), 1)
+        slot = checkpoints + (sequence * tl.cdiv(length, STEPS) + first // STEPS) * (3 * WIDTH)
+        states, steps = (_load_state(slot, column, WIDTH),), ()
         for t in tl.static_range(STEPS):
-            steps += (_step(states[t], pick(ks, t), pick(vs, t), decay, bonus, opening >> t & 1),)
+            steps += (_step(states[t], get_step(ks, t), get_step(vs, t), decay, bonus, reset_bits >> t & 1),)
             states += (steps[t][0],)
         d_ks, d_vs = ks, vs
         for t in tl.static_range(STEPS - 1, -1, -1):
-            _, y, past, own, old, new = steps[t]
-            d_y, value = pick(d_ys, t), pick(vs, t)
-            d_own = d_y * own * (value - y)
-            d_ks, d_vs = place(d_ks, t, new * (value * d_a + d_b) + d_own), place(d_vs, t, new * d_a + d_y * own)
-            d_bonus, d_decay = d_bonus + d_own, d_decay + old * (states[t][0] * d_a + states[t][1] * d_b)
-            d_a, d_b = old * d_a + d_y * past, old * d_b - d_y * past * y
-        put_tile(d_k, WIDTH, at, gathered(d_ks))
-        put_tile(d_v, WIDTH, at, gathered(d_vs))
-    _put_line(d_decays + stretch * WIDTH, column, WIDTH, d_decay)
-    _put_line(d_bonuses + stretch * WIDTH, column, WIDTH, d_bonus)
+            _, y, a_in_y, v_in_y, a_in_next, v_in_next = steps[t]
+            d_y, value = get_step(d_ys, t), get_step(vs, t)
+            d_current = d_y * v_in_y * (value - y)
+            d_ks = set_step(d_ks, t, v_in_next * (value * d_a + d_b) + d_current)
+            d_vs = set_step(d_vs, t, v_in_next * d_a + d_y * v_in_y)
+            d_bonus = d_bonus + d_current
+            d_decay = d_decay + a_in_next * (states[t][0] * d_a + states[t][1] * d_b)
+            d_a = a_in_next * d_a + d_y * a_in_y
+            d_b = a_in_next * d_b - d_y * a_in_y * y
+        store_steps(d_k, WIDTH, index, from_lanes(d_ks))
+        store_steps(d_v, WIDTH, index, from_lanes(d_vs))
+    _store_channels(d_decays + sequence * WIDTH, column, WIDTH, d_decay)
+    _store_channels(d_bonuses + sequence * WIDTH, column, WIDTH, d_bonus)
 
 
-def resume(k: Tensor, v: Tensor, decay: Tensor, bonus: Tensor, context: Tensor | Carried | None) -> Tensor:
-    out, walk = fresh(v), Walk.of(v, context)
-    across, tile = FORWARD.plan(walk, len(decay))
-    operands = *strided(k, v), decay.contiguous(), bonus.contiguous(), *walk.where
-    launch(_average, walk.stretches * across, *operands, *walk.memory, out, None, **tile)
+def forward(k: Tensor, v: Tensor, decay: Tensor, bonus: Tensor, context: Tensor | Carried | None) -> Tensor:
+    out = empty_like(v)
+    sequences = Sequences.of(v, context)
+    channel_tiles, tile = FORWARD.plan(sequences, len(decay))
+    inputs = (*with_strides(k, v), decay.contiguous(), bonus.contiguous(), *sequences.extents)
+    launch(_wkv_kernel, sequences.number * channel_tiles, *inputs, *sequences.states, out, None, **tile)
     return out
 
 
-@custom_op("wkv")
-def forward(k: Tensor, v: Tensor, decay: Tensor, bonus: Tensor, opens: Tensor | None) -> Tensor:
-    return resume(k, v, decay, bonus, opens)
+@custom_op("wkv", fake=lambda k, v, *_: empty_like(v))
+def wkv(k: Tensor, v: Tensor, decay: Tensor, bonus: Tensor, resets: Tensor | None) -> Tensor:
+    return forward(k, v, decay, bonus, resets)
 
 
-@custom_op("wkv_backward")
-def backward(d_out: Tensor, k: Tensor, v: Tensor, decay: Tensor, bonus: Tensor, opens: Tensor | None) -> list[Tensor]:
-    walk, d_k, d_v, (batch, length, width) = Walk.of(v, opens), fresh(k), fresh(v), v.shape
-    across, tile = BACKWARD.plan(walk, width)
-    kept = v.new_empty(batch, triton.cdiv(length, tile["STEPS"]), 3, width, dtype=torch.float32)
-    d_decay, d_bonus = (kept.new_empty(batch, width) for _ in range(2))
-    operands = *strided(k, v), decay.contiguous(), bonus.contiguous(), *walk.where
-    launch(_average, batch * across, *operands, *walk.memory, None, kept, **tile)
-    launch(_average_back, batch * across, *operands, kept, *strided(d_out), d_k, d_v, d_decay, d_bonus, **tile)
+@custom_op("wkv_backward", fake=fake_gradients)
+def wkv_backward(
+    d_out: Tensor, k: Tensor, v: Tensor, decay: Tensor, bonus: Tensor, resets: Tensor | None
+) -> list[Tensor]:
+    batch, length, width = v.shape
+    sequences = Sequences.of(v, resets)
+    channel_tiles, tile = BACKWARD.plan(sequences, width)
+    programs = batch * channel_tiles
+    checkpoints = v.new_empty(batch, triton.cdiv(length, tile["STEPS"]), 3, width, dtype=torch.float32)
+    d_k, d_v = empty_like(k), empty_like(v)
+    d_decay, d_bonus = checkpoints.new_empty(batch, width), checkpoints.new_empty(batch, width)
+    inputs = (*with_strides(k, v), decay.contiguous(), bonus.contiguous(), *sequences.extents)
+    launch(_wkv_kernel, programs, *inputs, *sequences.states, None, checkpoints, **tile)
+    launch(
+        _wkv_backward_kernel, programs, *inputs, checkpoints, *with_strides(d_out), d_k, d_v, d_decay, d_bonus, **tile
+    )
     return [d_k, d_v, d_decay.sum(0).to(decay.dtype), d_bonus.sum(0).to(bonus.dtype)]
 
 
-register(forward, backward, shaped_like=1)
+register_scan_gradient(wkv, wkv_backward)

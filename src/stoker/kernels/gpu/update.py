@@ -1,4 +1,12 @@
-"""Triton kernels for clipping and the optimizer updates. `stoker.kernels.update` has the mathematics."""
+"""Triton kernels for gradient clipping and the optimizer updates. With g the gradient times the clipping scale:
+
+AdamW    m += (1 - β1) (g - m)      v += (1 - β2) (g² - v)      direction = m̂ / (√v̂ + eps)
+Muon     m = g + β (m - g)          direction = g + β (m - g), which the caller orthogonalises
+both     w -= lr_scale (decay w + lr direction)
+
+m̂ and v̂ are m / (1 - β1^t) and v / (1 - β2^t). All buffers are flat, and each program takes BLOCK elements. A scale
+of NaN masks out every element, which skips the update with no wait on the host.
+"""
 
 import math
 
@@ -11,97 +19,114 @@ from stoker.kernels.gpu.common import Block, Pointer, Scalar, launch
 from stoker.kernels.gpu.library import custom_op
 
 BLOCK = tl.constexpr(1024)
-PARTIALS = tl.constexpr(2048)
+MAX_PARTIALS = tl.constexpr(2048)
 
 
 @triton.jit
-def _my_elements() -> Block:
+def _block_offsets() -> Block:
     return tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
 
 
 @triton.jit
-def _sum_squares(partials: Pointer, grad: Pointer, size: Scalar, rounds: Scalar) -> None:
-    total = tl.zeros((BLOCK,), tl.float32)
-    at = _my_elements()
+def _sum_squares_kernel(partials: Pointer, grad: Pointer, size: Scalar, rounds: Scalar) -> None:
+    """Up to MAX_PARTIALS programs take turns at the blocks, and each writes its sum of squares."""
+    acc = tl.zeros((BLOCK,), tl.float32)
+    offsets = _block_offsets()
     for _ in range(rounds):
-        g = tl.load(grad + at, at < size, other=0.0).to(tl.float32)
-        total += g * g
-        at += PARTIALS * BLOCK
-    tl.store(partials + tl.program_id(0), tl.sum(total))
+        g = tl.load(grad + offsets, offsets < size, other=0.0).to(tl.float32)
+        acc += g * g
+        offsets += MAX_PARTIALS * BLOCK
+    tl.store(partials + tl.program_id(0), tl.sum(acc))
 
 
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["divisor"])
-def _finish_clip(out: Pointer, partials: Pointer, divisor: Pointer, count: Scalar, max_norm: Scalar) -> None:
-    at = tl.arange(0, PARTIALS)
-    by = tl.load(divisor).to(tl.float32)
-    norm = tl.sqrt(tl.sum(tl.load(partials + at, at < count, other=0.0))) / by
+def _clip_scale_kernel(out: Pointer, partials: Pointer, divisor: Pointer, count: Scalar, max_norm: Scalar) -> None:
+    """A single program adds up the partial sums, and writes the norm and the clipping scale."""
+    offsets = tl.arange(0, MAX_PARTIALS)
+    denominator = tl.load(divisor).to(tl.float32)
+    norm = tl.sqrt(tl.sum(tl.load(partials + offsets, offsets < count, other=0.0))) / denominator
     tl.store(out, norm)
-    tl.store(out + 1, tl.where(norm < float("inf"), tl.minimum(max_norm / (norm + 1e-6), 1.0) / by, float("nan")))
+    tl.store(
+        out + 1, tl.where(norm < float("inf"), tl.minimum(max_norm / (norm + 1e-6), 1.0) / denominator, float("nan"))
+    )
 
 
 @triton.jit
-def _descend(
-    master: Pointer, copy: Pointer, at: Block, inside: Block, direction: Block,
-    rate: Scalar, lr: Scalar, shrink: Scalar,
-) -> None:  # fmt: skip
-    weight = tl.load(master + at, inside, other=0.0)
-    weight -= rate * (shrink * weight + lr * direction)
-    tl.store(master + at, weight, inside)
-    if copy is not None:
-        tl.store(copy + at, weight, inside)
-
-
-@triton.jit
-def _adamw(
-    master: Pointer, copy: Pointer, grad: Pointer, mean: Pointer, square: Pointer,
-    rate: Pointer, step: Pointer, scale: Pointer, size: Scalar, lr: Scalar, shrink: Scalar,
-    rest1: Scalar, rest2: Scalar, log_beta1: Scalar, log_beta2: Scalar, eps: Scalar,
-) -> None:  # fmt: skip
-    at = _my_elements()
-    factor = tl.load(scale)
-    inside = at < tl.where(factor == factor, size, 0)
-    g = tl.load(grad + at, inside, other=0.0).to(tl.float32) * factor
-    m = tl.load(mean + at, inside, other=0.0)
-    v = tl.load(square + at, inside, other=0.0)
-    m += rest1 * (g - m)
-    v += rest2 * (g * g - v)
-    tl.store(mean + at, m, inside)
-    tl.store(square + at, v, inside)
-    t = tl.load(step).to(tl.float32)
-    direction = m / (1 - tl.exp(t * log_beta1)) / (tl.sqrt(v / (1 - tl.exp(t * log_beta2))) + eps)
-    _descend(master, copy, at, inside, direction, tl.load(rate), lr, shrink)
-
-
-@triton.jit
-def _muon_momentum(
-    direction: Pointer, grad: Pointer, momentum: Pointer, scale: Pointer, betas: Pointer, size: Scalar
-) -> None:
-    at = _my_elements()
-    factor = tl.load(scale)
-    inside = at < tl.where(factor == factor, size, 0)
-    g = tl.load(grad + at, inside, other=0.0).to(tl.float32) * factor
-    beta = tl.load(betas)
-    m = g + beta * (tl.load(momentum + at, inside, other=0.0) - g)
-    tl.store(momentum + at, m, inside)
-    tl.store(direction + at, tl.where(inside, g + beta * (m - g), 0.0), at < size)
-
-
-@triton.jit
-def _muon_apply(
+def _update_weights(
     master: Pointer,
     copy: Pointer,
-    direction: Pointer,
-    rate: Pointer,
+    offsets: Block,
+    mask: Block,
+    direction: Block,
+    lr_scale: Scalar,
+    lr: Scalar,
+    decay: Scalar,
+) -> None:
+    weight = tl.load(master + offsets, mask, other=0.0)
+    weight -= lr_scale * (decay * weight + lr * direction)
+    tl.store(master + offsets, weight, mask)
+    if copy is not None:
+        tl.store(copy + offsets, weight, mask)
+
+
+@triton.jit
+def _adamw_kernel(
+    master: Pointer,
+    copy: Pointer,
+    grad: Pointer,
+    exp_avg: Pointer,
+    exp_avg_sq: Pointer,
+    lr_scale: Pointer,
+    step: Pointer,
+    scale: Pointer,
     size: Scalar,
     lr: Scalar,
-    shrink: Scalar,
+    decay: Scalar,
+    one_minus_beta1: Scalar,
+    one_minus_beta2: Scalar,
+    log_beta1: Scalar,
+    log_beta2: Scalar,
+    eps: Scalar,
 ) -> None:
-    at = _my_elements()
-    step = tl.load(direction + at, at < size, other=0.0).to(tl.float32)
-    _descend(master, copy, at, at < size, step, tl.load(rate), lr, shrink)
+    offsets = _block_offsets()
+    factor = tl.load(scale)
+    mask = offsets < tl.where(factor == factor, size, 0)
+    g = tl.load(grad + offsets, mask, other=0.0).to(tl.float32) * factor
+    m = tl.load(exp_avg + offsets, mask, other=0.0)
+    v = tl.load(exp_avg_sq + offsets, mask, other=0.0)
+    m += one_minus_beta1 * (g - m)
+    v += one_minus_beta2 * (g * g - v)
+    tl.store(exp_avg + offsets, m, mask)
+    tl.store(exp_avg_sq + offsets, v, mask)
+    t = tl.load(step).to(tl.float32)
+    direction = m / (1 - tl.exp(t * log_beta1)) / (tl.sqrt(v / (1 - tl.exp(t * log_beta2))) + eps)
+    _update_weights(master, copy, offsets, mask, direction, tl.load(lr_scale), lr, decay)
 
 
-def _programs(buffer: Tensor) -> int:
+@triton.jit
+def _muon_momentum_kernel(
+    direction: Pointer, grad: Pointer, momentum: Pointer, scale: Pointer, betas: Pointer, size: Scalar
+) -> None:
+    offsets = _block_offsets()
+    factor = tl.load(scale)
+    mask = offsets < tl.where(factor == factor, size, 0)
+    g = tl.load(grad + offsets, mask, other=0.0).to(tl.float32) * factor
+    beta = tl.load(betas)
+    m = g + beta * (tl.load(momentum + offsets, mask, other=0.0) - g)
+    tl.store(momentum + offsets, m, mask)
+    tl.store(direction + offsets, tl.where(mask, g + beta * (m - g), 0.0), offsets < size)
+
+
+@triton.jit
+def _muon_apply_kernel(
+    master: Pointer, copy: Pointer, direction: Pointer, lr_scale: Pointer, size: Scalar, lr: Scalar, decay: Scalar
+) -> None:
+    offsets = _block_offsets()
+    step = tl.load(direction + offsets, offsets < size, other=0.0).to(tl.float32)
+    _update_weights(master, copy, offsets, offsets < size, step, tl.load(lr_scale), lr, decay)
+
+
+def _blocks(buffer: Tensor) -> int:
     return triton.cdiv(buffer.numel(), BLOCK.value)
 
 
@@ -109,38 +134,45 @@ def _log(beta: float) -> float:
     return math.log(beta) if beta else -1e4
 
 
-@custom_op("clip_scale")
+@custom_op("clip_scale", fake=lambda grad, *_: grad.new_empty(2, dtype=torch.float32))
 def clip_scale(grad: Tensor, divisor: Tensor, max_norm: float) -> Tensor:
-    count, rounds = min(_programs(grad), PARTIALS.value), triton.cdiv(_programs(grad), PARTIALS.value)
-    out, partials = grad.new_empty(2, dtype=torch.float32), grad.new_empty(count, dtype=torch.float32)
-    launch(_sum_squares, count, partials, grad, grad.numel(), rounds)
-    launch(_finish_clip, 1, out, partials, divisor, count, min(max_norm, 1e30))
+    programs = min(_blocks(grad), MAX_PARTIALS.value)
+    rounds = triton.cdiv(_blocks(grad), MAX_PARTIALS.value)
+    out = grad.new_empty(2, dtype=torch.float32)
+    partials = grad.new_empty(programs, dtype=torch.float32)
+    launch(_sum_squares_kernel, programs, partials, grad, grad.numel(), rounds)
+    launch(_clip_scale_kernel, 1, out, partials, divisor, programs, min(max_norm, 1e30))
     return out
 
 
-clip_scale.register_fake(lambda grad, *_: grad.new_empty(2, dtype=torch.float32))
-
-
-@custom_op("adamw_update", mutates=("master", "copy", "mean", "square"))
+@custom_op("adamw_update", mutates=("master", "copy", "exp_avg", "exp_avg_sq"))
 def adamw_update(
-    master: Tensor, copy: Tensor | None, grad: Tensor, mean: Tensor, square: Tensor,
-    rate: Tensor, step: Tensor, scale: Tensor, lr: float, shrink: float, beta1: float, beta2: float, eps: float,
-) -> None:  # fmt: skip
-    launch(
-        _adamw, _programs(master), master, copy, grad, mean, square, rate, step, scale, master.numel(),
-        lr, shrink, 1 - beta1, 1 - beta2, _log(beta1), _log(beta2), eps,
-    )  # fmt: skip
+    master: Tensor,
+    copy: Tensor | None,
+    grad: Tensor,
+    exp_avg: Tensor,
+    exp_avg_sq: Tensor,
+    lr_scale: Tensor,
+    step: Tensor,
+    scale: Tensor,
+    lr: float,
+    decay: float,
+    beta1: float,
+    beta2: float,
+    eps: float,
+) -> None:
+    tensors = (master, copy, grad, exp_avg, exp_avg_sq, lr_scale, step, scale)
+    betas = (1 - beta1, 1 - beta2, _log(beta1), _log(beta2))
+    launch(_adamw_kernel, _blocks(master), *tensors, master.numel(), lr, decay, *betas, eps)
 
 
 @custom_op("muon_momentum", mutates=("direction", "momentum"))
 def muon_momentum(direction: Tensor, grad: Tensor, momentum: Tensor, scale: Tensor, beta: Tensor) -> None:
-    launch(_muon_momentum, _programs(grad), direction, grad, momentum, scale, beta, grad.numel())
+    launch(_muon_momentum_kernel, _blocks(grad), direction, grad, momentum, scale, beta, grad.numel())
 
 
 @custom_op("muon_apply", mutates=("master", "copy"))
-def muon_apply(master: Tensor, copy: Tensor | None, direction: Tensor, rate: Tensor, lr: float, shrink: float) -> None:
-    launch(_muon_apply, _programs(master), master, copy, direction, rate, master.numel(), lr, shrink)
-
-
-for _update in (adamw_update, muon_momentum, muon_apply):
-    _update.register_fake(lambda *_: None)
+def muon_apply(
+    master: Tensor, copy: Tensor | None, direction: Tensor, lr_scale: Tensor, lr: float, decay: float
+) -> None:
+    launch(_muon_apply_kernel, _blocks(master), master, copy, direction, lr_scale, master.numel(), lr, decay)
