@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from stoker import kernels
-from stoker.bench import kernel_cases, liger, stock
+from stoker.bench import kernel_cases, liger, transformers_ops
 from stoker.bench.measure import fp8_matmul
 from stoker.interop.families import to_config
 from support import DEVICE, GPU, assert_near, small_spec
@@ -51,12 +51,14 @@ OPS = {
 }
 
 
-@pytest.mark.parametrize(("peer", "op"), [(peer, op) for peer in (stock, liger) for op in OPS if hasattr(peer, op)])
+@pytest.mark.parametrize(
+    ("peer", "op"), [(peer, op) for peer in (transformers_ops, liger) for op in OPS if hasattr(peer, op)]
+)
 def test_a_peers_op_has_the_gradients_of_stokers(peer, op):
     def gradients(function):
         torch.manual_seed(0)
         inputs = [torch.randn(shape, device=DEVICE) for shape in shapes]
-        return kernel_cases._there_and_back(partial(function, *(t.to(DEVICE) for t in fixed)), *inputs)()
+        return kernel_cases._forward_backward(partial(function, *(t.to(DEVICE) for t in fixed)), *inputs)()
 
     def contiguous(*inputs):  # so that both sides draw the same upstream gradient
         outputs = ours(*inputs)

@@ -27,6 +27,8 @@ from stoker.training.settings import RunSettings, stack
 
 
 class Load(NamedTuple):
+    """A number of simultaneous requests, and the tokens in each one's prompt and output."""
+
     requests: int
     prompt: int
     output: int
@@ -35,7 +37,8 @@ class Load(NamedTuple):
         return f"{self.requests} × ({self.prompt} in, {self.output} out)"
 
 
-_GPU_LOADS, _CPU_LOADS = [Load(1, 128, 256), Load(256, 512, 256)], [Load(1, 128, 128), Load(16, 128, 32)]
+_GPU_LOADS = [Load(1, 128, 256), Load(256, 512, 256)]
+_CPU_LOADS = [Load(1, 128, 128), Load(16, 128, 32)]
 PACKED_LOADS = [Load(1, 128, 256), Load(16, 128, 64), Load(8, 2048, 1)]  # decoding alone, decoding a batch, prefill
 # GPTQ and AWQ choose other levels than rounding does, and store and multiply them in the same way.
 FORMS = {f"{bits}-bit": Quantization.parse({"method": "rtn", "bits": bits}) for bits in (4, 8)} | {
@@ -55,13 +58,17 @@ class Generation:
 
     def __init__(self, model: str, overrides: Table, seconds: float, form: str | None = None) -> None:
         """`form` is one of `FORMS`, for a preset."""
-        settings, start = _Settings.parse(overrides), time.perf_counter()
+        settings = _Settings.parse(overrides)
+        start = time.perf_counter()
         where = settings.device, settings.precision, settings.kernels
         self._model = _untrained(model, form, *where) if model in WORKLOADS else open_on(model, *where)
-        self.device, self._seconds, self._random = self._model.device, seconds, random.Random(0)
-        own = {"prefix_cache": False, "sampling_defaults": False} | settings.engine.model_dump(exclude_unset=True)
-        self.engine = Engine(self._model, settings={f"engine.{key}": value for key, value in own.items()})
-        self.ready_seconds, self._costs = time.perf_counter() - start, dict[Load, tuple[float, float]]()
+        self.device = self._model.device
+        self._seconds = seconds
+        self._random = random.Random(0)
+        options = {"prefix_cache": False, "sampling_defaults": False} | settings.engine.model_dump(exclude_unset=True)
+        self.engine = Engine(self._model, settings={f"engine.{key}": value for key, value in options.items()})
+        self.ready_seconds = time.perf_counter() - start
+        self._costs: dict[Load, tuple[float, float]] = {}  # FLOPs and bytes moved, as Stoker's engine counted them
         self.loads = self.fitted(_GPU_LOADS if self.on_gpu else _CPU_LOADS)
 
     @property
@@ -73,22 +80,22 @@ class Generation:
         return sum(weight.nbytes for weight in self._model.transformer.state_dict().values())
 
     def fitted(self, loads: list[Load]) -> list[Load]:
-        """Shortened to the context."""
-        shares = (min(1.0, self.engine.context / (load.prompt + load.output)) for load in loads)
-        return [
-            Load(requests, max(1, int(share * prompt)), max(1, int(share * output)))
-            for (requests, prompt, output), share in zip(loads, shares, strict=True)
-        ]
+        """Returns the loads, shortened where they would not fit the model's context."""
+        fitted = []
+        for requests, prompt, output in loads:
+            share = min(1.0, self.engine.context / (prompt + output))
+            fitted.append(Load(requests, max(1, int(share * prompt)), max(1, int(share * output))))
+        return fitted
 
     def stoker(self, load: Load, by: str = STOKER) -> Result:
         def generate(prompts: list[list[int]], tokens: int) -> int:
-            before, network = self.engine.stats().flops, self._model.transformer
+            network = self._model.transformer
+            flops_before = self.engine.stats().flops
             written = self.engine.generate(prompts, temperature=0, max_tokens=tokens, ignore_end=True)
             per_token = cache_bytes_per_token(network, self.engine.settings.cache_bits)
-            cached = load.requests * (
-                (load.prompt + tokens / 2) * per_token + 2 * state_bytes_per_sequence(network.spec)
-            )
-            self._costs[load] = self.engine.stats().flops - before, tokens * (self.weight_bytes + cached)
+            per_request = (load.prompt + tokens / 2) * per_token + 2 * state_bytes_per_sequence(network.spec)
+            traffic = tokens * (self.weight_bytes + load.requests * per_request)
+            self._costs[load] = self.engine.stats().flops - flops_before, traffic
             return sum(len(each.tokens) for each in written)
 
         return self._time(load, by, generate)
@@ -106,9 +113,10 @@ class Generation:
         import transformers
 
         network = self._model.transformer
-        shape = transformers.AutoConfig.for_model(**to_config(network.spec) | {"bos_token_id": 0, "eos_token_id": None})
+        fields = to_config(network.spec) | {"bos_token_id": 0, "eos_token_id": None}
+        hf_config = transformers.AutoConfig.for_model(**fields)
         with self.device:
-            model: Any = transformers.AutoModelForCausalLM.from_config(shape, dtype=network.dtype)
+            model: Any = transformers.AutoModelForCausalLM.from_config(hf_config, dtype=network.dtype)
 
         def generate(prompts: list[list[int]], tokens: int) -> int:
             ids = torch.tensor(prompts, device=self.device)
@@ -119,7 +127,8 @@ class Generation:
 
     def _time(self, load: Load, by: str, generate: Callable[[list[list[int]], int], int]) -> Result:
         """The median of as many rounds as fill the time, after one that is not counted."""
-        vocabulary, times = range(self._model.tokenizer.vocab_size), list[float]()
+        vocabulary = range(self._model.tokenizer.vocab_size)
+        times: list[float] = []
         while len(times) < 2 or sum(times) < self._seconds:
             prompts = [self._random.choices(vocabulary, k=load.prompt) for _ in range(load.requests)]
             start = time.perf_counter()
@@ -127,7 +136,8 @@ class Generation:
             hardware.synchronize(self.device)
             times.append(time.perf_counter() - start)
         seconds = sorted(times[1:])[(len(times) - 1) // 2]
-        tokens = tokens if load.output > 1 else load.requests * load.prompt  # of a prefill
+        if load.output <= 1:  # a prefill's rate is that of its prompts
+            tokens = load.requests * load.prompt
         return Result(str(load), by, 1000 * seconds, *self._costs[load], tokens_per_second=tokens / seconds)
 
 
@@ -138,7 +148,8 @@ def _untrained(preset: str, form: str | None, device: str, precision: str, kerne
     words = islice(map("".join, product(ascii_letters, repeat=3)), spec.vocab_size)
     definition = tokenizers.Tokenizer(tokenizers.models.BPE({word: id for id, word in enumerate(words)}, []))
     definition.decoder = tokenizers.decoders.Fuse()
-    packed, weights = spec.quantized(FORMS[form] if form else Quantization()), {}
+    packed = spec.quantized(FORMS[form] if form else Quantization())
+    weights = {}
     table = parameter_table(packed)
     for name, weight in initial_weights(spec, 0, where):
         marks, packing = None, table[name].packing

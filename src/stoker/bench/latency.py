@@ -14,7 +14,8 @@ from stoker.engine import Engine
 from stoker.errors import StokerError
 from stoker.server import Server, ServerSettings
 
-_PROMPT_TOKENS, _OUTPUT_TOKENS = (32, 1024), (16, 256)
+_PROMPT_TOKENS = (32, 1024)  # the fewest and the most
+_OUTPUT_TOKENS = (16, 256)
 
 
 def measure_latency(engine: Engine, requests: int = 256, concurrency: int = 32, seed: int = 0) -> dict[str, Any]:
@@ -26,41 +27,42 @@ def measure_latency(engine: Engine, requests: int = 256, concurrency: int = 32, 
     """
     if requests < 1 or concurrency < 1:
         raise StokerError("Measuring latency needs at least one request and one client.")
-    pick = random.Random(seed)
+    rng = random.Random(seed)
     concurrency = min(concurrency, requests)
-    warm_up = [_request(engine, pick, most=4) for _ in range(min(concurrency, 8))]
-    bodies = [_request(engine, pick) for _ in range(requests)]
+    warm_up = [_request(engine, rng, max_tokens=4) for _ in range(min(concurrency, 8))]
+    bodies = [_request(engine, rng) for _ in range(requests)]
     # The clients have a process of their own, so they take none of the server's GIL. Run by path, they skip PyTorch.
     command = [sys.executable, "-I", str(Path(__file__).with_name("latency_client.py"))]
     with Server(engine, settings=ServerSettings(max_queue=concurrency, patience=3600)) as server:
-        plan = {"url": server.url, "concurrency": concurrency, "warm_up": warm_up, "bodies": bodies}
-        clients = subprocess.run(command, input=json.dumps(plan), capture_output=True, text=True)
+        job = {"url": server.url, "concurrency": concurrency, "warm_up": warm_up, "bodies": bodies}
+        clients = subprocess.run(command, input=json.dumps(job), capture_output=True, text=True)
     if clients.returncode:
         raise StokerError(f"A request failed while latency was measured: {clients.stderr.strip()[-600:]}")
-    seen = json.loads(clients.stdout)
+    timings = json.loads(clients.stdout)
     return {
         "requests": requests,
         "concurrency": concurrency,
         "prompt_tokens": sum(len(body["prompt"]) for body in bodies),
-        "output_tokens": seen["tokens"],
-        "seconds": seen["seconds"],
-        "output_tokens_per_second": seen["tokens"] / seen["seconds"],
-        **_percentiles("first_token", seen["first"]),
-        **_percentiles("between_tokens", seen["between"]),
-        **_percentiles("between_reads", seen["pauses"]),
+        "output_tokens": timings["tokens"],
+        "seconds": timings["seconds"],
+        "output_tokens_per_second": timings["tokens"] / timings["seconds"],
+        **_percentiles("first_token", timings["first"]),
+        **_percentiles("between_tokens", timings["between"]),
+        **_percentiles("between_reads", timings["pauses"]),
     }
 
 
-def _request(engine: Engine, pick: random.Random, most: int = sys.maxsize) -> dict[str, Any]:
+def _request(engine: Engine, rng: random.Random, max_tokens: int = sys.maxsize) -> dict[str, Any]:
     scale = min(1.0, engine.context / (_PROMPT_TOKENS[1] + _OUTPUT_TOKENS[1]))
 
     def length(bounds: tuple[int, int], least: int) -> int:
-        return max(least, int(scale * math.exp(pick.uniform(*map(math.log, bounds)))))
+        low, high = bounds
+        return max(least, int(scale * math.exp(rng.uniform(math.log(low), math.log(high)))))
 
     return {
-        "prompt": pick.choices(range(engine.tokenizer.vocab_size), k=length(_PROMPT_TOKENS, least=1)),
-        "max_tokens": min(most, length(_OUTPUT_TOKENS, least=2)),
-        "seed": pick.getrandbits(32),
+        "prompt": rng.choices(range(engine.tokenizer.vocab_size), k=length(_PROMPT_TOKENS, least=1)),
+        "max_tokens": min(max_tokens, length(_OUTPUT_TOKENS, least=2)),
+        "seed": rng.getrandbits(32),
         "ignore_eos": True,
         "stream": True,
         "stream_options": {"include_usage": True},

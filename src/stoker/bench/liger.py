@@ -18,7 +18,7 @@ def _patcher(family: str) -> Any:
     return import_module("liger_kernel.transformers.monkey_patch").MODEL_TYPE_TO_APPLY_LIGER_FN.get(family)
 
 
-def patches(family: str) -> bool:
+def has_patch(family: str) -> bool:
     return _patcher(family) is not None
 
 
@@ -38,13 +38,13 @@ def _ops() -> Any:
     return import_module("liger_kernel.transformers.functional")
 
 
-def add_layer_norm(x: Tensor, residual: Tensor, gain: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-    stream = x + residual  # Liger fuses the addition only into RMSNorm
-    return _ops().liger_layer_norm(stream, gain, bias, _EPS), stream
+def add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    summed = x + residual  # Liger fuses the addition only into RMSNorm
+    return _ops().liger_layer_norm(summed, weight, bias, _EPS), summed
 
 
-def add_rms_norm(x: Tensor, residual: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
-    return _ops().liger_fused_add_rms_norm(x, residual, gain, _EPS)
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    return _ops().liger_fused_add_rms_norm(x, residual, weight, _EPS)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -55,10 +55,10 @@ def softmax(x: Tensor) -> Tensor:
     return _ops().liger_softmax(x)
 
 
-def rotate(cos: Tensor, sin: Tensor, q: Tensor, k: Tensor, q_gain: Tensor, k_gain: Tensor) -> tuple[Tensor, Tensor]:
+def rotate(cos: Tensor, sin: Tensor, q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor) -> tuple[Tensor, Tensor]:
     """q, k: (batch, length, heads, size). cos, sin: (1, length, size)."""
     ops = _ops()
-    q, k = ops.liger_rms_norm(q, q_gain, _EPS), ops.liger_rms_norm(k, k_gain, _EPS)
+    q, k = ops.liger_rms_norm(q, q_weight, _EPS), ops.liger_rms_norm(k, k_weight, _EPS)
     q, k = ops.liger_rope(q.transpose(1, 2), k.transpose(1, 2), cos, sin)
     return q.transpose(1, 2), k.transpose(1, 2)
 

@@ -17,6 +17,8 @@ _SIDE = 8192  # of the roofline's matrices
 
 @dataclass(frozen=True)
 class Result:
+    """The time that one implementation took for one case."""
+
     case: str
     by: str  # the implementation
     milliseconds: float
@@ -30,6 +32,8 @@ class Result:
 
 @dataclass(frozen=True)
 class Roofline:
+    """The best rates that the card reached."""
+
     flops: float  # each second, in a large bf16 matmul
     bytes: float  # read and written each second, in a large copy
     fp8_flops: float | None = None
@@ -114,6 +118,8 @@ def _kernel_milliseconds(work: Work) -> float:
 
 
 def measure_roofline(fp8: bool = False) -> Roofline:
+    """Measures the current GPU's rates, and with `fp8` its rate in FP8 too."""
+
     def rate(amount: float, work: Work) -> float:
         return amount / measure(work).milliseconds * 1000
 
@@ -125,5 +131,5 @@ def measure_roofline(fp8: bool = False) -> Roofline:
 
 
 def fp8_matmul(matrix: torch.Tensor) -> Work:
-    narrow, one = matrix.to(torch.float8_e4m3fn), torch.ones((), device=matrix.device)
-    return lambda: torch._scaled_mm(narrow, narrow.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
+    rounded, one = matrix.to(torch.float8_e4m3fn), torch.ones((), device=matrix.device)
+    return lambda: torch._scaled_mm(rounded, rounded.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)

@@ -56,7 +56,8 @@ def _bench(
     if name == QUANTIZED:
         return _quantized(model or "llama-8b", overrides, choose(peers, list(FORMS)), seconds, needs_roofline)
     if name == GENERATE:
-        chosen, generation = choose(peers, [TRANSFORMERS]), Generation(model or "llama-1b", overrides, seconds)
+        chosen = choose(peers, [TRANSFORMERS])
+        generation = Generation(model or "llama-1b", overrides, seconds)
         _require_roofline(needs_roofline, generation.device)
         return _generation(generation, chosen)
     if model is not None:
@@ -68,7 +69,8 @@ def _bench(
     if name not in WORKLOADS:
         known = ", ".join([*WORKLOADS, *GROUPS, GENERATE, QUANTIZED])
         raise StokerError(f"There is no benchmark '{name}'. Choose from: {known}.")
-    chosen, workload = choose(peers, EVERYWHERE), Workload(name, overrides, seconds)
+    chosen = choose(peers, EVERYWHERE)
+    workload = Workload(name, overrides, seconds)
     _require_roofline(needs_roofline, workload.device)
     return _steps(workload, chosen)
 
@@ -89,15 +91,17 @@ def _generation(generation: Generation, peers: list[str]) -> Report:
     with hardware.current(generation.device):
         for load in generation.loads:
             _record(report, str(load), STOKER, partial(generation.stoker, load))
-        traffic = (256, 32) if generation.on_gpu else (16, 4)
-        report.serving = {"ready_seconds": generation.ready_seconds} | measure_latency(generation.engine, *traffic)
+        requests, concurrency = (256, 32) if generation.on_gpu else (16, 4)
+        latency = measure_latency(generation.engine, requests, concurrency)
+        report.serving = {"ready_seconds": generation.ready_seconds} | latency
         del generation.engine  # its cache would crowd the peer
         if generation.on_gpu:
-            _clear()
+            _free_memory()
             report.roofline = measure_roofline()
-        for load in generation.loads * len(peers):
-            _record(report, str(load), generation.peer, partial(peer, load))
-    report.results.sort(key=lambda result: list(map(str, generation.loads)).index(result.case))
+        if peers:
+            for load in generation.loads:
+                _record(report, str(load), generation.peer, partial(peer, load))
+    _group_by_case(report)
     return report
 
 
@@ -115,22 +119,21 @@ def _quantized(preset: str, overrides: Table, forms: list[str], seconds: float, 
 
     def run(form: str | None) -> None:
         generation = Generation(preset, overrides, seconds, form)
-        narrow = form is not None and FORMS[form].activations  # int8 multiplies at FP8's rate
+        eight_bit = form is not None and FORMS[form].activations  # int8 multiplies at FP8's rate
         for load in generation.fitted(PACKED_LOADS):
             result = generation.stoker(load, form or STOKER)
             log.info("%s, %s: %.3f ms", load, result.by, result.milliseconds)
-            report.results.append(replace(result, memory_gib=generation.weight_bytes / 2**30, fp8=narrow))
+            report.results.append(replace(result, memory_gib=generation.weight_bytes / 2**30, fp8=eight_bit))
 
     with hardware.current(device):
         report.roofline = measure_roofline(hardware.has_fp8(device)) if device.type == "cuda" else None
         for form in (None, *forms):
-            _clear()
+            _free_memory()
             if form == "fp8" and report.roofline and not hardware.has_fp8(device):
                 report.untimed.append(Untimed(preset, form, "this card has no FP8 arithmetic"))
             else:
                 run(form)
-    cases = [result.case for result in report.results]
-    report.results.sort(key=lambda result: cases.index(result.case))
+    _group_by_case(report)
     return report
 
 
@@ -143,7 +146,7 @@ def _steps(workload: Workload, peers: list[str]) -> Report:
     with hardware.current(workload.device):
         _record(report, workload.name, STOKER, workload.stoker)
         if workload.device.type == "cuda":  # before the peers, since a fault in one can leave the GPU unusable
-            _clear()
+            _free_memory()
             report.roofline = measure_roofline(workload.fp8)
         for peer in peers:
             _record(report, workload.name, workload.label(peer), partial(run, peer))
@@ -152,17 +155,19 @@ def _steps(workload: Workload, peers: list[str]) -> Report:
 
 def _kernels(name: str, asked: Sequence[str] | None) -> Report:
     def run(case: Case, by: str) -> Result | Untimed:
-        if by not in case.ways:
+        if by not in case.runs:
             return Untimed(case.name, by, _WHY_ABSENT[by])
-        if reason := not_installed(by):
+        reason = not_installed(by)
+        if reason:
             return Untimed(case.name, by, reason)
         if by == COMPILE:
             torch.compiler.reset()  # the cases share code, and past a few variants of it compilation silently stops
-        time, memory, waits = measure(case.ways[by])
+        time, memory, waits = measure(case.runs[by])
         return Result(case.name, by, time, case.flops, case.bytes, memory, waits_for_gpu=waits)
 
     group = GROUPS[name]
-    peers, device = choose(asked, (*group.libraries, *group.common)), hardware.pick_device("cuda")
+    peers = choose(asked, (*group.libraries, *group.common))
+    device = hardware.pick_device("cuda")
     backend.require_triton(device)
     hardware.pick_dtype("bf16", device)
     with device:
@@ -170,12 +175,18 @@ def _kernels(name: str, asked: Sequence[str] | None) -> Report:
     report = Report(hardware.describe(device), measure_roofline())
     for case in cases:
         for by in (STOKER, *peers):
-            if by in case.ways or by in group.common:
+            if by in case.runs or by in group.common:
                 _record(report, case.name, by, partial(run, case, by))
     return report
 
 
-def _clear() -> None:
+def _group_by_case(report: Report) -> None:
+    """Puts the results of each case together, in the order in which the cases first ran."""
+    cases = [result.case for result in report.results]
+    report.results.sort(key=lambda result: cases.index(result.case))
+
+
+def _free_memory() -> None:
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
@@ -183,11 +194,12 @@ def _clear() -> None:
 
 
 def _record(report: Report, case: str, by: str, run: Run) -> None:
+    """Adds to the report what `run` measured, or why it could not."""
     try:
-        _clear()
+        _free_memory()
         outcome = run()
     except Exception as error:
-        # Stoker's own failure is an error, unless it may be the wake of a peer's.
+        # Stoker's own failure is an error, unless an earlier failure of a peer may have caused it.
         if by == STOKER and not any(entry.failed for entry in report.untimed):
             raise
         outcome = Untimed(case, by, _failure(error), failed=True)

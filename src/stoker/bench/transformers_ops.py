@@ -19,18 +19,18 @@ def _qwen3() -> Any:
     return import_module("transformers.models.qwen3.modeling_qwen3")
 
 
-def _rms_norm(x: Tensor, gain: Tensor) -> Tensor:
-    return torch.func.functional_call(_qwen3().Qwen3RMSNorm(len(gain), _EPS), {"weight": gain}, x)
+def _rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.func.functional_call(_qwen3().Qwen3RMSNorm(len(weight), _EPS), {"weight": weight}, x)
 
 
-def add_layer_norm(x: Tensor, residual: Tensor, gain: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-    stream = x + residual
-    return F.layer_norm(stream, gain.shape, gain, bias, _EPS), stream
+def add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    summed = x + residual
+    return F.layer_norm(summed, weight.shape, weight, bias, _EPS), summed
 
 
-def add_rms_norm(x: Tensor, residual: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
-    stream = x + residual
-    return _rms_norm(stream, gain), stream
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    summed = x + residual
+    return _rms_norm(summed, weight), summed
 
 
 def gelu(x: Tensor) -> Tensor:
@@ -45,9 +45,9 @@ def softmax(x: Tensor) -> Tensor:
     return F.softmax(x, dim=-1)
 
 
-def rotate(cos: Tensor, sin: Tensor, q: Tensor, k: Tensor, q_gain: Tensor, k_gain: Tensor) -> tuple[Tensor, Tensor]:
+def rotate(cos: Tensor, sin: Tensor, q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor) -> tuple[Tensor, Tensor]:
     """q, k: (batch, length, heads, size). cos, sin: (1, length, size)."""
-    return _qwen3().apply_rotary_pos_emb(_rms_norm(q, q_gain), _rms_norm(k, k_gain), cos, sin, unsqueeze_dim=2)
+    return _qwen3().apply_rotary_pos_emb(_rms_norm(q, q_weight), _rms_norm(k, k_weight), cos, sin, unsqueeze_dim=2)
 
 
 def embed(tokens: Tensor, table: Tensor) -> Tensor:
