@@ -153,3 +153,6 @@ class Carried(NamedTuple):
 
     state: Tensor
     stretches: Stretches
+
+
+cut = tile_runs
