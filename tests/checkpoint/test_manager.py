@@ -13,9 +13,9 @@ import torch
 from stoker import StokerError
 from stoker.checkpoint import manager, storage
 from stoker.checkpoint.bundle import open_checkpoint
-from stoker.checkpoint.headroom import cgroup_headroom
 from stoker.checkpoint.run_folder import RunFolder
 from stoker.checkpoint.storage import TensorChunk
+from stoker.hardware.host_memory import cgroup_headroom
 from stoker.pinning import pinned
 from support import snapshot
 

@@ -21,11 +21,11 @@ from torch import Tensor
 
 from stoker.checkpoint import atomic, storage
 from stoker.checkpoint.bundle import BASE, file_names, link_base, spec_fields
-from stoker.checkpoint.headroom import available_memory
 from stoker.checkpoint.run_folder import RunFolder
 from stoker.checkpoint.storage import TensorChunk
 from stoker.checkpoint.tokenizer_file import write_tokenizer
 from stoker.errors import StokerError
+from stoker.hardware.host_memory import available_memory
 from stoker.messages import log
 from stoker.model import ModelSpec
 from stoker.pinning import pinned
