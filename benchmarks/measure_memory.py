@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 
 from stoker import config
+from stoker.checkpoint.manager import CheckpointManager
 from stoker.checkpoint.run_folder import RunFolder
-from stoker.checkpoint.saving import Saver
 from stoker.model import build, initial_weights, parameter_table
 from stoker.model.recompute import recompute
 from stoker.optim import Optimizer
@@ -36,10 +36,13 @@ for what in ("none", "selective", "full"):
     peak = torch.cuda.max_memory_allocated() - before
     print(f"recompute {what}: {kept / 2**30:.2f} GiB kept for the backward pass, {peak / 2**30:.2f} GiB at the peak")
 
-with tempfile.TemporaryDirectory() as folder, Saver(RunFolder(Path(folder)), spec, train_char(["ab"], False)) as saver:
+with (
+    tempfile.TemporaryDirectory() as folder,
+    CheckpointManager(RunFolder(Path(folder)), spec, train_char(["ab"], False)) as saver,
+):
     for step in (1, 2):
         start = time.perf_counter()
-        saver.save(step, *optimizer.pieces(), {"step": step})
+        saver.save(step, *optimizer.chunks(), {"step": step})
         held = time.perf_counter() - start
         saver.wait()
         print(f"save {step}: held {held:.2f} s, written after {time.perf_counter() - start:.1f} s")
