@@ -29,7 +29,8 @@ _IMPORTED = [
     "stoker.cli",
     "stoker.compiled",
     "torch.distributed.launcher",
-    "stoker.report.event_file",
+    "stoker.report.page",
+    "tensorboard.plugins.text.summary_v2",
     "pytest",
 ]
 if not torch.cuda.is_available():

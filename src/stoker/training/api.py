@@ -23,8 +23,6 @@ from stoker.parallel.context import join_ranks, world_size
 from stoker.parallel.heartbeat import RankFailure
 from stoker.records import Roles
 from stoker.report import update_report
-from stoker.report.gains import changes
-from stoker.report.logs import Event, read_lines
 from stoker.training.budget import Budget, Epochs
 from stoker.training.callback import check_callbacks
 from stoker.training.checkpointer import require_disk
@@ -209,7 +207,7 @@ def _is_finished(run: RunFolder, resolved: ResolvedRun) -> bool:
         return False
     last = run.checkpoint(resolved.steps)
     # Verifying comes second, because it reads the whole checkpoint, and a job that continues does so itself.
-    return run.latest() == last and run.sound() == last
+    return run.latest() == last and run.latest_intact() == last
 
 
 def _complete_finished_run(run: RunFolder, resolved: ResolvedRun) -> None:
@@ -296,6 +294,9 @@ def _result(run: RunFolder, resolved: ResolvedRun) -> TrainResult:
 
     changed = {}
     if settings.base.model:
+        from stoker.report.gains import changes
+        from stoker.report.logs import Event, read_lines
+
         events, _ = read_lines(run.path / "events.jsonl", Event)
         changed = changes(events, chosen["step"])
     if DOMAIN in changed and changed[DOMAIN].after > changed[DOMAIN].before and "reward" not in chosen:
