@@ -143,7 +143,7 @@ class ZeroSchedule:
         for stage in stages:
             for name, param in stage.named_parameters():
                 if isinstance(param, DTensor) and param.requires_grad and weights[name].numel():
-                    local = param.detach().to_local()
+                    local = param.to_local().detach()
                     if local.data_ptr() != weights[name].data_ptr():
                         self._padded.append((local, weights[name]))
 
