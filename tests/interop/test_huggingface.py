@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import stoker
 from stoker import StokerError
+from stoker.checkpoint.atomic import seal
 from stoker.checkpoint.bundle import WEIGHTS, write_tensors
-from stoker.checkpoint.folder import seal
 from stoker.checkpoint.tokenizer_file import write_tokenizer
 from stoker.tokenizer import open_tokenizer, train_bpe, train_char, train_unigram
 from support import SPECS, prose, random_weights, small_spec, snapshot

@@ -16,7 +16,7 @@ from stoker import StokerError
 from stoker.checkpoint.bundle import Bundle, write_bundle
 from stoker.checkpoint.run_folder import RunFolder
 from stoker.data import Dataset, Sampler
-from stoker.engine.conversation import Conversation
+from stoker.engine import Conversation
 from stoker.interop import open_model
 from stoker.interop.huggingface import write_folder
 from stoker.model import AdapterSettings

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import torch
 
+from stoker.checkpoint.atomic import require_vacant
 from stoker.checkpoint.bundle import Bundle, write_bundle
-from stoker.checkpoint.folder import require_vacant
 from stoker.corpus import Source, local_path
 from stoker.errors import StokerError
 from stoker.interop import huggingface, peft

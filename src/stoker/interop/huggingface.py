@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from stoker.checkpoint.atomic import staged
 from stoker.checkpoint.bundle import SAMPLER_KEYS, WEIGHTS, Bundle, LazyWeights, write_tensors
-from stoker.checkpoint.folder import staged
 from stoker.checkpoint.tokenizer_file import write_tokenizer
 from stoker.errors import StokerError
 from stoker.interop.compressed import PackedShards, Scheme, compressed_tensors, scheme_for, scheme_in, unreadable

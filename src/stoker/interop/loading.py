@@ -11,8 +11,8 @@ from typing import Protocol, runtime_checkable
 
 from torch import nn
 
+from stoker.checkpoint.atomic import MANIFEST, DamageError, holds
 from stoker.checkpoint.bundle import Bundle, load_bundle
-from stoker.checkpoint.folder import MANIFEST, DamageError, holds
 from stoker.checkpoint.run_folder import RunFolder, RunStatus
 from stoker.corpus import Source, local_path
 from stoker.errors import StokerError

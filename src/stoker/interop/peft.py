@@ -17,8 +17,8 @@ import torch.nn.functional as F
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 from torch import Tensor
 
+from stoker.checkpoint.atomic import staged
 from stoker.checkpoint.bundle import Bundle, Origin, write_tensors
-from stoker.checkpoint.folder import staged
 from stoker.errors import StokerError
 from stoker.interop import huggingface
 from stoker.interop.families import Family, choose_family, family_named

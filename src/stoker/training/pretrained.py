@@ -16,6 +16,7 @@ import xxhash
 from torch import Tensor
 
 from stoker import hardware
+from stoker.checkpoint.atomic import DamageError, remove
 from stoker.checkpoint.bundle import (
     Bundle,
     Origin,
@@ -28,7 +29,6 @@ from stoker.checkpoint.bundle import (
     write_base,
     write_bundle,
 )
-from stoker.checkpoint.folder import DamageError, remove
 from stoker.checkpoint.manager import require_space
 from stoker.checkpoint.run_folder import RunFolder
 from stoker.config import Table, flatten, merge

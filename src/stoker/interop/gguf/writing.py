@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 from gguf import GGML_QUANT_VERSION, GGUFWriter, LlamaFileType
 
+from stoker.checkpoint.atomic import PARTIAL, require_local, sync, take_lock
 from stoker.checkpoint.bundle import Bundle, sampler_defaults
-from stoker.checkpoint.folder import PARTIAL, require_local, sync, take_lock
 from stoker.errors import StokerError
 from stoker.interop.families import GGUFArchitecture, choose_gguf
 from stoker.interop.gguf import ollama
