@@ -97,12 +97,3 @@ def choose_gguf(spec: ModelSpec) -> GGUFArchitecture:
 def to_config(spec: ModelSpec) -> dict[str, Any]:
     """The config.json of the transformers class that computes this spec."""
     return choose_family(spec).write_config(spec)
-
-
-# Moved.
-ARCHITECTURES = {"mixtral": "MixtralForCausalLM", "mamba": "MambaForCausalLM", "arcee": "ArceeForCausalLM"}
-
-
-def family_of(spec: ModelSpec) -> str:
-    ARCHITECTURES[choose_family(spec).name] = choose_family(spec).architecture
-    return choose_family(spec).name
