@@ -18,7 +18,7 @@ from stoker.config import preset
 from stoker.model import ModelSpec, initial_weights, parameter_count, parameter_table
 from stoker.quantizer.api import parse_settings
 from stoker.quantizer.kl_eval import Predictions
-from stoker.quantizer.layerwise import Place
+from stoker.quantizer.layerwise import Placement
 from stoker.quantizer.methods import quantized
 from stoker.scoring import Windows
 
@@ -44,7 +44,7 @@ def main():
     parser.add_argument("--tokens", type=int, default=2**15, help="of calibration; 8,192 are scored")
     given = parser.parse_args()
 
-    place, shape = Place(torch.device("cuda"), torch.bfloat16), preset(given.preset)["model"] | {"init": "gpt2"}
+    place, shape = Placement(torch.device("cuda"), torch.bfloat16), preset(given.preset)["model"] | {"init": "gpt2"}
     full, tokenizer = ModelSpec.parse(shape), SimpleNamespace(begin_id=0)
     ids = np.random.default_rng(0).integers(full.vocab_size, size=given.tokens)
     calibration, scored = (Windows([each], 0, tokenizer, 1024) for each in (ids, ids[:8192]))

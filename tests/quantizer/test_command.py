@@ -18,8 +18,7 @@ from stoker.checkpoint.bundle import Bundle, write_bundle
 from stoker.interop import open_model
 from stoker.model import AdapterSettings, parameter_table
 from stoker.quantizer import calibration_data
-from stoker.quantizer.settings import Calibration
-from stoker.quantizer.texts import choose_texts
+from stoker.quantizer.calibration_data import Calibration, choose_texts
 from support import DEVICE, exhaustive, prose, random_weights, run_cli, small_spec, snapshot, write_rows
 
 METHODS = {

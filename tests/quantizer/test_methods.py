@@ -4,10 +4,9 @@ import pytest
 import torch
 
 from stoker.model import AdapterSettings, build
-from stoker.model.adapters.settings import TARGETS
 from stoker.quant import Packing
-from stoker.quantizer import awq, floats, gptq, outliers
-from stoker.quantizer.scale_folding import fold, foldable, sharers
+from stoker.quantizer import awq, gptq, w8a8
+from stoker.quantizer.scale_folding import apply_fold, folds_of, shared_maximum
 from support import DEVICE, SPECS, assert_near, random_weights, small_spec
 
 INT4 = Packing("int4", 32)
@@ -103,7 +102,7 @@ def test_awq_clips_each_group_as_its_own_inputs_ask():
 def test_a_shifted_fp8_scale_rounds_no_row_worse_and_clips_nothing():
     (weight, _), packing = layer(40, 64), Packing("fp8", 0)
     weight[0] = 0
-    grid = floats.shifted_grid(weight, None, packing)
+    grid = w8a8.fp8_grid(weight, None, packing)
     shifted, plain = ((stored(weight, packing, each) - weight).square().sum(1) for each in (grid, None))
     assert (shifted <= plain).all()
     assert shifted.sum() < 0.8 * plain.sum()
@@ -112,7 +111,7 @@ def test_a_shifted_fp8_scale_rounds_no_row_worse_and_clips_nothing():
 
 def test_smoothing_is_the_papers_formula_up_to_a_factor():
     inputs, weights = torch.rand(2, 50, device=DEVICE) + 0.01
-    ratios = outliers.smoothing_scales(inputs, weights, 0.8) / (inputs**0.8 / weights**0.2)
+    ratios = w8a8.smoothing_scales(inputs, weights, 0.8) / (inputs**0.8 / weights**0.2)
     assert_near(ratios, ratios[:1].expand(50), 1e-5)
 
 
@@ -120,9 +119,12 @@ def test_smoothing_is_the_papers_formula_up_to_a_factor():
 def test_columns_that_the_text_never_used_get_sound_scales(unused):
     weight, x = layer(8, 32)
     x[:, unused], weight[:, unused] = 0, 0
-    smoothed = outliers.smoothing_scales(x.abs().amax(0), weight.abs().amax(0), 0.5)
+    smoothed = w8a8.smoothing_scales(x.abs().amax(0), weight.abs().amax(0), 0.5)
     for scales in (smoothed, awq.best_scales(weight, x.abs().sum(0), x.T @ x, INT4)):
         assert 1e-3 < scales.min() <= scales.max() < 1e3
+
+
+MATRICES = ("mixer.qkv", "mixer.out", "feed_forward.up")
 
 
 @pytest.mark.parametrize(
@@ -132,11 +134,9 @@ def test_folding_leaves_the_function_unchanged(name, adapter):
     spec = small_spec(name, layers=1).adapted(AdapterSettings.parse({"kind": adapter}))
     weights, tokens = {key: w.double() for key, w in random_weights(spec).items()}, torch.randint(67, (2, 12))
     block = {key.removeprefix("blocks.0."): w.clone() for key, w in weights.items() if key.startswith("blocks.")}
-    for matrix in (each for each in TARGETS if foldable(each, spec)):
-        scales = sharers(torch.randn(block[f"{matrix}.weight"].shape[1]).double().exp(), matrix, spec)
-        fold(block, matrix, scales[:, :1].expand_as(scales).flatten(), spec)
+    for matrix, fold in folds_of(spec.layer(0)).items():
+        scales = torch.randn(block[f"{matrix}.weight"].shape[1]).double().exp()
+        apply_fold(block, matrix, shared_maximum(scales, fold), fold)
     folded = weights | {f"blocks.0.{key}": w for key, w in block.items()}
-    assert not any(
-        torch.allclose(folded[key], weights[key]) for key in (f"blocks.0.{m}.weight" for m in [*TARGETS][:3])
-    )
+    assert not any(torch.allclose(folded[key], weights[key]) for key in (f"blocks.0.{m}.weight" for m in MATRICES))
     assert_near(build(spec, folded).eval()(tokens), build(spec, weights).eval()(tokens), 1e-6)

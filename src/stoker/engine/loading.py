@@ -10,8 +10,7 @@ from stoker import hardware
 from stoker.checkpoint.bundle import Bundle, LazyWeights
 from stoker.corpus import Source
 from stoker.errors import StokerError
-from stoker.interop import open_model
-from stoker.interop.models import merged
+from stoker.interop import merged, open_model
 from stoker.kernels.backend import Backend, check
 from stoker.messages import log
 from stoker.model import CausalLM, Transformer, build, parameter_count

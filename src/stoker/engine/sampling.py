@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import xxhash
 from pydantic import Field, field_validator
 
-from stoker.checkpoint.sampling import sampler_defaults
+from stoker.checkpoint.bundle import sampler_defaults
 from stoker.config import Section
 from stoker.errors import StokerError
 from stoker.messages import log

@@ -24,6 +24,7 @@ class Linear(nn.Linear):
     """
 
     layout: Layout | None = None  # of the weight's bytes, if it is packed
+    fusable = True  # whether a fused kernel may do its work without calling it
 
     def __init__(
         self,
@@ -116,6 +117,8 @@ class PackedLinear(Linear):
 
 def fused_feed_forward(x: Tensor, up: Linear, down: Linear, activation: Activation) -> Tensor:
     """`down(activate(up(x)))` in the fused kernels, whichever kinds of linear layer the two are."""
+    if not (up.fusable and down.fusable):
+        return down(kernels.activate(up(x), activation))
     if up.is_dense and down.is_dense:
         up_scales, down_scales = up.fp8_scales(), down.fp8_scales()
         fp8 = None if up_scales is None or down_scales is None else (up_scales, down_scales)

@@ -46,8 +46,9 @@ class Packing:
 
     def layout(self, columns: int) -> Layout:
         code, whole = CODES.index(self.code), max(SMALLEST_GROUP, 1 << (columns - 1).bit_length())
-        # These counts fill the padding of a row whose width is a multiple of 32.
-        outliers = min(6 if columns < 512 else 14 if columns < 2048 else 30, max(1, columns // 4)) * self.outliers
+        outliers = 0
+        if self.outliers:  # these counts fill the padding of a row whose width is a multiple of 32
+            outliers = min(6 if columns < 512 else 14 if columns < 2048 else 30, max(1, columns // 4))
         sizes = Layout(columns, self.group or whole, 0, 0, code, outliers)
         scales_at = _up_to(-(-columns * sizes.bits // 8), 4)
         rest_at = _up_to(scales_at + sizes.groups * (1 if self.code == "nf4" else 2), 4)
@@ -69,7 +70,7 @@ class Packing:
             scales = _in_bf16((high - low) / 15)
             return Grid(scales, (-low / scales).round().clamp(0, 15))
         scales = _in_bf16(torch.maximum(-low, high) / LARGEST.get(CODES.index(self.code), 7.5))
-        return Grid(scales, torch.full_like(scales, 8 * (self.code == "int4")))
+        return Grid(scales, torch.full_like(scales, 8 if self.code == "int4" else 0))
 
     def levels(self, values: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
         """The nearest to each of the values, as floats. The three broadcast together."""

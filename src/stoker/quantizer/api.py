@@ -1,8 +1,9 @@
-"""`stoker quantize`."""
+"""`stoker quantize`, and its account of what quantising saved and what it cost."""
 
 import difflib
 import math
 import os
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, get_args
 
@@ -15,24 +16,76 @@ from stoker.corpus import Source, Sources
 from stoker.data.inputs import check_apart
 from stoker.engine.loading import placement
 from stoker.errors import StokerError
-from stoker.interop import merged, open_model
+from stoker.interop import InMemoryModel, Model, merged, model_name, open_model
 from stoker.kernels.backend import Backend
-from stoker.messages import log, plural
+from stoker.messages import count, log, plural
 from stoker.model import parameter_table
 from stoker.quant import Quantization
 from stoker.quant.settings import Method
-from stoker.quantizer.kl_eval import Predictions
-from stoker.quantizer.layerwise import Place
+from stoker.quantizer.calibration_data import Calibration, Texts, choose_texts
+from stoker.quantizer.kl_eval import Fidelity, Predictions
+from stoker.quantizer.layerwise import Placement
 from stoker.quantizer.methods import quantized
-from stoker.quantizer.result import QuantizeResult, Sizes
-from stoker.quantizer.settings import Calibration
-from stoker.quantizer.texts import Texts, choose_texts
 
 _OWN_OPTIONS = {"damping": ("gptq", "fp8"), "smoothing": ("smoothquant",)}
 
 
+@dataclass(frozen=True)
+class Sizes:
+    bytes_before: int  # of all the weights, as they are stored
+    bytes_after: int
+    matrix_bytes_bf16: int  # of the blocks' matrices alone
+    matrix_bytes_after: int
+
+
+@dataclass(frozen=True)
+class QuantizeResult:
+    """It can stand for its folder wherever a MODEL is taken. The keys of `as_json` are attributes too."""
+
+    path: Path
+    quantization: Quantization
+    sizes: Sizes
+    calibration_tokens: int
+    context: int
+    text: str | None  # what was scored
+    fidelity: Fidelity | None
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def as_json(self) -> dict[str, Any]:
+        found = {"path": str(self.path)} | self.quantization.model_dump() | asdict(self.sizes)
+        found |= {"calibration_tokens": self.calibration_tokens, "context": self.context, "text": self.text}
+        return found | (asdict(self.fidelity) if self.fidelity else dict.fromkeys(Fidelity.__annotations__))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in (found := self.as_json()):
+            raise AttributeError(f"The result of quantising has no {name}.")
+        return found[name]
+
+    def as_table(self) -> str:
+        sizes, cost = self.sizes, self.fidelity
+        rows = [
+            ("", "before", "after", ""),
+            _size_row("size", sizes.bytes_before, sizes.bytes_after),
+            _size_row("blocks' matrices, against bf16", sizes.matrix_bytes_bf16, sizes.matrix_bytes_after),
+        ]
+        lines = [f"Wrote {self.path}: {describe(self.quantization)}."]
+        if cost:
+            ratio, error = math.exp(min(cost.loss_after - cost.loss_before, 700)), cost.loss_change_stderr
+            change = f"{ratio - 1:+.2%}" + ("" if error is None else f" ± {100 * ratio * error:.2f}")
+            rows += [
+                ("perplexity", f"{cost.perplexity_before:.3f}", f"{cost.perplexity_after:.3f}", change),
+                ("KL divergence, nats", "0", f"{cost.kl_divergence:.5f}", ""),
+                ("same top token", "100%", f"{cost.top_token_agreement:.2%}", ""),
+            ]
+            lines.append(f"Scored on {plural(cost.tokens, 'token')} of {self.text}, in windows of {self.context:,}.")
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join([*lines, "", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)])
+
+
 def quantize(
-    model: Source,
+    model: Model,
     out: Source,
     *,
     method: str,
@@ -51,7 +104,8 @@ def quantize(
     where, dtype, backend = placement(device, precision, kernels)
     if method == "fp8" and where.type == "mps":
         raise StokerError("PyTorch has no FP8 on Apple's GPU. Pass --device cpu, or use smoothquant.")
-    home, folder = corpus.local_path(model), corpus.local_path(out)
+    home = None if isinstance(model, InMemoryModel) else corpus.local_path(model)
+    folder = corpus.local_path(out)
     calibration, text = corpus.as_paths(calibration), corpus.as_paths(text)
     _check_out(folder, home)
     check_apart(folder, [*calibration, *text])
@@ -59,21 +113,21 @@ def quantize(
     stored = open_model(model, merge=False)
     if before := stored.spec.quantization:
         raise StokerError(
-            f"{os.fspath(model)} is already quantised, by {before.method} to {before.bits} bits, and rounding it again "
-            "would add to the error. Give the model that it was made from."
+            f"{model_name(model)} is already quantised, by {before.method} to {before.bits} bits, and rounding it "
+            "again would add to the error. Give the model that it was made from."
         )
     source = merged(stored)
     try:
         source.spec.quantized(quantization)
     except ValueError as refusal:
         raise StokerError(str(refusal)) from None
-    if stored.spec.quantization.cache_bits == 8 != quantization.cache_bits:
+    if stored.spec.quantization.cache_bits == 8 and quantization.cache_bits != 8:
         log.info("The result leaves out this model's 8-bit cache. --cache-bits 8 keeps it.")
     if stored.spec.adapter.low_rank:
         log.info("Merging the LoRA into its %s first.", "4-bit base" if stored.spec.adapter.packing else "base")
     texts = choose_texts(source, home, method, calibration, text, settings)
     try:
-        return _run(stored, folder, quantization, settings, texts, Place(where, dtype), backend)
+        return _run(stored, folder, quantization, settings, texts, Placement(where, dtype), backend)
     except torch.OutOfMemoryError:
         kept = f" The quantised model is in {folder}, unscored." if (folder / MANIFEST).exists() else ""
         raise StokerError(
@@ -100,9 +154,9 @@ def parse_settings(method: str, options: dict[str, Any]) -> tuple[Quantization, 
     return Quantization.parse(stored | {"method": method}), Calibration.parse(options)
 
 
-def _check_out(folder: Path, model: Path) -> None:
+def _check_out(folder: Path, model: Path | None) -> None:
     """All that could stop the writing, before any time is spent."""
-    if model.is_dir() and folder.resolve().is_relative_to(model.resolve()):
+    if model and model.is_dir() and folder.resolve().is_relative_to(model.resolve()):
         raise StokerError(f"--out {folder} is inside the model {model}, which is never changed. Choose another folder.")
     require_vacant(folder)
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
@@ -116,7 +170,7 @@ def _run(
     quantization: Quantization,
     settings: Calibration,
     texts: Texts,
-    place: Place,
+    place: Placement,
     backend: Backend,
 ) -> QuantizeResult:
     source, own = merged(stored), stored.weights["norm.weight"].dtype
@@ -131,8 +185,8 @@ def _run(
             raise StokerError(f"The model computes NaN or infinity before it is quantised. {remedy}.")
         if calibrated:
             log.info("Calibrating on %s of %s.", plural(calibrated, "token"), texts.calibration_name)
-        rest = own if own.itemsize == 2 else torch.bfloat16
-        result = quantized(source, quantization, texts.calibration, settings, place, rest)
+        unpacked_dtype = own if own.itemsize == 2 else torch.bfloat16
+        result = quantized(source, quantization, texts.calibration, settings, place, unpacked_dtype)
         write_bundle(result, folder)
         if original and texts.scored:
             log.info("The model is in %s. Scoring it.", folder)
@@ -151,7 +205,7 @@ def sizes(stored: Bundle, result: Bundle) -> Sizes:
         math.prod(info.stored_shape) * (1 if info.packing else itemsize)
         for info in parameter_table(stored.spec).values()
     )
-    matrices = [name for name, info in table.items() if info.role == "matrix" and "_adapter." not in name]
+    matrices = [name for name, info in table.items() if info.role == "matrix" and not info.adapter]
     marks = [name for name in result.weights if name not in table]
     return Sizes(
         sum(each_before),
@@ -159,3 +213,19 @@ def sizes(stored: Bundle, result: Bundle) -> Sizes:
         sum(2 * table[name].size for name in matrices),
         sum(result.weights[name].nbytes for name in matrices + marks),
     )
+
+
+def _size_row(label: str, before: int, after: int) -> tuple[str, str, str, str]:
+    return label, _bytes(before), _bytes(after), f"× {after / before:.3f}"
+
+
+def _bytes(size: int) -> str:
+    spelt = count(size)
+    digits = spelt.rstrip("kMBT")
+    return f"{digits} {spelt.removeprefix(digits).replace('B', 'G')}B"
+
+
+def describe(quantization: Quantization) -> str:
+    what = "weights and activations" if quantization.activations else f"weights in groups of {quantization.group}"
+    weights = f"{quantization.method}, {quantization.bits}-bit {what}" if quantization else "16-bit weights"
+    return weights + (", an 8-bit cache" if quantization.cache_bits == 8 else "")

@@ -35,7 +35,7 @@ def clipped_grid(weight: Tensor, moments: Tensor, packing: Packing) -> Grid:
     columns = weight.shape[1]
     group = min(packing.layout(columns).group, columns)
     squares = (moments[at : at + group, at : at + group] for at in range(0, columns, group))
-    blocks = torch.stack([F.pad(square, (0, group - len(square)) * 2) for square in squares])
+    blocks = torch.stack([F.pad(square, (0, group - len(square), 0, group - len(square))) for square in squares])
     grids, errors = [packing.fit(weight * share) for share in _RANGES], []
     for grid in grids:
         change = _change(weight, packing, grid).transpose(0, 1)  # (groups, rows, group)

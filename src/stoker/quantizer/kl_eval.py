@@ -9,9 +9,9 @@ from torch import Tensor
 
 from stoker.checkpoint.bundle import Bundle
 from stoker.kernels.packed import SLAB
-from stoker.quantizer.layerwise import Place, Walk, product
+from stoker.messages import with_progress
+from stoker.quantizer.layerwise import Activations, Placement, product
 from stoker.scoring import Windows
-from stoker.scoring.progress import counted
 from stoker.scoring.uncertainty import ratio_error
 
 _LOGITS = {"cuda": 2**25, "mps": 2**24, "cpu": 2**23}  # of each model at once
@@ -33,17 +33,20 @@ class Predictions:
     """A model's last hidden states on a text, in host memory. Its logits would be far too many to hold."""
 
     @torch.inference_mode()
-    def __init__(self, model: Bundle, text: Windows, place: Place, what: str) -> None:
-        self._model, self._place, self._walk = model, place, Walk(text, place.device)
-        for layer in counted(range(model.spec.layers), f"Running {what}"):
-            self._walk.advance(place.stage(model.spec, model.weights, layer))
+    def __init__(self, model: Bundle, text: Windows, placement: Placement, what: str) -> None:
+        self._model, self._placement = model, placement
+        self._activations = Activations(text, placement.device)
+        for layer in with_progress(range(model.spec.layers), f"Running {what}"):
+            self._activations.advance(placement.stage(model.spec, model.weights, layer))
 
     @property
     def finite(self) -> bool:
-        return all(batch.stream is not None and batch.stream.isfinite().all() for batch in self._walk)
+        return all(batch.residual is not None and batch.residual.isfinite().all() for batch in self._activations)
 
     def _head(self) -> Tensor:
-        head = self._place.put(self._model.weights["embedding.weight" if self._model.spec.tied_head else "head.weight"])
+        head = self._placement.put(
+            self._model.weights["embedding.weight" if self._model.spec.tied_head else "head.weight"]
+        )
         return head.float() if head.is_cpu else head
 
     def _logprobs(self, hidden: Tensor, head: Tensor) -> Tensor:
@@ -55,19 +58,19 @@ class Predictions:
     @torch.inference_mode()
     def against(self, first: "Predictions") -> Fidelity:
         heads = first._head(), self._head()
-        step = max(1, _LOGITS[self._place.device.type] // self._model.spec.vocab_size)
+        step = max(1, _LOGITS[self._placement.device.type] // self._model.spec.vocab_size)
         windows = []  # of each: its tokens, the two losses, the divergence and the agreements, summed
-        for theirs, ours in counted(list(zip(first._walk, self._walk, strict=True)), "Comparing"):
-            assert theirs.stream is not None and ours.stream is not None
-            real, measures = ours.targets >= 0, []
-            parts = (each[real].split(step) for each in (theirs.stream, ours.stream, ours.targets))
+        for theirs, ours in with_progress(list(zip(first._activations, self._activations, strict=True)), "Comparing"):
+            assert theirs.residual is not None and ours.residual is not None
+            unpadded, measures = ours.targets >= 0, []
+            parts = (each[unpadded].split(step) for each in (theirs.residual, ours.residual, ours.targets))
             for before, after, targets in zip(*parts, strict=True):
                 p, q = first._logprobs(before, heads[0]), self._logprobs(after, heads[1])
                 losses = [-each.gather(1, targets.to(p.device)[:, None])[:, 0] for each in (p, q)]
                 agree = p.argmax(1) == q.argmax(1)
                 divergence = torch.sub(p, q, out=q).mul_(p.exp_()).sum(1)
                 measures.append(torch.stack([torch.ones_like(divergence), *losses, divergence, agree.float()], 1))
-            windows += [each.sum(0) for each in torch.cat(measures).cpu().double().split(real.sum(1).tolist())]
+            windows += [each.sum(0) for each in torch.cat(measures).cpu().double().split(unpadded.sum(1).tolist())]
         return _summary(torch.stack(windows).numpy())
 
 

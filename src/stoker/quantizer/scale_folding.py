@@ -2,21 +2,31 @@
 
     (x / s) (W s)ᵀ = x Wᵀ
 
-The division goes into whatever made x: a norm's gain and bias, the rows of V, or the rows before the activation.
+The division goes into whatever made x, which each kind of layer declares: a norm's gain and bias, the rows of V, or the
+rows before the activation.
 """
 
 from torch import Tensor
 
-from stoker.model import ModelSpec
+from stoker.model import LayerSpec
+from stoker.model.sublayer import ScaleFold
 
-Block = dict[str, Tensor]  # one block's weights in fp32, by their names within it
+BlockWeights = dict[str, Tensor]  # one block's, in fp32, by their names within it
 _FAINTEST = 1e-4
-_NORMS = {"mixer.qkv": "mixer_norm", "feed_forward.up": "feed_forward_norm"}
 
 
-def foldable(matrix: str, spec: ModelSpec) -> bool:
-    """No scale passes through GELU."""
-    return matrix != "feed_forward.down" or spec.activation != "gelu"
+def folds_of(layer: LayerSpec) -> dict[str, ScaleFold]:
+    """The matrices that can take a scale, from the first to the last, with all names as they are within the block."""
+    folds = {}
+    for owner, sublayer in zip(("mixer", "feed_forward"), layer.sublayers, strict=False):
+        if not sublayer.verified:  # a subclass may compute something that its parent's folds would change
+            continue
+        for matrix, fold in sublayer.scale_folds().items():
+            sources = tuple(f"{owner}.{source}" for source in fold.sources)
+            folds[f"{owner}.{matrix}"] = fold._replace(
+                sources=sources or (f"{owner}_norm.weight", f"{owner}_norm.bias")
+            )
+    return folds
 
 
 def relative(sizes: Tensor) -> Tensor:
@@ -24,22 +34,22 @@ def relative(sizes: Tensor) -> Tensor:
     return (sizes / sizes.max()).nan_to_num(1).clamp(min=_FAINTEST)
 
 
-def sharers(values: Tensor, matrix: str, spec: ModelSpec) -> Tensor:
-    """A value for each column, as (.., the columns that must share a scale, ..): query heads that read the same V."""
-    return values.view(spec.kv_heads, -1, spec.head_size) if matrix == "mixer.out" else values.view(1, 1, -1)
+def _by_source_row(values: Tensor, fold: ScaleFold) -> Tensor:
+    """A value for each column, with those that come from one row along dimension 1: query heads that read one V."""
+    heads, size = fold.shared_heads or (1, len(values))
+    return values.view(heads, -1, size)
 
 
-def fold(block: Block, matrix: str, scales: Tensor, spec: ModelSpec) -> None:
-    """Multiply the matrix's columns by `scales`, which are positive and equal among `sharers`, and undo that before."""
+def shared_maximum(values: Tensor, fold: ScaleFold) -> Tensor:
+    """For each column, the largest value among those that must have the same scale as it."""
+    grouped = _by_source_row(values, fold)
+    return grouped.amax(1, keepdim=True).expand_as(grouped).flatten()
+
+
+def apply_fold(block: BlockWeights, matrix: str, scales: Tensor, fold: ScaleFold) -> None:
+    """Multiply the matrix's columns by positive `scales`, shared where they must be, and undo that in its sources."""
     block[f"{matrix}.weight"] *= scales
-    if matrix in _NORMS:
-        makers = [f"{_NORMS[matrix]}.weight", f"{_NORMS[matrix]}.bias"]
-    elif matrix == "mixer.out":
-        makers = ["mixer.qkv.weight", "mixer.qkv.bias", "mixer.prefix"]
-        scales = sharers(scales, matrix, spec)[:, 0].flatten()
-    else:
-        makers = ["feed_forward.up.weight", "feed_forward.up.bias"]
-        scales = scales.sqrt() if spec.activation == "relu2" else scales
-    for weight in (block[name] for name in makers if name in block):
-        last_rows = weight[-len(scales) :]  # V comes after Q and K, and SwiGLU's linear half after its gate
-        last_rows /= scales if weight.dim() == 1 else scales[:, None]
+    divisors = _by_source_row(scales, fold)[:, 0].flatten() ** fold.power
+    for source in (block[name] for name in fold.sources if name in block):
+        last_rows = source[-len(divisors) :]
+        last_rows /= divisors if source.dim() == 1 else divisors[:, None]

@@ -11,13 +11,6 @@ from stoker.model.sublayer import ParameterInfo
 from stoker.quant import NF4, Packing
 
 Target = Literal["q", "k", "v", "out", "gate", "up", "down"]
-# The targets in a dense transformer's block. Without SwiGLU there is no gate, so a matrix has the last of its targets.
-TARGETS: dict[str, tuple[Target, ...]] = {
-    "mixer.qkv": ("q", "k", "v"),
-    "mixer.out": ("out",),
-    "feed_forward.up": ("gate", "up"),
-    "feed_forward.down": ("down",),
-}
 _KEYS = {  # what each kind takes
     "none": (),
     "lora": ("rank", "alpha", "targets"),

@@ -10,14 +10,13 @@ from stoker.checkpoint.bundle import Bundle
 from stoker.interop import open_model
 from stoker.model import CausalLM, build
 from stoker.quantizer import layerwise, methods
-from stoker.quantizer.activation_stats import observe
 from stoker.quantizer.api import parse_settings
 from stoker.quantizer.kl_eval import Predictions
-from stoker.quantizer.layerwise import Place, Walk
+from stoker.quantizer.layerwise import Activations, Placement, collect_stats
 from stoker.scoring import Windows
 from support import DEVICE, assert_near, exhaustive, random_weights, small_spec
 
-PLACE = Place(DEVICE, torch.float32)
+PLACE = Placement(DEVICE, torch.float32)
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +54,7 @@ def quantize(source, method, text, **options):
 @pytest.mark.parametrize("name", ["gpt2", "window"])
 def test_the_statistics_are_those_of_the_whole_model_without_padding(name, tokenizer, text):
     source = bundle(name, tokenizer, layers=3)
-    network, inputs, way = whole(source), {"mixer.out": [], "feed_forward": []}, Walk(text, DEVICE)
+    network, inputs, activations = whole(source), {"mixer.out": [], "feed_forward": []}, Activations(text, DEVICE)
     for module, found in inputs.items():
         hook = network.get_submodule(f"blocks.2.{module}").register_forward_pre_hook
         hook(lambda _, given, found=found: found.append(given[0][0]))
@@ -63,7 +62,9 @@ def test_the_statistics_are_those_of_the_whole_model_without_padding(name, token
         for tokens, _ in each_window(text):
             network(tokens)
         for layer in range(3):
-            seen = observe(PLACE.stage(source.spec, source.weights, layer), way, with_moments=True, advance=True)
+            seen = collect_stats(
+                PLACE.stage(source.spec, source.weights, layer), activations, with_moments=True, advance=True
+            )
         mixed, normed = map(torch.cat, inputs.values())
         hidden = kernels.activate(network.transformer.blocks[2].feed_forward.up(normed), source.spec.activation)
     for matrix, x in (("mixer.out", mixed), ("feed_forward.up", normed), ("feed_forward.down", hidden)):
