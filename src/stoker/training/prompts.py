@@ -5,13 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator
 
 from stoker.corpus import Origin, SourceFile, read_documents, read_rows, shown
 from stoker.data import DataSettings, RawText
 from stoker.data.example_encoding import encode_with_tools
 from stoker.data.preview import show_ids
-from stoker.engine.sampling import MAX_STOP_LENGTH, MAX_STOPS
 from stoker.errors import StokerError
 from stoker.messages import log, plural
 from stoker.records import Reading, Row, Schema, chats, examples, names
@@ -21,11 +20,22 @@ from stoker.tokenizer import Tokenizer
 from stoker.tokenizer.messages import TRANSCRIPT_STOPS, Message, Tool
 from stoker.training.data_source import DataSource, SourcePaths
 
-# The type of a setting that lists the strings at which a completion ends. It leaves room for `Prompt.stops`.
+
+def _check_stops(stops: tuple[str, ...]) -> tuple[str, ...]:
+    if stops:  # every run validates these settings, and most never need the engine
+        from stoker.engine.sampling import MAX_STOP_LENGTH, MAX_STOPS
+
+        limit = MAX_STOPS - len(TRANSCRIPT_STOPS)  # `Prompt.stops` are added to them
+        if len(stops) > limit or not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in stops):
+            raise ValueError(f"it takes at most {limit} strings, each of 1 to {MAX_STOP_LENGTH} characters")
+    return stops
+
+
+# The type of a setting that has the strings at which a completion ends, or one such string.
 Stops = Annotated[
-    tuple[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)], ...],
-    Field(max_length=MAX_STOPS - len(TRANSCRIPT_STOPS)),
+    tuple[str, ...],
     BeforeValidator(lambda stop: (stop,) if isinstance(stop, str) else stop),
+    AfterValidator(_check_stops),
 ]
 
 

@@ -21,7 +21,6 @@ from stoker.corpus import Workers
 from stoker.data import Dataset, RawText
 from stoker.data.overlap import Scored
 from stoker.data.settings import USUAL_VOCAB_LIMIT
-from stoker.engine.user_code import locate
 from stoker.errors import StokerError
 from stoker.interop import reopening, warn_unless_exportable
 from stoker.kernels import backend
@@ -95,6 +94,8 @@ def function_name(function: str | Callable[..., Any], flag: str) -> str:
         raise StokerError(f"{flag} is a function or 'FILE.py:NAME', and not {function!r:.60}.")
     if ":" not in function:  # one of Stoker's own
         return function
+    from stoker.engine.user_code import locate
+
     file, name = locate(function, flag)
     return f"{file}:{name}"
 

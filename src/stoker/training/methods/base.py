@@ -6,7 +6,7 @@ A method is used in three phases. Its class methods check the settings and descr
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import wraps
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -27,7 +27,7 @@ from stoker.tokenizer import Tokenizer
 from stoker.training.callback import Callback, RunContext, StepRecord
 from stoker.training.data_source import DataSource, TextSource, replay_data
 from stoker.training.guard.spike_detector import SpikeDetector
-from stoker.training.methods import default_method, forgetting, method_class, method_name, method_named, options_section
+from stoker.training.methods import default_method, forgetting, method_class, method_named, options_section
 from stoker.training.objective import Batch, Objective
 from stoker.training.pretrained import Base, saved_tokenizer, starting_weights
 from stoker.training.settings import RunSettings, section
@@ -114,6 +114,8 @@ class TrainingMethod(Objective):
             cls.reuses_weights = True
             cls.makes_logits = own.get("makes_logits", True)
             cls.supports_tensor_parallel = own.get("supports_tensor_parallel", False)
+        if cls.loss is not parent.loss:
+            cls.loss = _checked(cls.loss)  # type: ignore[method-assign]
 
     # Before training.
 
@@ -242,25 +244,25 @@ def create_method(
     settings: RunSettings, data: Dataset, run: RunFolder, device: torch.device, functions: Functions
 ) -> TrainingMethod:
     """The method of a resolved run, as one rank trains with it."""
-    method = method_class(settings, data)(settings, data, run, device, functions)
-    if not type(method).loss.__module__.startswith(f"{__package__}."):
-        method.loss = partial(_checked_loss, method_name(settings, data), method.loss)  # type: ignore[method-assign]
-    return method
+    return method_class(settings, data)(settings, data, run, device, functions)
 
 
-def _checked_loss(
-    name: str, loss: Callable[..., Any], model: Transformer, hidden: Tensor, batch: Batch
-) -> tuple[Tensor, Tensor]:
-    """Hold a user's `loss` to its contract. Nothing here waits for the device."""
-    match loss(model, hidden, batch):
-        case (Tensor() as total, Tensor() | int() as terms) if total.dim() == 0 == torch.as_tensor(terms).dim():
-            if hidden.requires_grad and not total.requires_grad:
-                raise StokerError(f"The loss of the method '{name}' has no gradient. Compute it from `hidden`.")
-            return upcast(total), terms if isinstance(terms, Tensor) else torch.full((), terms, device=total.device)
-    raise StokerError(
-        f"The `loss` of the method '{name}' must return a pair: the sum of the losses, as a tensor of no dimensions, "
-        "and their number, such as (batch.targets >= 0).sum()."
-    )
+def _checked(loss: Callable[..., Any]) -> Callable[..., tuple[Tensor, Tensor]]:
+    """Hold a subclass's `loss` to its contract. Nothing here waits for the device."""
+
+    @wraps(loss)
+    def checked_loss(self: TrainingMethod, model: Transformer, hidden: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        match loss(self, model, hidden, batch):
+            case (Tensor(ndim=0) as total, Tensor(ndim=0) | int() as terms):
+                if hidden.requires_grad and not total.requires_grad:
+                    raise StokerError(f"{type(self).__name__}.loss has no gradient. Compute it from `hidden`.")
+                return upcast(total), terms if isinstance(terms, Tensor) else torch.full((), terms, device=total.device)
+        raise StokerError(
+            f"{type(self).__name__}.loss must return a pair: the sum of the losses, as a tensor of no dimensions, "
+            "and their number, such as (batch.targets >= 0).sum()."
+        )
+
+    return checked_loss
 
 
 def _blend(main: TrainingData, replay: TrainingData, settings: RunSettings) -> TrainingData:

@@ -1,7 +1,8 @@
 """Distillation, `--teacher`: a student learns from another model's probabilities, its layers or its answers.
 
 Soft targets are those of Hinton et al. 2015. Starting from the teacher's layers follows Sanh et al. 2019 and Shleifer
-and Rush 2020. Learning from its answers is in `answers.py`.
+and Rush 2020. Learning from its answers is in `answers.py`. Every run imports this file for its settings, so that one
+and the engine are imported only where they are used.
 """
 
 from collections.abc import Mapping
@@ -17,7 +18,6 @@ from stoker.checkpoint.bundle import Bundle, LazyWeights
 from stoker.checkpoint.run_folder import RunFolder
 from stoker.config import Count, Section, Table
 from stoker.data import Dataset
-from stoker.engine.loading import read_to
 from stoker.errors import StokerError
 from stoker.kernels import SoftTargets, linear_distillation
 from stoker.messages import log
@@ -215,6 +215,8 @@ class Distillation(TrainingMethod):
         options = DistillSettings.of(settings.model_dump())
         if not (options.teacher and options.share):
             return
+        from stoker.engine.loading import read_to
+
         teacher, _ = read_to(options.teacher, device, hardware.pick_dtype(settings.train.precision, device))
         teacher.requires_grad_(False)
         self.held_bytes += sum(weight.nbytes for weight in teacher.parameters())

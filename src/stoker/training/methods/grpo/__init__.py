@@ -2,7 +2,7 @@
 
 This file has the settings, the loss and the method. `rewards.py` has the prompts and the user's reward, and
 `rollouts.py` samples completions from the model as it trains. Every run imports this file for its settings, so those
-two are imported only where they are used.
+two and the engine are imported only where they are used.
 """
 
 import math
@@ -17,7 +17,6 @@ from stoker.checkpoint.bundle import Bundle
 from stoker.checkpoint.run_folder import RunFolder
 from stoker.config import Count, Section, Table, flatten, nest
 from stoker.data import Dataset
-from stoker.engine.sampling import MAX_CHOICES
 from stoker.errors import StokerError
 from stoker.messages import log, plural
 from stoker.model import Transformer, build, trained_count
@@ -57,7 +56,7 @@ _UNUSED = ("train.z_loss", "train.max_epochs", "train.mask_documents", "train.be
 
 class ReinforceSettings(Section):
     reward: str | None = Field(None, min_length=1)  # FILE.py:NAME, or "answer" to check against each prompt's own
-    group: int = Field(8, ge=2, le=MAX_CHOICES)  # the completions of each prompt, which are compared with one another
+    group: int = Field(8, ge=2)  # the completions of each prompt, which are compared with one another
     max_tokens: Count = 256  # of a completion
     temperature: float = Field(1.0, ge=0.01, le=100)
     stop: Stops = ()
@@ -209,6 +208,10 @@ class GRPO(TrainingMethod):
 
     @classmethod
     def check(cls, settings: RunSettings) -> None:
+        from stoker.engine.sampling import MAX_CHOICES
+
+        if cls.group_size(settings) > MAX_CHOICES:
+            raise ValueError(f"reinforce.group can be at most {MAX_CHOICES}. Lower it.")
         if settings.parallel.splits_model:
             raise ValueError(
                 "With --reward each rank samples from the whole model, and parallel.tensor, parallel.pipeline, "
