@@ -16,10 +16,10 @@ from stoker.checkpoint.bundle import write_bundle
 from stoker.engine.loading import placement
 from stoker.interop import open_model
 from stoker.quantizer.api import parse_settings, sizes
+from stoker.quantizer.calibration_data import choose_texts
 from stoker.quantizer.kl_eval import Predictions
-from stoker.quantizer.layerwise import Place
+from stoker.quantizer.layerwise import Placement
 from stoker.quantizer.methods import quantized
-from stoker.quantizer.texts import choose_texts
 from stoker.scoring.perplexity import Windows, read_text
 
 ROWS = [
@@ -42,7 +42,7 @@ def main():
     given = parser.parse_intermixed_args()
 
     hardware.keep_freed_memory()
-    source, place = open_model(given.model), Place(*placement("auto", given.precision, "auto")[:2])
+    source, place = open_model(given.model), Placement(*placement("auto", given.precision, "auto")[:2])
     ids = source.tokenizer.encode_array("".join(read_text(given.text, None, None)))[given.skip * given.context :]
     first = source.tokenizer.begin_id is None
     scored = Windows([ids[: given.windows * given.context + first]], 0, source.tokenizer, given.context)

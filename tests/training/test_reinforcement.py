@@ -230,7 +230,6 @@ def test_equal_rewards_change_nothing_and_get_a_warning(prompts, trained, tmp_pa
         ({}, {"reinforce.group": 10**4}, "reinforce.group can be at most"),
         ({}, {"reinforce.stop": [""]}, "each of 1 to"),
         ({}, {"reinforce.stop": ["a"] * 999}, "it takes at most"),
-        ({"teacher": "model"}, {}, "reinforce.reward is a setting of the method grpo|distill.teacher is a setting"),
         ({}, {"train.z_loss": 0.1}, "has no part"),
         ({}, {"train.context": 4}, "Every prompt fills the context"),
     ],
@@ -239,6 +238,11 @@ def test_refusals_leave_nothing(prompts, trained, tmp_path, options, more, messa
     with pytest.raises(stoker.StokerError, match=message):
         reinforce(prompts, tmp_path / "run", **{"base": trained, "more": more} | options)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_run_has_a_reward_or_a_teacher(prompts, trained, tmp_path):
+    with pytest.raises(stoker.StokerError, match="is a setting of the method grpo, and this run's is distill"):
+        reinforce(prompts, tmp_path / "run", trained, teacher=trained)
 
 
 @pytest.mark.gpu

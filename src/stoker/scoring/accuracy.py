@@ -7,8 +7,7 @@ from itertools import islice
 from statistics import fmean
 from typing import Any
 
-from stoker.engine import Engine, Sampling
-from stoker.engine.core import NOT_FINITE
+from stoker.engine import NOT_FINITE, Engine, Sampling
 from stoker.engine.loading import LoadedModel
 from stoker.errors import StokerError
 from stoker.messages import with_progress

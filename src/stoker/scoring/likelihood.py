@@ -106,9 +106,9 @@ class Rows:
         targets = np.concatenate([request.continuation for request in requests])
         return cls(ids, np.concatenate(scored), targets, np.cumsum([0, *map(len, scored[:-1])]))
 
-    def results(self, judged: Tensor) -> list[Likelihood]:
-        """From what `judge` says of each target."""
-        sums = np.add.reduceat(judged.cpu().double().numpy(), self.starts)
+    def results(self, target_scores: Tensor) -> list[Likelihood]:
+        """Sum what `score_targets` gives for each target, by request."""
+        sums = np.add.reduceat(target_scores.cpu().double().numpy(), self.starts)
         return [Likelihood(logprob, not misses) for logprob, misses in sums.tolist()]
 
 
@@ -130,10 +130,13 @@ class _PrefixTreeView:
         return self.table.scan(name, op, *spread).flatten(0, 1)[None, self.cells]
 
 
-def judge(logits: Tensor, targets: Tensor) -> Tensor:
+def score_targets(logits: Tensor, targets: Tensor) -> Tensor:
     """(targets, 2): the log-probability, and 1 where another token is likelier."""
     logprobs = logits.gather(1, targets[:, None])[:, 0] - logits.logsumexp(1)
     return torch.stack([logprobs, (logits.argmax(1) != targets).float()], 1)
+
+
+judge = score_targets
 
 
 def targets_at_once(vocab_size: int) -> int:
@@ -161,5 +164,7 @@ def score_batch(network: Transformer, requests: Sequence[Request]) -> list[Likel
     hidden = network(tokens[None], ForwardContext(positions[None], views=views))
     step = targets_at_once(network.spec.vocab_size)
     parts = zip(hidden[0, scored].split(step), targets.split(step), strict=True)
-    found = rows.results(torch.cat([judge(network.logits(states, torch.float32), ids) for states, ids in parts]))
+    found = rows.results(
+        torch.cat([score_targets(network.logits(states, torch.float32), ids) for states, ids in parts])
+    )
     return [found[index] for index in np.argsort(order)]

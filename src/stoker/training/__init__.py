@@ -1,6 +1,5 @@
 """The one training loop, and the `train` command around it."""
 
-from stoker.diagnostics import doctor
 from stoker.training.api import TrainResult, train
 
-__all__ = ["TrainResult", "doctor", "train"]
+__all__ = ["TrainResult", "train"]

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from stoker import hardware
-from stoker.checkpoint import folder
+from stoker.checkpoint import atomic
 from stoker.checkpoint.run_folder import RunFolder
 from stoker.config import Table, flatten, nest
 from stoker.corpus import Workers
@@ -169,7 +169,7 @@ class _Resolver:
     def _start_run(self, run: RunFolder) -> ResolvedRun:
         run.restart()
         run.write({})
-        folder.remove(run.data)
+        atomic.remove(run.data)
         if not (_has_budget(self._request.preset) or _has_budget(self._request.asked)):
             log.info("No --time, --tokens, --steps or --epochs was given, so the budget is --time %s.", DEFAULT_TIME)
         for files in self._scored_files.values():

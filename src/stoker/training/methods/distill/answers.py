@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from stoker.checkpoint.folder import remove, replace_text, resumable, staged
+from stoker.checkpoint.atomic import remove, replace_text, resumable, staged
 from stoker.checkpoint.run_folder import RunFolder
 from stoker.corpus import Workers
 from stoker.data import Dataset, DataSettings, RawText, write_dataset

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from stoker.checkpoint.folder import seal, staged
+from stoker.checkpoint.atomic import seal, staged
 from stoker.checkpoint.tokenizer_file import write_tokenizer
 from stoker.corpus import Workers
 from stoker.data import Dataset, DataSettings

@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 from stoker import hardware
 from stoker.checkpoint.run_folder import RunFolder
 from stoker.data.sampler import permute
-from stoker.engine import Engine
-from stoker.engine.core import NOT_FINITE
+from stoker.engine import NOT_FINITE, Engine
 from stoker.engine.kv_cache import cache_bytes_per_token
 from stoker.engine.loading import LoadedModel
 from stoker.engine.output import Delta

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from stoker.messages import with_progress as counted  # noqa: F401
