@@ -9,7 +9,7 @@ import typer
 from stoker import config
 from stoker.cli.commands import app
 from stoker.config import Section
-from stoker.engine.settings import EngineSettings
+from stoker.engine import EngineSettings
 from stoker.quantizer.api import parse_settings
 from stoker.server.settings import ServerSettings
 from stoker.training.settings import RunSettings, stack

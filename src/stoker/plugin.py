@@ -8,13 +8,16 @@ from stoker.model.linear import Linear
 from stoker.model.sublayer import Costs, Precision, Sublayer, parameter
 from stoker.optim.flat_buffers import FlatBuffers, GroupSpec
 from stoker.optim.rule import ElementwiseRule, MatrixRule, Rule, StepInputs, UpdateCost
+from stoker.training.callback import Callback, RunContext, StepRecord
 from stoker.training.methods.base import TrainingMethod
 from stoker.training.objective import Batch
 from stoker.training.settings import RunSettings
+from stoker.training.trainer import Trainer
 
 __all__ = [
     "ROTARY",
     "Batch",
+    "Callback",
     "Costs",
     "ElementwiseRule",
     "Family",
@@ -30,10 +33,13 @@ __all__ = [
     "ModelSpec",
     "Precision",
     "Rule",
+    "RunContext",
     "RunSettings",
     "Section",
     "StepInputs",
+    "StepRecord",
     "Sublayer",
+    "Trainer",
     "TrainingMethod",
     "Transformer",
     "UnsupportedError",

@@ -108,8 +108,8 @@ def generate(
 ) -> None:
     """Continue a prompt, and print the continuation."""
     from stoker.engine import Sampling, search
-    from stoker.engine.defaults import with_defaults
     from stoker.engine.language_model import DEFAULTS, write
+    from stoker.engine.sampling import with_defaults
     from stoker.engine.strategies import Strategy
 
     asked = {kind: n for kind, n in {"best-of": best_of, "vote": vote, "beam": beam}.items() if n is not None}
@@ -168,7 +168,7 @@ def read_scorer(address: str | None) -> Callable[[str, str], float] | None:
     """None stands for the model's own likelihood."""
     if address is None or address == "likelihood":
         return None
-    from stoker.engine.user_code import guarded, read_function
+    from stoker.errors import guarded, read_function
 
     return partial(guarded, f"The scorer {address}", read_function(address, "--scorer"))
 
@@ -193,7 +193,7 @@ def chat(
 
     Ctrl-C cuts a reply short, /new forgets the conversation, and Ctrl-D ends it.
     """
-    from stoker.engine.conversation import Conversation
+    from stoker.engine import Conversation
 
     settings, typed = _settings(1, assignments), sys.stdin.isatty()
     engine = open_engine(

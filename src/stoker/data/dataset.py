@@ -7,7 +7,7 @@ from typing import Any
 
 import xxhash
 
-from stoker.checkpoint.folder import MANIFEST, holds, read_record, verify
+from stoker.checkpoint.atomic import MANIFEST, holds, read_record, verify
 from stoker.checkpoint.tokenizer_file import read_tokenizer
 from stoker.corpus import pipeline
 from stoker.corpus.unpacking import zstd

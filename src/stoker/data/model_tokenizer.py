@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from stoker.checkpoint.folder import MANIFEST, holds, read_record
+from stoker.checkpoint.atomic import MANIFEST, holds, read_record
 from stoker.checkpoint.run_folder import RunFolder
 from stoker.checkpoint.tokenizer_file import read_tokenizer, write_tokenizer
 from stoker.corpus import Markers, local_path

@@ -16,7 +16,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from stoker.checkpoint import folder
+from stoker.checkpoint import atomic
 from stoker.corpus.spool import Spans, merge
 from stoker.corpus.words import Hashes, ngrams
 from stoker.data.dataset import CARD, KEPT, Dataset
@@ -176,17 +176,17 @@ def write_without(data: Dataset, spans: Spans, what: str, out: Path) -> None:
 
     for name in manifest["xxh3_128"].keys() - {*old["shards"], old["starts"], old.get("replies"), KEPT, CARD}:
         if (data.folder / name).is_file():
-            folder.link(data.folder / name, scratch / name)
+            atomic.link(data.folder / name, scratch / name)
     if (data.folder / CARD).is_file():
         note = f"\nAfter this count, {removed_before[-1]:,} training tokens that repeat {what} were removed.\n"
         (scratch / CARD).write_bytes((data.folder / CARD).read_bytes() + note.encode())
     if out == data.folder:  # otherwise the source has a listing of its own, and may be too large to decode
         _write_listing(data, {"train": TokenStream(scratch, entry), "val": data.val}, scratch / KEPT)
     del manifest["format"], manifest["version"]
-    folder.seal(scratch, "stoker-data", manifest)
+    atomic.seal(scratch, "stoker-data", manifest)
     for path in scratch.iterdir():
-        folder.sync(path)
-    folder.publish(scratch, out)
+        atomic.sync(path)
+    atomic.publish(scratch, out)
 
 
 def _write_listing(data: Dataset, streams: dict[str, TokenStream], path: Path) -> None:

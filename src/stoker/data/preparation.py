@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stoker.checkpoint.folder import require_vacant
+from stoker.checkpoint.atomic import require_vacant
 from stoker.config import flatten, nest
 from stoker.corpus import Source, Sources, Workers, local_path
 from stoker.data.dataset import CARD, DROPPED, KEPT, Dataset, is_prepared

@@ -12,7 +12,7 @@ import numpy as np
 
 import stoker
 from stoker import corpus
-from stoker.checkpoint.folder import resumable, seal, staged
+from stoker.checkpoint.atomic import resumable, seal, staged
 from stoker.corpus import Corpus, Origin, Tasks, Workers
 from stoker.corpus.examples import SIDES
 from stoker.corpus.readers.serial import refuse_mostly_bad

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from stoker.checkpoint import folder
+from stoker.checkpoint import atomic
 from stoker.checkpoint.run_folder import RunFolder
 from stoker.config import Table, flatten
 from stoker.corpus import Sources
@@ -60,10 +60,10 @@ class SweepFolder:
 
     @contextmanager
     def claim(self) -> Iterator[None]:
-        if not (self.path.is_dir() and (read_design(self.path) or folder.contents(self.path) == [_LOCK])):
-            folder.require_vacant(self.path)
+        if not (self.path.is_dir() and (read_design(self.path) or atomic.contents(self.path) == [_LOCK])):
+            atomic.require_vacant(self.path)
         self.path.mkdir(parents=True, exist_ok=True)
-        with folder.take_lock(self.path / _LOCK, f"Another sweep is running in {self.path}. Choose another --out."):
+        with atomic.take_lock(self.path / _LOCK, f"Another sweep is running in {self.path}. Choose another --out."):
             self.design = read_design(self.path)
             then, now = self.design.get("request", {}), self._request
             changed = [key for key in sorted(then | now) if then.get(key) != now.get(key)]
@@ -74,14 +74,14 @@ class SweepFolder:
                 )
             if changed:  # no run has finished, so nothing is lost
                 for name in ("data", "runs"):
-                    folder.remove(self.path / name)
+                    atomic.remove(self.path / name)
                 self.design = {}
                 self.store(format=_FORMAT, request=now, losses={})
             yield
 
     def store(self, **fields: Any) -> None:
         self.design |= fields
-        folder.replace_text(self.path / DESIGN, json.dumps(self.design, indent=1) + "\n")
+        atomic.replace_text(self.path / DESIGN, json.dumps(self.design, indent=1) + "\n")
 
     def data(
         self, sources: Sources, val: Sources | None, settings: Table, vocab_size: Callable[[float], int]
@@ -95,7 +95,7 @@ class SweepFolder:
             first = self._prepare(sources, val, settings, self.design.get("vocab_size") or vocab_size(math.inf))
             if "runs" not in self.design and (size := vocab_size(text_tokens(first))) < first.tokenizer.vocab_size:
                 log.info("The text is too small for models that suit this vocabulary, so it gets one of %d.", size)
-                folder.remove(self.path / "data")
+                atomic.remove(self.path / "data")
                 self._prepare(sources, val, settings, size)
         else:
             prepare(sources, self.path / "data", val=val, settings={"data": settings})
@@ -137,4 +137,4 @@ class SweepFolder:
         losses, text = self.design["losses"], io.StringIO()
         rows = [[*(run[key] for key in columns), losses[run["name"]]] for run in runs if run["name"] in losses]
         csv.writer(text, lineterminator="\n").writerows([[*columns, "loss"], *rows])
-        folder.replace_text(self.path / name, text.getvalue())
+        atomic.replace_text(self.path / name, text.getvalue())
