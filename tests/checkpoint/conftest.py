@@ -18,16 +18,16 @@ class Job:
         with self.run.claim():
             self._launches = 0
 
-    def saver(self, rank=0, ranks=1, attempt=""):
+    def manager(self, rank=0, ranks=1, attempt=""):
         return CheckpointManager(self.run, self.spec, self.tokenizer, rank, ranks, attempt)
 
     def launch(self, ranks, work):
-        """Calls `work(saver, rank)` on each rank. Returns what each raised."""
+        """Calls `work(checkpoints, rank)` on each rank. Returns what each raised."""
         self._launches += 1
 
         def one(rank):
-            with self.saver(rank, ranks, str(self._launches)) as saver:
-                work(saver, rank)
+            with self.manager(rank, ranks, str(self._launches)) as checkpoints:
+                work(checkpoints, rank)
 
         with ThreadPoolExecutor(ranks) as pool:
             return [future.exception() for future in [pool.submit(one, rank) for rank in range(ranks)]]
@@ -39,8 +39,8 @@ class Job:
         """A checkpoint whose one weight is full of its step."""
         state |= {"step": step, "val": loss and {"loss": loss}}
 
-        def work(saver, rank):
-            saver.save(step, self.rows(rank, step), self.rows(rank, -step), state)
+        def work(checkpoints, rank):
+            checkpoints.save(step, self.rows(rank, step), self.rows(rank, -step), state)
 
         assert self.launch(ranks, work) == [None] * ranks
         return self.run.checkpoint(step)

@@ -33,11 +33,11 @@ def test_training_goes_on_while_a_copy_is_written(job, monkeypatch):
     go, calls = threading.Event(), []
     before_writing(monkeypatch, lambda path: go.wait(20))
     chunks, state = job.rows(0, 1), {"step": 1, "retries": {2: 1, 10: 1}}
-    with job.saver() as saver:
-        saver.save(1, chunks, [], state, lambda seconds: calls.append((seconds > 0, job.steps())))
+    with job.manager() as checkpoints:
+        checkpoints.save(1, chunks, [], state, lambda seconds: calls.append((seconds > 0, job.steps())))
         chunks[0].tensor.zero_()
         state["retries"].clear()
-        saver.check()
+        checkpoints.check()
         assert job.steps() == []
         go.set()
     assert calls == [(True, [1])] and values(job.run.latest()) == [1]
@@ -46,19 +46,19 @@ def test_training_goes_on_while_a_copy_is_written(job, monkeypatch):
 
 def test_without_the_memory_training_waits_and_is_told_once(job, monkeypatch, capsys):
     monkeypatch.setattr(manager, "available_memory", lambda: 100)
-    with job.saver() as saver:
+    with job.manager() as checkpoints:
         for step in (1, 2):
-            saver.save(step, job.rows(0, step), [], {"step": step})
+            checkpoints.save(step, job.rows(0, step), [], {"step": step})
             assert values(job.run.checkpoint(step)) == [step]
     assert capsys.readouterr().err.count("Training will wait") == 1
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_steps_are_saved_again_while_rank_0_prunes(ranks, job):
-    def work(saver, rank):
+    def work(checkpoints, rank):
         for value, step in enumerate([1, 2, 2, 3, 2, 3, 3]):
-            saver.save(step, job.rows(rank, value), [], {"step": step}, lambda _: job.run.prune())
-        saver.wait()
+            checkpoints.save(step, job.rows(rank, value), [], {"step": step}, lambda _: job.run.prune())
+        checkpoints.wait()
         assert values(job.run.checkpoint(3)) == [6]
 
     job.save(2, ranks=2)
@@ -68,7 +68,7 @@ def test_steps_are_saved_again_while_rank_0_prunes(ranks, job):
 
 def test_prune_spares_a_save_that_another_rank_has_begun(job):
     job.save(5)
-    with job.saver(1, 2, "x") as early, job.saver(0, 2, "x") as late:
+    with job.manager(1, 2, "x") as early, job.manager(0, 2, "x") as late:
         early.save(3, job.rows(1, 3), [], {"step": 3})
         while not list(job.run.path.glob("checkpoints/.*/rank-1.json")):
             time.sleep(0.001)
@@ -84,9 +84,9 @@ def test_a_full_disk_on_one_rank_ends_the_save_on_all(ranks, culprit, late, stre
         if path.stem in ("optimizer", f"optimizer-{culprit:05d}"):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    def work(saver, rank):
+    def work(checkpoints, rank):
         time.sleep(0.1 * (rank == late))
-        saver.save(1, job.rows(rank, 9), [], {"step": 1})
+        checkpoints.save(1, job.rows(rank, 9), [], {"step": 1})
 
     job.save(1)
     before = snapshot(job.run.path)
@@ -102,26 +102,26 @@ def test_a_write_that_the_system_refuses_and_the_next_one(job):
     resource = pytest.importorskip("resource")
     job.save(1)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    with job.saver() as saver:
+    with job.manager() as checkpoints:
         resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))
         try:
-            saver.save(2, job.rows(0, 2, columns=2**19), [], {"step": 2})
+            checkpoints.save(2, job.rows(0, 2, columns=2**19), [], {"step": 2})
             with pytest.raises(StokerError, match=r"Cannot save step 2 .* too large"):
                 for _ in range(2000):
-                    saver.check()
+                    checkpoints.check()
                     time.sleep(0.01)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         assert job.names() == ["step-0000001"]
-        saver.save(3, job.rows(0, 3), [], {"step": 3})
+        checkpoints.save(3, job.rows(0, 3), [], {"step": 3})
     assert job.steps() == [1, 3]
 
 
 def test_a_rank_that_fails_elsewhere_releases_the_others(job):
-    def work(saver, rank):
+    def work(checkpoints, rank):
         if rank == 1:
             raise MemoryError("no room")
-        saver.save(1, job.rows(rank, 1), [], {})
+        checkpoints.save(1, job.rows(rank, 1), [], {})
 
     first, second, third = job.launch(3, work)
     assert isinstance(second, MemoryError)
@@ -131,8 +131,8 @@ def test_a_rank_that_fails_elsewhere_releases_the_others(job):
 @pytest.mark.parametrize("survivor", [0, 1])
 def test_a_dead_rank_is_not_awaited_for_ever(survivor, job, monkeypatch):
     monkeypatch.setattr(manager, "TIMEOUT", 0.05)
-    with pytest.raises(StokerError, match="has died or hangs"), job.saver(survivor, 2) as saver:
-        saver.save(1, job.rows(survivor, 1), [], {})
+    with pytest.raises(StokerError, match="has died or hangs"), job.manager(survivor, 2) as checkpoints:
+        checkpoints.save(1, job.rows(survivor, 1), [], {})
     job.save(2, ranks=2)
     assert job.names() == ["step-0000002"]
 
@@ -151,11 +151,11 @@ def test_a_kill_at_any_moment_leaves_the_old_checkpoint_or_the_new(job, tmp_path
 
         return spy
 
-    with monkeypatch.context() as patch, job.saver() as saver:
+    with monkeypatch.context() as patch, job.manager() as checkpoints:
         for owner, names in ((Path, "rename replace mkdir unlink"), (os, "fsync unlink rmdir")):
             for name in names.split():
                 patch.setattr(owner, name, spied(getattr(owner, name)))
-        saver.save(1, job.rows(0, 2), [], {"step": 1})
+        checkpoints.save(1, job.rows(0, 2), [], {"step": 1})
     found = []
     for run in copies:
         with run.claim():
@@ -228,10 +228,10 @@ def test_pinned_memory_is_locked_and_can_be_locked_again(capsys):
 @pytest.mark.gpu
 def test_a_save_sees_the_work_queued_before_it_and_none_after(job):
     weight = torch.zeros(4096, 4096, device="cuda")
-    with job.saver() as saver, torch.cuda.stream(torch.cuda.Stream()):
+    with job.manager() as checkpoints, torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda.synchronize()
         for step in (1, 2):
             for _ in range(100):
                 weight += 1
-            saver.save(step, [TensorChunk("w", (0, 0), weight)], [], {"step": step})
+            checkpoints.save(step, [TensorChunk("w", (0, 0), weight)], [], {"step": step})
     assert [values(job.run.checkpoint(step)) for step in (1, 2)] == [[100], [200]]

@@ -27,13 +27,13 @@ def cut(rng, name, tensor, at=None):
     return cut(rng, name, first, at) + cut(rng, name, second, further)
 
 
-def deal(rng, tensors, ranks):
-    hands = [[] for _ in range(ranks)]
+def distribute(rng, tensors, ranks):
+    by_rank = [[] for _ in range(ranks)]
     for name, tensor in tensors.items():
         for _ in range(rng.choice([1, 1, 2])):  # replicas, cut another way
             for chunk in cut(rng, name, tensor):
-                rng.choice(hands).append(chunk)
-    return hands
+                rng.choice(by_rank).append(chunk)
+    return by_rank
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -45,8 +45,8 @@ def test_any_layout_reads_back_in_any_other(seed, device, job, monkeypatch):
         monkeypatch.setattr(manager, "available_memory", lambda: 0)
     shapes = [[rng.randint(1, 7) for _ in range(rng.randint(0, 3))] for _ in range(12)]
     tensors = {f"t.{n}": torch.randint(0, 99, shape).to(device, rng.choice(DTYPES)) for n, shape in enumerate(shapes)}
-    hands = deal(rng, tensors, ranks) if ranks > 1 else [[TensorChunk.whole(*pair) for pair in tensors.items()]]
-    assert not any(job.launch(ranks, lambda saver, rank: saver.save(1, hands[rank], hands[~rank], {})))
+    by_rank = distribute(rng, tensors, ranks) if ranks > 1 else [[TensorChunk.whole(*pair) for pair in tensors.items()]]
+    assert not any(job.launch(ranks, lambda checkpoints, rank: checkpoints.save(1, by_rank[rank], by_rank[~rank], {})))
 
     for stored in open_checkpoint(job.run.checkpoint(1)):
         assert stored.keys() == tensors.keys()
@@ -57,7 +57,7 @@ def test_any_layout_reads_back_in_any_other(seed, device, job, monkeypatch):
                 stored.load_into(chunk)
             assert torch.equal(target, tensor.double())
     for rank, file in enumerate(sorted(job.run.checkpoint(1).glob("model*"))):
-        expected = tensors if ranks == 1 else {key(chunk): chunk.tensor for chunk in hands[rank]}
+        expected = tensors if ranks == 1 else {key(chunk): chunk.tensor for chunk in by_rank[rank]}
         torch.testing.assert_close(load_file(file), expected, rtol=0, atol=0, check_device=False)
 
 
@@ -68,8 +68,8 @@ def key(chunk):
 
 def test_parameters_and_an_empty_shard_past_the_end(job):
     weight = torch.nn.Parameter(torch.randn(3, 2))
-    hands = [[TensorChunk("w", (0, 0), weight)], [TensorChunk("w", (5, 0), weight[:0])]]
-    assert not any(job.launch(2, lambda saver, rank: saver.save(1, hands[rank], [], {})))
+    by_rank = [[TensorChunk("w", (0, 0), weight)], [TensorChunk("w", (5, 0), weight[:0])]]
+    assert not any(job.launch(2, lambda checkpoints, rank: checkpoints.save(1, by_rank[rank], [], {})))
     weights, state = open_checkpoint(job.run.checkpoint(1))
     weights.load_into(TensorChunk("w", (0, 0), target := torch.nn.Parameter(torch.zeros(3, 2))))
     assert torch.equal(target, weight) and weights.shape("w") == (3, 2) and not state
@@ -83,7 +83,7 @@ def test_a_chunk_that_is_not_stored_is_refused(name, at, shape, job):
 
 
 def test_a_gap_is_not_hidden_by_a_replica(job):
-    assert not any(job.launch(3, lambda saver, rank: saver.save(1, job.rows(rank // 2 * 2, 1), [], {})))
+    assert not any(job.launch(3, lambda checkpoints, rank: checkpoints.save(1, job.rows(rank // 2 * 2, 1), [], {})))
     with pytest.raises(StokerError, match="does not hold all"):
         open_checkpoint(job.run.checkpoint(1))[0]["w"]
 
@@ -171,8 +171,12 @@ def test_files_of_the_safetensors_library_open(tmp_path):
 def test_other_commands_read_a_sharded_checkpoint(job, tmp_path):
     weights = random_weights(job.spec)
     for ranks in (1, 3):
-        hands = deal(random.Random(ranks), weights, ranks)
-        assert not any(job.launch(ranks, lambda saver, rank, hands=hands: saver.save(len(hands), hands[rank], [], {})))
+        by_rank = distribute(random.Random(ranks), weights, ranks)
+        assert not any(
+            job.launch(
+                ranks, lambda checkpoints, rank, by_rank=by_rank: checkpoints.save(len(by_rank), by_rank[rank], [], {})
+            )
+        )
         stoker.export(job.run.checkpoint(ranks), tmp_path / f"export-{ranks}")
     assert snapshot(tmp_path / "export-1") == snapshot(tmp_path / "export-3")
     assert load_bundle(job.run.checkpoint(3)).spec == job.spec
