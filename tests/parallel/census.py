@@ -9,10 +9,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from parallel.layouts import CPU, Samples
+from stoker.cost_model.memory import state
 from stoker.model import parameter_count
 from stoker.training.objective import CausalLMLoss
 from stoker.training.settings import RunSettings
-from stoker.training.sizing import state_bytes
+from stoker.training.sizing import workload
 from stoker.training.trainer import Trainer
 
 
@@ -71,7 +72,7 @@ def measure(ranks, stage, model):
 
     with census:
         Trainer(settings, Samples(settings.model), CPU, Counting(), ranks).train(2)
-    found.append(state_bytes(settings.model, settings.optimizer, settings.parallel).device)
+    found.append(sum(state(workload(settings))[0]))
     sizes = (size / parameter_count(settings.model) for size in found)
     return dict(zip(("state", "buffers", "planned"), sizes, strict=True))
 

@@ -11,7 +11,6 @@ from stoker.config import Seconds, Section
 from stoker.model import ModelSpec, ParameterInfo
 
 MAX_DEVICES = 2**16
-MOST_DEVICES = MAX_DEVICES
 
 
 class ParallelSettings(Section):
@@ -78,8 +77,6 @@ class ParallelSettings(Section):
         """The pipeline's stages on all ranks together."""
         is_interleaved = self.schedule == "interleaved" and self.pipeline > 1
         return self.pipeline * self.chunks if is_interleaved else self.pipeline
-
-    stages = num_stages
 
     @property
     def distributed(self) -> bool:
