@@ -14,4 +14,3 @@ __all__ = [
     "rule_of",
     "shard_frozen",
 ]
-moment_bytes = optimizer_state_bytes  # OLD FORM

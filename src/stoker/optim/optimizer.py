@@ -229,7 +229,3 @@ class Optimizer:
         self._fp8.reset()
         if self.loss_scale:
             self.loss_scale.reset()
-
-    # OLD FORM
-    settle, pieces, moments = wait_for_grads, property(lambda self: self.chunks), state
-    parts = property(lambda self: self.shards)

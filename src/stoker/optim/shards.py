@@ -19,8 +19,6 @@ class ShardSpec:
     columns: tuple[range, ...]  # empty for a vector
     replicated: bool = False  # another rank has the same values, and it counts them in norms and saves them
 
-    twin = property(lambda self: self.replicated)  # OLD FORM
-
     @classmethod
     def whole(cls, info: ParameterInfo) -> Self:
         return cls((range(info.shape[0]),), tuple(range(size) for size in info.stored_shape[1:]))

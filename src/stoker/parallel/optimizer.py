@@ -40,8 +40,6 @@ class ShardedOptimizer(Optimizer):
         dtype: torch.dtype,
         fp8: bool,
     ) -> None:
-        if not isinstance(dims, ParallelDims):  # OLD FORM
-            dims = ParallelDims(dims.settings, device)  # OLD FORM
         self._dims = dims
         parallel = dims.settings
         self._shards_by_rank = [trained_shards(spec, parallel, coords) for coords in dims.dp_shard_tp_coords()]

@@ -1,5 +1,0 @@
-"""OLD FORM."""
-
-from stoker.checkpoint.storage import StoredTensors
-
-__all__ = ["StoredTensors"]

@@ -1,5 +1,0 @@
-"""OLD FORM."""
-
-from stoker.optim.shards import shard_frozen
-
-hold = shard_frozen
