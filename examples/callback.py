@@ -11,8 +11,7 @@ import math
 import sys
 
 import stoker
-from stoker.training.callback import StepRecord
-from stoker.training.trainer import Trainer
+from stoker.plugin import StepRecord, Trainer
 
 PRINT_EVERY = 10  # steps
 PATIENCE = 3  # validations in a row that are no better than the best

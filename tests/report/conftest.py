@@ -3,7 +3,7 @@ import json
 import lxml.html
 import pytest
 
-from stoker.checkpoint.folder import write_record
+from stoker.checkpoint.atomic import write_record
 from stoker.report import write_report
 
 HOSTILE = "</pre><script>document.title='x'</script><img src=x> | `a` &amp; \"'"

@@ -15,7 +15,7 @@ import torch
 import stoker
 from forking import call_forked
 from parallel.starting import on_ranks
-from stoker.checkpoint import folder
+from stoker.checkpoint import atomic
 from stoker.checkpoint.run_folder import RunFolder
 from stoker.config import nest
 from stoker.data import Dataset, Sampler
@@ -179,9 +179,9 @@ def test_it_lowers_the_rate_and_then_stops_with_a_diagnosis(data, tmp_path):
 def test_a_checkpoint_without_the_detector_continues(unbroken, data, tmp_path):
     run = RunFolder(shutil.copytree(unbroken, tmp_path / "run", symlinks=True))
     run.discard_after(STEPS - 1)
-    manifest = folder.read_record(path := run.latest() / folder.MANIFEST, "stoker-model")
+    manifest = atomic.read_record(path := run.latest() / atomic.MANIFEST, "stoker-model")
     del manifest["state"]["detector"]
-    folder.write_record(path, "stoker-model", manifest)
+    atomic.write_record(path, "stoker-model", manifest)
     train(data, run.path)
     assert_passed_the_block(run.path)
 

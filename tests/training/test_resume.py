@@ -93,7 +93,7 @@ def test_a_signal_saves_and_stops_two_ranks(number, tmp_path, story):
         process.kill()
     step = last("stop", run)["step"]
     assert status == 130 and f"Stopped and saved at step {step}" in messages
-    assert RunFolder(run).sound().name == f"step-{step:07d}"
+    assert RunFolder(run).latest_intact().name == f"step-{step:07d}"
 
 
 def test_a_damaged_checkpoint_falls_back_and_says_so(tmp_path, story, unbroken):

@@ -94,14 +94,14 @@ def test_fp16_skips_steps_that_overflow_and_then_learns(story, tmp_path, monkeyp
 
 
 def test_running_out_of_memory_lowers_only_the_micro_batch(story, tmp_path, monkeypatch, capsys):
-    roomy, loss_of = stoker.train(story, tmp_path / "roomy", **QUICK), CausalLMLoss.__call__
+    roomy, loss_of = stoker.train(story, tmp_path / "roomy", **QUICK), CausalLMLoss.loss
 
-    def cramped(objective, model, batch):
+    def cramped(objective, model, hidden, batch):
         if len(batch.tokens) > 5:
             raise torch.OutOfMemoryError
-        return loss_of(objective, model, batch)
+        return loss_of(objective, model, hidden, batch)
 
-    monkeypatch.setattr(CausalLMLoss, "__call__", cramped)
+    monkeypatch.setattr(CausalLMLoss, "loss", cramped)
     settings = {"train.profile": True}  # on a CPU this is what asks for a trial step
     result = stoker.train(story, tmp_path / "cramped", **QUICK | {"settings": settings})
     assert (result.tokens, result.val_loss) == (roomy.tokens, pytest.approx(roomy.val_loss, rel=1e-3))
@@ -122,7 +122,11 @@ def test_a_sequence_may_start_from_the_begin_token():
     model, ids = random_model(small_spec("llama")), torch.randint(1, 60, (2, 9))
     batch = Batch(ids[:, :-1], ids[:, 1:], torch.zeros(2, dtype=torch.int32))
     begun = torch.cat([torch.zeros(2, 1, dtype=torch.int64), ids[:, 1:-1]], 1)
-    assert CausalLMLoss(begin=0)(model, batch)[0] == model(begun, batch.targets) != CausalLMLoss()(model, batch)[0]
+    with_begin, plain = (
+        objective.loss(model, model(*objective.inputs(batch)), batch)[0]
+        for objective in (CausalLMLoss(begin=0), CausalLMLoss())
+    )
+    assert with_begin == model.summed_loss(begun, batch.targets) != plain
 
 
 def test_a_time_budget_is_measured_once(story, tmp_path):

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from stoker.checkpoint.folder import PARTIAL, require_local
+from stoker.checkpoint.atomic import PARTIAL, require_local
 from stoker.errors import StokerError
 from stoker.messages import log
 from stoker.outputs import is_report, require_replaceable

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stoker.checkpoint.folder import MANIFEST, holds, read_record
+from stoker.checkpoint.atomic import MANIFEST, holds, read_record
 from stoker.checkpoint.run_folder import RunFolder
 from stoker.config import flatten
 from stoker.errors import StokerError

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol
 
-from stoker.checkpoint.folder import replace_text
+from stoker.checkpoint.atomic import replace_text
 from stoker.errors import StokerError
 from stoker.messages import log
 

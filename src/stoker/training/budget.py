@@ -207,7 +207,7 @@ def extend(run: RunFolder, settings: RunSettings, asked: TrainSettings, request:
     """
     record = run.read()
     done = record["steps"]
-    latest = run.sound()
+    latest = run.latest_intact()
     state = run.checkpoints()[latest] if latest else {"step": 0}
     if state["step"] != done:
         raise StokerError(
@@ -270,7 +270,7 @@ def _extended_budget(settings: RunSettings, tokens_per_second: float, epochs: Ep
 
 
 def _last_before_cooldown(run: RunFolder, plateau_end: int) -> int:
-    if path := run.sound(plateau_end):
+    if path := run.latest_intact(plateau_end):
         return int(run.checkpoints()[path]["step"])
     if plateau_end:
         raise StokerError(

@@ -70,7 +70,7 @@ class Checkpointer:
         """
         found = None
         if self._dist.is_main:
-            if path := self._run.sound(at_most):
+            if path := self._run.latest_intact(at_most):
                 found = Checkpoint(str(path), self._run.checkpoints()[path])
             step = found.state["step"] if found else 0
             self._run.discard_after(step)

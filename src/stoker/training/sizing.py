@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 
 from stoker import hardware
-from stoker.checkpoint.headroom import available_memory
 from stoker.cost_model import memory, step_time
 from stoker.cost_model.layouts import MOST_TOKENS, MOST_TOKENS_ELSEWHERE
 from stoker.cost_model.workload import Workload
 from stoker.errors import StokerError
 from stoker.hardware.cards import Card
+from stoker.hardware.host_memory import available_memory
 from stoker.kernels.backend import wants_triton
 from stoker.messages import count
 from stoker.model import ModelSpec, parameter_count

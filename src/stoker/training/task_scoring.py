@@ -14,7 +14,7 @@ from stoker.engine.loading import LoadedModel
 from stoker.errors import StokerError
 from stoker.scoring import accuracy
 from stoker.scoring.fewshot import TaskDataset, read_task_datasets
-from stoker.scoring.likelihood import Likelihood, Request, Rows, batches, judge, score_batch, targets_at_once
+from stoker.scoring.likelihood import Likelihood, Request, Rows, batches, score_batch, score_targets, targets_at_once
 from stoker.tokenizer import Tokenizer
 from stoker.training.settings import RunSettings
 from stoker.training.trainer import Trainer
@@ -103,8 +103,8 @@ def _score_split(trainer: Trainer, requests: Sequence[Request]) -> list[Likeliho
     rows = Rows.of(requests, trainer.settings.parallel.tensor)
     tokens, scored, targets = (torch.from_numpy(x).to(model.device) for x in (rows.ids, rows.scored, rows.targets))
 
-    def judge_chunk(logits: Tensor, chunk: slice) -> Tensor:
-        return judge(logits, targets[chunk])
+    def score_chunk(logits: Tensor, chunk: slice) -> Tensor:
+        return score_targets(logits, targets[chunk])
 
-    judged = model.map_logits(tokens.clamp(min=0), scored, judge_chunk, targets_at_once(model.spec.vocab_size))
-    return None if judged is None else rows.results(torch.cat(judged))
+    target_scores = model.map_logits(tokens.clamp(min=0), scored, score_chunk, targets_at_once(model.spec.vocab_size))
+    return None if target_scores is None else rows.results(torch.cat(target_scores))

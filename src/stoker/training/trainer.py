@@ -364,29 +364,6 @@ class Trainer:
             return ((name, start[name]) for name in names)
         return initial_weights(self.settings.model, self.settings.train.seed, self.device, names)
 
-    # TEMPORARY
-    @property
-    def ranks(self) -> DistContext:
-        return self.dist
-
-    def run(self, steps: int, callbacks: Sequence[Callback]) -> None:
-        self.train(steps, callbacks)
-
-    def initialise(self) -> None:
-        self.reset()
-
-    def warm_up(self, timed_seconds: float = 0.0) -> float:
-        from stoker.training.warmup import warm_up
-
-        return warm_up(self, timed_seconds)
-
-    def time_steps(self, steps: int) -> float:
-        from stoker.training.warmup import time_steps
-
-        return time_steps(self, steps)
-
-    # END TEMPORARY
-
 
 def _with_new_adapter(
     start: Mapping[str, Tensor], settings: RunSettings, sampler: BatchSource, device: torch.device

@@ -8,7 +8,6 @@ from dataclasses import asdict
 from stoker.registry import register
 from stoker.training.callback import Callback, RunContext
 from stoker.training.checkpointer import keeps_fallbacks
-from stoker.training.checkpointer import require_disk as require_disk
 from stoker.training.trainer import Trainer
 
 _FIRST_SAVE_SECONDS = 60.0  # that save measures what one costs

@@ -63,7 +63,7 @@ class Samples(Callback):
             return None
         log.warning("%s", declined.describe())
         best = folder.checkpoint(declined.best.step)
-        if self._due and not history.best_sample and best.exists() and folder.sound(declined.best.step) == best:
+        if self._due and not history.best_sample and best.exists() and folder.latest_intact(declined.best.step) == best:
             return Checkpoint(str(best), folder.checkpoints()[best])
         return None
 

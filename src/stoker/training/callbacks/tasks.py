@@ -49,10 +49,3 @@ class Tasks(Callback):
             )
             error = 100 * (score.accuracy_stderr or 0)
             log.info("step %d: %s, accuracy %.1f%% ± %.1f", step, name, 100 * score.accuracy, error)
-
-
-# TEMPORARY
-def task_datasets_of(settings):  # noqa
-    from stoker.training import task_scoring
-
-    return task_scoring.task_datasets_of(settings)

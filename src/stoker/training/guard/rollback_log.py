@@ -10,7 +10,7 @@ from bisect import bisect_right
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from stoker.checkpoint.folder import replace_text
+from stoker.checkpoint.atomic import replace_text
 from stoker.errors import StokerError
 from stoker.parallel.context import DistContext
 from stoker.training.settings import TrainSettings

@@ -1,3 +1,0 @@
-from stoker.training.budget import extend, undo_cooldown
-
-__all__ = ["extend", "undo_cooldown"]

@@ -1,3 +1,0 @@
-from stoker.training.sizing import state_bytes
-
-__all__ = ["state_bytes"]
