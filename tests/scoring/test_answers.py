@@ -253,7 +253,7 @@ def marks(task, replies):
     """Those of `stoker eval`, which must also be those of the built-in reward."""
     dataset, reward = TaskDataset(task, TaskSettings()), Reward("answer")
     prompts = [SimpleNamespace(text=each.message, fields={"answer": list(each.answers)}) for each in dataset.questions]
-    reward.survey(prompts)
+    reward.detect_number_format(prompts)
     found = [dataset.key(row).accepts(reply) for row, reply in enumerate(replies)]
     assert list(map(reward, prompts, replies)) == found
     return found

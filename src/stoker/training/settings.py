@@ -225,7 +225,7 @@ class RunSettings(Section):
             given = list(getattr(self, key).model_dump(exclude_defaults=True))
             owner = next(other for other in METHODS if options_section(method_named(other)) == key)
             if given and not (method and key in _inherited_sections(name)):
-                chosen = f"this run's is {name}" if method else "no command chooses a plug-in by itself"
+                chosen = f"this run's is {name}" if method else "a plug-in is never the default"
                 raise ValueError(
                     f"{key}.{given[0]} is a setting of the method {owner}, and {chosen}. "
                     f"Leave it out, or give --method {owner} and no other method's settings."
