@@ -136,9 +136,6 @@ def score_targets(logits: Tensor, targets: Tensor) -> Tensor:
     return torch.stack([logprobs, (logits.argmax(1) != targets).float()], 1)
 
 
-judge = score_targets
-
-
 def targets_at_once(vocab_size: int) -> int:
     return max(1, _LOGITS // vocab_size)
 
