@@ -186,7 +186,7 @@ def test_only_runs_with_one_validation_text_share_a_table_and_a_chart(reader, ov
 
 
 def test_a_continued_run_has_a_new_page_and_a_killed_one_is_not_running(reader, data, tmp_path):
-    run, calls, objective = tmp_path / "run", itertools.count(1), CausalLMLoss.__call__
+    run, calls, objective = tmp_path / "run", itertools.count(1), CausalLMLoss.loss
 
     def eventful(*arguments):
         call = next(calls)
@@ -196,7 +196,7 @@ def test_a_continued_run_has_a_new_page_and_a_killed_one_is_not_running(reader, 
             shutil.copytree(run, tmp_path / "killed", symlinks=True)
         return objective(*arguments)
 
-    with patch.object(CausalLMLoss, "__call__", eventful):
+    with patch.object(CausalLMLoss, "loss", eventful):
         with pytest.raises(KeyboardInterrupt):
             train(data, run, 8)
         assert reader.show(run / "report.html").text(".status") == "stopped"
