@@ -19,7 +19,7 @@ def main(name="llama-1b", seconds="2"):
         result = Workload(name, {"parallel": {"zero": stage}}, float(seconds)).stoker()
         unsharded = unsharded or result
         layout = f"ZeRO {stage}" if stage else "Unsharded"
-        memory = f", {result.memory:.1f} GiB" if result.memory else ""
+        memory = f", {result.memory_gib:.1f} GiB" if result.memory_gib else ""
         speed = unsharded.milliseconds / result.milliseconds
         print(f"{layout}: {result.milliseconds:.1f} ms a step, {speed:.1%} of the unsharded speed{memory}", flush=True)
         gc.collect()

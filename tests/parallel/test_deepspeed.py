@@ -38,7 +38,7 @@ def with_stoker(spec, stage, ranks):
 
 
 class WithLoss(torch.nn.Module):
-    """DeepSpeed gathers a weight only inside the forward pass of its module, or of one that declares it."""
+    """DeepSpeed gathers weights only within a forward pass, so the loss must be in one."""
 
     def __init__(self, model):
         super().__init__()
