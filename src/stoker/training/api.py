@@ -227,7 +227,7 @@ def _new_job(run: RunFolder, resolved: ResolvedRun) -> Job:
     _remove_report(run)
     if RunSettings.parse(record["settings"]) != settings:  # some may change as a run continues
         run.write(record | {"settings": settings.model_dump()})
-    return Job(str(run.path), str(resolved.data.folder), settings.model_dump(), log.level)
+    return Job(str(run.path), str(resolved.data.folder), settings.model_dump())
 
 
 @contextmanager
