@@ -40,7 +40,6 @@ class Job:
     run: str
     data: str
     settings: dict[str, Any]
-    log_level: int = 0
 
     def execute(self, dist: DistContext, functions: Functions | None = None, callbacks: Sequence[Any] = ()) -> None:
         """`functions` and `callbacks` were given from Python, and so are not in the JSON."""
