@@ -14,7 +14,8 @@ from stoker.kernels.fp8 import MULTIPLE
 from stoker.model.recompute import Recompute
 from stoker.parallel import ParallelSettings
 
-MOST_TOKENS, MOST_TOKENS_ELSEWHERE = 2**16, 2**13  # in a micro-batch, on a GPU and off it: more is no faster
+MOST_TOKENS = 2**16  # in a micro-batch on a GPU: more is no faster
+MOST_TOKENS_ELSEWHERE = 2**13
 _HOST_MEMORY = 60 * 2**30  # that offload may count on in any machine. A larger one has 1.6 times its cards' memory
 _SIMPLER = 1.02  # a later layout, which has more to go wrong, must be this much faster
 
@@ -34,18 +35,21 @@ def layouts(work: Workload, card: Card, devices: int, fixed: Table) -> Iterator[
             continue
         in_node = max(1, card.node // tensor)
         sharding: list[Table] = [{}, {"zero": 2}, {"zero": 3}] if data > 1 else [{}]
-        sharding += [{"zero": zero, "replicas": data // in_node} for zero in (2, 3) if 1 < in_node < data]
+        if 1 < in_node < data:
+            sharding += [{"zero": zero, "replicas": data // in_node} for zero in (2, 3)]
         experts = _divisors(math.gcd(data, spec.experts.count), data)[1:] if spec.experts.count else []
         sharding += [{"expert": expert, "zero": zero} for expert in experts for zero in (1, 3)]
         schedules: list[Table] = [{}]
-        schedules += [{"schedule": "interleaved", "chunks": chunks} for chunks in (2, 4) if pipeline > 1]
+        if pipeline > 1:
+            schedules += [{"schedule": "interleaved", "chunks": chunks} for chunks in (2, 4)]
         for shards, schedule in product(sharding, schedules):
             degrees = {"devices": devices, "tensor": tensor, "pipeline": pipeline}
             try:
                 layout = ParallelSettings(**degrees | shards | schedule | fixed)
             except ValueError:  # offload with replicas
                 continue
-            if layout not in seen and not any(layout.obstacles(spec, [work.batch_size], MULTIPLE if work.fp8 else 1)):
+            obstacles = layout.obstacles(spec, [work.batch_size], MULTIPLE if work.fp8 else 1)
+            if layout not in seen and not any(obstacles):
                 seen.add(layout)
                 yield layout
 
@@ -59,16 +63,18 @@ def fastest(work: Workload, card: Card, devices: int, fixed: Table, train: Table
     """`work` with its layout, micro-batch and recomputation chosen, but for those in `fixed` and `train`."""
     best, least = None, float("inf")
     for layout in layouts(work, card, devices, fixed):
-        if sum(memory.state(laid := replace(work, parallel=layout))[0]) > card.memory:
+        laid_out = replace(work, parallel=layout)
+        if sum(memory.state(replace(laid_out, micro_batch_size=work.batch_size))[0]) > card.memory:
             continue
         rows = work.batch_size // layout.data // layout.pipeline
         most = max(1, (MOST_TOKENS if work.fused else MOST_TOKENS_ELSEWHERE) // work.spec.context)
         sizes = [min(rows, train["micro_batch_size"])] if "micro_batch_size" in train else _divisors(rows, most)
         for recompute in [train["recompute"]] if "recompute" in train else get_args(Recompute):
-            options = [replace(laid, micro_batch_size=size, recompute=recompute) for size in sizes]
+            options = [replace(laid_out, micro_batch_size=size, recompute=recompute) for size in sizes]
             fitting = [option for option in options if fits(option, card)]
             for option in reversed(fitting):
-                if (seconds := sum(step_time.step_time(option, card))) * _SIMPLER < least:
+                seconds = sum(step_time.step_time(option, card))
+                if seconds * _SIMPLER < least:
                     best, least = option, seconds
             if len(fitting) == len(options):  # recomputing could only cost time
                 break

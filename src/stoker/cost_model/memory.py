@@ -46,7 +46,8 @@ def state(work: Workload) -> tuple[Memory, float]:
     frozen = (itemsize * held.frozen + held.packed_bytes) / (parallel.shards if stage == 3 else 1)
     weights = shared.weights + experts.weights + frozen
     gradients, optimizer = shared.gradients + experts.gradients, shared.optimizer + experts.optimizer
-    if stage == 1:  # FSDP sums whole gradients, beside the optimizer's shard of them
+    # Beside the optimizer's shard of the gradients, FSDP sums whole ones in stage 1, and a shard for the replicas.
+    if stage == 1 or (parallel.data > parallel.shards and work.micro_batches > 1):
         gradients += 4 * (held.trained - work.expert_parameters) / parallel.shards
     if parallel.offload:
         if stage in (1, 2):
@@ -124,7 +125,9 @@ def _in_transit(work: Workload) -> float:
     block, parallel = work.gathered_block, work.parallel
     if parallel.stage == 3:
         return 2 * work.itemsize * work.head + (3 * work.itemsize + 4) * block
-    return 4 * (work.head + 2 * block) if parallel.stage or parallel.offload else 0
+    if parallel.uses_fsdp:  # the head's gradient waits for the end of the backward pass
+        return (work.itemsize + 4) * work.head + (work.itemsize + 8) * block
+    return 4 * (work.head + 2 * block) if parallel.offload else 0
 
 
 def _loss_bytes(work: Workload, tokens: int) -> float:
@@ -149,7 +152,8 @@ def peak(work: Workload) -> Memory:
     if work.fp8 and work.recompute != "full":
         kept += held.matrices  # each weight's cast
     working += _in_transit(work)
-    if parallel.data > parallel.shards:  # FSDP holds one more shard of the gradients until the replicas have summed it
+    if parallel.data > parallel.shards and (work.micro_batches == 1 or parallel.stage == 1):
+        # The shard that the replicas sum. Otherwise it lasts through the step, and `state` counts it.
         working += 4 * held.trained / parallel.shards
     head_gradient = work.itemsize * work.head
     # The activations and the buffers in the loss, at the start and the end of the backward pass, and in the update.

@@ -14,10 +14,9 @@ _WIDTHS += range(4096, 32769, 1024)
 _CONTEXTS = [(3e5, 64), (1e6, 128), (1e7, 256), (2e8, 1024), (3e9, 2048), (math.inf, 4096)]
 _HIDDEN_RATIO, _DEEPEST = 3.3, 256
 _OTHER_DEPTH = 0.15  # is as unusual as a feed-forward that is this much too wide
-
+_PROBE = 8  # the step of `hidden` that every kind of feed-forward takes
 
 Counter = Callable[[ModelSpec], int]
-_PROBE = 8  # the step of `hidden` that every kind of feed-forward takes
 
 
 def vocab_for(parameters: float) -> int:
@@ -40,10 +39,12 @@ def _hidden(about: float, width: int) -> int:
 def fewest_layers(fixed: Table) -> int:
     """A pattern of layers must fit."""
     patterns = {key: fixed[key] for key in ("mixers", "feed_forwards") if key in fixed}
+    overrides = fixed.get("per_layer")
+    fewest = max(2, len(overrides)) if isinstance(overrides, list | tuple) else 2
     if not patterns:
-        return 2
+        return fewest
     spec = ModelSpec.parse(patterns | {"layers": _DEEPEST}, "model.")
-    return max(2, len(spec.mixers), len(spec.feed_forwards))
+    return max(fewest, len(spec.mixers), len(spec.feed_forwards))
 
 
 def _proportions(width: int, fixed: Table, deeper: int = 0) -> Table:
@@ -53,14 +54,15 @@ def _proportions(width: int, fixed: Table, deeper: int = 0) -> Table:
     model = {"layers": max(fewest_layers(fixed), _nearest(layers, multiple) + deeper * multiple), "width": width}
     if not fixed.keys() & {"heads", "kv_heads", "head_size"} and width in _WIDTHS:
         model["head_size"] = 128 if width >= 384 else 32 if width >= 128 else 16
-        model |= {"kv_heads": 8} if width >= 4096 else {}
+        if width >= 4096:
+            model["kv_heads"] = 8
     return model
 
 
 def _count(model: Table, count: Counter) -> int:
     """If its layers are alike, from the tables of one and of two, which are quick to make."""
     spec = ModelSpec.parse(model, "model.")
-    if len(spec.mixers) > 1 or len(spec.feed_forwards) > 1:
+    if len(spec.distinct_layers) > 1 or spec.unverified:
         return count(spec)
     one, two = (count(spec.model_copy(update={"layers": layers})) for layers in (1, 2))
     return one + (two - one) * (spec.layers - 1)
@@ -86,7 +88,8 @@ def usual_sizes(fixed: Table) -> list[int]:
 
 def _filled(parameters: float, model: Table, count: Counter) -> tuple[float, Table]:
     """With the feed-forward that comes nearest to this size, and how odd a model that makes."""
-    width, (narrow, wider) = model["width"], (_count(model | {"hidden": _PROBE * n}, count) for n in (1, 2))
+    width = model["width"]
+    narrow, wider = _count(model | {"hidden": _PROBE}, count), _count(model | {"hidden": 2 * _PROBE}, count)
     slope = (wider - narrow) / _PROBE  # 0 if no layer depends on it
     exact = (parameters - narrow) / slope + _PROBE if slope else _HIDDEN_RATIO * width
     hidden = model.get("hidden") or _hidden(max(exact, width), width)

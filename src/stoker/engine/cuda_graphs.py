@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stoker import hardware
 from stoker.engine.batch import Batch
-from stoker.kernels.paged import cut
+from stoker.kernels.paged import tile_runs
 
 # In these graphs each row reads its own keys, which suits decoding, and prompts whose rows read few keys in all.
 _ROWWISE = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
@@ -34,7 +34,7 @@ class Graph:
     def load(self, batch: Batch) -> None:
         _send(batch.pack(self.packed.shape[1]), self.packed)
         for size, table in self.tiles.items():
-            tiles = cut(0, (chunk.stop - chunk.start for chunk in batch.chunks), size)
+            tiles = tile_runs(0, (chunk.stop - chunk.start for chunk in batch.chunks), size)
             padded = np.zeros(table.shape, np.int32)
             padded[: len(tiles)] = tiles
             _send(padded, table)

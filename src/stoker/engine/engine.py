@@ -23,6 +23,7 @@ from stoker.engine.sampling import Sampling, child_seed, usable_defaults, with_d
 from stoker.engine.scheduler import ScheduledChunk, Scheduler
 from stoker.engine.sequences import Sequence
 from stoker.errors import StokerError
+from stoker.messages import log
 
 NOT_FINITE = "The model's logits are not finite: its training diverged, or fp16 is too narrow for it."
 
@@ -177,10 +178,11 @@ class Engine:
 
     def _cache_salt(self, request: int, sampling: Sampling) -> bytes | None:
         """Sequences share the blocks of a common prefix only if they have the same salt."""
-        if (
-            self.settings.prefix_cache
-        ):  # an update in place raises a weight's version, and the old blocks are then stale
-            return sum(weight._version for weight in self._weights).to_bytes(8)
+        if self.settings.prefix_cache and self.model.network.used_with_grad:
+            log.info("The prefix cache is off, since the network has run with gradients and may be in training.")
+            self.settings = self.settings.model_copy(update={"prefix_cache": False})
+        if self.settings.prefix_cache:  # loading other weights raises their versions, and the old blocks are then stale
+            return b"weights" + sum(weight._version for weight in self._weights).to_bytes(8)
         if sampling.n > 1 and not self._recurrent:
             return request.to_bytes(8)
         return None

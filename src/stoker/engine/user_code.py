@@ -1,4 +1,4 @@
-"""A function of the user's, named as FILE.py:NAME. Whatever it raises is their mistake, and is reported as one."""
+"""A function of the user's, named as FILE.py:NAME."""
 
 import runpy
 import sys
@@ -6,8 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from stoker.errors import StokerError
-from stoker.errors import guarded as guarded
+from stoker.errors import StokerError, guarded
 
 
 def locate(address: str, flag: str) -> tuple[Path, str]:

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -53,7 +54,7 @@ def can_capture(spec: ModelSpec, device: torch.device, generating: bool = False)
     return True
 
 
-def _plugins(spec: ModelSpec) -> list[tuple[type[Sublayer], LayerSpec]]:
+def _plugins(spec: ModelSpec) -> list[tuple[Any, LayerSpec]]:
     return [(kind, layer) for layer in spec.unverified for kind in layer.kinds if not kind.verified]
 
 
@@ -132,7 +133,7 @@ def _synchronizes(work: Callable[[], object]) -> bool:
 
 
 @cache
-def _check_contract(kind: type[Sublayer], spec: LayerSpec, device: torch.device) -> None:
+def _check_contract(kind: Any, spec: LayerSpec, device: torch.device) -> None:
     with _trial(kind, spec, device) as trial:
         module, title = trial.module, trial.title
         constants = [buffer.clone() for buffer in module.buffers()]

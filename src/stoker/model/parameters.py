@@ -5,9 +5,10 @@ wraps or shards the tensors. It is gathered from one block of each kind on the m
 """
 
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Container, Hashable, Iterator
 from dataclasses import replace
 from functools import lru_cache
+from typing import cast
 
 import torch
 import xxhash
@@ -31,7 +32,7 @@ def parameter_table(spec: ModelSpec) -> Table:
     """The base's parameters in the order of the forward pass, and then the adapter's."""
     layers = spec.layer_specs if spec.unverified else spec.distinct_layers  # a plug-in's shapes may depend on its place
     blocks = [_block_table(spec, layer) for layer in layers]
-    table = {}
+    table: Table = {}
     for name, info in _outer_table(spec.model_copy(update={"layers": 0})).items():
         if name == "norm.weight":  # the blocks come before the last norm
             for layer_idx in range(spec.layers):
@@ -51,14 +52,14 @@ def _outer_table(without_blocks: ModelSpec) -> Table:
 
 
 @lru_cache(maxsize=1024)
-def _declared_in_block(layer: LayerSpec, kinds: tuple[type, ...], layer_idx: int) -> Table:
+def _declared_in_block(layer: LayerSpec, kinds: Hashable, layer_idx: int) -> Table:
     """The last two arguments only tell apart what the specs' equality does not."""
     with torch.device("meta"):
         return declared_parameters(Block(layer))
 
 
 def _block_table(spec: ModelSpec, layer: LayerSpec) -> Table:
-    declared = _declared_in_block(layer, tuple(layer.kinds), layer.layer_idx)
+    declared = _declared_in_block(layer, cast(Hashable, tuple(layer.kinds)), layer.layer_idx)
     return {
         name: _scaled_matrix(info, spec) if info.role == "matrix" and not info.adapter else info
         for name, info in declared.items()

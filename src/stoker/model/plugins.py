@@ -9,8 +9,10 @@
 """
 
 import inspect
+from collections.abc import Hashable
+from contextlib import nullcontext
 from functools import cache, lru_cache
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import torch
 from torch import Tensor, nn
@@ -36,11 +38,12 @@ def layer_class(registry: Registry, name: str) -> type[Sublayer]:
 
 def prototype(kind: type[Sublayer], spec: "LayerSpec") -> Sublayer:
     """A module on the meta device. Layers that are alike share one, so it must not be changed."""
-    return _prototype(kind, spec, 0 if kind.verified else spec.layer_idx)  # a plug-in's shapes may depend on its place
+    layer_idx = 0 if kind.verified else spec.layer_idx  # a plug-in's shapes may depend on its place
+    return _prototype(cast(Hashable, kind), spec, layer_idx)
 
 
 @lru_cache(maxsize=1024)
-def _prototype(kind: type[Sublayer], spec: "LayerSpec", layer_idx: int) -> Sublayer:
+def _prototype(kind: Any, spec: "LayerSpec", layer_idx: int) -> Sublayer:
     with torch.device("meta"):
         return kind(spec)
 
@@ -91,7 +94,7 @@ class _Plugin(nn.Module):
     _takes_context: bool
 
     def __init__(self, spec: "LayerSpec") -> None:
-        arguments = {name: spec.options[name] for name in self.option_names if name in spec.options}
+        arguments: dict[str, Any] = {name: spec.options[name] for name in self.option_names if name in spec.options}
         for name in self._spec_names:
             if name != "spec" and not hasattr(spec, name):
                 self._refuse(
@@ -156,18 +159,24 @@ class _Plugin(nn.Module):
 
     def forward(self, x: Tensor, context: "LayerContext") -> Tensor:
         # Buffers and states stay in fp32, and autocast lets plain code multiply them with 16-bit weights.
-        narrow = x.dtype.itemsize == 2
-        with torch.autocast(x.device.type, x.dtype if narrow else None, enabled=narrow, cache_enabled=False):
+        in_16_bits = x.dtype.itemsize == 2
+        with torch.autocast(x.device.type, x.dtype, cache_enabled=False) if in_16_bits else nullcontext():
             if self._takes_context:
-                y = super().forward(x, context)
-            elif self._is_mixer:
-                forward = super().forward
-                y = context.over_sequence(lambda inputs: forward(inputs[:, :, 0]), x[:, :, None])
-            else:
-                y = super().forward(x)
-        if not isinstance(y, Tensor) or y.shape != x.shape:
-            raise ValueError("forward must return one tensor with the shape of x, (batch, length, width)")
-        return y.to(x.dtype).contiguous()
+                return _like(x, super().forward(x, context))
+            if self._is_mixer:
+                return context.over_sequence(self._forward_cached, x[:, :, None])
+            return _like(x, super().forward(x))
+
+    def _forward_cached(self, inputs: Tensor) -> Tensor:
+        """The inputs have the shape that the cache holds them in: (batch, length, 1, width)."""
+        x = inputs[:, :, 0]
+        return _like(x, super().forward(x))
+
+
+def _like(x: Tensor, output: object) -> Tensor:
+    if not isinstance(output, Tensor) or output.shape != x.shape:
+        raise ValueError("forward must return one tensor with the shape of x, (batch, length, width)")
+    return output.to(x.dtype).contiguous()
 
 
 def _is_shape(shape: object) -> bool:

@@ -34,7 +34,7 @@ def recompute(model: Transformer, what: Recompute) -> Transformer:
     """It replaces `forward` and not the module, so names stay, and hooks that communicate stay outside it."""
     for block in model.blocks:
         if what == "full":
-            block.forward = partial(_checkpointed_block, block)
+            block.forward = partial(_checkpointed_block, block)  # type: ignore[method-assign]
         elif what == "selective" and block.feed_forward is not None:
-            block.feed_forward.forward = partial(_checkpointed, block.feed_forward.forward)
+            block.feed_forward.forward = partial(_checkpointed, block.feed_forward.forward)  # type: ignore[method-assign]
     return model

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, Self
 
-from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_validator
+from pydantic import Field, PrivateAttr, TypeAdapter, ValidationInfo, field_validator, model_validator
 
 from stoker.config import NO_OPTIONS, Options, Section, Size
 from stoker.kernels.activation import Activation
-from stoker.kernels.experts import MOST_EXPERTS, Gating
+from stoker.kernels.experts import MAX_EXPERTS, Gating
 from stoker.model.adapters.settings import AdapterSettings
 from stoker.model.plugins import layer_class, prototype
 from stoker.model.sublayer import Capability, Sublayer
@@ -54,21 +54,18 @@ class StateSpace(Section):
     step_rank: int = Field(0, ge=0)  # of Mamba's projection to its step sizes
     groups: int = Field(1, gt=0)  # of Mamba-2's heads, each of which shares B and C
 
-    def modes_of(self, mixer: str) -> int:  # OLD
-        return self.modes or MIXERS[mixer].modes(ModelSpec())
-
 
 class Experts(Section):
     """A mixture of experts. With a `count`, and no `experts` in the pattern, it replaces each dense feed-forward."""
 
-    count: int = Field(0, ge=0, le=MOST_EXPERTS)
+    count: int = Field(0, ge=0, le=MAX_EXPERTS)
     active: int = Field(0, ge=0)  # for each token; 0: two
     hidden: int = Field(0, ge=0)  # of each expert; 0: `model.hidden`
-    shared: int = Field(0, ge=0, le=MOST_EXPERTS)  # more experts, which every token uses
+    shared: int = Field(0, ge=0, le=MAX_EXPERTS)  # more experts, which every token uses
     scores: Literal["softmax", "sigmoid"] = "softmax"
     normalize: bool = True  # a token's gates add up to 1, if it has several: a lone gate of 1 would learn nothing
     scale: float = Field(1.0, gt=0)  # of the gates
-    capacity: float = Field(0.0, ge=0, le=MOST_EXPERTS)  # in training, times its fair share of a sequence; 0: no limit
+    capacity: float = Field(0.0, ge=0, le=MAX_EXPERTS)  # in training, times its fair share of a sequence; 0: no limit
     balance_loss: float = Field(0.01, ge=0)
     z_loss: float = Field(0.001, ge=0)
     bias_step: float = Field(0.0, ge=0)  # by which a bias on each score moves against that expert's load; 0: no bias
@@ -241,13 +238,14 @@ class ModelSpec(_FusedWidths, Section):
                 raise ValueError(f"model.{key} names {length} layers, and model.layers is {self.layers}.")
         for kind in self._kinds():
             self.__dict__.update(kind.derive_settings(self))
-        for layer in self.distinct_layers:
+        layers = self.distinct_layers
+        for layer in layers:
             try:
                 _check_layer(layer)
             except ValueError as error:
                 where = f"In layer {layer.layer_idx}, with model.per_layer: " if self.per_layer else ""
                 raise ValueError(f"{where}{error}") from None
-        if any(layer.window for layer in self.distinct_layers) and not self.attends:
+        if any(layer.window for layer in layers) and not self.attends:
             raise ValueError("model.window limits attention, and model.mixers has none. Leave it out.")
         if unknown := sorted(self.options.keys() - self._option_names()):
             known = ", ".join(sorted(self._option_names())) or "none"
@@ -298,7 +296,7 @@ class ModelSpec(_FusedWidths, Section):
     def _kinds(self) -> dict[type[Sublayer], str]:
         """The class of each kind of mixer and feed-forward that it has, and the setting that asks for it."""
         kinds = {layer_class(MIXERS, name): f"model.mixers={name}" for name in self.mixers}
-        for name in self.feed_forwards:
+        for name in self.feed_forwards:  # the base class stands for none, since it supports nothing
             kind = Sublayer if name == NO_FEED_FORWARD else layer_class(FEED_FORWARDS, name)
             kinds[kind] = f"model.feed_forwards={name}"
         return kinds
@@ -316,6 +314,8 @@ class ModelSpec(_FusedWidths, Section):
     @property
     def unverified(self) -> list[LayerSpec]:
         """Those of the `distinct_layers` that have a kind which is not `verified`, such as a plug-in."""
+        if all(kind.verified for kind in self._kinds()):
+            return []
         return [layer for layer in self.distinct_layers if not all(kind.verified for kind in layer.kinds)]
 
     @property
@@ -386,22 +386,14 @@ class ModelSpec(_FusedWidths, Section):
                 entries = tuple(pattern[layer_idx % len(pattern)] for layer_idx in kept)
                 patterns[key] = entries if len(set(entries)) > 1 else entries[:1]
         spec = self.model_copy(update={"layers": len(kept), **patterns})
-        options = type(self.options)((k, v) for k, v in self.options.items() if k in spec._option_names())  # type: ignore[call-arg]
-        unused: dict[str, Any] = {"options": options}
+        options = {name: value for name, value in self.options.items() if name in spec._option_names()}
+        unused: dict[str, Any] = {"options": TypeAdapter(Options).validate_python(options)}
         if "experts" not in spec.feed_forwards:
             unused["experts"] = Experts()
         if not spec.attends:
             unused["window"] = 0
             unused["per_layer"] = tuple(each.model_copy(update={"window": None}) for each in spec.per_layer)
         return spec.model_copy(update=unused)
-
-    @property
-    def novelty(self) -> str | None:  # OLD
-        return self.lacks("calibrated")
-
-    @property
-    def step_rank(self) -> int:  # OLD
-        return MIXERS["mamba"].step_rank(self)
 
 
 _INHERITED = [each.name for each in fields(LayerSpec) if each.name in ModelSpec.model_fields]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Self
+from typing import Self, cast
 
 import torch
 import torch.nn.functional as F
@@ -76,6 +76,13 @@ def _swap_linears(sublayer: Sublayer, spec: LayerSpec) -> Sublayer:
     return sublayer
 
 
+class _Blocks(nn.ModuleList):
+    """Each block's name is its layer's number in the whole model."""
+
+    def __iter__(self) -> Iterator[Block]:
+        return cast(Iterator[Block], super().__iter__())
+
+
 class Transformer(nn.Module):
     """The whole model, or with `layers` one stage of a pipeline, whose parameters keep their names."""
 
@@ -92,7 +99,7 @@ class Transformer(nn.Module):
             self.positions = Embedding(spec.context, spec.width, embedding_std, split="first")
         self.embedding_norm = AddNorm(spec, salt=0) if first and spec.embedding_norm else None
 
-        self.blocks = nn.ModuleList()
+        self.blocks = _Blocks()
         for layer_idx in layers:
             self.blocks.add_module(str(layer_idx), Block(spec.layer(layer_idx)))
 
@@ -233,9 +240,11 @@ class CausalLM(nn.Module):
         super().__init__()
         self.__dict__["transformer"] = transformer  # as a child, it would put its own name before every parameter's
         self._modules, self.training = transformer._modules, transformer.training
+        self.used_with_grad = False  # if so, its owner may be changing its weights at any time
 
     def forward(self, tokens: Tensor, context: ForwardContext | None = None) -> Tensor:
         """From tokens, (batch, length), to logits, (batch, length, vocabulary)."""
+        self.used_with_grad |= torch.is_grad_enabled()
         return self.transformer.logits(self.transformer(tokens, context))
 
     def train(self, mode: bool = True) -> Self:

@@ -173,7 +173,7 @@ def _resume_recurrence(
     def advance(rows: Tensor | slice) -> Tensor:
         """The rows are of different sequences, but for those that pad a batch, whose state nobody reads."""
         slots, token = stretches.slots[rows].long(), tuple(x[rows] for x in inputs)
-        output, carried.state[slots] = _take_step(step, carried.state[slots], stretches.opens[rows], token)
+        output, carried.state[slots] = _take_step(step, carried.state[slots], stretches.resets[rows], token)
         return output
 
     if not stretches.has_runs:  # decoding never waits for the device, so a CUDA graph can hold it
@@ -192,11 +192,3 @@ def _take_step(
     if not (isinstance(result, tuple) and len(result) == 2 and result[1].shape == state.shape):
         raise ValueError(f"a step must return its output and a new state of (batch, *{tuple(state.shape[1:])})")
     return result[0].to(token[0].dtype), result[1].to(state.dtype)
-
-
-def __getattr__(name: str) -> Any:  # OLD
-    if name != "RouterStats":
-        raise AttributeError(name)
-    from stoker.model.context import RouterStats
-
-    return RouterStats

@@ -10,8 +10,8 @@ from typing import Any, get_args
 import torch
 
 from stoker import corpus, hardware, kernels
+from stoker.checkpoint.atomic import MANIFEST, require_vacant
 from stoker.checkpoint.bundle import Bundle, write_bundle
-from stoker.checkpoint.folder import MANIFEST, require_vacant
 from stoker.corpus import Source, Sources
 from stoker.data.inputs import check_apart
 from stoker.engine.loading import placement

@@ -6,7 +6,8 @@ import torch
 import xxhash
 from torch import Tensor
 
-from stoker.kernels.lora import Frozen, expand_reference
+from stoker.kernels import Frozen
+from stoker.kernels.lora import expand_reference
 from stoker.model import AdapterSettings, ModelSpec, frozen_table, layer_of, parameter_table
 from stoker.model.parameters import TOKEN_ROWS
 

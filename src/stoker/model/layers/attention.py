@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from stoker import kernels
-from stoker.kernels.dropout import salt_from_head
+from stoker.kernels.rng import salt_from_head
 from stoker.model.context import LayerContext
 from stoker.model.linear import Linear
 from stoker.model.spec import LayerSpec
@@ -34,10 +34,6 @@ class Attention(Sublayer):
 
     def forward(self, x: Tensor, context: LayerContext) -> Tensor:
         spec = self.spec
-        if not isinstance(context, LayerContext):  # OLD
-            from dataclasses import replace  # OLD
-
-            context = replace(context.view, view=replace(context, view=context.view.view))  # OLD
         qkv = self.qkv(x).unflatten(-1, (-1, spec.head_size))  # (batch, length, heads + 2 kv_heads, head_size)
         if context.rope is not None:
             qkv = kernels.rotate(qkv, spec.kv_heads, *context.rope, self.qk_norm, spec.norm_eps)
@@ -45,8 +41,6 @@ class Attention(Sublayer):
         dropout = spec.dropout if self.training else 0.0
         mixed = context.view.attend(qkv, spec.kv_heads, dropout, context.dropout_seeds, self.dropout_salt, prefix)
         return self.out(mixed.flatten(2))
-
-    site = property(lambda self: self.dropout_salt, lambda self, salt: setattr(self, "dropout_salt", salt))  # OLD
 
     def set_tp_rank(self, rank: int, size: int) -> None:
         """Its heads then have the dropout masks that they have in the whole model."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from stoker import kernels
-from stoker.kernels.backend import widen
+from stoker.kernels.backend import upcast
 from stoker.model.context import LayerContext
 from stoker.model.layers.s4 import LARGEST_STEP, SMALLEST_STEP
 from stoker.model.linear import Linear
@@ -61,7 +61,7 @@ class Mamba(Sublayer):
         x, gate = self.input(x).chunk(2, -1)
         x = context.view.scan("conv", kernels.causal_conv, x, self.conv, self.conv_bias, True)
         step, b, c = self.select(x).split(self.selected, -1)
-        rate = -widen(self.log_rate).exp()
+        rate = -upcast(self.log_rate).exp()
         mixed = context.view.scan("scan", kernels.selective_scan, x, self.step(step), rate, b, c, self.skip, gate)
         return self.out(mixed)
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stoker import kernels
-from stoker.kernels.backend import widen
+from stoker.kernels.backend import upcast
 from stoker.model.context import LayerContext
 from stoker.model.layers.mamba import initial_steps
 from stoker.model.linear import Linear
@@ -54,8 +54,8 @@ class Mamba2(Sublayer):
         gate, x, step = self.input(x).split([self.channels, sum(self.convolved), self.heads], -1)
         x, b, c = view.scan("conv", kernels.causal_conv, x, self.conv, self.conv_bias, True).split(self.convolved, -1)
         x, b, c = x.unflatten(-1, (self.heads, -1)), b.unflatten(-1, (groups, -1)), c.unflatten(-1, (groups, -1))
-        step = F.softplus(widen(step) + self.step_bias)
-        decay = step * -widen(self.log_rate).exp()
+        step = F.softplus(upcast(step) + self.step_bias)
+        decay = step * -upcast(self.log_rate).exp()
         mixed = view.scan("scan", kernels.linear_scan, c, b, x * step[..., None].to(x.dtype), decay)
         gated = torch.addcmul(mixed, x, self.skip[:, None]).flatten(2) * F.silu(gate)
         if groups == 1:

@@ -27,8 +27,6 @@ class Add(nn.Module):
     def _dropout_options(self, seeds: Tensor | None) -> dict[str, Any]:
         if not (self.training and self.dropout):
             return {}
-        if seeds is not None and "own_rows" in vars(self):  # OLD
-            seeds = vars(self)["own_rows"](seeds)  # OLD
         if seeds is not None and self.tp_size > 1:
             seeds = seeds.reshape(self.tp_size, len(seeds), -1)[self.tp_rank]
         return {"dropout": self.dropout, "keys": seeds, "salt": self.salt}

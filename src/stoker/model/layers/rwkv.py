@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from stoker import kernels
-from stoker.kernels.backend import widen
+from stoker.kernels.backend import upcast
 from stoker.model.context import LayerContext
 from stoker.model.linear import Linear, fused_feed_forward
 from stoker.model.spec import LayerSpec
@@ -54,7 +54,7 @@ class TimeMix(Sublayer):
 
     def forward(self, x: Tensor, context: LayerContext) -> Tensor:
         k, v, gate = _token_shift(x, self.mixes, context, "time")
-        decay = -widen(self.log_decay).exp()
+        decay = -upcast(self.log_decay).exp()
         mean = context.view.scan("scan", kernels.wkv, self.key(k), self.value(v), decay, self.bonus)
         return self.out(self.gate(gate).sigmoid() * mean)
 

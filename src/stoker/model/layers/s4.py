@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stoker import kernels
-from stoker.kernels.backend import widen
+from stoker.kernels.backend import upcast
 from stoker.model.context import LayerContext
 from stoker.model.linear import Linear
 from stoker.model.spec import LayerSpec
@@ -40,10 +40,10 @@ class DiagonalS4(Sublayer):
 
     def forward(self, x: Tensor, context: LayerContext) -> Tensor:
         x, gate = self.input(x).chunk(2, -1)
-        damping, frequency = widen(self.poles).unflatten(1, (-1, 2)).unbind(2)
-        real, imaginary = widen(self.readout).unflatten(1, (-1, 2)).unbind(2)
+        damping, frequency = upcast(self.poles).unflatten(1, (-1, 2)).unbind(2)
+        real, imaginary = upcast(self.readout).unflatten(1, (-1, 2)).unbind(2)
         first_steps = torch.linspace(math.log(SMALLEST_STEP), math.log(LARGEST_STEP), len(damping), device=x.device)
-        step = (first_steps + widen(self.step)).exp()[:, None]
+        step = (first_steps + upcast(self.step)).exp()[:, None]
         poles = torch.complex(-0.5 * damping.exp(), math.pi * torch.arange(self.modes, device=x.device) + frequency)
         # Each mode stands for its conjugate too.
         weight = 2 * torch.complex(real, imaginary) * (step * poles).expm1() / poles

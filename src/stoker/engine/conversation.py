@@ -1,3 +1,0 @@
-from stoker.engine import Conversation  # OLD
-
-__all__ = ["Conversation"]

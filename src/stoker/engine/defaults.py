@@ -1,3 +1,0 @@
-from stoker.engine.sampling import with_defaults  # OLD
-
-__all__ = ["with_defaults"]

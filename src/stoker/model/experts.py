@@ -1,3 +1,0 @@
-from stoker.model.layers.experts import MoE  # OLD
-
-__all__ = ["MoE"]
