@@ -15,10 +15,9 @@ from stoker.bench.measure import Result
 from stoker.bench.peers import STOKER, TRANSFORMERS, not_installed
 from stoker.bench.workloads import WORKLOADS
 from stoker.config import Section, Table
-from stoker.engine import Engine
+from stoker.engine import Engine, EngineSettings
 from stoker.engine.kv_cache import cache_bytes_per_token, state_bytes_per_sequence
 from stoker.engine.loading import LoadedModel, open_on, placement
-from stoker.engine.settings import EngineSettings
 from stoker.interop.families import export_obstacle, to_config
 from stoker.model import build, initial_weights, parameter_table
 from stoker.quant import Quantization, mark_outliers

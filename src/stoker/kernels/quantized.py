@@ -25,8 +25,8 @@ def _check(weight: Packed, inputs: int, bias: Tensor | None) -> None:
         raise ValueError("rounded inputs need 8-bit weights with one scale for each row")
     if layout.code == FP8 and not rounds:
         raise ValueError("FP8 weights need rounded inputs")
-    has_marks = marks is not None and marks.shape == (inputs,)
-    if (layout.outliers or marks is not None) and not (layout.outliers and has_marks and rounds):
+    marks_fit = marks is None or (rounds and marks.shape == (inputs,))
+    if bool(layout.outliers) != (marks is not None) or not marks_fit:
         raise ValueError("outliers need rounded inputs, and a mark for each column")
 
 

@@ -321,9 +321,8 @@ def _advance_diagonal(
     out = (kernel * (visible[..., None] * x[:, None])).sum(2)
     out = out + from_start[..., None] * torch.einsum("bcm,ctm->btc", h, responses[:, 1 : length + 1]).real
     kept_inputs = (x * visible[:, -1, :, None]).flip(1).to(h.dtype)
-    h = from_start[:, -1, None, None] * powers[:, length] * h + torch.einsum(
-        "btc,ctm->bcm", kept_inputs, powers[:, :length]
-    )
+    added = torch.einsum("btc,ctm->bcm", kept_inputs, powers[:, :length])
+    h = from_start[:, -1, None, None] * powers[:, length] * h + added
     return out, torch.view_as_real(h)
 
 

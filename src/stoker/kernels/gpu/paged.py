@@ -152,7 +152,7 @@ def _paged_attention_kernel(
         rescale = tl.exp2(row_max - new_max)
         row_max, row_sum = new_max, row_sum * rescale + tl.sum(p, 1)
         v = tl.load(keys + value_offset * SIZE, kv_mask, other=0.0).to(q.dtype) if CACHED > 1 else k
-        if scales is not None:  # the values' peaks, since times the scales themselves p would underflow in fp16
+        if scales is not None:  # by each value's amax, since by its scale p would underflow in fp16
             p *= tl.load(scales + key + value_offset, column < end, other=0.0)[None, :] * (1 / INT8_STEP)
         acc = tl.dot(p.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
 

@@ -66,9 +66,8 @@ def _route_kernel(
     priority = acc
     if bias is not None:
         priority = scores + tl.load(bias + expert, is_expert, other=0.0).to(tl.float32)
-    priority = tl.where(
-        is_expert, tl.where(priority > -1e38, priority, -1e38), float("-inf")
-    )  # a row of NaN still chooses
+    # A row of NaN must still choose.
+    priority = tl.where(is_expert, tl.where(priority > -1e38, priority, -1e38), float("-inf"))
     rank = tl.full((BLOCK_M, EXPERTS), -1, tl.int32)  # among the row's choices
     for choice in range(ACTIVE):
         best = expert == tl.argmax(priority, 1, keep_dims=True)
