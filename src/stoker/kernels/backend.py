@@ -114,6 +114,3 @@ def activated_width(width: int, kind: str) -> int:
 def torch_matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """`a @ b + bias` for matrices, in one call of cuBLAS or MKL."""
     return a @ b if bias is None else torch.addmm(bias, a, b)
-
-
-widen = upcast

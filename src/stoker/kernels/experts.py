@@ -114,7 +114,3 @@ def gated_sum(results: Tensor, order: Tensor, gates: Tensor) -> Tensor:
     """Undoes `sort_by_expert`, and adds up each row's results, each times its gate."""
     by_choice = results.index_select(0, order.argsort()).unflatten(0, gates.shape)
     return (by_choice * gates[..., None]).sum(1).to(results.dtype)
-
-
-MOST_EXPERTS = MAX_EXPERTS
-by_expert = sort_by_expert

@@ -77,6 +77,3 @@ def overlapping(device: torch.device) -> Iterator[None]:
 def on_side_stream(work: Callable[..., Result], *arguments: Any) -> Result:
     """`work(*arguments)`, on another stream inside `overlapping`."""
     return work(*arguments) if _active is None else _active.run(work, *arguments)
-
-
-aside = on_side_stream

@@ -153,6 +153,3 @@ class Carried(NamedTuple):
 
     state: Tensor
     stretches: Stretches
-
-
-cut = tile_runs

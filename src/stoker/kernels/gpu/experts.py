@@ -145,9 +145,8 @@ def _grouped_matmul_kernel(
             elif KIND != "":
                 if z is not None:
                     store_tile(z, 0, row, first, part)
-                part, _derivative = activation_and_derivative(
-                    part.to(x.dtype), KIND
-                )  # rounded as the backward pass will see it
+                # It is rounded as the backward pass will see it.
+                part, _derivative = activation_and_derivative(part.to(x.dtype), KIND)
                 if PARTS == 2:
                     if z is not None:
                         store_tile(z, 1, row, first, ups[half])

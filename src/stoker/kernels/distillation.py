@@ -1,3 +1,0 @@
-from stoker.kernels.cross_entropy import SoftTargets, linear_distillation
-
-__all__ = ["SoftTargets", "linear_distillation"]
