@@ -246,8 +246,6 @@ class RunFolder:
             raise StokerError(f"Every checkpoint of {self.path}{which} is damaged. {next(iter(damage.values()))}")
         return None
 
-    sound = latest_intact  # OLD FORM
-
     def _set_aside(self, damage: Mapping[Path, DamageError], fallback: Path) -> None:
         for path, error in damage.items():
             names = (path.with_name(f"{path.name}.damaged-{number}") for number in itertools.count(1))

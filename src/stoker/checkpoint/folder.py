@@ -1,3 +1,0 @@
-"""OLD FORM."""
-
-from stoker.checkpoint.atomic import *  # noqa: F403
