@@ -86,7 +86,10 @@ def test_the_largest_attention_logit_is_among_the_visible_pairs(name, monkeypatc
         return attend(qkv, kv_heads, **options)
 
     monkeypatch.setattr(kernels, "attend", watched)
-    found = attention_logits(ParallelModel(spec, [random_model(spec, DEVICE)], None, DEVICE, False), ids)
+    model = ParallelModel(spec, [random_model(spec, DEVICE)], None, DEVICE, False)
+    next_logits = model.next_logits
+    model.next_logits = lambda ids: next_logits([*ids, *[0] * (spec.context - len(ids))])  # as a GPU pads them
+    found = attention_logits(model, ids)
     assert_near(torch.from_numpy(found), torch.stack(expected), 1e-3)
 
 

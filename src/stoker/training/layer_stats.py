@@ -82,16 +82,17 @@ class _LogitRecorder:
     """A view that also reports the largest logit among the pairs of positions that see each other."""
 
     view: Any  # a FullSequenceView
+    length: int  # of the sequence, without the padding that may follow it
     report: Callable[[Tensor], None]
 
     def attend(self, qkv: Tensor, kv_heads: int, *rest: Any, **options: Any) -> Tensor:
-        _, length, fused, size = qkv.shape
-        q, k, _ = qkv[0].transpose(0, 1).float().split([fused - 2 * kv_heads, kv_heads, kv_heads])
+        fused, size = qkv.shape[2:]
+        q, k, _ = qkv[0, : self.length].transpose(0, 1).float().split([fused - 2 * kv_heads, kv_heads, kv_heads])
         logits = (q.unflatten(0, (kv_heads, -1)) @ k[:, None].mT).amax((0, 1))  # (queries, keys)
-        position = torch.arange(length, device=qkv.device)
+        position = torch.arange(self.length, device=qkv.device)
         hidden = position > position[:, None]
         if self.view.starts is not None:
-            hidden |= position < self.view.starts[0, :, None]
+            hidden |= position < self.view.starts[0, : self.length, None]
         self.report(logits.masked_fill(hidden, -math.inf).max() / math.sqrt(size))
         return self.view.attend(qkv, kv_heads, *rest, **options)
 
@@ -106,7 +107,7 @@ def attention_logits(model: ParallelModel, ids: list[int]) -> Array:
 
     def watch(layer: int, _: Attention, inputs: tuple[Tensor, LayerContext]) -> tuple[Tensor, LayerContext]:
         x, context = inputs
-        recorder: Any = _LogitRecorder(context.view, partial(largest.__setitem__, layer))
+        recorder: Any = _LogitRecorder(context.view, len(ids), partial(largest.__setitem__, layer))
         return x, replace(context, view=recorder)
 
     mixers = {int(name.split(".")[-2]): each for name, each in model.named_modules() if isinstance(each, Attention)}
