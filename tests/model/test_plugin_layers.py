@@ -15,6 +15,7 @@ from stoker import StokerError, registry
 from stoker.checkpoint.bundle import Bundle
 from stoker.checkpoint.run_folder import RunFolder
 from stoker.engine.cuda_graphs import Graphs
+from stoker.kernels import Fp8Scales
 from stoker.model import AdapterSettings, CausalLM, ForwardContext, ModelSpec, build, initial_weights, parameter_table
 from stoker.model.adapters.merging import Merged
 from stoker.model.checks import can_capture, check_layers
@@ -37,6 +38,7 @@ MODELS = {
     "example": {"mixers": "min_gru,short_conv", "feed_forwards": "squared_mlp", "options": {"taps": 3}},
     "cached": {"mixers": "masked_attention,gated_attention", "feed_forwards": "sequential", "window": 9},
     "hybrid": {"layers": 3, "mixers": "running_mean,mamba,attention", "ssm": {"modes": 4}},
+    "borrowed": {"mixers": "gru,doubled_attention", "dropout": 0.1},
     "per layer": {"layers": 4, "per_layer": PER_LAYER},
 }
 every_model = pytest.mark.parametrize("name", MODELS)
@@ -91,7 +93,8 @@ def test_packed_documents_and_shared_prefixes_are_scored_as_they_are_alone(name)
 def test_gradients_are_the_same_when_recomputed_and_near_in_bf16(name):
     def gradients(what, dtype=torch.float32):
         model = recompute(build(spec, {key: weight.to(dtype) for key, weight in weights.items()}), what)
-        model.loss(model(tokens, ForwardContext(opens_document=tokens < 9)), tokens.roll(1)).backward()
+        context = ForwardContext(opens_document=tokens < 9, dropout_seeds=torch.tensor([5, 99], dtype=torch.int32))
+        model.loss(model(tokens, context), tokens.roll(1)).backward()
         return torch.cat([weight.grad.flatten() for weight in model.parameters()])
 
     spec, tokens = spec_of(name, init="gpt2"), torch.randint(67, (2, 12))
@@ -162,6 +165,16 @@ def test_a_layer_that_is_built_from_linear_takes_a_lora_and_is_quantised(changes
     assert packed.weights["blocks.1.mixer.qkv.weight"].dtype == torch.uint8
     with torch.no_grad():
         assert_near(build(packed.spec, packed.weights)(tokens), build(spec, weights)(tokens), 0.15)
+
+
+def test_a_layer_that_is_built_from_linear_multiplies_in_fp8():
+    spec, tokens = small_spec("llama", mixers="gated_attention", layers=1), torch.randint(67, (2, 16))
+    weights = random_weights(spec)
+    matrices = [name for name in weights if ".mixer." in name]
+    model = build(spec, weights, dict(zip(matrices, Fp8Scales(len(matrices), CPU).state, strict=True)))
+    exact, rounded = model.eval()(tokens), model.train()(tokens)
+    assert not torch.allclose(rounded, exact, atol=1e-3)
+    assert_near(rounded, exact, 0.2)
 
 
 def test_a_recurrence_decodes_without_reading_from_the_device():

@@ -8,6 +8,7 @@ from torch import nn
 
 import stoker
 from stoker import kernels
+from stoker.model.layers.attention import Attention
 from stoker.plugin import Linear
 
 
@@ -62,6 +63,26 @@ class GatedAttention(nn.Module):
     def forward(self, x, context):
         qkv = kernels.rotate(self.qkv(x).unflatten(-1, (-1, self.size)), self.kv_heads, *context.rope)
         return self.out(context.view.attend(qkv, self.kv_heads).flatten(2) * self.gate(x).sigmoid())
+
+
+@stoker.register("mixer", "gru")
+class GRU(nn.Module):
+    """PyTorch's own, with the dropout that such code usually has."""
+
+    def __init__(self, width, dropout):
+        super().__init__()
+        self.gru, self.dropout = nn.GRU(width, width, batch_first=True), nn.Dropout(dropout)
+
+    def forward(self, x):
+        return self.dropout(self.gru(x)[0])
+
+
+@stoker.register("mixer", "doubled_attention")
+class DoubledAttention(Attention):
+    """A change to one of Stoker's own."""
+
+    def forward(self, x, context):
+        return 2 * super().forward(x, context)
 
 
 @stoker.register("feed_forward", "sequential")

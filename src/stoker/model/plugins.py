@@ -2,8 +2,9 @@
 
 - The arguments of `__init__` that have no default are filled by name from the layer's spec, as in `width` or `heads`,
   and one named `spec` gets all of it. Those with a default are options, which `model.options.NAME` sets.
-- The weights of `nn.Linear` layers are matrices. Other parameters train as biases do, without weight decay. All start
-  with the values that `__init__` gives them, from the run's seed. Buffers are constants, and are not stored.
+- The weights of PyTorch's linear, recurrent and attention layers are matrices. Other parameters train as biases do,
+  without weight decay. All start with the values that `__init__` gives them, from the run's seed. Buffers are
+  constants, and are not stored.
 - `forward` takes `(x, context)`, or x alone. A mixer of x alone is given whole documents, so in generation the engine
   keeps its inputs and runs it over all of them for each new token.
 """
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from stoker.model.spec import LayerSpec
 
 _NEED_OWN_LINEAR = ("supports_lora", "supports_fp8", "supports_quantization", "supports_tp")
+_WITH_MATRICES = (nn.Linear, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
 
 
 def layer_class(registry: Registry, name: str) -> type[Sublayer]:
@@ -102,6 +104,8 @@ class _Plugin(nn.Module):
                     "width, heads or hidden, or as spec for them all. With a default, it is an option"
                 )
             arguments[name] = spec if name == "spec" else getattr(spec, name)
+        if "dropout" in self._spec_names:  # the block drops out its output, with masks that a resumed run repeats
+            arguments["dropout"] = 0.0
         guarded(self._title, super().__init__, **arguments)
         self._layer_spec = spec
         self._check_declarations()
@@ -141,9 +145,11 @@ class _Plugin(nn.Module):
             if weight.dim() == 0:  # ranks and checkpoints divide a parameter by its rows
                 weight = nn.Parameter(weight.detach().view(1))
                 module.register_parameter(name, weight)
-            is_matrix = isinstance(module, nn.Linear) and name == "weight"
+            is_matrix = isinstance(module, _WITH_MATRICES) and weight.dim() == 2
             shape = tuple(weight.shape)
             declare(weight, ParameterInfo("matrix" if is_matrix else "bias", shape, shape[:1], module_init=True))
+        if isinstance(module, nn.RNNBase):  # on a GPU, it would move the weights out of the optimizer's buffer
+            module.flatten_parameters = lambda: None  # type: ignore[method-assign]
         attributes = {name: value for name, value in vars(module).items() if isinstance(value, Tensor)}
         for name, constant in (attributes | dict(module.named_buffers(recurse=False))).items():
             delattr(module, name)

@@ -283,7 +283,9 @@ def materialise(model: Transformer, weights: Mapping[str, Tensor], fp8: Mapping[
         if isinstance(module, Sublayer | TokenRows):
             module.place_buffers(device)
     for name in fp8.keys() & names:
-        Fp8Linear.convert(model.get_submodule(name.removesuffix(".weight")), fp8[name])
+        owner = model.get_submodule(name.rpartition(".")[0])
+        if isinstance(owner, Linear):
+            Fp8Linear.convert(owner, fp8[name])
     return model
 
 

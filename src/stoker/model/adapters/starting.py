@@ -23,7 +23,7 @@ def new_adapter(
     return weights
 
 
-class _Recording:
+class _RecordingView:
     """A sequence view that keeps its layer's keys and values."""
 
     def attend(self, qkv: Tensor, kv_heads: int, *_: Any) -> Tensor:
@@ -35,13 +35,15 @@ def _prefix_of(
     ids: list[int], spec: ModelSpec, base: Mapping[str, Tensor], device: torch.device
 ) -> Iterator[tuple[str, Tensor]]:
     """A layer at a time, because the model may not fit one device. Rotary positions put the text just before 0."""
-    plain, tokens, stream = spec.adapted(AdapterSettings()), torch.tensor([ids], device=device), None
+    plain, tokens = spec.adapted(AdapterSettings()), torch.tensor([ids], device=device)
     positions = torch.arange(len(ids), device=device)
     positions = positions - len(ids) if spec.positions == "rotary" else positions % spec.context
-    for layer in range(spec.layers):
+    residual = None
+    for layer_idx in range(spec.layers):
         with torch.device("meta"):
-            stage, view = Transformer(plain, range(layer, layer + 1)), _Recording()
+            stage = Transformer(plain, range(layer_idx, layer_idx + 1))
         materialise(stage, {name: base[name].to(device, torch.float32) for name, _ in stage.named_parameters()}, {})
+        view = _RecordingView()
         with torch.no_grad(), kernels.use("reference"):
-            stream = stage.eval()(tokens, ForwardContext(positions, views=[cast(SequenceView, view)]), stream)
-        yield f"blocks.{layer}.mixer.prefix", view.prefix
+            residual = stage.eval()(tokens, ForwardContext(positions, views=[cast(SequenceView, view)]), residual)
+        yield f"blocks.{layer_idx}.mixer.prefix", view.prefix
