@@ -1,3 +1,0 @@
-from stoker.engine import EngineSettings  # OLD
-
-__all__ = ["EngineSettings"]
