@@ -9,6 +9,7 @@
 On one device there is no process group, and nothing of FSDP is imported.
 """
 
+import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -122,8 +123,10 @@ class ParallelModel(nn.Module):
         self._num_grads: Counter[str] = Counter()  # how many gradients each parameter has given in this step
         self._streams_gradients = streams_gradients
         if streams_gradients:
+            # Python's collector does not see through these hooks, so a strong reference would never free the weights.
+            weak_self = weakref.proxy(self)
             for name, param in self._trained.items():
-                param.register_post_accumulate_grad_hook(partial(self._take_grad, name))
+                param.register_post_accumulate_grad_hook(partial(ParallelModel._take_grad, weak_self, name))
 
     def forward(self, tokens: Tensor, context: ForwardContext | None = None) -> Tensor:
         """The hidden states, if there is no pipeline."""
