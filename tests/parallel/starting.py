@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from contextlib import nullcontext
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -23,7 +24,9 @@ def on_ranks(count, function, *arguments, gpu=False):
     environment = {"OMP_NUM_THREADS": "1"}
     if not gpu:
         environment["CUDA_VISIBLE_DEVICES"] = ""
-    with TemporaryDirectory() as folder, patch.dict(os.environ, environment), forked_ranks():
+    # A fork may inherit from its server that there is no GPU, so ranks that need one start afresh.
+    start = nullcontext() if gpu else forked_ranks()
+    with TemporaryDirectory() as folder, patch.dict(os.environ, environment), start:
 
         def call(ranks):
             sys.path[:0] = [str(root), str(TESTS)]
