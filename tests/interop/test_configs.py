@@ -30,12 +30,17 @@ def rope_without(key):
         ("mixtral", {"num_local_experts": None, "num_experts": 4}),
         ("qwen3-moe", {"use_sliding_window": True, "sliding_window": 5, "layer_types": WHOLE}),
         ("mistral-window", {"layer_types": WHOLE}),
-        ("qwen2-window", {"layer_types": ["attention"] * 2}),
+        ("qwen2-window", {"layer_types": WHOLE}),
         ("gpt2", {"num_attention_heads": 2}),
     ],
 )
 def test_a_key_is_obeyed_as_in_transformers(name, config, edited):
     assert_same_logits(edited(name, config=config))
+
+
+def test_the_other_name_for_full_attention_is_understood(edited):
+    """Only some releases of transformers take it, so they are no oracle here."""
+    assert open_model(edited("qwen2-window", config={"layer_types": ["attention"] * 2})).spec.window == 0
 
 
 @pytest.mark.parametrize(

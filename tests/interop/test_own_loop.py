@@ -108,7 +108,8 @@ def test_export_quantize_and_evaluate_see_the_new_weights(tuned, saved, tmp_path
     small = [stoker.quantize(each, tmp_path / f"small-{i}", **options) for i, each in enumerate((tuned, folder))]
     torch.testing.assert_close(*(load_file(each.path / "model.safetensors") for each in small), atol=0, rtol=0)
 
-    ours, exported, original = (stoker.evaluate(each, text=text).loss for each in (tuned, folder, saved("qwen3")))
+    ours = stoker.evaluate(tuned, text=text).loss
+    exported, original = (stoker.evaluate(each, text=text, device="cpu").loss for each in (folder, saved("qwen3")))
     assert ours == pytest.approx(exported, abs=1e-4) and abs(ours - original) > 0.01
     torch.testing.assert_close(tuned.network.state_dict(), weights, atol=0, rtol=0)
 

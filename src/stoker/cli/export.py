@@ -33,7 +33,7 @@ def export(
     as_json: shared.Json = False,
 ) -> None:
     """Write a model for transformers and vLLM, or for llama.cpp and Ollama."""
-    from stoker.interop.export import format_of
+    from stoker.interop.exporting import format_of
 
     file_format = format_of(out, file_format)
     path = stoker.export(model, out, format=file_format, type=matrices)

@@ -1,4 +1,0 @@
-"""Moved."""
-
-# ruff: noqa
-from stoker.checkpoint.bundle import sampler_defaults

@@ -1,4 +1,0 @@
-"""Moved."""
-
-# ruff: noqa
-from stoker.interop.loading import merged, open_model, reopening
