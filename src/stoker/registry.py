@@ -9,6 +9,7 @@ import pkgutil
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
 from importlib import import_module
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_loader
@@ -49,7 +50,7 @@ class Registry(Mapping[str, Any]):
     def __contains__(self, name: object) -> bool:
         # Most parts are in a module of their own name, so a run imports only those that it uses.
         if name not in self._parts:
-            for module in sorted(self._modules(), key=lambda module: module != name):
+            for module in sorted(self._modules, key=lambda module: module != name):
                 import_module(f"{self._package}.{module}")
                 if name in self._parts:
                     break
@@ -67,13 +68,14 @@ class Registry(Mapping[str, Any]):
         return self[name] if name in self else default  # noqa: SIM401 (this is `get`)
 
     def __iter__(self) -> Iterator[str]:
-        for module in self._modules():
+        for module in self._modules:
             import_module(f"{self._package}.{module}")
         return iter(sorted(self._parts))
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
+    @cached_property
     def _modules(self) -> list[str]:
         return [module.name for module in pkgutil.iter_modules(import_module(self._package).__path__)]
 

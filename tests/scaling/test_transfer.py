@@ -38,19 +38,19 @@ def changes(width, base_width, model, optimizer):
     run = trainer(
         rows, model | {"width": width, "base_width": base_width}, optimizer=optimizer, train={"batch_size": 16}
     )
-    sublayers = [layer for block in run.model.blocks for layer in (block.mixer.qkv, block.mixer, block.feed_forward)]
+    sublayers = [layer for block in run.model.whole().blocks for layer in (block.mixer.qkv, block.mixer, block.feed_forward)]
 
     def look():
         hooks = [layer.register_forward_hook(lambda _, __, out: outputs.append(out)) for layer in sublayers]
         with torch.no_grad():
-            logits = run.model(torch.from_numpy(rows.all[:, :-1]))
+            logits = run.model.whole().logits(run.model(torch.from_numpy(rows.all[:, :-1])))
         seen, outputs[:] = [*outputs, logits], []
         for hook in hooks:
             hook.remove()
         return seen
 
     before = look()
-    run.run(4, [])
+    run.train(4, [])
     return np.array([(new - old).square().mean().sqrt() for new, old in zip(look(), before, strict=True)])
 
 
@@ -81,10 +81,10 @@ def test_mup_with_an_optimizer_that_has_no_rule_is_refused():
 def test_the_noise_scale_is_that_of_every_samples_gradient(batch_size):
     rows = Drawn(40)
     run = trainer(rows, {"width": 16, "layers": 1}, train={"batch_size": batch_size})
-    run.run(10, [])
+    run.train(10, [])
     spec = run.settings.model
     model = build(spec, {name: run.optimizer.master[name].double() for name in parameter_table(spec)})
-    losses = (model(ids[None, :-1], ids[None, 1:]) for ids in torch.from_numpy(rows.all))
+    losses = (model.summed_loss(ids[None, :-1], ids[None, 1:]) for ids in torch.from_numpy(rows.all))
     grads = torch.stack(
         [torch.cat([g.flatten() for g in torch.autograd.grad(loss, model.parameters())]) for loss in losses]
     )

@@ -168,7 +168,8 @@ def read_scorer(address: str | None) -> Callable[[str, str], float] | None:
     """None stands for the model's own likelihood."""
     if address is None or address == "likelihood":
         return None
-    from stoker.errors import guarded, read_function
+    from stoker.engine.user_code import read_function
+    from stoker.errors import guarded
 
     return partial(guarded, f"The scorer {address}", read_function(address, "--scorer"))
 
