@@ -38,12 +38,13 @@ def changes(width, base_width, model, optimizer):
     run = trainer(
         rows, model | {"width": width, "base_width": base_width}, optimizer=optimizer, train={"batch_size": 16}
     )
-    sublayers = [layer for block in run.model.whole().blocks for layer in (block.mixer.qkv, block.mixer, block.feed_forward)]
+    network = run.model.whole()
+    sublayers = [layer for block in network.blocks for layer in (block.mixer.qkv, block.mixer, block.feed_forward)]
 
     def look():
         hooks = [layer.register_forward_hook(lambda _, __, out: outputs.append(out)) for layer in sublayers]
         with torch.no_grad():
-            logits = run.model.whole().logits(run.model(torch.from_numpy(rows.all[:, :-1])))
+            logits = network.logits(network(torch.from_numpy(rows.all[:, :-1])))
         seen, outputs[:] = [*outputs, logits], []
         for hook in hooks:
             hook.remove()
