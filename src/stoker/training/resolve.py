@@ -220,6 +220,7 @@ class _Resolver:
         settings = settings.changed({"model": {"vocab_size": settings.model.vocab_size or size}})
         if self._base:
             settings = self._base.with_token_rows(settings, data, replay_data(settings, run))
+        check_layers(settings.model, settings.kernels, self._device)  # so far it has seen only a first guess
         warn_unless_exportable(settings.model, tokenizer)
         asks_passes = any(section(self._request.asked, "train").get(key) for key in ("epochs", "max_epochs"))
         if asks_passes and "wrap_text" not in section(self._table, "train"):
