@@ -135,7 +135,7 @@ class Transformer(nn.Module):
             if self.embedding_norm is not None:
                 x, _ = self.embedding_norm(None, x, None)
         for block, view in zip(self.blocks, views, strict=True):
-            rope = ropes.get(block.rope)
+            rope = ropes[block.rope] if block.rope else None
             layer_context = LayerContext(view, positions, rope, dropout_seeds, context.router_stats, block.state_shapes)
             x, residual = block(x, residual, layer_context)
         if not self.last:
