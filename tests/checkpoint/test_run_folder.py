@@ -75,7 +75,7 @@ def test_a_newer_version_is_not_damage(job, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("stoker.checkpoint.atomic.VERSIONS", {"stoker-model": 3})
         job.save(2)
-    for call in (job.run.checkpoints, job.run.sound):
+    for call in (job.run.checkpoints, job.run.latest_intact):
         with pytest.raises(StokerError, match="Upgrade Stoker"):
             call()
 
@@ -102,7 +102,7 @@ def test_when_all_are_damaged_nothing_changes(job):
     for step in (1, 2):
         flip(job.save(step) / "model.safetensors")
     before = snapshot(job.run.path)
-    for call in (job.run.sound, lambda: open_model(job.run.path)):
+    for call in (job.run.latest_intact, lambda: open_model(job.run.path)):
         with pytest.raises(StokerError, match="damaged"):
             call()
     assert snapshot(job.run.path) == before
