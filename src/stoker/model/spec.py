@@ -180,7 +180,7 @@ class ModelSpec(_FusedWidths, Section):
     tied_head: bool = False
     logit_cap: float = Field(0.0, ge=0)  # logits become cap * tanh(logits / cap); 0: no cap
     dropout: float = Field(0.0, ge=0, lt=1)
-    init: Literal["fan_in", "gpt2"] = "fan_in"
+    init: Literal["fan_in", "gpt2", "induction"] = "fan_in"
     base_width: int = Field(0, ge=0)  # muP: the width that the rates were tuned at; 0: no muP
     mixers: tuple[str, ...] = Field(("attention",), min_length=1)
     feed_forwards: tuple[str, ...] = Field(("dense",), min_length=1)
