@@ -42,6 +42,10 @@ class Objective:
     reuses_weights = False  # it may read the layers' weights, whose gradients then cannot end on a side stream
     held_bytes = 0  # the device memory that it keeps for the whole run, such as a teacher's weights
     token_bytes = 0  # the device memory that it needs for each token of a micro-batch, beyond a fused loss's
+    phase_starts: tuple[float, ...] = ()  # the shares of the run, in rising order, at which it takes another form
+
+    def set_phase(self, phase: int) -> None:
+        """Take the form that holds once `phase` of the `phase_starts` have passed. Each has its own CUDA graph."""
 
     def inputs(self, batch: Batch) -> tuple[Tensor, ForwardContext]:
         return batch.tokens, ForwardContext(dropout_seeds=batch.dropout_seeds)

@@ -105,6 +105,8 @@ class TrainingMethod(Objective):
     has_plain_loss: ClassVar[bool] = True  # its loss is the cross-entropy, so `token_loss` can take its place
     learns_text: ClassVar[bool] = True  # false if the data only poses problems, so that no pass can memorise it
 
+    spent_seconds = 0.0  # of the run's training time, before its first step, such as on models that teach it
+
     def __init_subclass__(cls) -> None:
         own = vars(cls)
         parent = next(base for base in cls.__mro__[1:] if issubclass(base, TrainingMethod))
@@ -174,6 +176,7 @@ class TrainingMethod(Objective):
         self.rows, self.validation, self.prompt = own.rows, own.validation, own.prompt
         self.shown_rows = own.rows  # what the guard writes out of a batch that did harm
         self.objective = own.objective  # what `inputs` and `loss` compute, unless a subclass overrides them
+        self.phase_starts = own.objective.phase_starts
         self.start = starting_weights(base, settings.model, self.tokenizer) if base else None
         self.sampling = base.sampling if base else None  # the base's defaults, which are saved with the model
         self._comparison = forgetting.comparison(base, self.tokenizer, held_out, settings) if base else None
@@ -207,6 +210,9 @@ class TrainingMethod(Objective):
         return {}
 
     # In each step.
+
+    def set_phase(self, phase: int) -> None:
+        self.objective.set_phase(phase)
 
     def inputs(self, batch: Batch) -> tuple[Tensor, ForwardContext]:
         return self.objective.inputs(batch)
