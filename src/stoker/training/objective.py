@@ -1,11 +1,14 @@
 """A batch, and the objective that the trainer minimises on it."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stoker.data.sampler import BatchSource
 from stoker.model import ForwardContext, Transformer
 
 
@@ -35,6 +38,10 @@ class Batch(tuple[Tensor, ...]):
         return self[3:]
 
 
+# It cuts tensors with a row for each sequence into the micro-batches of a step.
+Split = Callable[[Sequence[Tensor]], Sequence[Sequence[Tensor]]]
+
+
 class Objective:
     """A step computes `loss(model, model(*inputs(batch)), batch)`. In a pipeline, only the last stage has a loss."""
 
@@ -46,6 +53,14 @@ class Objective:
 
     def set_phase(self, phase: int) -> None:
         """Take the form that holds once `phase` of the `phase_starts` have passed. Each has its own CUDA graph."""
+
+    def step_inputs(self, rows: BatchSource, samples: range, own: range) -> Sequence[Tensor]:
+        """The tensors of a step, on the host. The step has `samples` of `rows`, and this rank takes `own` of those."""
+        return Batch(*map(torch.from_numpy, rows.rows(own.start, len(own))))
+
+    def micro_batches(self, step_inputs: Sequence[Tensor], split: Split, data_rank: int) -> list[Batch]:
+        """Cut up what `step_inputs` gave, which is on the device by then."""
+        return [Batch(*micro_batch) for micro_batch in split(step_inputs)]
 
     def inputs(self, batch: Batch) -> tuple[Tensor, ForwardContext]:
         return batch.tokens, ForwardContext(dropout_seeds=batch.dropout_seeds)

@@ -28,7 +28,7 @@ from stoker.training.callback import Callback, RunContext, StepRecord
 from stoker.training.data_source import DataSource, TextSource, replay_data
 from stoker.training.guard.spike_detector import SpikeDetector
 from stoker.training.methods import default_method, forgetting, method_class, method_named, options_section
-from stoker.training.objective import Batch, Objective
+from stoker.training.objective import Batch, Objective, Split
 from stoker.training.pretrained import Base, saved_tokenizer, starting_weights
 from stoker.training.settings import RunSettings, section
 
@@ -213,6 +213,12 @@ class TrainingMethod(Objective):
 
     def set_phase(self, phase: int) -> None:
         self.objective.set_phase(phase)
+
+    def step_inputs(self, rows: BatchSource, samples: range, own: range) -> Sequence[Tensor]:
+        return self.objective.step_inputs(rows, samples, own)
+
+    def micro_batches(self, step_inputs: Sequence[Tensor], split: Split, data_rank: int) -> list[Batch]:
+        return self.objective.micro_batches(step_inputs, split, data_rank)
 
     def inputs(self, batch: Batch) -> tuple[Tensor, ForwardContext]:
         return self.objective.inputs(batch)
