@@ -3,11 +3,11 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, create_model, model_validator
 
-from stoker.config import Count, Seconds, Section, Table, merge
+from stoker.config import Count, Seconds, Section, Size, Table, merge
 from stoker.data import DataSettings
 from stoker.errors import StokerError
 from stoker.hardware import Precision
@@ -75,6 +75,14 @@ class TrainSettings(Section):
     begin_sequences: bool = False  # start each from the begin token, as scoring and generation do
     wrap_text: bool = False  # read text as a ring, so that a pass has every token; true if passes are asked for
     z_loss: float = Field(0.0, ge=0)  # times the squared log of the softmax's sum (Chowdhery et al. 2022)
+    input_noise: float = Field(0.0, ge=0, lt=1)  # the share of the input tokens that others of their sequence replace
+    sampled_softmax: bool = False  # score each token against some candidates, and not the whole vocabulary
+    softmax_candidates: Size = Field(0, ge=0)  # their number; 0: from the different targets that the data has
+    softmax_group: int = Field(0, ge=0)  # the sequences that share their candidates; 0: up to 32,768 tokens
+    full_softmax: float = Field(0.07, ge=0, lt=1)  # the share of the run, at its end, that takes the whole vocabulary
+    recipe: Literal["portable", "fast"] = "portable"  # `fast` may use layers that only Stoker runs
+    induction_heads: bool = False  # a new model starts with a circuit that copies from its context
+    bigram_tokens: Size = Field(0, ge=0)  # its tables start from the bigram counts of this many tokens; 0: at random
     recompute: Recompute = "none"
     seed: int = Field(0, ge=0, lt=2**63)
     device: str = "auto"
@@ -238,6 +246,13 @@ class RunSettings(Section):
                 "ranks. Use parallel.zero or parallel.pipeline. If the loss only calls `model.loss`, its class can "
                 "set supports_tensor_parallel = True."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _starts_a_new_model(self) -> Self:
+        changed = self.train.model_dump(include={"recipe", "induction_heads", "bigram_tokens"}, exclude_defaults=True)
+        if changed and self.base.model:
+            raise ValueError(f"train.{min(changed)} is for a new model, so it does not go with --from. Leave it out.")
         return self
 
     @model_validator(mode="after")
