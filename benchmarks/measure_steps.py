@@ -20,7 +20,7 @@ from scipy.optimize import least_squares
 from stoker import config
 from stoker.cost_model import memory, step_time
 from stoker.hardware.cards import GIB, card_named
-from stoker.training.recipe import MUON
+from stoker.optim.rules.muon import Muon
 from stoker.training.settings import RunSettings, stack
 from stoker.training.sizing import workload
 
@@ -33,7 +33,7 @@ def step(preset, batch, micro=None, optimizer=None, parallel=None, precision="au
 
 def recipe(layers, width, hidden, batch, **changes):
     shape = {"vocab_size": 32768, "head_size": 128, "qk_norm": True, "context": 1024} | changes
-    return step(None, batch, optimizer=MUON, layers=layers, width=width, hidden=hidden, **shape)
+    return step(None, batch, optimizer=dict(Muon.tuned_settings), layers=layers, width=width, hidden=hidden, **shape)
 
 
 # With the seconds and GiB measured on an H100, which stand until OUT.json has newer ones.
