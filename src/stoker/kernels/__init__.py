@@ -15,6 +15,7 @@ from stoker.kernels.cross_entropy import SoftTargets, linear_cross_entropy, line
 from stoker.kernels.embedding import embed
 from stoker.kernels.experts import Gating, mix_experts, route
 from stoker.kernels.fp8 import Fp8Scales
+from stoker.kernels.gates import add_value_embeddings, convolve_and_gate
 from stoker.kernels.lora import frozen_feed_forward, frozen_linear
 from stoker.kernels.norm import add_norm
 from stoker.kernels.packed import Frozen, Packed
@@ -37,10 +38,12 @@ __all__ = [
     "activate",
     "adamw_update",
     "add_norm",
+    "add_value_embeddings",
     "attend",
     "attend_after",
     "causal_conv",
     "clip_scale",
+    "convolve_and_gate",
     "diagonal_scan",
     "draw",
     "embed",

@@ -30,12 +30,14 @@ def attend(
     dropout: float = 0.0,
     keys: Tensor | None = None,
     salt: int = 0,
+    gates: Tensor | None = None,
 ) -> Tensor:
     """Causal attention on qkv: (batch, length, heads + 2 kv_heads, size), as a fused projection gives it.
 
     Returns (batch, queries, heads, size). The first `offset` positions are the past: they have keys and
     values, and their queries are ignored. `starts`, from `visible_from`, is the first position that each
-    query sees. `dropout`, `keys` (batch, queries) and `salt` are as in `add_norm`.
+    query sees. `dropout`, `keys` (batch, queries) and `salt` are as in `add_norm`. `gates`, (batch, queries, heads)
+    and above zero, multiply the result.
     """
     batch, length, fused_heads, _ = qkv.shape
     if kv_heads < 1 or fused_heads <= 2 * kv_heads or fused_heads % kv_heads:
@@ -45,12 +47,21 @@ def attend(
     rows = torch.Size([batch, length - offset])
     if starts is not None and (starts.shape != rows or starts.dtype != torch.int32):
         raise ValueError(f"starts must be int32 of the shape {tuple(rows)}")
+    if gates is not None and gates.shape != (*rows, fused_heads - 2 * kv_heads):
+        raise ValueError(f"gates must have the shape {(*rows, fused_heads - 2 * kv_heads)}")
     keys = row_seeds(qkv, rows, dropout, keys)
-    if runs_triton(qkv) and (forces_own() or keys is not None or starts is not None or _own_is_faster(qkv)):
+    has_options = keys is not None or starts is not None or gates is not None
+    if runs_triton(qkv) and (forces_own() or has_options or _own_is_faster(qkv)):
         from stoker.kernels.gpu import attention as gpu
 
-        return gpu.attend(qkv, starts, keys, kv_heads, offset, dropout, salt)[0]
-    return attend_reference(qkv, kv_heads, offset=offset, starts=starts, dropout=dropout, keys=keys, salt=salt)
+        return gpu.attend(qkv, starts, keys, kv_heads, offset, dropout, salt, None if gates is None else gates.float())[0]
+    out = attend_reference(qkv, kv_heads, offset=offset, starts=starts, dropout=dropout, keys=keys, salt=salt)
+    return gate_heads(out, gates)
+
+
+def gate_heads(heads: Tensor, gates: Tensor | None) -> Tensor:
+    """Multiply each head of (..., heads, size) by its gate, if there are any, in a pass of its own."""
+    return heads if gates is None else heads * gates[..., None].to(heads.dtype)
 
 
 def _own_is_faster(qkv: Tensor) -> bool:
@@ -178,7 +189,7 @@ class _PrefixAttention(torch.autograd.Function):
     def forward(ctx: Any, prefix: Tensor, qkv: Tensor, starts: Any, seeds: Any, kv_heads: int, *options: Any) -> Tensor:
         from stoker.kernels.gpu import attention as gpu
 
-        causal_out, lses = gpu.attend(qkv, starts, seeds, kv_heads, *options)
+        causal_out, lses = gpu.attend(qkv, starts, seeds, kv_heads, *options, None)
         q, k, v = _prefix_operands(prefix, qkv, kv_heads)
         scores = torch.cat([q @ k.mT, _by_kv_head(lses.mT[..., None], kv_heads) * math.log(2)], 2)
         lse = scores.logsumexp(2, keepdim=True)
@@ -196,7 +207,7 @@ class _PrefixAttention(torch.autograd.Function):
 
         prefix, weights, out, lses, qkv, starts, seeds = ctx.saved_tensors
         kv_heads = ctx.kv_heads
-        d_qkv = gpu.attend_backward(d_out.to(out.dtype), out, lses, qkv, starts, seeds, kv_heads, *ctx.options)
+        d_qkv, _ = gpu.attend_backward(d_out.to(out.dtype), out, lses, qkv, starts, seeds, kv_heads, *ctx.options, None)
         q, k, v = _prefix_operands(prefix, qkv, kv_heads)
         d_out = _by_kv_head(d_out, kv_heads)
         d_scores = weights * (d_out @ v.mT - (d_out * _by_kv_head(out, kv_heads)).sum(2, keepdim=True))

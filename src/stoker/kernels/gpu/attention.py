@@ -9,6 +9,9 @@ The forward pass keeps each row's log-sum-exp, in base 2, from which the backwar
 that loops over the keys, and dK and dV have one that loops over the queries. That costs two more matmuls than adding
 to dQ atomically would, and gives the same bits on every run.
 
+A gate g on a row's output costs no pass of its own. The forward pass stores g O, and lowers the log-sum-exp by log g, so
+the backward pass finds g P in place of P. With δ divided by g, its formulas then hold as they are, and that δ is dg.
+
 Query i stands at position i + offset, and sees the keys from starts[i] to there. Seen from a key j, those are the
 queries from j - offset to before ends[j]. Tiles outside that band are never visited, and only tiles on its edge are
 masked. The kernels see every operand as (batch, heads, positions, size), and GROUP query heads share a key head.
@@ -29,6 +32,7 @@ from stoker.kernels.gpu.common import (
     Pointer,
     Scalar,
     aligned,
+    as_rows,
     contiguous,
     descriptor,
     dot_size,
@@ -108,6 +112,11 @@ def _visible_band(
 
 
 @triton.jit
+def _load_gates(gates: Pointer, stride: Scalar, batch: Scalar, head: Scalar, row: Block, queries: Scalar) -> Block:
+    return tl.load(gates + (batch.to(tl.int64) * queries + row) * stride + head, row < queries, other=1.0)
+
+
+@triton.jit
 def _mask_scores(s: Block, column: Block, position: Block, start: Block, STARTS: tl.constexpr) -> Block:
     visible = column[None, :] <= position[:, None]
     if STARTS:
@@ -124,6 +133,8 @@ def _attention_kernel(
     v: Descriptor,
     starts: Pointer,
     seeds: Pointer,
+    gates: Pointer,
+    gate_stride: Scalar,
     queries: Scalar,
     offset: Scalar,
     scale: Scalar,
@@ -160,6 +171,8 @@ def _attention_kernel(
         if seeds is not None:
             p = tl.where(row_hash[:, None] * position_hash(column)[None, :] >= threshold, p, 0.0)
         acc = _dot(p, _load(v, batch, head // GROUP, key_start), acc * rescale[:, None])
+    if gates is not None:
+        row_sum /= _load_gates(gates, gate_stride, batch, head, row, queries)
     _store(out, batch, head, first, acc * (keep_scale / row_sum)[:, None])
     tl.store(lses + (batch * HEADS + head).to(tl.int64) * queries + row, row_max + tl.log2(row_sum), row < queries)
 
@@ -176,6 +189,8 @@ def _attention_dq_kernel(
     v: Descriptor,
     starts: Pointer,
     seeds: Pointer,
+    gates: Pointer,
+    gate_stride: Scalar,
     queries: Scalar,
     offset: Scalar,
     scale: Scalar,
@@ -197,6 +212,8 @@ def _attention_dq_kernel(
     d_o = _load(d_out, batch, head, first)
     row_offsets = (batch * HEADS + head).to(tl.int64) * queries + row
     delta = tl.sum(d_o.to(tl.float32) * _load(out, batch, head, first).to(tl.float32), 1)
+    if gates is not None:
+        delta /= _load_gates(gates, gate_stride, batch, head, row, queries)
     tl.store(deltas + row_offsets, delta, row < queries)
     lse = tl.load(lses + row_offsets, row < queries, other=0.0)
     acc = tl.zeros((BLOCK_M, SIZE), tl.float32)
@@ -325,6 +342,13 @@ class _Operands:
         launch(kernel, programs, *tensors, *self._scalars, HEADS=self.heads, GROUP=group, **options)
 
 
+def _gates_and_stride(gates: Tensor | None) -> tuple[Tensor | None, int | None]:
+    if gates is None:
+        return None, None
+    rows = as_rows(gates)
+    return rows, rows.stride(0)
+
+
 def _empty_outputs(qkv: Tensor, starts: Any, seeds: Any, kv_heads: int, offset: int, *_: Any) -> tuple[Tensor, Tensor]:
     batch, length, fused_heads, size = qkv.shape
     queries, heads = length - offset, fused_heads - 2 * kv_heads
@@ -333,7 +357,14 @@ def _empty_outputs(qkv: Tensor, starts: Any, seeds: Any, kv_heads: int, offset: 
 
 @custom_op("attend", fake=_empty_outputs)
 def attend(
-    qkv: Tensor, starts: Tensor | None, seeds: Tensor | None, kv_heads: int, offset: int, dropout: float, salt: int
+    qkv: Tensor,
+    starts: Tensor | None,
+    seeds: Tensor | None,
+    kv_heads: int,
+    offset: int,
+    dropout: float,
+    salt: int,
+    gates: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """Returns the output, and each row's log-sum-exp in base 2, as (batch, heads, queries)."""
     operands = _Operands(qkv, kv_heads, offset, dropout, salt)
@@ -343,11 +374,12 @@ def attend(
     o, q = operands.descriptors(tiling.queries, out, operands.q)
     k, v = operands.descriptors(tiling.keys, operands.k, operands.v)
     programs = operands.batch * operands.heads * triton.cdiv(operands.queries, tiling.queries)
-    operands.launch(_attention_kernel, programs, tiling, o, lses, q, k, v, contiguous(starts), contiguous(seeds))
+    by_query = (contiguous(starts), contiguous(seeds), *_gates_and_stride(gates))
+    operands.launch(_attention_kernel, programs, tiling, o, lses, q, k, v, *by_query)
     return out.contiguous(), lses
 
 
-@custom_op("attend_backward", fake=lambda d_out, out, lses, qkv, *_: empty_like(qkv))
+@custom_op("attend_backward", fake=lambda d_out, out, lses, qkv, *_: (empty_like(qkv), empty_like(lses)))
 def attend_backward(
     d_out: Tensor,
     out: Tensor,
@@ -359,7 +391,9 @@ def attend_backward(
     offset: int,
     dropout: float,
     salt: int,
-) -> Tensor:
+    gates: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """Returns the gradient of qkv, and δ as (batch, heads, queries)."""
     operands = _Operands(qkv, kv_heads, offset, dropout, salt)
     d_out = aligned(d_out)
     deltas = torch.empty_like(lses)
@@ -372,7 +406,8 @@ def attend_backward(
     dq, do, o, q = operands.descriptors(tiling.queries, d_q, d_out, aligned(out), operands.q)
     k, v = operands.descriptors(tiling.keys, operands.k, operands.v)
     programs = operands.batch * operands.heads * triton.cdiv(operands.queries, tiling.queries)
-    operands.launch(_attention_dq_kernel, programs, tiling, dq, deltas, do, o, lses, q, k, v, starts, seeds)
+    by_query = (starts, seeds, *_gates_and_stride(gates))
+    operands.launch(_attention_dq_kernel, programs, tiling, dq, deltas, do, o, lses, q, k, v, *by_query)
 
     ends = None
     if starts is not None:
@@ -383,17 +418,19 @@ def attend_backward(
     do, q = operands.descriptors(tiling.queries, d_out, operands.q)
     programs = operands.batch * kv_heads * triton.cdiv(operands.length, tiling.keys)
     operands.launch(_attention_dkv_kernel, programs, tiling, dk, dv, deltas, do, lses, q, k, v, ends, seeds)
-    return d_qkv.contiguous()
+    return d_qkv.contiguous(), deltas
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    qkv, starts, seeds, *ctx.options = inputs
-    ctx.save_for_backward(*output, qkv, starts, seeds)
+    qkv, starts, seeds, *ctx.options, gates = inputs
+    ctx.save_for_backward(*output, qkv, starts, seeds, gates)
     ctx.set_materialize_grads(False)
 
 
 def _gradient(ctx: Any, d_out: Tensor, _: Any) -> tuple[Tensor | None, ...]:
-    return attend_backward(d_out, *ctx.saved_tensors, *ctx.options), None, None, None, None, None, None
+    *saved, gates = ctx.saved_tensors
+    d_qkv, deltas = attend_backward(d_out, *saved, *ctx.options, gates)
+    return d_qkv, None, None, None, None, None, None, None if gates is None else deltas.mT
 
 
 attend.register_autograd(_gradient, setup_context=_save)

@@ -98,7 +98,7 @@ def _embedding_backward_kernel(
     tl.store(d_table + token.to(tl.int64) * WIDTH + column, acc, column < WIDTH)
 
 
-def _sort_tokens(tokens: Tensor, vocab: int) -> tuple[Tensor, Tensor, Tensor]:
+def sort_tokens(tokens: Tensor, vocab: int) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the sorted tokens, the position of each, and where each token's segment begins."""
     dtype = torch.int16 if vocab < 2**16 - 1 else torch.int32  # narrow keys sort faster
     shift = torch.iinfo(dtype).min + 1
@@ -110,13 +110,13 @@ def _sort_tokens(tokens: Tensor, vocab: int) -> tuple[Tensor, Tensor, Tensor]:
 def _empty_outputs(tokens: Tensor, table: Tensor, sort: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     out = table.new_empty(*tokens.shape, table.shape[1])
     if sort:
-        return out, *_sort_tokens(tokens, table.shape[0])
+        return out, *sort_tokens(tokens, table.shape[0])
     return out, table.new_empty(0), table.new_empty(0), table.new_empty(0)
 
 
 @custom_op("embed", fake=_empty_outputs)
 def embed(tokens: Tensor, table: Tensor, sort: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Returns the vectors, and then the results of `_sort_tokens`, which are empty unless `sort`."""
+    """Returns the vectors, and then the results of `sort_tokens`, which are empty unless `sort`."""
     out, sorted_tokens, order, bounds = _empty_outputs(tokens, table, sort=False)
     table = as_rows(table)
     rows, (vocab, width) = tokens.numel(), table.shape
@@ -124,7 +124,7 @@ def embed(tokens: Tensor, table: Tensor, sort: bool) -> tuple[Tensor, Tensor, Te
     programs = min(triton.cdiv(rows, tile["BLOCK_M"]), 4 * multiprocessors(table))  # this leaves room for the sort
     with SideStreams(table.device) as streams:
         if sort:
-            sorted_tokens, order, bounds = streams.run(_sort_tokens, tokens, vocab)
+            sorted_tokens, order, bounds = streams.run(sort_tokens, tokens, vocab)
         launch(
             _embedding_kernel, programs, out, tokens.contiguous(), table, rows, vocab, table.stride(0), width, **tile
         )
