@@ -51,6 +51,8 @@ KINDS = {  # the layers beyond a dense transformer's
     "mixtral": {"kv_heads": 2, "experts": {"count": 4, "hidden": 24}},
     "switch": {"activation": "relu2", "feed_forwards": "dense,experts", "experts": SWITCH},
     "deepseek": {"mixers": "latent", "latent": {"q_rank": 12, "kv_rank": 10}, "experts": DEEPSEEK},
+    "extras": {"kv_heads": 2, "qk_norm": True, "value_embeddings": True, "head_gates": True, "conv_taps": 4},
+    "ngrams": {"value_embeddings": [True], "embedding_skips": True, "ngram_rows": 101, "ngram_order": 3},
     "hybrid": {"layers": 4, "mixers": "mamba2,attention,latent", "feed_forwards": "none,dense", "ssm": {"modes": 4}},
 }
 

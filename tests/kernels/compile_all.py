@@ -135,6 +135,8 @@ if __name__ == "__main__":
             train_one_step({"activation": "relu2", "heads": 2}, torch.float32)
         llama = {"qk_norm": True, "heads": 2, "kv_heads": 1, "window": 4, "vocab_size": 9001}
         model, tokens = train_one_step(llama, torch.bfloat16)
+        extras = {"value_embeddings": True, "head_gates": True, "conv_taps": 4, "embedding_skips": True}
+        train_one_step(llama | extras, torch.bfloat16)
         if ARCHITECTURE >= 89:
             train_one_step(GPT2, torch.bfloat16, fp8=True)
             train_one_step(llama, torch.bfloat16, fp8=True)

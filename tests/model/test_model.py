@@ -15,6 +15,7 @@ from stoker.model import (
     parameter_count,
     parameter_table,
 )
+from stoker.model.layers.ngrams import earlier_tokens
 from stoker.model.layers.rope import rope_cos_sin
 from support import DEVICE, KINDS, SPECS, assert_near, random_model, small_spec
 
@@ -45,7 +46,8 @@ def test_every_view_gives_the_logits_of_the_whole_sequence(name, chunks):
     memory = KVCache(model, num_positions=24, slots=1)
     for piece, at in zip(tokens.split(chunks, 1), torch.arange(24, device=DEVICE).int().split(chunks), strict=True):
         pages = kernels.Pages(table, torch.zeros_like(at), at, 4, (len(at),))
-        logits.append(CausalLM(model)(piece, ForwardContext(at, views=memory.views(pages))))
+        earlier = earlier_tokens(model.spec.ngram_order - 1, tokens[..., None], None)[:, at]
+        logits.append(CausalLM(model)(piece, ForwardContext(at, views=memory.views(pages), earlier_tokens=earlier)))
     cached = torch.cat(logits, dim=1)
     assert_near(cached, CausalLM(model)(tokens), 1e-5)
 

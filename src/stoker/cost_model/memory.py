@@ -116,7 +116,7 @@ def token_bytes(work: Workload) -> tuple[float, float]:
         return kept, working
     # The references keep about twice as much, in fp32, and all the logits. With dropout, they keep attention's scores.
     heads = spec.layers * sum(layer.share * layer.spec.heads for layer in layers)
-    scores = 3 * heads * spec.context if spec.dropout else 0
+    scores = 3 * heads * spec.context if layers[0].spec.attention_dropout else 0
     return 8 / itemsize * kept + 4 * scores / parallel.tensor, 8 / itemsize * working + 16 * work.head / spec.width
 
 

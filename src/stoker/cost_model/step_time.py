@@ -118,7 +118,7 @@ def _sublayer(
     for_token += costs.scan_bytes / rates.bytes
     if costs.attention:
         for_token += _attention(*costs.attention, window, rates, software)
-    launches = 0 if sublayer.calibrated else rates.launching(_KERNELS)
+    launches = rates.launching(costs.more_kernels if sublayer.calibrated else _KERNELS)
     return sum(_matmuls(sublayer, rates, tokens)) + tokens * for_token / rates.work.parallel.tensor + launches
 
 

@@ -146,12 +146,19 @@ class ModelRunner:
         tokens = tables.flat.index_select(0, packed[SOURCE, :rows])[None]
         views = self.kv_cache.views(pages)
         for_logits = packed[:, : max(num_logits, 1)]  # a matmul takes no empty operand
-        hidden = self._model(tokens, ForwardContext(positions, views=views))
+        earlier_tokens = self._earlier_tokens(packed[SOURCE, :rows], positions) if self._model.spec.ngram_rows else None
+        hidden = self._model(tokens, ForwardContext(positions, views=views, earlier_tokens=earlier_tokens))
         logits = self._model.logits(hidden.index_select(1, for_logits[ROW]))[0, :, : self._vocab_size]
         drawn = _draw(logits, for_logits)[:num_logits]
         if self._is_draft:  # inside the graph, since a draft's steps are shorter than the host's work on them
             self._store_tokens(packed, drawn)
         return logits[:num_logits], drawn
+
+    def _earlier_tokens(self, sources: Tensor, positions: Tensor) -> Tensor:
+        """The tables hold each sequence whole, so n-grams need no state, and work with a cached prefix and drafts."""
+        distances = torch.arange(1, self._model.spec.ngram_order, device=sources.device)
+        tokens = self._tables.flat[(sources[:, None] - distances).clamp(min=0)]
+        return tokens.masked_fill(positions[:, None] < distances, -1)[None]
 
     def _sampler_output(self, batch: Batch, packed: Tensor, logits: Tensor, drawn: Tensor) -> SamplerOutput:
         chunks, device = [chunk for chunk in batch.chunks if chunk.num_logits], logits.device

@@ -12,7 +12,7 @@ from stoker.kernels.activation import activate, softmax
 from stoker.kernels.attention import attend, attend_after, paged_attend, visible_from
 from stoker.kernels.backend import use
 from stoker.kernels.cross_entropy import SoftTargets, linear_cross_entropy, linear_distillation
-from stoker.kernels.embedding import embed
+from stoker.kernels.embedding import add_scaled, embed
 from stoker.kernels.experts import Gating, mix_experts, route
 from stoker.kernels.fp8 import Fp8Scales
 from stoker.kernels.gates import add_value_embeddings, convolve_and_gate
@@ -38,6 +38,7 @@ __all__ = [
     "activate",
     "adamw_update",
     "add_norm",
+    "add_scaled",
     "add_value_embeddings",
     "attend",
     "attend_after",

@@ -54,7 +54,9 @@ def attend(
     if runs_triton(qkv) and (forces_own() or has_options or _own_is_faster(qkv)):
         from stoker.kernels.gpu import attention as gpu
 
-        return gpu.attend(qkv, starts, keys, kv_heads, offset, dropout, salt, None if gates is None else gates.float())[0]
+        return gpu.attend(qkv, starts, keys, kv_heads, offset, dropout, salt, None if gates is None else gates.float())[
+            0
+        ]
     out = attend_reference(qkv, kv_heads, offset=offset, starts=starts, dropout=dropout, keys=keys, salt=salt)
     return gate_heads(out, gates)
 

@@ -79,7 +79,7 @@ class _Trial:
     def _run(self, x: Tensor, view: SequenceView, positions: Tensor) -> Tensor:
         spec, size = self.spec, self.module.rope_size
         rope = Rope(size, spec.rope_base, spec.rope_scaling, spec.rotary).at(positions) if size else None
-        dropout_seeds = positions.expand(x.shape[:2]).contiguous() if spec.dropout else None
+        dropout_seeds = positions.expand(x.shape[:2]).contiguous() if spec.dropout or spec.attention_dropout else None
         context = LayerContext(view, positions, rope, dropout_seeds, state_shapes=self.module.state_shapes)
         return guarded(self.title, self.module, x, context)
 

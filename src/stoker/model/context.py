@@ -27,7 +27,9 @@ class ForwardContext:
     opens_document: Tensor | None = None  # (batch, length) bool; without `views`, mixers stop at each true
     views: Sequence[SequenceView] | None = None  # one for each layer, such as the engine's caches
     dropout_seeds: Tensor | None = None  # (batch,) int32, which fix each row's masks
+    earlier_tokens: Tensor | None = None  # for n-grams, if the `views` have a cache: see `NgramEmbedding`
     router_stats: RouterStats | None = None  # with them, experts keep to their capacity and add their losses' gradients
+    max_window: int = 0  # without `views`, no layer attends to more positions than this; 0: no limit
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class LayerContext:
     dropout_seeds: Tensor | None = None  # (batch, length): one for each token
     router_stats: RouterStats | None = None
     state_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    tokens: Tensor | None = None  # (batch, length)
+    embedding: Tensor | None = None  # the first block's input, if the model has `embedding_skips`
 
     def recur(
         self,

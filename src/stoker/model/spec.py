@@ -20,6 +20,9 @@ from stoker.registry import FEED_FORWARDS, MIXERS
 Norm = Literal["rmsnorm", "layernorm"]
 NO_FEED_FORWARD = "none"  # in `model.feed_forwards`, a block that is a mixer alone
 _LONGEST_PATTERN = 4096
+# Quantising and starting a prefix run one block at a time, without the embedding. A prefix also moves the engine's
+# position 0, where a convolution's state begins.
+_LACKS = {"embedding_skips": ("supports_quantization", "supports_prefix"), "conv_taps": ("supports_prefix",)}
 
 
 class RopeScaling(Section):
@@ -79,6 +82,10 @@ def _is_none(value: object) -> bool:
     return value is None
 
 
+def _is_off(value: object) -> bool:
+    return not value
+
+
 class LayerOverrides(Section):
     """One entry of `model.per_layer`. A key that is given replaces the model's value, and nothing is derived again."""
 
@@ -115,6 +122,7 @@ class LayerSpec(_FusedWidths):
     mixer: str
     feed_forward: str | None
     rotary: bool  # whether queries and keys turn with their position
+    value_rows: int | None  # of its value embeddings, if it has any
     adapter: AdapterSettings
     quantization: Quantization
     # The rest are the settings of the same names in `ModelSpec`.
@@ -134,6 +142,10 @@ class LayerSpec(_FusedWidths):
     bias: bool
     qkv_bias: bool
     dropout: float
+    attention_dropout: float
+    head_gates: bool
+    conv_taps: int
+    embedding_skips: bool
     latent: Latent
     ssm: StateSpace
     experts: Experts
@@ -156,7 +168,7 @@ class LayerSpec(_FusedWidths):
 class ModelSpec(_FusedWidths, Section):
     """The defaults are Llama's. A size left at 0 is derived from the others.
 
-    `mixers`, `feed_forwards` and `per_layer` are patterns, each of which repeats through the layers.
+    `mixers`, `feed_forwards`, `per_layer` and `value_embeddings` are patterns, which repeat through the layers.
     """
 
     vocab_size: Size = Field(0, ge=0)  # 0: the tokenizer's
@@ -180,11 +192,19 @@ class ModelSpec(_FusedWidths, Section):
     tied_head: bool = False
     logit_cap: float = Field(0.0, ge=0)  # logits become cap * tanh(logits / cap); 0: no cap
     dropout: float = Field(0.0, ge=0, lt=1)
-    init: Literal["fan_in", "gpt2", "induction"] = "fan_in"
+    attention_dropout: float | None = Field(None, ge=0, lt=1, exclude_if=_is_none)  # of its weights; None: `dropout`
+    init: Literal["fan_in", "gpt2"] = "fan_in"
     base_width: int = Field(0, ge=0)  # muP: the width that the rates were tuned at; 0: no muP
     mixers: tuple[str, ...] = Field(("attention",), min_length=1)
     feed_forwards: tuple[str, ...] = Field(("dense",), min_length=1)
     embedding_norm: bool = False  # a norm before the first block, as in RWKV
+    # A table of token vectors, added to V. True: in every other layer, counting from the last. Or a pattern.
+    value_embeddings: bool | tuple[bool, ...] = Field(False, exclude_if=_is_off)
+    head_gates: bool = Field(False, exclude_if=_is_off)  # on each attention head's output, from the layer's input
+    conv_taps: int = Field(0, ge=0, le=8, exclude_if=_is_off)  # of a causal convolution before attention; 0: none
+    embedding_skips: bool = Field(False, exclude_if=_is_off)  # each block adds a learnt share of the embedding
+    ngram_rows: Size = Field(0, ge=0, lt=2**30, exclude_if=_is_off)  # of each hashed n-gram table; 0: there is none
+    ngram_order: int = Field(2, ge=2, le=4, exclude_if=lambda order: order == 2)  # tables for 2 tokens, up to this many
     latent: Latent = Latent()
     ssm: StateSpace = StateSpace()
     experts: Experts = Experts()
@@ -192,6 +212,7 @@ class ModelSpec(_FusedWidths, Section):
     options: Options = NO_OPTIONS  # keyword arguments of the plug-in layers
     _adapter: AdapterSettings = PrivateAttr(AdapterSettings())  # it is a section of its own, so no dump has it
     _quantization: Quantization = PrivateAttr(Quantization())
+    _whole_vocab_size: int = PrivateAttr(0)  # in a tensor-parallel rank's spec, whose `vocab_size` is its own part
 
     @model_validator(mode="before")
     @classmethod
@@ -233,9 +254,9 @@ class ModelSpec(_FusedWidths, Section):
 
     @model_validator(mode="after")
     def _check_layers(self) -> Self:
-        for key in ("mixers", "feed_forwards", "per_layer"):
-            if (length := len(getattr(self, key))) > self.layers:
-                raise ValueError(f"model.{key} names {length} layers, and model.layers is {self.layers}.")
+        for key, pattern in self._patterns.items():
+            if len(pattern) > self.layers:
+                raise ValueError(f"model.{key} names {len(pattern)} layers, and model.layers is {self.layers}.")
         for kind in self._kinds():
             self.__dict__.update(kind.derive_settings(self))
         layers = self.distinct_layers
@@ -255,6 +276,35 @@ class ModelSpec(_FusedWidths, Section):
             )
         return self
 
+    @model_validator(mode="after")
+    def _check_extras(self) -> Self:
+        if self.conv_taps == 1:
+            raise ValueError("A convolution of model.conv_taps=1 reads no other token. Use 2 or more, or 0 for none.")
+        if self.ngram_order != 2 and not self.ngram_rows:
+            raise ValueError("model.ngram_order is set, and there are no n-gram tables. Set model.ngram_rows too.")
+        if idle := self._idle_extras():
+            raise ValueError(
+                f"model.{idle[0]} is for layers whose mixer is attention, and it reaches none. "
+                "Leave it out, or change it or model.mixers."
+            )
+        return self
+
+    def _idle_extras(self) -> list[str]:
+        """The settings of attention that are on, and that no layer takes up."""
+        idle = [] if "attention" in self.mixers else ["head_gates", "conv_taps"]
+        if self.value_embeddings and all(layer.value_rows is None for layer in self.distinct_layers):
+            idle.append("value_embeddings")
+        return [key for key in idle if getattr(self, key)]
+
+    @property
+    def _patterns(self) -> dict[str, tuple[Any, ...]]:
+        """Those of the settings that repeat through the layers which it has."""
+        values = self.value_embeddings
+        if values is True:
+            values = (self.layers % 2 == 1, self.layers % 2 == 0)[: self.layers]
+        patterns = {"mixers": self.mixers, "feed_forwards": self.feed_forwards, "per_layer": self.per_layer}
+        return {key: pattern for key, pattern in (patterns | {"value_embeddings": values}).items() if pattern}
+
     def mixer_of(self, layer_idx: int) -> str:
         return self.mixers[layer_idx % len(self.mixers)]
 
@@ -264,9 +314,17 @@ class ModelSpec(_FusedWidths, Section):
     def layer(self, layer_idx: int) -> LayerSpec:
         settings = {name: self.__dict__[name] for name in _INHERITED}
         settings["rotary"] = self.positions == "rotary"
+        if self.attention_dropout is None:
+            settings["attention_dropout"] = self.dropout
         if self.per_layer:
             overrides = self.per_layer[layer_idx % len(self.per_layer)]
             settings |= {name: value for name, value in overrides if value is not None}
+        values = self._patterns.get("value_embeddings", (False,))
+        settings["value_rows"] = (
+            (self._whole_vocab_size or self.vocab_size) if values[layer_idx % len(values)] else None
+        )
+        if self.mixer_of(layer_idx) != "attention":
+            settings |= {"value_rows": None, "head_gates": False, "conv_taps": 0}
         feed_forward = self.feed_forward_of(layer_idx)
         return LayerSpec(
             layer_idx=layer_idx,
@@ -284,7 +342,7 @@ class ModelSpec(_FusedWidths, Section):
     @property
     def distinct_layers(self) -> list[LayerSpec]:
         """The first layers, up to where the patterns start again together. All later layers repeat these."""
-        period = math.lcm(len(self.mixers), len(self.feed_forwards), len(self.per_layer) or 1)
+        period = math.lcm(*map(len, self._patterns.values()))
         return [self.layer(layer_idx) for layer_idx in range(min(period, self.layers))]
 
     @property
@@ -309,6 +367,9 @@ class ModelSpec(_FusedWidths, Section):
         for kind, setting in self._kinds().items():
             if not getattr(kind, capability):
                 return setting
+        for key, lacking in _LACKS.items():
+            if getattr(self, key) and capability in lacking:
+                return f"model.{key}"
         return "model.embedding_norm" if self.embedding_norm else None
 
     @property
@@ -327,6 +388,12 @@ class ModelSpec(_FusedWidths, Section):
     def recurrent(self) -> bool:
         """Whether any layer carries a state from token to token."""
         return any(sublayer.state_shapes for layer in self.distinct_layers for sublayer in layer.sublayers)
+
+    @property
+    def extras(self) -> list[str]:
+        """The settings that it has on which no published model has, as in "model.head_gates"."""
+        keys = ("value_embeddings", "head_gates", "conv_taps", "embedding_skips", "ngram_rows")
+        return [f"model.{key}" for key in keys if getattr(self, key)]
 
     @property
     def adapter(self) -> AdapterSettings:
@@ -376,18 +443,20 @@ class ModelSpec(_FusedWidths, Section):
             return {name: size // ranks for name, size in sizes.items() if size}
 
         per_layer = tuple(overrides.model_copy(update=divided(overrides)) for overrides in self.per_layer)
-        return self.model_copy(update={**divided(self), "per_layer": per_layer, "vocab_size": vocab_size})
+        spec = self.model_copy(update={**divided(self), "per_layer": per_layer, "vocab_size": vocab_size})
+        spec._whole_vocab_size = self.vocab_size
+        return spec
 
     def with_layers(self, kept: Sequence[int]) -> Self:
         """The model of only these layers. Each stays as it is, and the settings of a kind that is gone go with it."""
         patterns = {}
-        for key in ("mixers", "feed_forwards", "per_layer"):
-            if pattern := getattr(self, key):
-                entries = tuple(pattern[layer_idx % len(pattern)] for layer_idx in kept)
-                patterns[key] = entries if len(set(entries)) > 1 else entries[:1]
+        for key, pattern in self._patterns.items():
+            entries = tuple(pattern[layer_idx % len(pattern)] for layer_idx in kept)
+            patterns[key] = entries if len(set(entries)) > 1 else entries[:1]
         spec = self.model_copy(update={"layers": len(kept), **patterns})
         options = {name: value for name, value in self.options.items() if name in spec._option_names()}
         unused: dict[str, Any] = {"options": TypeAdapter(Options).validate_python(options)}
+        unused |= {key: type(self).model_fields[key].default for key in spec._idle_extras()}
         if "experts" not in spec.feed_forwards:
             unused["experts"] = Experts()
         if not spec.attends:

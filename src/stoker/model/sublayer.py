@@ -121,9 +121,10 @@ class Costs(NamedTuple):
     attention: tuple[int, int] | None = None  # the heads of its softmax attention, and their size
     scan_bytes: float = 0  # that a copy moves in the time of its scans, from `stoker bench scan` on an H100
     routed_elements: int = 0  # that go to other ranks under expert parallelism
-    # These two are known only for a kind that is `calibrated`. For others, the cost model goes by `saved_bytes`.
+    # These three are known only for a kind that is `calibrated`. For others, the cost model goes by `saved_bytes`.
     moved_bytes: float = 0  # by its kernels other than matmuls and attention
     gradient_bytes: float = 0  # that its backward pass holds at once
+    more_kernels: int = 0  # that it launches, forward and backward, beyond a plain transformer's
 
 
 class KernelLimit(NamedTuple):
@@ -138,6 +139,8 @@ class ScaleFold(NamedTuple):
     sources: tuple[str, ...] = ()  # the parameters whose last rows make those inputs; none: the norm before it
     shared_heads: tuple[int, int] | None = None  # the heads and their size, if several inputs come from each row
     power: float = 1.0  # a row is divided by the scale to this power
+    tables: tuple[str, ...] = ()  # the parameters whose rows are added to what the sources make
+    readers: tuple[str, ...] = ()  # the other matrices that have the same inputs
 
 
 class Sublayer(nn.Module):

@@ -12,6 +12,7 @@ from stoker import kernels
 from stoker.errors import StokerError
 from stoker.model.adapters.layers import Bottleneck, LoRALinear, TokenRows
 from stoker.model.context import ForwardContext, LayerContext
+from stoker.model.layers.ngrams import NgramEmbedding
 from stoker.model.layers.norm import Add, AddNorm
 from stoker.model.layers.rope import Rope
 from stoker.model.linear import Fp8Linear, Linear, PackedLinear
@@ -39,6 +40,8 @@ class Block(nn.Module):
             self.mixer_adapter = Bottleneck(spec.width, spec.adapter.rank)
             self.feed_forward_adapter = Bottleneck(spec.width, spec.adapter.rank) if spec.feed_forward else None
 
+        self.embedding_share = parameter("bias", spec.width) if spec.embedding_skips else None
+
         size = self.mixer.rope_size
         self.rope = Rope(size, spec.rope_base, spec.rope_scaling, spec.rotary) if size else None
         self.state_shapes = dict(self.mixer.state_shapes)
@@ -57,6 +60,9 @@ class Block(nn.Module):
             x = self.feed_forward(x, context)
             if self.feed_forward_adapter is not None:
                 x = self.feed_forward_adapter(x)
+        if self.embedding_share is not None:
+            assert context.embedding is not None
+            residual = kernels.add_scaled(residual, context.embedding, self.embedding_share)
         return x, residual
 
 
@@ -92,11 +98,13 @@ class Transformer(nn.Module):
         first, self.last = layers.start == 0, layers.stop == spec.layers
         # An embedding that is also the head has to start small, or the first logits are huge.
         embedding_std = GPT2_STD if spec.init == "gpt2" or spec.tied_head else 1.0
-        self.embedding = self.positions = self.head = None
+        self.embedding = self.positions = self.embedding_ngrams = self.head = None
         if first or (self.last and spec.tied_head):
             self.embedding = Embedding(spec.vocab_size, spec.width, embedding_std, split="rows")
         if first and spec.positions == "learned":
             self.positions = Embedding(spec.context, spec.width, embedding_std, split="first")
+        if first and spec.ngram_rows:
+            self.embedding_ngrams = NgramEmbedding(spec, embedding_std)
         self.embedding_norm = AddNorm(spec, salt=0) if first and spec.embedding_norm else None
 
         self.blocks = _Blocks()
@@ -123,20 +131,24 @@ class Transformer(nn.Module):
         """
         context = context or ForwardContext()
         positions = self._first_positions(tokens) if context.positions is None else context.positions
-        views = context.views or self.full_views(tokens, context.opens_document)
+        views = context.views or self.full_views(tokens, context.opens_document, context.max_window)
         ropes = {rope: rope.at(positions) for rope in {block.rope for block in self.blocks if block.rope}}
         dropout_seeds = None
-        if context.dropout_seeds is not None and self.spec.dropout:
+        if context.dropout_seeds is not None and (self.spec.dropout or self.spec.attention_dropout):
             dropout_seeds = context.dropout_seeds[:, None] + positions.int()
 
         x = None
         if residual is None:
-            x = self.embed(tokens, positions)
+            ngrams = self.embedding_ngrams
+            x = self.embed(tokens, positions, None if ngrams is None else ngrams(tokens, views[0], context))
             if self.embedding_norm is not None:
                 x, _ = self.embedding_norm(None, x, None)
+        embedding = x if self.spec.embedding_skips else None
         for block, view in zip(self.blocks, views, strict=True):
             rope = ropes[block.rope] if block.rope else None
-            layer_context = LayerContext(view, positions, rope, dropout_seeds, context.router_stats, block.state_shapes)
+            layer_context = LayerContext(
+                view, positions, rope, dropout_seeds, context.router_stats, block.state_shapes, tokens, embedding
+            )
             x, residual = block(x, residual, layer_context)
         if not self.last:
             return self.norm.add(x, residual, dropout_seeds)
@@ -149,15 +161,19 @@ class Transformer(nn.Module):
             raise ValueError(f"{length} tokens do not fit the model's context of {self.spec.context}")
         return torch.arange(length, device=tokens.device)
 
-    def full_views(self, tokens: Tensor, opens_document: Tensor | None = None) -> list[SequenceView]:
+    def full_views(
+        self, tokens: Tensor, opens_document: Tensor | None = None, max_window: int = 0
+    ) -> list[SequenceView]:
         """Each block's view of whole rows. Blocks with the same window share one."""
         windows = [block.spec.window for block in self.blocks]
+        if max_window:
+            windows = [min(window or max_window, max_window) for window in windows]
         cache_bits = self.spec.quantization.cache_bits
         views = {window: FullSequenceView.of(tokens, window, opens_document, cache_bits) for window in set(windows)}
         return [views[window] for window in windows]
 
-    def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        x = self.look_up(tokens)
+    def embed(self, tokens: Tensor, positions: Tensor, ngrams: Tensor | None) -> Tensor:
+        x = self.look_up(tokens) if ngrams is None else self.look_up(tokens) + ngrams
         return x if self.positions is None else x + self.positions(positions)
 
     def look_up(self, tokens: Tensor) -> Tensor:

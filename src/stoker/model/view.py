@@ -3,14 +3,17 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from stoker import kernels
+from stoker.kernels.attention import gate_heads
 from stoker.kernels.packed import round_rows
 from stoker.kernels.paged import store
+
+Result = TypeVar("Result", Tensor, tuple[Tensor, Tensor])
 
 
 class SequenceView(Protocol):
@@ -26,6 +29,7 @@ class SequenceView(Protocol):
         dropout_seeds: Tensor | None = None,
         salt: int = 0,
         prefix: Tensor | None = None,
+        gates: Tensor | None = None,
     ) -> Tensor:
         """Causal attention of new tokens over themselves and whatever came before them.
 
@@ -33,7 +37,7 @@ class SequenceView(Protocol):
         """
         ...
 
-    def scan(self, name: str, op: Callable[..., Tensor], *operands: Any) -> Tensor:
+    def scan(self, name: str, op: Callable[..., Result], *operands: Any) -> Result:
         """One of the kernels' scans or their convolution, whose state goes by `name` in this layer."""
         ...
 
@@ -63,16 +67,17 @@ class FullSequenceView:
         dropout_seeds: Tensor | None = None,
         salt: int = 0,
         prefix: Tensor | None = None,
+        gates: Tensor | None = None,
     ) -> Tensor:
         if self.cache_bits == 8:
             qkv = torch.cat([qkv[:, :, : -2 * kv_heads], _rounded(qkv[:, :, -2 * kv_heads :])], 2)
             prefix = None if prefix is None else _rounded(prefix)
         options: dict[str, Any] = {"starts": self.starts, "dropout": dropout, "keys": dropout_seeds, "salt": salt}
         if prefix is None:
-            return kernels.attend(qkv, kv_heads, **options)
-        return kernels.attend_after(prefix, qkv, kv_heads, **options)
+            return kernels.attend(qkv, kv_heads, gates=gates, **options)
+        return gate_heads(kernels.attend_after(prefix, qkv, kv_heads, **options), gates)
 
-    def scan(self, name: str, op: Callable[..., Tensor], *operands: Any) -> Tensor:
+    def scan(self, name: str, op: Callable[..., Result], *operands: Any) -> Result:
         return op(*operands, opens_document=self.opens_document)
 
 
@@ -99,17 +104,18 @@ class PagedView:
         dropout_seeds: Tensor | None = None,
         salt: int = 0,
         prefix: Tensor | None = None,
+        gates: Tensor | None = None,
     ) -> Tensor:
         self._require_cache(2 * kv_heads, qkv.shape[-1])
         if prefix is not None:  # in every step, because it may be in training
             store(self.cache, self.scales, slice(-len(prefix), None), prefix)
-        return kernels.paged_attend(qkv[0], self.cache, self.pages, self.scales)[None]
+        return gate_heads(kernels.paged_attend(qkv[0], self.cache, self.pages, self.scales)[None], gates)
 
     def attend_shared(self, rows: Tensor, scale: float) -> Tensor:
         """Attention on rows of (1, tokens, heads + 1, size), whose last vector is every head's key and value."""
         return kernels.paged_attend(rows[0], self.cache, self.pages, self.scales, scale)[None]
 
-    def scan(self, name: str, op: Callable[..., Tensor], *operands: Any) -> Tensor:
+    def scan(self, name: str, op: Callable[..., Result], *operands: Any) -> Result:
         if name not in self.states:
             raise ValueError(f"it scans with the state '{name}', which its state_shapes do not declare")
         return op(*operands, carried=self.states[name])

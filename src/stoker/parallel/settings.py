@@ -149,6 +149,8 @@ class ParallelSettings(Section):
         if self.tensor > 1:
             for indivisible in self._tensor_obstacles(spec, multiple):
                 yield f"parallel.tensor={self.tensor} does not divide {indivisible}"
+        if self.pipeline > 1 and spec.embedding_skips:
+            yield f"parallel.pipeline={self.pipeline} does not divide a model with model.embedding_skips"
         if spec.layers % self.num_stages:
             chunks = f" × parallel.chunks={self.chunks}" if self.num_stages > self.pipeline else ""
             yield f"parallel.pipeline={self.pipeline}{chunks} does not divide model.layers={spec.layers}"

@@ -44,7 +44,7 @@ def apply_tp(stage: Transformer, spec: ModelSpec, tp: DeviceMesh) -> None:
             module.set_tp_rank(rank, tp.size())  # type: ignore[operator]
 
     if rank > 0:  # what is added to a sum over the ranks is added once, by the first
-        stage.positions = None
+        stage.positions = stage.embedding_ngrams = None
         table = parameter_table(spec)
         for name, _ in list(stage.named_parameters()):
             if table[name].split == "first":
@@ -63,7 +63,7 @@ def _vocab_shards(spec: ModelSpec, tp: DeviceMesh) -> list[range]:
 
 
 def _vocab_parallel_embed(
-    stage: Transformer, vocab: range, tp: DeviceMesh, tokens: Tensor, positions: Tensor
+    stage: Transformer, vocab: range, tp: DeviceMesh, tokens: Tensor, positions: Tensor, ngrams: Tensor | None
 ) -> Tensor:
     """Each rank embeds the tokens that are in its part of the vocabulary, and gives zeros for the others."""
     local_ids = (tokens - vocab.start).clamp(0, len(vocab) - 1)
@@ -71,7 +71,7 @@ def _vocab_parallel_embed(
     x = stage.look_up(local_ids) * is_local[..., None]
     if stage.positions is not None:
         x = x + stage.positions(positions)
-    return reduce_scatter_rows(x, tp)
+    return reduce_scatter_rows(x if ngrams is None else x + ngrams, tp)
 
 
 class VocabParallelHead(nn.Module):

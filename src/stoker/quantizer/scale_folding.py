@@ -22,10 +22,11 @@ def folds_of(layer: LayerSpec) -> dict[str, ScaleFold]:
         if not sublayer.verified:  # a subclass may compute something that its parent's folds would change
             continue
         for matrix, fold in sublayer.scale_folds().items():
-            sources = tuple(f"{owner}.{source}" for source in fold.sources)
-            folds[f"{owner}.{matrix}"] = fold._replace(
-                sources=sources or (f"{owner}_norm.weight", f"{owner}_norm.bias")
+            sources, tables, readers = (
+                tuple(f"{owner}.{name}" for name in names) for names in (fold.sources, fold.tables, fold.readers)
             )
+            sources = sources or (f"{owner}_norm.weight", f"{owner}_norm.bias")
+            folds[f"{owner}.{matrix}"] = fold._replace(sources=sources, tables=tables, readers=readers)
     return folds
 
 
@@ -48,8 +49,11 @@ def shared_maximum(values: Tensor, fold: ScaleFold) -> Tensor:
 
 def apply_fold(block: BlockWeights, matrix: str, scales: Tensor, fold: ScaleFold) -> None:
     """Multiply the matrix's columns by positive `scales`, shared where they must be, and undo that in its sources."""
-    block[f"{matrix}.weight"] *= scales
+    for name in block.keys() & {f"{matrix}.weight", *fold.readers}:
+        block[name] *= scales
     divisors = _by_source_row(scales, fold)[:, 0].flatten() ** fold.power
     for source in (block[name] for name in fold.sources if name in block):
         last_rows = source[-len(divisors) :]
         last_rows /= divisors if source.dim() == 1 else divisors[:, None]
+    for name in block.keys() & fold.tables:
+        block[name] /= divisors

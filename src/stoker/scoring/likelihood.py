@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stoker.kernels.attention import gate_heads
 from stoker.model import ForwardContext, Transformer
 from stoker.model.view import SequenceView
 from stoker.tokenizer import Tokenizer
@@ -121,13 +122,17 @@ class _PrefixTreeView:
     cells: Tensor  # (nodes,): the first cell of each, in the flattened table
     has_cache: ClassVar[bool] = False
 
-    def attend(self, qkv: Tensor, *arguments: Any, **options: Any) -> Tensor:
-        return self.table.attend(qkv[0, self.nodes], *arguments, **options).flatten(0, 1)[None, self.cells]
+    def attend(self, qkv: Tensor, *arguments: Any, gates: Tensor | None = None, **options: Any) -> Tensor:
+        return gate_heads(self._as_row(self.table.attend(qkv[0, self.nodes], *arguments, **options)), gates)
 
-    def scan(self, name: str, op: Callable[..., Tensor], *operands: Any) -> Tensor:
+    def scan(self, name: str, op: Callable[..., Any], *operands: Any) -> Any:
         """An operand of three dimensions or more has a row for each token, and the others are parameters."""
         spread = (x[0, self.nodes] if isinstance(x, Tensor) and x.dim() > 2 else x for x in operands)
-        return self.table.scan(name, op, *spread).flatten(0, 1)[None, self.cells]
+        result = self.table.scan(name, op, *spread)
+        return tuple(map(self._as_row, result)) if isinstance(result, tuple) else self._as_row(result)
+
+    def _as_row(self, x: Tensor) -> Tensor:
+        return x.flatten(0, 1)[None, self.cells]
 
 
 def score_targets(logits: Tensor, targets: Tensor) -> Tensor:

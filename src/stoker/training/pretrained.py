@@ -385,7 +385,8 @@ def starting_weights(base: Bundle, spec: ModelSpec, tokenizer: Tokenizer) -> Map
     if spec.positions == "learned" and spec.context < base.spec.context:
         changed["positions.weight"] = base.weights["positions.weight"][: spec.context]
     pieces = old_pieces(base.tokenizer, tokenizer) if tokenizer.vocab_size > known else []
-    for name in ("embedding.weight", "head.weight"):
+    value_tables = [name for name in base.weights if name.endswith(".mixer.value_table")]
+    for name in ("embedding.weight", "head.weight", *value_tables):
         if not pieces or name not in base.weights:
             continue
         old = base.weights[name].float()

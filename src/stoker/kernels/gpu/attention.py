@@ -9,8 +9,8 @@ The forward pass keeps each row's log-sum-exp, in base 2, from which the backwar
 that loops over the keys, and dK and dV have one that loops over the queries. That costs two more matmuls than adding
 to dQ atomically would, and gives the same bits on every run.
 
-A gate g on a row's output costs no pass of its own. The forward pass stores g O, and lowers the log-sum-exp by log g, so
-the backward pass finds g P in place of P. With δ divided by g, its formulas then hold as they are, and that δ is dg.
+A gate g on a row's output costs no pass of its own. The forward pass stores g O and lowers the log-sum-exp by log g,
+so the backward pass finds g P in place of P. With δ divided by g, its formulas then hold as they are, and that δ is dg.
 
 Query i stands at position i + offset, and sees the keys from starts[i] to there. Seen from a key j, those are the
 queries from j - offset to before ends[j]. Tiles outside that band are never visited, and only tiles on its edge are

@@ -50,7 +50,9 @@ def _load_tap(taps: Pointer, distance: tl.constexpr, column: Block, WIDTH: tl.co
 
 
 @triton.jit
-def _same_document(resets: Pointer, row: Block, rows: Scalar, length: Scalar, TAPS: tl.constexpr, STEP: tl.constexpr):
+def _same_document(
+    resets: Pointer, row: Block, rows: Scalar, length: Scalar, TAPS: tl.constexpr, STEP: tl.constexpr
+) -> Block:
     """Returns a tuple of masks: whether the rows 0, 1, ... steps away are in the same document. STEP is 1 or -1."""
     position = row % length
     masks = (row < rows,)

@@ -26,9 +26,9 @@ def new_adapter(
 class _RecordingView:
     """A sequence view that keeps its layer's keys and values."""
 
-    def attend(self, qkv: Tensor, kv_heads: int, *_: Any) -> Tensor:
+    def attend(self, qkv: Tensor, kv_heads: int, *_: Any, gates: Tensor | None = None) -> Tensor:
         self.prefix = qkv[0, :, -2 * kv_heads :].flatten(1).T.contiguous().cpu()
-        return kernels.attend(qkv, kv_heads)
+        return kernels.attend(qkv, kv_heads, gates=gates)
 
 
 def _prefix_of(

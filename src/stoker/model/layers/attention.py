@@ -1,4 +1,9 @@
-"""Causal softmax attention (Vaswani et al. 2017), with grouped queries, rotary positions and QK-norm."""
+"""Causal softmax attention (Vaswani et al. 2017), with grouped queries, rotary positions and QK-norm.
+
+Three additions let a small model learn faster: a short convolution of the input (So et al. 2021), a gate on each head's
+output (Qiu et al. 2025), and a table of token vectors that is added to V through gates of its own, which is the
+NanoGPT speedrun's form of a value residual (Zhou et al. 2024). The convolution and the gates start by changing nothing.
+"""
 
 from torch import Tensor
 
@@ -9,6 +14,8 @@ from stoker.model.linear import Linear
 from stoker.model.spec import LayerSpec
 from stoker.model.sublayer import GPT2_STD, Costs, KernelLimit, Precision, ScaleFold, Sublayer, parameter
 from stoker.registry import register
+
+_FULL_RATE_WIDTH = 48  # a gate's logit sums over the width, so in a wider model its weights take smaller steps
 
 
 @register("mixer", "attention")
@@ -28,19 +35,48 @@ class Attention(Sublayer):
         if length := spec.adapter.length:  # keys above values, with a column for each position
             self.prefix = parameter("bias", spec.qkv_widths[1:], length, std=GPT2_STD, split="rows", adapter=True)
 
+        self.conv = self.gates = self.value_table = None
+        if spec.conv_taps:
+            self.conv = parameter("bias", spec.conv_taps, width)
+            self.state_shapes = {"conv": (spec.conv_taps - 1, width)}
+        if spec.value_rows is not None:
+            self.value_table = parameter("embedding", spec.value_rows, spec.qkv_widths[2], std=1.0, split="columns")
+        self.gate_counts = (spec.heads if spec.head_gates else 0, 0 if spec.value_rows is None else spec.kv_heads)
+        if segments := tuple(count for count in self.gate_counts if count):
+            slower = max(1.0, width / _FULL_RATE_WIDTH)
+            self.gates = parameter("bias", segments, width, split="rows", mup_width_mult=slower)
+
         self.cache_shape = (2 * spec.kv_heads, size)
         self.rope_size = size if spec.rotary or spec.qk_norm else 0
         self.key_flops = 4 * spec.heads * size
 
     def forward(self, x: Tensor, context: LayerContext) -> Tensor:
         spec = self.spec
+        x, head_gates, value_gates = self._convolve_and_gate(x, context)
         qkv = self.qkv(x).unflatten(-1, (-1, spec.head_size))  # (batch, length, heads + 2 kv_heads, head_size)
         if context.rope is not None:
             qkv = kernels.rotate(qkv, spec.kv_heads, *context.rope, self.qk_norm, spec.norm_eps)
+        if self.value_table is not None:
+            assert context.tokens is not None and value_gates is not None
+            qkv = kernels.add_value_embeddings(qkv, context.tokens, self.value_table, value_gates)
         prefix = None if self.prefix is None else self.prefix.T.unflatten(1, (-1, spec.head_size))
-        dropout = spec.dropout if self.training else 0.0
-        mixed = context.view.attend(qkv, spec.kv_heads, dropout, context.dropout_seeds, self.dropout_salt, prefix)
+        dropout = spec.attention_dropout if self.training else 0.0
+        mixed = context.view.attend(
+            qkv, spec.kv_heads, dropout, context.dropout_seeds, self.dropout_salt, prefix, gates=head_gates
+        )
         return self.out(mixed.flatten(2))
+
+    def _convolve_and_gate(self, x: Tensor, context: LayerContext) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Returns the projection's input, and the gates of the heads and of the value embeddings, if it has them."""
+        if self.conv is not None:
+            x, gates = context.view.scan("conv", kernels.convolve_and_gate, x, self.conv, self.gates)
+        elif self.gates is not None:
+            x, gates = kernels.convolve_and_gate(x, None, self.gates)
+        else:
+            return x, None, None
+        if all(self.gate_counts):
+            return x, *gates.split(self.gate_counts, dim=2)
+        return x, gates if self.spec.head_gates else None, None if self.value_table is None else gates
 
     def set_tp_rank(self, rank: int, size: int) -> None:
         """Its heads then have the dropout masks that they have in the whole model."""
@@ -61,8 +97,18 @@ class Attention(Sublayer):
             rotary_passes = 5
         if precision.fp8:
             saved += mixed  # its cast
-        return Costs(saved, attention=(spec.heads, spec.head_size), moved_bytes=rotary_passes * itemsize * qkv)
+        moved, kernel_count = rotary_passes * qkv, 0
+        if spec.conv_taps or self.gates is not None:
+            moved, kernel_count = moved + (5 if spec.conv_taps else 4) * spec.width, 3
+            saved += 4 * sum(self.gate_counts)
+            if spec.conv_taps or precision.fp8:  # the projection keeps something other than the layer's input
+                saved += itemsize * spec.width
+        if self.value_table is not None:
+            moved, kernel_count = moved + 7 * spec.qkv_widths[2], kernel_count + 4
+        return Costs(saved, (spec.heads, spec.head_size), moved_bytes=itemsize * moved, more_kernels=kernel_count)
 
     def scale_folds(self) -> dict[str, ScaleFold]:
-        values = ScaleFold(("qkv.weight", "qkv.bias", "prefix"), (self.spec.kv_heads, self.spec.head_size))
-        return {"qkv": ScaleFold(), "out": values}
+        """A scale on each channel passes through the convolution."""
+        heads = (self.spec.kv_heads, self.spec.head_size)
+        values = ScaleFold(("qkv.weight", "qkv.bias", "prefix"), heads, tables=("value_table",))
+        return {"qkv": ScaleFold(readers=("gates",)), "out": values}

@@ -67,7 +67,7 @@ class LatentAttention(Sublayer):
         q = torch.cat([q, qk_rope[:, :, :-1]], -1)
         k = torch.cat([k, qk_rope[:, :, -1:].expand(-1, -1, heads, -1)], -1)
         qkv = torch.cat([q, k, F.pad(v, (0, rope_size))], 2)
-        dropout = spec.dropout if self.training else 0.0
+        dropout = spec.attention_dropout if self.training else 0.0
         mixed = view.attend(qkv, heads, dropout, context.dropout_seeds, spec.layer_idx)
         return self.out(mixed[..., :size].flatten(2))
 
