@@ -137,7 +137,7 @@ def test_a_run_that_overfitted_says_so_and_shows_its_best_step(reader, overfitte
 
 
 def test_the_sample_of_the_best_step_is_what_that_step_would_have_written(reader, overfitted, data, tmp_path):
-    with patch("stoker.training.callbacks.samples.spread", return_value={overfitted.best_step}):
+    with patch("stoker.training.plan.Plan.spread", return_value={overfitted.best_step}):
         train(data, tmp_path, STEPS, {"eval.every_steps": 10})
     (sample,) = events(tmp_path, "sample")
     assert reader.report(overfitted).each("#best pre", "each.textContent") == [sample["text"]]

@@ -31,6 +31,7 @@ from support import (
     write_jsonl,
     write_rows,
 )
+from training.fake_clock import FakeClock
 
 QUICK = {"train.device": "cpu", "eval.samples": 0, "report.tensorboard": False, "report.vitals_every": 1000}
 
@@ -86,7 +87,7 @@ def learnt(batches, run):
 )
 def test_each_pass_learns_every_example_once(folder, tmp_path, batches, monkeypatch, epochs, settings):
     monkeypatch.chdir(folder)
-    monkeypatch.setattr("stoker.training.budget.warm_up", lambda trainer, timed_seconds: 0.01)
+    FakeClock(monkeypatch, lambda trainer: 0.01)
     result = train("pairs.jsonl", tmp_path, "model", settings, epochs=epochs, val="val.jsonl")
     assert learnt(batches, tmp_path) == dict.fromkeys(range(43), epochs)
     assert (batches[-1].targets >= 0).any()

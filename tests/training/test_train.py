@@ -26,6 +26,7 @@ from support import (
     snapshot,
     write_jsonl,
 )
+from training.fake_clock import FakeClock
 
 QUICK = {"preset": "tiny", "steps": 4, "settings": {"eval.samples": 0}}
 HUGE = {"model.layers": 999, "model.width": 16384, "model.heads": 128}
@@ -129,7 +130,7 @@ def test_a_sequence_may_start_from_the_begin_token():
     assert with_begin == model.summed_loss(begun, batch.targets) != plain
 
 
-def test_a_time_budget_is_measured_once(story, tmp_path):
+def test_a_finished_time_budget_is_not_spent_again(story, tmp_path):
     result = stoker.train(story, tmp_path, time="1s")
     before = snapshot(tmp_path)
     assert stoker.train(story, tmp_path, time=1) == result
@@ -139,14 +140,7 @@ def test_a_time_budget_is_measured_once(story, tmp_path):
 def test_a_small_text_ends_a_long_budget_early(story, tmp_path, capsys):
     result = stoker.train(story, tmp_path, preset="tiny", time="10s", settings={"train.max_epochs": 0.1})
     assert result.steps == 1
-    said = capsys.readouterr().err
-    assert "small for this budget" in said and "A larger --time" not in said
-
-
-def test_a_run_that_was_timed_on_a_busy_machine_says_that_time_is_left(story, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("stoker.training.budget.warm_up", lambda trainer, timed_seconds: 400.0)
-    assert stoker.train(story, tmp_path, preset="tiny", time="20m", settings={"eval.samples": 0}).steps == 2
-    assert "of 1200, since the steps were faster" in capsys.readouterr().err
+    assert "small for this budget" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("least", "steps", "timed"), [(400, 1, False), (50, 5, True)])
@@ -158,7 +152,7 @@ def test_a_step_too_slow_for_the_budget_is_named_before_any_timing(
         return settings.step_tokens * flops_per_token(settings.model) / least
 
     monkeypatch.setattr("stoker.hardware.peak_flops", peak_flops)
-    monkeypatch.setattr("stoker.training.budget.warm_up", lambda trainer, timed_seconds: least)
+    FakeClock(monkeypatch, lambda trainer: least)
     settings = {"eval.samples": 0, "train.device": "cpu"}
     assert stoker.train(story, tmp_path, preset="tiny", time="5m", settings=settings).steps == steps
     before, warning, after = capsys.readouterr().err.partition(f"--time 5 min holds no more than {steps} step")

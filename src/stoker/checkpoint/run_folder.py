@@ -163,7 +163,7 @@ class RunFolder:
         try:
             record = self.read()
         except StokerError:  # the checkpoints still open without it
-            record = self.last_event("start", "extend")
+            record = self.last_event("start", "extend", "plan")
         steps = record.get("steps")
         # A kill may come between the last save and the event, and a run that saves nothing has only the event.
         logged_finish = last.get("event") == "finish" and last.get("step") == steps

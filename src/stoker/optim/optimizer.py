@@ -16,13 +16,17 @@ from stoker.optim.rule import Placement, Rule, StepInputs
 from stoker.optim.settings import OptimizerSettings
 from stoker.optim.shards import ShardSpec
 
+_SWAP_CHUNK = 2**24  # elements, so that a swap needs little memory
+
 
 def optimizer_state_bytes(table: Mapping[str, ParameterInfo], settings: OptimizerSettings) -> int:
-    """The size of the rules' state, without the master weights."""
+    """The size of the rules' state and the moving average, without the master weights."""
     total = 0
     for info in table.values():
         rule = settings.rule.group_specs(info, settings)[0].rule
         total += rule.state_bytes(info, settings)
+        if settings.average:
+            total += 4 * info.size
     return total
 
 
@@ -60,6 +64,8 @@ class Optimizer:
         self.master = self._buffers.masters
         self.grads = self._buffers.grads
         self.weights = self.master if self._buffers.copy is None else self._layout.views(self._buffers.copy)
+        # The moving average of the master weights. While the model has that, this holds the last weights.
+        self._alternate = torch.zeros_like(self._buffers.master) if settings.average else None
 
         self._state_device = torch.device("cpu") if offload else device
         # A rule's matmuls need range more than precision, so they never run in fp16.
@@ -139,6 +145,31 @@ class Optimizer:
                 self._buffers.grad[group.span] = 0
         return signs
 
+    # The moving average
+
+    def update_average(self, share: float) -> None:
+        """Move the average by this share of the way to the weights. Nothing waits for the device."""
+        assert self._alternate is not None
+        self._alternate.lerp_(self._buffers.master, share)
+
+    def swap_average(self) -> None:
+        """Exchange the weights and their average, in place."""
+        assert self._alternate is not None
+        self.wait_for_grads()
+        masters, alternates = self._buffers.master.split(_SWAP_CHUNK), self._alternate.split(_SWAP_CHUNK)
+        for master, alternate in zip(masters, alternates, strict=True):
+            held = master.clone()
+            master.copy_(alternate)
+            alternate.copy_(held)
+        self._buffers.sync_params()
+
+    def _alternate_chunks(self, with_replicated: bool) -> Iterator[TensorChunk]:
+        if self._alternate is None:
+            return
+        for name, local in self._layout.views(self._alternate).items():
+            if with_replicated or not self.shards[name].replicated:
+                yield from self.shards[name].chunks(f"{name}.alternate", local)
+
     # The methods that `ShardedOptimizer` extends over the ranks
 
     def _add_rule(self, rule_class: type[Rule]) -> None:
@@ -200,6 +231,7 @@ class Optimizer:
                 weights += shard.chunks(name, self.master[name])
         state = [chunk for rule in self._rules for chunk in rule.state_chunks()]
         state += [TensorChunk.whole(name, tensor) for name, tensor in self._saved_precision_state().items()]
+        state += self._alternate_chunks(with_replicated=False)
         return weights, state
 
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
@@ -209,6 +241,8 @@ class Optimizer:
             self.shards[name].copy_from_whole(self.master[name], weight)
         for rule in self._rules:
             rule.reset()
+        if self._alternate is not None:
+            self._alternate.zero_()
         self._buffers.sync_params()
 
     def restore(self, weights: StoredTensors, state: StoredTensors) -> None:
@@ -219,6 +253,8 @@ class Optimizer:
                 weights.load_into(chunk)
         for rule in self._rules:
             rule.restore(state)
+        for chunk in self._alternate_chunks(with_replicated=True):
+            state.load_into(chunk)
         for name, tensor in self._precision_state().items():
             if name in state:
                 state.load_into(TensorChunk.whole(name, tensor))

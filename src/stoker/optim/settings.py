@@ -40,6 +40,7 @@ class OptimizerSettings(Section):
     shampoo_block: int = Field(1024, ge=2)  # the longest side of the blocks that Shampoo cuts a matrix into
     shampoo_every: int = Field(25, ge=1)  # the steps between Shampoo's matrix roots
     clip: float = Field(1.0, ge=0)  # the largest gradient norm; 0: no clipping
+    average: float = Field(0.0, ge=0, le=0.25)  # the horizon of the weights' moving average, as a share of the run
     options: Options = NO_OPTIONS  # further keyword arguments for a plug-in's class
 
     @property

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,16 +17,18 @@ from stoker.data.sampler import BatchSource, take_turns
 from stoker.errors import StokerError
 from stoker.messages import log, plural
 from stoker.model import flops_per_token
+from stoker.optim import Schedule
 from stoker.report.words import duration
 from stoker.training.checkpointer import require_disk
 from stoker.training.methods import method_class
+from stoker.training.plan import Plan
 from stoker.training.settings import BUDGETS, RunSettings, TrainSettings
 from stoker.training.trainer import Trainer
 from stoker.training.warmup import warm_up
 
 MANY_EPOCHS = 30  # past this, a model that trains from scratch only memorises
 MANY_TUNING_EPOCHS = 10  # and past this, one that is continued
-_TIME_MARGIN = 0.97  # a short timing runs a little faster than a long run does, and a budget is a ceiling
+TIME_TARGET = 0.99  # of a time budget, which is a ceiling
 _FEW_STEPS = 20
 
 
@@ -79,8 +81,7 @@ class Epochs:
         wanted = self._group_size * max(1, groups)
         at_most = int(wanted / (1 - self._replay_share)) + 1
         samples = bisect_left(range(at_most + 1), wanted, key=self._own_samples)
-        steps = bisect_left(range(samples + 1), samples, key=self._settings.train.samples_by)
-        return Budget(steps, samples)
+        return Budget(self.last_step_of(samples), samples)
 
     def _own_samples(self, samples: int) -> int:
         """Return how many of the first `samples` are not replayed."""
@@ -88,6 +89,19 @@ class Epochs:
             return samples
         (source,), (turn,) = take_turns(np.array([samples], np.uint64), (self._replay_share, 1 - self._replay_share))
         return int(turn) if source else samples - int(turn)
+
+    def last_step_of(self, samples: int) -> int:
+        """Return the step whose batch completes this many samples."""
+        return bisect_left(range(samples + 1), samples, key=self._settings.train.samples_by)
+
+    def event_fields(self, budget: Budget) -> dict[str, Any]:
+        """Return what the events `start` and `plan` say about a budget."""
+        return {
+            "steps": budget.steps,
+            "passes": self.passes(budget),
+            "pass_tokens": self.pass_tokens,
+            "source_passes": self.source_passes(budget),
+        }
 
     def passes(self, budget: Budget) -> float:
         return self._own_samples(budget.samples or self._settings.train.samples_by(budget.steps)) / self._sequences
@@ -138,41 +152,47 @@ class RowsWithinBudget:
 # Budgets in time.
 
 
-def steps_for_time(trainer: Trainer, epochs: Epochs) -> Budget:
-    """Time the step, and return the budget that `train.time` holds. All ranks call it, and it warms up the step."""
+def plan_for_time(trainer: Trainer, epochs: Epochs) -> Plan:
+    """Time the step, and return a first plan for `train.time`. All ranks call it, and it warms up the step.
+
+    The timing is short, because the run revises its plan as it goes (`callbacks/pacing.py`).
+    """
     settings = trainer.settings
     seconds = settings.train.time
     assert seconds is not None
     if trainer.device.type == "cpu":
         least = _least_step_seconds(trainer)
-        most_steps = max(1, int(_TIME_MARGIN * seconds / least))
-        if most_steps < _FEW_STEPS and least >= 1:  # said before the timing, which itself takes three steps
+        most_steps = max(1, int(TIME_TARGET * seconds / least))
+        if most_steps < _FEW_STEPS and least >= 1:  # said before the timing, which itself takes two steps
             log.warning(
                 f"A step takes at least {duration(least)} on this CPU, so --time {duration(seconds)} holds no more "
                 f"than {plural(most_steps, 'step')}. Use a GPU, or a smaller model or train.batch_size. Without "
                 "--preset and --from, the model is sized for the time."
             )
             if most_steps == 1:
-                return _within_max_epochs(settings, 1, least, epochs)
-    log.info("Timing the step, to turn --time into steps.")
-    step_seconds = warm_up(trainer, timed_seconds=min(max(0.04 * seconds, 0.5), 10.0, seconds))
-    return _within_max_epochs(settings, max(1, int(_TIME_MARGIN * seconds / step_seconds)), step_seconds, epochs)
+                return _first_plan(trainer, [least], epochs)
+    if not trainer.step_seconds:
+        log.info("Timing the step, to turn --time into steps.")
+    warm_up(trainer, timed_seconds=min(max(0.005 * seconds, 0.05), 2.0))
+    assert trainer.step_seconds
+    return _first_plan(trainer, trainer.step_seconds, epochs)
 
 
-def _within_max_epochs(settings: RunSettings, full_steps: int, step_seconds: float, epochs: Epochs) -> Budget:
-    """`full_steps` is how many steps of the full batch the time holds."""
-    steps = settings.steps_for(full_steps * settings.step_tokens)
+def _first_plan(trainer: Trainer, step_seconds: list[float], epochs: Epochs) -> Plan:
+    train, phase_starts = trainer.settings.train, trainer.phase_starts
+    assert train.time is not None
+    steps = Plan(1, step_seconds=step_seconds).steps_within(TIME_TARGET * train.time, 0, phase_starts, train)
     limit = epochs.limit()
-    if limit is None or limit.steps > steps:
-        return Budget(steps)
-    if limit.steps < steps:
+    plan = Plan(min(steps, limit.steps) if limit else steps, step_seconds=step_seconds, seconds=train.time)
+    if plan.steps < steps:
+        plan.seconds = plan.seconds_between(0, plan.steps, phase_starts, train)
         log.warning(
             "The text is small for this budget. Training ends after %s over it, in about %.0f s, because "
             "more would only memorise it. Add text, or lift the limit with --set train.max_epochs=none.",
-            "1 pass" if settings.train.max_epochs == 1 else f"{settings.train.max_epochs:g} passes",
-            settings.tokens_by(limit.steps) / settings.step_tokens * step_seconds,
+            "1 pass" if train.max_epochs == 1 else f"{train.max_epochs:g} passes",
+            plan.seconds,
         )
-    return limit
+    return plan
 
 
 def _least_step_seconds(trainer: Trainer) -> float:
@@ -180,18 +200,6 @@ def _least_step_seconds(trainer: Trainer) -> float:
     rates = trainer.dist.gather([hardware.peak_flops(trainer.device, trainer.dtype)])
     settings = trainer.settings
     return settings.step_tokens * flops_per_token(settings.trained_spec) / sum(rate for (rate,) in rates)
-
-
-def note_spare_time(trainer: Trainer, epochs: Epochs) -> None:
-    """Say so if a finished run used much less than its time budget."""
-    seconds = trainer.settings.train.time or 0
-    limit = epochs.limit()
-    reached_max_epochs = limit is not None and trainer.state.step >= limit.steps
-    if trainer.state.train_seconds < 0.7 * seconds and not reached_max_epochs:
-        log.info(
-            f"Training took {trainer.state.train_seconds:.0f} s of {seconds:.0f}, since the steps were faster than "
-            "when they were timed. A larger --time extends the run."
-        )
 
 
 # Extending a finished run.
@@ -227,12 +235,21 @@ def extend(run: RunFolder, settings: RunSettings, asked: TrainSettings, request:
             f"The run in {run.path} has finished {done:,} steps with {_as_flag(settings.train)}, and {_as_flag(asked)} "
             f"is no larger.{why} Nothing was changed. Give a larger budget, or choose another --out."
         )
-    # With as many steps of warm-up, the plateau ends no sooner than it did, so all rates up to there stay.
-    longer = longer.changed({"schedule": {"warmup": settings.schedule.warmup_steps(done) / steps}})
-    back_to = _last_before_cooldown(run, settings.schedule.plateau_end(done))
+    before = Plan.from_record(record)
+    back_to = _last_before_cooldown(run, before.plateau_end(settings.schedule))
+    plan = _extended_plan(before, settings.schedule, back_to, steps)
+    longer = longer.changed({"schedule": {"warmup": before.warmup_end(settings.schedule) / plan.first_steps}})
+    if asked.time:
+        mean_seconds = state["train_seconds"] * settings.step_tokens / settings.tokens_by(done)
+        plan.step_seconds = before.step_seconds or [mean_seconds]
+        plan.seconds = mean_seconds * steps
+        plan.fewest_steps = done + 1
+        limit = epochs.limit()
+        budget = Budget(steps, limit.samples if limit else None)
     require_disk(longer, steps, run, written=0)
     run.keep_finished(done)
-    run.write(record | asdict(budget) | {"request": request, "settings": longer.model_dump(), "back_to": back_to})
+    changes = {"samples": budget.samples, "request": request, "settings": longer.model_dump(), "back_to": back_to}
+    run.write(record | plan.as_record() | changes)
     log.info("Extending the run from %s to %s steps, from step %s.", f"{done:,}", f"{steps:,}", f"{back_to:,}")
     log.info("The finished model stays in %s.", run.finished(done))
 
@@ -261,12 +278,22 @@ def _extended_budget(settings: RunSettings, tokens_per_second: float, epochs: Ep
     """Time becomes steps at the speed that the run has had."""
     train = settings.train
     if train.time:
-        steps = settings.steps_for(int(_TIME_MARGIN * train.time * tokens_per_second))
+        steps = settings.steps_for(int(TIME_TARGET * train.time * tokens_per_second))
         limit = epochs.limit()
         return limit if limit and limit.steps <= steps else Budget(steps)
     if train.epochs:
         return epochs.budget(train.epochs)
     return Budget(train.steps or settings.steps_for(train.tokens or 0))
+
+
+def _extended_plan(before: Plan, schedule: Schedule, back_to: int, steps: int) -> Plan:
+    """Return a plan in which step `back_to` is still before the cool-down, given as many steps of warm-up as before.
+
+    A run that became slower has taken more than the usual share of its steps by then.
+    """
+    if back_to <= max(before.warmup_end(schedule), steps - round(schedule.cooldown * steps)):
+        return Plan(steps)
+    return Plan(math.ceil((back_to + 1) / (1 - schedule.cooldown)), revisions=[[back_to, steps]])
 
 
 def _last_before_cooldown(run: RunFolder, plateau_end: int) -> int:

@@ -21,9 +21,14 @@ from stoker.scoring import Score
 
 if TYPE_CHECKING:
     from stoker.parallel.context import DistContext
+    from stoker.training.budget import Epochs
     from stoker.training.methods.base import TrainingMethod
+    from stoker.training.plan import Plan
     from stoker.training.settings import RunSettings
     from stoker.training.trainer import Trainer
+
+_OVERHEAD = 0.05  # of the training time, which the saves may take, and the samples too
+_SAVED_BYTES_PER_SECOND = 1e9
 
 # Each hook, and the one argument that it takes.
 HOOKS = {
@@ -114,10 +119,16 @@ class RunContext:
 
     trainer: "Trainer"
     method: "TrainingMethod"
-    steps: int  # of the whole run
+    plan: "Plan"
+    epochs: "Epochs"
     folder: RunFolder
     logger: EventLogger
     exit_stack: ExitStack = field(default_factory=ExitStack)  # closed after the last sync, or after a failure
+
+    @property
+    def steps(self) -> int:
+        """Of the whole run. Under a time budget it changes on the way, so ask each time."""
+        return self.plan.steps
 
     @property
     def settings(self) -> "RunSettings":
@@ -128,20 +139,28 @@ class RunContext:
         return self.trainer.dist
 
 
-def spread(times: int, steps: int) -> set[int]:
-    """Return steps at equal distances, the last of them the run's last."""
-    return {round(steps * turn / times) for turn in range(1, times + 1)}
+def affordable_times(run: RunContext, seconds_each: float, most: int) -> int:
+    """Return how often, up to `most`, a run can afford something that takes about this long. Once it always can.
+
+    Only a time budget says how long a run is. No clock decides it, so all ranks and all jobs agree.
+    """
+    if run.plan.seconds is None:
+        return most
+    return min(most, math.ceil(_OVERHEAD * run.plan.seconds / seconds_each))
 
 
 def evaluation_schedule(run: RunContext, every: int | None, tokens: int) -> Callable[[int], bool]:
     """Return a function that says whether an evaluation of `tokens` tokens is due after a step. The last always is."""
-    steps = run.steps
+    from stoker.training.checkpointer import checkpoint_bytes  # it imports this module
+
     if every:
-        return lambda step: step % every == 0 or step == steps
+        return lambda step: step % every == 0 or step == run.steps
     # Scoring a token costs a third of training on it, so this keeps the evaluation near 5% of the work.
-    affordable = int(0.15 * run.settings.tokens_by(steps) / tokens)
-    due = spread(max(1, min(10, affordable)), steps)
-    return lambda step: step in due
+    affordable = int(0.15 * run.settings.tokens_by(run.plan.first_steps) / tokens)
+    # A save follows each validation. Beyond a second, a run that can afford it writes it in the background.
+    save_seconds = min(1.0, 0.05 + checkpoint_bytes(run.settings) / _SAVED_BYTES_PER_SECOND)
+    times = max(1, min(affordable, affordable_times(run, save_seconds, most=10)))
+    return lambda step: step in run.plan.spread(times)
 
 
 def check_callbacks(callbacks: Any) -> None:

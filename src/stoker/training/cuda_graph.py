@@ -1,7 +1,8 @@
-"""Records the training step as a CUDA graph, so that each later step is one launch."""
+"""Records the training step as a CUDA graph for each of its forms, so that each later step is one launch."""
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,41 +40,66 @@ def can_use_side_streams(spec: ModelSpec, objective: Objective) -> bool:
     return spec.width <= _WIDEST_OVERLAPPED and not (spec.unverified or objective.reuses_weights)
 
 
-class CudaGraph:
-    """A function of tensors, recorded at its first call and replayed at the later ones.
+class Call(NamedTuple):
+    """Calls with the same `form` and the same shapes of `inputs` must launch the same kernels."""
 
-    It keeps no reference to the function. That is a method of the graph's owner, and a cycle would keep the owner's GPU
-    memory until the next garbage collection.
+    form: Hashable
+    function: Callable[..., Tensor]
+    inputs: Sequence[Tensor]  # in pinned host memory
+
+    @property
+    def key(self) -> Hashable:
+        return self.form, tuple(tensor.shape for tensor in self.inputs)
+
+
+class _Recording(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    inputs: list[Tensor]  # the buffers that the graph reads
+    output: Tensor
+
+
+class CudaGraph:
+    """A function of tensors, recorded once in each form and then replayed.
+
+    The recordings share one memory pool, since only one runs at a time. It keeps no reference to the function. That is
+    a method of the graph's owner, and a cycle would keep the owner's GPU memory until the next garbage collection.
     """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._graph: torch.cuda.CUDAGraph | None = None
-        self._inputs: list[Tensor] = []  # the buffers that the graph reads
-        self._output = torch.empty(0)
+        self._stream = torch.cuda.Stream(device)  # the pool lends a block again only to the same stream
+        self._recordings: dict[Hashable, _Recording] = {}
 
-    def run(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
-        """`inputs` are in pinned host memory, and other shapes are recorded anew. The next call reuses the result."""
-        if self._graph is None or [tensor.shape for tensor in inputs] != [buffer.shape for buffer in self._inputs]:
-            return self._record(function, inputs)
-        for buffer, tensor in zip(self._inputs, inputs, strict=True):
+    def run(self, call: Call) -> Tensor:
+        """Replay the call's recording, or make one. The next call may reuse the result."""
+        recording = self._recordings.get(call.key)
+        if recording is None:
+            return self.record([call])
+        for buffer, tensor in zip(recording.inputs, call.inputs, strict=True):
             buffer.copy_(tensor, non_blocking=True)
-        self._graph.replay()
-        return self._output
+        recording.graph.replay()
+        return recording.output
 
-    def _record(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
-        """Run eagerly, which compiles the kernels and gives this call's result. Then record, which computes nothing."""
-        if self._graph is not None:
+    def record(self, calls: Sequence[Call]) -> Tensor:
+        """Make the calls eagerly, which compiles their kernels, and return the last result. Then record them.
+
+        Recording computes nothing. An eager call needs its memory beside the pool's, so they all come first, and
+        earlier recordings stay only if there is room to spare.
+        """
+        if self._recordings and torch.cuda.mem_get_info(self._device)[0] < 2 * torch.cuda.memory_reserved(self._device):
             self.release()
-        self._inputs = [tensor.to(self._device) for tensor in inputs]
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):  # libraries make their workspaces for each stream, so warm up on this one
-            result = function(*self._inputs)
-        graph = torch.cuda.CUDAGraph()
+        buffers = [[tensor.to(self._device) for tensor in call.inputs] for call in calls]
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):  # libraries make their workspaces for each stream, so warm up on this one
+            results = [call.function(*inputs) for call, inputs in zip(calls, buffers, strict=True)]
         try:
-            with hardware.no_collection(), torch.cuda.graph(graph, stream=stream):
-                self._output = function(*self._inputs)
+            # Later forms tend to need more memory, and the others then fit in theirs.
+            for call, inputs in zip(reversed(calls), reversed(buffers), strict=True):
+                pool = next((recording.graph.pool() for recording in self._recordings.values()), None)
+                graph = torch.cuda.CUDAGraph()
+                with hardware.no_collection(), torch.cuda.graph(graph, pool=pool, stream=self._stream):
+                    output = call.function(*inputs)
+                self._recordings[call.key] = _Recording(graph, inputs, output)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
@@ -83,13 +109,11 @@ class CudaGraph:
                 "the GPU, as .item(), `if` on a tensor and a boolean index do. Change that, or set "
                 "train.cuda_graph=false."
             ) from error
-        self._graph = graph
-        return result
+        return results[-1]
 
     def release(self) -> None:
-        """Forget the recording, and give its memory back."""
+        """Forget the recordings, and give their memory back."""
         torch.cuda.synchronize()
-        self._graph = None
-        self._output = torch.empty(0)
+        self._recordings.clear()
         gc.collect()
         torch.cuda.empty_cache()

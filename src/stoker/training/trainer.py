@@ -8,10 +8,13 @@ weights and the callbacks validate and save them.
 
 import math
 import time
+from bisect import bisect_right
 from collections import ChainMap, deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -20,17 +23,23 @@ from torch import Tensor
 from stoker import hardware
 from stoker.data.sampler import BatchSource
 from stoker.messages import log
-from stoker.model import ForwardContext, RouterStats, Transformer, initial_weights, trained_table
+from stoker.model import ForwardContext, RouterStats, Transformer, trained_table
 from stoker.parallel.context import DistContext
 from stoker.parallel.parallelize import parallelize
 from stoker.scoring import Score, Windows
 from stoker.training import cuda_graph, sizing
 from stoker.training.callback import Callback, NotFiniteError, Rewarded, StepRecord
 from stoker.training.checkpointer import Checkpoint, Checkpointer
+from stoker.training.cuda_graph import Call
+from stoker.training.first_weights import FirstWeights
 from stoker.training.guard.guard import Continue, Decision, GiveUp, Guard, Probe, RollBack, SkipSync
 from stoker.training.guard.spike_detector import LAG
 from stoker.training.objective import Batch, Objective
+from stoker.training.plan import Plan
 from stoker.training.settings import RunSettings
+
+_AVERAGED_HORIZONS = 4  # before the run's end; earlier weights would hardly count
+_AVERAGE_INTERVAL = 0.008  # of the run, at most: the weights of neighbouring steps are too alike to add anything
 
 
 @dataclass
@@ -43,6 +52,8 @@ class State:
     val: Score | None = None  # of the weights as they are now
     retries: int = 0  # how many of the guard's rollbacks these weights already follow
     detector: dict[str, Any] | None = None  # the guard's statistics of the steps so far
+    averaged_at: int | None = None  # the last step that went into the moving average
+    is_average: bool = False  # the model has that average, and the last weights are set aside
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "State":
@@ -50,6 +61,13 @@ class State:
         if val := stored["val"]:
             state.val = Rewarded(**val) if "reward" in val else Score(**val)
         return state
+
+
+class _Form(NamedTuple):
+    """What may change about the step from one phase of a run to the next."""
+
+    max_window: int = 0
+    objective_phase: int = 0
 
 
 class _QueuedStep(NamedTuple):
@@ -81,6 +99,7 @@ class Trainer:
         self.micro_batch_size = sizing.micro_batch_size(settings, objective, device, self.dtype, self.dist)
 
         self._start = _with_new_adapter(start, settings, sampler, device) if start else None
+        self._new_weights = FirstWeights(settings, sampler, device)
         self.model = parallelize(
             settings.model,
             settings.optimizer,
@@ -98,27 +117,39 @@ class Trainer:
         shape = (settings.model.layers, settings.model.experts.count)
         self.expert_loads = torch.zeros(shape, dtype=torch.int64, device=device)
 
+        self.step_seconds: list[float] | None = None  # of each phase; empty if not timed, and None before the warm-up
+        self._form = _Form()
+        self._steps_began = 0.0  # on the clock, after the last sync
+
         self.guard: Guard | None = None
         self.checkpointer: Checkpointer | None = None
         self.stop_reason: str | None = None  # why this rank wants to stop
         self.stopping = False  # all ranks have agreed to stop at this sync
         self.reset()
 
-    def train(self, steps: int, callbacks: Sequence[Callback] = ()) -> None:
-        """Train until step `steps`, or until a stop is requested. The guard may go back to earlier steps."""
+    def train(self, plan: Plan | int, callbacks: Sequence[Callback] = ()) -> None:
+        """Train to the end of a plan or a number of steps, or until a stop is requested.
+
+        In a sync, a callback may revise the plan, and the guard may go back to earlier steps.
+        """
+        if isinstance(plan, int):
+            plan = Plan(plan)
         train, schedule = self.settings.train, self.settings.schedule
         on_gpu = self.device.type == "cuda"
         queued: deque[_QueuedStep] = deque()
 
-        while self.state.step < steps and not self.stopping:
+        while self.state.step < plan.steps and not self.stopping:
+            self.use_average(False)
+            self.set_phase(plan.phase_of(self.state.step, self.phase_starts))  # for the guard's probes
             if self.guard:
                 self._carry_out(self.guard.before_steps(self.state.step))
-            start = time.perf_counter()
+            self._steps_began = time.perf_counter()
             sync = False
             while not sync:
                 step = self.state.step + 1
                 batch_size = train.batch_at(step)
-                lr_scale = schedule.rate(step, steps) * schedule.for_batch(batch_size, train.batch_size)
+                self.set_phase(plan.phase_of(step, self.phase_starts))
+                lr_scale = plan.rate(schedule, step) * schedule.for_batch(batch_size, train.batch_size)
                 if self.guard:  # its rollbacks may have left out samples and lowered the rate
                     self.state.cursor = self.guard.first_sample(step)
                     lr_scale *= self.guard.lr_factor(step)
@@ -128,14 +159,20 @@ class Trainer:
                 result = self.next_step(lr_scale, batch_size).to("cpu", non_blocking=on_gpu)
                 done = torch.cuda.current_stream().record_event() if on_gpu else None
                 queued.append(_QueuedStep(step, lr_scale * self.settings.optimizer.lr, result, done))
+                if self.settings.optimizer.average:
+                    self._update_average(plan)
                 if len(queued) >= LAG or not on_gpu:
                     self._report(queued.popleft(), callbacks)
-                sync = (vote() if vote else self._wants_sync(step, callbacks)) or step == steps
+                sync = (vote() if vote else self._wants_sync(step, callbacks)) or step == plan.steps
 
             while queued:
                 self._report(queued.popleft(), callbacks)
-            self.state.train_seconds += time.perf_counter() - start
+            self.state.train_seconds = self.seconds_so_far()
             self._sync(callbacks)
+
+    def seconds_so_far(self) -> float:
+        """Return the training time, while the loop is between two syncs."""
+        return self.state.train_seconds + time.perf_counter() - self._steps_began
 
     def train_step(self, lr_scale: Tensor, step: Tensor, skip_above_norm: Tensor, *batch: Tensor) -> Tensor:
         """Take one optimizer step on this rank's rows, and return [mean loss, gradient norm] of all ranks' rows.
@@ -146,17 +183,18 @@ class Trainer:
         # In fp16 the backward pass starts from the loss scale over the batch's size, and the update undoes that.
         loss_scale = optimizer.loss_scale.scale / batch[0].numel() if optimizer.loss_scale else None
 
-        def inputs(micro_batch: Sequence[Tensor]) -> tuple[Tensor, ForwardContext]:
-            tokens, context = self.objective.inputs(Batch(*micro_batch))
-            return tokens, self._with_router_stats(context, Batch(*micro_batch), loss_scale)
+        def inputs(micro_batch: Any) -> tuple[Tensor, ForwardContext]:
+            tokens, context = self.objective.inputs(micro_batch)
+            if self._form.max_window:
+                context = replace(context, max_window=self._form.max_window)
+            return tokens, self._with_router_stats(context, micro_batch, loss_scale)
 
-        def loss_and_count(
-            network: Transformer, hidden: Tensor, micro_batch: Sequence[Tensor]
-        ) -> tuple[Tensor, Tensor]:
-            return self.objective.loss(network, hidden, Batch(*micro_batch))
+        def loss_and_count(network: Transformer, hidden: Tensor, micro_batch: Any) -> tuple[Tensor, Tensor]:
+            return self.objective.loss(network, hidden, micro_batch)
 
         # Forward and backward, a micro-batch at a time. Losses and gradients are sums over the labelled tokens.
-        micro_batches = model.begin_step(batch, self.micro_batch_size)
+        split = partial(model.begin_step, micro_batch_size=self.micro_batch_size)
+        micro_batches = self.objective.micro_batches(batch, split, model.data_rank)
         if model.pipeline:  # its schedule interleaves the same passes across the stages
             results = model.pipeline.step(micro_batches, inputs, loss_and_count, loss_scale)
         else:
@@ -186,28 +224,100 @@ class Trainer:
             weights = weights * loss_scale
         return replace(context, router_stats=RouterStats(weights, self.expert_loads))
 
+    # The phases of a run. In each, the step has one form.
+
+    @property
+    def phase_starts(self) -> list[float]:
+        """The shares of the run at which the objective or the attention window changes."""
+        starts = set(self.objective.phase_starts)
+        if self.settings.schedule.first_window:
+            starts.add(self.settings.schedule.window_share)
+        return sorted(starts)
+
+    @property
+    def phases(self) -> range:
+        return range(len(self.phase_starts) + 1)
+
+    def set_phase(self, phase: int) -> None:
+        self._set_form(self._form_of(phase))
+
+    def _form_of(self, phase: int) -> _Form:
+        schedule = self.settings.schedule
+        start = self.phase_starts[phase - 1] if phase else -math.inf
+        max_window = schedule.first_window if start < schedule.window_share else None
+        return _Form(max_window or 0, bisect_right(self.objective.phase_starts, start))
+
+    def _set_form(self, form: _Form) -> None:
+        self._form = form
+        self.objective.set_phase(form.objective_phase)
+
+    def record_phases(self) -> None:
+        """Record a graph for each window with each of the objective's phases. That takes steps, so reset afterwards."""
+        assert self.graph
+        windows = dict.fromkeys(self._form_of(phase).max_window for phase in self.phases)
+        calls = []
+        for max_window, objective_phase in product(windows, range(len(self.objective.phase_starts) + 1)):
+            self._set_form(_Form(max_window, objective_phase))
+            calls.append(self._step_call(self.step_inputs(0, self.settings.train.batch_size), 0.0, 1, math.inf))
+        self.graph.record(calls)
+
+    # The moving average of the weights.
+
+    def _update_average(self, plan: Plan) -> None:
+        horizon, state = self.settings.optimizer.average, self.state
+        span = _AVERAGED_HORIZONS * horizon
+        times = math.ceil(span / min(_AVERAGE_INTERVAL, horizon / 4))
+        due = plan.spread(times, start=1 - span)
+        if state.step not in due:
+            return
+        share = 1.0
+        if state.averaged_at is not None and state.step > min(due):  # an extension starts a new average
+            share = -math.expm1((plan.progress(state.averaged_at) - plan.progress(state.step)) / horizon)
+        self.optimizer.update_average(share)
+        state.averaged_at = state.step
+
+    def use_average(self, wanted: bool) -> None:
+        """Give the model the moving average, or the last weights again. The next step always starts from those."""
+        if wanted != self.state.is_average:
+            self.optimizer.swap_average()
+            self.model.sync_params()
+            self.model.train(self.model.training)  # for evaluation, a sharded model gathers the weights
+            self.state.is_average = wanted
+
     # From the host to the device, and back.
 
     def next_step(self, lr_scale: float, batch_size: int) -> Tensor:
         """Queue a step on the next samples, at `lr_scale` times the peak rate. The next call may reuse the result."""
-        batch = self._own_rows(self.state.cursor, batch_size)
+        batch = self.step_inputs(self.state.cursor, batch_size)
         self.state.step += 1
         self.state.cursor += batch_size
         self.state.val = None
         return self._queue_step(batch, lr_scale, self.state.step, skip_above_norm=math.inf)
 
-    def _own_rows(self, first: int, batch_size: int) -> Batch:
+    def step_inputs(self, first: int, batch_size: int) -> Sequence[Tensor]:
+        """Return this rank's tensors for a batch that begins at sample `first`, on the host."""
         rows = batch_size // self.settings.parallel.data
-        return Batch(*map(torch.from_numpy, self.sampler.rows(first + self.model.data_rank * rows, rows)))
+        samples = range(first, first + batch_size)
+        return self.objective.step_inputs(self.sampler, samples, samples[self.model.data_rank * rows :][:rows])
 
-    def _queue_step(self, batch: Batch, lr_scale: float, step: int, skip_above_norm: float) -> Tensor:
+    def _step_call(self, batch: Sequence[Tensor], lr_scale: float, step: int, skip_above_norm: float) -> Call:
         inputs = [torch.tensor(number, dtype=torch.float32) for number in (lr_scale, step, skip_above_norm)]
         inputs += batch
         if self.device.type == "cuda":  # a copy from memory that is not pinned would wait for the device
             inputs = [tensor.contiguous().pin_memory() for tensor in inputs]
+        form = self._form
+
+        def step_in_form(*on_device: Tensor) -> Tensor:
+            self._set_form(form)
+            return self.train_step(*on_device)
+
+        return Call(form, step_in_form, inputs)
+
+    def _queue_step(self, batch: Sequence[Tensor], lr_scale: float, step: int, skip_above_norm: float) -> Tensor:
+        call = self._step_call(batch, lr_scale, step, skip_above_norm)
         if self.graph:
-            return self.graph.run(self.train_step, inputs)
-        return self.train_step(*(tensor.to(self.device, non_blocking=tensor.is_pinned()) for tensor in inputs))
+            return self.graph.run(call)
+        return call.function(*(tensor.to(self.device, non_blocking=tensor.is_pinned()) for tensor in call.inputs))
 
     def _read(self, result: Tensor) -> tuple[float, float | None]:
         """Return the loss and the gradient norm, which is None after a routine overflow in fp16."""
@@ -297,7 +407,7 @@ class Trainer:
 
     def probe(self, first: int, batch_size: int) -> tuple[float, float | None]:
         """Return the loss and the gradient norm of some samples, by a step whose update is skipped."""
-        batch = self._own_rows(first, batch_size)
+        batch = self.step_inputs(first, batch_size)
         expert_loads = self.expert_loads.clone()
         with self.optimizer.preserving_state():
             result = self._read(self._queue_step(batch, 0.0, self.state.step + 1, skip_above_norm=0.0))
@@ -357,12 +467,13 @@ class Trainer:
         self.optimizer.load(self._first_weights(self.optimizer.shards))
         self.model.sync_params()
         self.expert_loads.zero_()
-        self.state = State()
+        self.state = State(train_seconds=self._new_weights.seconds)
+        self.set_phase(0)
 
     def _first_weights(self, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
         if start := self._start:
             return ((name, start[name]) for name in names)
-        return initial_weights(self.settings.model, self.settings.train.seed, self.device, names)
+        return self._new_weights(names, self.settings.train.seed)
 
 
 def _with_new_adapter(

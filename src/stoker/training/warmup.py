@@ -37,19 +37,31 @@ _PARTS = {
 
 
 def warm_up(trainer: Trainer, timed_seconds: float = 0.0) -> float:
-    """Compile and record the step, time it for about `timed_seconds`, and reset the trainer.
+    """Compile and record each phase of the step, time them for about `timed_seconds` in all, and reset the trainer.
 
-    If memory runs out, the micro-batch shrinks. Returns the seconds that one step takes, or 0 if it was not timed.
+    If memory runs out, the micro-batch shrinks. What was done for this trainer before is not done again. Returns the
+    seconds of a step in the first phase, or 0 if it was not timed, and leaves all in `trainer.step_seconds`.
     """
-    while not _fits(trainer):
-        _shrink_micro_batch(trainer)
-    timings = [time_steps(trainer, 1) if timed_seconds else 0.0]
-    spent = 0.0
-    while spent < timed_seconds:
-        steps = max(1, int(timed_seconds / 8 / timings[-1]))
+    if trainer.step_seconds is None:
+        while not _fits(trainer):
+            _shrink_micro_batch(trainer)
+        trainer.step_seconds = []
+    if timed_seconds and not trainer.step_seconds:
+        each = timed_seconds / len(trainer.phases)
+        trainer.step_seconds = [_time_phase(trainer, phase, each) for phase in trainer.phases]
+    if trainer.state.step:
+        trainer.reset()
+    return trainer.step_seconds[0] if trainer.step_seconds else 0.0
+
+
+def _time_phase(trainer: Trainer, phase: int, seconds: float) -> float:
+    trainer.set_phase(phase)
+    timings = [time_steps(trainer, 1)]
+    spent = timings[0]
+    while spent < seconds:
+        steps = max(1, int(seconds / 4 / timings[-1]))
         timings.append(time_steps(trainer, steps))
         spent += steps * timings[-1]
-    trainer.reset()
     return statistics.median(timings[len(timings) // 2 :])  # the first steps still grow the heap
 
 
@@ -64,7 +76,7 @@ def time_steps(trainer: Trainer, steps: int) -> float:
 
 
 def _fits(trainer: Trainer) -> bool:
-    """Take a first step, and score a micro-batch beside it. Return whether memory sufficed."""
+    """Take a first step in each phase, and score a micro-batch beside it. Return whether memory sufficed."""
     device = trainer.device
     rows = [torch.from_numpy(array) for array in trainer.sampler.rows(0, trainer.micro_batch_size)]
 
@@ -79,10 +91,17 @@ def _fits(trainer: Trainer) -> bool:
             # The step's lr_scale, step and skip_above_norm.
             scalars = [torch.tensor(value, dtype=torch.float32) for value in (0, 1, math.inf)]
             with compiling_ahead():
-                trainer.train_step(*(tensor.contiguous().to(device) for tensor in scalars + rows))
+                for phase in trainer.phases:
+                    trainer.set_phase(phase)
+                    inputs = [*scalars, *trainer.step_inputs(0, trainer.micro_batch_size)]
+                    trainer.train_step(*(tensor.contiguous().to(device) for tensor in inputs))
                 score()
             trainer.reset()  # the kernels did not run, which left garbage in the optimizer
-        time_steps(trainer, 1)
+        if trainer.graph:
+            trainer.record_phases()
+        for phase in trainer.phases:
+            trainer.set_phase(phase)
+            time_steps(trainer, 1)
         score()
     except torch.OutOfMemoryError:
         if trainer.micro_batch_size == 1 or trainer.settings.parallel.distributed:  # other ranks are mid-step

@@ -1,8 +1,9 @@
 """What each rank does with a resolved run: make the method, the trainer and the callbacks, and train."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 
 from stoker import hardware, kernels
 from stoker.checkpoint.manager import CheckpointManager
-from stoker.checkpoint.run_folder import RunFolder
+from stoker.checkpoint.run_folder import RunFolder, read_log_backwards
 from stoker.data import Dataset
 from stoker.errors import StokerError
 from stoker.interop import reopening
@@ -19,13 +20,14 @@ from stoker.messages import count, log, plural
 from stoker.model import active_count, parameter_count, trained_count
 from stoker.parallel.context import DistContext
 from stoker.report import update_report
-from stoker.training.budget import Budget, Epochs, RowsWithinBudget, note_spare_time, steps_for_time
-from stoker.training.callback import EventLogger, RunContext, UserCallback, create_callbacks
+from stoker.training.budget import Budget, Epochs, RowsWithinBudget, plan_for_time
+from stoker.training.callback import Callback, EventLogger, RunContext, UserCallback, create_callbacks
 from stoker.training.checkpointer import Checkpointer
 from stoker.training.guard.guard import Guard
 from stoker.training.guard.reporter import AnomalyReporter
 from stoker.training.guard.rollback_log import RollbackLog
-from stoker.training.methods.base import Functions, create_method
+from stoker.training.methods.base import Functions, TrainingMethod, create_method
+from stoker.training.plan import Plan
 from stoker.training.pretrained import with_stored_base
 from stoker.training.resolve import rank_device
 from stoker.training.settings import RunSettings
@@ -51,8 +53,8 @@ class Job:
         connection = dist.connected(device, parallel.timeout) if parallel.distributed else nullcontext()
         with kernels.use(settings.kernels), hardware.current(device), torch.enable_grad(), reopening(), connection:
             try:
-                run, epochs = self._set_up(settings, device, dist, functions or {})
-                _train(run, epochs, callbacks)
+                run = self._set_up(settings, device, dist, functions or {})
+                train_run(run, partial(create_callbacks, given=callbacks))
             except torch.OutOfMemoryError:
                 smaller = "Lower train.micro_batch_size, or set" if parallel.distributed else "Set"
                 raise StokerError(
@@ -62,8 +64,8 @@ class Job:
 
     def _set_up(
         self, settings: RunSettings, device: torch.device, dist: DistContext, functions: Functions
-    ) -> tuple[RunContext, Epochs]:
-        """Make the method and the trainer, settle the number of steps, and go to the run's latest checkpoint."""
+    ) -> RunContext:
+        """Make the method and the trainer, and start the run."""
         data = Dataset(Path(self.data))
         folder = RunFolder(Path(self.run))
         method = create_method(settings, data, folder, device, functions)
@@ -73,35 +75,44 @@ class Job:
         trainer = Trainer(settings, method.rows, device, method, dist, start)
         method.setup(trainer)
         _log_setup(trainer, data)
-
-        epochs = Epochs(data, settings)
-        budget = _warm_up_and_settle_budget(trainer, epochs, folder)
-        if budget.samples:
-            trainer.sampler = RowsWithinBudget(method.rows, budget.samples, settings.train.samples_by(budget.steps))
-        profile = profile_step(trainer) if settings.train.profile else None
-
-        run = RunContext(trainer, method, budget.steps, folder, EventLogger(folder if dist.is_main else None))
-        saver = CheckpointManager(
-            folder, settings.model, method.tokenizer, dist.rank, dist.world_size, dist.attempt, method.sampling
-        )
-        trainer.resume(_make_guard(run), Checkpointer(folder, saver, run.logger, dist))
-        _log_start(run, epochs, budget)
-        if profile:
-            run.logger.event("profile", step=trainer.state.step, milliseconds=profile)
-        return run, epochs
+        return start_run(trainer, method, data, folder)
 
 
-def _train(run: RunContext, epochs: Epochs, users_callbacks: Sequence[Any]) -> None:
+def start_run(trainer: Trainer, method: TrainingMethod, data: Dataset, folder: RunFolder) -> RunContext:
+    """Warm up the step, settle the plan, and take the trainer to the run's latest checkpoint."""
+    settings, dist = trainer.settings, trainer.dist
+    epochs = Epochs(data, settings)
+    plan, samples = _warm_up_and_settle_plan(trainer, epochs, folder)
+    budget = Budget(plan.steps)
+    if samples:
+        last_step = epochs.last_step_of(samples)  # a time budget may end before it
+        trainer.sampler = RowsWithinBudget(method.rows, samples, settings.train.samples_by(last_step))
+        if last_step == plan.steps:
+            budget = Budget(plan.steps, samples)
+    profile = profile_step(trainer) if settings.train.profile else None
+
+    run = RunContext(trainer, method, plan, epochs, folder, EventLogger(folder if dist.is_main else None))
+    saver = CheckpointManager(
+        folder, settings.model, method.tokenizer, dist.rank, dist.world_size, dist.attempt, method.sampling
+    )
+    trainer.resume(_make_guard(run), Checkpointer(folder, saver, run.logger, dist))
+    _log_start(run, budget)
+    if profile:
+        run.logger.event("profile", step=trainer.state.step, milliseconds=profile)
+    return run
+
+
+def train_run(run: RunContext, make_callbacks: Callable[[RunContext], list[Callback]]) -> None:
     """Train, and log how it ended. A stop by a signal raises KeyboardInterrupt, once the run is saved."""
     trainer = run.trainer
     assert trainer.checkpointer
     try:
         with run.exit_stack, trainer.checkpointer.saver:
-            callbacks = create_callbacks(run, users_callbacks)
+            callbacks = make_callbacks(run)
             with trainer.evaluating():
                 for callback in callbacks:
                     callback.on_train_start(trainer)
-            trainer.train(run.steps, callbacks)
+            trainer.train(run.plan, callbacks)
         interrupted = trainer.is_interrupted()  # no rank passes this before the last checkpoint is in place
         for callback in callbacks:
             if isinstance(callback, UserCallback):
@@ -114,7 +125,6 @@ def _train(run: RunContext, epochs: Epochs, users_callbacks: Sequence[Any]) -> N
     if finished:
         signal = {"reason": trainer.stop_reason} if interrupted and trainer.stop_reason else {}
         run.logger.event("finish", step=run.steps, train_seconds=trainer.state.train_seconds, **signal)
-        note_spare_time(trainer, epochs)
     else:
         _log_stop(run, interrupted)
     with trainer.evaluating():
@@ -125,19 +135,25 @@ def _train(run: RunContext, epochs: Epochs, users_callbacks: Sequence[Any]) -> N
         raise KeyboardInterrupt
 
 
-def _warm_up_and_settle_budget(trainer: Trainer, epochs: Epochs, folder: RunFolder) -> Budget:
-    """A time budget becomes steps once, and is stored, so that a run that continues keeps its schedule."""
+def _warm_up_and_settle_plan(trainer: Trainer, epochs: Epochs, folder: RunFolder) -> tuple[Plan, int | None]:
+    """Return the stored plan, or a first one for a time budget, and the sample at which the run's passes end."""
     dist = trainer.dist
     record = folder.read() if dist.is_main else {}
-    steps, samples = dist.broadcast_object([record.get("steps"), record.get("samples")])
-    if steps is None:
-        budget = Budget(**dist.broadcast_object(asdict(steps_for_time(trainer, epochs))))
-        if dist.is_main:
-            folder.write(record | asdict(budget))
-        return budget
-    if trainer.device.type != "cpu" or trainer.settings.train.profile:
-        warm_up(trainer)
-    return Budget(steps, samples)
+    if dist.broadcast_object(record.get("steps")) is None:
+        limit = epochs.limit()
+        changes = plan_for_time(trainer, epochs).as_record() | {"samples": limit.samples if limit else None}
+    else:
+        if trainer.device.type != "cpu" or trainer.settings.train.profile:
+            warm_up(trainer)
+        changes = {}
+        if stored := record.get("plan"):  # the steps after the latest checkpoint are about to leave the metrics
+            logged = next(read_log_backwards(folder.metrics), {}).get("step", 0)
+            changes = {"plan": stored | {"reached": max(stored["reached"], logged)}}
+    record |= changes
+    if changes and dist.is_main:
+        folder.write(record)
+    settled = dist.broadcast_object({key: record.get(key) for key in ("steps", "plan", "samples")})
+    return Plan.from_record(settled), settled["samples"]
 
 
 def _make_guard(run: RunContext) -> Guard:
@@ -146,7 +162,7 @@ def _make_guard(run: RunContext) -> Guard:
     reporter = AnomalyReporter(run.folder.blamed, run.method.shown_rows, run.method.tokenizer, run.logger)
     # A run was finished from the step at which it was extended, and may have kept no checkpoint before it.
     floor = dist.broadcast_object(run.folder.last_event("extend").get("step", 0) if dist.is_main else None)
-    return Guard(run.settings, run.steps, rollback_log, reporter, run.method.detector, floor)
+    return Guard(run.settings, run.plan, rollback_log, reporter, run.method.detector, floor, run.trainer.phase_starts)
 
 
 def _log_setup(trainer: Trainer, data: Dataset) -> None:
@@ -181,26 +197,22 @@ def _log_setup(trainer: Trainer, data: Dataset) -> None:
         log.info(f"Layout: {settings.parallel.describe()}")
 
 
-def _log_start(run: RunContext, epochs: Epochs, budget: Budget) -> None:
-    settings = run.settings
+def _log_start(run: RunContext, budget: Budget) -> None:
+    settings, epochs = run.settings, run.epochs
     step = run.trainer.state.step
     if step:
         log.info(f"Continuing from step {step}.")
-    passes = epochs.passes(budget)
-    rounded = float(f"{passes:.3g}")
+    rounded = float(f"{epochs.passes(budget):.3g}")
     log.info(f"Plan:   {plural(run.steps, 'step')}, {count(settings.tokens_by(run.steps))} tokens, {rounded:,g} passes")
     epochs.report(budget)
     run.logger.event(
         "start",
         step=step,
         device=hardware.describe(run.trainer.device),
-        steps=run.steps,
         parameters=parameter_count(settings.model),
         trained_parameters=trained_count(settings.model),
         devices=run.dist.world_size,
-        passes=passes,
-        pass_tokens=epochs.pass_tokens,
-        source_passes=epochs.source_passes(budget),
+        **epochs.event_fields(budget),
     )
     if run.dist.is_main and run.folder.metrics.exists():  # a run that continues has something to show already
         update_report(run.folder.path)

@@ -38,10 +38,13 @@ class Checkpoints(Callback):
         self._run = run
         self._saver = run.trainer.checkpointer.saver
         self._settings = run.settings.checkpoint
-        self._plateau_end = run.settings.schedule.plateau_end(run.steps)
         self._interval = self._settings.every_time or _FIRST_SAVE_SECONDS
         self._saved_at = math.inf
         self._cost = math.inf  # the first save also makes its buffer, so the cheapest is the cost
+
+    @property
+    def _plateau_end(self) -> int:
+        return self._run.plan.plateau_end(self._run.settings.schedule)
 
     def on_train_start(self, trainer: Trainer) -> None:
         self._saved_at = time.monotonic()
@@ -68,6 +71,7 @@ class Checkpoints(Callback):
         earliest_rollback = None
         if trainer.guard and step < self._run.steps and keeps_fallbacks(trainer.settings, self._run.steps):
             earliest_rollback = trainer.guard.earliest_rollback_step()
+        plateau_end = self._plateau_end  # the writing thread must not read a plan that may be changing
         start = time.monotonic()
         released = None
 
@@ -75,7 +79,7 @@ class Checkpoints(Callback):
             """Only the main rank's writing thread calls it, so that rank keeps the time for all."""
             held = (released or time.monotonic()) - start  # a save that is not in the background still holds training
             self._run.logger.event("save", step=step, held_seconds=round(held, 3), seconds=round(seconds, 3))
-            self._prune(earliest_rollback)
+            self._prune(plateau_end, earliest_rollback)
             self._cost = min(self._cost, held)
             best = daly_interval(self._cost, self._settings.failure_time / self._run.settings.parallel.devices)
             self._interval = self._settings.every_time or max(best, 2 * seconds, _SHORTEST_INTERVAL)
@@ -85,9 +89,9 @@ class Checkpoints(Callback):
         self._saver.save(step, *trainer.optimizer.chunks(), state, on_written)
         self._saved_at = released = time.monotonic()
 
-    def _prune(self, earliest_rollback: int | None) -> None:
+    def _prune(self, plateau_end: int, earliest_rollback: int | None) -> None:
         folder = self._run.folder
-        spared = [self._plateau_end]
+        spared = [plateau_end]
         if earliest_rollback is not None:
             spared += fallbacks([state["step"] for state in folder.checkpoints().values()], earliest_rollback)
         folder.prune(self._settings.keep, spared)

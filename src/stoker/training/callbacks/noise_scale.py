@@ -117,6 +117,7 @@ class NoiseScale(Callback):
             log.info("%s", advice(noise_scale(list(self._latest)), settings.train.batch_size, settings.context))
 
     def _measure(self, trainer: Trainer) -> None:
+        trainer.use_average(False)
         step = trainer.state.step
         batch_size = trainer.settings.train.batch_at(step)
         measurement = measure(trainer, trainer.state.cursor, batch_size) if batch_size > 1 else None

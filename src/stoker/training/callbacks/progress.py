@@ -85,6 +85,6 @@ class Progress(Callback):
             f"{rate / self._peak_tokens_per_second:.0%} of peak  {left} left"
         )
         if self._bar:
-            self._bar.update(self._task, completed=record.step, description=line, refresh=True)
+            self._bar.update(self._task, total=run.steps, completed=record.step, description=line, refresh=True)
         else:
             log.info("%s", line)

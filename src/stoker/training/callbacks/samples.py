@@ -5,11 +5,13 @@ import torch
 from stoker import kernels
 from stoker.messages import log
 from stoker.registry import register
-from stoker.training.callback import Callback, RunContext, spread
+from stoker.training.callback import Callback, RunContext, affordable_times
 from stoker.training.checkpointer import Checkpoint
 from stoker.training.trainer import Trainer
 
 _TEMPERATURE = 0.8
+_MOST_SAMPLES = 4
+_SAMPLE_SECONDS = 0.75
 
 
 @register("callback", "samples")
@@ -20,14 +22,15 @@ class Samples(Callback):
 
     def __init__(self, run: RunContext) -> None:
         self._run = run
-        self._due = spread(min(run.settings.eval.samples, run.steps), run.steps)
+        asked = run.settings.eval.samples
+        self._times = affordable_times(run, _SAMPLE_SECONDS, _MOST_SAMPLES) if asked is None else asked
 
     def should_sync(self, step: int) -> bool:
-        return step in self._due
+        return step in self._run.plan.spread(self._times)
 
     def on_sync(self, trainer: Trainer) -> None:
         step = trainer.state.step
-        if step in self._due:
+        if self.should_sync(step):
             text = self._generate(trainer)
             self._run.logger.event("sample", step=step, text=text)
             self._run.logger.tracker.text(step, "sample", text)
@@ -63,7 +66,12 @@ class Samples(Callback):
             return None
         log.warning("%s", declined.describe())
         best = folder.checkpoint(declined.best.step)
-        if self._due and not history.best_sample and best.exists() and folder.latest_intact(declined.best.step) == best:
+        if (
+            self._times
+            and not history.best_sample
+            and best.exists()
+            and folder.latest_intact(declined.best.step) == best
+        ):
             return Checkpoint(str(best), folder.checkpoints()[best])
         return None
 

@@ -12,7 +12,10 @@ _SILENT_SECONDS = 5  # a longer wait is announced
 
 @register("callback", "validation")
 class Validation(Callback):
-    """It sets `trainer.state.val`, by which the later callbacks know that the step was validated."""
+    """It sets `trainer.state.val`, by which the later callbacks know that the step was validated.
+
+    If the moving average of the weights scores better than the last weights, it leaves the model with the average.
+    """
 
     order = 40
 
@@ -38,9 +41,19 @@ class Validation(Callback):
         seconds_per_token = state.train_seconds / trainer.settings.tokens_by(state.step) / 3  # with no backward pass
         if self._windows.tokens * seconds_per_token > _SILENT_SECONDS:
             log.info("step %d: validating on %s tokens", state.step, count(self._windows.tokens))
-        state.val = val = trainer.score(self._windows)
+        val = trainer.score(self._windows)
         trainer.require_finite(val.loss, state.step)
-        self._logger.event("validation", step=state.step, train_seconds=state.train_seconds, **asdict(val))
+        losses = {}
+        if state.averaged_at is not None:
+            trainer.use_average(True)
+            of_average = trainer.score(self._windows)
+            losses = {"last_loss": val.loss, "average_loss": of_average.loss}
+            trainer.use_average(of_average.loss < val.loss)
+            if state.is_average:
+                val = of_average
+        state.val = val
+        self._logger.event("validation", step=state.step, train_seconds=state.train_seconds, **asdict(val), **losses)
         scalars = {"validation/loss": val.loss, "validation/bits_per_byte": val.bits_per_byte}
         self._logger.tracker.scalars(state.step, scalars)
-        log.info("step %d: validation loss %.4f, %.4f bits per byte", state.step, val.loss, val.bits_per_byte)
+        which = " (the average of the weights)" if state.is_average else ""
+        log.info("step %d: validation loss %.4f, %.4f bits per byte%s", state.step, val.loss, val.bits_per_byte, which)

@@ -17,6 +17,7 @@ from stoker.training.callback import StepRecord
 from stoker.training.guard.reporter import AnomalyReporter, describe
 from stoker.training.guard.rollback_log import Rollback, RollbackLog
 from stoker.training.guard.spike_detector import CALM, Anomaly, SpikeDetector
+from stoker.training.plan import Plan
 from stoker.training.settings import RunSettings
 
 _EXTRA_DEPTH = 50  # steps that the second rollback goes back beyond the first; it doubles with each one
@@ -77,16 +78,21 @@ class Guard:
     def __init__(
         self,
         settings: RunSettings,
-        steps: int,
+        plan: Plan,
         rollback_log: RollbackLog,
         reporter: AnomalyReporter,
         detector: type[SpikeDetector] = SpikeDetector,
         floor: int = 0,
+        phase_starts: Sequence[float] = (),
     ) -> None:
-        """No rollback goes back beyond step `floor`. A guard that is not enabled only follows `rollback_log`."""
+        """No rollback goes back beyond step `floor`. A guard that is not enabled only follows `rollback_log`.
+
+        The losses of different phases cannot be compared, so it watches each phase as it would a run of its own.
+        """
         self.enabled = settings.guard.enabled
         self._settings = settings
-        self._steps = steps
+        self._plan = plan
+        self._phase_starts = phase_starts
         self._log = rollback_log
         self._reporter = reporter
         self._floor = floor
@@ -94,6 +100,13 @@ class Guard:
         self._anomaly: Anomaly | None = None  # it is answered at the next sync
         self._deadline: int | None = None  # by which the records must show that the weights are not finite
         self._scan: _Scan | None = None
+
+    @property
+    def _steps(self) -> int:
+        return self._plan.steps
+
+    def _ends_a_phase(self, step: int) -> bool:
+        return step in self._plan.phase_ends(self._phase_starts)
 
     # What the rollbacks so far mean for the run.
 
@@ -130,6 +143,8 @@ class Guard:
         self._detector = kind.from_state(state) if state else kind(step)
         if step == self._floor:  # the steps under suspicion can no longer be undone
             self._detector.suspicion = None
+            if self._phase_starts:  # an extension moves the phases
+                self._detector = kind(step)
         self._anomaly = None
         self._deadline = None
 
@@ -138,6 +153,8 @@ class Guard:
     def observe(self, record: StepRecord) -> None:
         if self._anomaly:  # how many steps follow it depends on the device's lag, so they must not count
             return
+        if self._ends_a_phase(record.step - 1):
+            self._detector = type(self._detector)(record.step - 1)
         guard = self._settings.guard
         self._anomaly = self._detector.observe(record.loss, record.grad_norm, guard.tolerance, guard.patience)
         if record.skipped and not self._anomaly:
@@ -146,13 +163,13 @@ class Guard:
             self._report(skip, "skip", "The update was skipped.")
 
     def should_sync(self, step: int) -> bool:
-        return (
-            self._anomaly is not None or step == self._deadline or self._check_is_due(step) or self._scan_is_due(step)
-        )
+        if self._anomaly or step == self._deadline or (self.enabled and self._ends_a_phase(step)):
+            return True
+        return self._check_is_due(step) or self._scan_is_due(step)
 
     def _check_is_due(self, step: int) -> bool:
         suspicion = self._detector.suspicion
-        return self.enabled and suspicion is not None and step >= min(suspicion.due, self._steps)
+        return self.enabled and suspicion is not None and (step >= suspicion.due or self._ends_a_phase(step))
 
     def _scan_is_due(self, step: int) -> bool:
         if not (self.enabled and self._log.rollbacks):
@@ -180,7 +197,7 @@ class Guard:
         if self._scan:
             return self._continue_scan(self._scan, *results[0])
         guard = self._settings.guard
-        is_last_step = self._detector.step == self._steps
+        is_last_step = self._ends_a_phase(self._detector.step)
         anomaly = self._detector.check([loss for loss, _ in results], guard.tolerance, guard.patience, is_last_step)
         return self._roll_back_or_give_up(anomaly) if anomaly else Continue()
 
@@ -215,7 +232,7 @@ class Guard:
     def _lr_cut(self, anomaly: Anomaly) -> float:
         """The best rate is several times below the one that just holds. A warm-up that fails shows where that is."""
         factor = self._settings.guard.lr_factor
-        warmup = self._settings.schedule.warmup_steps(self._steps)
+        warmup = self._plan.warmup_end(self._settings.schedule)
         if anomaly.first_step < warmup and factor < 1:
             factor *= max(anomaly.first_step / warmup, 0.1)
         return factor

@@ -119,7 +119,7 @@ class Forgetting(Callback):
 
     def __init__(self, comparison: Comparison, run: RunContext) -> None:
         self._texts, self._original = comparison.texts, comparison.original
-        self._steps, self._logger = run.steps, run.logger
+        self._plan, self._logger = run.plan, run.logger
 
     def on_train_start(self, trainer: Trainer) -> None:
         recorded = self._logger.run.last_event("before") if self._logger.run else None
@@ -134,7 +134,7 @@ class Forgetting(Callback):
 
     def on_sync(self, trainer: Trainer) -> None:
         val = trainer.state.val
-        if val or trainer.state.step == self._steps:
+        if val or trainer.state.step == self._plan.steps:
             others = {name: trainer.score(windows) for name, windows in self._texts.items() if name != DOMAIN}
             self._record("after", trainer.state.step, {DOMAIN: val} | others if val else others)
 

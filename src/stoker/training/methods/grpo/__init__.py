@@ -212,6 +212,11 @@ class GRPO(TrainingMethod):
 
         if cls.group_size(settings) > MAX_CHOICES:
             raise ValueError(f"reinforce.group can be at most {MAX_CHOICES}. Lower it.")
+        if settings.optimizer.average:
+            raise ValueError(
+                "optimizer.average is chosen by the validation loss, and --reward ranks models by their reward. "
+                "Leave one of them out."
+            )
         if settings.parallel.splits_model:
             raise ValueError(
                 "With --reward each rank samples from the whole model, and parallel.tensor, parallel.pipeline, "

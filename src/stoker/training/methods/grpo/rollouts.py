@@ -210,7 +210,7 @@ class HeldOutReward(Callback):
 
     def __init__(self, records: Sequence[PromptRecord], policy: Policy, reward: Reward, run: RunContext) -> None:
         self._records, self._policy, self._reward = records, policy, reward
-        self._steps, self._logger = run.steps, run.logger
+        self._plan, self._logger = run.plan, run.logger
 
     def on_train_start(self, trainer: Trainer) -> None:
         if not trainer.state.step:
@@ -219,7 +219,7 @@ class HeldOutReward(Callback):
     def on_sync(self, trainer: Trainer) -> None:
         if val := trainer.state.val:
             trainer.state.val = Rewarded(**asdict(val), reward=self._score(trainer))
-            if trainer.state.step == self._steps and (run := self._logger.run):
+            if trainer.state.step == self._plan.steps and (run := self._logger.run):
                 _warn_of_no_gain(run)
 
     def _score(self, trainer: Trainer) -> float:
