@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from kernel_checks import dtypes, large, make
 from stoker import kernels
 from stoker.kernels import SoftTargets, cross_entropy, linear_distillation
+from stoker.kernels.backend import forward_only
 from support import DEVICE, TOLERANCE, assert_near
 
 OWN = pytest.param("own", marks=pytest.mark.triton)
@@ -63,6 +64,17 @@ def test_it_is_the_definition(backend, dtype, share, temperature):
 def test_caps_a_z_loss_and_a_student_with_spare_tokens(backend, layout):
     case = problem(5, 200, torch.float32, 70, layout, temperature=3.0, cap=1.5)
     check(backend, *case, cap=2.0, z_loss=0.05)
+
+
+@backends
+def test_a_hard_value_is_the_cross_entropy_with_the_whole_gradient(backend):
+    x, head, targets, teacher = problem(7, 67, torch.float32, share=0.9)
+    with kernels.use(backend):
+        loss = linear_distillation(x, head, targets, replace(teacher, hard_value=True), z_loss=0.05)
+    assert_near(loss, definition(x, head, targets, replace(teacher, share=0.0), z_loss=0.05), 1e-5)
+    whole = definition(x, head, targets, teacher, z_loss=0.05)
+    for ours, theirs in zip(*(torch.autograd.grad(each, (x, head)) for each in (loss, whole)), strict=True):
+        assert_near(ours, theirs, 1e-5)
 
 
 @pytest.mark.triton
@@ -124,3 +136,17 @@ def test_bad_arguments(change):
 @pytest.mark.parametrize(("vocab", "temperature"), [(50257, 2.0), (128256, 1.0)])
 def test_real_vocabularies(vocab, temperature):
     check("auto", *problem(1500, vocab, torch.bfloat16, temperature=temperature))
+
+
+@pytest.mark.triton
+@dtypes
+@pytest.mark.parametrize("kind", ["swiglu", "gelu"])
+def test_a_teachers_feed_forward_gives_the_bits_of_training(kind, dtype):
+    width = 80 if kind == "swiglu" else 40
+    shapes = [(2, 9, 24), (width, 24), (width,), (24, 40), (24,)]
+    operands = [make(shape, dtype) / 4 for shape in shapes]
+    with kernels.use("own"):
+        trained = kernels.feed_forward(*operands, kind)
+        with forward_only():
+            assert not torch.is_grad_enabled()
+            assert torch.equal(kernels.feed_forward(*operands, kind), trained)

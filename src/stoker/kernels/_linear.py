@@ -10,7 +10,7 @@ from torch import Tensor
 from stoker.kernels import fp8 as fp8_ops
 from stoker.kernels import onednn
 from stoker.kernels.activation import Activation, activate, activate_reference, check_kind, is_recomputed
-from stoker.kernels.backend import activated_width, forces_own, runs_triton
+from stoker.kernels.backend import activated_width, forces_own, is_forward_only, runs_triton
 
 
 def matmul(a: Tensor, b: Tensor, residual: Tensor | None = None, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
@@ -103,8 +103,11 @@ def feed_forward(
         if is_one_row(x, up):
             return linear(gemv(x, up, up_bias, kind), down, down_bias)
     if fuses_activation(x, down.shape[1]):
-        from stoker.kernels.gpu.linear import FeedForward
+        from stoker.kernels.gpu.linear import FeedForward, activated_up
 
+        if is_forward_only():
+            h = activated_up(x.reshape(-1, x.shape[-1]), up, up_bias, kind)
+            return linear(h.view(*x.shape[:-1], -1), down, down_bias)
         recompute = is_recomputed(x.shape[-1])
         return apply_to_rows(FeedForward, x, up, up_bias, down, down_bias, kind, forces_own(), recompute)
     return linear(activate(linear(x, up, up_bias), kind), down, down_bias)
@@ -119,7 +122,7 @@ def _fusing_is_faster(x: Tensor) -> bool:
     """In a wide model the matmuls dwarf the activation, and cuBLAS's lead on them outweighs fusing it."""
     from stoker.kernels.gpu.common import has_large_tiles
 
-    return x.requires_grad and has_large_tiles(x) and x.shape[-1] <= 2048
+    return (x.requires_grad or is_forward_only()) and has_large_tiles(x) and x.shape[-1] <= 2048
 
 
 def feed_forward_reference(

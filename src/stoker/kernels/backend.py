@@ -18,6 +18,7 @@ Backend = Literal["auto", "own", "reference"]
 
 # A plain global and not a context variable, because torch.compile has to read it.
 _backend: Backend = "auto"
+_forward_only = False
 
 
 @contextmanager
@@ -36,6 +37,22 @@ def use(backend: Backend) -> Iterator[None]:
         yield
     finally:
         _backend = previous
+
+
+@contextmanager
+def forward_only() -> Iterator[None]:
+    """`torch.no_grad` for large batches that come at every step, and so repay compiling kernels of their own."""
+    global _forward_only
+    previous, _forward_only = _forward_only, True
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        _forward_only = previous
+
+
+def is_forward_only() -> bool:
+    return _forward_only
 
 
 def wants_triton(device: torch.device) -> bool:

@@ -169,6 +169,7 @@ class SoftTargets:
     share: float = 0.5  # of the loss
     temperature: float = 1.0
     cap: float = 0.0
+    hard_value: bool = False  # they count only in the gradient, and the value is that of `linear_cross_entropy`
 
 
 def linear_distillation(
@@ -204,6 +205,7 @@ def linear_distillation(
         float(cap),
         float(teacher.cap),
         float(z_loss),
+        teacher.hard_value,
     )
     return loss
 
@@ -228,6 +230,8 @@ def _distillation_loss(
     divergences = (log_p.exp() * (log_p - log_q[:, : teacher_logits.shape[1]])).sum(1)
     hard = F.cross_entropy(logits, labels.clamp(min=0), reduction="none")
     losses = (1 - teacher.share) * hard + teacher.share * temperature**2 * divergences
+    if teacher.hard_value:
+        losses = hard.detach() + _only_gradient(losses)
     if z_loss:
         losses = losses + z_loss * logits.logsumexp(1).square()
     return losses.where(labelled, 0.0).sum()

@@ -58,6 +58,7 @@ def _distillation_kernel(
     CAP: tl.constexpr,
     TEACHER_CAP: tl.constexpr,
     Z_LOSS: tl.constexpr,
+    HARD_VALUE: tl.constexpr,
     GRADIENT: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -97,9 +98,12 @@ def _distillation_kernel(
         z_max, u_max = new_z_max, new_u_max
 
     lse = (z_max + tl.log2(hard_sum)) / LOG2_E
-    divergence = ((gap_sum / p_sum + (z_max - u_max)) * (1 / T) + tl.log2(q_sum / p_sum)) / LOG2_E
     target_logit = soft_cap(tl.load(z_row + target, labelled & (target < VOCAB), other=float("nan")), CAP)
-    loss = (1 - share) * (lse - target_logit) + share * (T * T) * divergence + Z_LOSS * lse * lse
+    loss = lse - target_logit
+    if not HARD_VALUE:
+        divergence = ((gap_sum / p_sum + (z_max - u_max)) * (1 / T) + tl.log2(q_sum / p_sum)) / LOG2_E
+        loss = (1 - share) * loss + share * (T * T) * divergence
+    loss += Z_LOSS * lse * lse
     tl.store(losses + row, tl.where(labelled, loss, 0.0), row < rows)
 
     if GRADIENT:
@@ -140,6 +144,7 @@ def distilled_loss(
     cap: float,
     teacher_cap: float,
     z_loss: float,
+    hard_value: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Returns what `summed_loss` does."""
     x, teacher_x, targets = x.contiguous(), teacher_x.contiguous(), targets.contiguous()
@@ -174,6 +179,7 @@ def distilled_loss(
             CAP=cap,
             TEACHER_CAP=teacher_cap,
             Z_LOSS=z_loss,
+            HARD_VALUE=hard_value,
             GRADIENT=any_grad,
             BLOCK_M=block_m,
             BLOCK_N=block_n,

@@ -40,10 +40,11 @@ TILINGS = {"forward": Tiling(128, 128, 64, 4, 3, 2), "backward": Tiling(128, 128
 
 
 @triton.jit
-def _store_rounded(z: Descriptor, part: Scalar, row: Scalar, column: Scalar, tile: Block) -> Block:
-    """Stores a tile of z, and returns it rounded as the backward pass will see it."""
-    tile = tile.to(z.dtype)
-    store_tile(z, part, row, column, tile)
+def _store_rounded(z: Descriptor, h: Descriptor, part: Scalar, row: Scalar, column: Scalar, tile: Block) -> Block:
+    """Stores a tile of z, if that is wanted. Returns it rounded to h's dtype, as the backward pass will see it."""
+    tile = tile.to(h.dtype)
+    if z is not None:
+        store_tile(z, part, row, column, tile)
     return tile
 
 
@@ -83,10 +84,10 @@ def _up_activation_kernel(
             parts, ups = split_columns(parts[0]), split_columns(parts[1])
         for half in tl.static_range(2):
             first = column + half * (BLOCK_N // 2)
-            z_tile = _store_rounded(z, 0, row, first, add_bias(parts[half], bias, first, hidden))
+            z_tile = _store_rounded(z, h, 0, row, first, add_bias(parts[half], bias, first, hidden))
             value, _derivative = activation_and_derivative(z_tile, KIND)
             if KIND == "swiglu":
-                value *= _store_rounded(z, 1, row, first, add_bias(ups[half], bias, hidden + first, 2 * hidden))
+                value *= _store_rounded(z, h, 1, row, first, add_bias(ups[half], bias, hidden + first, 2 * hidden))
             store_tile(h, 0, row, first, value)
 
 
@@ -165,6 +166,23 @@ def _empty_activations(x: Tensor, weight: Tensor, bias: Tensor | None, kind: str
 def up_and_activate(x: Tensor, weight: Tensor, bias: Tensor | None, kind: str) -> tuple[Tensor, Tensor]:
     """Returns h and z. The hidden width must be a multiple of 8."""
     h, z = _empty_activations(x, weight, bias, kind)
+    _launch_up(h, z, x, weight, bias, kind)
+    return h, z
+
+
+def _empty_activated(x: Tensor, weight: Tensor, bias: Tensor | None, kind: str) -> Tensor:
+    return x.new_empty(x.shape[0], activated_width(weight.shape[0], kind))
+
+
+@custom_op("activated_up", fake=_empty_activated)
+def activated_up(x: Tensor, weight: Tensor, bias: Tensor | None, kind: str) -> Tensor:
+    """Returns h alone, for a pass that has no backward one."""
+    h = _empty_activated(x, weight, bias, kind)
+    _launch_up(h, None, x, weight, bias, kind)
+    return h
+
+
+def _launch_up(h: Tensor, z: Tensor | None, x: Tensor, weight: Tensor, bias: Tensor | None, kind: str) -> None:
     rows, hidden = h.shape
     tiling = _tiling(x, "forward")
     parts = len(weight) // hidden
@@ -175,7 +193,7 @@ def up_and_activate(x: Tensor, weight: Tensor, bias: Tensor | None, kind: str) -
         _up_activation_kernel,
         tiling.programs(x, tiles),
         descriptor(h[None], half_tile),
-        describe_parts(z, hidden, half_tile),
+        None if z is None else describe_parts(z, hidden, half_tile),
         descriptor(aligned(x)[None], (tiling.rows, tiling.depth)),
         descriptor(aligned(weight).unflatten(0, (-1, hidden)), (parts, columns, tiling.depth)),
         contiguous(bias),
@@ -186,7 +204,6 @@ def up_and_activate(x: Tensor, weight: Tensor, bias: Tensor | None, kind: str) -
         KIND=kind,
         **tiling.options,
     )
-    return h, z
 
 
 def _empty_gradients(d_y: Tensor, weight: Tensor, z: Tensor, has_bias: bool, kind: str) -> tuple[Tensor, Tensor]:

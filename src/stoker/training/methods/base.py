@@ -54,6 +54,15 @@ class TrainingData:
     as_packed: BatchSource | None = None  # `rows` in the form of packed examples; None: they have that form
 
 
+@dataclass(frozen=True)
+class Stage:
+    """One model's part of a command that trains several in turn, for the progress display."""
+
+    name: str
+    start: float  # the shares of the whole at which it starts and ends
+    end: float
+
+
 class Planner:
     """A method's part in resolving a run. This one reads text, and changes nothing."""
 
@@ -105,7 +114,7 @@ class TrainingMethod(Objective):
     has_plain_loss: ClassVar[bool] = True  # its loss is the cross-entropy, so `token_loss` can take its place
     learns_text: ClassVar[bool] = True  # false if the data only poses problems, so that no pass can memorise it
 
-    spent_seconds = 0.0  # of the run's training time, before its first step, such as on models that teach it
+    stage: Stage | None = None  # if the command trains other models too
 
     def __init_subclass__(cls) -> None:
         own = vars(cls)

@@ -7,7 +7,7 @@ and the engine are imported only where they are used.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Protocol, Self
 
 import torch
 from pydantic import Field, model_validator
@@ -21,7 +21,7 @@ from stoker.data import Dataset
 from stoker.errors import StokerError
 from stoker.kernels import SoftTargets, linear_distillation
 from stoker.messages import log
-from stoker.model import ForwardContext, Transformer, layer_of, parameter_count
+from stoker.model import ForwardContext, ModelSpec, Transformer, layer_of, parameter_count
 from stoker.registry import register
 from stoker.tokenizer import Tokenizer
 from stoker.training.data_source import DataSource
@@ -78,16 +78,27 @@ class DistillSettings(Section):
         return self
 
 
+class Teacher(Protocol):
+    """What soft targets need of a `Transformer`."""
+
+    spec: ModelSpec
+
+    def __call__(self, tokens: Tensor, context: ForwardContext, /) -> Tensor: ...
+
+    def head_operands(self, hidden: Tensor) -> tuple[Tensor, Tensor]: ...
+
+
 @dataclass(frozen=True)
 class DistillationLoss(Objective):
     """The teacher sees what `hard` shows the student, with the same document boundaries and no dropout."""
 
     hard: Objective
-    teacher: Transformer  # in evaluation mode
+    teacher: Teacher  # in evaluation mode
     vocab_size: int  # the tokenizer's. Either model may have spare rows beyond it.
     share: float
     temperature: float
     z_loss: float = 0.0
+    hard_value: bool = False  # the loss that is logged is the cross-entropy alone
 
     def inputs(self, batch: Batch) -> tuple[Tensor, ForwardContext]:
         return self.hard.inputs(batch)
@@ -107,7 +118,8 @@ class DistillationLoss(Objective):
             document_starts = (columns * context.opens_document).cummax(1).values
             context = replace(context, positions=columns - document_starts)
         hidden, head = self.teacher.head_operands(self.teacher(tokens, context))
-        return SoftTargets(hidden, head[: self.vocab_size], self.share, self.temperature, spec.logit_cap)
+        head = head[: self.vocab_size]
+        return SoftTargets(hidden, head, self.share, self.temperature, spec.logit_cap, self.hard_value)
 
 
 class DistillationPlanner(Planner):
