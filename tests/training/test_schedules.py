@@ -211,7 +211,7 @@ def test_the_user_gets_the_average_when_it_validates_better(averaged):
     last = events(run, "validation")[-1]
     assert result.val_loss == last["loss"] == last["average_loss"] < last["last_loss"]
     for name, stored in load_file(run / "best" / "model.safetensors").items():
-        expected = weights[19][name] if 18 not in Plan(30).spread(50, 0.6) else weights[18][name]
+        expected = weights[18][name]  # four horizons before the end
         for step in range(19, 31):
             expected = expected.lerp(weights[step][name], 1 - math.exp(-1 / 3))
         torch.testing.assert_close(stored.double(), expected, rtol=1e-4, atol=1e-5)
@@ -244,7 +244,12 @@ def test_the_last_weights_stay_if_they_are_better_and_the_average_if_nothing_is_
     assert list(RunFolder(tmp_path / "all").checkpoints().values())[-1]["is_average"]
 
 
-LAYOUTS = [{"parallel.zero": 1}, {"parallel.zero": 3}, {"parallel.zero": 2, "parallel.offload": True}]
+LAYOUTS = [
+    {"parallel.zero": 1},
+    {"parallel.zero": 3},
+    {"parallel.zero": 2, "parallel.offload": True},
+    {"parallel.tensor": 2},
+]
 
 
 def on_two(ranks, data, averaged, folder):

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from stoker.training.settings import RunSettings
     from stoker.training.trainer import Trainer
 
-_OVERHEAD = 0.05  # of the training time, which the saves may take, and the samples too
+_OVERHEAD = 0.05  # of the training time, for each kind of extra work, such as saves or samples
 _SAVED_BYTES_PER_SECOND = 1e9
 
 # Each hook, and the one argument that it takes.

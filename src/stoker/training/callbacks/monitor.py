@@ -22,12 +22,13 @@ from stoker.checkpoint.run_folder import append_to_log
 from stoker.messages import log
 from stoker.model import flops_per_token
 from stoker.registry import register
-from stoker.training.callback import Callback, RunContext, StepRecord
+from stoker.training.callback import Callback, RunContext, StepRecord, affordable_times
 from stoker.training.layer_stats import Array, WeightSample, attention_logits, gradient_squares
 from stoker.training.settings import RunSettings
 from stoker.training.trainer import Trainer
 
-_MIN_LINES = 12
+_MIN_LINES = 12  # unless the time budget is only a few seconds
+_LINE_SECONDS = 0.03
 _FLOPS_APART = 1e16  # about 25 s of an H100, where a line takes some tens of milliseconds
 _STEPS_APART = 1000  # for steps that are too small to fill a device
 _PROBE_TOKENS = 512  # the logits of all heads are held at once, and they grow with the square of this
@@ -35,11 +36,11 @@ _TIMINGS = 7  # the fastest counts, so that another program's turn on the device
 _SLOW_IN_A_ROW = 3
 
 
-def interval(settings: RunSettings, steps: int) -> int:
+def interval(settings: RunSettings, steps: int, lines: int = _MIN_LINES) -> int:
     """Return the steps between two lines. No clock decides it, so all ranks agree."""
     flops = flops_per_token(settings.trained_spec) * settings.step_tokens / settings.parallel.devices
     affordable = min(math.ceil(_FLOPS_APART / flops), _STEPS_APART)
-    return settings.report.vitals_every or max(1, min(affordable, steps // _MIN_LINES))
+    return settings.report.vitals_every or max(1, min(affordable, steps // lines))
 
 
 @register("callback", "monitor")
@@ -50,7 +51,8 @@ class SystemMonitor(Callback):
 
     def __init__(self, run: RunContext) -> None:
         self._run = run
-        self._every = interval(run.settings, run.steps)
+        self._lines = affordable_times(run, _LINE_SECONDS, _MIN_LINES)
+        self._every = interval(run.settings, run.steps, self._lines)
         self._weight_sample = WeightSample(run.trainer)
         self._stragglers = Stragglers(run.trainer.device)
         self._meter: EnergyMeter | None = None  # until the job's first step is over, with its one-off costs
@@ -72,6 +74,7 @@ class SystemMonitor(Callback):
         return not self._meter or self._is_due(step) or self._is_due(step + 1)
 
     def on_sync(self, trainer: Trainer) -> None:
+        self._every = interval(trainer.settings, self._run.steps, self._lines)  # the plan may have been revised
         if not self._meter:
             self._meter = EnergyMeter(trainer.device)
             self._take_speed(trainer)
