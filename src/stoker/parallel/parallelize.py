@@ -124,7 +124,7 @@ class ParallelModel(nn.Module):
         self._streams_gradients = streams_gradients
         if streams_gradients:
             # Python's collector does not see through these hooks, so a strong reference would never free the weights.
-            weak_self = weakref.proxy(self)
+            weak_self: Any = weakref.proxy(self)
             for name, param in self._trained.items():
                 param.register_post_accumulate_grad_hook(partial(ParallelModel._take_grad, weak_self, name))
 
