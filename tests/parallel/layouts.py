@@ -12,6 +12,7 @@ from stoker.data import Sampler
 from stoker.hardware import pick_device
 from stoker.training.callback import Callback
 from stoker.training.objective import Batch, CausalLMLoss
+from stoker.training.sampled_softmax import with_sampled_softmax
 from stoker.training.settings import RunSettings
 from stoker.training.trainer import Trainer
 from support import random_weights, small_spec
@@ -74,7 +75,10 @@ def assembled(optimizer, tensors):
 
 
 def train(settings, ranks):
-    trainer = Trainer(settings, Samples(settings.model), pick_device(settings.train.device), unequal_labels, ranks)
+    samples, objective = Samples(settings.model), unequal_labels
+    if settings.train.sampled_softmax:
+        objective = with_sampled_softmax(objective, samples, settings)
+    trainer = Trainer(settings, samples, pick_device(settings.train.device), objective, ranks)
     optimizer, records, steps = trainer.optimizer, Records(), []
     optimizer.load((name, w) for name, w in random_weights(settings.model).items() if name in optimizer.shards)
     trainer.model.sync_params()

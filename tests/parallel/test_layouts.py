@@ -74,7 +74,13 @@ UNUSED = "model.feed_forwards=sometimes,dense"  # a plug-in that leaves paramete
 CASES += [(2, f"{layout} {UNUSED}", "adamw") for layout in (*ZEROS, "pipeline=2", "zero=2 offload=true")]
 CASES += [(4, f"zero=3 replicas=2 train.recompute=full {UNUSED}", "adamw"), (4, "zero=0 pipeline=2", "adamw")]
 CASES += [(4, "zero=3 pipeline=2 schedule=gpipe", "adamw"), (4, "zero=1 pipeline=2 schedule=interleaved", "adamw")]
+# Groups of five cross ranks and micro-batches, and some have too many targets.
+SAMPLED = "train.sampled_softmax=true train.softmax_candidates=53 train.softmax_group=5"
+CASES += [
+    (2, f"{layout} {SAMPLED}", rule) for layout in ("zero=0", "zero=3", "pipeline=2") for rule in ("adamw", "muon")
+]
 FEW = [
+    (4, f"zero=3 pipeline=2 {SAMPLED}", "adamw"),
     RECURRENT[0],
     (2, f"expert=2 {DEEPSEEK}", "muon"),
     (4, f"expert=4 zero=3 train.recompute=full {SWITCH}", "adamw"),

@@ -155,7 +155,7 @@ def _layer_messages(layer: LayerCosts, rates: _Rates, tokens: float, software: S
 
 def _head(work: Workload, rates: _Rates, tokens: float) -> float:
     """The embedding, the head and the loss."""
-    width, vocabulary = work.spec.width, work.spec.vocab_size / work.parallel.tensor
+    width, vocabulary = work.spec.width, work.logits_share * work.spec.vocab_size / work.parallel.tensor
     seconds = rates.linear(tokens, width, vocabulary) + rates.moving(tokens * work.itemsize * 12 * width)
     if width > 1024:  # a pass over the logits
         seconds += rates.moving(2 * tokens * work.itemsize * vocabulary)
@@ -200,14 +200,15 @@ def _flat_rate_flops(work: Workload) -> tuple[float, float]:
     if work.calibrated:
         queries = sum(layer.share * layer.spec.qkv_widths[0] for layer in work.layers)
         for_layer = work.held.block + queries * spec.context / parallel.tensor
-        return 6 * (spec.layers / parallel.pipeline * for_layer + work.head), 0
+        return 6 * (spec.layers / parallel.pipeline * for_layer + work.logits_share * work.head), 0
     scans = spec.layers * sum(layer.share * layer.mixer.costs.scan_bytes for layer in work.layers)
     idle = 0.0
     for info in trained_table(spec).values():
         if info.experts > 1:
             for_weight = work.optimizer.rule.cost.flops * min(info.segments[0], *info.shape[1:]) or _ADAM_FLOPS
             idle += (info.size - info.active_size) * for_weight
-    return (flops_per_token(spec) + _SCAN_FLOPS * scans) / parallel.pipeline, idle / parallel.pipeline / parallel.shards
+    for_token = flops_per_token(spec) + _SCAN_FLOPS * scans - 6 * (1 - work.logits_share) * work.head
+    return for_token / parallel.pipeline, idle / parallel.pipeline / parallel.shards
 
 
 def step_time(work: Workload, card: Card, software: Software = STOKER, constants: Constants = FITTED) -> StepTime:

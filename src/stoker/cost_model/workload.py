@@ -90,6 +90,7 @@ class Workload:
     itemsize: int = 2  # of weights and activations
     fp8: bool = False
     fused: bool = True  # by the Triton kernels, and not their references
+    logits_share: float = 1.0  # of the vocabulary, in an average step, if its softmax is sampled
 
     @property
     def held(self) -> LocalParameters:

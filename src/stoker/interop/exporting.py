@@ -20,7 +20,8 @@ from stoker.tokenizer.huggingface import CONFIG
 _FORMATS = ("hf", "gguf", "peft", "stoker")
 _DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
 _CACHE_FLAGS = {"hf": "vLLM's --kv-cache-dtype fp8", "gguf": "llama.cpp's -ctk q8_0 -ctv q8_0"}
-_INERT_SETTINGS = {"context", "dropout", "init", "base_width"}  # they do not change what a model computes
+# They do not change what a model computes.
+_INERT_SETTINGS = {"context", "dropout", "attention_dropout", "init", "base_width"}
 
 
 def export(model: Model, out: Source, *, format: str | None = None, type: str | None = None) -> Path:

@@ -1,10 +1,11 @@
 """The output head fused with its loss, so that the logits of a whole batch never exist.
 
-The loss is the cross-entropy, the same over a vocabulary that is split between ranks, or a distillation loss.
+The loss is the cross-entropy, the same over some candidates or over a vocabulary that is split between ranks, or a
+distillation loss.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -44,7 +45,7 @@ def linear_cross_entropy(
     labels = targets.flatten()
     weight = weight.to(x.dtype)
     if reduction == "sum" and torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
-        return gpu.summed_loss(rows, weight, labels, weight.requires_grad, forces_own(), cap, z_loss)[0]
+        return gpu.summed_loss(rows, weight, labels, weight.requires_grad, forces_own(), cap, z_loss, None)[0]
     losses = gpu.row_losses(rows, weight, labels, forces_own(), cap, z_loss)[0].view(targets.shape)
     return losses.sum() if reduction == "sum" else losses
 
@@ -65,13 +66,86 @@ def _capped_logits(x: Tensor, weight: Tensor, cap: float) -> Tensor:
 def linear_cross_entropy_reference(
     x: Tensor, weight: Tensor, targets: Tensor, reduction: Reduction = "sum", *, cap: float = 0.0, z_loss: float = 0.0
 ) -> Tensor:
-    logits = _capped_logits(x, weight, cap)
+    return _cross_entropy(_capped_logits(x, weight, cap), targets, reduction, z_loss)
+
+
+def _cross_entropy(logits: Tensor, targets: Tensor, reduction: Reduction, z_loss: float) -> Tensor:
     labels = targets.flatten().clamp(min=-1)
     losses = F.cross_entropy(logits, labels, ignore_index=-1, reduction=reduction)
     if z_loss:
         penalties = z_loss * logits.logsumexp(1).square() * (labels >= 0)
         losses = losses + (penalties.sum() if reduction == "sum" else penalties)
     return losses if reduction == "sum" else losses.view(targets.shape)
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """The tokens that a sampled softmax scores. Each group of consecutive rows has its own."""
+
+    ids: Tensor  # (groups, candidates) int64. A group's are all different, and include its targets.
+    bias: Tensor  # (groups, candidates) fp32, which is added to the logits after any cap
+    sizes: Sequence[int]  # the rows of each group
+
+
+def sampled_cross_entropy(
+    x: Tensor, weight: Tensor, targets: Tensor, candidates: Candidates, *, cap: float = 0.0, z_loss: float = 0.0
+) -> Tensor:
+    """The summed `linear_cross_entropy` over the candidates' logits alone (Jean et al. 2015).
+
+    If each one's bias is the log of one over its probability of being chosen, the softmax's sum is an unbiased estimate
+    of the whole vocabulary's. A target that is no candidate is like one past the vocabulary.
+    """
+    _check_loss(x, weight, targets, cap, z_loss)
+    ids, sizes = candidates.ids, list(candidates.sizes)
+    if ids.shape[:-1] != (len(sizes),) or candidates.bias.shape != ids.shape or sum(sizes) != targets.numel():
+        raise ValueError(f"candidates {tuple(ids.shape)}, their bias and the groups {sizes} do not fit the targets")
+    if not runs_triton(x):
+        return sampled_cross_entropy_reference(x, weight, targets, candidates, cap=cap, z_loss=z_loss)
+    from stoker.kernels.gpu import cross_entropy as gpu
+    from stoker.kernels.gpu.candidates import CandidateRows
+
+    places = _candidate_places(ids, len(weight))
+    heads = CandidateRows.apply(weight.to(x.dtype), ids, places[:, :-1])
+    losses = [
+        gpu.summed_loss(rows, head, labels, head.requires_grad, forces_own(), cap, z_loss, bias)[0]
+        for rows, head, labels, bias in _groups(x, heads, targets, places, candidates)
+    ]
+    return sum(losses[1:], losses[0])
+
+
+def sampled_cross_entropy_reference(
+    x: Tensor, weight: Tensor, targets: Tensor, candidates: Candidates, *, cap: float = 0.0, z_loss: float = 0.0
+) -> Tensor:
+    places = _candidate_places(candidates.ids, len(weight))
+    heads = F.embedding(candidates.ids, weight)
+    losses = [
+        _cross_entropy(_capped_logits(rows, head, cap) + bias, labels, "sum", z_loss)
+        for rows, head, labels, bias in _groups(x, heads, targets, places, candidates)
+    ]
+    return sum(losses[1:], losses[0])
+
+
+def _candidate_places(ids: Tensor, vocab: int) -> Tensor:
+    """(groups, vocabulary + 1): each token's place among a group's candidates, or their number if it is none of them.
+
+    The last column is -1, so that the index -1, which is no label, stays so.
+    """
+    groups, count = ids.shape
+    places = ids.new_full((groups, vocab + 1), count)
+    places[:, -1].fill_(-1)
+    return places.scatter_(1, ids, torch.arange(count, device=ids.device).expand_as(ids))
+
+
+def _groups(
+    x: Tensor, heads: Tensor, targets: Tensor, places: Tensor, candidates: Candidates
+) -> list[tuple[Tensor, Tensor, Tensor, Tensor]]:
+    """For each group: its rows of x, its candidates' rows of the head, its targets' places, and its bias."""
+    rows, sizes = x.reshape(-1, x.shape[-1]), list(candidates.sizes)
+    tokens = targets.clamp(min=-1).flatten().split(sizes)
+    labels = [group_places[group_tokens] for group_places, group_tokens in zip(places, tokens, strict=True)]
+    if len(sizes) == 1:  # the backward pass of a split would copy both gradients
+        return [(rows, heads.squeeze(0), labels[0], candidates.bias[0])]
+    return list(zip(rows.split(sizes), heads.unbind(), labels, candidates.bias, strict=True))
 
 
 def vocab_parallel_cross_entropy(

@@ -9,11 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stoker.data.sampler import BatchSource
+from stoker.kernels.cross_entropy import Candidates
+from stoker.kernels.rng import GOLDEN, keep_mask, mix
 from stoker.model import ForwardContext, Transformer
+
+_NOISE_SALT = -1  # the salts of dropout count up from 0
 
 
 class Batch(tuple[Tensor, ...]):
     """Tensors with a row for each sequence. `extras` are whatever more an objective needs of its sampler."""
+
+    candidates: Candidates | None = None  # of a sampled softmax
 
     def __new__(cls, tokens: Tensor, targets: Tensor, dropout_seeds: Tensor, *extras: Tensor) -> Self:
         return super().__new__(cls, (tokens, targets, dropout_seeds, *extras))
@@ -50,6 +56,7 @@ class Objective:
     held_bytes = 0  # the device memory that it keeps for the whole run, such as a teacher's weights
     token_bytes = 0  # the device memory that it needs for each token of a micro-batch, beyond a fused loss's
     phase_starts: tuple[float, ...] = ()  # the shares of the run, in rising order, at which it takes another form
+    phases_differ_in_shape = False  # only the shapes of `step_inputs` tell them apart, and choose a step's CUDA graph
 
     def set_phase(self, phase: int) -> None:
         """Take the form that holds once `phase` of the `phase_starts` have passed. Each has its own CUDA graph."""
@@ -95,3 +102,15 @@ class CausalLMLoss(Objective):
 
     def loss(self, model: Transformer, hidden: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         return model.loss(hidden, batch.targets, self.z_loss), (batch.targets >= 0).sum()
+
+
+def with_input_noise(tokens: Tensor, dropout_seeds: Tensor, share: float, is_special: Tensor) -> Tensor:
+    """Put another token of the same row in the place of each of a `share` of `tokens`, as the row's seed decides.
+
+    Those that `is_special` marks in the vocabulary neither go nor come, so documents keep their boundaries.
+    """
+    length = tokens.shape[1]
+    rows, columns = (~keep_mask(dropout_seeds, _NOISE_SALT, length, share)).nonzero(as_tuple=True)
+    distances = 1 + mix(mix(~dropout_seeds)[rows] + columns.int() * GOLDEN) % (length - 1)
+    old, new = tokens[rows, columns], tokens[rows, (columns + distances) % length]
+    return tokens.index_put((rows, columns), old.where(is_special[old] | is_special[new], new))

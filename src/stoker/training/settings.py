@@ -14,6 +14,7 @@ from stoker.hardware import Precision
 from stoker.kernels.backend import Backend
 from stoker.kernels.fp8 import MULTIPLE
 from stoker.model import AdapterSettings, ModelSpec
+from stoker.model.induction import why_no_induction_heads
 from stoker.model.recompute import Recompute
 from stoker.optim import OptimizerSettings, Schedule
 from stoker.parallel import ParallelSettings
@@ -134,7 +135,7 @@ class BaseSettings(Section):
 
 class EvalSettings(Section):
     every_steps: Count | None = None  # None: up to 10 times, at a small share of the training's cost
-    samples: int = Field(4, ge=0)  # how many to write during the run
+    samples: int | None = Field(None, ge=0)  # how many to write during the run; None: 4, or fewer in a short time
 
 
 class CheckpointSettings(Section):
@@ -246,6 +247,19 @@ class RunSettings(Section):
                 "ranks. Use parallel.zero or parallel.pipeline. If the loss only calls `model.loss`, its class can "
                 "set supports_tensor_parallel = True."
             )
+        if method and self.train.sampled_softmax and not method.supports_sampled_softmax:
+            raise ValueError(f"train.sampled_softmax is for pretraining, not for the method {name}. Leave it out.")
+        if method and self.train.input_noise and not method.learns_text:
+            raise ValueError(f"train.input_noise is for learning a text, not for the method {name}. Leave it out.")
+        return self
+
+    @model_validator(mode="after")
+    def _can_sample(self) -> Self:
+        if self.train.sampled_softmax and self.parallel.tensor > 1:
+            raise ValueError(
+                "train.sampled_softmax needs the whole head on one device, and parallel.tensor splits it. "
+                "Use parallel.zero or parallel.pipeline, or set train.sampled_softmax=false."
+            )
         return self
 
     @model_validator(mode="after")
@@ -253,6 +267,8 @@ class RunSettings(Section):
         changed = self.train.model_dump(include={"recipe", "induction_heads", "bigram_tokens"}, exclude_defaults=True)
         if changed and self.base.model:
             raise ValueError(f"train.{min(changed)} is for a new model, so it does not go with --from. Leave it out.")
+        if self.train.induction_heads and (lacking := why_no_induction_heads(self.model)):
+            raise ValueError(f"train.induction_heads needs {lacking}.")
         return self
 
     @model_validator(mode="after")
@@ -363,7 +379,7 @@ def stack(layers: Iterable[Mapping[str, Any]]) -> Table:
         kind = section(layer, "optimizer").get("kind")
         if optimizer and isinstance(kind, str) and kind in OPTIMIZERS.plugins() and kind != optimizer.get("kind"):
             # What was tuned for one of Stoker's rules, such as Muon's momentum, must not reach a user's.
-            merged["optimizer"] = {key: value for key, value in optimizer.items() if key == "clip"}
+            merged["optimizer"] = {key: value for key, value in optimizer.items() if key in ("clip", "average")}
         elif _changes(optimizer, section(layer, "optimizer"), "kind"):
             merged["optimizer"] = {key: value for key, value in optimizer.items() if key != "lr"}
         merged = merge(merged, layer)

@@ -19,6 +19,7 @@ from stoker.optim import OptimizerSettings
 from stoker.parallel import ParallelSettings
 from stoker.parallel.context import DistContext
 from stoker.training.objective import Objective
+from stoker.training.sampled_softmax import logits_share
 from stoker.training.settings import RunSettings
 
 _CAUTION = 0.75  # the share of the predicted speed that a model is sized for
@@ -34,8 +35,18 @@ def workload(settings: RunSettings, itemsize: int = 2, fused: bool = True, spec:
         useful = min(useful, rows // (4 * settings.parallel.pipeline))
     micro = min(rows, train.micro_batch_size or max(1, useful))
     fp8 = train.precision == "fp8"
+    share = logits_share(settings, spec) if train.sampled_softmax else 1.0
     return Workload(
-        spec, settings.optimizer, settings.parallel, train.batch_size, micro, train.recompute, itemsize, fp8, fused
+        spec,
+        settings.optimizer,
+        settings.parallel,
+        train.batch_size,
+        micro,
+        train.recompute,
+        itemsize,
+        fp8,
+        fused,
+        share,
     )
 
 

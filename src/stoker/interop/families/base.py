@@ -17,7 +17,15 @@ if TYPE_CHECKING:
 Config = Mapping[str, Any]  # the contents of a config.json
 
 _SIZES = ("vocab_size", "context", "layers", "width", "heads", "kv_heads", "head_size", "hidden")
-_TRAINING_ONLY = ("dropout", "init", "base_width", "experts.capacity", "experts.balance_loss", "experts.z_loss")
+_TRAINING_ONLY = (
+    "dropout",
+    "attention_dropout",
+    "init",
+    "base_width",
+    "experts.capacity",
+    "experts.balance_loss",
+    "experts.z_loss",
+)
 # These matter only to the kinds of layer that read them.
 _KIND_SETTINGS = ("latent", "ssm")
 _ALWAYS_ALLOWED = (*_SIZES, *_TRAINING_ONLY, *_KIND_SETTINGS, "norm_eps", "tied_head")

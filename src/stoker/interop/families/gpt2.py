@@ -94,7 +94,8 @@ class GPT2(Family):
         return super().read_config(config) | {"bias": True, "init": "gpt2"}
 
     def write_config(self, spec: ModelSpec) -> dict[str, Any]:
-        return super().write_config(spec) | {"embd_pdrop": spec.dropout, "attn_pdrop": spec.dropout}
+        rates = {"embd_pdrop": spec.dropout, "attn_pdrop": spec.layer(0).attention_dropout}
+        return super().write_config(spec) | rates
 
     def stored_parameters(self, spec: ModelSpec, config: Config) -> dict[str, ParameterInfo]:
         return parameter_table(spec.model_copy(update={"bias": True}))

@@ -1,10 +1,10 @@
-"""Triton kernels for `linear_cross_entropy` and `vocab_parallel_cross_entropy`.
+"""Triton kernels for `linear_cross_entropy`, `sampled_cross_entropy` and `vocab_parallel_cross_entropy`.
 
     z = x Wᵀ        loss = lse(z) - z[target]        dz = softmax(z) - onehot(target)
     dx = dz W       dW = dzᵀ x
 
 A z-loss adds λ lse² to the loss, which multiplies the softmax in dz by 1 + 2 λ lse. A cap puts c tanh(z / c) in
-the place of z, which multiplies dz by 1 - tanh².
+the place of z, which multiplies dz by 1 - tanh². A sampled softmax adds a bias to each column, after the cap.
 
 Rows go through in chunks, and dz overwrites z, so one chunk of logits is all the memory that it takes. For a summed
 loss the upstream gradient is one number, so dx and dW are computed in the forward pass and scaled later. That takes
@@ -21,7 +21,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.kernels.gpu.common import LOG2_E, Block, Pointer, Scalar, empty_like, has_large_tiles, launch
+from stoker.kernels.gpu.common import LOG2_E, Block, Pointer, Scalar, contiguous, empty_like, has_large_tiles, launch
 from stoker.kernels.gpu.fused_lm_head import unscaled_gradient
 from stoker.kernels.gpu.library import custom_op
 from stoker.kernels.gpu.matmul import matmul_into
@@ -50,9 +50,17 @@ def soft_cap(stored: Block, CAP: tl.constexpr) -> Block:
     return z
 
 
+@triton.jit
+def _biased(z: Block, bias: Pointer, column: Block, VOCAB: tl.constexpr) -> Block:
+    if bias is not None:
+        z += tl.load(bias + column, (column >= 0) & (column < VOCAB), other=0.0)
+    return z
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _cross_entropy_kernel(
     logits: Pointer,
+    bias: Pointer,
     targets: Pointer,
     lses: Pointer,
     losses: Pointer,
@@ -81,7 +89,7 @@ def _cross_entropy_kernel(
         for first in tl.static_range(0, PADDED, BLOCK_N):
             column = first + tl.arange(0, BLOCK_N)[None, :]
             z = tl.load(row_start + column, valid & (column < PADDED), other=0.0, eviction_policy="evict_last")
-            z = soft_cap(z, CAP)
+            z = _biased(soft_cap(z, CAP), bias, column, VOCAB)
             if first + BLOCK_N > VOCAB:
                 z = tl.where(column < VOCAB, z, float("-inf"))
             new_max = tl.maximum(row_max, tl.max(z, 1, keep_dims=True) * LOG2_E)
@@ -89,6 +97,7 @@ def _cross_entropy_kernel(
             row_max = new_max
         lse = (row_max + tl.log2(row_sum)) / LOG2_E
         target_logit = soft_cap(tl.load(row_start + target, (target >= 0) & (target < VOCAB), other=float("nan")), CAP)
+        target_logit = _biased(target_logit, bias, target, VOCAB)
         if Z_LOSS > 0:
             target_logit -= lse * lse * Z_LOSS
         tl.store(losses + row, tl.where(target >= 0, lse - target_logit, 0.0), valid)
@@ -108,7 +117,7 @@ def _cross_entropy_kernel(
             column = first + tl.arange(0, BLOCK_N)[None, :]
             mask = valid & (column < PADDED)
             z = soft_cap(tl.load(row_start + column, mask, other=0.0, eviction_policy="evict_first"), CAP)
-            dz = tl.exp2(z * LOG2_E - lse * LOG2_E) * softmax_factor
+            dz = tl.exp2(_biased(z, bias, column, VOCAB) * LOG2_E - lse * LOG2_E) * softmax_factor
             dz = tl.where(column == target_column, dz - factor, dz)
             if CAP > 0:
                 dz *= 1 - z * z * (1 / (CAP * CAP))
@@ -137,6 +146,7 @@ def _launch_cross_entropy(
     targets: Tensor,
     lses: Tensor,
     *,
+    bias: Tensor | None = None,
     losses: Tensor | None = None,
     gradient: bool = False,
     d_losses: Tensor | None = None,
@@ -152,6 +162,7 @@ def _launch_cross_entropy(
         _cross_entropy_kernel,
         triton.cdiv(rows, block_m),
         logits,
+        bias,
         targets,
         lses,
         losses,
@@ -227,9 +238,20 @@ def fake_summed_loss(x: Tensor, weight: Tensor, targets: Tensor, weight_grad: bo
 
 @custom_op("summed_loss", fake=fake_summed_loss)
 def summed_loss(
-    x: Tensor, weight: Tensor, targets: Tensor, weight_grad: bool, own: bool, cap: float, z_loss: float
+    x: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    weight_grad: bool,
+    own: bool,
+    cap: float,
+    z_loss: float,
+    bias: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Returns the loss, a factor for each row of dx, dx without those factors, and dW times `gradient_scale(x)`."""
+    """Returns the loss, a factor for each row of dx, dx without those factors, and dW times `gradient_scale(x)`.
+
+    `bias` is (vocabulary,) in fp32, and gets no gradient.
+    """
+    bias = contiguous(bias)
     x = x.contiguous()
     padded = pad_vocabulary(weight).contiguous()
     targets = targets.contiguous()
@@ -241,7 +263,7 @@ def summed_loss(
 
     def chunk_gradient(chunk: slice, buffer: Tensor) -> tuple[Tensor, Tensor]:
         if not (cap or z_loss) and _fused_head_is_faster(x, vocab, own):
-            e = unscaled_gradient(buffer, losses[chunk], factors[chunk], x[chunk], padded, targets[chunk], vocab)
+            e = unscaled_gradient(buffer, losses[chunk], factors[chunk], x[chunk], padded, bias, targets[chunk], vocab)
             return e, scale_rows(x[chunk], factors[chunk], x.dtype)
         logits = mm_into(buffer, x[chunk], padded.T, own)
         _launch_cross_entropy(
@@ -249,6 +271,7 @@ def summed_loss(
             vocab,
             targets[chunk],
             lses[chunk],
+            bias=bias,
             losses=losses[chunk],
             gradient=True,
             d_losses=None if scales is None else scales[chunk],

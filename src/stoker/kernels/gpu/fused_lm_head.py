@@ -5,7 +5,7 @@
 Any shift gives the same softmax, and the target's logit is known before the matmul. The one-hot term changes one
 element of a row, and the division by s moves to the small operands: dx = (e' W) / s and dW = e'ᵀ (x / s).
 e needs fp32's range, which bf16 has and fp16 lacks. A row whose loss is past 69 nats would overflow even that,
-so it is computed again, slowly, from its largest logit.
+so it is computed again, slowly, from its largest logit. A sampled softmax's bias is part of z.
 """
 
 import torch
@@ -25,7 +25,7 @@ from stoker.kernels.gpu.common import (
     launch,
     row_tile,
 )
-from stoker.kernels.gpu.matmul import PORTABLE, Tiling, load_tile, split_columns, store_tile, tile_origin
+from stoker.kernels.gpu.matmul import PORTABLE, Tiling, add_bias, load_tile, split_columns, store_tile, tile_origin
 
 TILING = Tiling(128, 128, 64, 4, 3, 2)  # tuned on Hopper
 MAX_SUM = tl.constexpr(2.0**100)
@@ -36,6 +36,7 @@ def _target_logits_kernel(
     target_logits: Pointer,
     x: Pointer,
     weight: Pointer,
+    bias: Pointer,
     targets: Pointer,
     rows: Scalar,
     vocab: Scalar,
@@ -54,6 +55,8 @@ def _target_logits_kernel(
     x_rows = tl.load(x + row * WIDTH + column, mask, 0.0)
     weight_rows = tl.load(weight + target * WIDTH + column, mask, 0.0)
     z = tl.sum(x_rows.to(tl.float32) * weight_rows.to(tl.float32), 1, keep_dims=True)
+    if bias is not None:
+        z += tl.load(bias + target, (target >= 0) & (target < vocab), other=0.0)
     tl.store(
         target_logits + row, tl.where(target < 0, float("inf"), tl.where(target < vocab, z, float("nan"))), row < rows
     )
@@ -65,6 +68,7 @@ def _exp_matmul_kernel(
     sums: Pointer,
     x: Descriptor,
     weight: Descriptor,
+    bias: Pointer,
     target_logits: Pointer,
     tiles: Scalar,
     rows: Scalar,
@@ -99,7 +103,7 @@ def _exp_matmul_kernel(
         row_sum = tl.zeros((BLOCK_M,), tl.float32)
         for half in tl.static_range(2):
             first = column + half * (BLOCK_N // 2)
-            part = tl.exp2(parts[half] * LOG2_E - shift[:, None])
+            part = tl.exp2(add_bias(parts[half], bias, first, vocab) * LOG2_E - shift[:, None])
             if first + BLOCK_N // 2 > vocab:
                 part = tl.where((tl.arange(0, BLOCK_N // 2) < vocab - first)[None, :], part, 0.0)
             store_tile(e, 0, row, first, part)
@@ -108,7 +112,11 @@ def _exp_matmul_kernel(
 
 
 @triton.jit
-def _logits(x: Pointer, weight: Pointer, row: Block, column: Block, vocab: Scalar, WIDTH: tl.constexpr) -> Block:
+def _logits(
+    x: Pointer, weight: Pointer, bias: Pointer, row: Block, first: Scalar, vocab: Scalar, WIDTH: tl.constexpr
+) -> Block:
+    """The 64 columns from `first` on."""
+    column = first + tl.arange(0, 64)
     z = tl.zeros((row.shape[0], column.shape[0]), tl.float32)
     for start in range(0, WIDTH, 32):
         k = start + tl.arange(0, 32)
@@ -116,7 +124,7 @@ def _logits(x: Pointer, weight: Pointer, row: Block, column: Block, vocab: Scala
         right_mask = (k < WIDTH)[:, None] & (column < vocab)[None, :]
         right = tl.load(weight + column[None, :].to(tl.int64) * WIDTH + k[:, None], right_mask, other=0.0)
         z = tl.dot(left, right, z, input_precision="ieee")
-    return tl.where((column < vocab)[None, :], z, float("-inf"))
+    return tl.where((column < vocab)[None, :], add_bias(z, bias, first, vocab), float("-inf"))
 
 
 @triton.jit(do_not_specialize=["rows", "parts", "vocab"])
@@ -129,6 +137,7 @@ def _finish_rows_kernel(
     targets: Pointer,
     x: Pointer,
     weight: Pointer,
+    bias: Pointer,
     rows: Scalar,
     parts: Scalar,
     padded: Scalar,
@@ -156,10 +165,10 @@ def _finish_rows_kernel(
         shift = tl.full((BLOCK_M,), float("-inf"), tl.float32)
         row_sum = tl.zeros((BLOCK_M,), tl.float32)
         for start in range(0, vocab, 64):
-            shift = tl.maximum(shift, tl.max(_logits(x, weight, row, start + tl.arange(0, 64), vocab, WIDTH), 1))
+            shift = tl.maximum(shift, tl.max(_logits(x, weight, bias, row, start, vocab, WIDTH), 1))
         for start in range(0, padded, 64):
             column = start + tl.arange(0, 64)
-            recomputed = tl.exp(_logits(x, weight, row, column, vocab, WIDTH) - shift[:, None])
+            recomputed = tl.exp(_logits(x, weight, bias, row, start, vocab, WIDTH) - shift[:, None])
             tl.store(e + row[:, None] * padded + column[None, :], recomputed, valid[:, None])
             row_sum += tl.sum(recomputed, 1)
         tl.debug_barrier()  # the store below must come after the one above
@@ -173,7 +182,14 @@ def _finish_rows_kernel(
 
 
 def unscaled_gradient(
-    e: Tensor, losses: Tensor, factors: Tensor, x: Tensor, weight: Tensor, targets: Tensor, vocab: int
+    e: Tensor,
+    losses: Tensor,
+    factors: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    vocab: int,
 ) -> Tensor:
     """Fills `losses`, and fills `e` and `factors` such that row i of dz is `factors[i] * e[i]`.
 
@@ -184,7 +200,7 @@ def unscaled_gradient(
     target_logits = torch.empty_like(losses)
     tile = row_tile(width, 2048)
     programs = triton.cdiv(rows, tile["BLOCK_M"])
-    launch(_target_logits_kernel, programs, target_logits, x, weight, targets, rows, vocab, WIDTH=width, **tile)
+    launch(_target_logits_kernel, programs, target_logits, x, weight, bias, targets, rows, vocab, WIDTH=width, **tile)
 
     tiling = TILING if has_large_tiles(x) else PORTABLE
     parts = triton.cdiv(padded, tiling.columns)
@@ -197,6 +213,7 @@ def unscaled_gradient(
         sums,
         descriptor(aligned(x)[None], (tiling.rows, tiling.depth)),
         descriptor(aligned(weight)[None], (tiling.columns, tiling.depth)),
+        bias,
         target_logits,
         tiles,
         rows,
@@ -216,6 +233,7 @@ def unscaled_gradient(
         targets,
         x,
         weight,
+        bias,
         rows,
         parts,
         padded,

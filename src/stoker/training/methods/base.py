@@ -6,7 +6,7 @@ A method is used in three phases. Its class methods check the settings and descr
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import wraps
+from functools import cached_property, wraps
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -28,8 +28,9 @@ from stoker.training.callback import Callback, RunContext, StepRecord
 from stoker.training.data_source import DataSource, TextSource, replay_data
 from stoker.training.guard.spike_detector import SpikeDetector
 from stoker.training.methods import default_method, forgetting, method_class, method_named, options_section
-from stoker.training.objective import Batch, Objective, Split
+from stoker.training.objective import Batch, Objective, Split, with_input_noise
 from stoker.training.pretrained import Base, saved_tokenizer, starting_weights
+from stoker.training.sampled_softmax import with_sampled_softmax
 from stoker.training.settings import RunSettings, section
 
 if TYPE_CHECKING:
@@ -104,9 +105,10 @@ class TrainingMethod(Objective):
     section: ClassVar[str]  # the name of their section, if it is not the method's
     changeable_options: ClassVar[tuple[str, ...]] = ()  # those that may change when a run continues
 
-    # A subclass with a loss of its own gets the cautious value of each of these two, unless it states another.
+    # A subclass with a loss of its own gets the cautious value of each of these three, unless it states another.
     makes_logits: ClassVar[bool] = False  # it holds a micro-batch's whole logits, which need memory
     supports_tensor_parallel: ClassVar[bool] = True  # only `model.loss` is right on a split vocabulary
+    supports_sampled_softmax: ClassVar[bool] = False  # its loss is the cross-entropy of text, which can be estimated
 
     planner: ClassVar[type[Planner]] = Planner
     detector: ClassVar[type[SpikeDetector]] = SpikeDetector  # what the guard takes for trouble
@@ -125,6 +127,7 @@ class TrainingMethod(Objective):
             cls.reuses_weights = True
             cls.makes_logits = own.get("makes_logits", True)
             cls.supports_tensor_parallel = own.get("supports_tensor_parallel", False)
+            cls.supports_sampled_softmax = own.get("supports_sampled_softmax", False)
         if cls.loss is not parent.loss:
             cls.loss = _checked(cls.loss)  # type: ignore[method-assign]
 
@@ -185,7 +188,10 @@ class TrainingMethod(Objective):
         self.rows, self.validation, self.prompt = own.rows, own.validation, own.prompt
         self.shown_rows = own.rows  # what the guard writes out of a batch that did harm
         self.objective = own.objective  # what `inputs` and `loss` compute, unless a subclass overrides them
-        self.phase_starts = own.objective.phase_starts
+        if settings.train.sampled_softmax:
+            self.objective = with_sampled_softmax(self.objective, self.rows, settings)
+        self.phase_starts = self.objective.phase_starts
+        self.phases_differ_in_shape = self.objective.phases_differ_in_shape
         self.start = starting_weights(base, settings.model, self.tokenizer) if base else None
         self.sampling = base.sampling if base else None  # the base's defaults, which are saved with the model
         self._comparison = forgetting.comparison(base, self.tokenizer, held_out, settings) if base else None
@@ -224,7 +230,17 @@ class TrainingMethod(Objective):
         self.objective.set_phase(phase)
 
     def step_inputs(self, rows: BatchSource, samples: range, own: range) -> Sequence[Tensor]:
-        return self.objective.step_inputs(rows, samples, own)
+        inputs = self.objective.step_inputs(rows, samples, own)
+        if not (share := self.settings.train.input_noise):
+            return inputs
+        batch = Batch(*inputs)
+        return [with_input_noise(batch.tokens, batch.dropout_seeds, share, self._is_special), *batch[1:]]
+
+    @cached_property
+    def _is_special(self) -> Tensor:
+        """(vocabulary,): the tokens that mark documents and turns."""
+        marks = {*self.tokenizer.special_ids, self.tokenizer.begin_id, self.tokenizer.end_id}
+        return torch.tensor([token in marks for token in range(self.settings.model.vocab_size)])
 
     def micro_batches(self, step_inputs: Sequence[Tensor], split: Split, data_rank: int) -> list[Batch]:
         return self.objective.micro_batches(step_inputs, split, data_rank)

@@ -15,6 +15,7 @@ from stoker.training.settings import RunSettings
 @register("method", "pretrain")
 class Pretraining(TrainingMethod):
     priority = 1
+    supports_sampled_softmax = True
 
     @classmethod
     def accepts(cls, data: Dataset) -> bool:
