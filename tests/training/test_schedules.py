@@ -168,18 +168,30 @@ def test_a_first_window_holds_for_its_share_of_the_run(data, tmp_path):
 
 
 @pytest.mark.skipif(not GPU, reason="needs a GPU")
-def test_the_graphs_of_all_phases_are_recorded_first_and_give_the_eager_run(data, tmp_path, monkeypatch, two_phases):
+@pytest.mark.parametrize("precision", ["auto", "fp16"])
+def test_all_phases_are_recorded_first_and_give_the_eager_run(data, tmp_path, monkeypatch, two_phases, precision):
     from stoker.training.cuda_graph import CudaGraph
 
     record, recorded = CudaGraph.record, []
     monkeypatch.setattr(CudaGraph, "record", lambda graph, calls: recorded.append(len(calls)) or record(graph, calls))
     on_gpu = AVERAGED | {"train.device": "cuda", "model.width": 128, "schedule.first_window": 4, "optimizer.lr": 0.01}
+    on_gpu["train.precision"] = precision
     graphed = train(data, tmp_path / "graphed", on_gpu | {"checkpoint.keep_every": 10}, steps=30)
     assert recorded == [4]
     train(data, tmp_path / "eager", on_gpu | {"train.cuda_graph": False}, steps=30)
     assert metrics(tmp_path / "graphed", "loss") == pytest.approx(metrics(tmp_path / "eager", "loss"), rel=0.03)
     assert train(data, broken_off(tmp_path / "graphed", tmp_path / "copy", 20), on_gpu, steps=30).steps == graphed.steps
     assert outcome(tmp_path / "copy") == outcome(tmp_path / "graphed")
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+def test_a_batch_ramp_gives_the_same_run_whether_or_not_its_graphs_are_kept(data, tmp_path, monkeypatch, two_phases):
+    ramp = {"train.device": "cuda", "model.width": 128, "train.first_batch_size": 4, "train.ramp_steps": 6}
+    ramp["train.micro_batch_size"] = 8
+    train(data, tmp_path / "roomy", ramp, steps=20)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device=None: (torch.cuda.memory_reserved(), 2**36))
+    train(data, tmp_path / "cramped", ramp, steps=20)
+    assert outcome(tmp_path / "cramped") == outcome(tmp_path / "roomy")
 
 
 # The moving average.

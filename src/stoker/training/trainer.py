@@ -311,7 +311,7 @@ class Trainer:
             self._set_form(form)
             return self.train_step(*on_device)
 
-        return Call(form, step_in_form, inputs)
+        return Call(form.max_window if self.objective.phases_differ_in_shape else form, step_in_form, inputs)
 
     def _queue_step(self, batch: Sequence[Tensor], lr_scale: float, step: int, skip_above_norm: float) -> Tensor:
         call = self._step_call(batch, lr_scale, step, skip_above_norm)

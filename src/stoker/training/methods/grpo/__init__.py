@@ -184,6 +184,7 @@ class GRPOPlanner(Planner):
             "train.batch_size": groups * options.group,
             "train.max_epochs": None,
             "model.dropout": 0.0,  # the loss must see the policy that the engine drew from
+            "model.attention_dropout": None,
             "optimizer.weight_decay": 0.0,
         }
         for key in ("lr", "adamw_lr"):
