@@ -9,7 +9,7 @@ import shutil
 import sys
 import threading
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,6 +35,7 @@ class RunStatus:
     step: int  # the last that was logged, which may be past the last checkpoint
     steps: int | None  # None until the run is planned, or a time budget has been measured
     reason: str = ""  # the signal that stopped it, or the message of its failure
+    teacher: int = 0  # the one that an ensemble has reached, until its student starts
 
     @property
     def finished(self) -> bool:
@@ -44,6 +45,8 @@ class RunStatus:
         """Words that follow the run's name, such as 'was killed at step 120 of 500'."""
         verb = {"training": "is still training", "stopped": "was stopped", "killed": "was killed"}
         where = f"at step {self.step:,} of {self.steps:,}" if self.steps else "before its first step"
+        if self.teacher:
+            where = f"at teacher {self.teacher}, before the student's first step"
         return f"{verb.get(self.state, self.state)} {where}"
 
 
@@ -68,6 +71,10 @@ def _by_score(states: Mapping[Path, Mapping[str, Any]]) -> list[Path]:
     losses = {path: -val["reward"] if "reward" in val else val["loss"] for path, val in scores.items()}
     scored = sorted((path for path in losses if math.isfinite(losses[path])), key=losses.__getitem__)
     return scored + [path for path in reversed(list(states)) if path not in scored]
+
+
+def _ranked(runs: Iterable["RunFolder"]) -> list[Path]:
+    return _by_score({path: state for run in runs for path, state in run.checkpoints().items()})
 
 
 def _step(checkpoint: Path) -> int:
@@ -102,7 +109,7 @@ class RunFolder:
         self.metrics, self.vitals = path / "metrics.jsonl", path / "vitals.jsonl"
         self.rollback_log, self.blamed = path / "guard.json", path / "blamed"
         self._record, self._events = path / "run.json", path / "events.jsonl"
-        self._checkpoints = path / "checkpoints"
+        self._checkpoints, self._teachers = path / "checkpoints", path / "teachers"
 
     def exists(self) -> bool:
         """Also true if the record is damaged or gone, so that reading it says so."""
@@ -133,7 +140,7 @@ class RunFolder:
                 self.remove_unfinished_saves()
                 yield
         except StokerError:
-            if not (was_a_run or self.metrics.exists() or self.answers.exists()):
+            if not (was_a_run or self.metrics.exists() or self.answers.exists() or self._teachers.exists()):
                 self._undo_claim(remove_folder=not existed)
             raise
 
@@ -159,7 +166,7 @@ class RunFolder:
         With `trust_last_event`, a job that has logged its stop or failure counts as ended while it still has the lock.
         """
         held = _is_held(self.path / _LOCK)  # first, or a job that ends meanwhile would pass for a killed one
-        last = self.last_event("start", "extend", "finish", "stop", "failure")
+        last = self.last_event("teacher", "start", "extend", "finish", "stop", "failure")
         try:
             record = self.read()
         except StokerError:  # the checkpoints still open without it
@@ -171,13 +178,14 @@ class RunFolder:
             return RunStatus("finished", steps, steps)
         logged = next(read_log_backwards(self.metrics), {}).get("step", 0)
         step = record.get("back_to", max([logged, *map(_step, self.folders())]))
+        teacher = self.last_event("teacher", "start").get("number", 0)
         if held and not (trust_last_event and last.get("event") in ("stop", "failure")):
-            return RunStatus("training", step, steps)
+            return RunStatus("training", step, steps, teacher=teacher)
         if last.get("event") == "stop":
-            return RunStatus("stopped", step, steps, last.get("reason") or "")
+            return RunStatus("stopped", step, steps, last.get("reason") or "", teacher)
         if last.get("event") == "failure":
-            return RunStatus("failed", step, steps, last.get("message") or "")
-        return RunStatus("killed", step, steps)
+            return RunStatus("failed", step, steps, last.get("message") or "", teacher)
+        return RunStatus("killed", step, steps, teacher=teacher)
 
     def has_saved(self) -> bool:
         """Whether the run should have a checkpoint, even if that has been moved. Going back to step 0 leaves none."""
@@ -187,6 +195,16 @@ class RunFolder:
         """Forget the logs and the base of an attempt that never reached a checkpoint."""
         for path in (self.metrics, self.vitals, self._events, self.rollback_log, self.blamed, self.base):
             _delete(path)
+        atomic.remove(self._teachers)
+
+    def teacher_run(self, number: int) -> "RunFolder":
+        """An ensemble's teachers, from 1, are runs of their own."""
+        return RunFolder(self._teachers / str(number))
+
+    def teacher_runs(self) -> list["RunFolder"]:
+        """Those that have begun, in order."""
+        numbers = sorted(int(path.name) for path in self._teachers.glob("*") if path.name.isdecimal())
+        return [run for run in map(self.teacher_run, numbers) if run.exists()]
 
     def checkpoint(self, step: int) -> Path:
         return self._checkpoints / f"step-{step:07d}"
@@ -212,13 +230,15 @@ class RunFolder:
         return next(reversed(self.checkpoints()), None)
 
     def ranked(self) -> list[Path]:
-        """The checkpoints by validation loss or held-out reward, and then those that have none, newest first."""
-        return _by_score(self.checkpoints())
+        """The checkpoints by validation loss or held-out reward, and then those that have none, newest first.
+
+        Those of an ensemble's teachers compete too.
+        """
+        return _ranked([*self.teacher_runs(), self])
 
     def ranked_with_earlier_ends(self) -> list[Path]:
-        """For an extension that is under way. Where there is no score, a model that had finished comes first."""
-        runs = [self, *self.earlier_ends()]
-        return _by_score({path: state for run in runs for path, state in run.checkpoints().items()})
+        """For a run that is under way. Where there is no score, a model that had finished comes first."""
+        return _ranked([self, *reversed(self.teacher_runs()), *self.earlier_ends()])
 
     def best(self) -> Path | None:
         """The checkpoint with the best validation loss or held-out reward; before any validation, the latest."""
@@ -263,7 +283,8 @@ class RunFolder:
         for leftover in self._checkpoints.glob(f".*{PARTIAL}"):
             if not leftover.name.startswith(_STAGING):  # other ranks may be in the next save already
                 _delete(leftover)
-        states, best = self.checkpoints(), self.best()
+        states = self.checkpoints()
+        best = next(iter(_by_score(states)), None)
         for path in list(states)[: -max(keep, 1)]:
             if path != best and _step(path) not in pinned and not states[path].get("pinned"):
                 atomic.remove(path)
@@ -293,15 +314,20 @@ class RunFolder:
         """Copy the record, the logs, and the best, last and pinned checkpoints, as a run that nothing prunes."""
         if self.finished(steps).exists():  # by an extension that was killed
             return
-        ends = (self.best(), self.latest())
         with atomic.staged(self.finished(steps)) as scratch:
-            copy = RunFolder(scratch)
-            for path, state in self.checkpoints().items():
-                if path in ends or state.get("pinned"):
-                    _hard_link_checkpoint(path, copy.checkpoint(_step(path)))
-            for path in filter(Path.exists, (self._record, self.metrics, self.vitals, self._events, self.rollback_log)):
-                shutil.copyfile(path, scratch / path.name)
-            copy._update_links()
+            self._copy_to(RunFolder(scratch))
+
+    def _copy_to(self, copy: "RunFolder") -> None:
+        copy.path.mkdir(parents=True, exist_ok=True)
+        for teacher in self.teacher_runs():
+            teacher._copy_to(copy.teacher_run(int(teacher.path.name)))
+        ends = (self.best(), self.latest())
+        for path, state in self.checkpoints().items():
+            if path in ends or state.get("pinned"):
+                _hard_link_checkpoint(path, copy.checkpoint(_step(path)))
+        for path in filter(Path.exists, (self._record, self.metrics, self.vitals, self._events, self.rollback_log)):
+            shutil.copyfile(path, copy.path / path.name)
+        copy._update_links()
 
     def remove_unfinished_saves(self, keep_attempt: str | None = None) -> None:
         """Clear up after saves that were killed. Those of `keep_attempt` may be under way, and stay."""
@@ -330,8 +356,9 @@ class RunFolder:
         for copy in (self.path / "best", self.path / "latest"):
             if not copy.is_symlink() and atomic.holds(copy / MANIFEST, "stoker-model"):
                 with suppress(DamageError):
-                    original = self.checkpoint(atomic.read_record(copy / MANIFEST, "stoker-model")["state"]["step"])
-                    if original.exists():
+                    state = atomic.read_record(copy / MANIFEST, "stoker-model")["state"]
+                    original = self.checkpoint(state["step"])
+                    if original.exists() or any(state in run.checkpoints().values() for run in self.teacher_runs()):
                         atomic.remove(copy)
                     else:
                         copy.rename(original)

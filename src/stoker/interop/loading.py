@@ -182,7 +182,9 @@ def _open_run(run: RunFolder) -> Bundle:
             continue
         findings = [error.finding for path, error in damage.items() if path.exists()]
         name, owner = untried[0].name, untried[0].parent.parent
-        if owner != run.path:
+        if any(owner == teacher.path for teacher in run.teacher_runs()):
+            name += f" of its teacher {owner.name}"
+        elif owner != run.path:
             name += f" of {owner.name}, the model that had finished before the run was extended"
         elif (run.path / "best").is_symlink() and not (run.path / "best").exists():
             findings.append(f"The best checkpoint of {run.path} is gone")

@@ -56,7 +56,7 @@ def _source_passes(run: History, data: PreparedData) -> list[float] | None:
     passes = passes_so_far(run)
     if passes is None:
         return None
-    start = run.last("start")
+    start = run.last("start", "plan")
     sources = data.manifest["card"]["sources"]
     if start and start.source_passes:
         return [start.source_passes.get(each["name"], 0) * passes / start.passes for each in sources]
@@ -66,7 +66,7 @@ def _source_passes(run: History, data: PreparedData) -> list[float] | None:
 
 def passes_so_far(run: History) -> float | None:
     """Return the passes over the run's own data, or None if that cannot be known."""
-    start = run.last("start")
+    start = run.last("start", "plan")
     tokens = float(run.tokens_at(run.step))
     if start and start.passes and start.pass_tokens:
         return min(start.passes, tokens / start.pass_tokens)

@@ -53,6 +53,7 @@ class History:
             self.tasks += surviving_events([event for event in self.events if event.task in ("", task)], "task")
         self.monitor_records = _surviving_monitor_records(self.all_monitor_records, self.events)
         self.time_spent = _time_spent(self.events, (record.time for record in self.all_monitor_records))
+        self.teachers = [History(run.path, f"teacher {run.path.name}") for run in RunFolder(path).teacher_runs()]
 
     def last(self, *kinds: str) -> Event | None:
         return next((event for event in reversed(self.events) if event.event in kinds), None)
@@ -67,7 +68,7 @@ class History:
 
     @property
     def planned_steps(self) -> int | None:
-        latest = self.last("start", "extend")
+        latest = self.last("start", "extend", "plan")
         return (latest and latest.steps) or self.record.get("steps")
 
     @property
@@ -78,6 +79,18 @@ class History:
             rewards = {event.step: event.reward for event in self.rewards}
             return max(scored, key=lambda event: rewards.get(event.step, -np.inf), default=None)
         return min(scored, key=lambda event: event.loss, default=None)
+
+    @property
+    def best_teacher(self) -> "History | None":
+        """The teacher of an ensemble that its student has not beaten, and which the run therefore opens as."""
+        losses = {run: run.best.loss for run in [*self.teachers, self] if run.best}
+        winner = min(losses, key=losses.__getitem__, default=self)
+        return None if winner is self else winner
+
+    @property
+    def running_seconds(self) -> float:
+        """With that of any teachers."""
+        return sum(run.time_spent.running_seconds for run in [*self.teachers, self])
 
     @property
     def best_sample(self) -> Event | None:
@@ -112,6 +125,8 @@ class History:
         folders = []
         if self.path.match("finished-*"):  # the copy that an extension keeps shares the data of the run above it
             folders.append(parents[0] / "data")
+        if self.path.resolve().match("teachers/*"):  # and so does a teacher
+            folders.append(parents[1] / "data")
         sources = self.record.get("sources", {}).get("train", [])
         if len(sources) == 1:  # it is stored as it was typed, so it may be relative to a folder above the run
             folders += [base / sources[0] for base in [*parents, Path()]]

@@ -72,9 +72,12 @@ def outcome(run: History) -> Outcome:
     if found := decline(run):
         faults.append("overfitted" if found.overfitted else "past its best")
         kept = ""
-        if run.status.finished and run.settings.get("checkpoint.save", True):
+        if run.status.finished and run.settings.get("checkpoint.save", True) and not run.best_teacher:
             kept = f" Commands that open this run use the checkpoint of step {found.best.step:,}."
         notices.append(found.describe() + kept)
+    if teacher := run.best_teacher:
+        when = "did not beat" if state == "finished" else "has not yet beaten"
+        notices.append(f"The student {when} {teacher.name} in validation, so that teacher is the run's model.")
     own = gains.changes(run.events, run.best.step).get("validation") if run.best and not run.rewards else None
     if own and own.after > own.before:
         faults.append("worse than its base")
@@ -98,6 +101,8 @@ def _state(run: History) -> tuple[str, list[str]]:
     if has_started and now - written > _SILENCE_SECONDS:
         return "silent", [f"A job holds the run, but has written nothing for {duration(now - written)}. It may hang."]
     progress = f"had reached step {run.step:,}" if has_started else "had not started to train"
+    if status.teacher:
+        progress = f"had reached teacher {status.teacher}"
     notice = f"As of {moment(now)} the run {progress}. This page does not update itself: write the report again."
     return "running", [notice]
 

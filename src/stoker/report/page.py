@@ -52,6 +52,7 @@ def _run_page(run: History) -> str:
         description=summary.description(run),
         headline=summary.headline(run),
         gains=gains.as_table(gains.changes(run.events, run.best.step) if run.best else {}),
+        ensemble=summary.ensemble(run),
         charts=charts.training_charts(run),
         layer_charts=charts.layer_charts(run),
         expert_charts=charts.expert_charts(run),

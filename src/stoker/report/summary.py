@@ -57,6 +57,8 @@ def _energy(run: History) -> Fact:
         return Fact(NOT_MEASURED)
     if len(joules) < lines:
         return Fact(f"≥ {energy(joules.sum())}", f"measured in {len(joules):,} of {lines:,} intervals")
+    if run.teachers:
+        return Fact(f"≥ {energy(joules.sum())}", "measured for the student alone")
     return Fact(energy(joules.sum()), "by the devices alone")
 
 
@@ -78,7 +80,7 @@ def _time_lost(run: History) -> Fact:
 
 
 def _validation_facts(run: History) -> dict[str, Fact]:
-    best = run.best
+    best = (run.best_teacher or run).best
     if not best:
         why = "nothing was held out" if run.status.finished else "no validation so far"
         return {"Validation loss": Fact(UNKNOWN, why), "Bits per byte": Fact(UNKNOWN)}
@@ -88,7 +90,8 @@ def _validation_facts(run: History) -> dict[str, Fact]:
         before = f"; {rewards[0]:.4g} at first" if 0 in rewards else ""
         facts["Held-out reward"] = Fact(f"{rewards[best.step]:.4g}", f"the best, at step {best.step:,}{before}")
     which = "of the prompts" if rewards else "the best"
-    facts["Validation loss"] = Fact(f"{best.loss:.4f}", f"{which}, at step {best.step:,}")
+    whose = f" of {run.best_teacher.name}" if run.best_teacher else ""
+    facts["Validation loss"] = Fact(f"{best.loss:.4f}", f"{which}, at step {best.step:,}{whose}")
     facts["Bits per byte"] = Fact(figure(best.bits_per_byte, ".4f"), "at the same step")
     return facts
 
@@ -104,7 +107,7 @@ def headline(run: History) -> dict[str, Fact]:
         "Training loss": Fact(training_loss, f"median of the last {window}" if window > 1 else ""),
         "Steps": Fact(f"{run.step:,}", f"of {run.planned_steps:,}" if run.planned_steps else ""),
         "Tokens": Fact(_count(float(run.tokens_at(run.step))), _epochs(passes) if passes else ""),
-        "Running time": Fact(duration(run.time_spent.running_seconds)),
+        "Running time": Fact(duration(run.running_seconds), "with the teachers" if run.teachers else ""),
         "Tokens per second": Fact(_count(speed), "median" if math.isfinite(speed) else ""),
         "Memory": Fact(UNKNOWN) if memory is None else Fact(f"{memory:.3g} GiB", "at most"),
         "Time lost": _time_lost(run),
@@ -132,6 +135,8 @@ def description(run: History) -> list[str]:
         parts.append(f"{plural(layers, 'layer')}, width {width}, context {context}")
     if base := run.settings.get("base.model"):
         parts.append(f"from {base}")
+    if run.teachers:
+        parts.append(f"the student of {plural(len(run.teachers), 'teacher')}")
     if starts:
         latest = starts[-1]
         if latest.device:
@@ -145,7 +150,7 @@ def costs(run: History) -> list[Table]:
     used = _energy(run)
     saves = [event for event in run.events if event.event == "save"]
     rows = [
-        ["Running", duration(spent.running_seconds), "with validation, saves and lost work"],
+        ["Running", duration(run.running_seconds), "with validation, saves and lost work"],
         ["Lost to rollbacks", duration(spent.rollback_seconds), plural(len(spent.rollbacks), "rollback")],
         ["Lost to crashes", duration(spent.restart_seconds), "the work since the checkpoint"],
         ["Down after crashes", duration(spent.down_seconds), "until the restart; not part of the time lost"],
@@ -158,6 +163,18 @@ def costs(run: History) -> list[Table]:
         parts = [[name, figure(time, ".3f")] for name, time in profile.milliseconds.items()]
         tables.append(Table("Where a step's time goes", ["Part", "Milliseconds"], parts))
     return tables
+
+
+def ensemble(run: History) -> Table:
+    """Return a row for each teacher, and one for the student."""
+    rows = []
+    for model in [*run.teachers, run]:
+        best, spent = model.best, model.time_spent
+        name = "student" if model is run else model.name
+        scores = [f"{best.loss:.4f}", figure(best.bits_per_byte, ".4f")] if best else [UNKNOWN, UNKNOWN]
+        steps = f"{model.step:,}"
+        rows.append([name.capitalize(), *scores, steps, duration(spent.running_seconds), str(len(spent.rollbacks))])
+    return Table("", ["Model", "Validation loss", "Bits per byte", "Steps", "Running time", "Rollbacks"], rows)
 
 
 def _spelled(value: Any) -> str:

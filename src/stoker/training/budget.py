@@ -223,7 +223,8 @@ def extend(run: RunFolder, settings: RunSettings, asked: TrainSettings, request:
             f"budget. Nothing was changed. Finish it with {_as_flag(settings.train)}, or choose another --out."
         )
     longer = settings.changed({"train": {key: getattr(asked, key) for key in BUDGETS}})
-    budget = _extended_budget(longer, settings.tokens_by(done) / state["train_seconds"], epochs)
+    spent = record.get("teachers", {}).get("train_seconds", 0.0)
+    budget = _extended_budget(longer, spent, settings.tokens_by(done) / state["train_seconds"], epochs)
     steps = budget.steps
     if steps <= done or (asked.time and settings.train.time and asked.time < settings.train.time):
         why = ""
@@ -274,11 +275,11 @@ def _as_flag(train: TrainSettings) -> str:
     return f"--tokens {train.tokens}" if train.tokens else f"--steps {train.steps}"
 
 
-def _extended_budget(settings: RunSettings, tokens_per_second: float, epochs: Epochs) -> Budget:
-    """Time becomes steps at the speed that the run has had."""
+def _extended_budget(settings: RunSettings, spent: float, tokens_per_second: float, epochs: Epochs) -> Budget:
+    """Time becomes steps at the speed that the run has had. An ensemble's teachers have `spent` some of it."""
     train = settings.train
     if train.time:
-        steps = settings.steps_for(int(TIME_TARGET * train.time * tokens_per_second))
+        steps = settings.steps_for(int(TIME_TARGET * max(0.0, train.time - spent) * tokens_per_second))
         limit = epochs.limit()
         return limit if limit and limit.steps <= steps else Budget(steps)
     if train.epochs:

@@ -158,10 +158,12 @@ class _Resolver:
         record = run.read()
         if run.has_saved() and not run.folders():
             raise StokerError(f"The checkpoints of {run.path} are gone. Put them back, or choose another --out.")
-        if run.folders() or run.was_extended():
+        if run.was_extended() or any(each.folders() for each in (run, *run.teacher_runs())):
             self._require_same_command(record, run)
         elif "settings" not in record or self._difference(record) or record.get("left_out", {}) != self._left_out():
             return self._start_run(run)  # nothing was saved, so nothing is lost
+        elif isinstance(self._source.text, RawText) and not run.data.exists():
+            return self._start_run(run)  # another version may prepare other tokens than the record names
         return self._continue_run(run, record)
 
     # A new run.
@@ -184,6 +186,7 @@ class _Resolver:
             "base": self._base.identity if self._base else None,
             **self._planner.identity(),
             "request": self._identity(),
+            "method_by_recipe": self._method_name == AUTO and resolved.settings.train.method != default_method(data),
             "vocab_limit": vocab_limit,
             "left_out": self._left_out(),
             "removed_passages": self._removed_passages,
@@ -300,9 +303,11 @@ class _Resolver:
     def _method_difference(self, record: Table) -> str | None:
         stored, asked = requested_method(record["settings"]), self._method_name
         chosen_by_data = [name for name, method in built_in_methods().items() if method.priority]
-        # `auto` stands for any of those. The data is compared later.
+        # `auto` stands for any of those, and for the recipe's choice. The data and the settings are compared later.
         if stored == asked or {stored, asked} in [{AUTO, name} for name in chosen_by_data]:
             return self._planner.difference(record)
+        if asked == AUTO and record.get("method_by_recipe"):
+            return None
         if stored == AUTO:
             return f"another method than {asked}"
         plugin = "" if stored in METHODS else ", from a file that this command does not give as --plugin"

@@ -69,12 +69,12 @@ class Job:
         data = Dataset(Path(self.data))
         folder = RunFolder(Path(self.run))
         method = create_method(settings, data, folder, device, functions)
-        start = method.start
+        settings, start = method.settings, method.start  # it may have derived its own settings
         if settings.adapter and start:
             start = with_stored_base(folder, settings, start, device, dist)
         trainer = Trainer(settings, method.rows, device, method, dist, start)
-        method.setup(trainer)
         _log_setup(trainer, data)
+        method.setup(trainer)
         return start_run(trainer, method, data, folder)
 
 
@@ -203,8 +203,12 @@ def _log_start(run: RunContext, budget: Budget) -> None:
     if step:
         log.info(f"Continuing from step {step}.")
     rounded = float(f"{epochs.passes(budget):.3g}")
-    log.info(f"Plan:   {plural(run.steps, 'step')}, {count(settings.tokens_by(run.steps))} tokens, {rounded:,g} passes")
-    epochs.report(budget)
+    plan = f"{plural(run.steps, 'step')}, {count(settings.tokens_by(run.steps))} tokens, {rounded:,g} passes"
+    if stage := run.method.stage:  # an ensemble is there to make many passes
+        log.info(f"Plan:   {plan}, for {stage.name}")
+    else:
+        log.info(f"Plan:   {plan}")
+        epochs.report(budget)
     run.logger.event(
         "start",
         step=step,
@@ -214,7 +218,8 @@ def _log_start(run: RunContext, budget: Budget) -> None:
         devices=run.dist.world_size,
         **epochs.event_fields(budget),
     )
-    if run.dist.is_main and run.folder.metrics.exists():  # a run that continues has something to show already
+    is_last = not stage or stage.end == 1
+    if run.dist.is_main and is_last and run.folder.metrics.exists():  # a run that continues has something to show
         update_report(run.folder.path)
 
 

@@ -44,6 +44,8 @@ class Checkpoints(Callback):
 
     @property
     def _plateau_end(self) -> int:
+        if (stage := self._run.method.stage) and stage.end < 1:  # a teacher is never extended
+            return 0
         return self._run.plan.plateau_end(self._run.settings.schedule)
 
     def on_train_start(self, trainer: Trainer) -> None:

@@ -16,6 +16,7 @@ from stoker.messages import count, log
 from stoker.model import flops_per_token
 from stoker.registry import register
 from stoker.training.callback import Callback, RunContext, StepRecord
+from stoker.training.methods.base import Stage
 from stoker.training.trainer import Trainer
 
 _BAR_SECONDS = 0.25
@@ -32,6 +33,7 @@ class Progress(Callback):
 
     def __init__(self, run: RunContext) -> None:
         self._run = run
+        self._stage = run.method.stage or Stage("", 0.0, 1.0)
         peak_flops = hardware.peak_flops(run.trainer.device, run.trainer.dtype) * run.dist.world_size
         self._peak_tokens_per_second = peak_flops / flops_per_token(run.settings.trained_spec)
         self._losses: deque[float] = deque(maxlen=10)  # of the latest steps, if finite
@@ -46,8 +48,9 @@ class Progress(Callback):
                 console=Console(file=sys.stderr, highlight=False),
                 auto_refresh=False,
                 redirect_stdout=False,
+                transient=self._stage.end < 1,  # the next model's bar takes its place
             )
-            self._task = self._bar.add_task("starting", total=run.steps)
+            self._task = self._bar.add_task("starting", total=1, completed=self._stage.start)
             run.exit_stack.enter_context(self._bar)
 
     def on_train_start(self, trainer: Trainer) -> None:
@@ -73,10 +76,12 @@ class Progress(Callback):
             self._show(record)
 
     def _show(self, record: StepRecord) -> None:
-        run = self._run
+        run, stage = self._run, self._stage
         seconds = sum(self._seconds) / len(self._seconds)
         rate = run.settings.train.batch_at(record.step) * run.settings.context / seconds
-        left = timedelta(seconds=round((run.steps - record.step) * seconds))
+        step_share = (stage.end - stage.start) / run.steps  # of the whole command
+        done = stage.start + record.step * step_share
+        left = timedelta(seconds=round((1 - done) / step_share * seconds))
         loss = sum(self._losses) / len(self._losses) if self._losses else math.nan
         reward = run.method.extra_metrics(record).get("reward")
         level = f"loss {loss:.3f}" if reward is None else f"reward {reward:.3f}"
@@ -84,7 +89,9 @@ class Progress(Callback):
             f"step {record.step}/{run.steps}  {level}  {count(rate)} tokens/s  "
             f"{rate / self._peak_tokens_per_second:.0%} of peak  {left} left"
         )
+        if stage.name:
+            line = f"{stage.name}  {line}"
         if self._bar:
-            self._bar.update(self._task, total=run.steps, completed=record.step, description=line, refresh=True)
+            self._bar.update(self._task, completed=done, description=line, refresh=True)
         else:
             log.info("%s", line)

@@ -1,0 +1,316 @@
+"""Several teachers and then their student, in one run: for when the time outlasts the text.
+
+Models that differ only by their seed memorise a small text in different ways, so the mean of their logits is better
+than any of them. A student can learn much of that gain (Hinton et al. 2015), and more if its inputs are noisy, since
+the teachers then label text that is new (Xie et al. 2020).
+
+Each teacher is an ordinary run in `teachers/N`, with its own checkpoints, guard and plan. One trainer serves them all,
+so the step is compiled, recorded and timed once. The run's settings are a teacher's, but for what `ensemble` changes.
+"""
+
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+import xxhash
+from pydantic import Field
+from torch import Tensor
+
+from stoker import hardware
+from stoker.checkpoint.bundle import open_checkpoint
+from stoker.checkpoint.run_folder import RunFolder
+from stoker.config import Count, Section, Table
+from stoker.cost_model.step_time import step_time
+from stoker.data import Dataset
+from stoker.errors import StokerError
+from stoker.hardware.cards import Card
+from stoker.kernels.backend import forward_only
+from stoker.kernels.overlap import SideStreams
+from stoker.messages import log, plural
+from stoker.model import ForwardContext, ModelSpec, Transformer, build, parameter_count
+from stoker.parallel.context import DistContext
+from stoker.registry import CALLBACKS, register
+from stoker.training.callback import Callback, EventLogger, RunContext
+from stoker.training.methods import AUTO
+from stoker.training.methods.base import Functions, Stage, TrainingMethod, create_method
+from stoker.training.methods.distill import DistillationLoss
+from stoker.training.settings import BUDGETS, RunSettings, section
+from stoker.training.sizing import state_bytes, workload
+
+if TYPE_CHECKING:
+    from stoker.training.trainer import Trainer
+
+_USUAL_TEACHERS = 3
+_TEACHER_CALLBACKS = ("metrics", "pacing", "signals", "validation", "average", "checkpoint", "progress")
+_AT_THE_END = 2**53  # as a number of steps between validations
+_LEAST_STUDENT_TIME = 0.05  # of the budget, even if the teachers have overrun it
+
+
+class EnsembleSettings(Section):
+    teachers: int | None = Field(None, ge=1, le=64)  # None: 3. Any setting that is given here chooses the method.
+    share: float = Field(0.6, gt=0, lt=1)  # of the budget, for all the teachers together
+    soft: float = Field(0.9, gt=0, le=1)  # the soft targets' share of the student's loss
+    student_dropout: float = Field(0.0, ge=0, lt=1)
+    student_decay: float = Field(0.17, ge=0)  # times the teachers' weight decay
+    student_noise: float = Field(0.1, ge=0, lt=1)  # its train.input_noise
+    teacher_layers: Count | None = None  # None: the student's
+    teacher_width: Count | None = None  # likewise; the heads and the feed-forward follow in proportion
+
+    @property
+    def count(self) -> int:
+        return self.teachers or _USUAL_TEACHERS
+
+
+def _options(settings: RunSettings) -> EnsembleSettings:
+    return EnsembleSettings.parse(section(settings.model_dump(), "ensemble"), "ensemble.")
+
+
+def student_settings(settings: RunSettings) -> RunSettings:
+    """Soft targets regularise the student, so it needs less of the rest. They also need the whole head."""
+    options, optimizer = _options(settings), settings.optimizer
+    decays = {"weight_decay": optimizer.weight_decay, "adamw_decay": optimizer.adamw_decay}
+    return settings.changed(
+        {
+            "model": {"dropout": options.student_dropout},
+            "optimizer": {key: options.student_decay * decay for key, decay in decays.items() if decay},
+            "train": {"input_noise": options.student_noise, "sampled_softmax": False},
+        }
+    )
+
+
+def teacher_settings(settings: RunSettings, number: int = 1, student_steps: int = 1) -> RunSettings:
+    """A time budget is divided. Any other is the student's, and a teacher's steps are in proportion to those."""
+    options = _options(settings)
+    share = options.share / options.count
+    train: Table = dict.fromkeys(BUDGETS)
+    if settings.train.time:
+        train["time"] = share * settings.train.time
+    else:
+        train["steps"] = max(1, round(student_steps * share / (1 - options.share)))
+    seed = xxhash.xxh3_64_intdigest(f"{settings.train.seed}:teacher {number}".encode()) >> 1
+    changes = {
+        "ensemble": EnsembleSettings().model_dump(),
+        "model": _teacher_shape(settings.model, options),
+        "train": train | {"method": AUTO, "seed": seed, "profile": False},
+        "eval": {"every_steps": _AT_THE_END},
+        "checkpoint": {"save": True, "keep": 1, "keep_every": None},
+        "report": {"tensorboard": False, "wandb": None},
+    }
+    return settings.changed(changes)
+
+
+def _teacher_shape(spec: ModelSpec, options: EnsembleSettings) -> Table:
+    shape = {"layers": options.teacher_layers or spec.layers}
+    if not options.teacher_width or options.teacher_width == spec.width:
+        return shape
+    scale = options.teacher_width / spec.width
+    heads = max(1, round(scale * spec.heads))
+    kv_heads = heads if spec.kv_heads == spec.heads else math.gcd(heads, spec.kv_heads)
+    hidden = 16 * math.ceil(scale * spec.hidden / 16)
+    return shape | {"width": options.teacher_width, "heads": heads, "kv_heads": kv_heads, "hidden": hidden}
+
+
+def _obstacle(settings: RunSettings) -> str | None:
+    if settings.base.model:
+        return "An ensemble's teachers differ by their first weights, so it cannot start --from a model."
+    if settings.parallel.tensor > 1:
+        return (
+            "An ensemble's soft targets need a token's whole row of logits on one device, and parallel.tensor splits "
+            "it. Use parallel.zero or parallel.pipeline."
+        )
+    return None
+
+
+def suits(settings: RunSettings) -> bool:
+    """Whether the recipe may choose an ensemble. Only a time budget includes the teachers."""
+    return bool(settings.train.time) and _obstacle(settings) is None
+
+
+def student_step_ratio(settings: RunSettings, card: Card) -> float:
+    """Predict the time of the student's step over that of a teacher's. A forward pass is a third of the computation."""
+    teacher = teacher_settings(settings)
+    with_whole_head = teacher.changed({"train": {"sampled_softmax": False, "recompute": "none"}})
+    forward_pass = step_time(workload(with_whole_head), card).compute / 3
+    student = sum(step_time(workload(student_settings(settings)), card)) + _options(settings).count * forward_pass
+    return student / sum(step_time(workload(teacher), card))
+
+
+class MeanOfLogits:
+    """Models of one spec as one teacher.
+
+    Their hidden states side by side, times their heads side by side over their number, are the mean of their logits.
+    So the loss's kernel runs once. Any cap applies to that mean.
+    """
+
+    def __init__(self, models: Sequence[Transformer], side_streams: bool = False) -> None:
+        self.spec = models[0].spec
+        self._models = models
+        self._side_streams = side_streams
+        heads = [model.head_operands(torch.empty(0))[1].detach() for model in models]
+        self._head = torch.cat(heads, 1) / len(models)
+
+    def __call__(self, tokens: Tensor, context: ForwardContext) -> Tensor:
+        with forward_only():
+            if self._side_streams:  # one narrow model alone leaves the GPU half empty
+                with SideStreams(tokens.device) as streams:
+                    hidden = [streams.run(model, tokens, context) for model in self._models]
+            else:
+                hidden = [model(tokens, context) for model in self._models]
+        return torch.cat(hidden, -1)
+
+    def head_operands(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        return hidden, self._head
+
+
+@register("method", "ensemble")
+class Ensemble(TrainingMethod):
+    """The student's method, which trains the teachers as it is set up. Every rank then holds all of them whole."""
+
+    Options = EnsembleSettings
+    has_plain_loss = False
+    supports_sampled_softmax = True  # for the teachers
+
+    @classmethod
+    def check(cls, settings: RunSettings) -> None:
+        if obstacle := _obstacle(settings):
+            raise ValueError(obstacle)
+        options = _options(settings)
+        if options.teacher_layers or options.teacher_width:
+            try:
+                teacher_settings(settings)
+            except StokerError as error:
+                raise ValueError(f"With ensemble.teacher_layers and ensemble.teacher_width: {error}") from None
+
+    def __init__(
+        self, settings: RunSettings, data: Dataset, run: RunFolder, device: torch.device, functions: Functions
+    ) -> None:
+        super().__init__(student_settings(settings), data, run, device, functions)
+        self._whole = settings
+        self._data = data
+        self._run = run
+        self._teacher_spec = teacher_settings(settings).model
+        self._dtype = hardware.pick_dtype(settings.train.precision, device)
+        spec, count = self._teacher_spec, self.options.count
+        self.held_bytes += count * self._dtype.itemsize * (parameter_count(spec) + spec.vocab_size * spec.width)
+        self.token_bytes += count * self._dtype.itemsize * 2 * (spec.width + spec.hidden)
+        self.stage = Stage("the student", self.options.share, 1.0)
+
+    def setup(self, trainer: "Trainer") -> None:
+        options, dist, run = self.options, trainer.dist, self._run
+        log.info(
+            f"Ensemble: {plural(options.count, 'teacher')} of {parameter_count(self._teacher_spec):,} parameters, for "
+            f"{100 * options.share:.3g}% of the training, and then their student"
+        )
+        teachers = [run.teacher_run(number) for number in range(1, options.count + 1)]
+        self._train_teachers(teachers, dist, trainer.device)
+        if trainer.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+        models = [self._load(teacher, trainer.device) for teacher in teachers]
+        teacher = MeanOfLogits(models, side_streams=trainer.model.overlap)
+        vocab_size, z_loss = self.tokenizer.vocab_size, self.settings.train.z_loss
+        # What is logged, and what the guard watches, is then the cross-entropy, as in any other run.
+        self.objective = DistillationLoss(self.objective, teacher, vocab_size, options.soft, 1.0, z_loss, True)
+
+        spent = dist.broadcast_object(self._record_teachers(teachers) if dist.is_main else None)
+        if budget := self._whole.train.time:
+            rest = max(budget - spent["train_seconds"], _LEAST_STUDENT_TIME * budget)
+            trainer.settings = self.settings = self.settings.changed({"train": {"time": rest}})
+        if not self.settings.checkpoint.save:
+            dist.barrier()  # all ranks have read them
+            if dist.is_main:
+                for each in teachers:
+                    each.discard_after(0)
+
+    def _train_teachers(self, teachers: Sequence[RunFolder], dist: DistContext, device: torch.device) -> None:
+        """Train those that have not finished."""
+        from stoker.training.trainer import Trainer
+
+        student_steps, waiting = None, None
+        if dist.is_main:
+            student_steps = self._run.read()["steps"]
+            waiting = [number for number, teacher in enumerate(teachers, 1) if not _is_finished(teacher)]
+        student_steps, waiting = dist.broadcast_object([student_steps or 1, waiting])
+        if not waiting:
+            return
+
+        # They are made for the first teacher even if that has finished, since they keep what they count in its rows.
+        first = teacher_settings(self._whole, 1, student_steps)
+        method = create_method(first, self._data, self._run.teacher_run(1), device, {})
+        method.held_bytes += int(state_bytes(self.settings.model, first.optimizer, first.parallel).device)
+        trainer = Trainer(first, method.rows, device, method, dist)
+        method.setup(trainer)
+        share = self.options.share / len(teachers)
+        for number in waiting:
+            if number > 1:  # the recorded step gets all that follows from the seed as its input
+                trainer.settings = teacher_settings(self._whole, number, student_steps)
+                rows = method.read_data(self._data, trainer.settings, self.tokenizer).rows
+                trainer.sampler = method.rows = method.shown_rows = rows
+                trainer.reset()
+                trainer.state.train_seconds = 0.0  # that counting is the first teacher's time
+            method.stage = Stage(f"teacher {number} of {len(teachers)}", (number - 1) * share, number * share)
+            self._train_teacher(number, trainer, method)
+
+    def _train_teacher(self, number: int, trainer: "Trainer", method: TrainingMethod) -> None:
+        """The whole run's events say how far it has come, and what ended it."""
+        from stoker.training.worker import start_run, train_run
+
+        dist, folder = trainer.dist, self._run.teacher_run(number)
+        logger = EventLogger(self._run if dist.is_main else None)
+        with folder.claim() if dist.is_main else nullcontext():
+            if dist.is_main:
+                whole = self._run.read()
+                new = {"sources": whole["sources"], "data": whole["data"], "steps": trainer.settings.train.steps}
+                folder.write(new | folder.read() | {"settings": trainer.settings.model_dump()})
+            logger.event("teacher", number=number)
+            try:
+                train_run(start_run(trainer, method, self._data, folder), _teacher_callbacks)
+                if trainer.is_interrupted():  # in its last step
+                    raise KeyboardInterrupt
+            except KeyboardInterrupt:
+                logger.event("stop", reason=trainer.stop_reason or "SIGINT")
+                raise
+            except StokerError as error:
+                error.args = (f"Teacher {number}: {error}",)
+                logger.event("failure", message=str(error))
+                raise
+
+    def _load(self, teacher: RunFolder, device: torch.device) -> Transformer:
+        """It always comes from the disk, so a run that continues has the same bits."""
+        checkpoint = teacher.best()
+        assert checkpoint
+        stored, _ = open_checkpoint(checkpoint)
+        weights = {name: weight.to(device).to(self._dtype) for name, weight in stored.items()}
+        return build(self._teacher_spec, weights).requires_grad_(False).eval()
+
+    def _record_teachers(self, teachers: Sequence[RunFolder]) -> dict[str, Any]:
+        """Store and return what they have spent, which the run's result and any extension count."""
+        ends = [list(teacher.checkpoints().values())[-1] for teacher in teachers]
+        spent = {
+            "count": len(teachers),
+            "train_seconds": sum(end["train_seconds"] for end in ends),
+            "tokens": sum(self.settings.tokens_by(end["step"]) for end in ends),
+        }
+        self._run.write(self._run.read() | {"teachers": spent})
+        return spent
+
+
+def _teacher_callbacks(run: RunContext) -> list[Callback]:
+    kinds = [CALLBACKS[name] for name in _TEACHER_CALLBACKS]
+    return [kind(run) for kind in kinds if kind.applies(run)]
+
+
+def _is_finished(teacher: RunFolder) -> bool:
+    """One whose checkpoints are all damaged goes back to its start. It keeps its plan, and so ends as it did."""
+    if not teacher.exists():
+        return False
+    steps = teacher.read().get("steps")
+    try:
+        latest = teacher.latest_intact()
+    except StokerError as error:
+        log.warning("%s That teacher is trained again.", error)
+        teacher.discard_after(0)
+        return False
+    return steps is not None and latest == teacher.checkpoint(steps)
