@@ -94,7 +94,7 @@ def test_a_cluster(job, tmp_path):
 
 def test_no_cluster_at_the_address(story, tmp_path, monkeypatch):
     pytest.importorskip("distributed")
-    monkeypatch.setattr("stoker.corpus.cluster._CONNECT_SECONDS", 0.3)
+    monkeypatch.setattr("stoker.corpus.tasks._CONNECT_SECONDS", 0.3)
     with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(StokerError, match="No Dask scheduler"):
         stoker.prepare(story, tmp_path / "data", cluster=f"tcp://127.0.0.1:{silent.getsockname()[1]}")
     assert not list(tmp_path.iterdir())

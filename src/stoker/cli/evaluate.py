@@ -10,6 +10,7 @@ from stoker.cli import options as shared
 from stoker.cli.inference import read_scorer
 from stoker.errors import StokerError
 from stoker.messages import log, printable
+from stoker.startup import import_for_command
 
 Counts = str | None
 
@@ -51,6 +52,7 @@ def evaluate(
     as_json: shared.Json = False,
 ) -> None:
     """Measure the loss on text or chats, and accuracy on tasks."""
+    import_for_command("stoker.scoring.evaluation")
     from stoker.scoring.evaluation import compare
     from stoker.scoring.results import as_table
 

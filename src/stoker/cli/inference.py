@@ -14,6 +14,7 @@ from typer import Option
 from stoker.cli import options as shared
 from stoker.errors import StokerError
 from stoker.messages import log, printable
+from stoker.startup import import_for_command
 
 if TYPE_CHECKING:
     from stoker.engine import Engine
@@ -107,6 +108,7 @@ def generate(
     as_json: shared.Json = False,
 ) -> None:
     """Continue a prompt, and print the continuation."""
+    import_for_command("stoker.engine")
     from stoker.engine import Sampling, search
     from stoker.engine.language_model import DEFAULTS, write
     from stoker.engine.sampling import with_defaults
@@ -133,7 +135,8 @@ def generate(
         model, draft, settings, chat, chat_template, device=device, precision=precision, kernels=kernels
     )
     given = engine.tokenizer.encode_chat([{"role": "user", "content": prompt}]) if chat else prompt
-    options["stop"] += engine.tokenizer.chat_stops * chat
+    if chat:
+        options["stop"] += engine.tokenizer.chat_stops
     result: dict[str, Any] = {"prompt": prompt}
     if asked:
         judge = function and (lambda _, completion: function(prompt, completion))
@@ -194,6 +197,7 @@ def chat(
 
     Ctrl-C cuts a reply short, /new forgets the conversation, and Ctrl-D ends it.
     """
+    import_for_command("stoker.engine")
     from stoker.engine import Conversation
 
     settings, typed = _settings(1, assignments), sys.stdin.isatty()

@@ -1,6 +1,5 @@
 """`stoker demo`, `stoker train` and `stoker prepare`."""
 
-import atexit
 import gc
 import json
 import shlex
@@ -14,6 +13,7 @@ import stoker
 from stoker.cli import options as shared
 from stoker.cli.inference import read_template, write_out
 from stoker.messages import count, log, plural
+from stoker.startup import import_for_command
 
 if TYPE_CHECKING:
     from stoker.training import TrainResult
@@ -89,6 +89,13 @@ def train(
             "mamba, mamba2, rwkv. With experts: mixtral, switch, deepseek, jamba.",
         ),
     ] = None,
+    recipe: Annotated[
+        str | None,
+        Option(
+            metavar="portable|fast",
+            help="Without --preset: a model that exports everywhere (the default), or a better one that only Stoker runs.",
+        ),
+    ] = None,
     base: Annotated[str | None, Option("--from", metavar="MODEL", help="Continue this model.")] = None,
     replay: Annotated[
         str | None, Option(metavar="SOURCE", help="With --from: general text to mix in, so that less is forgotten.")
@@ -147,13 +154,18 @@ def train(
     Without --preset or --from, Stoker sizes the model for the budget. The same command again continues the run.
     """
     from stoker.config import parse_assignment
+    from stoker.corpus import Workers, local_path
+    from stoker.data.warm_up import start_workers_ahead
 
     _refuse_expanded(sources)
+    start_workers_ahead(sources, local_path(out) / "data", Workers(workers, cluster))
+    import_for_command("stoker.training")
     flags = {"train.device": device, "train.precision": precision, "kernels": kernels, "train.profile": profile or None}
     result = stoker.train(
         sources,
         out,
         preset=preset,
+        recipe=recipe,
         base=base,
         replay=replay,
         replay_share=replay_share,
@@ -217,12 +229,10 @@ def prepare(
 
     The same command again continues an interrupted job.
     """
-    # On a small input, a fifth of the time would go to the collector walking what Numba's import makes.
-    gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
     from stoker.config import parse_assignment
 
     _refuse_expanded(sources)
+    import_for_command("stoker.data.preparation")
     result = stoker.prepare(
         sources,
         out,
@@ -243,6 +253,7 @@ def prepare(
         cluster=cluster,
         settings=dict(map(parse_assignment, assignments or [])),
     )
+    gc.freeze()  # or the exit would walk all that Numba has loaded
     summary = (
         f"{result.path} holds {plural(result.documents_kept, 'document')} as {result.tokens:,} tokens, "
         f"{result.val_tokens:,} of them for validation, in a vocabulary of {result.vocab_size:,}.\n"

@@ -48,7 +48,7 @@ def find_duplicates(spool: Spool, alive: Mask, val: Mask, threshold: float, task
                 minhash.connect(parents, np.load(tasks.folder / f"pairs-{band}"))
             order, families[signed] = np.argsort(parents, kind="stable"), signed[parents]
             for only_val in (False, True)[: 1 + bool(val.any())]:
-                chosen, shares = minhash.choose_twins(
+                chosen, shares = minhash.choose_originals(
                     _signatures(tasks.folder), parents, order, val[signed], only_val, threshold
                 )
                 has = chosen != np.arange(len(signed))

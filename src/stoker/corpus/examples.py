@@ -79,22 +79,13 @@ def write_examples(part: Part, items: Sequence[Example | Dropped], excluded: "Ex
             reason = item.reason
             if isinstance(item, Example) and not reason:
                 entries[at] = _entry(item)
-                features.update(features_of(item))
+                features.update(item.features())
                 if excluded and excluded.remove(text := "\n".join(item.texts()).encode()) != text:
                     reason = EXCLUDED
             reasons.append(reason)
             file.write(json.dumps(vars(item) if isinstance(item, Example) else item).encode() + b"\n")
     save_array(part.file("entries"), entries)
     return {"fates": reasons, "size": int(entries["size"].sum()), "features": sorted(features)}
-
-
-def features_of(example: Example) -> Iterator[str]:
-    if not example.plain:
-        yield "chats"
-    if example.tools or any("tool_calls" in message or message["role"] == "tool" for message in example.messages):
-        yield "tools"
-    if any("reasoning_content" in example.messages[at] for at in example.replies):
-        yield "reasoning"
 
 
 def read_examples(part: Part) -> Iterator[Example | Dropped]:

@@ -134,7 +134,7 @@ def connect(parents: Indices, pairs: Indices) -> None:
 
 
 @compiled
-def choose_twins(
+def choose_originals(
     signatures: Signatures,
     families: Indices,
     order: Indices,

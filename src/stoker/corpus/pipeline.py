@@ -15,7 +15,7 @@ from stoker.corpus.readers.serial import refuse_mostly_bad, report_skips
 from stoker.corpus.screening import PART_CHARACTERS, DocumentFilter, cut_into_parts
 from stoker.corpus.selection import DropReason, Selection
 from stoker.corpus.settings import CleaningSettings
-from stoker.corpus.sources import SourceFile
+from stoker.corpus.sources import Inputs, Origin, SourceFile
 from stoker.corpus.split import hold_out
 from stoker.corpus.spool import Mask, Part, Spans, Spool, merge
 from stoker.corpus.tasks import Tasks
@@ -24,36 +24,7 @@ from stoker.messages import count, log, plural
 from stoker.records import Reading
 from stoker.records.usage import Usage
 
-KEPT = "documents.jsonl.zst"  # the listing in prepared data
 _TASK_FILES = 1000
-
-
-@dataclass(frozen=True)
-class Origin:
-    """One source."""
-
-    name: str
-    files: Sequence[SourceFile]
-    text_field: str | None = None
-    weight: float | None = None
-    is_val: bool = False
-
-    @property
-    def is_listing(self) -> bool:
-        """Whether it is what prepared data kept, whose fields are Stoker's own."""
-        return [file.name for file in self.files] == [KEPT]
-
-    def reading(self, asked: Reading) -> Reading:
-        if not self.is_listing:
-            return asked
-        return Reading(ignored=("source", "split", "edits", "quality"), for_model=True)
-
-
-@dataclass(frozen=True)
-class Inputs:
-    origins: Sequence[Origin]  # validation text first, because the first of two duplicates stays
-    good: Sequence[Origin] = field(default_factory=list)  # examples for the quality classifier
-    excluded: Sequence[SourceFile] = field(default_factory=list)
 
 
 class Corpus(NamedTuple):

@@ -45,7 +45,7 @@ class Piece(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Share:
+class PartSelection:
     """One part's share of a `Selection`, small enough to send to a worker."""
 
     part: Part
@@ -129,7 +129,7 @@ class Selection:
             spans[:, 1] = np.where(held[:, 1] == spans[:, 1], held[:, 0], spans[:, 1])
         return spans[spans[:, 0] < spans[:, 1]]
 
-    def shares(self) -> Iterator[Share]:
+    def by_part(self) -> Iterator[PartSelection]:
         for number, part in enumerate(self.spool.parts):
             documents, (start, end) = self.spool.documents_of(number), self.spool.text.edges[number : number + 2]
             fates, spans = self.fates[documents], self.spool.spans(documents)
@@ -137,7 +137,7 @@ class Selection:
             twins = dict(zip(rows.tolist(), self._twins_of(documents[rows]), strict=True))
             scores = None if self.scores is None else self.scores[documents]
             val = touching(self.val, spans.min(initial=start), spans.max(initial=end))
-            yield Share(part, int(start), spans, fates, twins, scores, val, touching(self.cuts, start, end))
+            yield PartSelection(part, int(start), spans, fates, twins, scores, val, touching(self.cuts, start, end))
 
     def _twins_of(self, documents: NDArray[np.int64]) -> Iterator[Note]:
         twins = self.twins[documents]

@@ -19,10 +19,13 @@ from stoker.corpus.changes import Snapshot, changed, local_stamp
 from stoker.corpus.ignoring import MAX_IGNORE_FILE, Entries, Listing, Project
 from stoker.errors import StokerError
 from stoker.messages import log
+from stoker.records import Reading
 
 Source = str | os.PathLike[str]
 Sources = Source | Iterable[Any]  # paths, and data itself: see `objects.listed`
 Location = Path | str  # a str is an fsspec URL
+
+KEPT = "documents.jsonl.zst"  # the listing in prepared data
 
 _CLUTTER = {"__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini"}
 
@@ -65,6 +68,34 @@ class SourceFile:
                 raise changed(shown(self.path)) from None
             if now != self.listed.stamp:
                 raise changed(shown(self.path))
+
+
+@dataclass(frozen=True)
+class Origin:
+    """One source."""
+
+    name: str
+    files: Sequence[SourceFile]
+    text_field: str | None = None
+    weight: float | None = None
+    is_val: bool = False
+
+    @property
+    def is_listing(self) -> bool:
+        """Whether it is what prepared data kept, whose fields are Stoker's own."""
+        return [file.name for file in self.files] == [KEPT]
+
+    def reading(self, asked: Reading) -> Reading:
+        if not self.is_listing:
+            return asked
+        return Reading(ignored=("source", "split", "edits", "quality"), for_model=True)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    origins: Sequence[Origin]  # validation text first, because the first of two duplicates stays
+    good: Sequence[Origin] = field(default_factory=list)  # examples for the quality classifier
+    excluded: Sequence[SourceFile] = field(default_factory=list)
 
 
 def shown(location: Location) -> str:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.corpus import Origin, Selection
+from stoker.corpus import Origin
+from stoker.corpus.selection import Selection
 from stoker.data.mixture import mix
 from stoker.messages import printable
 from stoker.tokenizer import Tokenizer, bytes_per_token

@@ -9,14 +9,13 @@ import xxhash
 
 from stoker.checkpoint.atomic import MANIFEST, holds, read_record, verify
 from stoker.checkpoint.tokenizer_file import read_tokenizer
-from stoker.corpus import pipeline
-from stoker.corpus.unpacking import zstd
+from stoker.corpus import sources
 from stoker.data.mixture import MixtureComponent
 from stoker.data.shards import TokenStream
 from stoker.errors import StokerError
 
 # These are for people, and training does not need them.
-KEPT, DROPPED, CARD = pipeline.KEPT, "dropped.jsonl.zst", "card.md"
+KEPT, DROPPED, CARD = sources.KEPT, "dropped.jsonl.zst", "card.md"
 
 
 def is_prepared(path: Path) -> bool:
@@ -53,6 +52,8 @@ class Dataset:
 
     def show(self, name: str) -> Iterator[bytes]:
         """A listing in blocks, since one line may be a whole library."""
+        from stoker.corpus.unpacking import zstd
+
         if (path := self.listing(name)).stat().st_size:
             with zstd.open(path) as file:
                 yield from iter(lambda: file.read(2**20), b"")

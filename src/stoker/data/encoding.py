@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.corpus import Piece, Share
+from stoker.corpus.selection import Piece, PartSelection
 from stoker.corpus.tasks import writing
 from stoker.corpus.unpacking import zstd
 from stoker.data.card import EXAMPLES, example
@@ -65,7 +65,7 @@ class _Stream:
 
 
 def encode_part(
-    share: Share,
+    share: PartSelection,
     source: str,
     stored: StoredTokenizer,
     probes: Sequence[bytes],

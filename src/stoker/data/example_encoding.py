@@ -38,17 +38,6 @@ def labelled(example: Example, tokenizer: Tokenizer) -> list[Labelled]:
         raise StokerError(f"{example.where}: {error}") from None
 
 
-def encode_with_tools(tokenizer: Tokenizer, messages: Sequence[Message], tools: Sequence[Tool]) -> list[int]:
-    """A prompt for a model whose template stays as it is, and so has to have a place for the tools."""
-    ids = tokenizer.encode_chat(messages, tools=tools or None)
-    if tools and ids == tokenizer.encode_chat(messages):
-        raise StokerError(
-            "The model's chat template has no place for tools. Fine-tune it on chats with tools first, or leave them "
-            "out with --ignore-field tools."
-        )
-    return ids
-
-
 def encode_examples(share: ExamplePart, source: str, stored: StoredTokenizer) -> dict[str, Any]:
     """Returns its counts and some of what was dropped, as `encode_part` does for text."""
     tokenizer, counts, reasons = stored.open(), Counter[str](), Counter[str]()

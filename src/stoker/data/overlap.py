@@ -18,9 +18,7 @@ from numpy.typing import NDArray
 
 from stoker.checkpoint import atomic
 from stoker.corpus.spool import Spans, merge
-from stoker.corpus.words import Hashes, ngrams
 from stoker.data.dataset import CARD, KEPT, Dataset
-from stoker.data.encoding import frame
 from stoker.data.shards import Tokens, TokenStream, write_stream
 
 _RUN_BYTES = 64
@@ -28,6 +26,7 @@ _RUN_TOKENS = (8, 64)  # the fewest and the most that those bytes may be
 _CHUNK = 2**22  # tokens that are searched or copied at once
 
 Places = NDArray[np.int64]
+Hashes = NDArray[np.uint64]
 
 
 @dataclass(frozen=True)
@@ -77,8 +76,14 @@ def _prompts(stream: TokenStream) -> Iterator[tuple[int, int]]:
         yield number, _digest(stream.read(int(edges[number]), int(last_reply)))
 
 
+def _run_hashes(ids: Tokens, length: int) -> Hashes:
+    from stoker.corpus.words import ngrams  # it imports Numba, which most runs never need
+
+    return ngrams(ids.astype(np.uint64), length)
+
+
 def _runs_of(documents: Iterable[Tokens], length: int) -> Hashes:
-    runs = [ngrams(ids.astype(np.uint64), length) for ids in documents]
+    runs = [_run_hashes(ids, length) for ids in documents]
     return np.unique(np.concatenate([np.empty(0, np.uint64), *runs]))
 
 
@@ -91,7 +96,7 @@ def _search(stream: TokenStream, runs: Hashes, length: int) -> Iterator[tuple[Pl
     maybe = np.zeros(2**24, np.bool_)  # by a hash's top bits, which spares nearly every search
     maybe[runs >> np.uint64(40)] = True
     for first in range(0, len(stream) if len(runs) else 0, _CHUNK):
-        found = ngrams(stream.read(first, min(len(stream), first + _CHUNK + length - 1)).astype(np.uint64), length)
+        found = _run_hashes(stream.read(first, min(len(stream), first + _CHUNK + length - 1)), length)
         at = np.flatnonzero(maybe[found >> np.uint64(40)])
         at = at[_is_among(found[at], runs)]
         yield first + at, found[at]
@@ -103,7 +108,7 @@ def _distinctive_runs(replies: Sequence[Tokens], own: TokenStream, length: int) 
     common = np.unique(np.concatenate([none, *(runs for _, runs in _search(own, _runs_of(replies, length), length))]))
     kept, window = [none], np.ones(length, np.int64)
     for ids in replies:
-        if len(runs := ngrams(ids.astype(np.uint64), length)):
+        if len(runs := _run_hashes(ids, length)):
             in_phrase = np.convolve(_is_among(runs, common), window) > 0  # by token
             kept.append(runs[2 * np.convolve(in_phrase, window, "valid") < length])
     return np.unique(np.concatenate(kept))
@@ -191,6 +196,8 @@ def write_without(data: Dataset, spans: Spans, what: str, out: Path) -> None:
 
 def _write_listing(data: Dataset, streams: dict[str, TokenStream], path: Path) -> None:
     """From the tokens, since the old listing has the removed text. The documents' own ids are not known here."""
+    from stoker.data.encoding import frame
+
     with path.open("wb") as file:
         for side, stream in streams.items():
             spans = np.array(list(pairwise(stream.edges())), np.int64).reshape(-1, 2)

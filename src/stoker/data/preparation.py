@@ -10,10 +10,11 @@ from stoker.corpus import Source, Sources, Workers, local_path
 from stoker.data.dataset import CARD, DROPPED, KEPT, Dataset, is_prepared
 from stoker.data.inputs import RawText
 from stoker.data.preview import show_first
-from stoker.data.settings import DataSettings
+from stoker.data.settings import DataSettings, data_flags, field_flags
 from stoker.data.writing import write_dataset
 from stoker.errors import StokerError
-from stoker.records.fields import Roles, assignments, listed_names
+from stoker.startup import rare_collection
+from stoker.records.fields import Roles
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class PrepareResult:
         return self.path
 
 
+@rare_collection()
 def prepare(
     sources: Sources,
     out: Source,
@@ -84,27 +86,6 @@ def prepare(
         vocab_size=data.tokenizer.vocab_size,
         sources=data.manifest.get("card", {}).get("sources", []),
     )
-
-
-def data_flags(
-    tokenizer: str | None,
-    vocab_size: int | str | None,
-    new_tokens: int | str | None,
-    chat_template: str | None,
-    text_field: str | None,
-    clean: str | None,
-    language: str | None,
-    repeats: int | None,
-) -> dict[str, Any]:
-    """The settings behind the arguments that `prepare` and `train` share."""
-    flags = {"tokenizer": tokenizer, "vocab_size": vocab_size, "text_field": text_field, "clean": clean}
-    flags |= {"language": language, "repeat_bytes": repeats, "new_tokens": new_tokens, "chat_template": chat_template}
-    return {f"data.{key}": value for key, value in flags.items() if value is not None}
-
-
-def field_flags(field: Roles | None, ignore_field: Sequence[str] | None) -> dict[str, Any]:
-    flags = {"data.field": assignments(field), "data.ignore_field": listed_names(ignore_field)}
-    return {key: list(value) for key, value in flags.items() if value}
 
 
 def show(data: Source, dropped: bool = False, card: bool = False) -> Iterator[bytes]:

@@ -1,11 +1,13 @@
 """How text becomes prepared data."""
 
-from typing import Self
+from collections.abc import Sequence
+from typing import Any, Self
 
 from pydantic import Field, model_validator
 
 from stoker.config import Count
 from stoker.corpus import CleaningSettings
+from stoker.records.fields import Roles, assignments, listed_names
 from stoker.tokenizer import MIN_VOCAB_SIZE
 
 USUAL_VOCAB_LIMIT = 32768
@@ -28,3 +30,24 @@ class DataSettings(CleaningSettings):
         if self.vocab_size and not MIN_VOCAB_SIZE <= self.vocab_size <= 2**20:
             raise ValueError(f"--vocab-size must be from {MIN_VOCAB_SIZE} (each byte and a separator) to {2**20:,}.")
         return self
+
+
+def data_flags(
+    tokenizer: str | None,
+    vocab_size: int | str | None,
+    new_tokens: int | str | None,
+    chat_template: str | None,
+    text_field: str | None,
+    clean: str | None,
+    language: str | None,
+    repeats: int | None,
+) -> dict[str, Any]:
+    """The settings behind the arguments that `prepare` and `train` share."""
+    flags = {"tokenizer": tokenizer, "vocab_size": vocab_size, "text_field": text_field, "clean": clean}
+    flags |= {"language": language, "repeat_bytes": repeats, "new_tokens": new_tokens, "chat_template": chat_template}
+    return {f"data.{key}": value for key, value in flags.items() if value is not None}
+
+
+def field_flags(field: Roles | None, ignore_field: Sequence[str] | None) -> dict[str, Any]:
+    flags = {"data.field": assignments(field), "data.ignore_field": listed_names(ignore_field)}
+    return {key: list(value) for key, value in flags.items() if value}

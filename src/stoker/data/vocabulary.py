@@ -10,7 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from stoker.checkpoint.run_folder import RunFolder
-from stoker.corpus import Corpus, DropReason, Origin, Selection, local_path
+from stoker.corpus import Origin, local_path
+from stoker.corpus.pipeline import Corpus
+from stoker.corpus.selection import DropReason, Selection
 from stoker.corpus.examples import SIDES, ExamplePart, read_examples
 from stoker.data.mixture import mix
 from stoker.data.model_tokenizer import of_model
@@ -80,7 +82,7 @@ def _are_several(corpus: Corpus, origins: Sequence[Origin]) -> bool:
 
 
 def _documents(selection: Selection | None) -> Iterator[str]:
-    pieces = (piece for share in selection.shares() for piece in share.pieces()) if selection else ()
+    pieces = (piece for share in selection.by_part() for piece in share.pieces()) if selection else ()
     return (piece.train + piece.val for piece in pieces if "reason" not in piece.note)
 
 

@@ -11,14 +11,17 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 import stoker
-from stoker import corpus
 from stoker.checkpoint.atomic import resumable, seal, staged
-from stoker.corpus import Corpus, Origin, Tasks, Workers
-from stoker.corpus.examples import SIDES
+from stoker.corpus import Origin, Tasks, Workers
+from stoker.corpus.pipeline import Corpus, select
+from stoker.corpus.examples import SIDES, ExamplePart
 from stoker.corpus.readers.serial import refuse_mostly_bad
 from stoker.corpus.split import probes
 from stoker.corpus.spool import Part
+from stoker.corpus.tasks import LARGE_BYTES
 from stoker.data import card
+from stoker.data.warm_up import WARM_UPS
+from stoker.startup import rare_collection
 from stoker.data.dataset import CARD, DROPPED, KEPT
 from stoker.data.encoding import encode_part
 from stoker.data.example_encoding import REFUSED, encode_examples
@@ -33,6 +36,7 @@ from stoker.messages import log, plural
 from stoker.tokenizer import Tokenizer
 
 _SMALL_BYTES = 2**20  # less takes no longer than starting workers would
+_WORK_FORMAT = 2  # of the files in the work folder; a job that left another kind starts again
 
 
 class _Encoded(NamedTuple):
@@ -62,7 +66,7 @@ def write_dataset(
     reading = settings.reading(for_model=model is not None)
     if reading.text_fields and settings.format in ("chat", "completion"):
         raise StokerError(f"--text-field is for text, and data.format is {settings.format}. Leave one of them out.")
-    job: list[Any] = [stoker.__version__, text.fingerprint, settings.model_dump(), vocab_limit]
+    job: list[Any] = [stoker.__version__, _WORK_FORMAT, text.fingerprint, settings.model_dump(), vocab_limit]
     job += [[origin.name, [file.name for file in origin.files]] for origin in origins]
     if model:
         job.append([model.definition, model.begin_id, model.chat_template, sorted(model.stop_ids), base is None])
@@ -72,9 +76,16 @@ def write_dataset(
         check_languages(settings.languages)
     if workers == Workers() and text.stored_bytes < _SMALL_BYTES:
         workers = Workers(1)
-    with staged(out) as scratch, resumable(out, json.dumps(job)) as work, Tasks(work, workers) as tasks:
+    warm_ups = () if settings.tokenizer == "char" else WARM_UPS
+    is_large = sum(file.size for origin in origins for file in origin.files) >= LARGE_BYTES
+    with (
+        rare_collection(),
+        staged(out) as scratch,
+        resumable(out, json.dumps(job)) as work,
+        Tasks(work, workers, warm_ups, is_large) as tasks,
+    ):
         templated = model.with_chat_template(settings.chat_template) if model and settings.chat_template else model
-        found = corpus.select(text.inputs, settings, reading, markers_of(templated, work), tasks)
+        found = select(text.inputs, settings, reading, markers_of(templated, work), tasks)
         # For text alone, a new model takes only the vocabulary of --tokenizer MODEL.
         with_stored_base = model if found.examples or settings.new_tokens else base
         tokenizer = _tokenizer(found, origins, settings, vocab_limit, with_stored_base, tasks)
@@ -117,7 +128,15 @@ def _write(
     stored = StoredTokenizer.write(out, tokenizer)
     manifest: dict[str, Any] = {"tokenizer": json.loads(stored.entry)}
     passages = probes(found.text.spool, found.text.val) if found.text else []
-    encoded = _encode(found, origins, stored, passages, tasks)
+    encoded = _encode_examples(found.examples, origins, stored, tasks)
+    text_card: card.Card = {}
+    if found.text:
+        with_ends = bool(found.examples)
+        jobs = [(each, origins[each.part.source].name, stored, passages, with_ends) for each in found.text.by_part()]
+        finish = tasks.submit("encoding", encode_part, jobs)
+        text_card = card.of_text(found.text, tokenizer)  # while the workers encode
+        encoded += [_Encoded(part, True, result) for part, result in zip(found.text.spool.parts, finish(), strict=True)]
+    encoded.sort(key=lambda each: each.part.source)  # the stream has each source's examples, then its documents
     for side in SIDES:
         manifest[side] = _write_side(out, side, encoded, tokenizer.vocab_size)
     if not manifest["train"]["tokens"]:
@@ -129,9 +148,7 @@ def _write(
                     shutil.copyfileobj(frame, whole)
 
     lengths = np.diff(np.fromfile(out / manifest["train"]["starts"], "<i8"), append=manifest["train"]["tokens"])
-    summary = card.gather(origins, [(each.part.source, each.result) for each in encoded], lengths)
-    if found.text:
-        summary |= card.of_text(found.text, tokenizer)
+    summary = card.gather(origins, [(each.part.source, each.result) for each in encoded], lengths) | text_card
     (out / CARD).write_text(card.as_markdown(summary, settings.model_dump()), encoding="utf-8", newline="\n")
     sources = [each for each in summary["sources"] if each["train_tokens"]]
     mixture = [MixtureComponent(each["name"], each["train_tokens"], each["share"]) for each in sources]
@@ -147,26 +164,17 @@ def _write(
     return manifest | counts | {"mixture": list(map(asdict, mixture)), "card": summary}
 
 
-def _encode(
-    found: Corpus,
-    origins: Sequence[Origin],
-    stored: StoredTokenizer,
-    passages: Sequence[bytes],
-    tasks: Tasks,
+def _encode_examples(
+    parts: Sequence[ExamplePart], origins: Sequence[Origin], stored: StoredTokenizer, tasks: Tasks
 ) -> list[_Encoded]:
-    """In the order of the stream: each source's examples, then its documents."""
-    jobs = [(share, origins[share.part.source].name, stored) for share in found.examples]
+    jobs = [(each, origins[each.part.source].name, stored) for each in parts]
     results = tasks.map("encoding examples", encode_examples, jobs)
-    encoded = [_Encoded(share.part, False, result) for share, result in zip(found.examples, results, strict=True)]
-    if refused := [each["examples"][REFUSED][0]["problem"] for each in results if REFUSED in each["examples"]]:
+    refused = [each["examples"][REFUSED][0]["problem"] for each in results if REFUSED in each["examples"]]
+    if refused:
         bad = sum(each["dropped"].get(REFUSED, 0) for each in results)
-        refuse_mostly_bad(bad, sum(each["counts"].get("documents_kept", 0) for each in results), refused[0])
-    if found.text:
-        alike = (stored, passages, bool(found.examples))
-        shares = ((share, origins[share.part.source].name, *alike) for share in found.text.shares())
-        results = tasks.map("encoding", encode_part, shares)
-        encoded += [_Encoded(part, True, result) for part, result in zip(found.text.spool.parts, results, strict=True)]
-    return sorted(encoded, key=lambda each: each.part.source)
+        good = sum(each["counts"].get("documents_kept", 0) for each in results)
+        refuse_mostly_bad(bad, good, refused[0])
+    return [_Encoded(each.part, False, result) for each, result in zip(parts, results, strict=True)]
 
 
 def _write_side(out: Path, side: str, encoded: Sequence[_Encoded], vocab_size: int) -> dict[str, Any]:

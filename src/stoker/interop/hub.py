@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from http import HTTPStatus
 from pathlib import Path
 
-from stoker.corpus.download import RETRY
 from stoker.errors import StokerError
 from stoker.interop import peft
 from stoker.interop.families import all_families
@@ -103,6 +102,8 @@ def _download_file(name: str, file: str, revision: str | None) -> Path:
     """The hub's client asks again when a server fails on a file's description, but not when it fails on its bytes."""
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import HfHubHTTPError
+
+    from stoker.corpus.download import RETRY
 
     retry = RETRY
     while True:

@@ -10,7 +10,6 @@ from typing import cast
 
 from stoker import corpus
 from stoker.corpus import Source, Sources
-from stoker.data.example_encoding import encode_with_tools
 from stoker.data.preview import show_ids
 from stoker.engine import Sampling
 from stoker.engine.loading import prompt_ids
@@ -64,7 +63,7 @@ class TaskDataset:
             messages += [{"role": "user", "content": each.message}]
             messages += [{"role": "assistant", "content": each.answers[each.gold]}]
         messages += [message for message in question.history if message["role"] != "system"]
-        return encode_with_tools(tokenizer, [*messages, {"role": "user", "content": question.message}], question.tools)
+        return tokenizer.encode_with_tools([*messages, {"role": "user", "content": question.message}], question.tools)
 
     def show_first(self, tokenizer: Tokenizer, encoded: list[int] | list[Request]) -> None:
         """`encoded` is the first of `prompts` or of `requests`."""

@@ -20,7 +20,6 @@ from torch import Tensor
 
 from stoker import corpus, kernels
 from stoker.corpus import Markers, Sources
-from stoker.corpus.examples import features_of
 from stoker.corpus.readers.raw import Document
 from stoker.corpus.readers.serial import refuse_mostly_bad
 from stoker.data import is_prepared
@@ -245,7 +244,7 @@ def _reply_windows(
     examples: Sequence[Example], documents: Sequence[str], own: Tokenizer, context: int, name: str
 ) -> ReplyWindows:
     """The examples are written as fine-tuning would write them for the model `name`, whose tokenizer is `own`."""
-    features = {feature for example in examples for feature in features_of(example)}
+    features = {feature for example in examples for feature in example.features()}
     tokenizer = for_examples(own, features)
     if "chats" in features and own.chat_template is None:
         log.info("%s has no chat template, so it gets the plain one that fine-tuning would give it.", name)

@@ -183,6 +183,16 @@ class Tokenizer:
         begin = [] if self.begin_id is None else [self.begin_id]
         return begin + self.encode(transcript(checked(messages), reply, tools))
 
+    def encode_with_tools(self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Tool]) -> list[int]:
+        """A prompt for a model whose template stays as it is, and so has to have a place for the tools."""
+        ids = self.encode_chat(messages, tools=tools or None)
+        if tools and ids == self.encode_chat(messages):
+            raise StokerError(
+                "The model's chat template has no place for tools. Fine-tune it on chats with tools first, or leave "
+                "them out with --ignore-field tools."
+            )
+        return ids
+
     def chat_text(
         self, messages: Sequence[Mapping[str, Any]], reply: bool = True, tools: Sequence[Tool] | None = None
     ) -> str:

@@ -7,6 +7,7 @@ Parts = dict[str, Any]  # a parsed tokenizer.json
 WordRule = Literal["llama3", "gpt2", "gpt2-digits"]
 
 SEPARATOR = "<|endoftext|>"
+MIN_VOCAB_SIZE = 257  # every byte, and the separator; the same for BPE and unigram
 # Llama 3's rule for cutting text into words. llama.cpp knows it as "llama-bpe".
 WORD_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"

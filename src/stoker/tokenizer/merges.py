@@ -2,7 +2,8 @@
 
 The words lie end to end as a linked list of symbols, and each pair keeps the places where it occurs. A merge visits
 only those places. It can only lower the counts of the pairs that there were before, so a heap of stale counts, each
-checked when it comes to the top, finds the commonest.
+checked when it comes to the top, finds the commonest. It holds only the pairs above a floor, which falls when none is
+left.
 """
 
 import heapq
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from stoker.compiled import compiled
 
 Integers = NDArray[np.int64]
+Places = NDArray[np.int32]  # narrow, since a merge spends its time waiting for these rows
 
 # The columns of the table of places. PAIR is the pair that begins at the place, and -1 stands for none.
 _SYMBOL, _BEFORE, _AFTER, _WEIGHT, _PAIR = range(5)
@@ -46,21 +48,26 @@ def learn_merges(
     _count_pairs(places, _by_left_symbol(places), pairs, occurrences, used, index)
 
     heap: list[tuple[int, Any, Any, int]] = []
+    floor = int(pairs[: used[0], _COUNT].max(initial=0)) + 1  # most pairs are rare, and stay out of the heap
 
     def push_from(first: int) -> None:
-        for pair, (left, right, count) in enumerate(pairs[first : used[0], :_FIRST].tolist(), first):
-            if count > 1 and ties_by_spelling:
+        common = first + np.flatnonzero(pairs[first : used[0], _COUNT] >= floor)
+        for pair, (left, right, count) in zip(common.tolist(), pairs[common, :_FIRST].tolist(), strict=True):
+            if ties_by_spelling:
                 heapq.heappush(heap, (-count, tokens[left], tokens[right], pair))
-            elif count > 1:
+            else:
                 heapq.heappush(heap, (-count, left, right, pair))
 
-    push_from(0)
     merges: list[tuple[str, str]] = []
-    while heap and len(merges) < limit:
+    while len(merges) < limit and (heap or floor > 2):
+        if not heap:
+            floor = max(2, floor // 4)
+            push_from(0)
+            continue
         stale_count, left_key, right_key, pair = heapq.heappop(heap)
         left, right, count = pairs[pair, :_FIRST].tolist()
         if count != -stale_count:
-            if count > 1:
+            if count >= floor:
                 heapq.heappush(heap, (-count, left_key, right_key, pair))
             continue
         halves = tokens[left], tokens[right]
@@ -76,8 +83,8 @@ def learn_merges(
     return merges
 
 
-def _places(symbols: Integers, lengths: Integers, counts: Integers) -> Integers:
-    places = np.full((len(symbols), 5), -1, np.int64)
+def _places(symbols: Integers, lengths: Integers, counts: Integers) -> Places:
+    places = np.full((len(symbols), 5), -1, np.int32)
     places[:, _SYMBOL] = symbols
     places[:, _BEFORE] = np.arange(len(symbols)) - 1
     places[:, _AFTER] = np.arange(len(symbols)) + 1
@@ -88,7 +95,7 @@ def _places(symbols: Integers, lengths: Integers, counts: Integers) -> Integers:
     return places
 
 
-def _by_left_symbol(places: Integers) -> Integers:
+def _by_left_symbol(places: Places) -> Integers:
     """The places where a pair begins. The narrowest type makes the sort a radix sort."""
     starts = np.flatnonzero(places[:, _AFTER] >= 0)
     symbols = places[starts, _SYMBOL]
@@ -97,7 +104,7 @@ def _by_left_symbol(places: Integers) -> Integers:
 
 @compiled
 def _add_occurrence(
-    place: int, newest: int, places: Integers, pairs: Integers, occurrences: Any, used: Integers, index: Integers
+    place: int, newest: int, places: Places, pairs: Integers, occurrences: Any, used: Integers, index: Integers
 ) -> None:
     """Count the pair that begins at `place`, one of whose symbols is `newest`.
 
@@ -121,15 +128,15 @@ def _add_occurrence(
 
 @compiled
 def _count_pairs(
-    places: Integers, starts: Integers, pairs: Integers, occurrences: Any, used: Integers, index: Integers
+    places: Places, starts: Integers, pairs: Integers, occurrences: Any, used: Integers, index: Integers
 ) -> None:
     for place in starts:
-        _add_occurrence(place, places[place, _SYMBOL], places, pairs, occurrences, used, index)
+        _add_occurrence(place, np.int64(places[place, _SYMBOL]), places, pairs, occurrences, used, index)
 
 
 @compiled
 def _merge(
-    pair: int, symbol: int, places: Integers, pairs: Integers, occurrences: Any, used: Integers, index: Integers
+    pair: int, symbol: int, places: Places, pairs: Integers, occurrences: Any, used: Integers, index: Integers
 ) -> None:
     """Replace the pair by `symbol` wherever it still stands, from left to right."""
     occurrence = pairs[pair, _FIRST]
@@ -147,6 +154,7 @@ def _merge(
         places[place, _PAIR] = places[second, _PAIR] = -1
         if before >= 0:
             pairs[places[before, _PAIR], _COUNT] -= weight
-            _add_occurrence(before, symbol, places, pairs, occurrences, used, index)
+            _add_occurrence(np.int64(before), symbol, places, pairs, occurrences, used, index)
         if after >= 0:
             _add_occurrence(place, symbol, places, pairs, occurrences, used, index)
+    pairs[pair, _COUNT] = 0

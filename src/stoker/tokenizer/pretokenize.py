@@ -21,12 +21,17 @@ class WordSplitter:
     def __init__(self, rule: WordRule) -> None:
         self._rule, self._classes = rule, np.full(0x110000, _UNSEEN, np.uint8)
 
-    def edges(self, data: Bytes) -> NDArray[np.int64]:
-        """Word `i` of valid UTF-8 is `data[edges[i] : edges[i + 1]]`."""
+    def edges(self, data: Bytes, gaps: NDArray[np.int64] | None = None) -> NDArray[np.int64]:
+        """Word `i` of valid UTF-8 is `data[edges[i] : edges[i + 1]]`.
+
+        `gaps` are the offsets of null bytes between texts. Each is a word, and the texts are cut as if they stood alone.
+        """
         classes, at = np.empty(len(data) + 1, np.uint8), 0
         while (stop := _classify(data, at, self._classes, classes))[0] < len(data):
             at, point = stop
             self._learn_block(point - point % _BLOCK)
+        if gaps is not None:
+            classes[gaps] = _ALONE
         return _edges(data, classes, self._rule == "llama3")
 
     def _learn_block(self, first: int) -> None:

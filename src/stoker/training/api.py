@@ -11,8 +11,9 @@ from typing import Any
 from stoker import config as layers
 from stoker.checkpoint.run_folder import RunFolder, read_log_backwards
 from stoker.corpus import Source, Sources, Workers, as_paths, local_path
+from stoker.corpus.tasks import stop_spare_workers
 from stoker.data.inputs import listed, one_source, with_weight
-from stoker.data.preparation import data_flags, field_flags
+from stoker.data.settings import data_flags, field_flags
 from stoker.errors import StokerError
 from stoker.interop import Model
 from stoker.messages import log
@@ -68,6 +69,7 @@ def train(
     out: Source,
     *,
     preset: str | None = None,
+    recipe: str | None = None,
     base: Model | None = None,
     replay: Sources | None = None,
     replay_share: float | None = None,
@@ -104,6 +106,7 @@ def train(
     """Train a model on `sources` in the run folder `out`, or continue the run that is there.
 
     The budget is one of `time`, `tokens`, `steps` and `epochs`, which counts passes over the data.
+    Without `preset` or `base`, the `recipe` chooses the model: 'portable', or 'fast', which may not export.
     A larger budget extends a finished run. With `base`, which is any MODEL, the run starts from its weights.
     `replay` is then general text to mix in, and `general` is text on which to measure what it forgets.
     With `teacher`, another MODEL, it learns from that model's probabilities too.
@@ -136,6 +139,7 @@ def train(
         "tasks.files": [str(path) for path in as_paths(task)] or None,
         "reinforce.reward": None if reward is None else function_name(reward, "--reward"),
         "train.method": method,
+        "train.recipe": recipe,
         "train.time": time,
         "train.tokens": tokens,
         "train.steps": steps,
@@ -150,6 +154,9 @@ def train(
     given |= settings or {}
     from_file = layers.read_toml(local_path(config)) if config else {}
     asked = _with_started_ranks(stack([from_file, layers.nest(given)]))
+    if section(asked, "train").get("recipe") and (preset or section(asked, "base").get("model")):
+        other = "--preset" if preset else "--from"
+        raise StokerError(f"--recipe chooses the model, and so does {other}. Leave one of them out.")
     from_preset = layers.preset(preset) if preset else {}
     functions = {"reinforce.reward": reward} if callable(reward) else {}
     parallel = ParallelSettings.parse(section(stack([from_preset, asked]), "parallel"), "parallel.")
@@ -179,6 +186,7 @@ def train(
             functions=functions,
         )
         with in_memory.readable(), resolve_run(request) as resolved:
+            stop_spare_workers()
             in_memory.save()
             if _is_finished(run, resolved):
                 dist.broadcast_object(None)

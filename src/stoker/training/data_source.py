@@ -7,7 +7,7 @@ from pathlib import Path
 from stoker.checkpoint.run_folder import RunFolder
 from stoker.config import Table
 from stoker.corpus import Sources, Workers, as_paths, shown
-from stoker.data import Dataset, DataSettings, RawText, is_prepared, only_prepared, write_dataset
+from stoker.data import Dataset, DataSettings, RawText, is_prepared, only_prepared
 from stoker.data.inputs import check_apart
 from stoker.data.mixture import effective_tokens
 from stoker.data.preview import show_first
@@ -86,6 +86,8 @@ class TextSource(DataSource):
         if isinstance(self.text, Dataset):
             return Dataset(folder) if is_prepared(folder) else self.text  # the run may have a copy that lacks something
         if not folder.exists():
+            from stoker.data import write_dataset  # a run on prepared data needs no readers
+
             write_dataset(self.text, settings, folder, workers, vocab_limit, tokenizer)
         return Dataset(folder)
 

@@ -7,9 +7,9 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator
 
-from stoker.corpus import Origin, SourceFile, read_documents, read_rows, shown
+from stoker import corpus
+from stoker.corpus import Origin, SourceFile, shown
 from stoker.data import DataSettings, RawText
-from stoker.data.example_encoding import encode_with_tools
 from stoker.data.preview import show_ids
 from stoker.errors import StokerError
 from stoker.messages import log, plural
@@ -105,13 +105,13 @@ def _find_prompt(row: Row) -> None:
 def _rows(origin: Origin, reading: Reading) -> Iterator[Row]:
     """A text file has a prompt on each line. Beside files of records it counts only if it was named."""
     others = list[SourceFile]()
-    rows = list(read_rows(origin.files, reading, others.append))
+    rows = list(corpus.read_rows(origin.files, reading, others.append))
     yield from rows
     for file in others:
         if rows and not file.named:
             log.warning("Skipped %s, which is not a file of records. Name it to use its lines.", shown(file.path))
             continue
-        lines = (line for document in read_documents([file]) for line in "".join(document).split("\n"))
+        lines = (line for document in corpus.read_documents([file]) for line in "".join(document).split("\n"))
         for number, line in enumerate(lines, 1):
             if line.strip():
                 yield Row({"prompt": line}, f"{shown(file.path)}, line {number}", Schema(), Reading())
@@ -157,7 +157,7 @@ def _ids(prompt: Prompt, tokenizer: Tokenizer) -> list[int]:
     try:
         if not prompt.is_chat:
             return tokenizer.encode_prompt(prompt.text)
-        return encode_with_tools(tokenizer, prompt.messages, prompt.tools)
+        return tokenizer.encode_with_tools(prompt.messages, prompt.tools)
     except StokerError as error:
         raise StokerError(f"{prompt.where}: {error}") from None
 

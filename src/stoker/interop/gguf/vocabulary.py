@@ -60,6 +60,8 @@ class _RefusalError(StokerError):
 
 def tokenizer_obstacle(tokenizer: Tokenizer) -> str | None:
     """Why an export would refuse this tokenizer, found by writing it to no file."""
+    if tokenizer.kind == "bpe" and tokenizer.end_id is not None:  # Stoker's own, which is made to fit
+        return None
     try:
         add_vocabulary(GGUFWriter(None, "llama"), tokenizer)
     except _RefusalError as refusal:
