@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 import stoker
 from stoker.interop.families import choose_family
 from stoker.model import parameter_table
-from stoker.scoring.perplexity import read_text
+from stoker.scoring.held_out import read_text
 
 
 def watch(ours, theirs):

@@ -19,7 +19,8 @@ import numpy as np
 import torch
 
 import stoker
-from stoker.scoring.perplexity import Windows, read_text
+from stoker.scoring.held_out import read_text
+from stoker.scoring.perplexity import Windows
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from llama_cpp_oracle import ask

@@ -20,7 +20,8 @@ from stoker.quantizer.calibration_data import choose_texts
 from stoker.quantizer.kl_eval import Predictions
 from stoker.quantizer.layerwise import Placement
 from stoker.quantizer.methods import quantized
-from stoker.scoring.perplexity import Windows, read_text
+from stoker.scoring.held_out import read_text
+from stoker.scoring.perplexity import Windows
 
 ROWS = [
     *("rtn,bits=8", "gptq,bits=8", "awq,bits=8", "smoothquant", "llm-int8", "fp8", "fp8,calibration=no"),

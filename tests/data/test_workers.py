@@ -12,9 +12,11 @@ import psutil
 import pytest
 
 import stoker
+from forking import run_forked
 from preparing import WORDS, gibberish, source
 from stoker import StokerError
 from stoker.corpus import Tasks, Workers
+from stoker.data.warm_up import workers_ahead
 from support import EXHAUSTIVE, command, only_in_test_all, run_cli, snapshot
 
 
@@ -111,3 +113,34 @@ def test_a_script_needs_no_main_guard(tmp_path):
         f"import stoker\nprint(stoker.prepare({paths}, 'data', workers=2).documents_kept)"
     )
     assert subprocess.check_output([sys.executable, "script.py"], cwd=tmp_path, text=True) == "2\n"
+
+
+def test_the_warm_ups_compile_what_the_stages_call(tmp_path):
+    """A call with other types would be compiled again, by every worker."""
+    script = (
+        "import sys, numba, stoker\n"
+        "from stoker.data.warm_up import WARM_UPS\n"
+        "def compiled():\n"
+        "    modules = [module for name, module in sys.modules.items() if name.startswith('stoker.')]\n"
+        "    found = [each for one in modules for each in vars(one).values() if numba.extending.is_jitted(each)]\n"
+        "    return {(each.__name__, types) for each in found for types in each.signatures}\n"
+        "for warm_up in WARM_UPS:\n"
+        "    warm_up()\n"
+        "before = compiled()\n"
+        "stoker.prepare(sys.argv[1], 'data', workers=1)\n"
+        "print(len(before) > 10, compiled() - before)"
+    )
+    texts = source(tmp_path, "texts", [gibberish(number, 400) for number in range(200)])
+    assert run_forked([sys.executable, "-c", script, texts], cwd=tmp_path).stdout == "True set()\n"
+
+
+def test_workers_that_were_started_ahead_do_the_job_and_end_with_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("stoker.data.warm_up.LARGE_BYTES", 100)
+    monkeypatch.setattr("stoker.data.warm_up.WARM_UPS", (os.getpid,))
+    texts = source(tmp_path, "texts", [gibberish(0)])
+    with workers_ahead([texts], tmp_path / "data", Workers(2)):
+        started = {child.pid for child in psutil.Process().children()}
+        with Tasks(tmp_path, Workers(2)) as tasks:
+            used = set(tasks.map("naming", os.getpid, [(), ()]))
+        assert used <= started
+        assert not any(map(psutil.pid_exists, used))

@@ -3,6 +3,7 @@ import os
 import random
 import subprocess
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -23,6 +24,7 @@ from stoker.tokenizer import (
     train_char,
     train_unigram,
 )
+from stoker.tokenizer.definition import WORD_PATTERN
 from support import prose
 
 TRAINERS = {"bpe": train_bpe, "unigram": train_unigram}
@@ -196,3 +198,11 @@ def test_bpe_learns_the_merges_of_the_librarys_trainer(seed):
     theirs.train_from_iterator(texts, tokenizers.trainers.BpeTrainer(vocab_size=400, show_progress=False, **options))
     assert ours.parts()["model"] == json.loads(theirs.to_str())["model"]
     assert ours.vocab_size > 300
+
+
+def test_texts_are_counted_together_as_they_are_alone(monkeypatch):
+    monkeypatch.setattr(counting, "_BATCH_BYTES", 300)
+    rng = random.Random(0)
+    texts = ["".join(rng.choices("a s'1\0\n.é字", k=rng.randrange(12))) for _ in range(2000)]
+    split = tokenizers.pre_tokenizers.Split(tokenizers.Regex(WORD_PATTERN), "isolated")
+    assert counting.common_words(texts, 10**6) == Counter(w for text in texts for w, _ in split.pre_tokenize_str(text))

@@ -93,7 +93,7 @@ def train(
         str | None,
         Option(
             metavar="portable|fast",
-            help="Without --preset: a model that exports everywhere (the default), or a better one that only Stoker runs.",
+            help="Without --preset: a model that exports everywhere (the default), or a better one that may not.",
         ),
     ] = None,
     base: Annotated[str | None, Option("--from", metavar="MODEL", help="Continue this model.")] = None,
@@ -155,49 +155,49 @@ def train(
     """
     from stoker.config import parse_assignment
     from stoker.corpus import Workers, local_path
-    from stoker.data.warm_up import start_workers_ahead
+    from stoker.data.warm_up import workers_ahead
 
     _refuse_expanded(sources)
-    start_workers_ahead(sources, local_path(out) / "data", Workers(workers, cluster))
-    import_for_command("stoker.training")
     flags = {"train.device": device, "train.precision": precision, "kernels": kernels, "train.profile": profile or None}
-    result = stoker.train(
-        sources,
-        out,
-        preset=preset,
-        recipe=recipe,
-        base=base,
-        replay=replay,
-        replay_share=replay_share,
-        general=general,
-        teacher=teacher,
-        reward=reward,
-        method=method,
-        time=time,
-        tokens=tokens,
-        steps=steps,
-        epochs=epochs,
-        val=val,
-        task=task,
-        seed=seed,
-        devices=devices,
-        tokenizer=tokenizer,
-        vocab_size=vocab_size,
-        new_tokens=new_tokens,
-        chat_template=chat_template and read_template(chat_template),
-        text_field=text_field,
-        field=field,
-        ignore_field=ignore_field,
-        clean=clean,
-        language=language,
-        repeats=repeats,
-        quality=quality,
-        exclude=exclude,
-        workers=workers,
-        cluster=cluster,
-        config=config,
-        settings=shared.given(**flags) | dict(map(parse_assignment, assignments or [])),
-    )
+    with workers_ahead(sources, local_path(out) / "data", Workers(workers, cluster)):
+        import_for_command("stoker.training")
+        result = stoker.train(
+            sources,
+            out,
+            preset=preset,
+            recipe=recipe,
+            base=base,
+            replay=replay,
+            replay_share=replay_share,
+            general=general,
+            teacher=teacher,
+            reward=reward,
+            method=method,
+            time=time,
+            tokens=tokens,
+            steps=steps,
+            epochs=epochs,
+            val=val,
+            task=task,
+            seed=seed,
+            devices=devices,
+            tokenizer=tokenizer,
+            vocab_size=vocab_size,
+            new_tokens=new_tokens,
+            chat_template=chat_template and read_template(chat_template),
+            text_field=text_field,
+            field=field,
+            ignore_field=ignore_field,
+            clean=clean,
+            language=language,
+            repeats=repeats,
+            quality=quality,
+            exclude=exclude,
+            workers=workers,
+            cluster=cluster,
+            config=config,
+            settings=shared.given(**flags) | dict(map(parse_assignment, assignments or [])),
+        )
     from stoker.parallel.context import is_main_process
 
     if is_main_process():

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.corpus.selection import Piece, PartSelection
+from stoker.corpus.selection import PartSelection, Piece
 from stoker.corpus.tasks import writing
 from stoker.corpus.unpacking import zstd
 from stoker.data.card import EXAMPLES, example

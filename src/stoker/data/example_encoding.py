@@ -2,7 +2,6 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,30 +11,13 @@ from stoker.corpus.readers import Dropped
 from stoker.corpus.tasks import writing
 from stoker.data import card
 from stoker.data.encoding import frame
-from stoker.data.model_tokenizer import StoredTokenizer
+from stoker.data.model_tokenizer import StoredTokenizer, labelled
 from stoker.errors import StokerError
 from stoker.records import Example
 from stoker.records.examples import text_of
-from stoker.tokenizer import Tokenizer
-from stoker.tokenizer.messages import Message, Tool
-from stoker.tokenizer.replies import Labelled, labelled_chat, labelled_pair, without_end_marker
+from stoker.tokenizer.replies import Labelled
 
 REFUSED = "refused by the chat template"
-
-
-def labelled(example: Example, tokenizer: Tokenizer) -> list[Labelled]:
-    try:
-        if example.plain:
-            return [labelled_pair(tokenizer, *(message["content"] for message in example.messages))]
-        messages = [
-            message | {"content": without_end_marker(tokenizer, message["content"])}
-            if message["role"] == "assistant"
-            else message
-            for message in example.messages
-        ]
-        return labelled_chat(tokenizer, messages, example.replies, example.tools or None)
-    except StokerError as error:
-        raise StokerError(f"{example.where}: {error}") from None
 
 
 def encode_examples(share: ExamplePart, source: str, stored: StoredTokenizer) -> dict[str, Any]:

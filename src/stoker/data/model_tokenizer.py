@@ -1,6 +1,7 @@
-"""The tokenizer of any MODEL as that model uses it, with its stop tokens and chat template, and without PyTorch."""
+"""The tokenizer of any MODEL as that model uses it, and how it writes and recognises chats, without PyTorch."""
 
 import json
+from collections.abc import Container
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,12 +10,16 @@ from stoker.checkpoint.atomic import MANIFEST, holds, read_record
 from stoker.checkpoint.run_folder import RunFolder
 from stoker.checkpoint.tokenizer_file import read_tokenizer, write_tokenizer
 from stoker.corpus import Markers, local_path
+from stoker.errors import StokerError
+from stoker.records import Example
 from stoker.tokenizer import Tokenizer, open_tokenizer
 from stoker.tokenizer.definition import SEPARATOR
+from stoker.tokenizer.extend_vocab import with_end_token
 from stoker.tokenizer.huggingface import CONFIG, GENERATION, TOKENIZER, USUAL_FILES, read_json, read_model_tokenizer
 from stoker.tokenizer.loading import find_tokenizer
 from stoker.tokenizer.messages import Message
 from stoker.tokenizer.parsing import parse_chat
+from stoker.tokenizer.replies import Labelled, for_chats, labelled_chat, labelled_pair, without_end_marker
 
 
 def of_model(name: str) -> Tokenizer:
@@ -74,3 +79,27 @@ def markers_of(tokenizer: Tokenizer | None, folder: Path | None = None) -> Marke
     if folder is None:
         return Markers(separators, partial(parse_chat, tokenizer))
     return Markers(separators, partial(_parse_chat, StoredTokenizer.write(folder, tokenizer)))
+
+
+def for_examples(tokenizer: Tokenizer, features: Container[str], template: str | None = None) -> Tokenizer:
+    """With an end token and, if any example is a chat, with a template that has a place for all their `features`."""
+    if "chats" in features:
+        return for_chats(tokenizer, template, tools="tools" in features, reasoning="reasoning" in features)
+    if template:
+        raise StokerError("A completion follows its prompt with no chat template. To use one, set data.format=chat.")
+    return with_end_token(tokenizer)
+
+
+def labelled(example: Example, tokenizer: Tokenizer) -> list[Labelled]:
+    try:
+        if example.plain:
+            return [labelled_pair(tokenizer, *(message["content"] for message in example.messages))]
+        messages = [
+            message | {"content": without_end_marker(tokenizer, message["content"])}
+            if message["role"] == "assistant"
+            else message
+            for message in example.messages
+        ]
+        return labelled_chat(tokenizer, messages, example.replies, example.tools or None)
+    except StokerError as error:
+        raise StokerError(f"{example.where}: {error}") from None

@@ -13,8 +13,8 @@ from stoker.data.preview import show_first
 from stoker.data.settings import DataSettings, data_flags, field_flags
 from stoker.data.writing import write_dataset
 from stoker.errors import StokerError
-from stoker.startup import rare_collection
 from stoker.records.fields import Roles
+from stoker.startup import rare_collection
 
 
 @dataclass(frozen=True)

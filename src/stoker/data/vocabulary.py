@@ -1,7 +1,7 @@
 """Choosing and training the tokenizer of prepared data."""
 
 import math
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -11,9 +11,9 @@ import numpy as np
 
 from stoker.checkpoint.run_folder import RunFolder
 from stoker.corpus import Origin, local_path
+from stoker.corpus.examples import SIDES, ExamplePart, read_examples
 from stoker.corpus.pipeline import Corpus
 from stoker.corpus.selection import DropReason, Selection
-from stoker.corpus.examples import SIDES, ExamplePart, read_examples
 from stoker.data.mixture import mix
 from stoker.data.model_tokenizer import of_model
 from stoker.data.settings import DataSettings
@@ -21,8 +21,8 @@ from stoker.errors import StokerError
 from stoker.messages import log, plural
 from stoker.records import Example
 from stoker.tokenizer import Tokenizer, open_tokenizer, sample_bytes, train_bpe, train_char, train_unigram
-from stoker.tokenizer.extend_vocab import require_merges, with_characters, with_end_token, with_merges
-from stoker.tokenizer.replies import PLAIN_WORDS, for_chats
+from stoker.tokenizer.extend_vocab import require_merges, with_characters, with_merges
+from stoker.tokenizer.replies import PLAIN_WORDS
 
 TRAINED = ("bpe", "unigram", "char")
 
@@ -61,15 +61,6 @@ def make_tokenizer(
     return (
         _grown(base, text, settings) if base else _trained(text, settings, vocab_limit, _are_several(corpus, origins))
     )
-
-
-def for_examples(tokenizer: Tokenizer, features: Container[str], template: str | None = None) -> Tokenizer:
-    """With an end token and, if any example is a chat, with a template that has a place for all their `features`."""
-    if "chats" in features:
-        return for_chats(tokenizer, template, tools="tools" in features, reasoning="reasoning" in features)
-    if template:
-        raise StokerError("A completion follows its prompt with no chat template. To use one, set data.format=chat.")
-    return with_end_token(tokenizer)
 
 
 def _are_several(corpus: Corpus, origins: Sequence[Origin]) -> bool:
@@ -145,8 +136,8 @@ def _grown(base: Tokenizer, text: _Text, settings: DataSettings) -> Tokenizer:
 
 
 def _vocab_for(text_bytes: int) -> int:
-    """A power of two that leaves an average token about 64 occurrences to be learnt from."""
-    return 2 ** round(math.log2(max(512, text_bytes / 256)))
+    """A power of two that leaves an average token some hundreds of occurrences to be learnt from."""
+    return 2 ** round(math.log2(max(512, text_bytes / 1800)))
 
 
 def _sample(selection: Selection, origins: Sequence[Origin], limit: int) -> Iterator[str]:

@@ -61,11 +61,16 @@ def _runtime() -> None:
 WARM_UPS = (_signatures, _comparisons, _training, _encoding, _runtime)
 
 
-def start_workers_ahead(sources: Sequence[Source], data: Path, workers: Workers) -> None:
+@contextmanager
+def workers_ahead(sources: Sequence[Source], data: Path, workers: Workers) -> Iterator[None]:
     """Start the workers now, if a command is about to prepare much local text into the folder `data`."""
     is_main_rank = os.environ.get("RANK", "0") == "0"
     if is_main_rank and not workers.cluster and not data.exists() and _are_large(sources):
         start_spare_workers(workers, WARM_UPS)
+    try:
+        yield
+    finally:
+        stop_spare_workers()
 
 
 def _are_large(sources: Sequence[Source]) -> bool:

@@ -13,26 +13,26 @@ import numpy as np
 import stoker
 from stoker.checkpoint.atomic import resumable, seal, staged
 from stoker.corpus import Origin, Tasks, Workers
-from stoker.corpus.pipeline import Corpus, select
 from stoker.corpus.examples import SIDES, ExamplePart
+from stoker.corpus.pipeline import Corpus, select
 from stoker.corpus.readers.serial import refuse_mostly_bad
 from stoker.corpus.split import probes
 from stoker.corpus.spool import Part
 from stoker.corpus.tasks import LARGE_BYTES
 from stoker.data import card
-from stoker.data.warm_up import WARM_UPS
-from stoker.startup import rare_collection
 from stoker.data.dataset import CARD, DROPPED, KEPT
 from stoker.data.encoding import encode_part
 from stoker.data.example_encoding import REFUSED, encode_examples
 from stoker.data.inputs import RawText
 from stoker.data.mixture import MixtureComponent, report_epochs
-from stoker.data.model_tokenizer import StoredTokenizer, markers_of
+from stoker.data.model_tokenizer import StoredTokenizer, for_examples, markers_of
 from stoker.data.settings import USUAL_VOCAB_LIMIT, DataSettings
 from stoker.data.shards import Tokens, write_stream
-from stoker.data.vocabulary import for_examples, make_tokenizer, model_tokenizer
+from stoker.data.vocabulary import make_tokenizer, model_tokenizer
+from stoker.data.warm_up import WARM_UPS
 from stoker.errors import StokerError
 from stoker.messages import log, plural
+from stoker.startup import rare_collection
 from stoker.tokenizer import Tokenizer
 
 _SMALL_BYTES = 2**20  # less takes no longer than starting workers would
@@ -57,10 +57,12 @@ def write_dataset(
     workers: Workers,
     vocab_limit: int = USUAL_VOCAB_LIMIT,
     base: Tokenizer | None = None,
+    trained: Tokenizer | None = None,
 ) -> None:
     """`vocab_limit` caps the vocabulary that is chosen when the settings name no size.
 
     `base` is the tokenizer of a model to continue. It keeps its ids, and may gain tokens or a chat template.
+    `trained` is the tokenizer that an earlier preparation of this text made. It is used as it is.
     """
     origins, model = text.inputs.origins, model_tokenizer(settings, base)
     reading = settings.reading(for_model=model is not None)
@@ -70,6 +72,8 @@ def write_dataset(
     job += [[origin.name, [file.name for file in origin.files]] for origin in origins]
     if model:
         job.append([model.definition, model.begin_id, model.chat_template, sorted(model.stop_ids), base is None])
+    if trained:
+        job.append(trained.definition)
     if settings.clean == "web":
         from stoker.corpus.web import check_languages
 
@@ -88,7 +92,7 @@ def write_dataset(
         found = select(text.inputs, settings, reading, markers_of(templated, work), tasks)
         # For text alone, a new model takes only the vocabulary of --tokenizer MODEL.
         with_stored_base = model if found.examples or settings.new_tokens else base
-        tokenizer = _tokenizer(found, origins, settings, vocab_limit, with_stored_base, tasks)
+        tokenizer = trained or _tokenizer(found, origins, settings, vocab_limit, with_stored_base, tasks)
         manifest = _write(found, origins, settings, tokenizer, tasks, scratch)
         seal(scratch, "stoker-data", {"sources": text.fingerprint, "settings": settings.model_dump(), **manifest})
 

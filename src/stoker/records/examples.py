@@ -1,7 +1,7 @@
 """A record as a prompt, and as an example: a prompt with the reply to learn."""
 
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -47,6 +47,15 @@ class Example:
             for index, message in enumerate(self.messages)
         ]
         return {"messages": messages, "tools": self.tools} if self.tools else {"messages": messages}
+
+    def features(self) -> Iterator[str]:
+        """What a chat template needs a place for, in order to write it."""
+        if not self.plain:
+            yield "chats"
+        if self.tools or any("tool_calls" in message or message["role"] == "tool" for message in self.messages):
+            yield "tools"
+        if any("reasoning_content" in self.messages[at] for at in self.replies):
+            yield "reasoning"
 
     def texts(self) -> list[str]:
         return [text for text in (*map(as_text, self.tools), *map(text_of, self.messages)) if text]

@@ -21,7 +21,8 @@ from stoker.outputs import ChartFile, RecordsFile
 from stoker.records import Example
 from stoker.scoring import accuracy
 from stoker.scoring.fewshot import TaskDataset, read_task_datasets
-from stoker.scoring.perplexity import Windows, check_context, held_out_windows, read_text
+from stoker.scoring.held_out import held_out_windows, read_text
+from stoker.scoring.perplexity import Windows, check_context
 from stoker.scoring.results import Evaluation, as_chart
 from stoker.scoring.settings import TaskSettings
 from stoker.scoring.test_time_compute import Point, Searches, search_points

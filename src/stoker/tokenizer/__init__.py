@@ -11,6 +11,25 @@ from stoker.tokenizer.streaming import StreamDecoder
 if TYPE_CHECKING:
     from stoker.tokenizer.training import bytes_per_token, sample_bytes, train_bpe, train_char, train_unigram
 else:
-    __getattr__ = lazy_names(__name__, {'bytes_per_token': 'training', 'sample_bytes': 'training', 'train_bpe': 'training', 'train_char': 'training', 'train_unigram': 'training'})
+    __getattr__ = lazy_names(
+        __name__,
+        {
+            "bytes_per_token": "training",
+            "sample_bytes": "training",
+            "train_bpe": "training",
+            "train_char": "training",
+            "train_unigram": "training",
+        },
+    )
 
-__all__ = ['MIN_VOCAB_SIZE', 'StreamDecoder', 'Tokenizer', 'bytes_per_token', 'open_tokenizer', 'sample_bytes', 'train_bpe', 'train_char', 'train_unigram']
+__all__ = [
+    "MIN_VOCAB_SIZE",
+    "StreamDecoder",
+    "Tokenizer",
+    "bytes_per_token",
+    "open_tokenizer",
+    "sample_bytes",
+    "train_bpe",
+    "train_char",
+    "train_unigram",
+]

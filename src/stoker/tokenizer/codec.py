@@ -102,6 +102,11 @@ class Tokenizer:
         backend.post_processor = tokenizers.processors.TemplateProcessing("begin $A", "begin $A begin:1 $B:1", token)
         return self.changed(definition=backend.to_str())
 
+    def without_prompt_prefix(self) -> "Tokenizer":
+        backend = tokenizers.Tokenizer.from_str(self.definition)
+        backend.post_processor = None
+        return self.changed(definition=backend.to_str())
+
     def opening(self) -> list[int]:
         """What stands in for an empty prompt: the start of a document, or else of a line."""
         if self.begin_id is not None:

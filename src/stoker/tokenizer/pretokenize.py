@@ -24,7 +24,7 @@ class WordSplitter:
     def edges(self, data: Bytes, gaps: NDArray[np.int64] | None = None) -> NDArray[np.int64]:
         """Word `i` of valid UTF-8 is `data[edges[i] : edges[i + 1]]`.
 
-        `gaps` are the offsets of null bytes between texts. Each is a word, and the texts are cut as if they stood alone.
+        `gaps` are the offsets of null bytes between texts. Each is a word, and the texts are cut as they are alone.
         """
         classes, at = np.empty(len(data) + 1, np.uint8), 0
         while (stop := _classify(data, at, self._classes, classes))[0] < len(data):

@@ -3,12 +3,16 @@
 import dataclasses
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
+import torch
+
 from stoker import config as layers
+from stoker import hardware
 from stoker.checkpoint.run_folder import RunFolder, read_log_backwards
 from stoker.corpus import Source, Sources, Workers, as_paths, local_path
 from stoker.corpus.tasks import stop_spare_workers
@@ -16,6 +20,7 @@ from stoker.data.inputs import listed, one_source, with_weight
 from stoker.data.settings import data_flags, field_flags
 from stoker.errors import StokerError
 from stoker.interop import Model
+from stoker.kernels.backend import triton_obstacle
 from stoker.messages import log
 from stoker.model import parameter_count, trained_count
 from stoker.outputs import is_report
@@ -185,7 +190,11 @@ def train(
             local_ranks=dist.local_size if world_size() else None,
             functions=functions,
         )
+        device = section(stack([from_preset, asked]), "train").get("device", "auto")
+        starting = _start_gpu(device) if parallel.devices == 1 else None
         with in_memory.readable(), resolve_run(request) as resolved:
+            if starting:
+                wait([starting])
             stop_spare_workers()
             in_memory.save()
             if _is_finished(run, resolved):
@@ -197,6 +206,31 @@ def train(
                 with _recording_the_end(run):
                     execute(job)
             return TrainResult(**dist.broadcast_object(asdict(_result(run, resolved))))
+
+
+def _start_gpu(name: Any) -> Future[None] | None:
+    """Start CUDA and Triton on a thread, while the run is resolved and its text is prepared.
+
+    Errors are left for those who use the device, and who can say more about them.
+    """
+    try:
+        device = hardware.pick_device(str(name))
+    except StokerError:
+        return None
+    if device.type != "cuda" or triton_obstacle(device):
+        return None
+    import triton.runtime.cache  # on this thread, because two that import one package can deadlock
+
+    def start() -> None:
+        with hardware.current(device):
+            torch.zeros(1, device=device)
+            triton.runtime.driver.active.get_current_target()  # the first time, this compiles a module in C
+            triton.runtime.cache.triton_key()  # a hash of all of Triton, which is part of each kernel's key
+
+    thread = ThreadPoolExecutor(1)
+    future = thread.submit(start)
+    thread.shutdown(wait=False)
+    return future
 
 
 def _with_started_ranks(asked: layers.Table) -> layers.Table:

@@ -4,7 +4,9 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
+from stoker.checkpoint.atomic import MANIFEST, read_record
 from stoker.checkpoint.run_folder import RunFolder
+from stoker.checkpoint.tokenizer_file import read_tokenizer
 from stoker.config import Table
 from stoker.corpus import Sources, Workers, as_paths, shown
 from stoker.data import Dataset, DataSettings, RawText, is_prepared, only_prepared
@@ -62,6 +64,7 @@ class TextSource(DataSource):
 
     def __init__(self, paths: SourcePaths, out: Path, settings: DataSettings, asked: Table) -> None:
         """`asked` has the data settings that the user gave, which prepared data must agree with."""
+        self._run = RunFolder(out)
         others = (paths.val, paths.quality, paths.exclude)
         prepared = only_prepared(paths.sources, *others)
         if not prepared:
@@ -88,8 +91,18 @@ class TextSource(DataSource):
         if not folder.exists():
             from stoker.data import write_dataset  # a run on prepared data needs no readers
 
-            write_dataset(self.text, settings, folder, workers, vocab_limit, tokenizer)
+            is_trained = tokenizer is None and settings.tokenizer in ("bpe", "unigram")
+            trained = self._saved_tokenizer() if is_trained else None
+            write_dataset(self.text, settings, folder, workers, vocab_limit, tokenizer, trained)
         return Dataset(folder)
+
+    def _saved_tokenizer(self) -> Tokenizer | None:
+        """A run whose data is gone needs the same tokens again, and another version may train another tokenizer."""
+        checkpoint = self._run.latest_intact()
+        if checkpoint is None:
+            return None
+        entry = read_record(checkpoint / MANIFEST, "stoker-model")["tokenizer"]
+        return read_tokenizer(checkpoint, entry).without_prompt_prefix()
 
 
 class ReplaySource(TextSource):

@@ -12,7 +12,7 @@ import torch
 from stoker.checkpoint.atomic import remove, replace_text, resumable, staged
 from stoker.checkpoint.run_folder import RunFolder
 from stoker.corpus import Workers
-from stoker.data import Dataset, DataSettings, RawText
+from stoker.data import Dataset, DataSettings, RawText, write_dataset
 from stoker.engine import Engine
 from stoker.engine.sampling import Sampling, child_seed
 from stoker.errors import StokerError
@@ -55,8 +55,6 @@ class TeacherAnswers(PromptFiles):
             self._write_answers()
             val = self._folder / "val.jsonl"
             text = RawText(self._folder / "train.jsonl", folder, val=val if val.exists() else None)
-            from stoker.data import write_dataset  # every run imports this method, and few need the readers
-
             write_dataset(text, settings.model_copy(update=_AS_WRITTEN), folder, workers, vocab_limit, tokenizer)
         return Dataset(folder)
 
