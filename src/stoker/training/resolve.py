@@ -256,7 +256,12 @@ class _Resolver:
             raise StokerError(f"{run.data} no longer holds the tokens that this run trained on. Restore it.")
         if self._base:
             repair_base(run, settings, self._device, self._base.bundle)
-        if self._difference(record):  # only the budget is left to differ
+        if difference := self._difference(record):  # only the budget is left to differ
+            if record["steps"] is None:  # only teachers have trained
+                raise StokerError(
+                    f"--out {run.path} holds a run with {difference}. It {run.status().describe()}, and only a "
+                    "finished run takes another budget. Repeat its command to finish it, or choose another --out."
+                )
             extend(run, settings, self._settings.train, self._identity(), Epochs(data, settings))
             return self.resolve(run)
         return ResolvedRun(settings, data, record["steps"], record.get("samples"))

@@ -8,6 +8,7 @@ Each teacher is an ordinary run in `teachers/N`, with its own checkpoints, guard
 so the step is compiled, recorded and timed once. The run's settings are a teacher's, but for what `ensemble` changes.
 """
 
+import gc
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -33,6 +34,7 @@ from stoker.model import ForwardContext, ModelSpec, Transformer, build, paramete
 from stoker.parallel.context import DistContext
 from stoker.registry import CALLBACKS, register
 from stoker.training.callback import Callback, EventLogger, RunContext
+from stoker.training.checkpointer import require_disk
 from stoker.training.methods import AUTO
 from stoker.training.methods.base import Functions, Stage, TrainingMethod, create_method
 from stoker.training.methods.distill import DistillationLoss
@@ -205,7 +207,8 @@ class Ensemble(TrainingMethod):
         )
         teachers = [run.teacher_run(number) for number in range(1, options.count + 1)]
         self._train_teachers(teachers, dist, trainer.device)
-        if trainer.device.type == "cuda":
+        if trainer.device.type == "cuda":  # the teachers' trainer and its graphs give their memory back
+            gc.collect()
             torch.cuda.empty_cache()
 
         models = [self._load(teacher, trainer.device) for teacher in teachers]
@@ -261,6 +264,7 @@ class Ensemble(TrainingMethod):
         logger = EventLogger(self._run if dist.is_main else None)
         with folder.claim() if dist.is_main else nullcontext():
             if dist.is_main:
+                require_disk(trainer.settings, trainer.settings.train.steps, folder, written=len(folder.folders()))
                 whole = self._run.read()
                 new = {"sources": whole["sources"], "data": whole["data"], "steps": trainer.settings.train.steps}
                 folder.write(new | folder.read() | {"settings": trainer.settings.model_dump()})
@@ -272,9 +276,11 @@ class Ensemble(TrainingMethod):
             except KeyboardInterrupt:
                 logger.event("stop", reason=trainer.stop_reason or "SIGINT")
                 raise
-            except StokerError as error:
-                error.args = (f"Teacher {number}: {error}",)
-                logger.event("failure", message=str(error))
+            except Exception as error:
+                if dist.is_main and (status := folder.status(trust_last_event=True)).state == "failed":
+                    logger.event("failure", message=f"Teacher {number}: {status.reason}")
+                if isinstance(error, StokerError):
+                    error.args = (f"Teacher {number}: {error}",)
                 raise
 
     def _load(self, teacher: RunFolder, device: torch.device) -> Transformer:
