@@ -34,6 +34,7 @@ from stoker.training.callback import check_callbacks
 from stoker.training.checkpointer import require_disk
 from stoker.training.data_source import SourcePaths
 from stoker.training.methods.forgetting import DOMAIN
+from stoker.training.plan import Plan
 from stoker.training.pretrained import InMemoryModels
 from stoker.training.resolve import ResolvedRun, RunRequest, function_name, resolve_run
 from stoker.training.settings import RunSettings, section, stack
@@ -257,7 +258,7 @@ def _complete_finished_run(run: RunFolder, resolved: ResolvedRun) -> None:
     log.info("The run in %s is already finished.", run.path)
     if resolved.steps and _last_job_event(run) != "finish":
         settings = resolved.settings
-        run.prune(settings.checkpoint.keep, [settings.schedule.plateau_end(resolved.steps)])
+        run.prune(settings.checkpoint.keep, [Plan.from_record(run.read()).plateau_end(settings.schedule)])
         run.event("finish", step=resolved.steps)
         _write_report(run)
 
@@ -349,7 +350,7 @@ def _result(run: RunFolder, resolved: ResolvedRun) -> TrainResult:
             earlier_run = best_ever.parent.parent
             log.warning("The run did better in validation before it was extended. That model is %s.", earlier_run)
 
-    passes = run.last_event("start").get("passes")
+    passes = run.last_event("start", "plan").get("passes")
     return TrainResult(
         path=str(run.path),
         parameters=parameter_count(settings.model),
