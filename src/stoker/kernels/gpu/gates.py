@@ -38,8 +38,8 @@ from stoker.kernels.gpu.library import custom_op
 from stoker.kernels.gpu.rows import sum_rows
 from stoker.kernels.overlap import on_side_stream
 
-FORWARD = {"BLOCK_M": 32, "BLOCK_N": 128, "num_warps": 4, "num_stages": 1}
-BACKWARD = {"BLOCK_M": 16, "BLOCK_N": 64, "STAGES": 3, "num_warps": 4}
+FORWARD = {"BLOCK_M": 16, "BLOCK_N": 128, "num_warps": 4, "num_stages": 3}
+BACKWARD: dict[str, Any] = {"BLOCK_M": 16, "BLOCK_N": 64, "STAGES": None, "num_warps": 4}
 PROGRAMS_PER_MULTIPROCESSOR = 4  # of the backward kernel
 _LOWEST_LOGIT = tl.constexpr(LOWEST_GATE_LOGIT)
 
@@ -60,7 +60,7 @@ def _same_document(
         other = position + STEP * distance
         same = (row < rows) & (other >= 0) & (other < length)
         if resets is not None:  # the later of the two rows that this step is between
-            same &= ~tl.load(resets + row + STEP * distance + (STEP < 0), same, other=True)
+            same = ~tl.load(resets + row + STEP * distance + (STEP < 0), same, other=True)
         masks += (masks[distance - 1] & same,)
     return masks
 
@@ -91,19 +91,46 @@ def _convolve_and_gate_kernel(
         column = start + tl.arange(0, BLOCK_N)[None, :]
         offsets = row.to(tl.int64) * WIDTH + column
         tile = tl.load(x + offsets, same[0] & (column < WIDTH), other=0.0)
-        if TAPS:
-            acc = tile.to(tl.float32) * (1 + _load_tap(taps, 0, column, WIDTH, TAPS))
-            for distance in tl.static_range(1, TAPS):
-                earlier = tl.load(x + offsets - distance * WIDTH, same[distance] & (column < WIDTH), other=0.0)
-                acc += earlier.to(tl.float32) * _load_tap(taps, distance, column, WIDTH, TAPS)
-            tl.store(y + offsets, acc, same[0] & (column < WIDTH))
         if GATES:
             in_weight = (gate[:, None] < GATES) & (column < WIDTH)
             weight = tl.load(gate_weight + gate[:, None] * WIDTH + column, in_weight, other=0.0)
+        if TAPS:
+            # Each row loads the taps for itself. Sharing them would make the threads wait for each other.
+            columns = tl.broadcast_to(column, BLOCK_M, BLOCK_N)
+            acc = tile.to(tl.float32) * (1 + _load_tap(taps, 0, columns, WIDTH, TAPS))
+            for distance in tl.static_range(1, TAPS):
+                earlier = tl.load(x + offsets - distance * WIDTH, same[distance] & (column < WIDTH), other=0.0)
+                acc += earlier.to(tl.float32) * _load_tap(taps, distance, columns, WIDTH, TAPS)
+            tl.store(y + offsets, acc, same[0] & (column < WIDTH))
+        if GATES:
             logits = tl.dot(tile, weight.T, logits, input_precision="ieee")
     if GATES:
         values = 2 * tl.sigmoid(tl.where(logits < _LOWEST_LOGIT, _LOWEST_LOGIT, logits))
         tl.store(gates + row.to(tl.int64) * GATES + gate[None, :], values, (row < rows) & (gate[None, :] < GATES))
+
+
+@triton.jit(do_not_specialize=["rows", "length", "batch_stride", "token_stride", "gate_stride"])
+def _gate_logits_backward_kernel(
+    d_logits: Pointer,
+    d_gates: Pointer,
+    gates: Pointer,
+    rows: Scalar,
+    length: Scalar,
+    batch_stride: Scalar,
+    token_stride: Scalar,
+    gate_stride: Scalar,
+    GATES: tl.constexpr,
+    BLOCK_G: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+) -> None:
+    """Writes dz as (rows, BLOCK_G), padded with zeros, so that the next kernel can feed it straight to its matmuls."""
+    row = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    gate = tl.arange(0, BLOCK_G)[None, :]
+    mask = (row < rows) & (gate < GATES)
+    g = tl.load(gates + row * GATES + gate, mask, other=0.0)
+    offsets = row // length * batch_stride + row % length * token_stride + gate * gate_stride
+    d_z = tl.load(d_gates + offsets, mask, other=0.0) * g * (1 - g / 2)
+    tl.store(d_logits + row * BLOCK_G + gate, d_z, row < rows)
 
 
 @triton.jit(do_not_specialize=["rows", "length"])
@@ -111,9 +138,8 @@ def _convolve_and_gate_backward_kernel(
     d_x: Pointer,
     partials: Pointer,
     d_y: Pointer,
-    d_gates: Pointer,
+    d_logits: Pointer,
     x: Pointer,
-    gates: Pointer,
     taps: Pointer,
     gate_weight: Pointer,
     resets: Pointer,
@@ -148,25 +174,23 @@ def _convolve_and_gate_backward_kernel(
         row = first + tl.arange(0, BLOCK_M)[:, None]
         offsets = row.to(tl.int64) * WIDTH + column
         inside = (row < rows) & (column < WIDTH)
+        # All loads come first, and none waits for another, so a tile takes one trip to memory.
+        d_ys = (tl.load(d_y + offsets, inside, other=0.0),)
+        for distance in tl.static_range(1, TAPS):
+            d_ys += (tl.load(d_y + offsets + distance * WIDTH, (row + distance < rows) & (column < WIDTH), other=0.0),)
+        same = _same_document(resets, row, rows, length, TAPS, 1)
         tile = tl.load(x + offsets, inside, other=0.0)
-        acc = tl.load(d_y + offsets, inside, other=0.0).to(tl.float32)
-        if TAPS:
-            same = _same_document(resets, row, rows, length, TAPS, 1)
-            sums = (d_taps[0] + tile.to(tl.float32) * acc,)
-            acc += acc * tap_rows[0]
-            for distance in tl.static_range(1, TAPS):
-                # The mask comes after the load, which then need not wait for it.
-                later = tl.load(d_y + offsets + distance * WIDTH, (row + distance < rows) & (column < WIDTH), other=0.0)
-                later = tl.where(same[distance], later.to(tl.float32), 0.0)
-                acc += later * tap_rows[distance]
-                sums += (d_taps[distance] + tile.to(tl.float32) * later,)
-            d_taps = sums
         if GATES:
-            gate_offsets = row.to(tl.int64) * GATES + gate[None, :]
-            has_gate = (row < rows) & (gate[None, :] < GATES)
-            g = tl.load(gates + gate_offsets, has_gate, other=0.0)
-            d_z = (tl.load(d_gates + gate_offsets, has_gate, other=0.0) * g * (1 - g / 2)).to(tile.dtype)
-            acc += tl.dot(d_z, weight, input_precision="ieee").to(tile.dtype)
+            d_z = tl.load(d_logits + row.to(tl.int64) * BLOCK_G + gate[None, :], row < rows, other=0.0)
+
+        acc, sums = d_ys[0].to(tl.float32), ()
+        for distance in tl.static_range(TAPS):
+            later = tl.where(same[distance], d_ys[distance], 0.0).to(tl.float32)
+            acc += later * tap_rows[distance]
+            sums += (d_taps[distance] + tile.to(tl.float32) * later,)
+        d_taps = sums
+        if GATES:  # rounding first keeps the compiler from moving the convolution into the matmul's layout
+            acc = acc.to(tile.dtype) + tl.dot(d_z, weight, input_precision="ieee").to(tile.dtype)
             d_weight = tl.dot(d_z.T, tile, d_weight, input_precision="ieee")
         tl.store(d_x + offsets, acc, inside)
 
@@ -205,6 +229,15 @@ def convolve_and_gate(
     return y, gates
 
 
+def _gate_logits_backward(d_gates: Tensor, gates: Tensor, dtype: torch.dtype) -> Tensor:
+    batch, length, count = gates.shape
+    d_logits = gates.new_empty(batch * length, dot_size(count), dtype=dtype)
+    block_m = max(1, 1024 // dot_size(count))
+    sizes = (len(d_logits), length, *d_gates.stride(), count, dot_size(count), block_m)
+    launch(_gate_logits_backward_kernel, triton.cdiv(len(d_logits), block_m), d_logits, d_gates, gates, *sizes)
+    return d_logits
+
+
 def _empty_gradients(
     d_y: Tensor, d_gates: Tensor, x: Tensor, gates: Tensor, taps: Tensor | None, *_: Any
 ) -> tuple[Tensor, Tensor]:
@@ -226,8 +259,9 @@ def convolve_and_gate_backward(
 ) -> tuple[Tensor, Tensor]:
     """Returns dx, and rows whose sum is dw above dG, flattened."""
     d_x, partials = _empty_gradients(d_y, d_gates, x, gates, taps)
+    d_logits = None if gate_weight is None else _gate_logits_backward(d_gates, gates, x.dtype)
     programs = len(partials) * triton.cdiv(x.shape[2], BACKWARD["BLOCK_N"])
-    tensors = (d_x, partials, *map(contiguous, (d_y, d_gates, x, gates)))
+    tensors = (d_x, partials, d_y.contiguous(), d_logits, x.contiguous())
     operands = _operands(x, taps, gate_weight, resets)
     launch(_convolve_and_gate_backward_kernel, programs, *tensors, *operands, **BACKWARD)
     return d_x, partials
