@@ -107,6 +107,12 @@ def take_losses(dtype, vocab, **options):
     linear_distillation(x, head, targets, SoftTargets(x, head, temperature=2.0), **options).backward()
 
 
+def take_sampled_loss(dtype, count, **options):
+    x, head = (torch.zeros(rows, 256, dtype=dtype, requires_grad=True) for rows in (32, 2 * count))
+    candidates = kernels.Candidates(torch.arange(count)[None], torch.zeros(1, count), [32])
+    kernels.sampled_cross_entropy(x, head, torch.zeros(32, dtype=torch.int64), candidates, **options).backward()
+
+
 def attend_with_any_salt():
     qkv, counts = torch.zeros(1, 32, 12, 64, dtype=torch.bfloat16, requires_grad=True), set()
     for salt in (5, 0, 1, 16, -1, -(2**31), 2**31 - 1):
@@ -155,7 +161,9 @@ if __name__ == "__main__":
     multiply_packed("fp8" if ARCHITECTURE >= 89 else "smoothquant", 8, 1000)
     adapt(torch.float32, kind="qlora", rank=40)
     take_losses(torch.bfloat16, 65, cap=30.0, z_loss=1e-4)
+    take_sampled_loss(torch.bfloat16, 1152)
     if EXHAUSTIVE:
+        take_sampled_loss(torch.bfloat16, 1152, cap=30.0, z_loss=1e-4)
         take_losses(torch.float16, 65, cap=30.0)
         take_losses(torch.float32, 65, z_loss=1e-4)
     scan(torch.bfloat16)

@@ -56,7 +56,16 @@ from stoker.training.settings import BaseSettings, RunSettings, section, stack
 from stoker.training.sizing import tokens_in
 
 # A run may change these, since no weight's shape or meaning rests on them.
-_FREE = ("context", "dropout", "window", "rope_", "experts.capacity", "experts.balance_loss", "experts.z_loss")
+_FREE = (
+    "context",
+    "dropout",
+    "attention_dropout",
+    "window",
+    "rope_",
+    "experts.capacity",
+    "experts.balance_loss",
+    "experts.z_loss",
+)
 _SCANNED_TOKENS = 2**22  # at a time
 _FROZEN_EMBEDDINGS = (
     "An adapter leaves the embeddings frozen, so new tokens could not be learnt. "
