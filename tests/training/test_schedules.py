@@ -11,10 +11,12 @@ from safetensors.torch import load_file
 import stoker
 from parallel.starting import on_ranks
 from stoker.checkpoint.run_folder import RunFolder
+from stoker.config import nest
 from stoker.interop import open_model
 from stoker.report.history import History
 from stoker.training.methods.pretrain import Pretraining
 from stoker.training.plan import Plan
+from stoker.training.settings import RunSettings
 from support import GPU, events, only_in_test_all, outcome, prose, read_jsonl
 from training.fake_clock import FakeClock
 from training.odd_data import corrupted
@@ -254,6 +256,12 @@ def test_the_last_weights_stay_if_they_are_better_and_the_average_if_nothing_is_
     settings["data.val_fraction"] = 0
     assert train(data.parent / "story.txt", tmp_path / "all", settings, steps=6, tokenizer="char").val_loss is None
     assert list(RunFolder(tmp_path / "all").checkpoints().values())[-1]["is_average"]
+
+
+def test_a_reward_does_not_go_with_an_average():
+    asked = {"base.model": "base", "reinforce.reward": "reward.py:reward", "optimizer.average": 0.1}
+    with pytest.raises(stoker.StokerError, match="ranks models by their reward"):
+        RunSettings.parse(nest(asked))
 
 
 LAYOUTS = [

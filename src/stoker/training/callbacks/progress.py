@@ -50,7 +50,8 @@ class Progress(Callback):
                 redirect_stdout=False,
                 transient=self._stage.end < 1,  # the next model's bar takes its place
             )
-            self._task = self._bar.add_task("starting", total=1, completed=self._stage.start)
+            self._task = self._bar.add_task("starting", total=1)
+            self._bar.update(self._task, completed=self._stage.start)
             run.exit_stack.enter_context(self._bar)
 
     def on_train_start(self, trainer: Trainer) -> None:
