@@ -1,5 +1,6 @@
 """Input noise, and dropout on the attention weights alone."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -14,7 +15,7 @@ from support import prose, random_model, small_spec, write_jsonl
 ROWS, LENGTH = 64, 256
 TOKENS = torch.arange(ROWS * LENGTH).view(ROWS, LENGTH)  # so a token tells where it came from
 SEEDS = torch.from_numpy(dropout_seeds(0, 0, ROWS))
-NONE_SPECIAL = torch.zeros(ROWS * LENGTH, dtype=torch.bool)
+NONE_SPECIAL = np.zeros(ROWS * LENGTH, bool)
 
 
 def test_a_share_of_the_tokens_is_replaced_from_all_over_the_row():
@@ -34,7 +35,7 @@ def test_a_row_has_the_same_noise_in_any_batch():
 
 def test_special_tokens_neither_go_nor_come():
     is_special = torch.arange(ROWS * LENGTH) % 5 == 0
-    noisy = with_input_noise(TOKENS, SEEDS, 0.9, is_special)
+    noisy = with_input_noise(TOKENS, SEEDS, 0.9, is_special.numpy())
     assert is_special[noisy].equal(is_special[TOKENS])
     assert noisy[is_special[TOKENS]].equal(TOKENS[is_special[TOKENS]])
 

@@ -6,7 +6,9 @@ seeds, and a row drops the same elements in whichever micro-batch it lands. The 
 
 from typing import TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 # The multipliers of MurmurHash3's finaliser, and 2**32 over the golden ratio, as signed 32-bit integers.
@@ -14,7 +16,7 @@ MIX_1, MIX_2, GOLDEN = (word - 2**32 for word in (0x85EBCA6B, 0xC2B2AE35, 0x9E37
 _UNMIX_1, _UNMIX_2 = (pow(word, -1, 2**32) for word in (MIX_1, MIX_2))
 ALMOST_ONE = 1 - 2**-24  # the largest fp32 below 1, which bounds a uniform number
 
-Word = TypeVar("Word", Tensor, int)  # of a Python integer, only the low 32 bits count
+Word = TypeVar("Word", Tensor, NDArray[np.int32], int)  # of a Python integer, only the low 32 bits count
 
 
 def mix(x: Word) -> Word:

@@ -4,16 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from stoker.data.sampler import BatchSource
 from stoker.kernels.cross_entropy import Candidates
-from stoker.kernels.rng import GOLDEN, keep_mask, mix
+from stoker.kernels.rng import GOLDEN, mix, threshold
 from stoker.model import ForwardContext, Transformer
-
-_NOISE_SALT = -1  # the salts of dropout count up from 0
 
 
 class Batch(tuple[Tensor, ...]):
@@ -104,13 +104,16 @@ class CausalLMLoss(Objective):
         return model.loss(hidden, batch.targets, self.z_loss), (batch.targets >= 0).sum()
 
 
-def with_input_noise(tokens: Tensor, dropout_seeds: Tensor, share: float, is_special: Tensor) -> Tensor:
+def with_input_noise(tokens: Tensor, dropout_seeds: Tensor, share: float, is_special: NDArray[np.bool_]) -> Tensor:
     """Put another token of the same row in the place of each of a `share` of `tokens`, as the row's seed decides.
 
-    Those that `is_special` marks in the vocabulary neither go nor come, so documents keep their boundaries.
+    Those that `is_special` marks in the vocabulary neither go nor come, so documents keep their boundaries. All are on
+    the host, where NumPy is much the faster at this size.
     """
-    length = tokens.shape[1]
-    rows, columns = (~keep_mask(dropout_seeds, _NOISE_SALT, length, share)).nonzero(as_tuple=True)
-    distances = 1 + mix(mix(~dropout_seeds)[rows] + columns.int() * GOLDEN) % (length - 1)
-    old, new = tokens[rows, columns], tokens[rows, (columns + distances) % length]
-    return tokens.index_put((rows, columns), old.where(is_special[old] | is_special[new], new))
+    noisy, length = tokens.numpy().copy(), tokens.shape[1]
+    words = mix(mix(~dropout_seeds.numpy())[:, None] + np.arange(length, dtype=np.int32) * GOLDEN)
+    rows, columns = np.nonzero(words < threshold(share))
+    distances = 1 + mix(words[rows, columns]) % (length - 1)
+    old, new = noisy[rows, columns], noisy[rows, (columns + distances) % length]
+    noisy[rows, columns] = np.where(is_special[old] | is_special[new], old, new)
+    return torch.from_numpy(noisy)

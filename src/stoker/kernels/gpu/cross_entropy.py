@@ -21,7 +21,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.kernels.gpu.common import LOG2_E, Block, Pointer, Scalar, contiguous, empty_like, has_large_tiles, launch
+from stoker.kernels.gpu.common import LOG2_E, Block, Pointer, Scalar, empty_like, has_large_tiles, launch
 from stoker.kernels.gpu.fused_lm_head import unscaled_gradient
 from stoker.kernels.gpu.library import custom_op
 from stoker.kernels.gpu.matmul import matmul_into
@@ -251,7 +251,7 @@ def summed_loss(
 
     `bias` is (vocabulary,) in fp32, and gets no gradient.
     """
-    bias = contiguous(bias)
+    bias = None if bias is None else pad_vocabulary(bias[:, None]).contiguous()
     x = x.contiguous()
     padded = pad_vocabulary(weight).contiguous()
     targets = targets.contiguous()

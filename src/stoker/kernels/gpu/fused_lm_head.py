@@ -103,7 +103,7 @@ def _exp_matmul_kernel(
         row_sum = tl.zeros((BLOCK_M,), tl.float32)
         for half in tl.static_range(2):
             first = column + half * (BLOCK_N // 2)
-            part = tl.exp2(add_bias(parts[half], bias, first, vocab) * LOG2_E - shift[:, None])
+            part = tl.exp2(add_bias(parts[half], bias, first, padded) * LOG2_E - shift[:, None])
             if first + BLOCK_N // 2 > vocab:
                 part = tl.where((tl.arange(0, BLOCK_N // 2) < vocab - first)[None, :], part, 0.0)
             store_tile(e, 0, row, first, part)
@@ -193,7 +193,7 @@ def unscaled_gradient(
 ) -> Tensor:
     """Fills `losses`, and fills `e` and `factors` such that row i of dz is `factors[i] * e[i]`.
 
-    All are contiguous, and the weight is padded to a multiple of 64 rows.
+    All are contiguous, and the weight and the bias are padded to a multiple of 64 rows, which lets loads be vectors.
     """
     rows, width = x.shape
     padded = len(weight)

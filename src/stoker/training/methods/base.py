@@ -9,7 +9,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property, wraps
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from stoker.checkpoint.bundle import Bundle
@@ -237,10 +239,10 @@ class TrainingMethod(Objective):
         return [with_input_noise(batch.tokens, batch.dropout_seeds, share, self._is_special), *batch[1:]]
 
     @cached_property
-    def _is_special(self) -> Tensor:
+    def _is_special(self) -> NDArray[np.bool_]:
         """(vocabulary,): the tokens that mark documents and turns."""
         marks = {*self.tokenizer.special_ids, self.tokenizer.begin_id, self.tokenizer.end_id}
-        return torch.tensor([token in marks for token in range(self.settings.model.vocab_size)])
+        return np.array([token in marks for token in range(self.settings.model.vocab_size)])
 
     def micro_batches(self, step_inputs: Sequence[Tensor], split: Split, data_rank: int) -> list[Batch]:
         return self.objective.micro_batches(step_inputs, split, data_rank)
