@@ -64,6 +64,8 @@ class TrainResult:
     changes: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     trained_parameters: int = 0  # fewer than `parameters` with an adapter
     passes: float = 0.0  # over the run's own data
+    teachers: int = 0  # of an ensemble. `tokens` and `train_seconds` count them, and `steps` and `passes` do not.
+    best_teacher: int | None = None  # the one that `load` opens and `best_step` is of, if the student is no better
 
     def __fspath__(self) -> str:
         """A result can stand for its run folder: `stoker.load(stoker.train(...))`."""
@@ -282,7 +284,7 @@ def _recording_the_end(run: RunFolder) -> Iterator[None]:
         _record_failure(run, str(failure))
         raise
     except KeyboardInterrupt:
-        if _last_job_event(run) == "start":  # a second Ctrl-C does not wait for the job to say so
+        if _last_job_event(run) in ("teacher", "start"):  # a second Ctrl-C does not wait for the job to say so
             run.event("stop", step=run.status().step, reason="SIGINT")
         raise
     finally:
@@ -290,7 +292,8 @@ def _recording_the_end(run: RunFolder) -> Iterator[None]:
 
 
 def _saved_step(run: RunFolder) -> int:
-    return max((state["step"] for state in run.checkpoints().values()), default=0)
+    own = max((state["step"] for state in run.checkpoints().values()), default=0)
+    return own + sum(map(_saved_step, run.teacher_runs()))
 
 
 def _log_restart(run: RunFolder, cause: str) -> None:
@@ -299,19 +302,23 @@ def _log_restart(run: RunFolder, cause: str) -> None:
 
 
 def _last_job_event(run: RunFolder) -> str | None:
-    return run.last_event("start", "finish", "stop", "failure").get("event")
+    return run.last_event("teacher", "start", "finish", "stop", "failure").get("event")
 
 
 def _record_failure(run: RunFolder, cause: str) -> None:
     """Add a failure to the run's events, unless the main rank lived to do so."""
     with suppress(OSError):  # a full disk may be the failure
-        if _last_job_event(run) != "failure" and run.metrics.exists():
+        if _last_job_event(run) != "failure" and _has_trained(run):
             last_metrics = next(read_log_backwards(run.metrics), {})
             run.event("failure", step=last_metrics.get("step", 0), message=cause)
 
 
+def _has_trained(run: RunFolder) -> bool:
+    return any(each.metrics.exists() for each in (run, *run.teacher_runs()))
+
+
 def _write_report(run: RunFolder) -> None:
-    if run.metrics.exists():
+    if _has_trained(run):
         update_report(run.path)
 
 
@@ -327,13 +334,20 @@ def _remove_report(run: RunFolder) -> None:
 
 def _result(run: RunFolder, resolved: ResolvedRun) -> TrainResult:
     settings, states, latest, best = resolved.settings, run.checkpoints(), run.latest(), run.best()
+    best_teacher = None
+    for teacher in run.teacher_runs():
+        if best in teacher.folders():
+            states |= teacher.checkpoints()
+            best_teacher = int(teacher.path.name)
     if settings.checkpoint.save and latest and best:
         last = states[latest]
         chosen = (states[best]["val"] or {}) | {"step": states[best]["step"]}
     else:  # a run that saves nothing has only its events to go by
         last = run.last_event("finish", "stop")
         chosen = last | run.last_event("reward") | run.last_event("validation")
-    tokens = settings.tokens_by(last["step"])
+    teachers = run.read().get("teachers", {})
+    tokens = settings.tokens_by(last["step"]) + teachers.get("tokens", 0)
+    train_seconds = last["train_seconds"] + teachers.get("train_seconds", 0)
 
     changed = {}
     if settings.base.model:
@@ -356,8 +370,8 @@ def _result(run: RunFolder, resolved: ResolvedRun) -> TrainResult:
         parameters=parameter_count(settings.model),
         steps=last["step"],
         tokens=tokens,
-        train_seconds=last["train_seconds"],
-        tokens_per_second=tokens / last["train_seconds"],
+        train_seconds=train_seconds,
+        tokens_per_second=tokens / train_seconds,
         val_loss=chosen.get("loss"),
         val_bits_per_byte=chosen.get("bits_per_byte"),
         best_step=chosen["step"],
@@ -366,4 +380,6 @@ def _result(run: RunFolder, resolved: ResolvedRun) -> TrainResult:
         changes={text: asdict(change) for text, change in changed.items()},
         trained_parameters=trained_count(settings.model),
         passes=passes or Epochs(resolved.data, settings).passes(Budget(last["step"], resolved.samples)),
+        teachers=teachers.get("count", 0),
+        best_teacher=best_teacher,
     )

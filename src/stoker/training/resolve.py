@@ -259,7 +259,7 @@ class _Resolver:
         if difference := self._difference(record):  # only the budget is left to differ
             if record["steps"] is None:  # only teachers have trained
                 raise StokerError(
-                    f"--out {run.path} holds a run with {difference}. It {run.status().describe()}, and only a "
+                    f"--out {run.path} holds a run with {difference}. Its teachers are not done, and only a "
                     "finished run takes another budget. Repeat its command to finish it, or choose another --out."
                 )
             extend(run, settings, self._settings.train, self._identity(), Epochs(data, settings))

@@ -319,4 +319,9 @@ def _is_finished(teacher: RunFolder) -> bool:
         log.warning("%s That teacher is trained again.", error)
         teacher.discard_after(0)
         return False
-    return steps is not None and latest == teacher.checkpoint(steps)
+    if steps is None or latest != teacher.checkpoint(steps):
+        return False
+    if teacher.last_event("start", "finish").get("event") != "finish":  # a kill came after its last save
+        teacher.prune(keep=1)
+        teacher.event("finish", step=steps)
+    return True
