@@ -1,106 +1,117 @@
 """The model and the training settings that are used when no preset is named.
 
-Nothing here is measured: the planner predicts what a time budget buys. So the choice depends only on the request, the
-text and the kind of device, and a command that was killed before its first checkpoint chooses the same again.
+Each is a smooth function of the budget, the text's size and the device. Nothing here is measured: the cost model
+predicts what a time budget buys. So a command that was killed before its first checkpoint chooses the same again.
+docs/guide/training.md says where the rule was fitted.
 """
 
 import math
+from bisect import bisect_left
+from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 from stoker.config import Table
+from stoker.config.units import parse_count
+from stoker.cost_model import step_time
 from stoker.cost_model.shapes import fewest_layers
 from stoker.errors import StokerError
 from stoker.hardware.cards import Card
 from stoker.model import ModelSpec, parameter_table
+from stoker.model.induction import why_no_induction_heads
 from stoker.optim import OptimizerSettings, rule_of
 from stoker.parallel import ParallelSettings
 from stoker.training.budget import MANY_EPOCHS
 from stoker.training.settings import RunSettings, section, stack
-from stoker.training.sizing import state_bytes, tokens_in
+from stoker.training.sizing import state_bytes, workload
 
 
-class Rung(NamedTuple):
+class Shape(NamedTuple):
     layers: int
     width: int
-    context: int
-    batch_size: int
-    vocab_size: int
 
 
-LADDER = [
-    Rung(2, 64, 64, 16, 1024),
-    Rung(2, 96, 64, 24, 1024),
-    Rung(3, 128, 128, 16, 2048),
-    Rung(4, 192, 256, 16, 4096),
-    Rung(4, 256, 256, 32, 4096),
-    Rung(6, 384, 1024, 32, 32768),
-    Rung(8, 512, 1024, 48, 32768),
-    Rung(10, 640, 1024, 96, 32768),
-    Rung(12, 768, 1024, 192, 32768),
-    Rung(16, 1024, 2048, 192, 32768),
-    Rung(20, 1536, 2048, 256, 32768),
-    Rung(24, 2048, 2048, 512, 32768),
-]
-TUNED_WIDTHS = (384, 512)  # the widths at which the recipe was tuned
-TOKENS_PER_WEIGHT = 4  # the least training that makes a size worth choosing
-WEIGHTS_PER_TEXT_TOKEN = 16  # past this, a larger model only memorises the text sooner
+# The depths at which each width is used: about one layer for 75 of width. Each shape has more weights than the last.
+_DEPTHS = {
+    64: (2, 3),
+    96: (2, 3),
+    128: (3, 4),
+    192: (3, 4),
+    256: (3, 4, 5, 6),
+    384: (3, 4, 5, 6, 7, 8),
+    512: (6, 7, 8, 10),
+    640: (8, 10),
+    768: (8, 10, 12, 14),
+    1024: (10, 12, 14, 16),
+    1280: (14, 16, 20),
+    1536: (16, 20, 24),
+    2048: (16, 20, 24),
+}
+SHAPES = [Shape(layers, width) for width, depths in _DEPTHS.items() for layers in depths]
+
+WEIGHTS_PER_TEXT_TOKEN = 8  # past this, a larger model only memorises the text sooner
+_LARGEST_TUNED = 50e6  # weights; larger models get the usual, more cautious settings
 _BYTES_PER_TOKEN = 3  # on the low side, since the files may be compressed
-_KINDS = ("mixers", "feed_forwards", "latent", "ssm", "experts", "per_layer", "options")
-# Up to each pressure to memorise: the dropout, and the passes over the text in which the weights forget.
-BY_PRESSURE = [(1.5, 0.0, 1.4), (4, 0.0, 1.0), (8, 0.1, 1.0), (16, 0.2, 1.0), (math.inf, 0.35, 1.0)]
+_LONGEST_CONTEXT = 2048
+_LARGEST_VOCAB = 32768
+_MOST_BIGRAMS = 16_000_000
+
+
+def tokens_per_weight(weights: float, passes: float) -> float:
+    """The training that makes a size worth choosing. Repeated text favours a larger model and fewer passes."""
+    return 3.4 * max(1, weights / 30e6) ** 0.25 / min(max(1, passes / 2), 6) ** 0.33
+
+
+def batch_tokens(tokens: float, text_tokens: float) -> float:
+    """A short run takes about 550 steps, and a longer one has both more steps and larger ones, if its text allows."""
+    steps = 550 * max(1, tokens / 10e6) ** 0.5
+    return max(512, min(tokens / steps, 12 * math.sqrt(text_tokens)))
+
+
+def dropout_for(passes: float, weights: float, text_tokens: float) -> float:
+    """By how far the model can memorise: each pass counts for more as the weights come to outnumber the tokens."""
+    pressure = passes * min(1, weights / text_tokens)
+    dropout = 0.095 * math.log2(max(1, pressure / 5.5))
+    return round(min(0.35, dropout), 2) if dropout >= 0.03 else 0.0
+
+
+@dataclass(frozen=True)
+class _Text:
+    vocab_size: int | None  # None: it is yet to be chosen
+    tokens: float  # that are different, as far as the weights of a mixture allow
+    pass_tokens: float
+    longest_example: int = 0
+
+
+class _Candidate(NamedTuple):
+    shape: Shape
+    settings: RunSettings
+    tokens: float  # that the budget buys for it
 
 
 class Recipe:
-    """The user's `request` on top of each rung of the ladder. Making one validates the request."""
+    """Completes the user's `request`, in which every setting wins over the rule. Making one validates the request."""
 
     def __init__(self, request: Table) -> None:
         self._request = request
-        self._rungs: dict[Rung, RunSettings] = {}
+        self._asked = {key: value for key, value in section(request, "model").items() if value is not None}
+        self._parallel = ParallelSettings.parse(section(request, "parallel"), "parallel.")
+        self._shapes = SHAPES[:1] if {"layers", "width"} <= self._asked.keys() else SHAPES
         refusals = []
-        for rung in LADDER:
+        for shape in self._shapes:
             try:
-                self._rungs[rung] = self._settings(rung, {})
-            except StokerError as refusal:  # such as key and value heads that do not divide this rung's heads
+                self.any = self._settings(shape, {})  # for the settings that do not depend on the size
+                break
+            except StokerError as refusal:  # such as key and value heads that do not divide this shape's heads
                 refusals.append(refusal)
-        if not self._rungs:
+        else:
             raise refusals[0]
-        self.any = next(iter(self._rungs.values()))  # for the settings that no rung changes
-
-    def _settings(self, rung: Rung, regularisation: Table) -> RunSettings:
-        asked = {key: value for key, value in section(self._request, "model").items() if value is not None}
-        layers, width, heads = max(rung.layers, fewest_layers(asked)), rung.width, asked.get("heads")
-        if isinstance(heads, int) and heads > 0 and "head_size" not in asked:
-            width = 8 * heads * max(1, round(width / (8 * heads)))  # the nearest that these heads divide well
-        # QK-norm is left out where the user's changes would leave it with no class to export to.
-        llama = {"activation": "swiglu", "positions": "rotary", "bias": False}
-        qk_norm = all(asked.get(key, value) == value for key, value in llama.items())
-        model = {"layers": layers, "width": width, "context": rung.context, "qk_norm": qk_norm}
-        if rung.width >= 384:
-            model["rope_base"] = 100_000
-            if not asked.keys() & {"heads", "kv_heads", "width"}:
-                model["head_size"] = 128
-        tuned = rule_of(section(self._request, "optimizer").get("kind") or OptimizerSettings().kind).tuned_settings
-        optimizer, schedule = dict(tuned), {"warmup": 0.02, "cooldown": 0.7}
-        if rung.width in TUNED_WIDTHS and tuned:
-            optimizer, schedule = optimizer | {"clip": 0}, schedule | {"warmup": 0.005}
-        if rung.width in TUNED_WIDTHS and "width" not in asked:  # beside so large a head, a wider body costs little
-            model["hidden"] = 4 * width
-        parallel = ParallelSettings.parse(section(self._request, "parallel"), "parallel.")
-        train = {
-            "batch_size": parallel.data * max(parallel.pipeline, round(rung.batch_size / parallel.data)),
-            "max_epochs": MANY_EPOCHS,
-        }
-        base = {
-            "model": model,
-            "train": train | {"mask_documents": True, "begin_sequences": True},
-            "optimizer": optimizer,
-            "schedule": schedule,
-        }
-        return RunSettings.parse(stack([base, regularisation, self._request]))
+        self._shapes = self._shapes[len(refusals) :]
 
     def vocab_limit(self, card: Card, text_bytes: float = math.inf) -> int:
         """The vocabulary comes before the tokens, so it is sized for the budget alone, and passes go by the bytes."""
-        return self._climb(card, None, math.inf, text_bytes / _BYTES_PER_TOKEN).vocab_size
+        largest = self._largest(card, _Text(None, math.inf, text_bytes / _BYTES_PER_TOKEN))
+        return _vocab_for(_matrix_weights(largest.settings.model, active=True))
 
     def choose(
         self, card: Card, vocab_size: int, text_tokens: int, pass_tokens: int | None = None, longest: int = 0
@@ -110,59 +121,151 @@ class Recipe:
         `longest` is the length of the longest example, if the data has any.
         """
         text_tokens = max(1, text_tokens)  # an empty text is refused later, with the context that it lacks
-        pass_tokens = pass_tokens or text_tokens
-        rung = self._with_room(self._climb(card, vocab_size, text_tokens, pass_tokens), longest)
-        settings = self._settings(rung, {})
-        spec = settings.model.model_copy(update={"vocab_size": settings.model.vocab_size or vocab_size})
-        passes = _affordable_tokens(settings, spec, card, pass_tokens) / text_tokens
+        text = _Text(vocab_size, text_tokens, pass_tokens or text_tokens, longest)
+        shape, settings, tokens = self._largest(card, text)
         if settings.train.time and settings.train.max_epochs:
-            passes = min(passes, settings.train.max_epochs)
-        # How far the model can memorise: each pass counts for more as the weights outnumber the tokens.
-        pressure = passes * min(1.0, _matrix_weights(spec) / text_tokens)
-        dropout, memory = next(choice for limit, *choice in BY_PRESSURE if pressure < limit)
-        model = {"dropout": dropout, "tied_head": _matrix_weights(spec) > 2 * text_tokens}
-        optimizer = {}
-        if settings.optimizer.rule.tuned_settings and section(self._request, "optimizer").get("weight_decay") is None:
-            shrink = settings.step_tokens / (memory * text_tokens)
-            decay = float(f"{min(2.0, max(0.01, shrink / settings.optimizer.lr)):.2g}")
-            # AdamW's rate is the smaller, so it needs more decay to forget as soon.
-            optimizer = {"weight_decay": decay, "adamw_decay": max(decay, min(4 * decay, 0.2))}
-        return self._settings(rung, {"model": model, "optimizer": optimizer})
+            tokens = min(tokens, settings.train.max_epochs * text.tokens)
+        return self._settings(shape, self._training(settings, tokens, text))
 
-    def _with_room(self, rung: Rung, longest: int) -> Rung:
-        """A context that cuts no example, in a batch of as many tokens, unless the user has chosen either."""
-        train = section(self._request, "train")
-        if section(self._request, "model").get("context") or train.get("context"):
-            return rung
-        context = rung.context
-        while context < min(longest - 1, LADDER[-1].context):
-            context *= 2
-        if train.get("first_batch_size"):  # it has to divide the batch
-            return rung._replace(context=context)
-        return rung._replace(context=context, batch_size=max(2, rung.batch_size * rung.context // context))
+    # The size.
 
-    def _climb(self, card: Card, vocab_size: int | None, text_tokens: float, pass_tokens: float) -> Rung:
-        """The highest rung that the budget, the text and the memory support.
+    def _largest(self, card: Card, text: _Text) -> _Candidate:
+        """The largest shape that the budget can train, the text can fill and the device can hold, or the smallest."""
 
-        A rung is judged at its own size. If the user has fixed the size, it still gives the context and
-        the batch, so it must not be far above that size. The budget has to train the weights that a token uses, and
-        the text and the memory have to support them all.
+        @cache
+        def candidate(index: int) -> _Candidate:
+            """That of the nearest shape, at or below this one, that goes with the user's settings."""
+            try:
+                return self._candidate(self._shapes[index], card, text)
+            except StokerError:
+                if not index:
+                    raise
+                return candidate(index - 1)
+
+        def is_too_large(index: int) -> bool:
+            _, settings, tokens = candidate(index)
+            spec = _with_vocab(settings, text)
+            active = _matrix_weights(spec, active=True)
+            return (
+                tokens < active * tokens_per_weight(active, tokens / text.tokens)
+                or _matrix_weights(spec) > WEIGHTS_PER_TEXT_TOKEN * text.tokens
+                or state_bytes(spec, settings.optimizer, settings.parallel).device > card.memory / 2
+            )
+
+        return candidate(bisect_left(range(len(self._shapes)), True, lo=1, key=is_too_large) - 1)
+
+    def _candidate(self, shape: Shape, card: Card, text: _Text) -> _Candidate:
+        """The batch follows the tokens, and the tokens that a budget buys follow the batch, so this starts from a guess.
+
+        Under a budget in steps the guess stays, because there a larger batch would always buy more.
         """
-        supported: list[Rung] = []
-        for rung, settings in self._rungs.items():
-            size = settings.model.vocab_size or vocab_size or settings.data.vocab_size or rung.vocab_size
-            spec = ModelSpec(vocab_size=size, layers=rung.layers, width=rung.width, context=settings.model.context)
-            if (model := settings.model).lacks("calibrated"):
-                layers = max(rung.layers, len(model.mixers), len(model.feed_forwards), len(model.per_layer))
-                spec = spec.model_copy(update={key: getattr(model, key) for key in _KINDS} | {"layers": layers})
-            weights, affordable = _matrix_weights(spec), _affordable_tokens(settings, spec, card, pass_tokens)
-            if not supported or (
-                TOKENS_PER_WEIGHT * _matrix_weights(spec, active=True) <= affordable
-                and weights <= min(WEIGHTS_PER_TEXT_TOKEN * text_tokens, 2 * _matrix_weights(settings.model))
-                and state_bytes(spec, settings.optimizer, settings.parallel).device <= card.memory / 2
-            ):
-                supported.append(rung)
-        return supported[-1]
+        settings = self._settings(shape, {})
+        weights = _matrix_weights(settings.model, active=True)
+        tokens = weights * tokens_per_weight(weights, 1)
+        for _ in range(1 if settings.train.steps else 2):
+            settings = self._settings(shape, self._training(settings, tokens, text))
+            tokens = _affordable_tokens(settings, _with_vocab(settings, text), card, text.pass_tokens)
+        return _Candidate(shape, settings, tokens)
+
+    def _settings(self, shape: Shape, training: Table) -> RunSettings:
+        asked, width = self._asked, shape.width
+        heads = asked.get("heads")
+        if isinstance(heads, int) and heads > 0 and "head_size" not in asked:
+            width = 8 * heads * max(1, round(width / (8 * heads)))  # the nearest that these heads divide well
+        model: Table = {"layers": max(shape.layers, fewest_layers(asked)), "width": width, "rope_base": 100_000}
+        # QK-norm is left out where the user's changes would leave it with no class to export to.
+        llama = {"activation": "swiglu", "positions": "rotary", "bias": False}
+        model["qk_norm"] = all(asked.get(key, value) == value for key, value in llama.items())
+        if width >= 384 and not asked.keys() & {"heads", "kv_heads", "width"}:
+            model["head_size"] = 128
+        if 256 <= width <= 768 and "width" not in asked:  # beside so large a head, a wider body costs little
+            model["hidden"] = 4 * width
+        model["context"] = max(1024, _as_count(section(self._request, "train").get("context")))
+        train = {"max_epochs": MANY_EPOCHS, "mask_documents": True, "begin_sequences": True}
+        train["batch_size"] = self._divisible(_as_count(section(self._request, "train").get("first_batch_size")) or 32)
+        kind = section(self._request, "optimizer").get("kind") or OptimizerSettings().kind
+        usual = {"model": model, "train": train, "optimizer": dict(rule_of(kind).tuned_settings)}
+        return RunSettings.parse(stack([usual, {"schedule": {"cooldown": 0.7}}, training, self._request]))
+
+    # How a model of a given size is trained on a given number of tokens.
+
+    def _training(self, settings: RunSettings, tokens: float, text: _Text) -> Table:
+        """Of `settings`, only the size and what the user asked for count."""
+        weights, passes = _matrix_weights(settings.model), tokens / text.tokens
+        context, batch_size = self._batch(settings, tokens, text)
+        tied = settings.model.tied_head if "tied_head" in self._asked else passes > 3
+        model: Table = {"tied_head": tied, "dropout": dropout_for(passes, weights, text.tokens)}
+        if not (self._asked.get("context") or settings.train.context):
+            model["context"] = context
+        train: Table = {
+            "batch_size": batch_size,
+            "induction_heads": why_no_induction_heads(settings.model) is None,
+            "bigram_tokens": int(min(tokens / 2, text.tokens, _MOST_BIGRAMS)),
+        }
+        step_tokens = batch_size * context
+        warmup = min(0.02, max(0.005, 12 * step_tokens / tokens)) if weights <= _LARGEST_TUNED else 0.02
+        table = {"model": model, "train": train, "schedule": {"warmup": round(warmup, 3)}}
+        if settings.optimizer.rule.tuned_settings:
+            table["optimizer"] = self._rates(settings, tied, step_tokens / text.tokens, passes)
+            if weights <= _LARGEST_TUNED:
+                table["optimizer"]["clip"] = 0
+        return table
+
+    def _batch(self, settings: RunSettings, tokens: float, text: _Text) -> tuple[int, int]:
+        """The context, which cuts no example if it can, and the sequences in a step."""
+        asked, wanted = section(self._request, "train"), batch_tokens(tokens, text.tokens)
+        if self._asked.get("context") or asked.get("context"):
+            context = settings.context
+        else:
+            longest = _LONGEST_CONTEXT if _matrix_weights(settings.model) > 150e6 else 1024
+            context = min(longest, max(64, 2 ** int(math.log2(wanted / 6))))
+            while context < min(text.longest_example - 1, _LONGEST_CONTEXT):
+                context *= 2
+        if asked.get("batch_size"):
+            return context, settings.train.batch_size
+        rows = max(2, wanted / context)
+        multiple = 2 ** max(0, int(math.log2(rows)) - 2)  # four sizes in each octave
+        return context, self._divisible(multiple * round(rows / multiple))
+
+    def _divisible(self, rows: int) -> int:
+        """The nearest batch that the ranks and any batch ramp divide."""
+        first = _as_count(section(self._request, "train").get("first_batch_size"))
+        unit = math.lcm(self._parallel.data, first or 1)
+        return unit * max(-(-self._parallel.pipeline * self._parallel.data // unit), round(rows / unit))
+
+    def _rates(self, settings: RunSettings, tied: bool, passes_per_step: float, passes: float) -> Table:
+        """Weight decay makes the weights forget in a little under one pass over the text."""
+        asked = section(self._request, "optimizer")
+        adamw_lr = settings.optimizer.adamw_lr if asked.get("adamw_lr") else 0.01 if tied else 0.0035
+        if asked.get("weight_decay") is not None:
+            return {"adamw_lr": adamw_lr}
+        memory = 0.62 + 0.3 / max(1, passes)
+        decay = min(2.0, max(0.01, passes_per_step / memory / settings.optimizer.lr))
+        tables_decay = (0.35 if tied else 0.75) * decay * settings.optimizer.lr / adamw_lr  # they forget more slowly
+        return {"adamw_lr": adamw_lr, "weight_decay": _rounded(decay), "adamw_decay": _rounded(min(2.0, tables_decay))}
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.2g}")
+
+
+def _as_count(value: object) -> int:
+    """A setting that has not been validated yet, or 0. Whatever is wrong with it is reported when it is."""
+    try:
+        return max(0, int(parse_count(value)))
+    except (TypeError, ValueError):
+        return 0
+
+
+def _vocab_for(weights: float) -> int:
+    """The head then costs no more than the rest of a small model."""
+    return min(_LARGEST_VOCAB, 2 ** round(math.log2(max(1024, weights / 180))))
+
+
+def _with_vocab(settings: RunSettings, text: _Text) -> ModelSpec:
+    spec = settings.model
+    size = spec.vocab_size or text.vocab_size or settings.data.vocab_size or _vocab_for(_matrix_weights(spec, True))
+    return spec.model_copy(update={"vocab_size": size})
 
 
 def _matrix_weights(spec: ModelSpec, active: bool = False) -> int:
@@ -175,5 +278,5 @@ def _affordable_tokens(settings: RunSettings, spec: ModelSpec, card: Card, pass_
     if train.epochs:
         return train.epochs * pass_tokens
     if train.time:
-        return tokens_in(train.time, settings, spec, card)
+        return train.time * step_time.tokens_per_second(workload(settings, spec=spec), card)
     return train.tokens or settings.tokens_by(train.steps or 0)
