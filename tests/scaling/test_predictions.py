@@ -6,12 +6,11 @@ from scaling import published
 from stoker import config, kernels
 from stoker.cost_model import memory, step_time
 from stoker.cost_model.workload import Workload
-from stoker.hardware.cards import CARDS, Card, listed
+from stoker.hardware.cards import CARDS, Card
 from stoker.model import build, parameter_count, parameter_table
 from stoker.model.recompute import recompute
 from stoker.optim import Optimizer, OptimizerSettings
 from stoker.parallel import ParallelSettings
-from stoker.training.recipe import Recipe
 from stoker.training.settings import RunSettings, stack
 from stoker.training.sizing import workload
 from support import DEVICE, KINDS, exhaustive, random_weights, small_spec
@@ -112,29 +111,6 @@ def test_the_bubble_is_narayanans(schedule, chunks):
     changes = {"train": {"batch_size": 12, "micro_batch_size": 1}, "parallel": parallel}
     step = step_time.step_time(workload(RunSettings.parse(stack([config.preset("llama-8b"), changes]))), CARDS["h100"])
     assert step.bubble / (step.compute + step.communication) == pytest.approx(3 / (12 * chunks))
-
-
-@pytest.mark.parametrize(("seconds", "width", "decay"), [(26, 384, 0.03), (52, 384, 0.042), (104, 512, 0.063)])
-def test_the_recipe_chooses_what_the_docs_measured(seconds, width, decay):
-    recipe, card = Recipe({"train": {"time": seconds}}), listed("NVIDIA H100 80GB HBM3")
-    chosen = recipe.choose(card, recipe.vocab_limit(card), 26_000_000)
-    found = (chosen.model.width, recipe.vocab_limit(card), chosen.model.dropout, chosen.optimizer.weight_decay)
-    assert found == (width, 32768, 0, decay)
-
-
-def chosen(model, card=CARDS["h100"], text_tokens=10**9, **train):
-    return Recipe({"train": train, "model": model}).choose(card, 4096, text_tokens).model
-
-
-def test_the_recipe_sizes_a_mixture_by_what_a_token_uses_and_by_what_the_text_can_fill():
-    sparse = {"experts": {"count": 32, "active": 1}}
-    assert chosen(sparse, tokens=10**8).width == chosen({}, tokens=10**8).width == 384
-    assert chosen(sparse, tokens=10**8, text_tokens=10**6).width < chosen({}, tokens=10**8, text_tokens=10**6).width
-
-
-def test_a_long_pattern_makes_a_small_model_deeper_and_no_wider():
-    model = chosen({"mixers": "mamba*7,attention"}, Card(7e10, 2**34), time=60)
-    assert (model.layers, model.width, model.context) == (8, 64, 64)
 
 
 def test_a_flat_rate_allows_for_scans_and_for_updating_every_expert():

@@ -19,7 +19,7 @@ from stoker.training.recipe import Recipe
 from stoker.training.settings import RunSettings, section, stack
 from stoker.training.sizing import workload
 
-_LARGEST_FOR_MUON = 2e9  # the recipe's ladder ends below this
+_LARGEST_FOR_MUON = 2e9  # the recipe's shapes end below this
 _FLAGS = {"train.time": "--time", "train.tokens": "--tokens", "train.steps": "--steps", "parallel.devices": "--devices"}
 
 

@@ -18,10 +18,11 @@ from stoker.data import Dataset, only_prepared, prepare
 from stoker.data.inputs import check_apart
 from stoker.errors import StokerError
 from stoker.messages import count, log
+from stoker.training import recipe
 from stoker.training.api import train
 from stoker.training.callback import NotFiniteError
 from stoker.training.data_source import text_tokens
-from stoker.training.settings import is_changeable, section, stack
+from stoker.training.settings import RunSettings, is_changeable, section, stack
 
 DESIGN = "sweep.json"
 _FORMAT, _LOCK = "stoker-sweep", ".lock"
@@ -76,7 +77,9 @@ class SweepFolder:
                 for name in ("data", "runs"):
                     atomic.remove(self.path / name)
                 self.design = {}
-                self.store(format=_FORMAT, request=now, losses={})
+                self.store(format=_FORMAT, recipe=recipe.VERSION, request=now, losses={})
+            elif not self.design.get("losses"):
+                self.store(recipe=recipe.VERSION)
             yield
 
     def store(self, **fields: Any) -> None:
@@ -116,7 +119,9 @@ class SweepFolder:
         """The validation loss at the end of a run of the design. NaN if it diverged."""
         if (name := run["name"]) not in self.design["losses"]:
             saving = {"checkpoint": {"save": run["seconds"] > _WORTH_SAVING}, "eval": {"every_steps": 2**62}}
-            settings, level = flatten(stack([run["settings"], _QUIET, saving])) | self._changeable, log.level
+            earlier = {} if preset else self._earlier_recipe(run)
+            settings = flatten(stack([earlier, run["settings"], _QUIET, saving])) | self._changeable
+            level = log.level
             log.info("%s: %s parameters, %s tokens", place, count(run["parameters"]), count(run["tokens"]))
             log.setLevel(max(level, logging.WARNING))
             try:
@@ -131,6 +136,22 @@ class SweepFolder:
             if RunFolder(out).last_event("finish").get("reason"):  # the run took the signal, and had no step left
                 raise KeyboardInterrupt
         return self.design["losses"][name] or math.nan
+
+    def _earlier_recipe(self, run: Table) -> Table:
+        """In a sweep that an earlier recipe began, that recipe's choices, from the finished run that is most alike."""
+        finished = [each for each in self.design["runs"] if each["name"] in self.design["losses"]]
+        if self.design.get("recipe") == recipe.VERSION or not finished:
+            return {}
+        if RunFolder(self.path / "runs" / run["name"]).folders():  # it continues with those that it stored
+            return {}
+        alike = min(finished, key=lambda each: sum(abs(math.log(each[k] / run[k])) for k in ("parameters", "tokens")))
+        used = RunSettings.parse(RunFolder(self.path / "runs" / alike["name"]).read()["settings"]).model_dump()
+        for key in ("weight_decay", "adamw_decay"):  # they follow the tokens of a step
+            if used["optimizer"][key]:
+                used["optimizer"][key] *= (run["tokens"] / run["steps"]) / (alike["tokens"] / alike["steps"])
+        train = {key: value for key, value in used["train"].items() if not is_changeable(f"train.{key}")}
+        model = {key: used["model"][key] for key in ("qk_norm", "rope_base")}
+        return {"model": model, "train": train, "optimizer": used["optimizer"], "schedule": used["schedule"]}
 
     def write_table(self, name: str, columns: Sequence[str], runs: Sequence[Mapping[str, Any]]) -> None:
         """Of those that have finished."""

@@ -76,7 +76,8 @@ def sweep(
 
     request = {"--time": train.time, "--flops": most, "--tokens": length, "--lr": tried or lr, "--widths": wide}
     runs = SweepFolder(local_path(out), asked, request | {"--preset": preset})
-    common = stack([{} if preset else {"model": {"dropout": 0.0}}, asked])
+    # The recipe would give these two only to some sizes, which would put a step in the curves.
+    common = stack([{} if preset else {"model": {"dropout": 0.0}, "train": {"induction_heads": False}}, asked])
     common.pop("data", None)
     nominal = hardware.nominal_card(device, dtype)
     blank = Designer(preset, common, nominal, itemsize=dtype.itemsize, fused=wants_triton(device))

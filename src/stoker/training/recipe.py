@@ -49,6 +49,7 @@ _DEPTHS = {
 }
 SHAPES = [Shape(layers, width) for width, depths in _DEPTHS.items() for layers in depths]
 
+VERSION = 2  # raise it whenever the rule changes, so that a sweep does not compare runs of two rules
 WEIGHTS_PER_TEXT_TOKEN = 8  # past this, a larger model only memorises the text sooner
 _LARGEST_TUNED = 50e6  # weights; larger models get the usual, more cautious settings
 _BYTES_PER_TOKEN = 3  # on the low side, since the files may be compressed
@@ -155,7 +156,7 @@ class Recipe:
         return candidate(bisect_left(range(len(self._shapes)), True, lo=1, key=is_too_large) - 1)
 
     def _candidate(self, shape: Shape, card: Card, text: _Text) -> _Candidate:
-        """The batch follows the tokens, and the tokens that a budget buys follow the batch, so this starts from a guess.
+        """The batch follows the tokens, and the tokens that a budget buys follow the batch, so it begins with a guess.
 
         Under a budget in steps the guess stays, because there a larger batch would always buy more.
         """
@@ -213,11 +214,12 @@ class Recipe:
 
     def _batch(self, settings: RunSettings, tokens: float, text: _Text) -> tuple[int, int]:
         """The context, which cuts no example if it can, and the sequences in a step."""
-        asked, wanted = section(self._request, "train"), batch_tokens(tokens, text.tokens)
+        asked, weights = section(self._request, "train"), _matrix_weights(settings.model)
+        wanted = batch_tokens(min(tokens, 100 * weights), text.tokens)  # the user may have fixed a very small model
         if self._asked.get("context") or asked.get("context"):
             context = settings.context
         else:
-            longest = _LONGEST_CONTEXT if _matrix_weights(settings.model) > 150e6 else 1024
+            longest = _LONGEST_CONTEXT if weights > 150e6 else 1024
             context = min(longest, max(64, 2 ** int(math.log2(wanted / 6))))
             while context < min(text.longest_example - 1, _LONGEST_CONTEXT):
                 context *= 2
