@@ -47,6 +47,9 @@ def shell_lines(text):
 
 def check_settings(name, options):
     assigned = dict(map(config.parse_assignment, options.get("assignments") or []))
+    if plugins := options.get("plugins"):  # running them would register their parts for every later test
+        assert all((ROOT / file).is_file() for file in plugins if file.startswith("examples/")), "no such plug-in"
+        return
     if name == "quantize":
         parse_settings(options["method"], {key: options[key] for key in ("bits", "group") if options[key]})
     elif name in ("generate", "chat", "serve"):
