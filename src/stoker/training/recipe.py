@@ -21,7 +21,9 @@ from stoker.model import ModelSpec, parameter_table
 from stoker.model.induction import why_no_induction_heads
 from stoker.optim import OptimizerSettings, rule_of
 from stoker.parallel import ParallelSettings
+from stoker.training import sampled_softmax
 from stoker.training.budget import MANY_EPOCHS
+from stoker.training.methods import AUTO, ensemble, requested_method
 from stoker.training.settings import RunSettings, section, stack
 from stoker.training.sizing import state_bytes, workload
 
@@ -56,6 +58,8 @@ _BYTES_PER_TOKEN = 3  # on the low side, since the files may be compressed
 _LONGEST_CONTEXT = 2048
 _LARGEST_VOCAB = 32768
 _MOST_BIGRAMS = 16_000_000
+_ENSEMBLE_PASSES = 22  # one model gains nothing from more passes than about this
+_TEACHERS_SHARE = 0.72
 
 
 def tokens_per_weight(weights: float, passes: float) -> float:
@@ -124,9 +128,34 @@ class Recipe:
         text_tokens = max(1, text_tokens)  # an empty text is refused later, with the context that it lacks
         text = _Text(vocab_size, text_tokens, pass_tokens or text_tokens, longest)
         shape, settings, tokens = self._largest(card, text)
+        if self._wants_ensemble(settings, tokens / text.tokens, text):
+            return self._ensemble(card, text, tokens / text.tokens)
         if settings.train.time and settings.train.max_epochs:
             tokens = min(tokens, settings.train.max_epochs * text.tokens)
         return self._settings(shape, self._training(settings, tokens, text))
+
+    # When time outlasts the text.
+
+    def _wants_ensemble(self, settings: RunSettings, passes: float, text: _Text) -> bool:
+        method = requested_method(self._request)
+        has_spare_time = passes > _ENSEMBLE_PASSES and "max_epochs" not in section(self._request, "train")
+        is_wanted = method == "ensemble" or (method == AUTO and has_spare_time and not text.longest_example)
+        return is_wanted and ensemble.suits(settings)
+
+    def _ensemble(self, card: Card, text: _Text, passes: float) -> RunSettings:
+        """Teachers that each make about as many passes as help, and a student like them for the rest of the time."""
+        asked = ensemble.EnsembleSettings.parse(section(self._request, "ensemble"), "ensemble.")
+        teachers = asked.teachers or min(8, max(2, round(_TEACHERS_SHARE * passes / 9)))
+        share = min(_TEACHERS_SHARE, _rounded(teachers * _ENSEMBLE_PASSES / passes))
+        share = asked.share if "share" in asked.model_fields_set else share
+        seconds = (self.any.train.time or 0) * share / teachers
+        one = Recipe(stack([self._request, {"train": {"time": seconds}}]))
+        shape, settings, tokens = one._largest(card, text)
+        training = one._training(settings, tokens, text)
+        # The smaller the text, the more the student needs inputs that it has not seen.
+        noise = min(0.15, max(0.05, round(0.15 * (6e5 / text.tokens) ** 0.8, 2)))
+        together = {"teachers": teachers, "share": share, "student_noise": noise}
+        return self._settings(shape, stack([training, {"ensemble": together, "train": {"max_epochs": 1000}}]))
 
     # The size.
 
@@ -196,20 +225,28 @@ class Recipe:
         context, batch_size = self._batch(settings, tokens, text)
         tied = settings.model.tied_head if "tied_head" in self._asked else passes > 3
         model: Table = {"tied_head": tied, "dropout": dropout_for(passes, weights, text.tokens)}
+        if model["dropout"] and "dropout" not in self._asked:
+            model["attention_dropout"] = 0
         if not (self._asked.get("context") or settings.train.context):
             model["context"] = context
+        if settings.train.recipe == "fast" and set(settings.model.mixers) == {"attention"}:
+            # More tables help only while the text is fresh. Once it repeats, they memorise it.
+            model |= {"head_gates": True, "conv_taps": 4, "value_embeddings": not tied}
+        vocab_size = _with_vocab(settings, text).vocab_size
         train: Table = {
             "batch_size": batch_size,
             "induction_heads": why_no_induction_heads(settings.model) is None,
             "bigram_tokens": int(min(tokens / 2, text.tokens, _MOST_BIGRAMS)),
+            "sampled_softmax": not text.longest_example and sampled_softmax.suits(settings, vocab_size),
         }
         step_tokens = batch_size * context
         warmup = min(0.02, max(0.005, 12 * step_tokens / tokens)) if weights <= _LARGEST_TUNED else 0.02
         table = {"model": model, "train": train, "schedule": {"warmup": round(warmup, 3)}}
         if settings.optimizer.rule.tuned_settings:
             table["optimizer"] = self._rates(settings, tied, step_tokens / text.tokens, passes)
-            if weights <= _LARGEST_TUNED:
-                table["optimizer"]["clip"] = 0
+        if settings.optimizer.rule.tuned_settings and weights <= _LARGEST_TUNED:
+            table["optimizer"] |= {"clip": 0, "average": 0.08}
+            table["schedule"]["floor"] = 0.0 if tied else round(min(0.1, tokens / step_tokens / 12_000), 2)
         return table
 
     def _batch(self, settings: RunSettings, tokens: float, text: _Text) -> tuple[int, int]:
