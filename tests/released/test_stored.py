@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 from dataclasses import asdict
 from pathlib import Path
 
@@ -124,3 +125,9 @@ def test_a_sweep_is_continued_and_planned_with(stored):
         assert after[name] == before.get(name, [*sizes, pytest.approx(loss, rel=0.01)])
     losses = [row[-1] for row in expected.values()]
     assert 0 < stoker.plan(fit="sweep", flops=1e10).predicted_loss < max(losses)
+
+
+def test_a_run_whose_data_is_gone_prepares_the_same_tokens(stored, monkeypatch):
+    shutil.rmtree("interrupted/data")
+    monkeypatch.setattr("stoker.data.vocabulary.train_bpe", None)  # this version may learn other tokens
+    assert_same_training(cases.train("interrupted", cases.RUNS["interrupted"]), stored["continued"]["interrupted"])

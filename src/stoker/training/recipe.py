@@ -64,7 +64,7 @@ _TEACHERS_SHARE = 0.72
 
 def tokens_per_weight(weights: float, passes: float) -> float:
     """The training that makes a size worth choosing. Repeated text favours a larger model and fewer passes."""
-    return 3.4 * max(1, weights / 30e6) ** 0.25 / min(max(1, passes / 2), 6) ** 0.33
+    return 3.4 * max(1, weights / 30e6) ** 0.25 / min(max(1, passes / 2), 6) ** 0.4
 
 
 def batch_tokens(tokens: float, text_tokens: float) -> float:
@@ -145,7 +145,7 @@ class Recipe:
     def _ensemble(self, card: Card, text: _Text, passes: float) -> RunSettings:
         """Teachers that each make about as many passes as help, and a student like them for the rest of the time."""
         asked = ensemble.EnsembleSettings.parse(section(self._request, "ensemble"), "ensemble.")
-        teachers = asked.teachers or min(8, max(2, round(_TEACHERS_SHARE * passes / 9)))
+        teachers = asked.teachers or min(8, max(2, round(_TEACHERS_SHARE * passes / 8)))
         share = min(_TEACHERS_SHARE, _rounded(teachers * _ENSEMBLE_PASSES / passes))
         share = asked.share if "share" in asked.model_fields_set else share
         seconds = (self.any.train.time or 0) * share / teachers
