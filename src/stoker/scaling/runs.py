@@ -32,7 +32,7 @@ _QUIET = {"eval": {"samples": 0}, "report": {"tensorboard": False}, "checkpoint"
 
 
 def require_pretraining(asked: Table, command: str) -> None:
-    for name in ("base", "adapter", "distill", "reinforce"):
+    for name in ("base", "adapter", "distill", "reinforce", "ensemble"):
         if section(asked, name):
             raise StokerError(f"`{command}` is for models that train from scratch, so it takes no {name} settings.")
 

@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 
 from stoker.corpus import Source, SourceFile, as_paths, find_files, shown
 from stoker.corpus.decoding import empty, read_text
-from stoker.corpus.readers.records import valid_values
+from stoker.corpus.readers.records import open_tables, valid_values
 from stoker.corpus.readers.spreadsheets import csv_tables
-from stoker.corpus.readers.tables import open_tables
 from stoker.corpus.unpacking import streams
 from stoker.errors import StokerError
 from stoker.records.names import key_of
