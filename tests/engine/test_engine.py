@@ -223,3 +223,9 @@ def test_impossible_engines_are_refused():
     }.items():
         with pytest.raises(StokerError, match=words):
             Engine(model_of(), **options)
+
+
+def test_a_model_is_made_from_anothers_network():
+    model = small_model()
+    again = type(model)(network=model.network, tokenizer=model.tokenizer)
+    assert again.generate("AB", max_tokens=5, seed=1) == model.generate("AB", max_tokens=5, seed=1)

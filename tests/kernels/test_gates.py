@@ -32,7 +32,7 @@ def test_the_convolutions_reference_is_the_definition():
     [
         ((3, 19, 136), 4, 6, True, "dense"),
         ((2, 5, 20), 8, 0, False, "transposed"),
-        ((1, 3, 20), 0, 17, False, "sliced"),
+        ((1, 3, 40), 0, 33, False, "sliced"),
         exhaustive((5, 1, 8), 2, 1, True, "expanded"),
         large((24, 1024, 384), 4, 6, True, "dense"),
         large((3, 1021, 384), 4, 3, False, "dense"),

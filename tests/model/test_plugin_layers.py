@@ -20,6 +20,7 @@ from stoker.model import AdapterSettings, CausalLM, ForwardContext, ModelSpec, b
 from stoker.model.adapters.merging import Merged
 from stoker.model.checks import can_capture, check_layers
 from stoker.model.recompute import recompute
+from stoker.plugin import Linear
 from stoker.quantizer.api import parse_settings
 from stoker.quantizer.layerwise import Placement
 from stoker.quantizer.methods import quantized
@@ -165,6 +166,40 @@ def test_a_layer_that_is_built_from_linear_takes_a_lora_and_is_quantised(changes
     assert packed.weights["blocks.1.mixer.qkv.weight"].dtype == torch.uint8
     with torch.no_grad():
         assert_near(build(packed.spec, packed.weights)(tokens), build(spec, weights)(tokens), 0.15)
+
+
+class Unnamed(nn.Module):
+    """None of its matrices has `lora_targets`."""
+
+    supports_lora = True
+
+    def __init__(self, width):
+        super().__init__()
+        self.inner, self.gate = Linear(width, (width, width)), Linear(width, width)
+        self.last = Linear(2 * width, width, writes_residual=True)
+
+    def forward(self, x):
+        return self.last(self.inner(x)) * self.gate(x).sigmoid()
+
+
+@pytest.mark.parametrize(
+    ("targets", "expected"),
+    [
+        ((), "mixer.inner mixer.gate mixer.last feed_forward.inner feed_forward.gate feed_forward.last"),
+        ("out,up", "mixer.last feed_forward.inner"),
+        ("gate", "mixer.gate feed_forward.gate"),
+    ],
+)
+def test_a_matrix_without_lora_targets_goes_by_its_name_or_its_place(targets, expected):
+    for kind in ("mixer", "feed_forward"):
+        stoker.register(kind, "unnamed")(Unnamed)
+    spec, tokens = small_spec("llama", layers=1, mixers="unnamed", feed_forwards="unnamed"), torch.randint(67, (2, 5))
+    adapted = spec.adapted(AdapterSettings(kind="lora", rank=2, targets=targets))
+    weights = random_weights(adapted)
+    assert [key for key in weights if "lora_a" in key] == [f"blocks.0.{name}.lora_a" for name in expected.split()]
+    assert_near(build(adapted, weights)(tokens), build(spec, dict(Merged(adapted, weights)))(tokens), 1e-4)
+    with pytest.raises(ValueError, match=r"q,k, and this model has none .* are: v, out, gate, up"):
+        spec.adapted(AdapterSettings(kind="lora", targets="q,k"))
 
 
 def test_a_layer_that_is_built_from_linear_multiplies_in_fp8():

@@ -128,7 +128,8 @@ MATRICES = ("mixer.qkv", "mixer.out", "feed_forward.up")
 
 
 @pytest.mark.parametrize(
-    ("name", "adapter"), [*((name, "none") for name in SPECS), ("qk-norm", "prefix"), ("gpt2", "bottleneck")]
+    ("name", "adapter"),
+    [*((name, "none") for name in (*SPECS, "extras")), ("qk-norm", "prefix"), ("gpt2", "bottleneck")],
 )
 def test_folding_leaves_the_function_unchanged(name, adapter):
     spec = small_spec(name, layers=1).adapted(AdapterSettings.parse({"kind": adapter}))

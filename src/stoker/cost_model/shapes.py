@@ -39,8 +39,8 @@ def _hidden(about: float, width: int) -> int:
 def fewest_layers(fixed: Table) -> int:
     """A pattern of layers must fit."""
     patterns = {key: fixed[key] for key in ("mixers", "feed_forwards") if key in fixed}
-    overrides = fixed.get("per_layer")
-    fewest = max(2, len(overrides)) if isinstance(overrides, list | tuple) else 2
+    lists = [fixed[key] for key in ("per_layer", "value_embeddings") if isinstance(fixed.get(key), list | tuple)]
+    fewest = max([2, *map(len, lists)])
     if not patterns:
         return fewest
     spec = ModelSpec.parse(patterns | {"layers": _DEEPEST}, "model.")

@@ -42,6 +42,7 @@ class StepTime(NamedTuple):
 FITTED, STOKER = Constants(), Software()
 COPY = 0.9  # the share of the memory's rate that a copy reaches
 _KERNELS = 24  # in a layer, forward and backward
+_NGRAM_KERNELS = 12  # for each table, most of them to hash
 _FILLING = 5e6  # elements of a micro-batch's residual stream, from which its kernels fill a card
 # The passes over all that it keeps, for a kind that is not calibrated. A mixer has more unfused operations.
 _MIXER_PASSES, _FEED_FORWARD_PASSES = 6, 4
@@ -129,7 +130,8 @@ def _layer_compute(layer: LayerCosts, rates: _Rates, tokens: float, software: So
         feed_forward = _sublayer(layer.feed_forward, _FEED_FORWARD_PASSES, 0, rates, tokens, software)
         if layer.feed_forward.calibrated:
             last_matmul = _matmuls(layer.feed_forward, rates, tokens)[-1]
-    norms = 9 * len(layer.sublayers) * work.spec.width / (work.parallel.tensor if software.splits_sequences else 1)
+    additions = len(layer.sublayers) + layer.spec.embedding_skips  # to the residual stream
+    norms = 9 * additions * work.spec.width / (work.parallel.tensor if software.splits_sequences else 1)
     seconds = _sublayer(layer.mixer, _MIXER_PASSES, layer.spec.window, rates, tokens, software) + feed_forward
     seconds += rates.moving(tokens * work.itemsize * norms) + rates.launching(_KERNELS)
     # Stoker's second forward pass ends once it has all that was forgotten, which is before the last matmul.
@@ -157,6 +159,9 @@ def _head(work: Workload, rates: _Rates, tokens: float) -> float:
     """The embedding, the head and the loss."""
     width, vocabulary = work.spec.width, work.logits_share * work.spec.vocab_size / work.parallel.tensor
     seconds = rates.linear(tokens, width, vocabulary) + rates.moving(tokens * work.itemsize * 12 * width)
+    if work.spec.ngram_rows:
+        tables = work.spec.ngram_order - 1
+        seconds += rates.moving(tokens * work.itemsize * 6 * tables * width) + rates.launching(_NGRAM_KERNELS * tables)
     if width > 1024:  # a pass over the logits
         seconds += rates.moving(2 * tokens * work.itemsize * vocabulary)
     return seconds
@@ -194,13 +199,15 @@ def _data_messages(work: Workload, rates: _Rates, micro_batch: float, software: 
 def _flat_rate_flops(work: Workload) -> tuple[float, float]:
     """A rank's FLOPs for a token, and for a step, on a device of which only a dense transformer's rate is known.
 
-    That rate allows for updating the weights that a token uses, but neither for the other experts' nor for scans.
+    That rate allows for updating the weights that a token uses, but not for the other experts', for tables beside
+    the embedding, or for scans.
     """
     spec, parallel = work.spec, work.parallel
+    for_tables = _ADAM_FLOPS * work.held.tables / parallel.shards
     if work.calibrated:
         queries = sum(layer.share * layer.spec.qkv_widths[0] for layer in work.layers)
-        for_layer = work.held.block + queries * spec.context / parallel.tensor
-        return 6 * (spec.layers / parallel.pipeline * for_layer + work.logits_share * work.head), 0
+        attention = spec.layers / parallel.pipeline * queries * spec.context / parallel.tensor
+        return 6 * (work.held.multiplied + attention + work.logits_share * work.head), for_tables
     scans = spec.layers * sum(layer.share * layer.mixer.costs.scan_bytes for layer in work.layers)
     idle = 0.0
     for info in trained_table(spec).values():
@@ -208,7 +215,7 @@ def _flat_rate_flops(work: Workload) -> tuple[float, float]:
             for_weight = work.optimizer.rule.cost.flops * min(info.segments[0], *info.shape[1:]) or _ADAM_FLOPS
             idle += (info.size - info.active_size) * for_weight
     for_token = flops_per_token(spec) + _SCAN_FLOPS * scans - 6 * (1 - work.logits_share) * work.head
-    return for_token / parallel.pipeline, idle / parallel.pipeline / parallel.shards
+    return for_token / parallel.pipeline, idle / parallel.pipeline / parallel.shards + for_tables
 
 
 def step_time(work: Workload, card: Card, software: Software = STOKER, constants: Constants = FITTED) -> StepTime:

@@ -21,8 +21,14 @@ class LocalParameters(NamedTuple):
     packed_bytes: int  # of quantised weights, which are in neither count
     matrices: int  # the trained ones in the blocks
     block: int  # in an average block
+    multiplied: int  # in all of its blocks, without their value embeddings
+    tables: int  # the trained value embeddings and n-gram tables
     moment_bytes: float  # for each trained parameter
     experts: int  # the trained ones that expert parallelism would divide
+
+
+def _is_trained_table(name: str, info: ParameterInfo) -> bool:
+    return name.endswith(("value_table", "ngrams.weight")) and not info.frozen
 
 
 @lru_cache(maxsize=512)
@@ -36,12 +42,15 @@ def _local_parameters(spec: ModelSpec, optimizer: OptimizerSettings, tensor: int
 
     sizes = max(map(sizes_on, sorted({0, pipeline - 1})), key=lambda sizes: sum(sizes.values()))
     local = [(table[name], size) for name, size in sizes.items()]
+    in_blocks = {name: size for name, size in sizes.items() if layer_of(name) is not None}
     return LocalParameters(
         trained=sum(size for info, size in local if not info.frozen),
         frozen=sum(size for info, size in local if info.frozen and not info.packing),
         packed_bytes=sum(size for info, size in local if info.packing),
         matrices=sum(size for info, size in local if info.role == "matrix" and not info.frozen),
-        block=sum(size for name, size in sizes.items() if layer_of(name) is not None) * pipeline // spec.layers,
+        block=sum(in_blocks.values()) * pipeline // spec.layers,
+        multiplied=sum(size for name, size in in_blocks.items() if table[name].role != "embedding"),
+        tables=sum(size for name, size in sizes.items() if _is_trained_table(name, table[name])),
         moment_bytes=optimizer_state_bytes(trained, optimizer) / sum(info.size for info in trained.values()),
         experts=sum(size for info, size in local if info.experts > 1 and not info.frozen),
     )

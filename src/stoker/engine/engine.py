@@ -215,7 +215,7 @@ class Engine:
         return deltas
 
     def _step(self) -> None:
-        """Schedule, run, process outputs."""
+        """Schedule, run, process outputs. The executor queues the model's forward pass, in `ModelRunner._compute`."""
         try:
             self._stepping = True
             scheduled = self._scheduler.schedule()
@@ -235,37 +235,41 @@ class Engine:
             self.abort(self._aborted.pop())
 
     def _process_outputs(self, pending: PendingStep) -> list[Delta]:
-        """Wait for a step, and give each sequence its new tokens. The output has a row for each row of logits."""
-        output, deltas, stop = pending.wait(), [], 0
+        """Wait for a step, and give each sequence its new tokens.
+
+        The output has a row for each position that needed logits, chunk after chunk. A position before the sequence's
+        last token only scores the token that follows it, and the others draw one. For example, a prompt of 5 tokens
+        that is to be scored has rows for positions 0 to 4: four score its tokens 1 to 4, and the fifth draws. A later
+        step with 2 draft tokens has three rows, which all draw.
+        """
+        output, deltas, end_row = pending.wait(), [], 0
         for chunk in pending.chunks:
-            start, stop = stop, stop + chunk.num_logits
+            first_row, end_row = end_row, end_row + chunk.num_logits
             completion = self._completions.get(chunk.sequence)
             if completion is None:  # it ended while this step ran
                 continue
-            if chunk.stop - chunk.num_logits < chunk.num_tokens - 1:  # its first rows score the prompt
-                first_drawn = stop - max(0, chunk.stop - chunk.num_tokens + 1)
-                top = chunk.sequence.sampling.logprobs
-                rows = range(start, first_drawn)
-                completion.prompt_logprobs += [output.logprob(row, output.following[row], top) for row in rows]
-                start = first_drawn
-            if start == stop:
+            drawing = range(end_row - chunk.num_draws, end_row)
+            top = chunk.sequence.sampling.logprobs
+            for row in range(first_row, drawing.start):
+                completion.prompt_logprobs.append(output.logprob(row, output.following[row], top))
+            if not drawing:
                 continue
-            accepted_stop = self._verify_drafts(chunk, output, start, stop) if chunk.drafts else stop
+            accepted = self._verify_drafts(chunk, output, drawing) if chunk.drafts else drawing
             delta = completion.gathered or self._new_delta(chunk, completion)
-            self._append_tokens(chunk.sequence, completion, output, range(start, accepted_stop), delta)
+            self._append_tokens(chunk.sequence, completion, output, accepted, delta)
             if delta.finish or not completion.whole:
                 deltas.append(delta)
         return deltas
 
-    def _verify_drafts(self, chunk: ScheduledChunk, output: StepOutput, start: int, stop: int) -> int:
-        """The end of the rows that count: those up to the first whose draw is not the draft token that follows it."""
+    def _verify_drafts(self, chunk: ScheduledChunk, output: StepOutput, rows: range) -> range:
+        """The rows that count: those up to the first whose draw is not the draft token that follows it."""
         accepted = 0
-        while start + accepted < stop - 1 and output.drawn[start + accepted] == output.following[start + accepted]:
+        while accepted < len(rows) - 1 and output.drawn[rows[accepted]] == output.following[rows[accepted]]:
             accepted += 1
         self._counts["drafted"] += chunk.drafts
         self._counts["accepted"] += accepted
         self._scheduler.accept(chunk.sequence, accepted)
-        return start + accepted + 1
+        return rows[: accepted + 1]
 
     def _new_delta(self, chunk: ScheduledChunk, completion: _Completion) -> Delta:
         sequence, sampling = chunk.sequence, chunk.sequence.sampling

@@ -49,7 +49,7 @@ class StepOutput(NamedTuple):
     """A `SamplerOutput` on the host. What no sequence needs is empty."""
 
     drawn: list[int]
-    following: list[int]
+    following: list[int]  # the token that the sequence already has after each row's: the prompt's next, or a draft
     logprobs: list[list[float]]
     alternatives: list[list[int]]
 
@@ -156,16 +156,19 @@ def _settings_for_states(networks: list[Transformer], lookup: bool, settings: En
     """A recurrent state is that of a sequence's last token alone, so nothing can go back to an earlier one."""
     if not any(network.spec.recurrent for network in networks):
         return settings
+    state = "recurrent state"
+    if any(network.spec.conv_taps for network in networks):
+        state = "convolution's state (model.conv_taps)"
     if lookup or len(networks) > 1:
         raise StokerError(
-            "A recurrent state cannot take back a wrong guess, so neither the model nor its draft may have one. "
+            f"A {state} cannot take back a wrong guess, so neither the model nor its draft may have one. "
             "Leave --draft out."
         )
     asked, device = settings.model_fields_set, networks[0].device
     if settings.prefix_cache and "prefix_cache" in asked:
-        raise StokerError("A recurrent state holds no earlier prefix to reuse. Leave engine.prefix_cache out.")
+        raise StokerError(f"A {state} holds no earlier prefix to reuse. Leave engine.prefix_cache out.")
     if settings.prefix_cache:
-        log.info("The prefix cache is off, since a recurrent state holds no earlier prefix to reuse.")
+        log.info("The prefix cache is off, since a %s holds no earlier prefix to reuse.", state)
     if settings.cache_bits == 8 and not networks[0].spec.attends:
         log.info("engine.cache_bits=8 changes nothing, since no layer attends and a recurrent state stays in fp32.")
     free, share = _free_memory(device)

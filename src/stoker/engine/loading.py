@@ -29,12 +29,13 @@ class LoadedModel:
 
     def __init__(
         self,
-        transformer: Transformer,
+        network: CausalLM | Transformer,
         tokenizer: Tokenizer,
         kernels: Backend = "auto",
         generation_config: Mapping[str, Any] | None = None,
     ) -> None:
-        self.network, self.tokenizer, self.kernels = CausalLM(transformer), tokenizer, kernels
+        self.network = network if isinstance(network, CausalLM) else CausalLM(network)
+        self.tokenizer, self.kernels = tokenizer, kernels
         self.generation_config = dict(generation_config or {})
 
     @property

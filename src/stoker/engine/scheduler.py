@@ -33,6 +33,11 @@ class ScheduledChunk:
     drafts: int
     num_tokens: int  # the sequence's length before the step. A position from the last of these on draws a token.
 
+    @property
+    def num_draws(self) -> int:
+        """How many of its positions draw a token. They are the last of those that need logits."""
+        return min(self.num_logits, max(0, self.stop - (self.num_tokens - 1)))
+
 
 @dataclass
 class SchedulerOutput:

@@ -12,6 +12,7 @@
 import inspect
 from collections.abc import Hashable
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
@@ -19,7 +20,9 @@ import torch
 from torch import Tensor, nn
 
 from stoker.errors import StokerError, guarded
-from stoker.model.sublayer import ParameterInfo, Sublayer, declare
+from stoker.model.adapters.settings import TARGETS
+from stoker.model.linear import Linear
+from stoker.model.sublayer import ParameterInfo, Sublayer, declaration, declare
 from stoker.registry import MIXERS, Registry
 
 if TYPE_CHECKING:
@@ -113,6 +116,9 @@ class _Plugin(nn.Module):
             self.cache_shape = (1, spec.width)
         for module in self.modules():
             self._adopt_tensors(module)
+        for name, module in self.named_modules():
+            if isinstance(module, Linear):
+                self._name_lora_targets(name.rpartition(".")[2], module.weight)
         self._has_constants = any(True for _ in self.buffers())
 
     def _refuse(self, reason: str) -> NoReturn:
@@ -154,6 +160,18 @@ class _Plugin(nn.Module):
         for name, constant in (attributes | dict(module.named_buffers(recurse=False))).items():
             delattr(module, name)
             module.register_buffer(name, constant, persistent=False)
+
+    def _name_lora_targets(self, attribute: str, weight: nn.Parameter) -> None:
+        """A matrix without `lora_targets` goes by its attribute if that is a target, or else by its place."""
+        order, info = declaration(weight)
+        if unknown := [target for target in info.lora_targets if target not in TARGETS]:
+            self._refuse(f"has the LoRA target '{unknown[0]}'. Choose from: {', '.join(TARGETS)}")
+        if info.lora_targets or info.role != "matrix":
+            return
+        inner, last = ("v", "out") if self._is_mixer else ("up", "down")
+        by_place = last if info.split == "columns" else inner
+        target = attribute if attribute in TARGETS else by_place
+        declare(weight, replace(info, lora_targets=(target,) * len(info.segments)), order)
 
     def place_buffers(self, device: torch.device) -> None:
         if not self._has_constants:

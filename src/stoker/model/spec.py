@@ -11,14 +11,16 @@ from pydantic import Field, PrivateAttr, TypeAdapter, ValidationInfo, field_vali
 from stoker.config import NO_OPTIONS, Options, Section, Size
 from stoker.kernels.activation import Activation
 from stoker.kernels.experts import MAX_EXPERTS, Gating
-from stoker.model.adapters.settings import AdapterSettings
+from stoker.model.adapters.settings import TARGETS, AdapterSettings
 from stoker.model.plugins import layer_class, prototype
-from stoker.model.sublayer import Capability, Sublayer
+from stoker.model.sublayer import Capability, Sublayer, declared_parameters
 from stoker.quant import Quantization
 from stoker.registry import FEED_FORWARDS, MIXERS
 
 Norm = Literal["rmsnorm", "layernorm"]
 NO_FEED_FORWARD = "none"  # in `model.feed_forwards`, a block that is a mixer alone
+# The settings that let a small model learn faster, and that no class of transformers or llama.cpp has.
+EXTRAS = ("value_embeddings", "head_gates", "conv_taps", "embedding_skips", "ngram_rows")
 _LONGEST_PATTERN = 4096
 # Quantising and starting a prefix run one block at a time, without the embedding. A prefix also moves the engine's
 # position 0, where a convolution's state begins.
@@ -152,12 +154,17 @@ class LayerSpec(_FusedWidths):
     options: Options
 
     @property
+    def mixer_class(self) -> type[Sublayer]:
+        return layer_class(MIXERS, self.mixer)
+
+    @property
+    def feed_forward_class(self) -> type[Sublayer] | None:
+        return layer_class(FEED_FORWARDS, self.feed_forward) if self.feed_forward else None
+
+    @property
     def kinds(self) -> list[type[Sublayer]]:
         """The class of its mixer, and then that of its feed-forward if it has one."""
-        kinds = [layer_class(MIXERS, self.mixer)]
-        if self.feed_forward:
-            kinds.append(layer_class(FEED_FORWARDS, self.feed_forward))
-        return kinds
+        return [kind for kind in (self.mixer_class, self.feed_forward_class) if kind is not None]
 
     @property
     def sublayers(self) -> list[Sublayer]:
@@ -391,13 +398,17 @@ class ModelSpec(_FusedWidths, Section):
 
     @property
     def extras(self) -> list[str]:
-        """The settings that it has on which no published model has, as in "model.head_gates"."""
-        keys = ("value_embeddings", "head_gates", "conv_taps", "embedding_skips", "ngram_rows")
-        return [f"model.{key}" for key in keys if getattr(self, key)]
+        """Those of the `EXTRAS` that are on, as in "model.head_gates"."""
+        return [f"model.{key}" for key in EXTRAS if getattr(self, key)]
 
     @property
     def adapter(self) -> AdapterSettings:
         return self._adapter
+
+    def _lora_targets(self) -> list[str]:
+        tables = (declared_parameters(sublayer) for layer in self.distinct_layers for sublayer in layer.sublayers)
+        named = {target for table in tables for info in table.values() for target in info.lora_targets}
+        return [target for target in TARGETS if target in named]
 
     def adapted(self, adapter: AdapterSettings) -> Self:
         """With this adapter in place of its own. Raises ValueError if the two do not go together."""
@@ -414,8 +425,11 @@ class ModelSpec(_FusedWidths, Section):
                 f"A prefix would fall out of this model's sliding window of {window:,} tokens. "
                 "Choose another adapter.kind, or set model.window=0."
             )
-        if adapter.targets == ("gate",) and self.activation != "swiglu":
-            raise ValueError(f"adapter.targets is the gate alone, and a feed-forward with {self.activation} has none.")
+        if adapter.low_rank and set(adapter.targets).isdisjoint(own := self._lora_targets()):
+            raise ValueError(
+                f"adapter.targets is {','.join(adapter.targets)}, and this model has none of those matrices. "
+                f"Its targets are: {', '.join(own) or 'none'}."
+            )
         if adapter.tokens and 0 < self.vocab_size <= adapter.tokens[-1]:
             raise ValueError(f"adapter.tokens has {adapter.tokens[-1]}, and the model has {self.vocab_size:,} tokens.")
         spec = self.model_copy()

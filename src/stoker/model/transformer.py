@@ -25,21 +25,23 @@ class Block(nn.Module):
     """A pre-norm block: `x += mixer(norm(x))`, and then `x += feed_forward(norm(x))`.
 
     A sublayer's output travels beside the residual stream, and the next norm adds the two in the same pass over memory.
+    So a block takes and returns both. Its `x` is None if there is nothing left to add to the residual, as at the start
+    of a pipeline's later stage. The first block's `x` is the embedding, and its residual is None.
     """
 
     def __init__(self, spec: LayerSpec) -> None:
         super().__init__()
-        self.spec, kinds = spec, spec.kinds
+        self.spec = spec
+        # A salt numbers the model's additions to the residual, so that each has dropout masks of its own.
         self.mixer_norm = AddNorm(spec, salt=2 * spec.layer_idx)
-        self.mixer = _swap_linears(kinds[0](spec), spec)
+        self.mixer = _swap_linears(spec.mixer_class(spec), spec)
         self.feed_forward_norm = self.feed_forward = self.mixer_adapter = self.feed_forward_adapter = None
-        if spec.feed_forward:
+        if spec.feed_forward_class is not None:
             self.feed_forward_norm = AddNorm(spec, salt=2 * spec.layer_idx + 1)
-            self.feed_forward = _swap_linears(kinds[1](spec), spec)
+            self.feed_forward = _swap_linears(spec.feed_forward_class(spec), spec)
         if spec.adapter.kind == "bottleneck":
             self.mixer_adapter = Bottleneck(spec.width, spec.adapter.rank)
             self.feed_forward_adapter = Bottleneck(spec.width, spec.adapter.rank) if spec.feed_forward else None
-
         self.embedding_share = parameter("bias", spec.width) if spec.embedding_skips else None
 
         size = self.mixer.rope_size
@@ -99,6 +101,7 @@ class Transformer(nn.Module):
         # An embedding that is also the head has to start small, or the first logits are huge.
         embedding_std = GPT2_STD if spec.init == "gpt2" or spec.tied_head else 1.0
         self.embedding = self.positions = self.embedding_ngrams = self.head = None
+        # `split` is for tensor parallelism: each rank has some of the "rows", or only the "first" rank has the table.
         if first or (self.last and spec.tied_head):
             self.embedding = Embedding(spec.vocab_size, spec.width, embedding_std, split="rows")
         if first and spec.positions == "learned":
@@ -116,7 +119,7 @@ class Transformer(nn.Module):
         if self.last and not spec.tied_head:
             head_std = GPT2_STD if spec.init == "gpt2" else 0.001
             self.head = Linear(spec.width, spec.vocab_size, role="head", std=head_std)
-        self.lm_head = LMHead(spec.logit_cap)
+        self.head_ops = HeadOps(spec.logit_cap)
 
         self.embedding_rows = TokenRows(spec.adapter, spec.width) if spec.adapter.tokens and self.embedding else None
         self.head_rows = TokenRows(spec.adapter, spec.width) if spec.adapter.tokens and self.head else None
@@ -139,8 +142,8 @@ class Transformer(nn.Module):
 
         x = None
         if residual is None:
-            ngrams = self.embedding_ngrams
-            x = self.embed(tokens, positions, None if ngrams is None else ngrams(tokens, views[0], context))
+            ngrams = self.embedding_ngrams(tokens, views[0], context) if self.embedding_ngrams else None
+            x = self.embed(tokens, positions, ngrams)
             if self.embedding_norm is not None:
                 x, _ = self.embedding_norm(None, x, None)
         embedding = x if self.spec.embedding_skips else None
@@ -196,7 +199,7 @@ class Transformer(nn.Module):
     def loss(self, hidden: Tensor, targets: Tensor, z_loss: float = 0.0) -> Tensor:
         """The summed cross-entropy. A negative target is not scored."""
         hidden, weight = self.head_operands(hidden)
-        return self.lm_head.loss(hidden, weight, targets, z_loss)
+        return self.head_ops.loss(hidden, weight, targets, z_loss)
 
     def summed_loss(self, tokens: Tensor, targets: Tensor) -> Tensor:
         return self.loss(self(tokens), targets)
@@ -204,9 +207,9 @@ class Transformer(nn.Module):
     def logits(self, hidden: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """In the dtype of `hidden`, unless another is given, which then holds from before the cap."""
         weight, rows = self._head_weight()
-        logits = self.lm_head.logits(hidden, weight)
+        logits = self.head_ops.logits(hidden, weight)
         if rows is not None:  # generation would otherwise copy the head for each token
-            logits = logits + self.lm_head.logits(*rows.factors(hidden, len(weight)))
+            logits = logits + self.head_ops.logits(*rows.factors(hidden, len(weight)))
         logits, cap = logits.to(dtype or logits.dtype), self.spec.logit_cap
         return cap * torch.tanh(logits / cap) if cap else logits
 
@@ -229,8 +232,8 @@ class Embedding(nn.Module):
         return kernels.embed(tokens, self.weight)
 
 
-class LMHead(nn.Module):
-    """The products with the head's matrix. It has no parameters, so tensor parallelism can put its own in its place."""
+class HeadOps(nn.Module):
+    """The loss and the logits from a head's matrix, which it is given. Tensor parallelism puts its own in its place."""
 
     def __init__(self, cap: float) -> None:
         super().__init__()

@@ -52,7 +52,7 @@ def apply_tp(stage: Transformer, spec: ModelSpec, tp: DeviceMesh) -> None:
                 stage.get_submodule(module_name).register_parameter(attribute, None)
 
     stage.embed = partial(_vocab_parallel_embed, stage, vocab_shards[rank], tp)  # type: ignore[method-assign]
-    stage.lm_head = VocabParallelHead(stage.lm_head, vocab_shards, tp)  # type: ignore[assignment]
+    stage.head_ops = VocabParallelHead(stage.head_ops, vocab_shards, tp)  # type: ignore[assignment]
     for token_rows in (stage.embedding_rows, stage.head_rows):
         if token_rows is not None:
             token_rows.first_token = vocab_shards[rank].start
@@ -75,7 +75,7 @@ def _vocab_parallel_embed(
 
 
 class VocabParallelHead(nn.Module):
-    """Takes the place of `lm_head`. It is given this rank's rows of the hidden states and its part of the weight."""
+    """Takes the place of `head_ops`. It is given this rank's rows of the hidden states and its part of the weight."""
 
     def __init__(self, head: Any, vocab_shards: list[range], tp: DeviceMesh) -> None:
         super().__init__()

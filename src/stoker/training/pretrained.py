@@ -44,7 +44,7 @@ from stoker.model import AdapterSettings, ModelSpec, parameter_count, trained_ta
 from stoker.model.adapters.merging import fingerprint
 from stoker.model.adapters.tokens import untrained_tokens
 from stoker.model.parameters import GPT2_STD, TOKEN_ROWS
-from stoker.model.spec import parse_pattern
+from stoker.model.spec import EXTRAS, parse_pattern
 from stoker.optim import rule_of
 from stoker.parallel import ParallelSettings
 from stoker.parallel.context import DistContext
@@ -66,6 +66,8 @@ _FREE = (
     "experts.balance_loss",
     "experts.z_loss",
 )
+# A dump has these only if they are set, and they may be spelt many ways.
+_COMPARED_WHEN_PARSED = ("per_layer", "options", *EXTRAS, "ngram_order")
 _SCANNED_TOKENS = 2**22  # at a time
 _FROZEN_EMBEDDINGS = (
     "An adapter leaves the embeddings frozen, so new tokens could not be learnt. "
@@ -144,7 +146,7 @@ class Base:
         spec, asked = self.bundle.spec, section(request, "model")
         asked = {key: value for key, value in asked.items() if value is not None}
         own = spec.model_dump()
-        fixed = {key: value for key, value in flatten(own).items() if not key.startswith((*_FREE, "per_layer"))}
+        fixed = {key: value for key, value in flatten(own).items() if not key.startswith(_FREE + _COMPARED_WHEN_PARSED)}
         if spec.experts.bias_step and section(asked, "experts").get("bias_step"):  # only 0 would drop the bias
             del fixed["experts.bias_step"]
         for key, value in flatten(asked).items():
@@ -154,7 +156,7 @@ class Base:
                     "Leave that setting out, or train from scratch without --from."
                 )
         changed = ModelSpec.parse(merge(own | {"init": self._init()}, asked), "model.")
-        for key in ("per_layer", "options"):  # which a dump has only if they are set, and which may be spelt many ways
+        for key in _COMPARED_WHEN_PARSED:
             if getattr(changed, key) != getattr(spec, key):
                 raise StokerError(
                     f"--from {self.name} has its own model.{key}, which a run cannot change. "

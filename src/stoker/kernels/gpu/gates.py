@@ -38,6 +38,7 @@ from stoker.kernels.gpu.library import custom_op
 from stoker.kernels.gpu.rows import sum_rows
 from stoker.kernels.overlap import on_side_stream
 
+MAX_GATES = 256
 FORWARD = {"BLOCK_M": 16, "BLOCK_N": 128, "num_warps": 4, "num_stages": 3}
 BACKWARD: dict[str, Any] = {"BLOCK_M": 16, "BLOCK_N": 64, "STAGES": None, "num_warps": 4}
 PROGRAMS_PER_MULTIPROCESSOR = 4  # of the backward kernel
@@ -205,6 +206,13 @@ def _count(matrix: Tensor | None) -> int:
     return 0 if matrix is None else matrix.shape[0]
 
 
+def _tile(usual: dict[str, Any], gates: int) -> dict[str, Any]:
+    """With many gates, a tile has fewer columns, so that G's tile still fits."""
+    if gates > MAX_GATES:
+        raise ValueError(f"{gates} gates are past the kernels' limit of {MAX_GATES}")
+    return usual | {"BLOCK_N": max(16, usual["BLOCK_N"] // max(1, dot_size(gates) // 32))}
+
+
 def _operands(x: Tensor, taps: Tensor | None, gate_weight: Tensor | None, resets: Tensor | None) -> tuple[Any, ...]:
     """The arguments that both kernels take from `taps` to BLOCK_G."""
     (batch, length, width), gates = x.shape, _count(gate_weight)
@@ -225,7 +233,7 @@ def convolve_and_gate(
     y, gates = _empty_outputs(x, taps, gate_weight)
     programs = triton.cdiv(x.shape[0] * x.shape[1], FORWARD["BLOCK_M"])
     operands = _operands(x, taps, gate_weight, resets)
-    launch(_convolve_and_gate_kernel, programs, x.contiguous(), y, gates, *operands, **FORWARD)
+    launch(_convolve_and_gate_kernel, programs, x.contiguous(), y, gates, *operands, **_tile(FORWARD, gates.shape[2]))
     return y, gates
 
 
@@ -242,7 +250,8 @@ def _empty_gradients(
     d_y: Tensor, d_gates: Tensor, x: Tensor, gates: Tensor, taps: Tensor | None, *_: Any
 ) -> tuple[Tensor, Tensor]:
     batch, length, width = x.shape
-    to_fill_the_gpu = ceil_div(PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(x), ceil_div(width, BACKWARD["BLOCK_N"]))
+    column_tiles = ceil_div(width, _tile(BACKWARD, gates.shape[2])["BLOCK_N"])
+    to_fill_the_gpu = ceil_div(PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(x), column_tiles)
     parts = min(to_fill_the_gpu, ceil_div(batch * length, BACKWARD["BLOCK_M"]))
     return empty_like(x), x.new_empty(parts, (_count(taps) + gates.shape[2]) * width, dtype=torch.float32)
 
@@ -260,10 +269,11 @@ def convolve_and_gate_backward(
     """Returns dx, and rows whose sum is dw above dG, flattened."""
     d_x, partials = _empty_gradients(d_y, d_gates, x, gates, taps)
     d_logits = None if gate_weight is None else _gate_logits_backward(d_gates, gates, x.dtype)
-    programs = len(partials) * triton.cdiv(x.shape[2], BACKWARD["BLOCK_N"])
+    tile = _tile(BACKWARD, gates.shape[2])
+    programs = len(partials) * triton.cdiv(x.shape[2], tile["BLOCK_N"])
     tensors = (d_x, partials, d_y.contiguous(), d_logits, x.contiguous())
     operands = _operands(x, taps, gate_weight, resets)
-    launch(_convolve_and_gate_backward_kernel, programs, *tensors, *operands, **BACKWARD)
+    launch(_convolve_and_gate_backward_kernel, programs, *tensors, *operands, **tile)
     return d_x, partials
 
 

@@ -11,6 +11,7 @@ from stoker.model.sublayer import ParameterInfo
 from stoker.quant import NF4, Packing
 
 Target = Literal["q", "k", "v", "out", "gate", "up", "down"]
+TARGETS: tuple[Target, ...] = get_args(Target)
 _KEYS = {  # what each kind takes
     "none": (),
     "lora": ("rank", "alpha", "targets"),
@@ -53,9 +54,9 @@ class AdapterSettings(Section):
         if not isinstance(words, list | tuple):
             return given
         names = {"out" if word in ("o", "o_proj") else str(word).removesuffix("_proj") for word in words}
-        if unknown := sorted(names - {*get_args(Target)}):
-            raise ValueError(f"there is no target '{unknown[0]}'. Choose from: {', '.join(get_args(Target))}")
-        return tuple(target for target in get_args(Target) if target in names)
+        if unknown := sorted(names - {*TARGETS}):
+            raise ValueError(f"there is no target '{unknown[0]}'. Choose from: {', '.join(TARGETS)}")
+        return tuple(target for target in TARGETS if target in names)
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -68,7 +69,7 @@ class AdapterSettings(Section):
         if self.low_rank:
             self.derive("rank", 16)
             self.derive("alpha", 2.0 * self.rank)
-            self.derive("targets", get_args(Target))
+            self.derive("targets", TARGETS)
         elif self.kind == "bottleneck":
             self.derive("rank", 64)
         elif self.kind == "prefix":

@@ -84,8 +84,12 @@ class Attention(Sublayer):
 
     def kernel_limits(self) -> list[KernelLimit]:
         from stoker.kernels.gpu.attention import MAX_HEAD_SIZE
+        from stoker.kernels.gpu.gates import MAX_GATES
 
-        return [KernelLimit("model.head_size", self.spec.head_size, MAX_HEAD_SIZE)]
+        return [
+            KernelLimit("model.head_size", self.spec.head_size, MAX_HEAD_SIZE),
+            KernelLimit("The number of gates, which follows model.heads,", sum(self.gate_counts), MAX_GATES),
+        ]
 
     def training_costs(self, precision: Precision) -> Costs:
         spec, itemsize = self.spec, precision.itemsize
