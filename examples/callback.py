@@ -31,6 +31,13 @@ class EarlyStopping:
         self.best_loss = math.inf
         self.strikes = 0
 
+    def state_dict(self) -> dict[str, float]:
+        """Each checkpoint keeps this JSON value, and a run that continues or rolls back loads it again."""
+        return {"best_loss": self.best_loss, "strikes": self.strikes}
+
+    def load_state_dict(self, state: dict[str, float]) -> None:
+        self.best_loss, self.strikes = state["best_loss"], int(state["strikes"])
+
     def on_sync(self, trainer: Trainer) -> None:
         """Called on every rank whenever the device has caught up. `trainer.model` then has that step's weights."""
         validation = trainer.state.val

@@ -1,6 +1,7 @@
 """Users' callbacks: as objects, and as registered classes."""
 
 import math
+import runpy
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -120,6 +121,68 @@ def test_a_callback_stops_the_run_and_the_same_command_continues_it(data, unbrok
         assert math.isfinite(result.val_loss) and result.best_step == 5
     train(data, tmp_path)
     assert read_jsonl(tmp_path / "metrics.jsonl") == unbroken
+
+
+class Counts:
+    """The steps that the weights have had."""
+
+    def __init__(self):
+        self.steps = []
+
+    def on_step_end(self, record):
+        self.steps.append(record.step)
+
+    def state_dict(self):
+        return {"steps": self.steps}
+
+    def load_state_dict(self, state):
+        self.steps = state["steps"]
+
+
+@pytest.mark.parametrize("save", [True, False])
+def test_a_callbacks_state_goes_back_with_a_rollback(data, tmp_path, save):
+    counts = Counts()
+    with corrupted("random", 30 * 8, 45 * 8, vocabulary=30):
+        train(data, tmp_path, counts, steps=50, **{"checkpoint.every_steps": 12, "checkpoint.save": save})
+    assert bool(events(tmp_path, "rollback")[0]["to_step"]) == save and counts.steps == list(range(1, 51))
+
+
+def test_a_continued_run_restores_its_callbacks_and_names_those_that_it_lacks(data, tmp_path, capsys):
+    train(data, tmp_path, Counts(), Counts(), StopsAtARecord())
+    stoker.load(tmp_path)
+    said = capsys.readouterr().err
+    assert "A callback stopped the run" in said and "unfinished" not in said and "continues without" not in said
+    first, second = Counts(), Counts()
+    train(data, tmp_path, first, second)
+    assert first.steps == second.steps == list(range(1, 13))
+    assert "which it had before: StopsAtARecord." in capsys.readouterr().err
+
+
+def test_a_state_that_is_not_json_is_refused_before_the_first_step(data, tmp_path):
+    counts = Counts()
+    counts.steps = [torch.zeros(1)]
+    with pytest.raises(StokerError, match="callback Counts must be JSON"):
+        train(data, tmp_path, counts)
+    assert len(counts.steps) == 1
+
+
+def test_a_plain_class_works_among_stokers_own(data, tmp_path):
+    seen = []
+    plain = type("Plain", (), {"__module__": "stoker.training.callbacks.plain", "on_step_end": seen.append})
+    stoker.register("callback", "plain")(plain)
+    train(data, tmp_path, steps=2)
+    assert [record.step for record in seen] == [1, 2]
+
+
+def test_the_example_stops_at_the_same_step_after_a_break(tmp_path):
+    (tmp_path / "a.txt").write_text("abcd" * 500)
+    (tmp_path / "val.txt").write_text("dcba" * 50)
+    runpy.run_path(str(EXAMPLE))
+    options = {"val": tmp_path / "val.txt", "preset": "tiny", "tokenizer": "char", "steps": 60}
+    options["settings"] = SETTINGS | {"eval.every_steps": 3, "checkpoint.keep_every": 3}
+    stopped_at = stoker.train(tmp_path / "a.txt", tmp_path / "run", **options).steps
+    RunFolder(tmp_path / "run").discard_after(stopped_at - 3)
+    assert stoker.train(tmp_path / "a.txt", tmp_path / "run", **options).steps == stopped_at < 60
 
 
 @pytest.mark.parametrize("hook", ["on_step_end", "should_sync"])

@@ -57,13 +57,13 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def batches(monkeypatch):
     """Those of the run's own steps, without the ones that only timed it."""
-    seen, queue_step, reset = [], Trainer._queue_step, Trainer.reset
+    seen, step_call, reset = [], Trainer.step_call, Trainer.reset
 
     def noted(self, batch, *rest, **named):
         seen.append(batch)
-        return queue_step(self, batch, *rest, **named)
+        return step_call(self, batch, *rest, **named)
 
-    monkeypatch.setattr(Trainer, "_queue_step", noted)
+    monkeypatch.setattr(Trainer, "step_call", noted)
     monkeypatch.setattr(Trainer, "reset", lambda self: seen.clear() or reset(self))
     return seen
 

@@ -61,7 +61,9 @@ def paced(step_seconds, timed_as, budget=10.0):
     """The time that a run takes if a step that begins at `now` takes `step_seconds(now)`, and its plan."""
     plan = Plan(int(budget / timed_as), step_seconds=[timed_as])
     state, dist = SimpleNamespace(step=0, train_seconds=0.0), DistContext()
-    trainer = SimpleNamespace(state=state, dist=dist, phase_starts=[], seconds_so_far=lambda: state.train_seconds)
+    trainer = SimpleNamespace(
+        state=state, dist=dist, phases=Mock(starts=[]), seconds_so_far=lambda: state.train_seconds
+    )
     pacing = Pacing(
         SimpleNamespace(
             plan=plan,

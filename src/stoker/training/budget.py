@@ -179,7 +179,7 @@ def plan_for_time(trainer: Trainer, epochs: Epochs) -> Plan:
 
 
 def _first_plan(trainer: Trainer, step_seconds: list[float], epochs: Epochs) -> Plan:
-    train, phase_starts = trainer.settings.train, trainer.phase_starts
+    train, phase_starts = trainer.settings.train, trainer.phases.starts
     assert train.time is not None
     steps = Plan(1, step_seconds=step_seconds).steps_within(TIME_TARGET * train.time, 0, phase_starts, train)
     limit = epochs.limit()

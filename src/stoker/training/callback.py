@@ -1,13 +1,16 @@
 """Callbacks: what happens around the steps, such as logging, validation and saving.
 
 Each of Stoker's own is one file in `callbacks/`, which registers it. A user's is registered in the same way, or given
-to `stoker.train` as an object. It needs no base class, and may have any of the hooks of `Callback`.
+to `stoker.train` as an object. It needs no base class, and may have any of the hooks of `Callback`. If it
+also has `state_dict()` and `load_state_dict(state)`, each checkpoint keeps its state.
 """
 
 import inspect
+import json
 import math
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -27,6 +30,7 @@ if TYPE_CHECKING:
     from stoker.training.settings import RunSettings
     from stoker.training.trainer import Trainer
 
+_NO_STATE = "null"
 _OVERHEAD = 0.05  # of the training time, for each kind of extra work, such as saves or samples
 _SAVED_BYTES_PER_SECOND = 1e9
 
@@ -188,6 +192,8 @@ def _check_hooks(callback: Any, name: str) -> None:
     if not hooks:
         choices = ", ".join(f"{hook}({argument})" for hook, argument in HOOKS.items())
         raise StokerError(f"The callback {name} would never be called. Give it one of these methods: {choices}.")
+    if hasattr(callback, "state_dict") != hasattr(callback, "load_state_dict"):
+        raise StokerError(f"The callback {name} needs both state_dict() and load_state_dict(state), or neither.")
     for hook in hooks:
         function = getattr(callback, hook)
         is_static = isinstance(inspect.getattr_static(callback, hook, None), staticmethod | classmethod)
@@ -223,24 +229,26 @@ def create_callbacks(run: RunContext, given: Iterable[Any]) -> list[Callback]:
 
     callbacks: list[Callback] = []
     for name, kind in sorted(CALLBACKS.items(), key=lambda item: getattr(item[1], "order", Callback.order)):
-        is_plugin = CALLBACKS.is_plugin(name)
+        is_built_in = _is_built_in(kind)
         applies = getattr(kind, "applies", Callback.applies)
-        if applies(run) and (runs_here(kind) or not is_plugin):
+        if applies(run) and (is_built_in or runs_here(kind)):
             callback = kind(**_constructor_arguments(kind, run))
-            callbacks.append(UserCallback(callback, run) if is_plugin else callback)
+            callbacks.append(callback if is_built_in else UserCallback(callback, run, name))
     callbacks += [UserCallback(callback, run) for callback in given if runs_here(callback)]
-    of_method = [each if _is_built_in(each) else UserCallback(each, run) for each in run.method.callbacks(run)]
+    of_method = [each if _is_built_in(type(each)) else UserCallback(each, run) for each in run.method.callbacks(run)]
     return sorted(of_method + callbacks, key=lambda callback: callback.order)
 
 
-def _is_built_in(callback: Any) -> bool:
-    return type(callback).__module__.startswith("stoker.")
+def _is_built_in(kind: type) -> bool:
+    """A class in Stoker's own folder is still a user's if it lacks the base class, or has state to keep."""
+    return issubclass(kind, Callback) and kind.__module__.startswith("stoker.") and not hasattr(kind, "state_dict")
 
 
 class UserCallback(Callback):
     """Calls the hooks that a user's object has. An exception waits until the run has saved, so no step is lost."""
 
-    def __init__(self, callback: Any, run: RunContext) -> None:
+    def __init__(self, callback: Any, run: RunContext, name: str | None = None) -> None:
+        self.name = name or type(callback).__name__
         self.order = getattr(callback, "order", Callback.order)
         self._callback = callback
         self._hooks = own_hooks(callback)
@@ -264,15 +272,34 @@ class UserCallback(Callback):
         self._call("on_train_end", trainer)
         self.raise_error()
 
+    def state_as_json(self) -> str:
+        """Return its `state_dict()` as a JSON text, which is `null` if it has none."""
+
+        def encode() -> str:
+            state = self._callback.state_dict()
+            try:
+                return json.dumps(state)
+            except TypeError as error:
+                raise StokerError(f"The state_dict() of the callback {self.name} must be JSON: {error}.") from None
+
+        return (self._holding_errors(encode) if hasattr(self._callback, "state_dict") else None) or _NO_STATE
+
+    def load_state(self, text: str) -> None:
+        if text != _NO_STATE and hasattr(self._callback, "load_state_dict"):
+            self._holding_errors(self._callback.load_state_dict, json.loads(text))
+
     def _call(self, hook: str, argument: Any) -> Any:
         if self._error or hook not in self._hooks:
             return None
+        return self._holding_errors(getattr(self._callback, hook), argument)
+
+    def _holding_errors(self, function: Callable[..., Any], *arguments: Any) -> Any:
         try:
-            return getattr(self._callback, hook)(argument)
+            return function(*arguments)
         except NotFiniteError:
             raise
         except Exception as error:
-            self._error = error
+            self._error = self._error or error
             self._trainer.request_stop(reason="error")
             return None
 
@@ -288,3 +315,28 @@ class UserCallback(Callback):
         if isinstance(self._error, OSError):  # for which the command line shows no traceback
             log.warning("%s", message)
         raise self._error
+
+
+class CallbackStates:
+    """The states of users' callbacks by name, as a checkpoint keeps them. All ranks load those of the main rank."""
+
+    def __init__(self, callbacks: Iterable[Callback]) -> None:
+        self._by_name: dict[str, UserCallback] = {}
+        seen: Counter[str] = Counter()
+        for callback in callbacks:
+            if isinstance(callback, UserCallback):
+                seen[callback.name] += 1
+                number = seen[callback.name]
+                self._by_name[callback.name if number == 1 else f"{callback.name} {number}"] = callback
+        self._first = self.collect()  # for a rollback to a step at which a callback had saved nothing
+
+    @property
+    def names(self) -> set[str]:
+        return set(self._by_name)
+
+    def collect(self) -> dict[str, str]:
+        return {name: callback.state_as_json() for name, callback in self._by_name.items()}
+
+    def load(self, stored: Mapping[str, str]) -> None:
+        for name, callback in self._by_name.items():
+            callback.load_state(stored.get(name, self._first[name]))

@@ -1,6 +1,8 @@
-"""A run's checkpoints as the ranks use them: the room that they need, and going back to one."""
+"""A run's checkpoints as the ranks use them: their state, the room that they need, and going back to one."""
 
 import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +13,8 @@ from stoker.checkpoint.storage import StoredTensors
 from stoker.model import trained_count, trained_table
 from stoker.optim import optimizer_state_bytes
 from stoker.parallel.context import DistContext
-from stoker.training.callback import EventLogger
+from stoker.scoring import Score
+from stoker.training.callback import EventLogger, Rewarded
 from stoker.training.guard.guard import RollBack
 from stoker.training.settings import RunSettings
 
@@ -40,6 +43,29 @@ def require_disk(settings: RunSettings, steps: int | None, run: RunFolder, writt
         kept += steps // checkpoint.keep_every
     missing = max(1, min(kept, steps or math.inf) - written)
     require_space(run.path, int(missing) * checkpoint_bytes(settings))
+
+
+@dataclass
+class State:
+    """With the weights and the optimizer's state, this is all that a checkpoint needs."""
+
+    step: int = 0
+    cursor: int = 0  # the index of the next sample
+    train_seconds: float = 0.0
+    val: Score | None = None  # of the weights as they are now
+    retries: int = 0  # how many of the guard's rollbacks these weights already follow
+    detector: dict[str, Any] | None = None  # the guard's statistics of the steps so far
+    averaged_at: int | None = None  # the last step that went into the moving average
+    is_average: bool = False  # the model has that average, and the last weights are set aside
+    callbacks: dict[str, str] = field(default_factory=dict)  # by name, each one's own state as a JSON text
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "State":
+        # "pinned" only tells the run folder never to prune the checkpoint.
+        state = cls(**{key: value for key, value in stored.items() if key != "pinned"})
+        if val := stored["val"]:  # a run with --reward ranks its checkpoints by that, so their scores have it
+            state.val = Rewarded(**val) if "reward" in val else Score(**val)
+        return state
 
 
 class Checkpoint(NamedTuple):

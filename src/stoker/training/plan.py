@@ -5,6 +5,7 @@ It is the step's own number until the plan is revised. A revision spreads the re
 of steps, so the rate stays continuous, and nothing changes for the steps that were already taken.
 """
 
+import math
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -12,6 +13,9 @@ from typing import Any, NamedTuple, Self
 
 from stoker.optim import Schedule
 from stoker.training.settings import TrainSettings
+
+_AVERAGED_HORIZONS = 4  # before the run's end; earlier weights would hardly count
+_AVERAGE_INTERVAL = 0.008  # of the run, at most: the weights of neighbouring steps are too alike to add anything
 
 
 class _Segment(NamedTuple):
@@ -111,6 +115,21 @@ class Plan:
 
     def phase_of(self, step: int, phase_starts: Sequence[float]) -> int:
         return bisect_left(self.phase_ends(phase_starts), step)
+
+    def average_share(self, horizon: float, step: int, averaged_at: int | None) -> float:
+        """Return the share of the weights' moving average that this step's weights take. For most steps it is 0.
+
+        `averaged_at` is the last step that had a share.
+        """
+        if not horizon:
+            return 0.0
+        span = _AVERAGED_HORIZONS * horizon
+        due = self.spread(math.ceil(span / min(_AVERAGE_INTERVAL, horizon / 4)), start=1 - span)
+        if step not in due:
+            return 0.0
+        if averaged_at is None or step == min(due):  # an extension starts a new average
+            return 1.0
+        return -math.expm1((self.progress(averaged_at) - self.progress(step)) / horizon)
 
     # From steps to time.
 

@@ -1,20 +1,20 @@
 """The training loop and the training step, for one device or many.
 
-`Trainer.train` is the loop, and `Trainer.train_step` is the step. The host never waits for the step that it has just
-queued: a step's inputs and results are tensors on the device, and the results are read a few steps late. So the whole
-step can be replayed as one CUDA graph. The loop lets the device catch up only at a *sync*, where the guard reviews the
-weights and the callbacks validate and save them.
+`Trainer.train` is the loop. For each step it calls `next_step`, which reads a batch on the host and launches
+`train_step`, the forward pass, backward pass and update, on the device.
+
+The host never waits for the step that it has just launched: a step's inputs and results are tensors on the device, and
+the results are read a few steps late. So the whole of `train_step` can be replayed as one CUDA graph. The loop lets the
+device catch up only at a *sync*, where the guard reviews the weights and the callbacks validate and save them.
 """
 
 import math
 import time
-from bisect import bisect_right
 from collections import ChainMap, deque
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -28,46 +28,16 @@ from stoker.parallel.context import DistContext
 from stoker.parallel.parallelize import parallelize
 from stoker.scoring import Score, Windows
 from stoker.training import cuda_graph, sizing
-from stoker.training.callback import Callback, NotFiniteError, Rewarded, StepRecord
-from stoker.training.checkpointer import Checkpoint, Checkpointer
+from stoker.training.callback import Callback, CallbackStates, NotFiniteError, StepRecord
+from stoker.training.checkpointer import Checkpoint, Checkpointer, State
 from stoker.training.cuda_graph import Call
 from stoker.training.first_weights import FirstWeights
 from stoker.training.guard.guard import Continue, Decision, GiveUp, Guard, Probe, RollBack, SkipSync
 from stoker.training.guard.spike_detector import LAG
 from stoker.training.objective import Batch, Objective
+from stoker.training.phases import Phases
 from stoker.training.plan import Plan
 from stoker.training.settings import RunSettings
-
-_AVERAGED_HORIZONS = 4  # before the run's end; earlier weights would hardly count
-_AVERAGE_INTERVAL = 0.008  # of the run, at most: the weights of neighbouring steps are too alike to add anything
-
-
-@dataclass
-class State:
-    """With the weights and the optimizer's state, this is all that a checkpoint needs."""
-
-    step: int = 0
-    cursor: int = 0  # the index of the next sample
-    train_seconds: float = 0.0
-    val: Score | None = None  # of the weights as they are now
-    retries: int = 0  # how many of the guard's rollbacks these weights already follow
-    detector: dict[str, Any] | None = None  # the guard's statistics of the steps so far
-    averaged_at: int | None = None  # the last step that went into the moving average
-    is_average: bool = False  # the model has that average, and the last weights are set aside
-
-    @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> "State":
-        state = cls(**{key: value for key, value in stored.items() if key != "pinned"})
-        if val := stored["val"]:
-            state.val = Rewarded(**val) if "reward" in val else Score(**val)
-        return state
-
-
-class _Form(NamedTuple):
-    """What may change about the step from one phase of a run to the next."""
-
-    max_window: int = 0
-    objective_phase: int = 0
 
 
 class _QueuedStep(NamedTuple):
@@ -100,6 +70,7 @@ class Trainer:
 
         self._start = _with_new_adapter(start, settings, sampler, device) if start else None
         self._new_weights = FirstWeights(settings, sampler, device)
+        # A `ParallelModel`, on one device too. Without a pipeline, its `stages[0]` is the `Transformer`.
         self.model = parallelize(
             settings.model,
             settings.optimizer,
@@ -117,12 +88,13 @@ class Trainer:
         shape = (settings.model.layers, settings.model.experts.count)
         self.expert_loads = torch.zeros(shape, dtype=torch.int64, device=device)
 
+        self.phases = Phases(settings.schedule, objective)
         self.step_seconds: list[float] | None = None  # of each phase; empty if not timed, and None before the warm-up
-        self._form = _Form()
         self._steps_began = 0.0  # on the clock, after the last sync
 
         self.guard: Guard | None = None
         self.checkpointer: Checkpointer | None = None
+        self.callback_states = CallbackStates([])
         self.stop_reason: str | None = None  # why this rank wants to stop
         self.stopping = False  # all ranks have agreed to stop at this sync
         self.reset()
@@ -134,45 +106,48 @@ class Trainer:
         """
         if isinstance(plan, int):
             plan = Plan(plan)
-        train, schedule = self.settings.train, self.settings.schedule
-        on_gpu = self.device.type == "cuda"
+        # On a GPU the host runs ahead of the results that it has read, by as many steps as the guard allows for.
+        most_queued = LAG if self.device.type == "cuda" else 1
         queued: deque[_QueuedStep] = deque()
 
         while self.state.step < plan.steps and not self.stopping:
             self.use_average(False)
-            self.set_phase(plan.phase_of(self.state.step, self.phase_starts))  # for the guard's probes
             if self.guard:
+                self.phases.enter(plan.phase_of(self.state.step, self.phases.starts))  # it may probe some batches
                 self._carry_out(self.guard.before_steps(self.state.step))
             self._steps_began = time.perf_counter()
             sync = False
             while not sync:
                 step = self.state.step + 1
-                batch_size = train.batch_at(step)
-                self.set_phase(plan.phase_of(step, self.phase_starts))
-                lr_scale = plan.rate(schedule, step) * schedule.for_batch(batch_size, train.batch_size)
-                if self.guard:  # its rollbacks may have left out samples and lowered the rate
-                    self.state.cursor = self.guard.first_sample(step)
-                    lr_scale *= self.guard.lr_factor(step)
-
-                # Several ranks vote on a sync while the step is being queued, so that none waits for the others.
-                vote = self.dist.start_any(self._wants_sync(step, callbacks)) if self.dist.world_size > 1 else None
-                result = self.next_step(lr_scale, batch_size).to("cpu", non_blocking=on_gpu)
-                done = torch.cuda.current_stream().record_event() if on_gpu else None
-                queued.append(_QueuedStep(step, lr_scale * self.settings.optimizer.lr, result, done))
-                if self.settings.optimizer.average:
-                    self._update_average(plan)
-                if len(queued) >= LAG or not on_gpu:
+                sync_is_wanted = self._start_sync_vote(step, callbacks)
+                queued.append(self._planned_step(plan, step))
+                if len(queued) >= most_queued:
                     self._report(queued.popleft(), callbacks)
-                sync = (vote() if vote else self._wants_sync(step, callbacks)) or step == plan.steps
+                sync = sync_is_wanted() or step == plan.steps
 
             while queued:
                 self._report(queued.popleft(), callbacks)
             self.state.train_seconds = self.seconds_so_far()
             self._sync(callbacks)
 
-    def seconds_so_far(self) -> float:
-        """Return the training time, while the loop is between two syncs."""
-        return self.state.train_seconds + time.perf_counter() - self._steps_began
+    def _planned_step(self, plan: Plan, step: int) -> _QueuedStep:
+        """Call `next_step` with the phase, the rate and the batch that this step of the run has."""
+        settings, state = self.settings, self.state
+        self.phases.enter(plan.phase_of(step, self.phases.starts))
+        batch_size = settings.train.batch_at(step)
+        lr_scale = plan.rate(settings.schedule, step)
+        lr_scale *= settings.schedule.for_batch(batch_size, settings.train.batch_size)
+        if self.guard:  # its rollbacks may have left out samples and lowered the rate
+            state.cursor = self.guard.first_sample(step)
+            lr_scale *= self.guard.lr_factor(step)
+
+        on_gpu = self.device.type == "cuda"
+        result = self.next_step(lr_scale, batch_size).to("cpu", non_blocking=on_gpu)
+        done = torch.cuda.current_stream().record_event() if on_gpu else None
+        if share := plan.average_share(settings.optimizer.average, step, state.averaged_at):
+            self.optimizer.update_average(share)
+            state.averaged_at = step
+        return _QueuedStep(step, lr_scale * settings.optimizer.lr, result, done)
 
     def train_step(self, lr_scale: Tensor, step: Tensor, skip_above_norm: Tensor, *batch: Tensor) -> Tensor:
         """Take one optimizer step on this rank's rows, and return [mean loss, gradient norm] of all ranks' rows.
@@ -185,9 +160,7 @@ class Trainer:
 
         def inputs(micro_batch: Any) -> tuple[Tensor, ForwardContext]:
             tokens, context = self.objective.inputs(micro_batch)
-            if self._form.max_window:
-                context = replace(context, max_window=self._form.max_window)
-            return tokens, self._with_router_stats(context, micro_batch, loss_scale)
+            return tokens, self._with_router_stats(self.phases.with_window(context), micro_batch, loss_scale)
 
         def loss_and_count(network: Transformer, hidden: Tensor, micro_batch: Any) -> tuple[Tensor, Tensor]:
             return self.objective.loss(network, hidden, micro_batch)
@@ -224,75 +197,18 @@ class Trainer:
             weights = weights * loss_scale
         return replace(context, router_stats=RouterStats(weights, self.expert_loads))
 
-    # The phases of a run. In each, the step has one form.
-
-    @property
-    def phase_starts(self) -> list[float]:
-        """The shares of the run at which the objective or the attention window changes."""
-        starts = set(self.objective.phase_starts)
-        if self.settings.schedule.first_window:
-            starts.add(self.settings.schedule.window_share)
-        return sorted(starts)
-
-    @property
-    def phases(self) -> range:
-        return range(len(self.phase_starts) + 1)
-
-    def set_phase(self, phase: int) -> None:
-        self._set_form(self._form_of(phase))
-
-    def _form_of(self, phase: int) -> _Form:
-        schedule = self.settings.schedule
-        start = self.phase_starts[phase - 1] if phase else -math.inf
-        max_window = schedule.first_window if start < schedule.window_share else None
-        return _Form(max_window or 0, bisect_right(self.objective.phase_starts, start))
-
-    def _set_form(self, form: _Form) -> None:
-        self._form = form
-        self.objective.set_phase(form.objective_phase)
-
-    def record_phases(self) -> None:
-        """Record a graph for each window with each of the objective's phases. That takes steps, so reset afterwards."""
-        assert self.graph
-        windows = dict.fromkeys(self._form_of(phase).max_window for phase in self.phases)
-        calls = []
-        for max_window, objective_phase in product(windows, range(len(self.objective.phase_starts) + 1)):
-            self._set_form(_Form(max_window, objective_phase))
-            calls.append(self._step_call(self.step_inputs(0, self.settings.train.batch_size), 0.0, 1, math.inf))
-        self.graph.record(calls)
-
-    # The moving average of the weights.
-
-    def _update_average(self, plan: Plan) -> None:
-        horizon, state = self.settings.optimizer.average, self.state
-        span = _AVERAGED_HORIZONS * horizon
-        times = math.ceil(span / min(_AVERAGE_INTERVAL, horizon / 4))
-        due = plan.spread(times, start=1 - span)
-        if state.step not in due:
-            return
-        share = 1.0
-        if state.averaged_at is not None and state.step > min(due):  # an extension starts a new average
-            share = -math.expm1((plan.progress(state.averaged_at) - plan.progress(state.step)) / horizon)
-        self.optimizer.update_average(share)
-        state.averaged_at = state.step
-
-    def use_average(self, wanted: bool) -> None:
-        """Give the model the moving average, or the last weights again. The next step always starts from those."""
-        if wanted != self.state.is_average:
-            self.optimizer.swap_average()
-            self.model.sync_params()
-            self.model.train(self.model.training)  # for evaluation, a sharded model gathers the weights
-            self.state.is_average = wanted
-
     # From the host to the device, and back.
 
     def next_step(self, lr_scale: float, batch_size: int) -> Tensor:
-        """Queue a step on the next samples, at `lr_scale` times the peak rate. The next call may reuse the result."""
+        """Launch `train_step` on the next samples, at `lr_scale` times the peak rate.
+
+        The next call may reuse the result.
+        """
         batch = self.step_inputs(self.state.cursor, batch_size)
         self.state.step += 1
         self.state.cursor += batch_size
         self.state.val = None
-        return self._queue_step(batch, lr_scale, self.state.step, skip_above_norm=math.inf)
+        return self._launch(self.step_call(batch, lr_scale, self.state.step))
 
     def step_inputs(self, first: int, batch_size: int) -> Sequence[Tensor]:
         """Return this rank's tensors for a batch that begins at sample `first`, on the host."""
@@ -300,21 +216,21 @@ class Trainer:
         samples = range(first, first + batch_size)
         return self.objective.step_inputs(self.sampler, samples, samples[self.model.data_rank * rows :][:rows])
 
-    def _step_call(self, batch: Sequence[Tensor], lr_scale: float, step: int, skip_above_norm: float) -> Call:
+    def step_call(self, batch: Sequence[Tensor], lr_scale: float, step: int, skip_above_norm: float = math.inf) -> Call:
+        """Return a call of `train_step` in the present phase, to launch or to record."""
         inputs = [torch.tensor(number, dtype=torch.float32) for number in (lr_scale, step, skip_above_norm)]
         inputs += batch
         if self.device.type == "cuda":  # a copy from memory that is not pinned would wait for the device
             inputs = [tensor.contiguous().pin_memory() for tensor in inputs]
-        form = self._form
+        form = self.phases.form
 
         def step_in_form(*on_device: Tensor) -> Tensor:
-            self._set_form(form)
+            self.phases.take_form(form)
             return self.train_step(*on_device)
 
-        return Call(form.max_window if self.objective.phases_differ_in_shape else form, step_in_form, inputs)
+        return Call(self.phases.graph_form, step_in_form, inputs)
 
-    def _queue_step(self, batch: Sequence[Tensor], lr_scale: float, step: int, skip_above_norm: float) -> Tensor:
-        call = self._step_call(batch, lr_scale, step, skip_above_norm)
+    def _launch(self, call: Call) -> Tensor:
         if self.graph:
             return self.graph.run(call)
         return call.function(*(tensor.to(self.device, non_blocking=tensor.is_pinned()) for tensor in call.inputs))
@@ -333,12 +249,25 @@ class Trainer:
         record = StepRecord(queued.step, loss, queued.lr, grad_norm, self.settings.tokens_by(queued.step), skipped)
         if self.guard and self.guard.enabled:
             self.guard.observe(record)
-        elif not record.finite:
-            self.require_finite(math.nan, record.step)
+        else:  # with no guard to roll back, such a value ends the run
+            self.require_finite(loss + (grad_norm or 0), record.step)
         for callback in callbacks:
             callback.on_step_end(record)
 
     # Syncs, and the guard's decisions.
+
+    def seconds_so_far(self) -> float:
+        """Return the training time, while the loop is between two syncs."""
+        return self.state.train_seconds + time.perf_counter() - self._steps_began
+
+    def _start_sync_vote(self, step: int, callbacks: Sequence[Callback]) -> Callable[[], bool]:
+        """Return a function that says whether to sync after `step`.
+
+        One rank alone decides when it is asked. Several vote while the step is launched, so that none has to wait.
+        """
+        if self.dist.world_size == 1:
+            return partial(self._wants_sync, step, callbacks)
+        return self.dist.start_any(self._wants_sync(step, callbacks))
 
     def _wants_sync(self, step: int, callbacks: Sequence[Callback]) -> bool:
         if self.stop_reason or (self.guard and self.guard.should_sync(step)):
@@ -410,7 +339,7 @@ class Trainer:
         batch = self.step_inputs(first, batch_size)
         expert_loads = self.expert_loads.clone()
         with self.optimizer.preserving_state():
-            result = self._read(self._queue_step(batch, 0.0, self.state.step + 1, skip_above_norm=0.0))
+            result = self._read(self._launch(self.step_call(batch, 0.0, self.state.step + 1, skip_above_norm=0.0)))
         self.expert_loads.copy_(expert_loads)
         return result
 
@@ -455,6 +384,15 @@ class Trainer:
         self.guard.restart(self.state.step, self.state.detector)
         self.state.retries = self.guard.num_rollbacks
         self.state.detector = None
+        self.callback_states.load(self.state.callbacks)
+
+    def use_average(self, wanted: bool) -> None:
+        """Give the model the moving average, or the last weights again. The next step always starts from those."""
+        if wanted != self.state.is_average:
+            self.optimizer.swap_average()
+            self.model.sync_params()
+            self.model.train(self.model.training)  # for evaluation, a sharded model gathers the weights
+            self.state.is_average = wanted
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self.optimizer.restore(*checkpoint.open())
@@ -468,7 +406,7 @@ class Trainer:
         self.model.sync_params()
         self.expert_loads.zero_()
         self.state = State(train_seconds=self._new_weights.seconds)
-        self.set_phase(0)
+        self.phases.enter(0)
 
     def _first_weights(self, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
         if start := self._start:

@@ -14,7 +14,7 @@ from torch.profiler import ProfilerActivity, profile
 from stoker import hardware
 from stoker.errors import StokerError
 from stoker.messages import log
-from stoker.training.cuda_graph import is_on_one_gpu
+from stoker.training.cuda_graph import CudaGraph, is_on_one_gpu
 from stoker.training.trainer import Trainer
 
 _PROFILED_STEPS = 3
@@ -55,7 +55,7 @@ def warm_up(trainer: Trainer, timed_seconds: float = 0.0) -> float:
 
 
 def _time_phase(trainer: Trainer, phase: int, seconds: float) -> float:
-    trainer.set_phase(phase)
+    trainer.phases.enter(phase)
     timings = [time_steps(trainer, 1)]
     spent = timings[0]
     while spent < seconds:
@@ -92,15 +92,15 @@ def _fits(trainer: Trainer) -> bool:
             scalars = [torch.tensor(value, dtype=torch.float32) for value in (0, 1, math.inf)]
             with compiling_ahead():
                 for phase in trainer.phases:
-                    trainer.set_phase(phase)
+                    trainer.phases.enter(phase)
                     inputs = [*scalars, *trainer.step_inputs(0, trainer.micro_batch_size)]
                     trainer.train_step(*(tensor.contiguous().to(device) for tensor in inputs))
                 score()
             trainer.reset()  # the kernels did not run, which left garbage in the optimizer
         if trainer.graph:
-            trainer.record_phases()
+            _record_phases(trainer, trainer.graph)
         for phase in trainer.phases:
-            trainer.set_phase(phase)
+            trainer.phases.enter(phase)
             time_steps(trainer, 1)
         score()
     except torch.OutOfMemoryError:
@@ -108,6 +108,15 @@ def _fits(trainer: Trainer) -> bool:
             raise
         return False
     return True
+
+
+def _record_phases(trainer: Trainer, graph: CudaGraph) -> None:
+    calls = []
+    for form in trainer.phases.all_forms():
+        trainer.phases.take_form(form)
+        batch = trainer.step_inputs(0, trainer.settings.train.batch_size)
+        calls.append(trainer.step_call(batch, lr_scale=0.0, step=1))
+    graph.record(calls)
 
 
 def _shrink_micro_batch(trainer: Trainer) -> None:

@@ -21,7 +21,7 @@ from stoker.model import active_count, parameter_count, trained_count
 from stoker.parallel.context import DistContext
 from stoker.report import update_report
 from stoker.training.budget import Budget, Epochs, RowsWithinBudget, plan_for_time
-from stoker.training.callback import Callback, EventLogger, RunContext, UserCallback, create_callbacks
+from stoker.training.callback import Callback, CallbackStates, EventLogger, RunContext, UserCallback, create_callbacks
 from stoker.training.checkpointer import Checkpointer
 from stoker.training.guard.guard import Guard
 from stoker.training.guard.reporter import AnomalyReporter
@@ -109,6 +109,7 @@ def train_run(run: RunContext, make_callbacks: Callable[[RunContext], list[Callb
     try:
         with run.exit_stack, trainer.checkpointer.saver:
             callbacks = make_callbacks(run)
+            _restore_callbacks(run, callbacks)
             with trainer.evaluating():
                 for callback in callbacks:
                     callback.on_train_start(trainer)
@@ -156,13 +157,28 @@ def _warm_up_and_settle_plan(trainer: Trainer, epochs: Epochs, folder: RunFolder
     return Plan.from_record(settled), settled["samples"]
 
 
+def _restore_callbacks(run: RunContext, callbacks: Sequence[Callback]) -> None:
+    trainer = run.trainer
+    trainer.callback_states = CallbackStates(callbacks)
+    # The callbacks refer to the trainer, and a cycle would keep its GPU memory until the next garbage collection.
+    run.exit_stack.callback(setattr, trainer, "callback_states", CallbackStates([]))
+    missing = trainer.state.callbacks.keys() - trainer.callback_states.names
+    if missing and run.dist.is_main:
+        log.warning(
+            "The run continues without these callbacks, which it had before: %s. To keep them, stop it, and give "
+            "their --plugin or `callbacks` again.",
+            ", ".join(sorted(missing)),
+        )
+    trainer.callback_states.load(trainer.state.callbacks)
+
+
 def _make_guard(run: RunContext) -> Guard:
     dist = run.dist
     rollback_log = RollbackLog(run.folder.rollback_log, run.settings.train, dist)
     reporter = AnomalyReporter(run.folder.blamed, run.method.shown_rows, run.method.tokenizer, run.logger)
     # A run was finished from the step at which it was extended, and may have kept no checkpoint before it.
     floor = dist.broadcast_object(run.folder.last_event("extend").get("step", 0) if dist.is_main else None)
-    return Guard(run.settings, run.plan, rollback_log, reporter, run.method.detector, floor, run.trainer.phase_starts)
+    return Guard(run.settings, run.plan, rollback_log, reporter, run.method.detector, floor, run.trainer.phases.starts)
 
 
 def _log_setup(trainer: Trainer, data: Dataset) -> None:

@@ -67,6 +67,7 @@ class Checkpoints(Callback):
 
     def _save(self, trainer: Trainer) -> None:
         step = trainer.state.step
+        trainer.state.callbacks = trainer.callback_states.collect()
         state = asdict(trainer.state)
         if self._settings.keep_every and step % self._settings.keep_every == 0:
             state["pinned"] = True

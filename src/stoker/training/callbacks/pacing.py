@@ -55,7 +55,7 @@ class Pacing(Callback):
             self._schedule_review(step, spent)
 
     def _seconds_between(self, first: int, last: int) -> float:
-        return self._plan.seconds_between(first, last, self._run.trainer.phase_starts, self._run.settings.train)
+        return self._plan.seconds_between(first, last, self._run.trainer.phases.starts, self._run.settings.train)
 
     def _measure_speed(self, step: int, spent: float) -> None:
         last_step, last_spent = self._last_review
@@ -68,7 +68,7 @@ class Pacing(Callback):
         left = TIME_TARGET * self._budget - spent
         if abs(self._seconds_between(step, plan.steps) - left) <= _TOLERANCE * self._budget:
             return
-        steps = plan.steps_within(left, step, run.trainer.phase_starts, run.settings.train)
+        steps = plan.steps_within(left, step, run.trainer.phases.starts, run.settings.train)
         if self._limit:
             steps = min(steps, self._limit.steps)
         steps = max(steps, plan.fewest_steps)
