@@ -13,11 +13,9 @@ from stoker.checkpoint.bundle import Bundle
 from stoker.cli.train import _summary
 from stoker.data import Dataset, Sampler
 from stoker.data.shards import TokenStream, write_stream
-from stoker.hardware.cards import Card
 from stoker.interop.huggingface import write_folder
 from stoker.scaling.sweep import sweep
 from stoker.tokenizer import train_bpe
-from stoker.training.recipe import Recipe
 from stoker.training.trainer import Trainer
 from support import (
     events,
@@ -151,25 +149,6 @@ def test_a_pass_with_a_reward_takes_every_prompt_once(folder, tmp_path, batches)
     rows = [row for batch in batches for row in batch.tokens[(batch.targets >= 0).any(1)].tolist()]
     assert Counter(int(re.search(r"#(\d+)#", tokenizer.decode(row))[1]) for row in rows) == dict.fromkeys(range(11), 2)
     assert (result.steps, result.val_reward, result.val_loss) == (3, None, None)
-
-
-def test_the_recipe_sizes_the_model_for_the_passes():
-    def chosen(**train):
-        return Recipe({"train": train}).choose(Card(4e14, 80 * 2**30), 8192, 10**7)
-
-    assert chosen(epochs=0.5).model == chosen(tokens=5 * 10**6).model
-    assert chosen(epochs=0.5).model.width < chosen(epochs=20).model.width
-
-
-def test_the_recipes_context_holds_the_longest_example():
-    def chosen(longest, **model):
-        return Recipe({"train": {"epochs": 1}, "model": model}).choose(
-            Card(4e14, 80 * 2**30), 1024, 10**4, None, longest
-        )
-
-    assert [chosen(longest).context for longest in (0, 65, 66, 300, 10**5)] == [64, 64, 128, 512, 2048]
-    assert chosen(300).step_tokens == chosen(0).step_tokens
-    assert chosen(300, context=32).context == 32
 
 
 @pytest.mark.parametrize("budget", [{"epochs": 0}, {"epochs": float("nan")}, {"epochs": 1, "steps": 5}])

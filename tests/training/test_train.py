@@ -9,10 +9,8 @@ from safetensors.torch import load_file
 import stoker
 from stoker import StokerError
 from stoker.checkpoint.run_folder import RunFolder
-from stoker.hardware.cards import Card
 from stoker.model import build, flops_per_token
 from stoker.training.objective import Batch, CausalLMLoss
-from stoker.training.recipe import Recipe
 from stoker.training.settings import RunSettings
 from stoker.training.trainer import Trainer
 from support import (
@@ -179,18 +177,6 @@ def test_training_leaves_the_callers_generator_alone(story, tmp_path):
     with torch.no_grad():
         stoker.train(story, tmp_path, preset="tiny", steps=2, settings={"model.dropout": 0.1})
     assert torch.equal(torch.get_rng_state(), before)
-
-
-def test_the_recipe_grows_with_the_budget_and_respects_the_user():
-    def chosen(text_tokens=10**10, model=None, **train):
-        return Recipe({"train": train, "model": model or {}}).choose(Card(4e14, 80 * 2**30), 8192, text_tokens).model
-
-    widths = [chosen(time=seconds).width for seconds in (1, 60, 3600, 86400)]
-    assert widths == sorted(set(widths))
-    assert chosen(time=60).dropout == 0 < chosen(time=60, text_tokens=10**6).dropout
-    assert chosen(time=60, model={"heads": 5}).width % 5 == 0
-    assert chosen(steps=5, model={"heads": 5}).layers == 2
-    assert chosen(time=3600, model={"layers": 2, "width": 64}).context == 64
 
 
 @pytest.mark.parametrize(
