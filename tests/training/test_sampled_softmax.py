@@ -155,6 +155,12 @@ def test_it_suits_a_small_model_with_a_large_vocabulary_and_is_priced():
     assert 0.6 < sum(step_time(workload(sampled), card)) / sum(step_time(workload(full), card)) < 0.85
 
 
+def test_a_split_head_takes_the_full_softmax_and_says_so(caplog):
+    full, settings = CausalLMLoss(), settings_of().changed({"parallel": {"devices": 2, "tensor": 2}})
+    assert with_sampled_softmax(full, Text(), settings) is full
+    assert "parallel.tensor splits the head" in caplog.text
+
+
 def test_what_it_cannot_serve_is_refused():
     class OwnLoss(Pretraining):
         def token_loss(self, logits, targets):
@@ -162,7 +168,6 @@ def test_what_it_cannot_serve_is_refused():
 
     assert Pretraining.supports_sampled_softmax and not OwnLoss.supports_sampled_softmax
     for changes, message in [
-        ({"parallel": {"devices": 2, "tensor": 2}}, "parallel.tensor splits it"),
         ({"train": {"method": "sft"}}, "not for the method sft"),
         ({"distill": {"teacher": "gpt2"}}, "not for the method distill"),
     ]:

@@ -157,6 +157,9 @@ def _candidate_count(settings: RunSettings, vocab_size: int, usual: float, many:
 
 def with_sampled_softmax(full: Objective, rows: BatchSource, settings: RunSettings) -> Objective:
     """Size the candidates by the run's first samples. If sampling would not pay, say so, and return `full`."""
+    if settings.parallel.tensor > 1:  # it is not refused, since any run may continue in any layout
+        log.warning("The softmax is not sampled, because parallel.tensor splits the head among the ranks.")
+        return full
     vocab_size, size = settings.model.vocab_size, group_size(settings)
     groups = min(_SURVEYED_GROUPS, math.ceil(_SURVEYED_TOKENS / (size * settings.context)))
     targets = rows.rows(0, groups * size)[1]
@@ -182,7 +185,7 @@ def with_sampled_softmax(full: Objective, rows: BatchSource, settings: RunSettin
 def logits_share(settings: RunSettings, spec: ModelSpec) -> float:
     """The share of all logits that a run of `spec` should compute if it samples, before its data is known."""
     vocab_size, tokens = spec.vocab_size, group_size(settings) * settings.context
-    if not vocab_size:
+    if not vocab_size or settings.parallel.tensor > 1:
         return 1.0
     # Heaps' law, as fitted to English, and levelling off at the vocabulary.
     different = -vocab_size * math.expm1(-2.7 * tokens**0.75 / vocab_size)
@@ -191,11 +194,15 @@ def logits_share(settings: RunSettings, spec: ModelSpec) -> float:
     return full_share + (1 - full_share) * count / vocab_size
 
 
+def saved_flops(settings: RunSettings, spec: ModelSpec) -> float:
+    """The part of `flops_per_token` that sampling should save."""
+    return 6 * spec.width * spec.vocab_size * (1 - logits_share(settings, spec))
+
+
 def suits(settings: RunSettings, vocab_size: int) -> bool:
     """Whether a run on text could set `train.sampled_softmax`, and should be the better for it."""
     name = requested_method(settings.model_dump())
-    if settings.parallel.tensor > 1 or not (name == AUTO or method_named(name).supports_sampled_softmax):
+    if name != AUTO and not method_named(name).supports_sampled_softmax:
         return False
     spec = settings.trained_spec.model_copy(update={"vocab_size": settings.model.vocab_size or vocab_size})
-    saved_flops = 6 * spec.width * spec.vocab_size * (1 - logits_share(settings, spec))
-    return saved_flops >= _LEAST_SAVING * flops_per_token(spec)
+    return saved_flops(settings, spec) >= _LEAST_SAVING * flops_per_token(spec)

@@ -254,15 +254,6 @@ class RunSettings(Section):
         return self
 
     @model_validator(mode="after")
-    def _can_sample(self) -> Self:
-        if self.train.sampled_softmax and self.parallel.tensor > 1:
-            raise ValueError(
-                "train.sampled_softmax needs the whole head on one device, and parallel.tensor splits it. "
-                "Use parallel.zero or parallel.pipeline, or set train.sampled_softmax=false."
-            )
-        return self
-
-    @model_validator(mode="after")
     def _starts_a_new_model(self) -> Self:
         changed = self.train.model_dump(include={"recipe", "induction_heads", "bigram_tokens"}, exclude_defaults=True)
         if changed and self.base.model:
