@@ -208,7 +208,11 @@ def _unranked_first(run: RunFolder, status: RunStatus) -> list[Path]:
 
 
 def _warn_if_unfinished(run: RunFolder, status: RunStatus, checkpoint: str) -> None:
-    if not status.finished and not _reopening.get():
+    if _reopening.get() or status.finished:
+        return
+    if status.state == "stopped" and status.reason == "callback":
+        log.info("A callback stopped the run %s at step %s. Using %s.", run.path, f"{status.step:,}", checkpoint)
+    else:
         log.warning(
             "The run %s is unfinished: it %s. Using %s. %s", run.path, status.describe(), checkpoint, _next_step(status)
         )
