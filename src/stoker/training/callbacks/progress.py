@@ -17,6 +17,7 @@ from stoker.model import flops_per_token
 from stoker.registry import register
 from stoker.training.callback import Callback, RunContext, StepRecord
 from stoker.training.methods.base import Stage
+from stoker.training.sampled_softmax import saved_flops
 from stoker.training.trainer import Trainer
 
 _BAR_SECONDS = 0.25
@@ -35,7 +36,9 @@ class Progress(Callback):
         self._run = run
         self._stage = run.method.stage or Stage("", 0.0, 1.0)
         peak_flops = hardware.peak_flops(run.trainer.device, run.trainer.dtype) * run.dist.world_size
-        self._peak_tokens_per_second = peak_flops / flops_per_token(run.settings.trained_spec)
+        spec = run.settings.trained_spec
+        saved = saved_flops(run.settings, spec) if run.settings.train.sampled_softmax else 0.0
+        self._peak_tokens_per_second = peak_flops / (flops_per_token(spec) - saved)
         self._losses: deque[float] = deque(maxlen=10)  # of the latest steps, if finite
         self._seconds: deque[float] = deque(maxlen=50)  # of the latest steps
         self._step = run.trainer.state.step
