@@ -69,7 +69,7 @@ def test_excluded_text_goes_and_the_text_around_it_stays(script, tmp_path):
 
 @pytest.mark.parametrize("script", ALPHABETS)
 def test_planted_passages_go_and_the_text_around_them_stays(script, tmp_path, monkeypatch):
-    monkeypatch.setattr("stoker.corpus.screening.PART_CHARACTERS", 1)
+    monkeypatch.setattr("stoker.corpus.filtering.PART_CHARACTERS", 1)
     monkeypatch.setattr("stoker.corpus.substrings._TASK_ANCHORS", 300)
     monkeypatch.setattr("stoker.corpus.substrings._BATCH_BYTES", 20_000)
     passages, brief = [gibberish(-1 - n, 80, script) for n in range(4)], gibberish(-9, 25, script)

@@ -10,7 +10,7 @@ import pytest
 
 from stoker import StokerError
 from stoker.corpus.readers import NotText, read_documents
-from stoker.corpus.readers.article import main_text
+from stoker.corpus.readers.html import main_text
 from stoker.corpus.sources import find_files
 
 PROSE = [

@@ -98,7 +98,7 @@ def test_drifting_drafts_are_not_all_dropped_and_stay_on_one_side_of_the_split(c
 
 def test_large_texts_are_compared_whole_though_they_come_in_pieces(tmp_path, monkeypatch):
     monkeypatch.setattr("stoker.corpus.readers.text.PIECE", 3000)
-    monkeypatch.setattr("stoker.corpus.screening.PART_CHARACTERS", 5000)
+    monkeypatch.setattr("stoker.corpus.filtering.PART_CHARACTERS", 5000)
     book = gibberish(0, 4000)
     (tmp_path / "in").mkdir()
     texts = {
@@ -155,15 +155,15 @@ FRAMES = {
 
 
 def test_a_shared_notice_makes_no_duplicates_and_hides_none(tmp_path):
-    texts, twins = [], {}
+    texts, expected = [], {}
     for seed, frame in enumerate(FRAMES.values()):
         short, long = gibberish(100 + seed, 12), gibberish(200 + seed, 150)
         bodies = [short, gibberish(300 + seed, 12), f"f{seed} = a + b", f"f{seed} = a - b", long]
         originals = [frame.replace("BODY", body) for body in bodies]
         copies = {0: originals[0].replace("2021", "2022") + "\n", 4: frame.replace("BODY", long + " and more")}
-        twins |= {str(len(texts) + 5 + at): str(len(texts) + twin) for at, twin in enumerate(copies)}
+        expected |= {str(len(texts) + 5 + at): str(len(texts) + first) for at, first in enumerate(copies)}
         texts += [*originals, *copies.values()]
-    assert {name: line["twin"] for name, line in Prepared(tmp_path, texts).dropped.items()} == twins
+    assert {name: line["twin"] for name, line in Prepared(tmp_path, texts).dropped.items()} == expected
 
 
 def test_files_that_differ_only_in_their_opening_comments_stay(tmp_path):

@@ -17,7 +17,7 @@ import pytest
 from stoker import StokerError
 from stoker.corpus import read_documents
 from stoker.corpus.readers import NotText
-from stoker.corpus.readers.tables import open_tables
+from stoker.corpus.readers.records import open_tables
 from stoker.corpus.sources import find_files
 from stoker.corpus.unpacking import streams
 

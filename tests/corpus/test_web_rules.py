@@ -7,7 +7,7 @@ import string
 
 import pytest
 
-from stoker.corpus.web import TOO_LONG, c4, check_languages, fineweb, quality, repetition, screen
+from stoker.corpus.web import TOO_LONG, check_languages, filter_document, gopher, rules
 from stoker.corpus.web.masking import mask_addresses
 from stoker.corpus.web.words import split_words
 from stoker.errors import StokerError
@@ -35,11 +35,11 @@ def rows(count, before="", after="", words=8, seed=0):
 
 def gopher_quality(text, english=True):
     words = split_words(text)
-    return quality.check_length(words) or quality.check(text, words, english)
+    return gopher.check_length(words) or gopher.check_quality(text, words, english)
 
 
 def gopher_repetition(text):
-    return repetition.check(text, split_words(text))
+    return gopher.check_repetition(text, split_words(text))
 
 
 QUALITY = {
@@ -103,7 +103,7 @@ def test_repeated_ngrams(n, limit):
     ids=["few words", "javascript", "policy", "cookies", "long word", "chinese"],
 )
 def test_c4_removes_lines(removed, kept):
-    text, reason, edits = c4.clean(f"{removed}\n\n  {kept}\n{ARTICLE}")
+    text, reason, edits = rules.clean_c4(f"{removed}\n\n  {kept}\n{ARTICLE}")
     assert (text, reason, edits["c4: lines removed"]) == (f"{kept}\n{ARTICLE}", None, 1)
 
 
@@ -119,8 +119,8 @@ def test_c4_removes_lines(removed, kept):
     ids=["lorem", "bracket", "english", "chinese", "thai"],
 )
 def test_c4_drops_pages(reason, dropped, kept):
-    assert c4.clean(dropped)[1] == f"c4: {reason}"
-    assert c4.clean(kept)[1] is None
+    assert rules.clean_c4(dropped)[1] == f"c4: {reason}"
+    assert rules.clean_c4(kept)[1] is None
 
 
 FINEWEB = {
@@ -132,8 +132,8 @@ FINEWEB = {
 
 @pytest.mark.parametrize("reason", FINEWEB)
 def test_fineweb(reason):
-    assert fineweb.check("\n".join(FINEWEB[reason](0))) is None
-    assert fineweb.check("\n".join(FINEWEB[reason](1))) == f"fineweb: {reason}"
+    assert rules.check_fineweb("\n".join(FINEWEB[reason](0))) is None
+    assert rules.check_fineweb("\n".join(FINEWEB[reason](1))) == f"fineweb: {reason}"
 
 
 @pytest.mark.parametrize(
@@ -165,13 +165,13 @@ def test_lookalikes_are_left_alone(text):
 
 
 def test_a_kept_page_is_edited_and_a_dropped_one_is_not():
-    assert screen(ARTICLE, ["en"]) == (ARTICLE, None, {})
+    assert filter_document(ARTICLE, ["en"]) == (ARTICLE, None, {})
     text = f"Home\n{ARTICLE}[12]\nWrite to ann@firm.org from 93.184.216.34 today."
     edits = ["c4: lines removed", "c4: citation marks removed", "masked e-mail addresses", "masked IP addresses"]
     kept = f"{ARTICLE}\nWrite to email@example.com from 192.0.2.1 today."
-    assert screen(text, []) == (kept, None, dict.fromkeys(edits, 1))
-    assert screen(text, ["de", "fr"]) == (text, "language: not wanted", {})
-    assert screen("Hello there", []).reason == screen("42", ["en"]).reason == "gopher: too few words"
+    assert filter_document(text, []) == (kept, None, dict.fromkeys(edits, 1))
+    assert filter_document(text, ["de", "fr"]) == (text, "language: not wanted", {})
+    assert filter_document("Hello there", []).reason == filter_document("42", ["en"]).reason == "gopher: too few words"
 
 
 def test_an_unknown_language_is_refused():
@@ -185,8 +185,8 @@ def test_an_unknown_language_is_refused():
 )
 def test_long_runs_of_one_thing_are_dropped(unit):
     text = "x" + unit * (2**18 // len(unit))
-    assert screen(text, []).reason
-    assert c4.clean(text)[1] or fineweb.check(text)
+    assert filter_document(text, []).reason
+    assert rules.clean_c4(text)[1] or rules.check_fineweb(text)
     assert mask_addresses(text + "@ .1.1.1 :a:")[0].startswith(text)
 
 
@@ -200,20 +200,20 @@ def test_good_text_is_kept_in_any_script(udhr):
     codes = {"cmn_hans": "zh", "cmn_hant": "zh", "jpn": "ja", "tha": "th", "kor": "ko", "hin": "hi", "arb": "ar"}
     codes |= {"amh": "am", "khm": "km", "lao": "lo", "mya": "my", "hye": "hy", "urd": "ur", "fin": "fi", "eng": "en"}
     for name, code in codes.items():
-        verdict = screen(udhr[name], [code])
-        assert verdict.reason is None, name
-        assert len(verdict.text) > 0.9 * len(udhr[name]), name
-        assert screen(udhr[name], ["de"]).reason == "language: not wanted"
-    assert sum(screen(text, []).reason is None for text in udhr.values()) > 0.97 * len(udhr)
+        result = filter_document(udhr[name], [code])
+        assert result.reason is None, name
+        assert len(result.text) > 0.9 * len(udhr[name]), name
+        assert filter_document(udhr[name], ["de"]).reason == "language: not wanted"
+    assert sum(filter_document(text, []).reason is None for text in udhr.values()) > 0.97 * len(udhr)
 
 
 @pytest.mark.parametrize("name", ["cmn_hans", "jpn", "tha"])
 def test_repetition_is_found_without_spaces(udhr, name):
-    assert screen(udhr[name][200:600].replace("\n", "") * 8, []).reason == "gopher: repeated phrases"
+    assert filter_document(udhr[name][200:600].replace("\n", "") * 8, []).reason == "gopher: repeated phrases"
 
 
 def test_paragraphs_stay_apart():
     line = "This line has enough words."
-    assert c4.clean(f"\n{line}\n{line}\n\n \nMenu\n\n{line}\nMenu\n{line}\n{line}\n\n")[0].split(line) == [
+    assert rules.clean_c4(f"\n{line}\n{line}\n\n \nMenu\n\n{line}\nMenu\n{line}\n{line}\n\n")[0].split(line) == [
         "", "\n", "\n\n", "\n", "\n", ""
     ]  # fmt: skip

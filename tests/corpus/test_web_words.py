@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stoker.corpus.web import quality, repetition
+from stoker.corpus.web import gopher
 from stoker.corpus.web.characters import LETTER, PUNCTUATION, kind_of
 from stoker.corpus.web.words import key_of, split_words
 
@@ -46,9 +46,9 @@ def test_words_cover_the_text_and_are_described_rightly(text):
     proper = [word for word in spellings if not all(kind_of(character) & PUNCTUATION for character in word)]
     alphabetic = [any(map(str.isalpha, word)) for word in spellings]
     assert [bool(kind & LETTER) for kind in words.kinds] == alphabetic
-    *counts, stop_words = quality._count(words.lengths, words.keys, words.kinds)
+    *counts, stop_words = gopher._count(words.lengths, words.keys, words.kinds)
     assert counts == [len(proper), len("".join(proper)), sum(alphabetic)]
-    assert stop_words.bit_count() == len(set(spellings) & set(quality.STOP_WORDS))
+    assert stop_words.bit_count() == len(set(spellings) & set(gopher.STOP_WORDS))
 
 
 @given(texts, texts)
@@ -76,4 +76,4 @@ def repeated(words, n):
 def test_ngrams_are_counted_as_the_plain_rules_count_them(phrases):
     text = " ".join(phrases)
     expected = [commonest(text.split(), n) for n in (2, 3, 4)] + [repeated(text.split(), n) for n in range(5, 11)]
-    assert repetition.ngram_characters(split_words(text)) == expected
+    assert gopher.ngram_characters(split_words(text)) == expected

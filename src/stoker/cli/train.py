@@ -13,6 +13,7 @@ import stoker
 from stoker.cli import options as shared
 from stoker.cli.inference import read_template, write_out
 from stoker.messages import count, log, plural
+from stoker.registry import plugin_files
 from stoker.startup import import_for_command
 
 if TYPE_CHECKING:
@@ -53,12 +54,13 @@ def _summary(result: "TrainResult") -> str:
     if result.trained_parameters < result.parameters:
         trained = f"{result.trained_parameters:,} of {trained}"
     next_step = "Talk with it: stoker chat" if result.chats else "Write with it: stoker generate"
+    plugins = "".join(f" --plugin {shlex.quote(file)}" for file in plugin_files())
     return (
         f"Trained {trained} parameters on {count(result.tokens)} tokens in {result.train_seconds:.1f} s "
         f"({count(result.tokens_per_second)} tokens/s).\n"
         f"{_score(result)}\n"
         f"{_changes(result)}"
-        f"{next_step} {shlex.quote(result.path)}"
+        f"{next_step} {shlex.quote(result.path)}{plugins}"
     )
 
 

@@ -1,6 +1,5 @@
 """Settings arrive as layers of nested tables: a preset, a file, then flags. Later layers win."""
 
-import math
 import tomllib
 from collections.abc import Mapping
 from importlib.resources import files
@@ -12,7 +11,6 @@ from stoker.errors import StokerError
 Table = dict[str, Any]
 
 _PRESETS = files("stoker.config") / "presets"
-_ENCODINGS = ["utf_8", "utf_32", "utf_16", "cp1252", "latin_1"]  # the first that fits; the last fits anything
 
 
 def presets() -> list[str]:
@@ -26,14 +24,13 @@ def preset(name: str) -> Table:
 
 
 def read_toml(path: Path) -> Table:
-    from charset_normalizer import from_bytes
+    from stoker.charsets import guess_encoding
 
     try:
         raw = path.read_bytes()
     except OSError as error:
         raise StokerError(f"Cannot read the settings file {path}: {error.strerror}.") from None
-    matches = from_bytes(raw, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
-    text = str(min(matches, key=lambda match: _ENCODINGS.index(match.encoding)))
+    text = raw.decode(guess_encoding(raw, ["cp1252"]) or "latin_1", "replace").removeprefix("\ufeff")
     try:
         return nest(tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n")))
     except tomllib.TOMLDecodeError as error:

@@ -19,19 +19,19 @@ class Duplicates(NamedTuple):
     """By document."""
 
     families: Indices  # the first document that a chain of similar ones leads to
-    twins: Indices  # the earlier document that it repeats, which repeats no other; or itself
+    originals: Indices  # the earlier document that it repeats, which repeats no other; or itself
     similarities: NDArray[np.float32]
 
 
 def find_duplicates(spool: Spool, alive: Mask, val: Mask, threshold: float, tasks: Tasks) -> Duplicates:
     """Among the `alive` documents. Exact copies are found first, by their digests.
 
-    The `val` documents come first, and one that is similar to any of them has that one as its twin.
+    The `val` documents come first, and one that is similar to any of them has that one as its original.
     """
     copies, candidates = np.arange(len(spool)), np.flatnonzero(alive)
     _, firsts, back = np.unique(spool.digests[candidates], return_index=True, return_inverse=True)
     copies[candidates] = candidates[firsts[back]]
-    families, twins, similarities = np.arange(len(spool)), np.arange(len(spool)), np.ones(len(spool), np.float32)
+    families, originals, similarities = np.arange(len(spool)), np.arange(len(spool)), np.ones(len(spool), np.float32)
     if len(firsts) > 1:
         from stoker.corpus import minhash
 
@@ -47,15 +47,17 @@ def find_duplicates(spool: Spool, alive: Mask, val: Mask, threshold: float, task
             for band in range(minhash.BANDS):
                 minhash.connect(parents, np.load(tasks.folder / f"pairs-{band}"))
             order, families[signed] = np.argsort(parents, kind="stable"), signed[parents]
-            for only_val in (False, True)[: 1 + bool(val.any())]:
-                chosen, shares = minhash.choose_originals(
+            for only_val in [False, True] if val.any() else [False]:
+                chosen, agreements = minhash.choose_originals(
                     _signatures(tasks.folder), parents, order, val[signed], only_val, threshold
                 )
                 has = chosen != np.arange(len(signed))
-                twins[signed[has]], similarities[signed[has]] = signed[chosen[has]], shares[has]
-            orphans = np.flatnonzero(twins[twins] != twins)  # their twins turned out to repeat validation text
-            twins[orphans], similarities[orphans] = orphans, 1
-    return Duplicates(families[copies], twins[copies], similarities[copies])
+                originals[signed[has]], similarities[signed[has]] = signed[chosen[has]], agreements[has]
+            freed = np.flatnonzero(
+                originals[originals] != originals
+            )  # their originals turned out to repeat validation text
+            originals[freed], similarities[freed] = freed, 1
+    return Duplicates(families[copies], originals[copies], similarities[copies])
 
 
 def _sign(part: Part, wanted: Mask) -> None:

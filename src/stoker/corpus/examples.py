@@ -85,7 +85,7 @@ def write_examples(part: Part, items: Sequence[Example | Dropped], excluded: "Ex
             reasons.append(reason)
             file.write(json.dumps(vars(item) if isinstance(item, Example) else item).encode() + b"\n")
     save_array(part.file("entries"), entries)
-    return {"fates": reasons, "size": int(entries["size"].sum()), "features": sorted(features)}
+    return {"outcomes": reasons, "size": int(entries["size"].sum()), "features": sorted(features)}
 
 
 def read_examples(part: Part) -> Iterator[Example | Dropped]:
@@ -97,7 +97,7 @@ def read_examples(part: Part) -> Iterator[Example | Dropped]:
 @dataclass(frozen=True)
 class ExamplePart:
     part: Part
-    fates: list[str]  # of each example: its side, or why it is dropped. Empty until that is decided
+    outcomes: list[str]  # of each example: its side, or why it is dropped. Empty until that is decided
     size: int  # bytes of text
     features: list[str]  # what a template needs a place for: "chats", "tools", "reasoning"
 
@@ -107,19 +107,19 @@ def select_examples(
 ) -> list[ExamplePart]:
     """Drop the repeats, and hold out some examples unless a source is for validation. Such sources come first."""
     entries = np.concatenate([np.load(each.part.file("entries")) for each in parts])
-    fates = np.array([fate for each in parts for fate in each.fates], object)
-    given = np.repeat([is_val[each.part.source] for each in parts], [len(each.fates) for each in parts])
-    fates[(fates == "") & given] = "val"
-    fates[_copies_of(entries, fates == "val", fates == "")] = "copy of validation text"
-    pool = np.flatnonzero(fates == "")
+    outcomes = np.array([outcome for each in parts for outcome in each.outcomes], object)
+    given = np.repeat([is_val[each.part.source] for each in parts], [len(each.outcomes) for each in parts])
+    outcomes[(outcomes == "") & given] = "val"
+    outcomes[_copies_of(entries, outcomes == "val", outcomes == "")] = "copy of validation text"
+    pool = np.flatnonzero(outcomes == "")
     if settings.clean != "none":
-        fates[pool] = "exact duplicate"
+        outcomes[pool] = "exact duplicate"
         pool = pool[np.sort(np.unique(entries["digest"][pool], return_index=True)[1])]
-    fates[pool] = "train"
+    outcomes[pool] = "train"
     if len(pool) and settings.val_fraction and not any(is_val):
-        fates[pool[_hold_out(entries[pool], settings, must_hold_out)]] = "val"
-    edges = np.cumsum([len(each.fates) for each in parts])[:-1]
-    return [replace(each, fates=own.tolist()) for each, own in zip(parts, np.split(fates, edges), strict=True)]
+        outcomes[pool[_hold_out(entries[pool], settings, must_hold_out)]] = "val"
+    edges = np.cumsum([len(each.outcomes) for each in parts])[:-1]
+    return [replace(each, outcomes=own.tolist()) for each, own in zip(parts, np.split(outcomes, edges), strict=True)]
 
 
 def _copies_of(entries: NDArray[Any], val: Mask, pool: Mask) -> Mask:
@@ -146,7 +146,8 @@ def _hold_out(entries: NDArray[Any], settings: CleaningSettings, must: bool) -> 
     likenesses += [_equal_pairs(entries["reply"]), _similar_pairs(entries["question_signature"])]
     likenesses += [_equal_pairs(entries["opening"])]
     for pairs in likenesses:
-        connect(joined := groups.copy(), pairs)
+        joined = groups.copy()
+        connect(joined, pairs)
         chosen = _choose(entries, joined, wanted, must)
         sizes = entries["size"][chosen].sum(), entries["size"][held].sum()
         if chosen.any() and min(wanted, sizes[1]) / 2 <= sizes[0] <= max(3 * wanted, sizes[1]):
@@ -183,5 +184,5 @@ def _choose(entries: NDArray[Any], groups: Indices, wanted: float, must: bool) -
 
 def reasons(parts: Sequence[ExamplePart]) -> str:
     """Why examples went, for a message."""
-    counts = Counter(fate for each in parts for fate in each.fates if fate not in SIDES)
+    counts = Counter(outcome for each in parts for outcome in each.outcomes if outcome not in SIDES)
     return ", ".join(f"{reason} ({number:,})" for reason, number in counts.most_common(4))

@@ -24,7 +24,8 @@ def write_runs(texts: Iterable[str], path: Path) -> list[int]:
         short_lines = text.split("\n") if len(text) < 2**12 else []
         for number, hashes in enumerate(words(each.encode()).hashes for each in [text, *short_lines]):
             if len(hashes) >= LEAST_WORDS and (not number or len(hashes) < RUN_WORDS):
-                lengths.add(length := min(len(hashes), RUN_WORDS))
+                length = min(len(hashes), RUN_WORDS)
+                lengths.add(length)
                 runs.append(ngrams(hashes, length))
         unusable += len(runs) == before
     if not lengths:

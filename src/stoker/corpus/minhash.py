@@ -23,7 +23,7 @@ UNSIGNED = np.full(PLACES, 2**32 - 1, np.uint32)  # the minimum over no runs
 SKETCH = 2 * PLACES + 1
 NO_SKETCH = np.full(SKETCH, 2**32 - 1, np.uint32)
 
-_MOST_RIVALS = 256  # that one document is compared with, so that a huge family of pages takes linear time
+_MOST_CANDIDATES = 256  # that one document is compared with, so that a huge family of pages takes linear time
 
 Signatures = NDArray[np.uint16]  # (documents, PLACES or SKETCH): the low bits are enough to compare minima
 Indices = NDArray[np.int64]
@@ -101,16 +101,16 @@ def _differ_in_few_words(sketches: Signatures, a: int, b: int) -> bool:
 @compiled
 def similar_pairs(signatures: Signatures, keys: Hashes, order: Indices, threshold: float) -> Indices:
     """Pairs that share a key and are similar, enough of them to connect all such. `order` sorts the keys."""
-    pairs, rivals, count = [(0, 0)], np.empty(_MOST_RIVALS, np.int64), 0
+    pairs, candidates, count = [(0, 0)], np.empty(_MOST_CANDIDATES, np.int64), 0
     for rank, document in enumerate(order):
         if rank and keys[document] != keys[order[rank - 1]]:
             count = 0
         before = len(pairs)
-        for rival in rivals[: min(count, _MOST_RIVALS)]:
-            if _agreement(signatures, rival, document) >= threshold:
-                pairs.append((rival, document))
+        for candidate in candidates[: min(count, _MOST_CANDIDATES)]:
+            if _agreement(signatures, candidate, document) >= threshold:
+                pairs.append((candidate, document))
         if len(pairs) == before:
-            rivals[count % _MOST_RIVALS] = document
+            candidates[count % _MOST_CANDIDATES] = document
             count += 1
     return np.array(pairs)[1:]
 
@@ -142,24 +142,24 @@ def choose_originals(
     only_fixed: bool,
     threshold: float,
 ) -> tuple[Indices, NDArray[np.float32]]:
-    """For each document, the most similar earlier one that has no twin of its own, and their similarity; or
-    itself, if none reaches the threshold. A `fixed` one has no twin. With `only_fixed`, no other is a twin.
-    Otherwise a short document is the twin only of one with the same words. `signatures` are whole sketches.
+    """For each document, the most similar earlier one that repeats no other, and their similarity; or itself, if
+    none reaches the threshold. A `fixed` one repeats none. With `only_fixed`, no other is an original. Otherwise a
+    short document repeats only one with the same words. `signatures` are whole sketches.
 
     A family may be a chain whose ends have little in common, so belonging to one is no reason to go.
     """
-    twins, similarities = np.arange(len(families)), np.ones(len(families), np.float32)
-    staying, count = np.empty(_MOST_RIVALS, np.int64), 0
+    originals, similarities = np.arange(len(families)), np.ones(len(families), np.float32)
+    staying, count = np.empty(_MOST_CANDIDATES, np.int64), 0
     for document in order:
         if families[document] == document:
             count = 0
         best = threshold - 1e-9
-        for rival in staying[: 0 if fixed[document] else min(count, _MOST_RIVALS)]:
-            share = _agreement(signatures, rival, document)
-            if share > best and (only_fixed or not _differ_in_few_words(signatures, rival, document)):
+        for candidate in staying[: 0 if fixed[document] else min(count, _MOST_CANDIDATES)]:
+            share = _agreement(signatures, candidate, document)
+            if share > best and (only_fixed or not _differ_in_few_words(signatures, candidate, document)):
                 best = share
-                twins[document], similarities[document] = rival, share
-        if twins[document] == document and (fixed[document] or not only_fixed):
-            staying[count % _MOST_RIVALS] = document
+                originals[document], similarities[document] = candidate, share
+        if originals[document] == document and (fixed[document] or not only_fixed):
+            staying[count % _MOST_CANDIDATES] = document
             count += 1
-    return twins, similarities
+    return originals, similarities

@@ -1,6 +1,6 @@
 """The stages that turn files into a cleaned, deduplicated and split corpus."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,9 +10,9 @@ import numpy as np
 
 from stoker.corpus.duplicates import Duplicates, Indices, find_duplicates
 from stoker.corpus.examples import ExamplePart, reasons, select_examples
+from stoker.corpus.filtering import PART_CHARACTERS, DocumentFilter, cut_into_parts
 from stoker.corpus.readers import Document, Markers, extract, read_documents, scan_every_string
-from stoker.corpus.readers.serial import refuse_mostly_bad, report_skips
-from stoker.corpus.screening import PART_CHARACTERS, DocumentFilter, cut_into_parts
+from stoker.corpus.readers.serial import RecordCounts, report_skips
 from stoker.corpus.selection import DropReason, Selection
 from stoker.corpus.settings import CleaningSettings
 from stoker.corpus.sources import Inputs, Origin, SourceFile
@@ -33,6 +33,7 @@ class Corpus(NamedTuple):
 
 
 def select(inputs: Inputs, settings: CleaningSettings, reading: Reading, markers: Markers, tasks: Tasks) -> Corpus:
+    """Read the sources, and decide which documents and examples are trained on, held out or dropped."""
     spool, examples = _read(inputs, settings, reading, markers, tasks)
     if not examples:
         assert spool
@@ -41,16 +42,21 @@ def select(inputs: Inputs, settings: CleaningSettings, reading: Reading, markers
         return Corpus(text, [])
     text_bytes = int(spool.sizes[~spool.dropped].sum()) if spool else 0
     for_text = {"--clean web": settings.clean == "web", "--repeats": settings.repeat_bytes, "--quality": inputs.good}
-    if not text_bytes and (flag := next((flag for flag, given in for_text.items() if given), None)):
-        raise StokerError(f"{flag} is for text, and the sources hold only chats or pairs. Leave it out.")
+    for flag, is_given in for_text.items():
+        if is_given and not text_bytes:
+            raise StokerError(f"{flag} is for text, and the sources hold only chats or pairs. Leave it out.")
     # Beside examples, a few notes give validation text only if they can spare their share; and the other way round.
-    mostly_text, is_val = text_bytes > 4 * sum(each.size for each in examples), [each.is_val for each in inputs.origins]
+    mostly_text = text_bytes > 4 * sum(each.size for each in examples)
+    is_val = [origin.is_val for origin in inputs.origins]
     examples = select_examples(examples, is_val, settings, must_hold_out=not mostly_text)
     selection = _select_text(spool, inputs, settings, reading, tasks, must_hold_out=mostly_text) if spool else None
-    for side, subject in (("train", "The sources hold"), ("val", "--val holds"))[: 1 + any(is_val)]:
+    subjects = {"train": "The sources hold"}
+    if any(is_val):
+        subjects["val"] = "--val holds"
+    for side, subject in subjects.items():
         mine = np.flatnonzero(np.array(is_val) == (side == "val"))
-        has_text = selection and (selection.fates[np.isin(selection.spool.sources, mine)] == DropReason.KEPT).any()
-        if not has_text and not any(side in each.fates for each in examples):
+        has_text = selection and selection.kept[np.isin(selection.spool.sources, mine)].any()
+        if not has_text and not any(side in each.outcomes for each in examples):
             dropped = reasons([each for each in examples if each.part.source in mine]) or "all of it"
             raise StokerError(f"{subject} no example that can be used. Dropped: {dropped}.")
     return Corpus(selection, examples)
@@ -60,7 +66,7 @@ def _select_text(
     spool: Spool, inputs: Inputs, settings: CleaningSettings, reading: Reading, tasks: Tasks, must_hold_out: bool
 ) -> Selection:
     given = np.array([origin.is_val for origin in inputs.origins])[spool.sources]
-    fates = np.where(spool.dropped, DropReason.SCREENED, DropReason.KEPT).astype(np.uint8)
+    drop_reasons = np.where(spool.dropped, DropReason.FILTERED, DropReason.KEPT).astype(np.uint8)
     scores = None
     if inputs.good and (pool := ~spool.dropped & ~given).any():
         from stoker.corpus import quality
@@ -68,28 +74,30 @@ def _select_text(
         texts = (text for origin in inputs.good for text in read_documents(origin.files, origin.reading(reading)))
         good = (piece.encode() for text in texts for piece in text)
         scores = quality.score_documents(spool, pool, good, tasks)
-        fates[pool & ~quality.resample(scores, spool.digests, settings.quality_alpha)] = DropReason.LOW_QUALITY
+        drop_reasons[pool & ~quality.resample(scores, spool.digests, settings.quality_alpha)] = DropReason.LOW_QUALITY
 
-    found = find_duplicates(spool, fates == DropReason.KEPT, given, settings.similarity, tasks)
-    twins, repeats = found.twins.copy(), (found.twins != np.arange(len(spool))) & ~given
+    found = find_duplicates(spool, drop_reasons == DropReason.KEPT, given, settings.similarity, tasks)
+    originals = found.originals.copy()
+    repeats = (originals != np.arange(len(spool))) & ~given
     if settings.clean != "none":
-        fates[repeats] = np.where(spool.digests[twins] == spool.digests, DropReason.EXACT, DropReason.NEAR)[repeats]
+        is_exact = spool.digests[originals] == spool.digests
+        drop_reasons[repeats] = np.where(is_exact[repeats], DropReason.EXACT, DropReason.NEAR)
     if not settings.val_fraction or any(origin.is_val for origin in inputs.origins):
-        copies, val = np.flatnonzero(repeats & given[twins]), spool.spans(given & ~spool.dropped)
+        copies, val = np.flatnonzero(repeats & given[originals]), spool.spans(given & ~spool.dropped)
     else:
-        copies, val = _split(spool, fates == DropReason.KEPT, found, inputs.origins, settings, must_hold_out)
-        twins[copies] = np.where(repeats, twins, found.families)[copies]
-    fates[copies] = DropReason.VAL_COPY
+        copies, val = _split(spool, drop_reasons == DropReason.KEPT, found, inputs.origins, settings, must_hold_out)
+        originals[copies] = np.where(repeats, originals, found.families)[copies]
+    drop_reasons[copies] = DropReason.VAL_COPY
     if len(copies):
         log.warning("Left out %s that repeated the validation text.", plural(len(copies), "document"))
 
     names = [origin.name for origin in inputs.origins]
-    selection = Selection(spool, names, fates, twins, found.similarities, scores, val, cuts=val[:0])
-    if not settings.repeat_bytes or not (fates == DropReason.KEPT).any():
+    selection = Selection(spool, names, drop_reasons, originals, found.similarities, scores, val, cuts=val[:0])
+    if not settings.repeat_bytes or not selection.kept.any():
         return selection
     from stoker.corpus.substrings import find_repeats
 
-    return replace(selection, cuts=find_repeats(spool, fates == DropReason.KEPT, val, settings.repeat_bytes, tasks))
+    return replace(selection, cuts=find_repeats(spool, selection.kept, val, settings.repeat_bytes, tasks))
 
 
 def _all_strings(files: Sequence[SourceFile]) -> Iterator[str]:
@@ -137,8 +145,8 @@ def _read(
         for (source, _), stem, made in zip(bundles, stems, tasks.map("reading", cut_into_parts, jobs), strict=True)
         for number in range(made)
     ]
-    screens = [DocumentFilter(settings, markers, excluded, origin.is_val) for origin in origins]
-    results = tasks.map("cleaning", DocumentFilter.__call__, [(screens[part.source], part) for part in parts])
+    filters = [DocumentFilter(settings, markers, excluded, origin.is_val) for origin in origins]
+    results = tasks.map("cleaning", DocumentFilter.__call__, [(filters[part.source], part) for part in parts])
     for part in parts:
         part.file("raw").unlink(missing_ok=True)
     _refuse_bad_files(results)
@@ -151,7 +159,7 @@ def _read(
         raise StokerError("The sources are empty: they hold no text.")
     spool, found = Spool(texts) if texts else None, []
     if examples:
-        found.append(plural(sum(len(each.fates) for each in examples), "example"))
+        found.append(plural(sum(len(each.outcomes) for each in examples), "example"))
     if spool and (spool.offsets[-1] or not examples):
         found.append(f"{plural(len(spool), 'document')}, {count(spool.offsets[-1])} bytes")
     log.info("Read %s.", " and ".join(found))
@@ -159,15 +167,12 @@ def _read(
 
 
 def _refuse_bad_files(results: Sequence[dict[str, Any]]) -> None:
-    good, bad, first_problems = Counter[str](), Counter[str](), dict[str, str]()
+    files: dict[str, RecordCounts] = defaultdict(RecordCounts)
     for result in results:
-        for label, (good_here, bad_here, problem) in result["tallies"].items():
-            good[label] += good_here
-            bad[label] += bad_here
-            if problem:
-                first_problems.setdefault(label, problem)
-    for label, problem in first_problems.items():
-        refuse_mostly_bad(bad[label], good[label], problem)
+        for label, counts in result["records"].items():
+            files[label] += RecordCounts(**counts)
+    for records in files.values():
+        records.refuse_mostly_bad()
 
 
 def _report_fields(origins: Sequence[Origin], parts: Sequence[Part], results: Sequence[dict[str, Any]]) -> None:
@@ -182,10 +187,12 @@ def _report_fields(origins: Sequence[Origin], parts: Sequence[Part], results: Se
 def _require_text(selection: Selection, origins: Sequence[Origin]) -> None:
     sources = selection.spool.sources
     given = np.array([origin.is_val for origin in origins])[sources]
-    needs = [(~given, "The sources hold"), (given, "--val holds")][: 1 + origins[0].is_val]
+    needs = [(~given, "The sources hold")]
+    if origins[0].is_val:
+        needs.append((given, "--val holds"))
     needs += [(sources == at, f"{each.name} has a weight, but holds") for at, each in enumerate(origins) if each.weight]
     for documents, subject in needs:
-        if not (selection.fates[documents] == DropReason.KEPT).any():
+        if not selection.kept[documents].any():
             raise StokerError(f"{subject} no text that can be used. Dropped: {selection.reasons(documents)}.")
 
 

@@ -62,7 +62,10 @@ def _unlike(examples: Sequence[bytes], passages: Iterable[bytes]) -> Iterator[by
     seen = np.zeros(_QUOTE_SLOTS, np.bool_)
     for example in examples:
         seen[_quotes(example)] = True
-    return (each for each in passages if 5 * (found := seen[_quotes(each)]).sum() <= len(found))
+    for passage in passages:
+        found = seen[_quotes(passage)]
+        if 5 * found.sum() <= len(found):
+            yield passage
 
 
 @compiled
@@ -181,7 +184,6 @@ def score_documents(spool: Spool, pool: Mask, good: Iterable[bytes], tasks: Task
 
 
 def resample(scores: Scores, digests: NDArray[np.uint64], alpha: float) -> Mask:
-    """GPT-3's rule, `pareto(alpha) > 1 - score`, with the draw taken from the text so that copies share a fate."""
-    return (digests >> np.uint64(1) & np.uint64(2**24 - 1)) / 2**24 < (
-        2 - scores.astype(np.float64).clip(max=1)
-    ) ** -alpha
+    """GPT-3's rule, `pareto(alpha) > 1 - score`, with the draw taken from the text so that copies get the same."""
+    draws = (digests >> np.uint64(1) & np.uint64(2**24 - 1)) / 2**24
+    return draws < (2 - scores.astype(np.float64).clip(max=1)) ** -alpha

@@ -132,7 +132,8 @@ def _location(source: str) -> Location:
     if not source:
         raise StokerError("A source is an empty string. Give the path of a file or folder.")
     if local := re.fullmatch(r"(?:file|local)://(?:localhost(?=/))?(.+)", source, re.IGNORECASE):
-        return path if (path := local_path(local[1])).exists() else local_path(unquote(local[1]))
+        path = local_path(local[1])
+        return path if path.exists() else local_path(unquote(local[1]))
     return source if remote.URL.match(source) else local_path(source)
 
 

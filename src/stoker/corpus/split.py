@@ -20,13 +20,13 @@ class HeldOut(NamedTuple):
 def hold_out(spool: Spool, pool: Mask, found: Duplicates, fraction: float, max_bytes: float, must: bool) -> HeldOut:
     """Whole groups of similar documents from the `pool`; or the tail of a single text.
 
-    Groups are families. Text from a template may be one huge family, so then they are clusters around a twin, and
+    Groups are families. Text from a template may be one huge family, so then they are clusters around an original, and
     if many documents still share one, only exact copies stay together. Unless some text `must` be held out, none is
     where every group is too large.
     """
     documents = np.flatnonzero(pool)
     wanted = min(spool.sizes[documents].sum() * fraction, max_bytes)
-    for leaders in (found.families[documents], found.twins[documents], documents):
+    for leaders in (found.families[documents], found.originals[documents], documents):
         group, sizes, held = choose_groups(spool.digests[leaders], spool.sizes[documents], wanted)
         if enough := not must or sizes[held].sum() >= wanted / 5:
             break

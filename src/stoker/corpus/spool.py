@@ -96,7 +96,7 @@ class Spool:
         self.text = Joined([part.file("text") for part in parts], self.offsets[self.part_rows])
         self._notes = Joined([part.file("notes") for part in parts], self._note_offsets[self.part_rows])
 
-        # By document. One in pieces gets the sum of their digests, and its first piece's fate.
+        # By document. One in pieces gets the sum of their digests, and is dropped if its first piece is.
         self.first_rows = np.flatnonzero(rows["opens"])
         self.digests: NDArray[np.uint64] = np.add.reduceat(rows["digest"], self.first_rows)
         self.dropped: Mask = rows["dropped"][self.first_rows]

@@ -164,7 +164,8 @@ class Stream:
         try:
             with as_damage(self.label):
                 while not (self._damage or self._ended) and size < BLOCK:
-                    parts.append(part := self._pull(min(self._step, BLOCK - size)))
+                    part = self._pull(min(self._step, BLOCK - size))
+                    parts.append(part)
                     size, self._ended = size + len(part), not part
         except Damaged as error:
             self._damage = error

@@ -51,7 +51,8 @@ def gather(
 
 def of_text(selection: Selection, tokenizer: Tokenizer) -> Card:
     """The parts of the card that only documents have."""
-    spans = {name: spans for source, name in enumerate(selection.names) if len(spans := selection.train(source))}
+    spans = {name: selection.train(source) for source, name in enumerate(selection.names)}
+    spans = {name: each for name, each in spans.items() if len(each)}
     samples = {name: list(selection.spool.sample(each, _SAMPLE_BYTES, window=2**11)) for name, each in spans.items()}
     clusters, largest = selection.clusters(most=10)
     sizes = bytes_per_token(tokenizer, samples) if samples else {}

@@ -25,11 +25,13 @@ def mix(names: Sequence[str], tokens: Sequence[int], weights: Sequence[float | N
     if bare := [name for name, size, weight in rows if weight and not size]:
         raise StokerError(f"{bare[0]} has a weight, but all that it has left is validation text or repeats of it.")
     given, rest = sum(weight or 0 for weight in weights), sum(size for _, size, weight in rows if not weight)
-    return [
-        MixtureComponent(name, size, weight / (1 if rest else given) if weight else (1 - given) * size / rest)
-        for name, size, weight in rows
-        if size
-    ]
+    components = []
+    for name, size, weight in rows:
+        if weight:
+            components.append(MixtureComponent(name, size, weight if rest else weight / given))
+        elif size:
+            components.append(MixtureComponent(name, size, (1 - given) * size / rest))
+    return components
 
 
 def effective_tokens(mixture: Sequence[MixtureComponent]) -> int:
@@ -45,5 +47,8 @@ def report_epochs(mixture: Sequence[MixtureComponent], trained_tokens: float, wh
             log.warning(
                 "%s is repeated %.3g times %s, and past %d the model gains little and starts to memorise it. "
                 "Lower its weight, or add text.",
-                *(each.name, epochs, when, HEAVY_EPOCHS),
+                each.name,
+                epochs,
+                when,
+                HEAVY_EPOCHS,
             )

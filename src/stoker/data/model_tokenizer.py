@@ -52,8 +52,10 @@ class StoredTokenizer:
         return stored
 
     def open(self) -> Tokenizer:
-        if (tokenizer := _LATEST.get(self)) is None:
-            self._remember(tokenizer := read_tokenizer(self.folder, json.loads(self.entry)))
+        tokenizer = _LATEST.get(self)
+        if tokenizer is None:
+            tokenizer = read_tokenizer(self.folder, json.loads(self.entry))
+            self._remember(tokenizer)
         return tokenizer
 
     def _remember(self, tokenizer: Tokenizer) -> None:

@@ -75,10 +75,11 @@ def best_fit(lengths: Sequence[int], room: int) -> list[list[int]]:
             if not by_gap[gap]:
                 del gaps[at]
         else:
-            rows.append(row := [])
-            gap = room
+            row, gap = [], room
+            rows.append(row)
         row.append(item)
-        if not by_gap[gap := gap - lengths[item]]:
+        gap -= lengths[item]
+        if not by_gap[gap]:
             insort(gaps, gap)
         by_gap[gap].append(row)
     return rows
@@ -111,7 +112,8 @@ class PackedRows:
             for row, pack in zip(mine, shuffled(turns[mine], len(packs), self._seed, source)[0], strict=True):
                 at = 0
                 for ids, labels in map(self._examples.__getitem__, packs[pack]):
-                    here = row, slice(at, at := at + len(ids))
+                    here = row, slice(at, at + len(ids))
+                    at += len(ids)
                     tokens[here], targets[here], positions[here] = ids, labels, np.arange(len(ids))
         return tokens, targets, dropout_seeds(self._seed, first, count), positions
 
@@ -128,7 +130,7 @@ class WithEnds:
 
 
 class AsPacked:
-    """Rows of text, to go beside packed examples. `separator` and `begin` are those of `NextToken`."""
+    """Rows of text, to go beside packed examples. `separator` and `begin` are those of `CausalLMLoss`."""
 
     def __init__(self, text: BatchSource, separator: int | None, begin: int | None) -> None:
         self._text, self._separator, self._begin = text, separator, begin

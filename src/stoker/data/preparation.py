@@ -7,9 +7,8 @@ from typing import Any
 from stoker.checkpoint.atomic import require_vacant
 from stoker.config import flatten, nest
 from stoker.corpus import Source, Sources, Workers, local_path
-from stoker.data.dataset import CARD, DROPPED, KEPT, Dataset, is_prepared
+from stoker.data.dataset import CARD, DROPPED, KEPT, Dataset, is_prepared, show_first
 from stoker.data.inputs import RawText
-from stoker.data.preview import show_first
 from stoker.data.settings import DataSettings, data_flags, field_flags
 from stoker.data.writing import write_dataset
 from stoker.errors import StokerError

@@ -13,7 +13,7 @@ from stoker.checkpoint.run_folder import RunFolder
 from stoker.corpus import Origin, local_path
 from stoker.corpus.examples import SIDES, ExamplePart, read_examples
 from stoker.corpus.pipeline import Corpus
-from stoker.corpus.selection import DropReason, Selection
+from stoker.corpus.selection import Selection
 from stoker.data.mixture import mix
 from stoker.data.model_tokenizer import of_model
 from stoker.data.settings import DataSettings
@@ -69,18 +69,18 @@ def _are_several(corpus: Corpus, origins: Sequence[Origin]) -> bool:
         return True
     if len(corpus.text.train()) > 1 or len(corpus.text.val) > 1:
         return True
-    return not origins[0].is_val and bool((corpus.text.fates == DropReason.KEPT).sum() > 1)
+    return not origins[0].is_val and bool(corpus.text.kept.sum() > 1)
 
 
 def _documents(selection: Selection | None) -> Iterator[str]:
-    pieces = (piece for share in selection.by_part() for piece in share.pieces()) if selection else ()
+    pieces = (piece for part in selection.by_part() for piece in part.pieces()) if selection else ()
     return (piece.train + piece.val for piece in pieces if "reason" not in piece.note)
 
 
 def _messages(parts: Sequence[ExamplePart], sides: Sequence[str]) -> Iterator[str]:
     for each in parts:
-        for example, fate in zip(read_examples(each.part), each.fates, strict=True):
-            if fate in sides and isinstance(example, Example):
+        for example, outcome in zip(read_examples(each.part), each.outcomes, strict=True):
+            if outcome in sides and isinstance(example, Example):
                 yield from example.texts()
 
 
@@ -89,7 +89,7 @@ def _of_documents(selection: Selection, origins: Sequence[Origin]) -> "_Sampled"
 
 
 def _of_examples(parts: Sequence[ExamplePart]) -> "_Sampled":
-    size = max(1, sum(each.size * each.fates.count("train") // len(each.fates) for each in parts))
+    size = max(1, sum(each.size * each.outcomes.count("train") // len(each.outcomes) for each in parts))
     return _Sampled(lambda limit: islice(_messages(parts, ["train"]), 0, None, 1 + size // limit), size)
 
 
@@ -127,11 +127,10 @@ def _grown(base: Tokenizer, text: _Text, settings: DataSettings) -> Tokenizer:
     if added := grown.vocab_size - base.vocab_size:
         log.info("Added %s to the vocabulary.", plural(added, "token"))
     if added < (settings.new_tokens or 0):
-        advice = " They are only for other letters than English has, unless you set data.ascii_tokens=true."
-        log.warning(
-            "The text repeats enough for only %d of %d new tokens.%s",
-            *(added, settings.new_tokens, advice * (not settings.ascii_tokens)),
-        )
+        message = f"The text repeats enough for only {added} of {settings.new_tokens} new tokens."
+        if not settings.ascii_tokens:
+            message += " They are only for other letters than English has, unless you set data.ascii_tokens=true."
+        log.warning("%s", message)
     return grown
 
 
@@ -146,7 +145,7 @@ def _sample(selection: Selection, origins: Sequence[Origin], limit: int) -> Iter
     sizes = [int(np.diff(each).sum()) for each in spans]
     weights = [origin.weight if size else None for origin, size in zip(origins, sizes, strict=True)]
     mixture = mix([origin.name for origin in origins], sizes, weights)
-    for ingredient, text in zip(mixture, (each for each in spans if len(each)), strict=True):
-        for window in selection.spool.sample(text, min(limit, sum(sizes)) * ingredient.share + 1):
+    for component, text in zip(mixture, (each for each in spans if len(each)), strict=True):
+        for window in selection.spool.sample(text, min(limit, sum(sizes)) * component.share + 1):
             # The trainer's time is quadratic in the length of a word, and DNA or base64 is one word.
             yield from (window[at : at + 4096] for at in range(0, len(window), 4096))

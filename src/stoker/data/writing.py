@@ -15,14 +15,13 @@ from stoker.checkpoint.atomic import resumable, seal, staged
 from stoker.corpus import Origin, Tasks, Workers
 from stoker.corpus.examples import SIDES, ExamplePart
 from stoker.corpus.pipeline import Corpus, select
-from stoker.corpus.readers.serial import refuse_mostly_bad
+from stoker.corpus.readers.serial import RecordCounts
 from stoker.corpus.split import probes
 from stoker.corpus.spool import Part
 from stoker.corpus.tasks import LARGE_BYTES
 from stoker.data import card
 from stoker.data.dataset import CARD, DROPPED, KEPT
-from stoker.data.encoding import encode_part
-from stoker.data.example_encoding import REFUSED, encode_examples
+from stoker.data.encoding import REFUSED, encode_examples, encode_part
 from stoker.data.inputs import RawText
 from stoker.data.mixture import MixtureComponent, report_epochs
 from stoker.data.model_tokenizer import StoredTokenizer, for_examples, markers_of
@@ -177,7 +176,7 @@ def _encode_examples(
     if refused:
         bad = sum(each["dropped"].get(REFUSED, 0) for each in results)
         good = sum(each["counts"].get("documents_kept", 0) for each in results)
-        refuse_mostly_bad(bad, good, refused[0])
+        RecordCounts(good, bad, refused[0]).refuse_mostly_bad()
     return [_Encoded(each.part, False, result) for each, result in zip(parts, results, strict=True)]
 
 

@@ -16,9 +16,8 @@ from stoker.checkpoint.run_folder import RunFolder
 from stoker.config import Count
 from stoker.corpus import FieldSettings, Location, Markers, Origin, SourceFile
 from stoker.data import Dataset, Sampler, is_prepared
-from stoker.data.dataset import KEPT
+from stoker.data.dataset import KEPT, show_ids
 from stoker.data.model_tokenizer import markers_of
-from stoker.data.preview import show_ids
 from stoker.data.shards import Tokens
 from stoker.errors import StokerError
 from stoker.messages import log, plural

@@ -62,7 +62,10 @@ def _columns(row: Row) -> list[str]:
     gold = row.first(_GOLD)
     lettered = "A" in row.record or (gold and re.fullmatch(r"\W*[A-Za-z]\W*", str(row.fields[gold])))
     for stem in _COLUMNS if lettered else _COLUMNS[:-1]:
-        for suffixes in (ascii_lowercase, *([count(0), count(1)] if stem else [])):
+        numberings: list[Iterable[object]] = [ascii_lowercase]
+        if stem:
+            numberings += [count(0), count(1)]
+        for suffixes in numberings:
             keys = list(takewhile(row.fields.__contains__, (f"{stem}{suffix}" for suffix in suffixes)))
             if len(keys) > 1:
                 return keys
@@ -74,7 +77,8 @@ _FIRST_COLUMNS = [f"{stem}{second}" for stem in _COLUMNS for second in "b1"]
 
 def take_offer(row: Row) -> Offer:
     labels: Any = []
-    gold = row.take(key) if (key := gold_key(row)) else None
+    key = gold_key(row)
+    gold = row.take(key) if key else None
     row.taken.update(key for key in row.present(_GOLD) if len(as_text(row.fields[key])) <= 2)  # it is said twice
     if _is_listed_apart(row):
         wrong = [text for key in row.present(names.DISTRACTORS) for text in items(row.take(key))]
@@ -170,12 +174,14 @@ def _place(wanted: object, among: Sequence[str]) -> int:
     if (exact := str(wanted)) in among:
         return among.index(exact)
     folded = [text.strip().casefold() for text in among]
-    return folded.index(text) if (text := exact.strip().casefold()) in folded else -1
+    text = exact.strip().casefold()
+    return folded.index(text) if text in folded else -1
 
 
 def _index(offer: Offer, first: int) -> int:
     whole = re.fullmatch(r"\s*([0-9]{1,9})(?:[.,]0+)?\s*", str(offer.gold))
-    return index if whole and 0 <= (index := int(whole[1]) - first) < len(offer.texts) else -1
+    index = int(whole[1]) - first if whole else -1
+    return index if 0 <= index < len(offer.texts) else -1
 
 
 # In the order of preference. -1: it does not fit.

@@ -136,7 +136,7 @@ def preference_keys(row: Row) -> tuple[str, str] | None:
 
 
 def _is_reply(value: Any) -> bool:
-    return isinstance(value, list | dict) or (isinstance(value, str) and labels.verdict(value) is None)
+    return isinstance(value, list | dict) or (isinstance(value, str) and labels.yes_or_no(value) is None)
 
 
 def refuse_preferences(row: Row) -> None:
@@ -162,7 +162,8 @@ def take_prompt(row: Row) -> tuple[list[Turn], list[Tool]]:
         # A short title is the name under which a chat was saved.
         row.superseded.update(key for key in row.present(names.TITLE) if count_words(as_text(row.fields[key])) < 8)
         contexts = [key for key in row.present(names.CONTEXT) if row.is_content(key)]
-        if asked and (more := [text for key in contexts if (text := take_text(row, key)) not in used]):
+        texts = [take_text(row, key) for key in contexts] if asked else []
+        if more := [text for text in texts if text not in used]:
             asked[0]["content"] = "\n\n".join([asked[0]["content"], *more])
     else:
         turns = _asked(row)
@@ -224,7 +225,9 @@ def take_distinct(row: Row, keys: list[str]) -> dict[str, str]:
 
 
 def _history(row: Row) -> list[Turn]:
-    if not (key := row.first(names.HISTORY)) or not isinstance(saved := parsed(row.fields[key]), list):
+    key = row.first(names.HISTORY)
+    saved = parsed(row.fields[key]) if key else None
+    if not key or not isinstance(saved, list):
         return []
     row.take(key)
     pairs = [dict(zip(("user", "assistant"), item, strict=False)) if isinstance(item, list) else item for item in saved]
@@ -341,7 +344,7 @@ def take_labels(row: Row, of_replies: bool) -> dict[str, Any]:
     for key, (name, *_) in row.names.items():
         known_as = key if row.is_given(key) else name
         label = labels.label_of(known_as)
-        if not label or key in row.taken or name in row.schema.not_verdicts or (label.of_reply and not of_replies):
+        if not label or key in row.taken or name in row.schema.scales or (label.of_reply and not of_replies):
             continue
         value = parsed(row.fields[key])
         if row.is_given(key) or not row.is_content(key):
@@ -383,7 +386,7 @@ def refuse_media(row: Row) -> None:
     if (links := row.present(_MEDIA_LINKS)) and any(map(_SPEAKS_OF_MEDIA.search, prose(row.record))):
         keys += links
     shown = (
-        key for key in keys if not is_blank(parsed(row.fields[key])) and labels.verdict(row.fields[key]) is not False
+        key for key in keys if not is_blank(parsed(row.fields[key])) and labels.yes_or_no(row.fields[key]) is not False
     )
     if key := next(shown, None):
         raise media_error(f"{row.where},", row.name(key))

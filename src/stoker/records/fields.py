@@ -195,7 +195,7 @@ class Schema:
     keys: dict[str, str] = field(default_factory=dict)  # for the fields whose role is not the one that their name has
     has_examples: bool = False
     gold: str = ""  # how its rows name the right choice
-    not_verdicts: list[str] = field(default_factory=list)  # labels that turn out to be classes or scores
+    scales: list[str] = field(default_factory=list)  # labels that turn out to be classes or scores
     copies: list[str] = field(default_factory=list)  # fields that are another form of a document's text
     pads_nulls: bool = False  # a columnar file gives every object the keys of all the others
 

@@ -43,7 +43,7 @@ def label_of(name: str) -> Label | None:
     return label
 
 
-def verdict(value: Any) -> bool | None:
+def yes_or_no(value: Any) -> bool | None:
     """Yes or no, however a file spells it. None for any other value."""
     if not isinstance(value, str | int | float) or len(spelling := str(value)) > 20:
         return None
@@ -61,14 +61,14 @@ def says_to_learn(fields: Mapping[str, Any]) -> bool:
     """False if any of these fields is a label that says not to."""
     for name, value in fields.items():
         label = label_of(name)
-        if label and not (label.is_score and is_number(value)) and verdict(value) is (not label.learn_if):
+        if label and not (label.is_score and is_number(value)) and yes_or_no(value) is (not label.learn_if):
             return False
     return True
 
 
 def is_scale(values: Sequence[Any]) -> bool:
     """Whether a field's values are classes or scores, among which a 0 or a "no" has no special meaning."""
-    others = [value for value in values if not isinstance(value, list) and verdict(value) is None]
+    others = [value for value in values if not isinstance(value, list) and yes_or_no(value) is None]
     if any(map(is_number, others)):
         return True
     return 2 * len(others) > len(values)
@@ -91,4 +91,4 @@ def judges_replies(rows: Sequence[Judged]) -> bool | None:
     if len(rows) > 2 * len(by_label) > 2 and all(len(replies) == 1 for replies in by_label.values()):
         return False  # the reply spells the class
     is_neutral = all(is_number(label) or label.lower() in ("positive", "negative") for label in by_label)
-    return None if is_neutral and any(verdict(label) is False for label in by_label) else True
+    return None if is_neutral and any(yes_or_no(label) is False for label in by_label) else True

@@ -73,8 +73,8 @@ def infer(sample: Sample, reading: Reading, all_strings: bool = False, columnar:
     keys = {} if reading.text_fields else _roles(judged, content, reading, all_strings)
     content |= {name: True for name, key in keys.items() if key not in names.GOLD}
     maybe = [name for name in columns if labels.label_of(name) and key_of(name) not in reading.given]
-    not_verdicts = [name for name in maybe if "weight" not in name.lower() and labels.is_scale(judged[name])]
-    schema = Schema(content, keys, not_verdicts=not_verdicts, pads_nulls=columnar)
+    scales = [name for name in maybe if "weight" not in name.lower() and labels.is_scale(judged[name])]
+    schema = Schema(content, keys, scales=scales, pads_nulls=columnar)
     if reading.text_fields:
         return schema
 
@@ -91,7 +91,7 @@ def for_training(schema: Schema, sample: Sample, reading: Reading) -> Schema:
     rows = [Row(record, where, schema, reading) for where, record in sample]
     if not (found := [row for row in rows if not documents.is_document(row)]):
         return schema
-    return replace(schema, has_examples=True, not_verdicts=schema.not_verdicts + _classes(found))
+    return replace(schema, has_examples=True, scales=schema.scales + _classes(found))
 
 
 def _roles(
@@ -203,7 +203,7 @@ def _classes(rows: Sequence[Row]) -> list[str]:
     rows = [row for row in rows if row.present(["label"]) and examples.reply_key(row) != "label"]
     if not rows or rows[0].is_given("label") or choices.has_choices(rows[0]):
         return []
-    if (name := rows[0].name("label")) in rows[0].schema.not_verdicts:
+    if (name := rows[0].name("label")) in rows[0].schema.scales:
         return []
     judged = []
     for row in rows:

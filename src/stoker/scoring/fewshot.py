@@ -10,7 +10,7 @@ from typing import cast
 
 from stoker import corpus
 from stoker.corpus import Source, Sources
-from stoker.data.preview import show_ids
+from stoker.data.dataset import show_ids
 from stoker.engine import Sampling
 from stoker.engine.loading import prompt_ids
 from stoker.errors import StokerError

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from stoker import corpus
 from stoker.corpus import Markers, Sources
 from stoker.corpus.readers.raw import Document
-from stoker.corpus.readers.serial import refuse_mostly_bad
+from stoker.corpus.readers.serial import RecordCounts
 from stoker.data import is_prepared
 from stoker.data.model_tokenizer import for_examples, labelled, markers_of
 from stoker.data.packing import Examples
@@ -74,7 +74,7 @@ def _reply_windows(
         except StokerError as error:
             problems.append(str(error))
     if problems:
-        refuse_mostly_bad(len(problems), len(examples) - len(problems), problems[0])
+        RecordCounts(len(examples) - len(problems), len(problems), problems[0]).refuse_mostly_bad()
         log.warning("Passed over %s for %s. The first: %s", plural(len(problems), "example"), name, problems[0])
     texts = [_document(text, tokenizer) for text in documents]
 

@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stoker import kernels
+from stoker.data.dataset import show_ids
 from stoker.data.packing import Examples
-from stoker.data.preview import show_ids
 from stoker.data.shards import Tokens
 from stoker.errors import StokerError
 from stoker.messages import log, with_progress

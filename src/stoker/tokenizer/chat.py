@@ -62,18 +62,18 @@ class ChatEncoder:
         # A stop token may be an ordinary word of the vocabulary. Nothing marks it, but it can come with a mark.
         controls |= {i: AddedToken(word) for i in stop_ids if i not in added and (word := backend.id_to_token(i))}
 
-        # A twin of the tokenizer, on the same model, knows the control tokens only by aliases that nobody can guess.
+        # A copy of the tokenizer, on the same model, knows the control tokens only by aliases that nobody can guess.
         # The library then treats the text around them, with its prefix spaces and stripping, as it always does.
         secret = secrets.token_hex(16)
         self._aliases = {token.content: f"\U0010fffc{secret}{i}\U0010fffc" for i, token in controls.items()}
-        twins = {i: token for i, token in added.items() if i not in controls} | {
+        copies = {i: token for i, token in added.items() if i not in controls} | {
             i: AddedToken(self._aliases[token.content], lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
             for i, token in controls.items()
         }
-        self._twin = tokenizers.Tokenizer(backend.model)
-        self._twin.normalizer, self._twin.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
-        self._twin.add_tokens(list(twins.values()))
-        self._ids = respellings | {self._twin.token_to_id(t.content): [i] for i, t in twins.items()}
+        self._aliased = tokenizers.Tokenizer(backend.model)
+        self._aliased.normalizer, self._aliased.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+        self._aliased.add_tokens(list(copies.values()))
+        self._ids = respellings | {self._aliased.token_to_id(t.content): [i] for i, t in copies.items()}
 
     def encode(self, messages: Sequence[Mapping[str, Any]], reply: bool, tools: Sequence[Tool] | None) -> list[int]:
         adapted, schemas = self.adapt(messages, tools)
@@ -116,7 +116,7 @@ class ChatEncoder:
         """Of marked text."""
         aliased = _without_marks(MARKED.sub(lambda mark: self._aliases.get(mark[1], mark[1]), text))
         try:
-            (encoding,) = self._twin.encode_batch_fast([aliased])  # unlike `encode`, this lets other threads run
+            (encoding,) = self._aliased.encode_batch_fast([aliased])  # unlike `encode`, this lets other threads run
         except Exception as error:  # tokenizers raises nothing narrower
             self._encode_text(_without_marks(MARKED.sub("", text)))  # which may know the cause better
             raise StokerError(f"The tokenizer cannot encode this chat: {error}.") from None

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from stoker.compiled import compiled
 
 Integers = NDArray[np.int64]
+Index = int | np.int64
 Places = NDArray[np.int32]  # narrow, since a merge spends its time waiting for these rows
 
 # The columns of the table of places. PAIR is the pair that begins at the place, and -1 stands for none.
@@ -104,7 +105,7 @@ def _by_left_symbol(places: Places) -> Integers:
 
 @compiled
 def _add_occurrence(
-    place: int, newest: int, places: Places, pairs: Integers, occurrences: Any, used: Integers, index: Integers
+    place: Index, newest: Index, places: Places, pairs: Integers, occurrences: Any, used: Integers, index: Integers
 ) -> None:
     """Count the pair that begins at `place`, one of whose symbols is `newest`.
 

@@ -19,8 +19,8 @@ from stoker.tokenizer.conventions import (
     think_block,
     turn,
 )
+from stoker.tokenizer.extend_template import extended
 from stoker.tokenizer.extend_vocab import with_characters, with_end_token
-from stoker.tokenizer.extending import extended
 from stoker.tokenizer.messages import Message, Tool
 from stoker.tokenizer.turns import OPENS_BLOCK, Turn, TurnWriter
 

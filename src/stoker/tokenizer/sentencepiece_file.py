@@ -55,10 +55,13 @@ def convert(path: Path) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
         + ([normalizers.Replace(Regex(r"\A "), "")] if squeeze and not prefix else [])
         + [normalizers.Replace(" ", _SPACE)]
     )
-    backend.decoder = decoders.Sequence(
-        [decoders.Replace(_SPACE, " "), *([decoders.ByteFallback()] if fallback else []), decoders.Fuse()]
-        + ([decoders.Strip(" ", 1, 0)] if prefix else [])
-    )
+    decoding: list[decoders.Decoder] = [decoders.Replace(_SPACE, " ")]
+    if fallback:
+        decoding.append(decoders.ByteFallback())
+    decoding.append(decoders.Fuse())
+    if prefix:
+        decoding.append(decoders.Strip(" ", 1, 0))
+    backend.decoder = decoders.Sequence(decoding)
     backend.add_special_tokens([piece for piece, _, role in pieces if role in (_UNKNOWN, _CONTROL)])
 
     backend.encode_special_tokens = True

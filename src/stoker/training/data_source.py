@@ -10,9 +10,9 @@ from stoker.checkpoint.tokenizer_file import read_tokenizer
 from stoker.config import Table
 from stoker.corpus import Sources, Workers, as_paths, shown
 from stoker.data import Dataset, DataSettings, RawText, is_prepared, only_prepared
+from stoker.data.dataset import show_first
 from stoker.data.inputs import check_apart
 from stoker.data.mixture import effective_tokens
-from stoker.data.preview import show_first
 from stoker.errors import StokerError
 from stoker.tokenizer import Tokenizer
 from stoker.training.settings import BaseSettings, RunSettings, section

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator
 from stoker import corpus
 from stoker.corpus import Origin, SourceFile, shown
 from stoker.data import DataSettings, RawText
-from stoker.data.preview import show_ids
+from stoker.data.dataset import show_ids
 from stoker.errors import StokerError
 from stoker.messages import log, plural
 from stoker.records import Reading, Row, Schema, chats, examples, names

@@ -8,8 +8,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from stoker.corpus.readers.raw import BATCH, check_size
-from stoker.corpus.readers.table import IsKnown, Numbered, Table
+from stoker.corpus.readers.raw import BATCH, IsKnown, Numbered, Table, check_size
 from stoker.corpus.unpacking import BLOCK, Damaged, Stream, as_damage
 from stoker.errors import StokerError
 

@@ -1,4 +1,4 @@
-"""The one door to the formats whose files are documents with a layout of their own."""
+"""The formats whose files are documents with a layout of their own: PDF, DOCX, EPUB, RTF and notebooks."""
 
 import posixpath
 import re

@@ -8,10 +8,8 @@ from stoker.corpus import project, remote
 from stoker.corpus.decoding import NotText, empty
 from stoker.corpus.readers.documents import scan_document
 from stoker.corpus.readers.html import looks_like_page, main_text, scan_html
-from stoker.corpus.readers.raw import Document, Item, Raw, skipped
-from stoker.corpus.readers.records import extract_records, scan_table, table_strings
-from stoker.corpus.readers.table import IsKnown, Table
-from stoker.corpus.readers.tables import open_tables
+from stoker.corpus.readers.raw import Document, IsKnown, Item, Raw, Table, skipped
+from stoker.corpus.readers.records import extract_records, open_tables, scan_table, table_strings
 from stoker.corpus.readers.text import scan_text
 from stoker.corpus.readers.warc import scan_warc
 from stoker.corpus.sources import SourceFile, shown

@@ -6,8 +6,7 @@ from itertools import chain
 from statistics import median_high
 from typing import NamedTuple
 
-from stoker.corpus.readers.raw import BATCH
-from stoker.corpus.readers.table import IsKnown, Numbered
+from stoker.corpus.readers.raw import BATCH, IsKnown, Numbered
 from stoker.errors import StokerError
 from stoker.messages import log, plural
 

@@ -1,6 +1,7 @@
 """JSON Lines, a list of records, an object that wraps such lists, or a single record.
 
-A file that is no longer than one record may be is parsed at once. A longer one is streamed by ijson.
+A file that is no longer than one record may be is parsed at once. A longer one is streamed by ijson. The lines of JSON
+Lines are parsed apart from the reading of their file, so that workers can share them.
 """
 
 import json
@@ -8,12 +9,11 @@ import re
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from stoker.corpus.decoding import NotText, read_text
 from stoker.corpus.readers import raw
-from stoker.corpus.readers.json_lines import DECODER
-from stoker.corpus.readers.table import IsKnown, Table
+from stoker.corpus.readers.raw import IsKnown, Table
 from stoker.corpus.readers.text import whole_lines
 from stoker.corpus.unpacking import Stream
 from stoker.errors import StokerError
@@ -38,10 +38,13 @@ _CONTROL = re.compile(rb"[\0-\x1f]")
 _SURROGATE_START = re.compile(r"\\u[dD]")
 _SURROGATES = re.compile(r"(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f]..", re.IGNORECASE)
 
+DECODER = json.JSONDecoder(strict=False)  # people leave tabs in strings
+
 
 def json_tables(stream: Stream, is_known: IsKnown) -> Iterator[Table]:
     rest = read_text(stream)
-    blocks = [start := next(rest, "")]
+    start = next(rest, "")
+    blocks = [start]
     if stream.suffix == ".json" or _LAID_OUT.match(start):
         size = len(start)
         while size <= raw.MAX_RECORD and (block := next(rest, "")):
@@ -296,3 +299,29 @@ def _streamed_tables(start: str, blocks: Iterator[str], stream: Stream, is_known
     if next(events.until(""), None):
         raise StokerError(f"{stream.label} goes on after its first object. Save each as a file.")
     yield from _asides(beside, stream)
+
+
+class InvalidLine(NamedTuple):
+    problem: str
+    text: str
+    is_cut: bool  # it ends the file with no line feed, as in a file that is cut off
+
+
+def invalid(label: str, line: int, problem: object) -> str:
+    return f"{label}, line {line}, is not valid JSON: {problem}. Repair or remove the record."
+
+
+def parse_lines(lines: str, first: int) -> Iterator[tuple[int, Any]]:
+    """Each line's number with its value, or with an `InvalidLine`."""
+    each = lines.split("\n")
+    for number, line in enumerate(each, first):
+        if not line or line.isspace() or line == "\x1a":  # DOS ends a file with Ctrl-Z
+            continue
+        try:
+            value = DECODER.decode(line)
+        except json.JSONDecodeError as error:
+            problem = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+            value = InvalidLine(problem, line, is_cut=number - first == len(each) - 1)
+        except (RecursionError, ValueError) as error:
+            value = InvalidLine(str(error), line, is_cut=False)
+        yield number, value

@@ -6,14 +6,12 @@ from typing import Any
 
 Element = Any  # lxml's
 
-BLOCKS = frozenset(
-    {
-        *("address", "article", "aside", "blockquote", "body", "caption", "center", "dd", "details", "div", "dl"),
-        *("dt", "fieldset", "figcaption", "figure", "footer", "form", "h1", "h2", "h3", "h4", "h5", "h6", "header"),
-        *("hgroup", "hr", "legend", "li", "main", "menu", "nav", "ol", "p", "pre", "section", "summary", "table"),
-        *("tbody", "td", "tfoot", "th", "thead", "tr", "ul"),
-    }
+_BLOCK_TAGS = (
+    "address article aside blockquote body caption center dd details div dl dt fieldset figcaption figure footer "
+    "form h1 h2 h3 h4 h5 h6 header hgroup hr legend li main menu nav ol p pre section summary table tbody td "
+    "tfoot th thead tr ul"
 )
+BLOCKS = frozenset(_BLOCK_TAGS.split())
 _UNSEEN = ("script", "style", "template", "svg", "iframe", "object", "canvas", "audio", "video", "select", "rp", "rt")
 _PROLOG = re.compile(r"\A\s*(<\?xml[^>]*>\s*)?(<!DOCTYPE[^>\[]*\[.*?\]\s*>)?", re.DOTALL)
 _SELF_CLOSED = re.compile(r"<(a|div|span|p|title|script|style|textarea|iframe|svg)(\s[^<>]*)?/>")

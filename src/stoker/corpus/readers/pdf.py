@@ -59,7 +59,10 @@ def pdf_text(data: bytes, stream: Stream) -> str:
     if unread:
         log.warning(
             "%s: no text on %s %s of %d. If that is a scan, recognise its text first, with a tool such as OCRmyPDF.",
-            *(stream.label, "pages" if len(unread) > 1 else "page", _ranges(unread), len(pages)),
+            stream.label,
+            "pages" if len(unread) > 1 else "page",
+            _ranges(unread),
+            len(pages),
         )
     text = _UNREADABLE.sub("", "".join(_flowed(pages))).translate(_LIGATURES)
     return _mend_words(joined_surrogates(text))

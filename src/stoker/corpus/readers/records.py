@@ -1,6 +1,7 @@
 """From a table of records, in any format, to documents and examples, or to rows for a task or a set of prompts."""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from itertools import chain, islice
@@ -8,13 +9,14 @@ from typing import Any
 
 from stoker.corpus.decoding import NotText, empty
 from stoker.corpus.project import left_out
+from stoker.corpus.readers.columnar import arrow_tables, parquet_tables
 from stoker.corpus.readers.html import check_page, main_text
-from stoker.corpus.readers.json_lines import InvalidLine, invalid, parse_lines
-from stoker.corpus.readers.raw import BATCH, Document, Dropped, Item, Raw, check_size
-from stoker.corpus.readers.table import Numbered, Table
-from stoker.corpus.readers.tables import open_tables
+from stoker.corpus.readers.json_tables import HELD_OUT, InvalidLine, invalid, json_tables, parse_lines
+from stoker.corpus.readers.raw import BATCH, Document, Dropped, IsKnown, Item, Numbered, Raw, Table, check_size
+from stoker.corpus.readers.recognition import format_of
+from stoker.corpus.readers.spreadsheets import csv_tables, workbook_tables
 from stoker.corpus.sources import SourceFile, shown
-from stoker.corpus.unpacking import streams
+from stoker.corpus.unpacking import Stream, streams
 from stoker.errors import StokerError
 from stoker.messages import log
 from stoker.records import BadRecord, Reading, Row, Schema, documents, examples, names, schema
@@ -22,6 +24,50 @@ from stoker.records.usage import Usage
 from stoker.records.values import as_text, count_words, strings, well_formed
 
 _SAMPLE = 500  # records, or fewer if they fill a batch
+
+# What `datasets` saves beside its tables.
+_DESCRIPTIONS = re.compile(r"dataset_(infos?|dict)\.json")
+_CACHES = re.compile(r"cache-[0-9a-f]{16}\w*\.arrow")
+
+
+def open_tables(stream: Stream, is_known: IsKnown, ragged: bool = False) -> Iterator[Table] | None:
+    """None if the stream is not in a format of records.
+
+    `is_known` helps to find a header, and to tell a record from an object that wraps a list of records.
+    With `ragged`, a row that is shorter than its table gives a short record, and not an error.
+    """
+    _refuse_bookkeeping(stream)
+    match format_of(stream):
+        case "csv":
+            return csv_tables(stream, is_known, ragged)
+        case "xlsx":
+            return workbook_tables(stream, is_known)
+        case "json":
+            return json_tables(stream, is_known)
+        case "parquet":
+            return parquet_tables(stream, is_known)
+        case "arrow":
+            return arrow_tables(stream, is_known)
+    return None
+
+
+def _refuse_bookkeeping(stream: Stream) -> None:
+    name = stream.name.rpartition("/")[2]
+    if name == "dataset_dict.json" and not stream.file.named:
+        splits = re.findall(r'"([^"]*)"', stream.head.decode(errors="replace").partition("[")[2])
+        if len(splits) > 1 and any(map(HELD_OUT.fullmatch, splits)):  # the model would learn its own test
+            folder = stream.label.removesuffix(name)
+            raise StokerError(
+                f"{folder} is a data set with splits ({', '.join(splits)}). "
+                f"Name the folder of each that you want, as in {folder}{splits[0]}, and give a held-out one as --val."
+            )
+    is_state = name == "state.json" and b'"_data_files"' in stream.head
+    is_cache = _CACHES.fullmatch(name) and not stream.file.named
+    if is_state or is_cache or _DESCRIPTIONS.fullmatch(name):
+        raise NotText(
+            f"{stream.label} is part of a saved data set's bookkeeping, not its data. Give the data set's folder.",
+            "generated",
+        )
 
 
 def _values(table: Table) -> Iterator[Numbered]:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import chain, groupby
 
 from stoker.corpus.decoding import empty
@@ -18,6 +18,33 @@ from stoker.records.usage import Usage
 
 _NAMED_SKIPS = 5
 _EXPECTED = (IGNORED, VENDORED, GENERATED)  # what any project has, which is no cause for a warning
+
+
+@dataclass
+class RecordCounts:
+    """The good and the bad records of one file."""
+
+    good: int = 0
+    bad: int = 0
+    first_problem: str = ""
+
+    def count(self, problem: str = "") -> None:
+        """Count one record, which is bad if it has a `problem`."""
+        if problem:
+            self.bad += 1
+            self.first_problem = self.first_problem or problem
+        else:
+            self.good += 1
+
+    def __add__(self, later: "RecordCounts") -> "RecordCounts":
+        return RecordCounts(self.good + later.good, self.bad + later.bad, self.first_problem or later.first_problem)
+
+    def refuse_mostly_bad(self) -> None:
+        """A bad record among good ones is dropped. Where most are bad, the file is not what it was taken for."""
+        if self.bad > self.good:
+            total = self.bad + self.good
+            others = f" That file has {plural(self.bad, 'such record')} of {total:,}." if self.bad > 1 else ""
+            raise StokerError(self.first_problem + others)
 
 
 def read_documents(files: Sequence[SourceFile], reading: Reading | None = None) -> Iterator[Iterable[str]]:
@@ -49,35 +76,31 @@ def read_items(
 
     try:
         for file in files:
-            good, bad, skips_before = 0, list[str](), len(skips)
+            records, skips_before = RecordCounts(), len(skips)
             for _, group in groupby(numbered(file), key=lambda each: each[0]):
                 items = (item for _, item in group)
                 first, rest = next(items), (item.text for item in items if isinstance(item, Document))
                 if isinstance(first, Dropped):
                     if first.problem:
-                        bad.append(first.problem)
-                elif item := _unless_blank(first.text, rest) if isinstance(first, Document) else _with_reply(first):
-                    good, found = good + 1, True
+                        records.count(first.problem)
+                    continue
+                item = _unless_blank(first.text, rest) if isinstance(first, Document) else _with_reply(first)
+                if item:
+                    records.count()
+                    found = True
                     yield item
-            if bad:
-                refuse_mostly_bad(len(bad), good, bad[0])
-                log.warning("Passed over %s. The first: %s", plural(len(bad), "bad record"), bad[0])
-            if not good and file.named:
+            records.refuse_mostly_bad()
+            if records.bad:
+                log.warning("Passed over %s. The first: %s", plural(records.bad, "bad record"), records.first_problem)
+            if not records.good and file.named:
                 raise empty(shown(file.path))
-            if not good and len(skips) == skips_before:
+            if not records.good and len(skips) == skips_before:
                 skips.append(("empty", str(empty(shown(file.path)))))
     finally:  # a caller may need only the first few
         usage.report(shown(files[0].path) if len(files) == 1 else plural(len(files), "file"))
     if not found:
         raise StokerError(" ".join(["None of the source's files holds text.", *(message for _, message in skips[:1])]))
     report_skips(skips)
-
-
-def refuse_mostly_bad(bad: int, good: int, first_problem: str) -> None:
-    """A bad record among good ones is dropped. Where most are bad, the file is not what it was taken for."""
-    if bad > good:
-        others = f" That file has {plural(bad, 'such record')} of {bad + good:,}." if bad > 1 else ""
-        raise StokerError(first_problem + others)
 
 
 def report_skips(skips: Sequence[tuple[str, str]]) -> None:

@@ -12,8 +12,7 @@ from typing import Any
 from stoker.corpus.decoding import read_text
 from stoker.corpus.readers.header import SAMPLE_ROWS, Row, find_top, records_of
 from stoker.corpus.readers.package import open_package
-from stoker.corpus.readers.raw import BATCH, MAX_RECORD, check_size
-from stoker.corpus.readers.table import IsKnown, Table
+from stoker.corpus.readers.raw import BATCH, MAX_RECORD, IsKnown, Table, check_size
 from stoker.corpus.readers.text import whole_lines
 from stoker.corpus.unpacking import BLOCK, Damaged, Stream, as_damage
 from stoker.errors import StokerError

@@ -109,7 +109,10 @@ def _body(data: bytes, http: Any, label: str) -> bytes:
     if coding in ("br", "zstd") and not html.looks_like_page(data):
         raise NotText(f"{label} is a response compressed with {coding}, which Stoker cannot read.", "binary")
     if coding in ("gzip", "x-gzip", "deflate"):
-        for framing in (32 + zlib.MAX_WBITS, -zlib.MAX_WBITS)[: 1 + (coding == "deflate")]:
+        framings = [32 + zlib.MAX_WBITS]
+        if coding == "deflate":  # some servers leave its header out
+            framings.append(-zlib.MAX_WBITS)
+        for framing in framings:
             try:
                 return zlib.decompressobj(framing).decompress(data, MAX_RECORD + 1)
             except zlib.error:

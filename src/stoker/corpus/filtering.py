@@ -1,16 +1,19 @@
-"""The first two stages: files are cut into parts, then each document is judged on its own."""
+"""The first two stages: files are cut into parts, and then each document is repaired and filtered on its own."""
 
 import json
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import xxhash
 
+from stoker.charsets import is_binary
 from stoker.corpus.examples import EXCLUDED, write_examples
 from stoker.corpus.readers import Document, Dropped, Markers, Raw, extract, in_pieces, scan
-from stoker.corpus.repair import is_binary, repair
+from stoker.corpus.readers.serial import RecordCounts
 from stoker.corpus.settings import CleaningSettings
 from stoker.corpus.sources import SourceFile
 from stoker.corpus.spool import AS_CLEANED, Note, Part, as_compared
@@ -24,6 +27,10 @@ if TYPE_CHECKING:
 PART_CHARACTERS = 2**22
 _EXAMPLE_CHARACTERS = 2**19
 _PART_RECORDS = 2**15
+
+# A first byte of UTF-8 and a following one, as Windows-1252 or Latin-1 shows them.
+_MISREAD = re.compile("[Â-ô][\x80-\xbf€‚ƒ„…†‡ˆ‰Š‹ŒŽ‘’“”•–—˜™š›œžŸ]")
+_PERHAPS = re.compile(rb"\xc3[\x82-\xb4][\xc2\xc5\xc6\xcb\xe2]")  # the same in UTF-8, and ten times as fast to find
 
 
 def cut_into_parts(files: Sequence[SourceFile], reading: Reading, markers: Markers, stem: Path) -> int:
@@ -69,8 +76,7 @@ class DocumentFilter:
         """Writes the part's documents and examples.
 
         Returns the number of `rows` of text, what `write_examples` says of the `examples`, the `skipped` files with
-        reason and message, the `fields` with whether each was used, and for each file of examples, the `tallies` of
-        good and bad records with the first problem.
+        reason and message, the `fields` with whether each was used, and the `records` counted in each file of examples.
         """
         excluded = None
         if self.excluded:
@@ -78,12 +84,13 @@ class DocumentFilter:
 
             excluded = Excluded(*self.excluded)
         rows, examples = list[tuple[bytes, Note, bool]](), list[Example | Dropped]()
-        skipped, tallies, usage = list[tuple[str, str]](), dict[str, list[Any]](), Usage()
+        skipped, usage = list[tuple[str, str]](), Usage()
+        records: dict[str, RecordCounts] = defaultdict(RecordCounts)
         for raw in _raws(part.file("raw")):
             if raw.kind == "skipped":
                 rows.append((b"", {"id": raw.meta["id"], "reason": raw.meta["reason"]}, True))
                 skipped.append((raw.meta["reason"], raw.meta["message"]))
-            good, problems = 0, []
+            has_examples = raw.meta.get("schema", {}).get("has_examples")
             for item in (item for found in extract(raw, usage) for item in self.markers.apply(found)):
                 if isinstance(item, Document):
                     rows += [self._row(piece, excluded) for piece in in_pieces(item)]
@@ -91,31 +98,27 @@ class DocumentFilter:
                     rows.append((item.text.encode(), {"id": item.id, "reason": item.reason}, True))
                 else:
                     examples.append(item)
-                if isinstance(item, Dropped) and item.problem:
-                    problems.append(item.problem)
-                else:
-                    good += 1
-            if raw.meta.get("schema", {}).get("has_examples"):
-                before = tallies.get(raw.meta["label"], [0, 0, ""])
-                first = before[2] or next(iter(problems), "")
-                tallies[raw.meta["label"]] = [before[0] + good, before[1] + len(problems), first]
+                if has_examples:
+                    records[raw.meta["label"]].count(item.problem if isinstance(item, Dropped) else "")
         if rows:
             texts, notes, opens = map(list, zip(*rows, strict=True))
             compared = map(as_compared, texts, notes)
             digests = [xxhash.xxh3_64_intdigest(text.strip().replace(b"\r\n", b"\n")) for text in compared]
             part.write(texts, notes, digests, opens)
         written = write_examples(part, examples, None if self.is_val else excluded) if examples else None
-        return {"rows": len(rows), "examples": written, "skipped": skipped, "fields": usage.fields, "tallies": tallies}
+        counts = {label: asdict(each) for label, each in records.items()}
+        return {"rows": len(rows), "examples": written, "skipped": skipped, "fields": usage.fields, "records": counts}
 
     def _row(self, document: Document, excluded: "Excluded | None") -> tuple[bytes, Note, bool]:
-        text, note = self._judge(document, self.settings.clean, excluded)
+        text, note = self._filter(document, self.settings.clean, excluded)
         if self.is_val:
             cleaned, gentle = text, "none" if self.settings.clean == "none" else "basic"
-            text, note = self._judge(document, gentle, None)
-            note |= {AS_CLEANED: cleaned.decode()} if cleaned != text else {}
+            text, note = self._filter(document, gentle, None)
+            if cleaned != text:
+                note[AS_CLEANED] = cleaned.decode()
         return text, {"id": document.id} | note, not document.piece
 
-    def _judge(self, document: Document, level: str, excluded: "Excluded | None") -> tuple[bytes, Note]:
+    def _filter(self, document: Document, level: str, excluded: "Excluded | None") -> tuple[bytes, Note]:
         """A document that stays gets its edited text, and one that goes keeps the text that it came with."""
         whole, edits = document.piece is None, dict[str, int]()
         text, original = document.text, document.text.encode()
@@ -128,13 +131,29 @@ class DocumentFilter:
         if level == "web":
             from stoker.corpus import web
 
-            verdict = web.screen(text, self.settings.languages) if whole else web.Verdict("", web.TOO_LONG, {})
-            if verdict.reason:
-                return original, {"reason": verdict.reason}
-            text, edits = verdict.text, edits | verdict.edits
+            if not whole:
+                return original, {"reason": web.TOO_LONG}
+            result = web.filter_document(text, self.settings.languages)
+            if result.reason:
+                return original, {"reason": result.reason}
+            text, edits = result.text, edits | result.edits
         edited = text.encode() if edits or level == "web" else original
         if excluded and (rest := excluded.remove(edited)) != edited:
             if whole and 2 * len(rest) < len(edited):
                 return original, {"reason": EXCLUDED}
             edited, edits["bytes that overlap --exclude"] = rest or b"\n", len(edited) - len(rest)  # no piece is empty
         return edited, {"edits": edits} if edits else {}
+
+
+def repair(text: str) -> str:
+    """Turns 'cafÃ©' back into 'café', with ftfy (Speer 2019), and drops byte-order marks."""
+    if text.isascii():
+        return text
+    text = text.replace("\ufeff", "")
+    if not _PERHAPS.search(text.encode()):
+        return text
+    from ftfy import TextFixerConfig, fix_encoding
+
+    # ftfy knows other code pages too, and would take some correct Cyrillic for them. It only sees suspect lines.
+    cautious = TextFixerConfig(fix_c1_controls=False)
+    return "\n".join(fix_encoding(line, cautious) if _MISREAD.search(line) else line for line in text.split("\n"))
