@@ -42,6 +42,8 @@ def _changes(result: "TrainResult") -> str:
 
 def _score(result: "TrainResult") -> str:
     at = f"at step {result.best_step} of {result.steps}"
+    if result.best_teacher:
+        at = f"from teacher {result.best_teacher}, which the student did not beat"
     if result.val_reward is not None:
         return f"Held-out reward {result.val_reward:.4g}, {at}."
     if result.val_loss is None:
@@ -53,10 +55,13 @@ def _summary(result: "TrainResult") -> str:
     trained = f"{result.parameters:,}"
     if result.trained_parameters < result.parameters:
         trained = f"{result.trained_parameters:,} of {trained}"
+    model = f"{trained} parameters"
+    if result.teachers:
+        model = f"{plural(result.teachers, 'teacher')} and a student of {model}"
     next_step = "Talk with it: stoker chat" if result.chats else "Write with it: stoker generate"
     plugins = "".join(f" --plugin {shlex.quote(file)}" for file in plugin_files())
     return (
-        f"Trained {trained} parameters on {count(result.tokens)} tokens in {result.train_seconds:.1f} s "
+        f"Trained {model} on {count(result.tokens)} tokens in {result.train_seconds:.1f} s "
         f"({count(result.tokens_per_second)} tokens/s).\n"
         f"{_score(result)}\n"
         f"{_changes(result)}"
@@ -114,7 +119,7 @@ def train(
     method: Annotated[
         str | None,
         Option(
-            metavar="NAME", help="pretrain, sft, distill, grpo or a plug-in's. By default the data and flags choose."
+            metavar="NAME", help="pretrain, sft, distill, ensemble, grpo or a plug-in's. By default Stoker chooses."
         ),
     ] = None,
     time: Annotated[str | None, Option(metavar="10m", help="Budget in training time (5m by default).")] = None,
