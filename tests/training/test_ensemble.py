@@ -13,12 +13,14 @@ import stoker
 from forking import call_forked
 from parallel.starting import on_ranks
 from stoker.checkpoint.run_folder import RunFolder
+from stoker.data import Dataset
 from stoker.hardware.cards import CARDS
 from stoker.interop import open_model
 from stoker.model import CausalLM, ForwardContext
 from stoker.training.methods import ensemble
 from stoker.training.methods.distill import DistillationLoss
 from stoker.training.objective import Batch, CausalLMLoss
+from stoker.training.recipe import Recipe
 from stoker.training.settings import RunSettings
 from stoker.training.trainer import Trainer
 from support import (
@@ -168,7 +170,7 @@ def test_the_result_and_the_report_count_the_teachers(result):
 
 
 # The teachers take the job's steps 1 to 5 and 6 to 10, and every third step of a model is saved.
-@pytest.mark.parametrize(("at", "again"), [(5, 17), (6, 15), (11, 10), (16, 7), *map(exhaustive, [1, 10], [20, 12])])
+@pytest.mark.parametrize(("at", "again"), [(5, 17), (6, 15), (16, 7), *map(exhaustive, [1, 10, 11], [20, 12, 10])])
 def test_a_kill_at_any_stage_changes_nothing(result, data, tmp_path, monkeypatch, at, again):
     with monkeypatch.context() as patch, pytest.raises(Killed):
         Steps(patch, at, kill)
@@ -263,6 +265,59 @@ def test_one_time_budget_covers_all_and_a_larger_one_goes_to_the_student(data, t
     assert snapshot(tmp_path / "run/teachers") == teachers
 
 
+def slowed(data, steps=10):
+    """Settings in which a teacher needs this many steps."""
+    return {"ensemble.teachers": 4, "ensemble.min_passes": steps * 4 * 16 / len(Dataset(data).train)}
+
+
+@pytest.mark.parametrize(
+    ("step_seconds", "shares", "used"),
+    [
+        exhaustive([0.05] * 4, [0.125] * 4, [1, 2, 3, 4]),
+        ([0.11] * 2, [0.25] * 2, [1, 2]),
+        exhaustive([0.05, 0.2, 0.2], [0.125, 0.125, 0.25], [1, 3]),  # it slows down in the second
+        exhaustive([0.05, 0.9], [0.125, 0.125], []),
+    ],
+    ids=str,
+)
+def test_the_measured_speed_decides_the_number_of_teachers(data, tmp_path, monkeypatch, step_seconds, shares, used):
+    run = RunFolder(tmp_path / "run")
+    FakeClock(monkeypatch, lambda _: step_seconds[max(0, len(run.teacher_runs()) - 1)])
+    result = train(data, run.path, slowed(data) | {"checkpoint.every_steps": None}, time=6)
+    assert run.read()["teacher_shares"] == pytest.approx(shares)
+    assert run.read()["teachers"]["used"] == used
+    assert result.train_seconds <= 6 and result.train_seconds > 6 - 0.1 - step_seconds[-1]
+
+
+def test_too_slow_a_device_trains_one_plain_model_and_keeps_to_that(data, tmp_path, monkeypatch):
+    speed = {"step": 0.4}
+    FakeClock(monkeypatch, lambda _: speed["step"])
+    plain = {key: value for key, value in SETTINGS.items() if not key.startswith("ensemble.")}
+    stoker.train(data, tmp_path / "plain", preset="tiny", time=6, settings=plain)
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        Steps(patch, 8, kill)
+        train(data, tmp_path / "run", slowed(data), time=6)
+    result = train(data, tmp_path / "run", slowed(data), time=6)
+    assert outcome(tmp_path / "run") == outcome(tmp_path / "plain")
+    assert result.teachers == 0 and "one plain model" in (tmp_path / "run/report.html").read_text()
+
+    speed["step"] = 0.2
+    longer = train(data, tmp_path / "run", slowed(data), time=12)
+    assert longer.teachers == 0 and 11 < longer.train_seconds <= 12
+
+
+def test_the_same_command_continues_and_extends_an_ensemble_that_the_recipe_chose(data, tmp_path, monkeypatch):
+    chosen = {"ensemble": {"teachers": 2}, "train": {"batch_size": 2}}
+    choose = Recipe.choose
+    monkeypatch.setattr(Recipe, "choose", lambda *given: choose(*given).changed(chosen))
+    options = {"settings": {"train.device": "cpu", "eval.samples": 0, "report.tensorboard": False}}
+    assert stoker.train(data, tmp_path / "run", steps=2, **options).teachers == 2
+    longer = stoker.train(data, tmp_path / "run", steps=4, **options)
+    assert (longer.teachers, longer.steps) == (2, 4)
+    with pytest.raises(stoker.StokerError, match="holds a run with the method ensemble"):
+        stoker.train(data, tmp_path / "run", steps=4, method="pretrain", **options)
+
+
 @only_in_test_all
 def test_each_teacher_rolls_back_past_bad_data(data, tmp_path):
     changes = {"train.batch_size": 8, "ensemble.share": 0.9, "checkpoint.every_steps": 12}
@@ -312,6 +367,7 @@ def test_it_goes_with_other_settings(data, tmp_path, changes):
     assert bool(RunFolder(tmp_path / "run").best()) == changes.get("checkpoint.save", True)
 
 
+@only_in_test_all
 def test_micro_batches_change_nothing(result, data, tmp_path):
     changes = {"train.micro_batch_size": 3, "train.recompute": "full"}
     assert_near(losses(train(data, tmp_path / "run", changes)), losses(result), 1e-3)

@@ -75,6 +75,8 @@ def outcome(run: History) -> Outcome:
         if run.status.finished and run.settings.get("checkpoint.save", True) and not run.best_teacher:
             kept = f" Commands that open this run use the checkpoint of step {found.best.step:,}."
         notices.append(found.describe() + kept)
+    if run.record.get("teachers", {}).get("used") == []:
+        notices.append("At the measured speed the time was too short for an ensemble, so this is one plain model.")
     if teacher := run.best_teacher:
         when = "did not beat" if state == "finished" else "has not yet beaten"
         notices.append(f"The student {when} {teacher.name} in validation, so that teacher is the run's model.")

@@ -135,8 +135,8 @@ def description(run: History) -> list[str]:
         parts.append(f"{plural(layers, 'layer')}, width {width}, context {context}")
     if base := run.settings.get("base.model"):
         parts.append(f"from {base}")
-    if run.teachers:
-        parts.append(f"the student of {plural(len(run.teachers), 'teacher')}")
+    if used := run.record.get("teachers", {}).get("used"):
+        parts.append(f"the student of {plural(len(used), 'teacher')}")
     if starts:
         latest = starts[-1]
         if latest.device:

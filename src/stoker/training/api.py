@@ -380,6 +380,6 @@ def _result(run: RunFolder, resolved: ResolvedRun) -> TrainResult:
         changes={text: asdict(change) for text, change in changed.items()},
         trained_parameters=trained_count(settings.model),
         passes=passes or Epochs(resolved.data, settings).passes(Budget(last["step"], resolved.samples)),
-        teachers=teachers.get("count", 0),
+        teachers=len(teachers.get("used", [])),
         best_teacher=best_teacher,
     )

@@ -75,6 +75,11 @@ class Job:
         trainer = Trainer(settings, method.rows, device, method, dist, start)
         _log_setup(trainer, data)
         method.setup(trainer)
+        if fallback := method.fallback:
+            del trainer  # for its memory
+            method = create_method(fallback, data, folder, device, functions)
+            trainer = Trainer(fallback, method.rows, device, method, dist, start)
+            method.setup(trainer)
         return start_run(trainer, method, data, folder)
 
 

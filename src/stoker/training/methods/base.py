@@ -119,6 +119,7 @@ class TrainingMethod(Objective):
     learns_text: ClassVar[bool] = True  # false if the data only poses problems, so that no pass can memorise it
 
     stage: Stage | None = None  # if the command trains other models too
+    fallback: RunSettings | None = None  # `setup` sets it to have the run trained by these settings' method instead
 
     def __init_subclass__(cls) -> None:
         own = vars(cls)

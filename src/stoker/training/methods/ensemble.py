@@ -10,9 +10,10 @@ so the step is compiled, recorded and timed once. The run's settings are a teach
 
 import gc
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 import xxhash
@@ -22,7 +23,7 @@ from torch import Tensor
 from stoker import hardware
 from stoker.checkpoint.bundle import open_checkpoint
 from stoker.checkpoint.run_folder import RunFolder
-from stoker.config import Count, Section, Table
+from stoker.config import Count, Section, Table, merge
 from stoker.cost_model.step_time import step_time
 from stoker.data import Dataset
 from stoker.errors import StokerError
@@ -33,6 +34,7 @@ from stoker.messages import log, plural
 from stoker.model import ForwardContext, ModelSpec, Transformer, build, parameter_count
 from stoker.parallel.context import DistContext
 from stoker.registry import CALLBACKS, register
+from stoker.training.budget import Epochs
 from stoker.training.callback import Callback, EventLogger, RunContext
 from stoker.training.checkpointer import require_disk
 from stoker.training.methods import AUTO
@@ -40,9 +42,8 @@ from stoker.training.methods.base import Functions, Stage, TrainingMethod, creat
 from stoker.training.methods.distill import DistillationLoss
 from stoker.training.settings import BUDGETS, RunSettings, section
 from stoker.training.sizing import state_bytes, workload
-
-if TYPE_CHECKING:
-    from stoker.training.trainer import Trainer
+from stoker.training.trainer import Trainer
+from stoker.training.warmup import warm_up
 
 _USUAL_TEACHERS = 3
 _TEACHER_CALLBACKS = ("metrics", "pacing", "signals", "validation", "average", "checkpoint", "progress")
@@ -53,6 +54,7 @@ _LEAST_STUDENT_TIME = 0.05  # of the budget, even if the teachers have overrun i
 class EnsembleSettings(Section):
     teachers: int | None = Field(None, ge=1, le=64)  # None: 3. Any setting that is given here chooses the method.
     share: float = Field(0.6, gt=0, lt=1)  # of the budget, for all the teachers together
+    min_passes: float = Field(0.0, ge=0)  # with a time budget, there are fewer teachers if each would make fewer
     soft: float = Field(0.9, gt=0, le=1)  # the soft targets' share of the student's loss
     student_dropout: float = Field(0.0, ge=0, lt=1)
     student_decay: float = Field(0.17, ge=0)  # times the teachers' weight decay
@@ -82,10 +84,17 @@ def student_settings(settings: RunSettings) -> RunSettings:
     )
 
 
-def teacher_settings(settings: RunSettings, number: int = 1, student_steps: int = 1) -> RunSettings:
+def _plain(settings: RunSettings, changes: Table) -> RunSettings:
+    """The settings of one model that learns from the text alone."""
+    return settings.changed(merge({"ensemble": EnsembleSettings().model_dump(), "train": {"method": AUTO}}, changes))
+
+
+def teacher_settings(
+    settings: RunSettings, number: int = 1, student_steps: int = 1, share: float | None = None
+) -> RunSettings:
     """A time budget is divided. Any other is the student's, and a teacher's steps are in proportion to those."""
     options = _options(settings)
-    share = options.share / options.count
+    share = share or options.share / options.count
     train: Table = dict.fromkeys(BUDGETS)
     if settings.train.time:
         train["time"] = share * settings.train.time
@@ -93,14 +102,13 @@ def teacher_settings(settings: RunSettings, number: int = 1, student_steps: int 
         train["steps"] = max(1, round(student_steps * share / (1 - options.share)))
     seed = xxhash.xxh3_64_intdigest(f"{settings.train.seed}:teacher {number}".encode()) >> 1
     changes = {
-        "ensemble": EnsembleSettings().model_dump(),
         "model": _teacher_shape(settings.model, options),
-        "train": train | {"method": AUTO, "seed": seed, "profile": False},
+        "train": train | {"seed": seed, "profile": False},
         "eval": {"every_steps": _AT_THE_END},
         "checkpoint": {"save": True, "keep": 1, "keep_every": None},
         "report": {"tensorboard": False, "wandb": None},
     }
-    return settings.changed(changes)
+    return _plain(settings, changes)
 
 
 def _teacher_shape(spec: ModelSpec, options: EnsembleSettings) -> Table:
@@ -197,70 +205,165 @@ class Ensemble(TrainingMethod):
         spec, count = self._teacher_spec, self.options.count
         self.held_bytes += count * self._dtype.itemsize * (parameter_count(spec) + spec.vocab_size * spec.width)
         self.token_bytes += count * self._dtype.itemsize * 2 * (spec.width + spec.hidden)
-        self.stage = Stage("the student", self.options.share, 1.0)
 
-    def setup(self, trainer: "Trainer") -> None:
-        options, dist, run = self.options, trainer.dist, self._run
-        log.info(
-            f"Ensemble: {plural(options.count, 'teacher')} of {parameter_count(self._teacher_spec):,} parameters, for "
-            f"{100 * options.share:.3g}% of the training, and then their student"
-        )
-        teachers = [run.teacher_run(number) for number in range(1, options.count + 1)]
-        self._train_teachers(teachers, dist, trainer.device)
-        if trainer.device.type == "cuda":  # the teachers' trainer and its graphs give their memory back
+    def setup(self, trainer: Trainer) -> None:
+        dist, device = trainer.dist, trainer.device
+        outcome = _Teachers(self._whole, self._data, self._run, device, dist).train()
+        if device.type == "cuda":  # the teachers' trainer and its graphs give their memory back
             gc.collect()
             torch.cuda.empty_cache()
-
-        models = [self._load(teacher, trainer.device) for teacher in teachers]
-        teacher = MeanOfLogits(models, side_streams=trainer.model.overlap)
-        vocab_size, z_loss = self.tokenizer.vocab_size, self.settings.train.z_loss
-        # What is logged, and what the guard watches, is then the cross-entropy, as in any other run.
-        self.objective = DistillationLoss(self.objective, teacher, vocab_size, options.soft, 1.0, z_loss, True)
-
-        spent = dist.broadcast_object(self._record_teachers(teachers) if dist.is_main else None)
+        rest: Table = {}
         if budget := self._whole.train.time:
-            rest = max(budget - spent["train_seconds"], _LEAST_STUDENT_TIME * budget)
-            trainer.settings = self.settings = self.settings.changed({"train": {"time": rest}})
+            rest["time"] = max(budget - outcome["train_seconds"], _LEAST_STUDENT_TIME * budget)
+
+        if outcome["used"]:
+            models = [self._load(self._run.teacher_run(number), device) for number in outcome["used"]]
+            teacher = MeanOfLogits(models, side_streams=trainer.model.overlap)
+            vocab_size, soft, z_loss = self.tokenizer.vocab_size, self.options.soft, self.settings.train.z_loss
+            # What is logged, and what the guard watches, is then the cross-entropy, as in any other run.
+            self.objective = DistillationLoss(self.objective, teacher, vocab_size, soft, 1.0, z_loss, hard_value=True)
+            trainer.settings = self.settings = self.settings.changed({"train": rest})
+            self.stage = Stage("the student", self.options.share, 1.0)
+        else:
+            log.info(
+                f"At this speed the time is too short for teachers of {self.options.min_passes:g} passes each, "
+                "so it goes to one plain model."
+            )
+            self.fallback = _plain(self._whole, {"train": rest})
+
         if not self.settings.checkpoint.save:
             dist.barrier()  # all ranks have read them
             if dist.is_main:
-                for each in teachers:
-                    each.discard_after(0)
+                for folder in self._run.teacher_runs():
+                    folder.discard_after(0)
 
-    def _train_teachers(self, teachers: Sequence[RunFolder], dist: DistContext, device: torch.device) -> None:
-        """Train those that have not finished."""
-        from stoker.training.trainer import Trainer
+    def _load(self, teacher: RunFolder, device: torch.device) -> Transformer:
+        """It always comes from the disk, so a run that continues has the same bits."""
+        checkpoint = teacher.best()
+        assert checkpoint
+        stored, _ = open_checkpoint(checkpoint)
+        weights = {name: weight.to(device).to(self._dtype) for name, weight in stored.items()}
+        return build(self._teacher_spec, weights).requires_grad_(False).eval()
 
-        student_steps, waiting = None, None
-        if dist.is_main:
-            student_steps = self._run.read()["steps"]
-            waiting = [number for number, teacher in enumerate(teachers, 1) if not _is_finished(teacher)]
-        student_steps, waiting = dist.broadcast_object([student_steps or 1, waiting])
-        if not waiting:
-            return
 
-        # They are made for the first teacher even if that has finished, since they keep what they count in its rows.
-        first = teacher_settings(self._whole, 1, student_steps)
-        method = create_method(first, self._data, self._run.teacher_run(1), device, {})
-        method.held_bytes += int(state_bytes(self.settings.model, first.optimizer, first.parallel).device)
-        trainer = Trainer(first, method.rows, device, method, dist)
+class _Teachers:
+    """Trains the teachers that have not finished. Every rank has one, and the main rank keeps the run's record.
+
+    There, `teacher_shares` has each one's share of the budget, and `teachers` appears when all are done.
+    """
+
+    def __init__(
+        self, settings: RunSettings, data: Dataset, run: RunFolder, device: torch.device, dist: DistContext
+    ) -> None:
+        self._settings = settings
+        self._options = _options(settings)
+        self._data = data
+        self._run = run
+        self._device = device
+        self._dist = dist
+        self._student_steps = self._from_main(lambda: run.read()["steps"]) or 1
+        self._first = teacher_settings(settings, 1, self._student_steps)
+        self._least_tokens = self._options.min_passes * Epochs(data, self._first).pass_tokens  # for each teacher
+
+    def _from_main(self, function: Callable[[], Any]) -> Any:
+        return self._dist.broadcast_object(function() if self._dist.is_main else None)
+
+    def train(self) -> Table:
+        """Return the record's `teachers`: the numbers of those that are `used`, and what all have spent."""
+        shares = self._plan(1)
+        if shares:
+            log.info(
+                f"Ensemble: {plural(len(shares), 'teacher')} of {parameter_count(self._first.model):,} parameters, for "
+                f"{100 * sum(shares):.3g}% of the training, and then their student"
+            )
+        number = 1
+        while number <= len(shares):
+            if not self._from_main(partial(_is_finished, self._run.teacher_run(number))):
+                self._train_one(number, shares)
+            number += 1
+            shares = self._plan(number)
+
+        spent = self._spent(len(shares))
+        used = self._usable(spent)
+        outcome = {
+            "used": used if len(used) >= self._fewest else [],
+            "tokens": sum(tokens for tokens, _ in spent),
+            "train_seconds": sum(seconds for _, seconds in spent),
+        }
+        self._store(teachers=outcome)
+        return outcome
+
+    def _store(self, **fields: Any) -> None:
+        if self._dist.is_main:
+            self._run.write(self._run.read() | fields)
+
+    def _spent(self, count: int) -> list[tuple[int, float]]:
+        """Return the tokens and the seconds of each of the first teachers, which must have finished."""
+        runs = [self._run.teacher_run(number) for number in range(1, count + 1)]
+        ends = self._from_main(lambda: [list(run.checkpoints().values())[-1] for run in runs])
+        return [(self._first.tokens_by(end["step"]), end["train_seconds"]) for end in ends]
+
+    # How many teachers the measured speed affords.
+
+    @property
+    def _fewest(self) -> int:
+        return min(2, self._options.count)
+
+    def _usable(self, spent: Sequence[tuple[int, float]]) -> list[int]:
+        """A teacher that a slowdown has left far short of its passes would only spoil the mean."""
+        return [number for number, (tokens, _) in enumerate(spent, 1) if tokens >= self._least_tokens / 2]
+
+    def _plan(self, number: int) -> list[float]:
+        """Return the teachers' shares of the budget. Those from `number` on are decided anew, unless it has begun."""
+        options, budget = self._options, self._settings.train.time
+        record = self._from_main(self._run.read)
+        shares: list[float] = record.get("teacher_shares", [options.share / options.count] * options.count)
+        is_settled = "teachers" in record or self._from_main(self._run.teacher_run(number).exists)
+        if is_settled or not (budget and options.min_passes) or number > len(shares):
+            return shares
+
+        spent = self._spent(number - 1)
+        tokens, seconds = spent[-1] if spent else (self._first.step_tokens, self._time_a_step(budget))
+        left = options.share - sum(shares[: number - 1])
+        affordable = left * budget * tokens / seconds / self._least_tokens
+        # Once time has gone into the ensemble, a slight slowdown should not undo it.
+        more = min(options.count - len(spent), round(affordable) if spent else math.floor(affordable))
+        if len(self._usable(spent)) + more < self._fewest:
+            more = 0
+        shares = shares[: number - 1] + [left / more for _ in range(more)]
+        self._store(teacher_shares=shares)
+        return shares
+
+    def _time_a_step(self, budget: float) -> float:
+        trainer, _ = self._trainer
+        return warm_up(trainer, timed_seconds=min(max(0.01 * budget, 0.1), 2.0))
+
+    # Training one.
+
+    @cached_property
+    def _trainer(self) -> tuple[Trainer, TrainingMethod]:
+        """Both are made for the first teacher even if it has finished, since they keep counts of its rows."""
+        first = self._first
+        method = create_method(first, self._data, self._run.teacher_run(1), self._device, {})
+        method.held_bytes += int(state_bytes(self._settings.model, first.optimizer, first.parallel).device)
+        trainer = Trainer(first, method.rows, self._device, method, self._dist)
         method.setup(trainer)
-        share = self.options.share / len(teachers)
-        for number in waiting:
-            if number > 1:  # the recorded step gets all that follows from the seed as its input
-                trainer.settings = teacher_settings(self._whole, number, student_steps)
-                rows = method.read_data(self._data, trainer.settings, self.tokenizer).rows
-                trainer.sampler = method.rows = method.shown_rows = rows
-                trainer.reset()
-                trainer.state.train_seconds = 0.0  # that counting is the first teacher's time
-            method.stage = Stage(f"teacher {number} of {len(teachers)}", (number - 1) * share, number * share)
-            self._train_teacher(number, trainer, method)
+        return trainer, method
 
-    def _train_teacher(self, number: int, trainer: "Trainer", method: TrainingMethod) -> None:
+    def _train_one(self, number: int, shares: Sequence[float]) -> None:
         """The whole run's events say how far it has come, and what ended it."""
-        from stoker.training.worker import start_run, train_run
+        from stoker.training.worker import start_run, train_run  # it imports the recipe, which imports this
 
-        dist, folder = trainer.dist, self._run.teacher_run(number)
+        trainer, method = self._trainer
+        trainer.settings = teacher_settings(self._settings, number, self._student_steps, shares[number - 1])
+        if number > 1:  # the recorded step gets all that follows from the seed as its input
+            rows = method.read_data(self._data, trainer.settings, method.tokenizer).rows
+            trainer.sampler = method.rows = method.shown_rows = rows
+            trainer.reset()
+            trainer.state.train_seconds = 0.0  # any counting was the first teacher's time
+        method.stage = Stage(f"teacher {number} of {len(shares)}", sum(shares[: number - 1]), sum(shares[:number]))
+
+        dist, folder = self._dist, self._run.teacher_run(number)
         logger = EventLogger(self._run if dist.is_main else None)
         with folder.claim() if dist.is_main else nullcontext():
             if dist.is_main:
@@ -282,25 +385,6 @@ class Ensemble(TrainingMethod):
                 if isinstance(error, StokerError):
                     error.args = (f"Teacher {number}: {error}",)
                 raise
-
-    def _load(self, teacher: RunFolder, device: torch.device) -> Transformer:
-        """It always comes from the disk, so a run that continues has the same bits."""
-        checkpoint = teacher.best()
-        assert checkpoint
-        stored, _ = open_checkpoint(checkpoint)
-        weights = {name: weight.to(device).to(self._dtype) for name, weight in stored.items()}
-        return build(self._teacher_spec, weights).requires_grad_(False).eval()
-
-    def _record_teachers(self, teachers: Sequence[RunFolder]) -> dict[str, Any]:
-        """Store and return what they have spent, which the run's result and any extension count."""
-        ends = [list(teacher.checkpoints().values())[-1] for teacher in teachers]
-        spent = {
-            "count": len(teachers),
-            "train_seconds": sum(end["train_seconds"] for end in ends),
-            "tokens": sum(self.settings.tokens_by(end["step"]) for end in ends),
-        }
-        self._run.write(self._run.read() | {"teachers": spent})
-        return spent
 
 
 def _teacher_callbacks(run: RunContext) -> list[Callback]:
