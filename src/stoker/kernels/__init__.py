@@ -11,7 +11,13 @@ from stoker.kernels._linear import feed_forward, linear, matmul
 from stoker.kernels.activation import activate, softmax
 from stoker.kernels.attention import attend, attend_after, paged_attend, visible_from
 from stoker.kernels.backend import use
-from stoker.kernels.cross_entropy import SoftTargets, linear_cross_entropy, linear_distillation
+from stoker.kernels.cross_entropy import (
+    Candidates,
+    SoftTargets,
+    linear_cross_entropy,
+    linear_distillation,
+    sampled_cross_entropy,
+)
 from stoker.kernels.embedding import add_scaled, embed
 from stoker.kernels.experts import Gating, mix_experts, route
 from stoker.kernels.fp8 import Fp8Scales
@@ -27,6 +33,7 @@ from stoker.kernels.scans import causal_conv, diagonal_scan, linear_scan, select
 from stoker.kernels.update import adamw_update, clip_scale, muon_apply, muon_momentum
 
 __all__ = [
+    "Candidates",
     "Carried",
     "Fp8Scales",
     "Frozen",
@@ -64,6 +71,7 @@ __all__ = [
     "paged_attend",
     "rotate",
     "route",
+    "sampled_cross_entropy",
     "selective_scan",
     "softmax",
     "use",
