@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import stoker
 from engine.small import engine_of, greedy, small_model
-from stoker import StokerError
+from stoker import StokerError, kernels
 from stoker.checkpoint.run_folder import RunFolder
 from stoker.cost_model import memory, step_time
 from stoker.cost_model.workload import Workload
@@ -20,7 +20,7 @@ from stoker.model import AdapterSettings, ForwardContext, ModelSpec, build, init
 from stoker.model.spec import EXTRAS
 from stoker.optim import OptimizerSettings
 from stoker.parallel import ParallelSettings
-from support import GPU, assert_near, exhaustive, outcome, random_weights, small_spec
+from support import DEVICE, GPU, assert_near, exhaustive, outcome, random_weights, small_spec
 
 ALL = {"value_embeddings": True, "head_gates": True, "conv_taps": 3, "embedding_skips": True, "ngram_rows": 53}
 QUICK = {"train.batch_size": 8, "eval.samples": 0, "data.val_max_bytes": 400, "report.tensorboard": False}
@@ -222,3 +222,29 @@ def test_new_tokens_get_rows_in_the_value_tables(trained, tmp_path):
     grown = open_model(stoker.train(tmp_path / "new.txt", tmp_path / "run", steps=2, settings=settings))
     assert len(grown.weights["blocks.1.mixer.value_table"]) == grown.spec.vocab_size
     assert grown.spec.vocab_size > open_model(trained).spec.vocab_size
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("how", ["plain", exhaustive("lora"), pytest.param("fp8", marks=pytest.mark.fp8)])
+def test_the_kernel_adds_values_straight_to_the_projections_output(how):
+    """Without rotary positions, nothing copies it first."""
+    spec = small_spec("gpt2", layers=1, value_embeddings=True).adapted(
+        AdapterSettings(kind="lora" if how == "lora" else "none")
+    )
+    weights, tokens = random_weights(spec), torch.randint(67, (1, 16), device=DEVICE)
+    gradients, dtype = [], torch.float16 if how == "fp8" else torch.float32
+    for backend in ("own", "reference"):
+        fp8 = {"blocks.0.mixer.qkv.weight": kernels.Fp8Scales(1, DEVICE)[0]} if how == "fp8" else None
+        model = build(spec, {name: w.to(DEVICE, dtype) for name, w in weights.items()}, fp8)
+        with kernels.use(backend):
+            loss = model.summed_loss(tokens, tokens.roll(1))
+            trained = [w for w in model.parameters() if w.requires_grad]
+            gradients.append(torch.cat([each.flatten() for each in torch.autograd.grad(loss, trained)]))
+    assert_near(*gradients, 0.1 if how == "fp8" else 2e-4)
+
+
+@pytest.mark.triton
+def test_the_engine_runs_their_kernels():
+    own, reference = (small_model("extras", kernels=backend, layers=1, **ALL) for backend in ("own", "reference"))
+    written = engine_of(own, step_tokens=3).generate([[5, 6, 7, 8]], temperature=0, max_tokens=3)
+    assert written[0].tokens == greedy(reference, [5, 6, 7, 8], 3)

@@ -161,7 +161,7 @@ class _Plugin(nn.Module):
             delattr(module, name)
             module.register_buffer(name, constant, persistent=False)
 
-    def _name_lora_targets(self, attribute: str, weight: nn.Parameter) -> None:
+    def _name_lora_targets(self, attribute: str, weight: Any) -> None:
         """A matrix without `lora_targets` goes by its attribute if that is a target, or else by its place."""
         order, info = declaration(weight)
         if unknown := [target for target in info.lora_targets if target not in TARGETS]:
