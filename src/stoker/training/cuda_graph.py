@@ -95,6 +95,8 @@ class CudaGraph:
         try:
             # Later forms tend to need more memory, and the others then fit in theirs.
             for call, inputs in zip(reversed(calls), reversed(buffers), strict=True):
+                if call.key in self._recordings:  # dropping a graph would free the workspaces that the others use
+                    continue
                 pool = next((recording.graph.pool() for recording in self._recordings.values()), None)
                 graph = torch.cuda.CUDAGraph()
                 with hardware.no_collection(), torch.cuda.graph(graph, pool=pool, stream=self._stream):
