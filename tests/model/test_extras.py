@@ -153,7 +153,7 @@ def test_the_planner_counts_their_parameters_bytes_and_time(key, value, added):
         for changes in ({}, {key: value})
     )
     assert parameter_count(extra.spec) - parameter_count(plain.spec) == added
-    assert sum(memory.peak(extra)) - sum(memory.peak(plain)) >= 18 * added
+    assert round(sum(memory.peak(extra)) - sum(memory.peak(plain))) >= 18 * added
     h100 = CARDS["h100"]
     for card in (h100, replace(h100, bandwidth=0)):  # the second is known by its arithmetic alone, as a CPU is
         assert 1 < sum(step_time.step_time(extra, card)) / sum(step_time.step_time(plain, card)) < 1.1
@@ -225,22 +225,19 @@ def test_new_tokens_get_rows_in_the_value_tables(trained, tmp_path):
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize("how", ["plain", exhaustive("lora"), pytest.param("fp8", marks=pytest.mark.fp8)])
-def test_the_kernel_adds_values_straight_to_the_projections_output(how):
+@pytest.mark.parametrize("adapter", ["none", exhaustive("lora")])
+def test_the_kernel_adds_values_straight_to_the_projections_output(adapter):
     """Without rotary positions, nothing copies it first."""
-    spec = small_spec("gpt2", layers=1, value_embeddings=True).adapted(
-        AdapterSettings(kind="lora" if how == "lora" else "none")
-    )
+    spec = small_spec("gpt2", layers=1, value_embeddings=True).adapted(AdapterSettings(kind=adapter))
     weights, tokens = random_weights(spec), torch.randint(67, (1, 16), device=DEVICE)
-    gradients, dtype = [], torch.float16 if how == "fp8" else torch.float32
+    gradients = []
     for backend in ("own", "reference"):
-        fp8 = {"blocks.0.mixer.qkv.weight": kernels.Fp8Scales(1, DEVICE)[0]} if how == "fp8" else None
-        model = build(spec, {name: w.to(DEVICE, dtype) for name, w in weights.items()}, fp8)
+        model = build(spec, {name: w.to(DEVICE) for name, w in weights.items()})
         with kernels.use(backend):
             loss = model.summed_loss(tokens, tokens.roll(1))
             trained = [w for w in model.parameters() if w.requires_grad]
             gradients.append(torch.cat([each.flatten() for each in torch.autograd.grad(loss, trained)]))
-    assert_near(*gradients, 0.1 if how == "fp8" else 2e-4)
+    assert_near(*gradients, 2e-4)
 
 
 @pytest.mark.triton

@@ -79,7 +79,15 @@ SAMPLED = "train.sampled_softmax=true train.softmax_candidates=53 train.softmax_
 CASES += [
     (2, f"{layout} {SAMPLED}", rule) for layout in ("zero=0", "zero=3", "pipeline=2") for rule in ("adamw", "muon")
 ]
+EXTRAS = "spec=extras model.ngram_rows=53"
+CASES += [
+    (2, f"pipeline=2 {EXTRAS}", "adamw"),
+    (2, "zero=3 spec=ngrams train.recompute=full optimizer.eps=1e-4", "muon"),
+    (2, "zero=2 offload=true spec=extras train.recompute=full", "adamw"),
+    (2, "zero=3 spec=extras adapter.kind=lora", "adamw"),
+]
 FEW = [
+    (2, f"tensor=2 {EXTRAS} model.embedding_skips=true", "adamw"),
     (4, f"zero=3 pipeline=2 {SAMPLED}", "adamw"),
     RECURRENT[0],
     (2, f"expert=2 {DEEPSEEK}", "muon"),

@@ -42,10 +42,11 @@ class StepTime(NamedTuple):
 FITTED, STOKER = Constants(), Software()
 COPY = 0.9  # the share of the memory's rate that a copy reaches
 _KERNELS = 24  # in a layer, forward and backward
-_NGRAM_KERNELS = 12  # for each table, most of them to hash
+_NGRAM_KERNELS = 24  # for each table, most of them to hash and to sort
 _FILLING = 5e6  # elements of a micro-batch's residual stream, from which its kernels fill a card
 # The passes over all that it keeps, for a kind that is not calibrated. A mixer has more unfused operations.
 _MIXER_PASSES, _FEED_FORWARD_PASSES = 6, 4
+_SKIP_PASSES = 15  # over the residual stream, that take as long as an embedding skip
 _DISPATCH = 40e-6  # seconds for Python to launch a kernel, without a CUDA graph
 _HOP = 2e-6  # seconds for each rank in a collective's ring
 _HOST_UPDATE = 0.5e-9  # seconds for a parameter with offload
@@ -130,8 +131,8 @@ def _layer_compute(layer: LayerCosts, rates: _Rates, tokens: float, software: So
         feed_forward = _sublayer(layer.feed_forward, _FEED_FORWARD_PASSES, 0, rates, tokens, software)
         if layer.feed_forward.calibrated:
             last_matmul = _matmuls(layer.feed_forward, rates, tokens)[-1]
-    additions = len(layer.sublayers) + layer.spec.embedding_skips  # to the residual stream
-    norms = 9 * additions * work.spec.width / (work.parallel.tensor if software.splits_sequences else 1)
+    passes = 9 * len(layer.sublayers) + (_SKIP_PASSES if layer.spec.embedding_skips else 0)
+    norms = passes * work.spec.width / (work.parallel.tensor if software.splits_sequences else 1)
     seconds = _sublayer(layer.mixer, _MIXER_PASSES, layer.spec.window, rates, tokens, software) + feed_forward
     seconds += rates.moving(tokens * work.itemsize * norms) + rates.launching(_KERNELS)
     # Stoker's second forward pass ends once it has all that was forgotten, which is before the last matmul.

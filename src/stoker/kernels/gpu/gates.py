@@ -39,9 +39,10 @@ from stoker.kernels.gpu.rows import sum_rows
 from stoker.kernels.overlap import on_side_stream
 
 MAX_GATES = 256
-FORWARD = {"BLOCK_M": 16, "BLOCK_N": 128, "num_warps": 4, "num_stages": 3}
-BACKWARD: dict[str, Any] = {"BLOCK_M": 16, "BLOCK_N": 64, "STAGES": None, "num_warps": 4}
-PROGRAMS_PER_MULTIPROCESSOR = 4  # of the backward kernel
+# Tuned on Hopper.
+FORWARD = {"BLOCK_M": 32, "BLOCK_N": 128, "num_warps": 8, "num_stages": 1}
+BACKWARD = {"BLOCK_M": 16, "BLOCK_N": 32, "num_warps": 2}
+PROGRAMS_PER_MULTIPROCESSOR = 8  # of the backward kernel
 _LOWEST_LOGIT = tl.constexpr(LOWEST_GATE_LOGIT)
 
 
@@ -152,7 +153,6 @@ def _convolve_and_gate_backward_kernel(
     BLOCK_G: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
     """The programs that have the same BLOCK_N columns take turns at tiles of BLOCK_M rows.
 
@@ -171,7 +171,7 @@ def _convolve_and_gate_backward_kernel(
         tap_rows += (_load_tap(taps, distance, column, WIDTH, TAPS),)
         d_taps += (tl.zeros((BLOCK_M, BLOCK_N), tl.float32),)
 
-    for first in tl.range(part * BLOCK_M, rows, parts * BLOCK_M, num_stages=STAGES):
+    for first in range(part * BLOCK_M, rows, parts * BLOCK_M):
         row = first + tl.arange(0, BLOCK_M)[:, None]
         offsets = row.to(tl.int64) * WIDTH + column
         inside = (row < rows) & (column < WIDTH)
@@ -206,7 +206,7 @@ def _count(matrix: Tensor | None) -> int:
     return 0 if matrix is None else matrix.shape[0]
 
 
-def _tile(usual: dict[str, Any], gates: int) -> dict[str, Any]:
+def _tile(usual: dict[str, int], gates: int) -> dict[str, int]:
     """With many gates, a tile has fewer columns, so that G's tile still fits."""
     if gates > MAX_GATES:
         raise ValueError(f"{gates} gates are past the kernels' limit of {MAX_GATES}")
