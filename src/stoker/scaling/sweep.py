@@ -76,8 +76,9 @@ def sweep(
 
     request = {"--time": train.time, "--flops": most, "--tokens": length, "--lr": tried or lr, "--widths": wide}
     runs = SweepFolder(local_path(out), asked, request | {"--preset": preset})
-    # The recipe would give these two only to some sizes, which would put a step in the curves.
-    common = stack([{} if preset else {"model": {"dropout": 0.0}, "train": {"induction_heads": False}}, asked])
+    # The recipe would give these only to some sizes, which would put a step in the curves.
+    left_off = {"model": {"dropout": 0.0}, "train": {"induction_heads": False, "sampled_softmax": False}}
+    common = stack([{} if preset else left_off, asked])
     common.pop("data", None)
     nominal = hardware.nominal_card(device, dtype)
     blank = Designer(preset, common, nominal, itemsize=dtype.itemsize, fused=wants_triton(device))

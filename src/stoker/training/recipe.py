@@ -58,18 +58,24 @@ _BYTES_PER_TOKEN = 3  # on the low side, since the files may be compressed
 _LONGEST_CONTEXT = 2048
 _LARGEST_VOCAB = 32768
 _MOST_BIGRAMS = 16_000_000
-_ENSEMBLE_PASSES = 22  # one model gains nothing from more passes than about this
-_TEACHERS_SHARE = 0.72
+_SATURATING_PASSES = 22  # one model gains nothing from more passes than about this
+_TEACHER_PASSES, _MOST_TEACHERS = 13, 8
 
 
 def tokens_per_weight(weights: float, passes: float) -> float:
-    """The training that makes a size worth choosing. Repeated text favours a larger model and fewer passes."""
-    return 3.4 * max(1, weights / 30e6) ** 0.25 / min(max(1, passes / 2), 6) ** 0.4
+    """The training that makes a size worth choosing.
+
+    It is least for the models that a GPU trains in seconds. Repeated text favours a larger model and fewer passes.
+    """
+    by_size = max(1, weights / 30e6) ** 0.25 * max(1, 2e6 / weights) ** 0.35
+    return 3.4 * by_size / min(max(1, passes / 2), 6) ** 0.4
 
 
 def batch_tokens(tokens: float, text_tokens: float) -> float:
-    """A short run takes about 550 steps, and a longer one has both more steps and larger ones, if its text allows."""
-    steps = 550 * max(1, tokens / 10e6) ** 0.5
+    """A longer run has both more steps and larger ones, as far as its text allows."""
+    steps = 1000 * max(1, tokens / 26e6) ** 0.45
+    if tokens > 5e6:  # a GPU's step has a fixed cost, which fewer and larger steps share
+        steps *= min(1, max(0.55, tokens / 32e6))
     return max(512, min(tokens / steps, 12 * math.sqrt(text_tokens)))
 
 
@@ -128,33 +134,41 @@ class Recipe:
         text_tokens = max(1, text_tokens)  # an empty text is refused later, with the context that it lacks
         text = _Text(vocab_size, text_tokens, pass_tokens or text_tokens, longest)
         shape, settings, tokens = self._largest(card, text)
-        if self._wants_ensemble(settings, tokens / text.tokens, text):
-            return self._ensemble(card, text, tokens / text.tokens)
+        if ensemble.suits(settings) and (distilled := self._ensemble(card, text, tokens / text.tokens)):
+            return distilled
         if settings.train.time and settings.train.max_epochs:
             tokens = min(tokens, settings.train.max_epochs * text.tokens)
         return self._settings(shape, self._training(settings, tokens, text))
 
     # When time outlasts the text.
 
-    def _wants_ensemble(self, settings: RunSettings, passes: float, text: _Text) -> bool:
-        method = requested_method(self._request)
-        has_spare_time = passes > _ENSEMBLE_PASSES and "max_epochs" not in section(self._request, "train")
-        is_wanted = method == "ensemble" or (method == AUTO and has_spare_time and not text.longest_example)
-        return is_wanted and ensemble.suits(settings)
+    def _ensemble(self, card: Card, text: _Text, passes: float) -> RunSettings | None:
+        """The most teachers that each have time to learn the text well, and a student like them, if there can be two.
 
-    def _ensemble(self, card: Card, text: _Text, passes: float) -> RunSettings:
-        """Teachers that each make about as many passes as help, and a student like them for the rest of the time."""
+        A teacher is then nearly as good as one model with all the time, and the run keeps it if the student is worse.
+        """
+        method = requested_method(self._request)
+        has_spare_time = passes > _SATURATING_PASSES and "max_epochs" not in section(self._request, "train")
+        if not (method == "ensemble" or (method == AUTO and has_spare_time and not text.longest_example)):
+            return None
         asked = ensemble.EnsembleSettings.parse(section(self._request, "ensemble"), "ensemble.")
-        teachers = asked.teachers or min(8, max(2, round(_TEACHERS_SHARE * passes / 8)))
-        share = min(_TEACHERS_SHARE, _rounded(teachers * _ENSEMBLE_PASSES / passes))
-        share = asked.share if "share" in asked.model_fields_set else share
-        seconds = (self.any.train.time or 0) * share / teachers
-        one = Recipe(stack([self._request, {"train": {"time": seconds}}]))
-        shape, settings, tokens = one._largest(card, text)
-        training = one._training(settings, tokens, text)
+        most = min(_MOST_TEACHERS, max(2, int(passes / _TEACHER_PASSES)))
+        for teachers in [asked.teachers] if asked.teachers else range(most, 1, -1):
+            share = min(0.72 if teachers == 2 else 0.6, _rounded(teachers * _SATURATING_PASSES / passes))
+            share = asked.share if "share" in asked.model_fields_set else share
+            one = Recipe(stack([self._request, {"train": {"time": (self.any.train.time or 0) * share / teachers}}]))
+            shape, settings, tokens = one._largest(card, text)
+            if tokens / text.tokens >= _TEACHER_PASSES * (0.75 if teachers == 2 else 1):
+                break
+        else:
+            if method == AUTO:
+                return None
         # The smaller the text, the more the student needs inputs that it has not seen.
         noise = min(0.15, max(0.05, round(0.15 * (6e5 / text.tokens) ** 0.8, 2)))
-        together = {"teachers": teachers, "share": share, "student_noise": noise}
+        together: Table = {"teachers": teachers, "share": share, "student_noise": noise}
+        if method == AUTO:  # the device may be much slower than its kind
+            together["min_passes"] = 6
+        training = one._training(settings, tokens, text)
         return self._settings(shape, stack([training, {"ensemble": together, "train": {"max_epochs": 1000}}]))
 
     # The size.
@@ -257,7 +271,7 @@ class Recipe:
             context = settings.context
         else:
             longest = _LONGEST_CONTEXT if weights > 150e6 else 1024
-            context = min(longest, max(64, 2 ** int(math.log2(wanted / 6))))
+            context = min(longest, max(64, 2 ** int(math.log2(wanted / 5))))
             while context < min(text.longest_example - 1, _LONGEST_CONTEXT):
                 context *= 2
         if asked.get("batch_size"):
