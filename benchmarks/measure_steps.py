@@ -43,7 +43,7 @@ CALIBRATION = {
     "llama-1b": (step("llama-1b", 8), 16384 / 66.3e3, 37.6),
     "llama-1b fp8": (step("llama-1b", 8, precision="fp8"), 16384 / 86e3, 37.9),
     "recipe 6 × 384": (recipe(6, 384, 1536, 32), 25.3 / 1615, None),
-    "shakespeare": (step("shakespeare", 64, vocab_size=65), 2.95 / 580, None),
+    "shakespeare": (step("shakespeare", 64, vocab_size=65, dropout=0.2, attention_dropout=0.2), 2.95 / 580, None),
 }
 # `step_time._FILLING` was fitted to these, on an H200.
 SMALL = {

@@ -3,9 +3,12 @@ import random
 
 import pytest
 
+import stoker
+from stoker import config
 from stoker.hardware.cards import CARDS, Card
 from stoker.model import parameter_table
 from stoker.training.recipe import SHAPES, Recipe
+from support import ROOT
 
 H100, LAPTOP = CARDS["h100"], Card(7e10, 2**34)
 CORPUS, SHAKESPEARE = 26_000_000, 548_000  # tokens
@@ -88,3 +91,15 @@ def test_any_request_gives_settings_that_are_valid_and_keep_what_was_asked(seed)
     for key, value in request["model"].items():
         assert getattr(settings.model, key) in (value, (value,))
     assert settings.train.batch_size % settings.parallel.data == 0
+
+
+def test_a_run_of_a_preset_that_has_since_changed_continues_as_it_began(story, tmp_path, monkeypatch):
+    small = {"model.layers": 1, "model.width": 12, "model.context": 16, "train.device": "cpu", "eval.samples": 0}
+    earlier = config.read_toml(ROOT / "src/stoker/config/earlier_presets/shakespeare.toml")
+    with monkeypatch.context() as patch:
+        patch.setattr(config, "preset", lambda name: earlier)
+        stoker.train(story, tmp_path, preset="shakespeare", steps=2, settings=small)
+    result = stoker.train(story, tmp_path, preset="shakespeare", steps=3, settings=small)
+    assert result.tokens == 3 * earlier["train"]["batch_size"] * 16
+    with pytest.raises(stoker.StokerError, match="holds a run with"):
+        stoker.train(story, tmp_path, preset="shakespeare", steps=3, settings=small | {"optimizer.lr": 0.5})

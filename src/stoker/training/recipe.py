@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
+import numpy as np
+
 from stoker.config import Table
 from stoker.config.units import parse_count
 from stoker.cost_model import step_time
@@ -57,6 +59,8 @@ _LARGEST_TUNED = 50e6  # weights; larger models get the usual, more cautious set
 _BYTES_PER_TOKEN = 3  # on the low side, since the files may be compressed
 _LONGEST_CONTEXT = 2048
 _LARGEST_VOCAB = 32768
+# The dip is where a GPU trains for seconds: its steps have a fixed cost, which fewer and larger ones share.
+_STEPS_BY_TOKENS = [(2e6, 1000), (1e7, 550), (2.6e7, 830), (4.2e7, 1250), (1e12, 116_000)]
 _MOST_BIGRAMS = 16_000_000
 _SATURATING_PASSES = 22  # one model gains nothing from more passes than about this
 _TEACHER_PASSES, _MOST_TEACHERS = 13, 8
@@ -73,10 +77,8 @@ def tokens_per_weight(weights: float, passes: float) -> float:
 
 def batch_tokens(tokens: float, text_tokens: float) -> float:
     """A longer run has both more steps and larger ones, as far as its text allows."""
-    steps = 1000 * max(1, tokens / 26e6) ** 0.45
-    if tokens > 5e6:  # a GPU's step has a fixed cost, which fewer and larger steps share
-        steps *= min(1, max(0.55, tokens / 32e6))
-    return max(512, min(tokens / steps, 12 * math.sqrt(text_tokens)))
+    steps = np.exp(np.interp(math.log(max(1, tokens)), *np.log(_STEPS_BY_TOKENS).T))
+    return max(512, min(tokens / float(steps), 12 * math.sqrt(text_tokens)))
 
 
 def dropout_for(passes: float, weights: float, text_tokens: float) -> float:

@@ -5,9 +5,11 @@ another command is refused.
 """
 
 import json
+import tomllib
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ import torch
 from stoker import hardware
 from stoker.checkpoint import atomic
 from stoker.checkpoint.run_folder import RunFolder
-from stoker.config import Table, flatten, nest
+from stoker.config import Table, flatten, nest, preset
 from stoker.corpus import Workers
 from stoker.data import Dataset, RawText
 from stoker.data.overlap import Scored
@@ -83,7 +85,7 @@ def resolve_run(request: RunRequest) -> Iterator[ResolvedRun]:
     """
     resolver, run = _Resolver(request), RunFolder(request.out)
     with run.claim(), reopening():
-        yield resolver.resolve(run)
+        yield resolver.with_preset_of(run).resolve(run)
 
 
 def function_name(function: str | Callable[..., Any], flag: str) -> str:
@@ -152,6 +154,19 @@ class _Resolver:
             if isinstance(source.text, RawText)
         }
         self._removed_passages = False
+
+    def with_preset_of(self, run: RunFolder) -> "_Resolver":
+        """If the preset has changed since it began the run in this folder, the request with the preset as it was."""
+        record = run.read() if run.folders() else {}
+        if "settings" not in record:
+            return self
+        for file in (resources.files("stoker.config") / "earlier_presets").iterdir():
+            is_named = self._request.preset == preset(file.name.removesuffix(".toml"))
+            if is_named and self._difference(record, _BUDGET_KEYS):
+                earlier = _Resolver(replace(self._request, preset=tomllib.loads(file.read_text(encoding="utf-8"))))
+                if not earlier._difference(record, _BUDGET_KEYS):
+                    return earlier
+        return self
 
     def resolve(self, run: RunFolder) -> ResolvedRun:
         undo_cooldown(run)

@@ -20,19 +20,19 @@ from stoker.training.trainer import Trainer
 _PROFILED_STEPS = 3
 # By the name of a GPU kernel or a CPU operator. The first match wins.
 _PARTS = {
-    "experts": r"^_(grouped|outer|route|count|place|spread|collect)$",
+    "experts": r"^_(grouped_\w+|route|count_choices|assign_positions|permute|unpermute)_kernel",
     "attention": r"attention|sdpa|flash|fmha|cudnn",
-    "matmul + activation": r"^_up$|^_down_gradient$",
-    "matmul": r"nvjet|gemm|cutlass|cublas|^_matmul$|aten::(add|badd|b)?b?mm",
-    "head + exponential": r"^_exponentials$",
-    "loss": r"cross_entropy|log_softmax|nll_loss|_target_logits|_finish_rows|_scale_rows",
-    "casts to FP8": r"^_cast$",
+    "matmul + activation": r"^_(up_activation|down_backward)_kernel",
+    "head + exponential": r"^_exp_matmul_kernel",
+    "matmul": r"nvjet|gemm|cutlass|cublas|matmul_kernel|aten::(add|badd|b)?b?mm",
+    "loss": r"cross_entropy|log_softmax|nll_loss|_target_logits|_finish_rows|_scale_rows|_candidate_rows|_distillation",
+    "casts to FP8": r"^_cast_kernel",
     "residual + dropout + norm": r"add_norm|layer_norm|rms_norm",
-    "activation": r"^_activate$|_cast_activation|gelu|silu",
-    "rotary positions": r"^_rotate$",
-    "embedding": r"_look_up|_add_by_token|embedding|index_select|RadixSort",
-    "sums over rows": r"^_sum_rows$",
-    "clip + update": r"adamw|muon|_sum_squares|_finish_clip|multi_tensor|foreach",
+    "activation": r"activation_kernel|gelu|silu",
+    "rotary positions": r"^_rotate",
+    "embedding": r"embedding|_block_sums|index_select|RadixSort",
+    "sums over rows": r"^_sum_rows",
+    "clip + update": r"adamw|muon|neuron|_sum_squares|_clip_scale|multi_tensor|foreach",
 }
 
 
