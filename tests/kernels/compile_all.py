@@ -19,8 +19,8 @@ from triton.runtime.jit import create_function_from_signature
 
 from stoker import kernels
 from stoker.kernels import SoftTargets, linear_distillation
-from stoker.kernels.cross_entropy import vocab_parallel_cross_entropy
 from stoker.kernels.gpu.quantized import packed_layer
+from stoker.kernels.split_loss import split_cross_entropy
 from stoker.model import AdapterSettings, ModelSpec, build, parameter_table
 from stoker.model.context import LayerContext
 from stoker.optim import Optimizer, OptimizerSettings
@@ -103,7 +103,7 @@ def take_losses(dtype, vocab, **options):
     targets = torch.zeros(32, dtype=torch.int64)
     kernels.linear_cross_entropy(x, head, targets, **options).backward()
     kernels.linear_cross_entropy(x, head, targets, "none", **options).sum().backward()
-    vocab_parallel_cross_entropy(x, head, targets, 0, vocab, lambda t: t[None], **options).backward()
+    split_cross_entropy(x, head, targets, 0, vocab, lambda t: t[None], **options).backward()
     linear_distillation(x, head, targets, SoftTargets(x, head, temperature=2.0), **options).backward()
 
 

@@ -3,7 +3,7 @@ import torch
 
 from kernel_checks import LAYOUTS, compare, dtypes, large, make
 from stoker import kernels
-from stoker.kernels.rng import attention_keep_mask, salt_from_head
+from stoker.kernels.dropout import attention_keep_mask, salt_from_head
 from support import DEVICE, TOLERANCE, assert_near
 
 
@@ -64,6 +64,39 @@ def test_attend(dtype, features, shape, kv_heads):
 )
 def test_attend_on_awkward_heads(dtype, shape, layout):
     compare(lambda qkv: kernels.attend(qkv, 2), [make(shape, dtype, layout)], dtype, layout)
+
+
+@pytest.mark.triton
+@dtypes
+@pytest.mark.parametrize(
+    ("shape", "kv_heads", "features", "layout"),
+    [
+        ((2, 19, 6, 10), 1, "documents dropout", "sliced"),
+        ((2, 3, 3, 16), 1, "", "transposed"),
+        ((1, 19, 3, 16), 1, "offset", "dense"),
+        large((8, 1021, 9, 128), 3, "documents", "dense"),
+        large((3, 1024, 12, 64), 2, "documents dropout", "dense"),
+    ],
+)
+def test_attend_with_qk_norm_and_rotary_positions(dtype, shape, kv_heads, features, layout):
+    batch, length, fused_heads, size = shape
+    options, angles = options_for(features, batch, length), make((length, size // 2), torch.float32)
+    gates = 0.5 + torch.rand(batch, length - options["offset"], fused_heads - 2 * kv_heads, device=DEVICE)
+
+    def attend(qkv, gains, gates):
+        rotary = kernels.Rotary(angles.cos(), angles.sin(), gains)
+        if qkv.dtype == torch.float64:
+            return kernels.attend(kernels.rotate(qkv, kv_heads, *rotary), kv_heads, gates=gates, **options)
+        return kernels.attend(qkv, kv_heads, gates=gates, rotary=rotary, **options)
+
+    compare(attend, [make(shape, dtype, layout), 1 + make((2, size), dtype) / 8, gates], dtype, layout)
+
+
+@pytest.mark.triton
+def test_attend_in_waves_of_heads(monkeypatch):
+    """Five heads of two tiles each run as a wave of three and one of two."""
+    monkeypatch.setattr("stoker.kernels.gpu.attention._WAVE_BYTES", 3 * 2 * 70 * 16 * 4)
+    compare(lambda qkv: kernels.attend(qkv, 5), [make((1, 70, 15, 16), torch.float32)], torch.float32)
 
 
 def test_attention_masks_are_unbiased_and_independent():

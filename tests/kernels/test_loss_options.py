@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from kernel_checks import dtypes, large, make
 from stoker import kernels
-from stoker.kernels.cross_entropy import vocab_parallel_cross_entropy
+from stoker.kernels.split_loss import split_cross_entropy
 from support import DEVICE, TOLERANCE, assert_near
 
 BOTH = {"cap": 2.0, "z_loss": 0.05}
@@ -53,9 +53,7 @@ def on_every_rank(backend, sizes, x, head, targets, **options):
     def run(rank, gather):
         first = sum(sizes[:rank])
         with kernels.use(backend):
-            return vocab_parallel_cross_entropy(
-                x, head[first:][: sizes[rank]], targets, first, max(sizes), gather, **options
-            )
+            return split_cross_entropy(x, head[first:][: sizes[rank]], targets, first, max(sizes), gather, **options)
 
     for rank, log in enumerate(sent):
         with torch.no_grad():
@@ -174,7 +172,7 @@ def test_bad_options_and_parts_are_refused():
             kernels.linear_cross_entropy(x, head, targets, **options)
     for part, first, largest in [(head, 0, 11), (head[:0], 0, 12), (head, -1, 12)]:
         with pytest.raises(ValueError, match="a part has"):
-            vocab_parallel_cross_entropy(x, part, targets, first, largest, lambda t: t[None])
+            split_cross_entropy(x, part, targets, first, largest, lambda t: t[None])
 
 
 @pytest.mark.gpu
@@ -202,7 +200,7 @@ def test_losses_replay_in_a_cuda_graph(split):
 
     def step():
         if split:
-            loss = vocab_parallel_cross_entropy(x, head, targets, 0, len(head), lambda t: t[None], **BOTH)
+            loss = split_cross_entropy(x, head, targets, 0, len(head), lambda t: t[None], **BOTH)
         else:
             loss = kernels.linear_cross_entropy(x, head, targets, **BOTH)
         return loss.detach(), torch.autograd.grad(loss, (x, head))

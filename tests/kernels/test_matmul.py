@@ -49,6 +49,7 @@ def feed_forward_inputs(dtype, shape, hidden, kind, bias, layout="dense"):
         ((70, 16), 136, False, "transposed"),
         ((5, 16), 13, True, "dense"),  # too odd to fuse
         large((5, 1021, 384), 1032, True, "dense"),
+        large((3, 1021, 768), 1032, True, "dense"),
     ],
 )
 @pytest.mark.parametrize("kind", ["gelu", "swiglu", "relu2"])
@@ -63,6 +64,14 @@ def test_feed_forward_that_recomputes_its_activation(dtype, kind, monkeypatch):
     monkeypatch.setattr("stoker.kernels.activation.RECOMPUTE_WIDTH", 1)
     inputs = feed_forward_inputs(dtype, (141, 24), 136, kind, bias=False)
     compare(lambda *tensors: kernels.feed_forward(*tensors, kind), inputs, dtype)
+
+
+@dtypes
+@pytest.mark.parametrize("size", [0.0, 1e-30, 1e-4])
+def test_swiglu_has_a_gradient_for_gates_at_and_near_zero(dtype, size):
+    inputs = feed_forward_inputs(dtype, (9, 16), 24, "swiglu", bias=False)
+    inputs[1][:12] *= size
+    compare(lambda *tensors: kernels.feed_forward(*tensors, "swiglu"), inputs, dtype)
 
 
 @pytest.mark.gpu

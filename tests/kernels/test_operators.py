@@ -85,6 +85,7 @@ def _leaf(*shape):
 def _norm_and_update():
     master = make((8,), torch.float32)
     kernels.muon_apply(master, torch.empty_like(master), master.clone(), master.new_ones(1), 0.1, 0.0)
+    kernels.normuon_scale(kernels.normalize_matrices(master.view(1, 2, 4)), master.new_ones(4))
     return kernels.add_norm(_leaf(3, 8), _leaf(3, 8), _leaf(8), _leaf(8), dropout=0.1)[0]
 
 
@@ -92,7 +93,8 @@ def _transformer():
     tokens = torch.arange(6, device=DEVICE)[None]
     angles = make((6, 8), torch.float32)
     qkv = kernels.linear(kernels.embed(tokens, _leaf(9, 16)), _leaf(48, 16), _leaf(48)).unflatten(2, (3, 16))
-    x = kernels.attend(kernels.rotate(qkv, 1, angles.cos(), angles.sin(), _leaf(2, 16)), 1).flatten(2)
+    rotary = kernels.Rotary(angles.cos(), angles.sin(), _leaf(2, 16))
+    x = kernels.attend(kernels.rotate(qkv, 1, *rotary), 1, rotary=rotary).flatten(2)
     x = kernels.feed_forward(kernels.softmax(x), _leaf(32, 16), _leaf(32), _leaf(16, 16), None, "swiglu")
     x = kernels.activate(x, "gelu")
     return sum(kernels.linear_cross_entropy(x, _leaf(9, 16), tokens, how).sum() for how in ("sum", "none"))

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from kernel_checks import LAYOUTS, compare, dtypes, large, make
 from stoker import StokerError, kernels
-from stoker.kernels.rng import keep_mask
+from stoker.kernels.dropout import keep_mask
 from support import DEVICE, DTYPES, GPU, assert_near, exhaustive
 
 pytestmark = pytest.mark.triton
@@ -221,7 +221,9 @@ def test_ops_compile_without_a_graph_break():
         normed, stream = kernels.add_norm(x, x, gain, gain, center=True, dropout=0.1, keys=keys)
         qkv = kernels.linear(normed, torch.cat([weight] * 2), torch.cat([gain] * 2)).unflatten(-1, (4, 16))
         qkv = kernels.rotate(qkv, 1, angles.cos(), angles.sin(), gain.view(2, 16))
-        x = kernels.attend(qkv, 1, dropout=0.1, keys=keys).flatten(2) + kernels.softmax(stream)
+        rotary = kernels.Rotary(angles.cos(), angles.sin(), gain.view(2, 16))
+        x = kernels.attend(qkv, 1, dropout=0.1, keys=keys) + kernels.attend(qkv, 1, rotary=rotary)
+        x = x.flatten(2) + kernels.softmax(stream)
         x = kernels.activate(kernels.feed_forward(x, weight, gain, weight.T, None, "gelu"), "swiglu")
         return sum(kernels.linear_cross_entropy(x, head, targets, how).sum() for how in ("sum", "none"))
 

@@ -62,6 +62,21 @@ def test_muon_momentum_and_apply(size, dtype):
     both(kernels.muon_apply, [odd(size), copy, odd(size).to(dtype), *scalars(0.5)], 0.7, 0.1)
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("shape", [(2, 19, 131), (2, 37, 5), pytest.param((5, 384, 1536), marks=pytest.mark.gpu)])
+def test_muons_scalings(shape, dtype):
+    count, neurons = shape[0], max(shape[1:])
+    x = torch.randn(shape, device=DEVICE) * torch.rand(count, shape[1], 1, device=DEVICE)
+    x[0] = 0  # as in a skipped step
+    x, moment = x.to(dtype), torch.rand(count * neurons, device=DEVICE) * (odd(count * neurons) > 0)
+    results = []
+    for backend, matrices, means in (("own", x, moment.clone()), ("reference", x.double(), moment.double())):
+        with kernels.use(backend):
+            results.append([kernels.normalize_matrices(matrices, 1.02), kernels.normuon_scale(matrices, means), means])
+    for actual, expected in zip(*results, strict=True):
+        assert_near(actual, expected, TOLERANCE[actual.dtype])
+
+
 def test_strided_buffers_are_refused():
     with pytest.raises(ValueError, match="contiguous"):
         kernels.muon_apply(odd(8)[::2], None, odd(4), *scalars(1), 0.1, 0.0)

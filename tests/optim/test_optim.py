@@ -7,11 +7,12 @@ from hypothesis import strategies as st
 
 from papers import PAPERS
 from stoker import StokerError
+from stoker.kernels import normuon_scale
 from stoker.model import parameter_table
 from stoker.optim import Optimizer, OptimizerSettings, Schedule, optimizer_state_bytes
 from stoker.optim.loss_scale import LossScale
 from stoker.optim.rule import ElementwiseRule
-from stoker.optim.rules.muon import normuon_scale, orthogonalize
+from stoker.optim.rules.muon import orthogonalize
 from stoker.registry import OPTIMIZERS
 from support import DEVICE, assert_near, random_weights, small_spec
 

@@ -8,6 +8,7 @@ from stoker.model.adapters.layers import padded_count
 
 _LOGITS = 2**29  # in a chunk of the fused loss
 _WORKSPACES = 0.2 * 2**30  # of cuBLAS, on each stream
+_SIDE_WORKSPACES = 0.2 * 2**30  # and beyond those, for a model that is narrow enough to use side streams
 
 
 class Memory(NamedTuple):
@@ -167,6 +168,8 @@ def peak(work: Workload) -> Memory:
     activations, buffers = max(moments, key=sum)
     if work.fused:
         buffers += _WORKSPACES
+        if spec.width <= 1024 and not (parallel.distributed or parallel.offload):
+            buffers += _SIDE_WORKSPACES
     return state(work)[0]._replace(activations=activations, buffers=buffers)
 
 

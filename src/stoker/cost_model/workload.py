@@ -100,6 +100,7 @@ class Workload:
     fp8: bool = False
     fused: bool = True  # by the Triton kernels, and not their references
     logits_share: float = 1.0  # of the vocabulary, in an average step, if its softmax is sampled
+    hopper_bf16: bool = False  # if that is not known, the memory is estimated on the safe side
 
     @property
     def held(self) -> LocalParameters:
@@ -107,7 +108,7 @@ class Workload:
 
     @property
     def layers(self) -> list[LayerCosts]:
-        return _layer_costs(self.spec, Precision(self.itemsize, self.fp8, self.fused))
+        return _layer_costs(self.spec, Precision(self.itemsize, self.fp8, self.fused, self.hopper_bf16))
 
     @property
     def calibrated(self) -> bool:

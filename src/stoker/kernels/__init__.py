@@ -4,7 +4,7 @@ Each op is one function, beside a PyTorch reference of the same signature. It ch
 device it runs a Triton kernel from `stoker.kernels.gpu`; `use` changes that choice. An op imports its kernel inside the
 function, so that a machine without a GPU never imports Triton.
 
-What both the ops and the kernels need lies below them, in `backend`, `overlap`, `packed`, `paged` and `rng`.
+What both the ops and the kernels need lies below them, in `backend`, `dropout`, `overlap`, `packed` and `paged`.
 """
 
 from stoker.kernels._linear import feed_forward, linear, matmul
@@ -27,10 +27,10 @@ from stoker.kernels.norm import add_norm
 from stoker.kernels.packed import Frozen, Packed
 from stoker.kernels.paged import Carried, Pages, Stretches
 from stoker.kernels.quantized import packed_feed_forward, packed_linear
-from stoker.kernels.rotary import rotate
+from stoker.kernels.rotary import Rotary, rotate
 from stoker.kernels.sampling import draw
 from stoker.kernels.scans import causal_conv, diagonal_scan, linear_scan, selective_scan, wkv
-from stoker.kernels.update import adamw_update, clip_scale, muon_apply, muon_momentum
+from stoker.kernels.update import adamw_update, clip_scale, muon_apply, muon_momentum, normalize_matrices, normuon_scale
 
 __all__ = [
     "Candidates",
@@ -40,6 +40,7 @@ __all__ = [
     "Gating",
     "Packed",
     "Pages",
+    "Rotary",
     "SoftTargets",
     "Stretches",
     "activate",
@@ -66,6 +67,8 @@ __all__ = [
     "mix_experts",
     "muon_apply",
     "muon_momentum",
+    "normalize_matrices",
+    "normuon_scale",
     "packed_feed_forward",
     "packed_linear",
     "paged_attend",

@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from stoker.kernels.backend import forces_own, runs_triton, upcast
+from stoker.kernels.dropout import attention_keep_mask, row_seeds
 from stoker.kernels.paged import Pages, store
-from stoker.kernels.rng import attention_keep_mask, row_seeds
+from stoker.kernels.rotary import Rotary, rotate
 
 _ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # cuDNN is the fastest, but it plans each new shape for tens of milliseconds. Only training repeats one.
@@ -31,13 +32,14 @@ def attend(
     keys: Tensor | None = None,
     salt: int = 0,
     gates: Tensor | None = None,
+    rotary: Rotary | None = None,
 ) -> Tensor:
     """Causal attention on qkv: (batch, length, heads + 2 kv_heads, size), as a fused projection gives it.
 
     Returns (batch, queries, heads, size). The first `offset` positions are the past: they have keys and
     values, and their queries are ignored. `starts`, from `visible_from`, is the first position that each
     query sees. `dropout`, `keys` (batch, queries) and `salt` are as in `add_norm`. `gates`, (batch, queries, heads)
-    and above zero, multiply the result.
+    and above zero, multiply the result. With `rotary`, qkv goes through `rotate` first, which for QK-norm is faster so.
     """
     batch, length, fused_heads, _ = qkv.shape
     if kv_heads < 1 or fused_heads <= 2 * kv_heads or fused_heads % kv_heads:
@@ -54,11 +56,20 @@ def attend(
     if runs_triton(qkv) and (forces_own() or has_options or _own_is_faster(qkv)):
         from stoker.kernels.gpu import attention as gpu
 
-        return gpu.attend(qkv, starts, keys, kv_heads, offset, dropout, salt, None if gates is None else gates.float())[
-            0
-        ]
+        gates = None if gates is None else gates.float()
+        options = (kv_heads, offset, dropout, salt)
+        if rotary is not None and rotary.gains is not None and not offset:
+            rotary.check(qkv)
+            cos, sin, gains, eps = rotary
+            return gpu.NormedAttention.apply(qkv, gains, gates, cos, sin, eps, starts, keys, options)
+        return gpu.attend(_rotated(qkv, kv_heads, rotary), starts, keys, *options, gates, None)[0]
+    qkv = _rotated(qkv, kv_heads, rotary)
     out = attend_reference(qkv, kv_heads, offset=offset, starts=starts, dropout=dropout, keys=keys, salt=salt)
     return gate_heads(out, gates)
+
+
+def _rotated(qkv: Tensor, kv_heads: int, rotary: Rotary | None) -> Tensor:
+    return qkv if rotary is None else rotate(qkv, kv_heads, *rotary)
 
 
 def gate_heads(heads: Tensor, gates: Tensor | None) -> Tensor:
@@ -133,7 +144,7 @@ def attend_after(
     prefix = prefix.to(qkv.dtype)
     keys = row_seeds(qkv, qkv.shape[:2], dropout, keys)
     if runs_triton(qkv):
-        return _PrefixAttention.apply(prefix, qkv, starts, keys, kv_heads, 0, dropout, salt)
+        return _PrefixAttention.apply(prefix, qkv, starts, keys, kv_heads, 0, dropout, salt, None, None)
     return attend_after_reference(prefix, qkv, kv_heads, starts=starts, dropout=dropout, keys=keys, salt=salt)
 
 
@@ -191,7 +202,7 @@ class _PrefixAttention(torch.autograd.Function):
     def forward(ctx: Any, prefix: Tensor, qkv: Tensor, starts: Any, seeds: Any, kv_heads: int, *options: Any) -> Tensor:
         from stoker.kernels.gpu import attention as gpu
 
-        causal_out, lses = gpu.attend(qkv, starts, seeds, kv_heads, *options, None)
+        causal_out, lses = gpu.attend(qkv, starts, seeds, kv_heads, *options)
         q, k, v = _prefix_operands(prefix, qkv, kv_heads)
         scores = torch.cat([q @ k.mT, _by_kv_head(lses.mT[..., None], kv_heads) * math.log(2)], 2)
         lse = scores.logsumexp(2, keepdim=True)
@@ -209,13 +220,13 @@ class _PrefixAttention(torch.autograd.Function):
 
         prefix, weights, out, lses, qkv, starts, seeds = ctx.saved_tensors
         kv_heads = ctx.kv_heads
-        d_qkv, _ = gpu.attend_backward(d_out.to(out.dtype), out, lses, qkv, starts, seeds, kv_heads, *ctx.options, None)
+        d_qkv, _ = gpu.attend_backward(d_out.to(out.dtype), out, lses, qkv, starts, seeds, kv_heads, *ctx.options)
         q, k, v = _prefix_operands(prefix, qkv, kv_heads)
         d_out = _by_kv_head(d_out, kv_heads)
         d_scores = weights * (d_out @ v.mT - (d_out * _by_kv_head(out, kv_heads)).sum(2, keepdim=True))
         d_qkv[:, :, : -2 * kv_heads] += _by_position(d_scores @ k, qkv)
         d_prefix = torch.cat([d_scores.mT @ q * qkv.shape[3] ** -0.5, weights.mT @ d_out]).transpose(0, 1)
-        return d_prefix.to(prefix.dtype), d_qkv, None, None, None, None, None, None
+        return d_prefix.to(prefix.dtype), d_qkv, None, None, None, None, None, None, None, None
 
 
 def paged_attend(

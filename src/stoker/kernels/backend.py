@@ -16,6 +16,8 @@ from stoker.hardware import is_nvidia
 
 Backend = Literal["auto", "own", "reference"]
 
+LOWEST_GATE_LOGIT = -30.0  # a gate is never zero, because attention's backward pass divides by it
+
 # A plain global and not a context variable, because torch.compile has to read it.
 _backend: Backend = "auto"
 _forward_only = False

@@ -1,13 +1,11 @@
 """The output head fused with its loss, so that the logits of a whole batch never exist.
 
-The loss is the cross-entropy, the same over some candidates or over a vocabulary that is split between ranks, or a
-distillation loss.
+The loss is the cross-entropy, the same over some candidates, or a distillation loss.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -17,7 +15,6 @@ from torch import Tensor
 from stoker.kernels.backend import forces_own, runs_triton, upcast
 
 Reduction = Literal["sum", "none"]
-Gather = Callable[[Tensor], Tensor]
 
 CHUNK_LOGITS = 2**22  # of distillation's reference, which holds several fp32 tensors of this size
 
@@ -36,7 +33,7 @@ def linear_cross_entropy(
     """
     if reduction not in ("sum", "none"):
         raise ValueError(f"reduction must be 'sum' or 'none', not {reduction!r}")
-    _check_loss(x, weight, targets, cap, z_loss)
+    check_loss(x, weight, targets, cap, z_loss)
     if not runs_triton(x):
         return linear_cross_entropy_reference(x, weight, targets, reduction, cap=cap, z_loss=z_loss)
     from stoker.kernels.gpu import cross_entropy as gpu
@@ -50,14 +47,14 @@ def linear_cross_entropy(
     return losses.sum() if reduction == "sum" else losses
 
 
-def _check_loss(x: Tensor, weight: Tensor, targets: Tensor, cap: float, z_loss: float) -> None:
+def check_loss(x: Tensor, weight: Tensor, targets: Tensor, cap: float, z_loss: float) -> None:
     if targets.shape != x.shape[:-1] or weight.shape[1:] != x.shape[-1:]:
         raise ValueError(f"x {tuple(x.shape)}, weight {tuple(weight.shape)} and targets do not fit together")
     if not (0 <= cap < math.inf and 0 <= z_loss < math.inf):
         raise ValueError(f"cap and z_loss must be finite and at least 0, not {cap} and {z_loss}")
 
 
-def _capped_logits(x: Tensor, weight: Tensor, cap: float) -> Tensor:
+def capped_logits(x: Tensor, weight: Tensor, cap: float) -> Tensor:
     """What the references score: (rows, vocabulary), in at least fp32."""
     logits = upcast(F.linear(x.reshape(-1, x.shape[-1]), weight.to(x.dtype)))
     return cap * torch.tanh(logits / cap) if cap else logits
@@ -66,7 +63,7 @@ def _capped_logits(x: Tensor, weight: Tensor, cap: float) -> Tensor:
 def linear_cross_entropy_reference(
     x: Tensor, weight: Tensor, targets: Tensor, reduction: Reduction = "sum", *, cap: float = 0.0, z_loss: float = 0.0
 ) -> Tensor:
-    return _cross_entropy(_capped_logits(x, weight, cap), targets, reduction, z_loss)
+    return _cross_entropy(capped_logits(x, weight, cap), targets, reduction, z_loss)
 
 
 def _cross_entropy(logits: Tensor, targets: Tensor, reduction: Reduction, z_loss: float) -> Tensor:
@@ -95,7 +92,7 @@ def sampled_cross_entropy(
     If each one's bias is the log of one over its probability of being chosen, the softmax's sum is an unbiased estimate
     of the whole vocabulary's. A target that is no candidate is like one past the vocabulary.
     """
-    _check_loss(x, weight, targets, cap, z_loss)
+    check_loss(x, weight, targets, cap, z_loss)
     ids, sizes = candidates.ids, list(candidates.sizes)
     if ids.shape[:-1] != (len(sizes),) or candidates.bias.shape != ids.shape or sum(sizes) != targets.numel():
         raise ValueError(f"candidates {tuple(ids.shape)}, their bias and the groups {sizes} do not fit the targets")
@@ -119,7 +116,7 @@ def sampled_cross_entropy_reference(
     places = _candidate_places(candidates.ids, len(weight))
     heads = F.embedding(candidates.ids, weight)
     losses = [
-        _cross_entropy(_capped_logits(rows, head, cap) + bias, labels, "sum", z_loss)
+        _cross_entropy(capped_logits(rows, head, cap) + bias, labels, "sum", z_loss)
         for rows, head, labels, bias in _groups(x, heads, targets, places, candidates)
     ]
     return sum(losses[1:], losses[0])
@@ -148,89 +145,7 @@ def _groups(
     return list(zip(rows.split(sizes), heads.unbind(), labels, candidates.bias, strict=True))
 
 
-def vocab_parallel_cross_entropy(
-    x: Tensor,
-    weight: Tensor,
-    targets: Tensor,
-    first: int,
-    largest: int,
-    gather: Gather,
-    *,
-    cap: float = 0.0,
-    z_loss: float = 0.0,
-) -> Tensor:
-    """The summed `linear_cross_entropy` of a head that tensor parallelism has sharded. Every rank gets the same sum.
-
-    `weight` is this rank's shard of the head, from the row `first` on, and `largest` is the most rows that any rank
-    has. x and `targets` are the same on every rank. `gather` stacks every rank's tensor on a new first dimension.
-    The gradient of x is this shard's part, which the caller sums over the ranks. A target that no rank holds gives NaN.
-
-    No logit leaves its rank. For each row, the ranks exchange two numbers: the log-sum-exp of their own logits, and the
-    target's logit, which is -inf on the ranks that do not hold it.
-    """
-    _check_loss(x, weight, targets, cap, z_loss)
-    if first < 0 or not 0 < len(weight) <= largest:
-        raise ValueError(f"a part has 1 to {largest} rows and starts at 0 or later, not {len(weight)} from {first}")
-    if not runs_triton(x):
-        return vocab_parallel_cross_entropy_reference(
-            x, weight, targets, first, largest, gather, cap=cap, z_loss=z_loss
-        )
-    from stoker.kernels.gpu import cross_entropy as gpu
-
-    rows = x.reshape(-1, x.shape[-1])
-    labels = _local_targets(targets, first, len(weight))
-    combine = partial(_combine_shards, gather)
-    return gpu.VocabParallelLoss.apply(
-        rows,
-        weight.to(x.dtype),
-        labels,
-        largest,
-        combine,
-        torch.is_grad_enabled(),
-        forces_own(),
-        float(cap),
-        float(z_loss),
-    )
-
-
-def vocab_parallel_cross_entropy_reference(
-    x: Tensor,
-    weight: Tensor,
-    targets: Tensor,
-    first: int,
-    largest: int,
-    gather: Gather,
-    *,
-    cap: float = 0.0,
-    z_loss: float = 0.0,
-) -> Tensor:
-    logits = _capped_logits(x, weight, cap)
-    labels = _local_targets(targets, first, len(weight))
-    local_lse = logits.logsumexp(1)
-    is_local = labels < len(weight)
-    local_logit = logits.gather(1, labels.clamp(0, len(weight) - 1)[:, None])[:, 0]
-    lse, target_logit = _combine_shards(gather, local_lse.detach(), local_logit.detach(), is_local)
-
-    # Each keeps the whole vocabulary's value, and gains this shard's gradient.
-    lse = lse + _only_gradient((local_lse - lse).exp())
-    target_logit = target_logit + _only_gradient(local_logit * is_local)
-    return (lse - target_logit + z_loss * lse.square()).where(labels >= 0, 0.0).sum()
-
-
-def _local_targets(targets: Tensor, first: int, size: int) -> Tensor:
-    """Each row's target among this shard's logits: -1 with no label, and `size` if another shard holds it."""
-    labels = targets.flatten()
-    return (labels - first).clamp(max=size).where(labels >= first, size).where(labels >= 0, -1)
-
-
-def _combine_shards(gather: Gather, lse: Tensor, target_logit: Tensor, is_local: Tensor) -> tuple[Tensor, Tensor]:
-    """From this shard's log-sum-exp and target's logit for each row, returns those of the whole vocabulary."""
-    lses, target_logits = gather(torch.stack([lse, target_logit.where(is_local, -torch.inf)])).unbind(1)
-    target_logit = target_logits.amax(0)
-    return lses.logsumexp(0), target_logit.where(target_logit > -torch.inf, torch.nan)
-
-
-def _only_gradient(x: Tensor) -> Tensor:
+def only_gradient(x: Tensor) -> Tensor:
     return x - x.detach()
 
 
@@ -254,8 +169,8 @@ def linear_distillation(
     Both distributions in the KL term have the temperature T (Hinton et al. 2015). The teacher gets no gradient. The
     other arguments are those of `linear_cross_entropy`. Neither model's logits ever exist in full.
     """
-    _check_loss(x, weight, targets, cap, z_loss)
-    _check_loss(teacher.x, teacher.weight, targets, teacher.cap, 0.0)
+    check_loss(x, weight, targets, cap, z_loss)
+    check_loss(teacher.x, teacher.weight, targets, teacher.cap, 0.0)
     if len(teacher.weight) > len(weight):
         raise ValueError(f"the teacher has {len(teacher.weight)} tokens, more than the student's {len(weight)}")
     if not (0 <= teacher.share <= 1 and 0 < teacher.temperature < math.inf):
@@ -305,7 +220,7 @@ def _distillation_loss(
     hard = F.cross_entropy(logits, labels.clamp(min=0), reduction="none")
     losses = (1 - teacher.share) * hard + teacher.share * temperature**2 * divergences
     if teacher.hard_value:
-        losses = hard.detach() + _only_gradient(losses)
+        losses = hard.detach() + only_gradient(losses)
     if z_loss:
         losses = losses + z_loss * logits.logsumexp(1).square()
     return losses.where(labelled, 0.0).sum()
@@ -333,11 +248,11 @@ class _ChunkedDistillation(torch.autograd.Function):
         size = max(128, CHUNK_LOGITS // len(weight))
         for first in range(0, len(rows), size):
             chunk = slice(first, first + size)
-            teacher_logits = _capped_logits(teacher_rows[chunk], teacher.weight, teacher.cap)
+            teacher_logits = capped_logits(teacher_rows[chunk], teacher.weight, teacher.cap)
             with torch.set_grad_enabled(any_grad):
                 chunk_rows = rows[chunk].requires_grad_(any_grad)
                 loss = _distillation_loss(
-                    _capped_logits(chunk_rows, head, cap), teacher_logits, targets.flatten()[chunk], teacher, z_loss
+                    capped_logits(chunk_rows, head, cap), teacher_logits, targets.flatten()[chunk], teacher, z_loss
                 )
             total += loss
             if weight_grad:

@@ -4,11 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stoker.kernels.backend import runs_triton, upcast
+from stoker.kernels.backend import LOWEST_GATE_LOGIT, runs_triton, upcast
 from stoker.kernels.paged import Carried
 from stoker.kernels.scans import causal_conv, causal_conv_reference
-
-LOWEST_GATE_LOGIT = -30.0  # a gate is never zero, because attention's backward pass divides by it
 
 
 def convolve_and_gate(

@@ -160,7 +160,8 @@ class _FrozenFeedForward(torch.autograd.Function):
         up = Frozen(up_values, up_a, up_b, *up_fields)
         down = Frozen(down_values, down_a, down_b, *down_fields)
         h, z = gpu.up_and_activate(x, expand(up, x.dtype), up_bias, kind)
-        kept_x, kept_h = x if up.spans else None, h if down.spans else None
+        kept_x = x if up.spans else None
+        kept_h = h if down.spans or gpu.h_replaces_up(x, kind) else None
         ctx.save_for_backward(kept_x, kept_h, z, up_values, up_a, up_b, down_values, down_a, down_b)
         ctx.up_fields, ctx.down_fields = up_fields, down_fields
         ctx.kind, ctx.own = kind, own
@@ -175,7 +176,7 @@ class _FrozenFeedForward(torch.autograd.Function):
         down = Frozen(down_values, down_a, down_b, *ctx.down_fields)
         d_y = d_out.to(z.dtype)
         d_down_a, d_down_b = on_side_stream(_factor_gradients, d_y, h, down, ctx.own)
-        d_z, _ = gpu.down_backward(d_y, expand(down, z.dtype), z, False, ctx.kind)
+        d_z, _ = gpu.down_backward(d_y, expand(down, z.dtype), z, h, False, ctx.kind)
         d_up_a, d_up_b = on_side_stream(_factor_gradients, d_z, x, up, ctx.own)
         d_x = _mm(d_z, expand(up, z.dtype), ctx.own) if ctx.needs_input_grad[0] else None
         return d_x, None, None, None, None, None, d_up_a, d_up_b, None, None, d_down_a, d_down_b, None

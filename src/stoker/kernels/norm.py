@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stoker.kernels.backend import runs_triton, upcast
-from stoker.kernels.rng import keep_mask, row_seeds
+from stoker.kernels.dropout import keep_mask, row_seeds
 
 
 def add_norm(

@@ -15,7 +15,7 @@ import torch
 
 Result = TypeVar("Result")
 
-_STREAMS = 3
+_STREAMS = 8  # about as many as the optimizer has groups, each of which is a chain of short kernels
 _IN_FLIGHT = 8  # the most calls whose arguments are kept alive
 
 

@@ -1,10 +1,31 @@
 """Rotary positions, with the optional QK-norm that comes before them."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from stoker.kernels.backend import runs_triton, upcast
+
+
+class Rotary(NamedTuple):
+    """The last arguments of `rotate`."""
+
+    cos: Tensor
+    sin: Tensor
+    gains: Tensor | None = None
+    eps: float = 1e-5
+
+    def check(self, qkv: Tensor) -> None:
+        batch, length, _, size = qkv.shape
+        cos, sin, gains, _ = self
+        if size % 2 or sin.shape != cos.shape or cos.shape not in [(length, size // 2), (batch, length, size // 2)]:
+            raise ValueError(f"cos and sin of shape {tuple(cos.shape)} do not fit qkv of shape {tuple(qkv.shape)}")
+        if gains is not None and gains.shape != (2, size):
+            raise ValueError(f"gains must have the shape (2, {size})")
+        if cos.requires_grad or sin.requires_grad:
+            raise ValueError("rotate has no gradient for cos and sin")
 
 
 def rotate(
@@ -16,15 +37,9 @@ def rotate(
     size / 2) or (batch, length, size / 2); keep them in fp32 whatever qkv is. With `gains`: (2, size), each head of
     Q and K first goes through an RMSNorm with the first or the second of them.
     """
-    batch, length, fused, size = qkv.shape
-    if size % 2 or sin.shape != cos.shape or cos.shape not in [(length, size // 2), (batch, length, size // 2)]:
-        raise ValueError(f"cos and sin of shape {tuple(cos.shape)} do not fit qkv of shape {tuple(qkv.shape)}")
-    if not 0 <= 2 * kv_heads < fused:
-        raise ValueError(f"{fused} heads do not hold {kv_heads} each for K and V and any for Q")
-    if gains is not None and gains.shape != (2, size):
-        raise ValueError(f"gains must have the shape (2, {size})")
-    if cos.requires_grad or sin.requires_grad:
-        raise ValueError("rotate has no gradient for cos and sin")
+    Rotary(cos, sin, gains).check(qkv)
+    if not 0 <= 2 * kv_heads < qkv.shape[2]:
+        raise ValueError(f"{qkv.shape[2]} heads do not hold {kv_heads} each for K and V and any for Q")
     if runs_triton(qkv):
         from stoker.kernels.gpu import rotary as gpu
 

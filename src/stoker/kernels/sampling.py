@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from stoker.kernels.backend import runs_triton, upcast
-from stoker.kernels.rng import ALMOST_ONE, GOLDEN, mix
+from stoker.kernels.dropout import ALMOST_ONE, GOLDEN, mix
 
 
 def draw(logits: Tensor, temperatures: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:

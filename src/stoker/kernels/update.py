@@ -110,6 +110,41 @@ def muon_momentum_reference(direction: Tensor, grad: Tensor, momentum: Tensor, s
     direction.copy_(grad.lerp_(momentum.lerp_(grad, 1 - beta), beta))
 
 
+def normalize_matrices(x: Tensor, margin: float = 1.0) -> Tensor:
+    """Divide each matrix of x: (count, rows, columns) by `margin` times its Frobenius norm. Zeros stay zeros."""
+    if runs_triton(x):
+        from stoker.kernels.gpu import update as gpu
+
+        return gpu.normalize_matrices(x, margin)
+    return normalize_matrices_reference(x, margin)
+
+
+def normalize_matrices_reference(x: Tensor, margin: float = 1.0) -> Tensor:
+    return x / (margin * torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True)).clamp(min=1e-7)
+
+
+def normuon_scale(x: Tensor, moment: Tensor, beta: float = 0.9) -> Tensor:
+    """NorMuon (Li et al. 2025): give the neurons along each matrix's longer side steps of like size.
+
+    `moment`, flat, is the running mean of their squared norms, and is advanced. Each matrix keeps its norm.
+    """
+    if moment.shape != (len(x) * max(x.shape[1:]),) or not moment.is_contiguous():
+        raise ValueError("moment must be a contiguous buffer with one element for each neuron")
+    if runs_triton(x):
+        from stoker.kernels.gpu import update as gpu
+
+        return gpu.normuon_scale(x, moment, beta)
+    return normuon_scale_reference(x, moment, beta)
+
+
+def normuon_scale_reference(x: Tensor, moment: Tensor, beta: float = 0.9) -> Tensor:
+    across = 2 if x.shape[1] >= x.shape[2] else 1
+    squares = torch.linalg.vector_norm(x, dim=across, keepdim=True, dtype=moment.dtype).square()
+    weights = moment.view(squares.shape).lerp_(squares, 1 - beta).clamp(min=1e-10).reciprocal()
+    restore = squares.sum((1, 2), keepdim=True) / (squares * weights).sum((1, 2), keepdim=True).clamp(min=1e-10)
+    return x * (weights * restore).sqrt().to(x.dtype)
+
+
 def muon_apply(master: Tensor, copy: Tensor | None, direction: Tensor, rate: Tensor, lr: float, shrink: float) -> None:
     """Decay the weights by the share `rate * shrink`, and move them by `rate * lr` against `direction`."""
     _check(master, copy, direction)

@@ -112,6 +112,7 @@ class Precision(NamedTuple):
     itemsize: int  # of weights and activations
     fp8: bool
     fused: bool  # by the Triton kernels, and not their references
+    hopper_bf16: bool = False  # which is where the feed-forward's activation is fused, and SwiGLU keeps less
 
 
 class Costs(NamedTuple):

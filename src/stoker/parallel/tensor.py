@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from stoker.kernels.cross_entropy import vocab_parallel_cross_entropy
+from stoker.kernels.split_loss import split_cross_entropy
 from stoker.model import ModelSpec, Transformer, parameter_table
 from stoker.parallel.dims import split_evenly
 
@@ -85,7 +85,7 @@ class VocabParallelHead(nn.Module):
 
     def loss(self, hidden: Tensor, weight: Tensor, targets: Tensor, z_loss: float) -> Tensor:
         """The loss of all rows over the whole vocabulary, which is the same on every rank."""
-        return vocab_parallel_cross_entropy(
+        return split_cross_entropy(
             all_gather_rows(hidden, self._tp),
             weight,
             targets,

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from stoker.data.sampler import BatchSource
 from stoker.kernels.cross_entropy import Candidates
-from stoker.kernels.rng import GOLDEN, mix, threshold
+from stoker.kernels.dropout import GOLDEN, mix, threshold
 from stoker.model import ForwardContext, Transformer
 
 

@@ -25,7 +25,13 @@ from stoker.training.settings import RunSettings
 _CAUTION = 0.75  # the share of the predicted speed that a model is sized for
 
 
-def workload(settings: RunSettings, itemsize: int = 2, fused: bool = True, spec: ModelSpec | None = None) -> Workload:
+def workload(
+    settings: RunSettings,
+    itemsize: int = 2,
+    fused: bool = True,
+    spec: ModelSpec | None = None,
+    card: Card | None = None,
+) -> Workload:
     """Describe a run to the cost model. Unless the user has chosen the micro-batch, it is the largest of any use."""
     spec = spec or settings.trained_spec
     train = settings.train
@@ -36,6 +42,8 @@ def workload(settings: RunSettings, itemsize: int = 2, fused: bool = True, spec:
     micro = min(rows, train.micro_batch_size or max(1, useful))
     fp8 = train.precision == "fp8"
     share = logits_share(settings, spec) if train.sampled_softmax else 1.0
+    is_hopper = card is not None and card.name.startswith("NVIDIA H")
+    hopper_bf16 = is_hopper and itemsize == 2 and train.precision in ("auto", "bf16")
     return Workload(
         spec,
         settings.optimizer,
@@ -47,6 +55,7 @@ def workload(settings: RunSettings, itemsize: int = 2, fused: bool = True, spec:
         fp8,
         fused,
         share,
+        hopper_bf16,
     )
 
 

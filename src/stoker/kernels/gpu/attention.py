@@ -24,7 +24,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.kernels import rng
+from stoker.kernels.dropout import threshold as keep_threshold
 from stoker.kernels.gpu.common import (
     LOG2_E,
     Block,
@@ -41,10 +41,14 @@ from stoker.kernels.gpu.common import (
     has_large_tiles,
     launch,
 )
+from stoker.kernels.gpu.dropout import position_hash, query_hash
 from stoker.kernels.gpu.library import custom_op
-from stoker.kernels.gpu.rng import position_hash, query_hash
+from stoker.kernels.gpu.rotary import rotate_qk, rotate_qk_backward
+from stoker.kernels.gpu.rows import sum_rows
+from stoker.kernels.overlap import SideStreams, on_side_stream
 
 MAX_HEAD_SIZE = 256
+_WAVE_BYTES = 2**24  # of what the programs loop over, for the heads that run together and share the L2 cache
 
 
 class Tiling(NamedTuple):
@@ -57,11 +61,11 @@ class Tiling(NamedTuple):
 # By kernel and head size, tuned on Hopper.
 TILINGS = {
     ("forward", 64): Tiling(64, 64, 4, 3),
-    ("dq", 64): Tiling(64, 64, 4, 3),
+    ("dq", 64): Tiling(64, 64, 4, 2),
     ("dkv", 64): Tiling(32, 64, 4, 3),
     ("forward", 128): Tiling(64, 64, 4, 3),
     ("dq", 128): Tiling(64, 64, 4, 2),
-    ("dkv", 128): Tiling(64, 64, 4, 2),
+    ("dkv", 128): Tiling(32, 64, 4, 3),
 }
 
 
@@ -81,11 +85,23 @@ def _dot(a: Block, b: Block, acc: Block = None) -> Block:
 
 
 @triton.jit
-def _query_tile(queries: Scalar, HEADS: tl.constexpr, BLOCK_M: tl.constexpr) -> Scalar:
-    """This program's batch, head and first query. The last tile of a head has the most keys, so it starts first."""
+def _head_and_rank(tiles: Scalar, wave: Scalar) -> Scalar:
+    """This program's head in the whole batch, and its tile's place among that head's, from the longest down.
+
+    `wave` heads run at a time. The longest tiles of them all start first, so that the kernel ends on short ones.
+    """
+    first = tl.program_id(0) // (wave * tiles) * wave
+    in_wave = tl.program_id(0) % (wave * tiles)
+    heads = tl.minimum(tl.num_programs(0) // tiles - first, wave)
+    return first + in_wave % heads, in_wave // heads
+
+
+@triton.jit
+def _query_tile(queries: Scalar, wave: Scalar, HEADS: tl.constexpr, BLOCK_M: tl.constexpr) -> Scalar:
+    """This program's batch, head and first query. The last tile of a head has the most keys."""
     tiles = tl.cdiv(queries, BLOCK_M)
-    batch_head = tl.program_id(0) // tiles
-    return batch_head // HEADS, batch_head % HEADS, (tiles - 1 - tl.program_id(0) % tiles) * BLOCK_M
+    batch_head, rank = _head_and_rank(tiles, wave)
+    return batch_head // HEADS, batch_head % HEADS, (tiles - 1 - rank) * BLOCK_M
 
 
 @triton.jit
@@ -124,7 +140,7 @@ def _mask_scores(s: Block, column: Block, position: Block, start: Block, STARTS:
     return tl.where(visible, s, float("-inf"))
 
 
-@triton.jit(do_not_specialize=["offset", "salt", "threshold"])
+@triton.jit(do_not_specialize=["offset", "salt", "threshold", "wave"])
 def _attention_kernel(
     out: Descriptor,
     lses: Pointer,
@@ -141,6 +157,7 @@ def _attention_kernel(
     salt: Scalar,
     threshold: Scalar,
     keep_scale: Scalar,
+    wave: Scalar,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
@@ -151,7 +168,7 @@ def _attention_kernel(
     BLOCK_M: tl.constexpr = q.block_shape[2]
     BLOCK_N: tl.constexpr = k.block_shape[2]
     SIZE: tl.constexpr = k.block_shape[3]
-    batch, head, first = _query_tile(queries, HEADS, BLOCK_M)
+    batch, head, first = _query_tile(queries, wave, HEADS, BLOCK_M)
     row = first + tl.arange(0, BLOCK_M)
     start, first_key, last_start, row_hash = _visible_band(starts, seeds, batch, head, row, queries, salt, BLOCK_N)
 
@@ -177,7 +194,7 @@ def _attention_kernel(
     tl.store(lses + (batch * HEADS + head).to(tl.int64) * queries + row, row_max + tl.log2(row_sum), row < queries)
 
 
-@triton.jit(do_not_specialize=["offset", "salt", "threshold"])
+@triton.jit(do_not_specialize=["offset", "salt", "threshold", "wave"])
 def _attention_dq_kernel(
     d_q: Descriptor,
     deltas: Pointer,
@@ -197,6 +214,7 @@ def _attention_dq_kernel(
     salt: Scalar,
     threshold: Scalar,
     keep_scale: Scalar,
+    wave: Scalar,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
@@ -204,7 +222,7 @@ def _attention_dq_kernel(
     BLOCK_M: tl.constexpr = q.block_shape[2]
     BLOCK_N: tl.constexpr = k.block_shape[2]
     SIZE: tl.constexpr = k.block_shape[3]
-    batch, head, first = _query_tile(queries, HEADS, BLOCK_M)
+    batch, head, first = _query_tile(queries, wave, HEADS, BLOCK_M)
     row = first + tl.arange(0, BLOCK_M)
     start, first_key, last_start, row_hash = _visible_band(starts, seeds, batch, head, row, queries, salt, BLOCK_N)
 
@@ -231,7 +249,7 @@ def _attention_dq_kernel(
     _store(d_q, batch, head, first, acc * scale)
 
 
-@triton.jit(do_not_specialize=["offset", "salt", "threshold"])
+@triton.jit(do_not_specialize=["offset", "salt", "threshold", "wave"])
 def _attention_dkv_kernel(
     d_k: Descriptor,
     d_v: Descriptor,
@@ -249,6 +267,7 @@ def _attention_dkv_kernel(
     salt: Scalar,
     threshold: Scalar,
     keep_scale: Scalar,
+    wave: Scalar,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
@@ -259,9 +278,8 @@ def _attention_dkv_kernel(
     BLOCK_M: tl.constexpr = q.block_shape[2]
     BLOCK_N: tl.constexpr = k.block_shape[2]
     SIZE: tl.constexpr = k.block_shape[3]
-    tiles = tl.cdiv(queries + offset, BLOCK_N)
-    batch_head = tl.program_id(0) // tiles
-    first = tl.program_id(0) % tiles * BLOCK_N
+    batch_head, rank = _head_and_rank(tl.cdiv(queries + offset, BLOCK_N), wave)
+    first = rank * BLOCK_N
     batch = batch_head // (HEADS // GROUP)
     kv_head = batch_head % (HEADS // GROUP)
     column = first + tl.arange(0, BLOCK_N)
@@ -306,9 +324,9 @@ def _attention_dkv_kernel(
 
 
 class _Operands:
-    """A fused [Q | K | V] tensor as the three kernels take it."""
+    """A fused [Q | K | V] tensor as the three kernels take it. `qk`, if given, has other heads for Q and K."""
 
-    def __init__(self, qkv: Tensor, kv_heads: int, offset: int, dropout: float, salt: int) -> None:
+    def __init__(self, qkv: Tensor, qk: Tensor | None, kv_heads: int, offset: int, dropout: float, salt: int) -> None:
         self.batch, self.length, fused_heads, size = qkv.shape
         if size > MAX_HEAD_SIZE:
             raise ValueError(f"heads of {size} are past the attention kernel's limit of {MAX_HEAD_SIZE}")
@@ -317,8 +335,10 @@ class _Operands:
         self.offset = offset
         self.queries = self.length - offset
         self.q, self.k, self.v = self.split(aligned(qkv))
+        if qk is not None:
+            self.q, self.k = aligned(qk).split([self.heads, kv_heads], dim=2)
         self._padded_size = dot_size(size)
-        self._scalars = (self.queries, offset, size**-0.5, salt, rng.threshold(dropout), 1 / (1 - dropout))
+        self._scalars = (self.queries, offset, size**-0.5, salt, keep_threshold(dropout), 1 / (1 - dropout))
 
     def split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = qkv.split([self.heads, self.kv_heads, self.kv_heads], dim=2)
@@ -336,10 +356,15 @@ class _Operands:
         """Describes each tensor, to be moved `positions` positions of one head at a time."""
         return [descriptor(tensor.transpose(1, 2), (positions, self._padded_size)) for tensor in tensors]
 
-    def launch(self, kernel: Any, programs: int, tiling: Tiling, *tensors: Any) -> None:
+    def launch(self, kernel: Any, heads: int, tiles: int, tiling: Tiling, *tensors: Any) -> None:
+        """Runs a program for each of the `tiles` of each of a sequence's `heads`, in waves of about equal size."""
+        all_heads = self.batch * heads
+        head_bytes = 2 * self.length * self._padded_size * self.q.element_size() * self.heads // heads
+        waves = triton.cdiv(all_heads, max(1, _WAVE_BYTES // head_bytes))
+        wave = triton.cdiv(all_heads, max(1, waves))
         group = self.heads // self.kv_heads
         options = {"num_warps": tiling.num_warps, "num_stages": tiling.num_stages}
-        launch(kernel, programs, *tensors, *self._scalars, HEADS=self.heads, GROUP=group, **options)
+        launch(kernel, all_heads * tiles, *tensors, *self._scalars, wave, HEADS=self.heads, GROUP=group, **options)
 
 
 def _gates_and_stride(gates: Tensor | None) -> tuple[Tensor | None, int | None]:
@@ -347,6 +372,12 @@ def _gates_and_stride(gates: Tensor | None) -> tuple[Tensor | None, int | None]:
         return None, None
     rows = as_rows(gates)
     return rows, rows.stride(0)
+
+
+def _ends(starts: Tensor, length: int) -> Tensor:
+    """For each key, the first query that starts after it."""
+    positions = torch.arange(length, device=starts.device, dtype=torch.int32).repeat(len(starts), 1)
+    return torch.searchsorted(starts, positions, right=True, out_int32=True)
 
 
 def _empty_outputs(qkv: Tensor, starts: Any, seeds: Any, kv_heads: int, offset: int, *_: Any) -> tuple[Tensor, Tensor]:
@@ -365,17 +396,18 @@ def attend(
     dropout: float,
     salt: int,
     gates: Tensor | None,
+    qk: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """Returns the output, and each row's log-sum-exp in base 2, as (batch, heads, queries)."""
-    operands = _Operands(qkv, kv_heads, offset, dropout, salt)
+    operands = _Operands(qkv, qk, kv_heads, offset, dropout, salt)
     out = empty_aligned(qkv, *operands.q.shape)
     lses = qkv.new_empty(operands.batch, operands.heads, operands.queries, dtype=torch.float32)
     tiling = operands.tiling("forward")
     o, q = operands.descriptors(tiling.queries, out, operands.q)
     k, v = operands.descriptors(tiling.keys, operands.k, operands.v)
-    programs = operands.batch * operands.heads * triton.cdiv(operands.queries, tiling.queries)
+    tiles = triton.cdiv(operands.queries, tiling.queries)
     by_query = (contiguous(starts), contiguous(seeds), *_gates_and_stride(gates))
-    operands.launch(_attention_kernel, programs, tiling, o, lses, q, k, v, *by_query)
+    operands.launch(_attention_kernel, operands.heads, tiles, tiling, o, lses, q, k, v, *by_query)
     return out.contiguous(), lses
 
 
@@ -392,9 +424,10 @@ def attend_backward(
     dropout: float,
     salt: int,
     gates: Tensor | None,
+    qk: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """Returns the gradient of qkv, and δ as (batch, heads, queries)."""
-    operands = _Operands(qkv, kv_heads, offset, dropout, salt)
+    operands = _Operands(qkv, qk, kv_heads, offset, dropout, salt)
     d_out = aligned(d_out)
     deltas = torch.empty_like(lses)
     d_qkv = empty_aligned(qkv, *qkv.shape)
@@ -405,32 +438,68 @@ def attend_backward(
     tiling = operands.tiling("dq")
     dq, do, o, q = operands.descriptors(tiling.queries, d_q, d_out, aligned(out), operands.q)
     k, v = operands.descriptors(tiling.keys, operands.k, operands.v)
-    programs = operands.batch * operands.heads * triton.cdiv(operands.queries, tiling.queries)
+    tiles = triton.cdiv(operands.queries, tiling.queries)
     by_query = (starts, seeds, *_gates_and_stride(gates))
-    operands.launch(_attention_dq_kernel, programs, tiling, dq, deltas, do, o, lses, q, k, v, *by_query)
+    with SideStreams(qkv.device) as streams:
+        ends = None if starts is None else streams.run(_ends, starts, operands.length)
+        operands.launch(
+            _attention_dq_kernel, operands.heads, tiles, tiling, dq, deltas, do, o, lses, q, k, v, *by_query
+        )
 
-    ends = None
-    if starts is not None:
-        positions = torch.arange(operands.length, device=qkv.device, dtype=torch.int32).repeat(operands.batch, 1)
-        ends = torch.searchsorted(starts, positions, right=True, out_int32=True)
     tiling = operands.tiling("dkv")
     dk, dv, k, v = operands.descriptors(tiling.keys, d_k, d_v, operands.k, operands.v)
     do, q = operands.descriptors(tiling.queries, d_out, operands.q)
-    programs = operands.batch * kv_heads * triton.cdiv(operands.length, tiling.keys)
-    operands.launch(_attention_dkv_kernel, programs, tiling, dk, dv, deltas, do, lses, q, k, v, ends, seeds)
+    tiles = triton.cdiv(operands.length, tiling.keys)
+    operands.launch(_attention_dkv_kernel, kv_heads, tiles, tiling, dk, dv, deltas, do, lses, q, k, v, ends, seeds)
     return d_qkv.contiguous(), deltas
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    qkv, starts, seeds, *ctx.options, gates = inputs
+    qkv, starts, seeds, *ctx.options, gates, _ = inputs
     ctx.save_for_backward(*output, qkv, starts, seeds, gates)
     ctx.set_materialize_grads(False)
 
 
 def _gradient(ctx: Any, d_out: Tensor, _: Any) -> tuple[Tensor | None, ...]:
     *saved, gates = ctx.saved_tensors
-    d_qkv, deltas = attend_backward(d_out, *saved, *ctx.options, gates)
-    return d_qkv, None, None, None, None, None, None, None if gates is None else deltas.mT
+    arguments: tuple[Any, ...] = (*saved, *ctx.options, gates, None)
+    d_qkv, deltas = attend_backward(d_out, *arguments)
+    return d_qkv, None, None, None, None, None, None, None if gates is None else deltas.mT, None
 
 
 attend.register_autograd(_gradient, setup_context=_save)
+
+
+class NormedAttention(torch.autograd.Function):
+    """QK-norm and rotary positions, then attention. Done apart, they would copy V and its gradient, and keep V twice.
+
+    The options are `attend`'s, from `kv_heads` to `salt`, with an offset of 0.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        qkv: Tensor,
+        gains: Tensor,
+        gates: Tensor | None,
+        cos: Tensor,
+        sin: Tensor,
+        eps: float,
+        starts: Tensor | None,
+        seeds: Tensor | None,
+        options: tuple[int, int, float, int],
+    ) -> Tensor:
+        qk = rotate_qk(qkv, cos, sin, gains, options[0], eps)
+        out, lses = attend(qkv, starts, seeds, *options, gates, qk)
+        ctx.save_for_backward(out, lses, qkv, qk, gains, gates, cos, sin, starts, seeds)
+        ctx.eps, ctx.options = eps, options
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        out, lses, qkv, qk, gains, gates, cos, sin, starts, seeds = ctx.saved_tensors
+        options: tuple[int, int, float, int] = ctx.options
+        d_qkv, deltas = attend_backward(d_out, out, lses, qkv, starts, seeds, *options, gates, qk)
+        partials = rotate_qk_backward(d_qkv, qkv, cos, sin, gains, options[0], ctx.eps)
+        d_gains = on_side_stream(sum_rows, partials, gains.dtype).view(gains.shape)
+        return d_qkv, d_gains, None if gates is None else deltas.mT, None, None, None, None, None, None

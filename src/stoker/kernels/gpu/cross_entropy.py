@@ -1,4 +1,4 @@
-"""Triton kernels for `linear_cross_entropy`, `sampled_cross_entropy` and `vocab_parallel_cross_entropy`.
+"""Triton kernels for `linear_cross_entropy`, `sampled_cross_entropy` and `split_cross_entropy`.
 
     z = x Wᵀ        loss = lse(z) - z[target]        dz = softmax(z) - onehot(target)
     dx = dz W       dW = dzᵀ x

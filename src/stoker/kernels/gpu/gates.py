@@ -19,7 +19,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.kernels.gates import LOWEST_GATE_LOGIT
+from stoker.kernels.backend import LOWEST_GATE_LOGIT
 from stoker.kernels.gpu.common import (
     Block,
     Pointer,

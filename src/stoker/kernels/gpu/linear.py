@@ -6,6 +6,12 @@
 So h and dh make no trip through memory of their own. z is (rows, parts · hidden): SwiGLU has two parts, gate and up,
 which the kernels see as a batch of two matrices. Both kernels have the persistent loop of `matmul.py`.
 
+SwiGLU's up is not stored, because h = silu(gate) ∘ up stands in for it:
+
+    d_gate = dh ∘ h ∘ silu'(gate) / silu(gate) = dh ∘ h ∘ (1 + gate - silu(gate)) / gate
+
+For that, a gate of zero counts as SMALLEST_GATE. fp16 lacks the range for the h of such a gate, so it keeps up.
+
 For the other matmuls, `own` chooses Stoker's kernel over cuBLAS. Under autocast, dy may have another dtype than x.
 """
 
@@ -31,12 +37,31 @@ from stoker.kernels.gpu.common import (
     launch,
 )
 from stoker.kernels.gpu.library import custom_op
-from stoker.kernels.gpu.matmul import PORTABLE, Tiling, add_bias, load_tile, mm, split_columns, store_tile, tile_origin
+from stoker.kernels.gpu.matmul import (
+    PORTABLE,
+    Tiling,
+    add_bias,
+    column_pieces,
+    load_tile,
+    mm,
+    split_columns,
+    store_tile,
+    tile_origin,
+)
 from stoker.kernels.gpu.rows import sum_rows
 from stoker.kernels.overlap import on_side_stream
 
 # Tuned on Hopper. For SwiGLU's forward pass, `columns` counts gate and up together.
-TILINGS = {"forward": Tiling(128, 128, 64, 4, 3, 2), "backward": Tiling(128, 128, 32, 4, 4, 2)}
+TILINGS = {
+    "forward": Tiling(128, 128, 64, 8, 3, 2, piece=64, registers=128),
+    "forward, wide SwiGLU": Tiling(128, 256, 64, 8, 3, 1, piece=128),
+    "forward, keeping up": Tiling(128, 128, 64, 4, 3, 2, piece=32),
+    "backward": Tiling(128, 128, 32, 4, 4, 2, piece=64),
+    "backward, narrow SwiGLU": Tiling(64, 128, 64, 4, 3, 2, piece=128),
+    "backward, wide SwiGLU": Tiling(128, 128, 32, 8, 4, 2, piece=64, registers=128),
+}
+WIDEST_NARROW = 512
+SMALLEST_GATE = tl.constexpr(2.0**-40)
 
 
 @triton.jit
@@ -60,6 +85,7 @@ def _up_activation_kernel(
     hidden: Scalar,
     steps: Scalar,
     KIND: tl.constexpr,
+    KEEPS_UP: tl.constexpr,
 ) -> None:
     """x: (rows, width). Writes h: (rows, hidden) and z: (parts, rows, hidden), in tiles of BLOCK_M by BLOCK_N.
 
@@ -79,15 +105,21 @@ def _up_activation_kernel(
 
         epilogue_tile += tl.num_programs(0)
         _, row, column = tile_origin(epilogue_tile, rows, hidden, BLOCK_M, BLOCK_N)
-        parts = split_columns(acc)
+        PIECE: tl.constexpr = h.block_shape[2]
         if KIND == "swiglu":
-            parts, ups = split_columns(parts[0]), split_columns(parts[1])
-        for half in tl.static_range(2):
-            first = column + half * (BLOCK_N // 2)
-            z_tile = _store_rounded(z, h, 0, row, first, add_bias(parts[half], bias, first, hidden))
-            value, _derivative = activation_and_derivative(z_tile, KIND)
+            gate_tile, up_tile = split_columns(acc)
+            pieces, ups = column_pieces(gate_tile, PIECE), column_pieces(up_tile, PIECE)
+        else:
+            pieces = column_pieces(acc, PIECE)
+        for piece in tl.static_range(BLOCK_N // PIECE):
+            first = column + piece * PIECE
+            z_tile = add_bias(pieces[piece], bias, first, hidden)
+            if KIND == "swiglu" and not KEEPS_UP:
+                z_tile = tl.where(tl.abs(z_tile) < SMALLEST_GATE, SMALLEST_GATE, z_tile)
+            value, _derivative = activation_and_derivative(_store_rounded(z, h, 0, row, first, z_tile), KIND)
             if KIND == "swiglu":
-                value *= _store_rounded(z, h, 1, row, first, add_bias(ups[half], bias, hidden + first, 2 * hidden))
+                up = add_bias(ups[piece], bias, hidden + first, 2 * hidden)
+                value *= _store_rounded(z, h, 1, row, first, up) if KEEPS_UP else up
             store_tile(h, 0, row, first, value)
 
 
@@ -108,6 +140,7 @@ def _down_backward_kernel(
     d_y: Descriptor,
     weight: Descriptor,
     z: Descriptor,
+    h: Descriptor,
     tiles: Scalar,
     rows: Scalar,
     hidden: Scalar,
@@ -116,7 +149,7 @@ def _down_backward_kernel(
 ) -> None:
     """d_y: (rows, width). weight: (width, hidden). Writes d_z: (parts, rows, hidden), in tiles of BLOCK_M by BLOCK_N.
 
-    `sums` gets the column sums of dz, in one row for each row of tiles.
+    `sums` gets the column sums of dz, in one row for each row of tiles. h is None unless it stands in for up.
     """
     BLOCK_M: tl.constexpr = d_y.block_shape[1]
     BLOCK_N: tl.constexpr = weight.block_shape[2]
@@ -138,14 +171,20 @@ def _down_backward_kernel(
         tile_sums = None
         if sums is not None:
             tile_sums = sums + row // BLOCK_M * hidden * (2 if KIND == "swiglu" else 1)
-        parts = split_columns(acc)
-        for half in tl.static_range(2):
-            first = column + half * (BLOCK_N // 2)
-            value, derivative = activation_and_derivative(load_tile(z, 0, row, first), KIND)
+        PIECE: tl.constexpr = z.block_shape[2]
+        d_h = column_pieces(acc, PIECE)
+        for piece in tl.static_range(BLOCK_N // PIECE):
+            first = column + piece * PIECE
+            z_tile = load_tile(z, 0, row, first)
+            value, derivative = activation_and_derivative(z_tile, KIND)
+            if h is not None:
+                gate = tl.where(z_tile == 0, 1.0, z_tile.to(tl.float32))  # it loads as zero past the matrix's edge
+                derivative = (1 + gate - value) / gate
+            d_first = d_h[piece] * derivative
             if KIND == "swiglu":
-                _store_gradient(d_z, tile_sums, 1, row, first, hidden, parts[half] * value)
-                derivative *= load_tile(z, 1, row, first)
-            _store_gradient(d_z, tile_sums, 0, row, first, hidden, parts[half] * derivative)
+                _store_gradient(d_z, tile_sums, 1, row, first, hidden, d_h[piece] * value)
+                d_first *= load_tile(z, 1, row, first) if h is None else load_tile(h, 0, row, first)
+            _store_gradient(d_z, tile_sums, 0, row, first, hidden, d_first)
 
 
 def describe_parts(z: Tensor, hidden: int, tile: tuple[int, int]) -> Any:
@@ -153,13 +192,30 @@ def describe_parts(z: Tensor, hidden: int, tile: tuple[int, int]) -> Any:
     return descriptor(z.unflatten(1, (-1, hidden)).transpose(0, 1), tile)
 
 
-def _tiling(x: Tensor, direction: str) -> Tiling:
-    return TILINGS[direction] if has_large_tiles(x) else PORTABLE
+def h_replaces_up(x: Tensor, kind: str) -> bool:
+    """Whether z holds SwiGLU's gate alone, so that `down_backward` needs h."""
+    return kind == "swiglu" and x.dtype != torch.float16
+
+
+def _forward_tiling(x: Tensor, kind: str) -> Tiling:
+    if not has_large_tiles(x):
+        return PORTABLE
+    if h_replaces_up(x, kind):
+        return TILINGS["forward" if x.shape[1] <= WIDEST_NARROW else "forward, wide SwiGLU"]
+    return TILINGS["forward, keeping up" if kind == "swiglu" else "forward"]
+
+
+def _backward_tiling(d_y: Tensor, kind: str) -> Tiling:
+    if not has_large_tiles(d_y):
+        return PORTABLE
+    if h_replaces_up(d_y, kind):
+        return TILINGS["backward, narrow SwiGLU" if d_y.shape[1] <= WIDEST_NARROW else "backward, wide SwiGLU"]
+    return TILINGS["backward"]
 
 
 def _empty_activations(x: Tensor, weight: Tensor, bias: Tensor | None, kind: str) -> tuple[Tensor, Tensor]:
-    rows, width = x.shape[0], weight.shape[0]
-    return x.new_empty(rows, activated_width(width, kind)), x.new_empty(rows, width)
+    rows, hidden = x.shape[0], activated_width(weight.shape[0], kind)
+    return x.new_empty(rows, hidden), x.new_empty(rows, hidden if h_replaces_up(x, kind) else weight.shape[0])
 
 
 @custom_op("up_and_activate", fake=_empty_activations)
@@ -184,16 +240,16 @@ def activated_up(x: Tensor, weight: Tensor, bias: Tensor | None, kind: str) -> T
 
 def _launch_up(h: Tensor, z: Tensor | None, x: Tensor, weight: Tensor, bias: Tensor | None, kind: str) -> None:
     rows, hidden = h.shape
-    tiling = _tiling(x, "forward")
+    tiling = _forward_tiling(x, kind)
     parts = len(weight) // hidden
     columns = tiling.columns // parts
     tiles = triton.cdiv(rows, tiling.rows) * triton.cdiv(hidden, columns)
-    half_tile = (tiling.rows, columns // 2)
+    piece = (tiling.rows, tiling.piece)
     launch(
         _up_activation_kernel,
         tiling.programs(x, tiles),
-        descriptor(h[None], half_tile),
-        None if z is None else describe_parts(z, hidden, half_tile),
+        descriptor(h[None], piece),
+        None if z is None else describe_parts(z, hidden, piece),
         descriptor(aligned(x)[None], (tiling.rows, tiling.depth)),
         descriptor(aligned(weight).unflatten(0, (-1, hidden)), (parts, columns, tiling.depth)),
         contiguous(bias),
@@ -202,31 +258,38 @@ def _launch_up(h: Tensor, z: Tensor | None, x: Tensor, weight: Tensor, bias: Ten
         hidden,
         triton.cdiv(x.shape[1], tiling.depth),
         KIND=kind,
+        KEEPS_UP=kind == "swiglu" and not h_replaces_up(x, kind),
         **tiling.options,
     )
 
 
-def _empty_gradients(d_y: Tensor, weight: Tensor, z: Tensor, has_bias: bool, kind: str) -> tuple[Tensor, Tensor]:
-    row_tiles = ceil_div(z.shape[0], _tiling(z, "backward").rows) if has_bias else 0
-    return torch.empty_like(z), z.new_empty(row_tiles, z.shape[1], dtype=torch.float32)
+def _empty_gradients(
+    d_y: Tensor, weight: Tensor, z: Tensor, h: Tensor | None, has_bias: bool, kind: str
+) -> tuple[Tensor, Tensor]:
+    rows, width = z.shape[0], weight.shape[1] * (2 if kind == "swiglu" else 1)
+    row_tiles = ceil_div(rows, _backward_tiling(d_y, kind).rows) if has_bias else 0
+    return z.new_empty(rows, width), z.new_empty(row_tiles, width, dtype=torch.float32)
 
 
 @custom_op("down_backward", fake=_empty_gradients)
-def down_backward(d_y: Tensor, weight: Tensor, z: Tensor, has_bias: bool, kind: str) -> tuple[Tensor, Tensor]:
+def down_backward(
+    d_y: Tensor, weight: Tensor, z: Tensor, h: Tensor | None, has_bias: bool, kind: str
+) -> tuple[Tensor, Tensor]:
     """Returns dz, and rows in fp32 whose sum is db. Without a bias there are no such rows."""
-    d_z, sums = _empty_gradients(d_y, weight, z, has_bias, kind)
+    d_z, sums = _empty_gradients(d_y, weight, z, h, has_bias, kind)
     rows, hidden = len(z), weight.shape[1]
-    tiling = _tiling(z, "backward")
+    tiling = _backward_tiling(d_y, kind)
     tiles = triton.cdiv(rows, tiling.rows) * triton.cdiv(hidden, tiling.columns)
-    half_tile = (tiling.rows, tiling.columns // 2)
+    piece = (tiling.rows, tiling.piece)
     launch(
         _down_backward_kernel,
         tiling.programs(z, tiles),
-        describe_parts(d_z, hidden, half_tile),
+        describe_parts(d_z, hidden, piece),
         sums if has_bias else None,
         descriptor(aligned(d_y)[None], (tiling.rows, tiling.depth)),
         descriptor(aligned(weight)[None], (tiling.depth, tiling.columns)),
-        describe_parts(z, hidden, half_tile),
+        describe_parts(z, hidden, piece),
+        descriptor(h[None], piece) if h is not None and h_replaces_up(z, kind) else None,
         tiles,
         rows,
         hidden,
@@ -258,7 +321,7 @@ class Linear(torch.autograd.Function):
 
 
 class FeedForward(torch.autograd.Function):
-    """With `recompute`, the backward pass finds h again from z, in place of keeping it."""
+    """With `recompute`, the backward pass finds h again from z, in place of keeping it, if z has all that h needs."""
 
     @staticmethod
     def forward(
@@ -273,7 +336,7 @@ class FeedForward(torch.autograd.Function):
         recompute: bool,
     ) -> Tensor:
         h, z = up_and_activate(x, up, up_bias, kind)
-        keeps_h = ctx.needs_input_grad[3] and not recompute
+        keeps_h = h_replaces_up(x, kind) or (ctx.needs_input_grad[3] and not recompute)
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, up, down, h if keeps_h else None, z)
         ctx.kind, ctx.own = kind, own
         return mm(h, down.T, own, down_bias)
@@ -288,7 +351,7 @@ class FeedForward(torch.autograd.Function):
         if needs_down:
             # A recomputed h has no name, so that its memory is free again before dz takes its own.
             d_down = on_side_stream(mm, d_y.T, activate(z, ctx.kind) if h is None else h, ctx.own)
-        d_z, sums = down_backward(d_y, down, z, needs_up_bias, ctx.kind)
+        d_z, sums = down_backward(d_y, down, z, h, needs_up_bias, ctx.kind)
         d_up_bias = on_side_stream(sum_rows, sums, z.dtype) if needs_up_bias else None
         d_up = on_side_stream(mm, d_z.T, x, ctx.own) if needs_up else None
         d_x = mm(d_z, up, ctx.own) if needs_x else None

@@ -43,13 +43,15 @@ class Tiling(NamedTuple):
     num_warps: int
     num_stages: int
     resident: int  # programs on each multiprocessor
+    piece: int = 32  # the columns that a fused activation's epilogue takes at a time
+    registers: int | None = None  # a thread's limit, where the compiler's own choice would leave no room for `resident`
 
     def programs(self, x: Tensor, tiles: int) -> int:
         return min(tiles, self.resident * multiprocessors(x))
 
     @property
-    def options(self) -> dict[str, int]:
-        return {"num_warps": self.num_warps, "num_stages": self.num_stages}
+    def options(self) -> dict[str, int | None]:
+        return {"num_warps": self.num_warps, "num_stages": self.num_stages, "maxnreg": self.registers}
 
 
 PORTABLE = Tiling(64, 64, 32, 4, 3, 2)  # fits any supported card, in fp32 too
@@ -91,6 +93,19 @@ def tile_origin(tile: Scalar, rows: Scalar, columns: Scalar, BLOCK_M: tl.constex
 def split_columns(tile: Block) -> Block:
     """Returns the left and the right half. An epilogue on each in turn needs half the registers and shared memory."""
     return tl.split(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1))
+
+
+@triton.jit
+def column_pieces(tile: Block, PIECE: tl.constexpr) -> Block:
+    """Cuts a tile into one, two or four pieces of PIECE columns."""
+    if tile.shape[1] == PIECE:
+        pieces = (tile,)
+    elif tile.shape[1] == 2 * PIECE:
+        pieces = split_columns(tile)
+    else:
+        left, right = split_columns(tile)
+        pieces = split_columns(left) + split_columns(right)
+    return pieces
 
 
 @triton.jit
@@ -148,10 +163,8 @@ def _matmul_kernel(
 
         epilogue_tile += tl.num_programs(0)
         batch, row, column = tile_origin(epilogue_tile, rows, columns, BLOCK_M, BLOCK_N)
-        parts = split_columns(acc)
         PIECE: tl.constexpr = out.block_shape[2]
-        if PIECE < BLOCK_N // 2:
-            parts = split_columns(parts[0]) + split_columns(parts[1])
+        parts = column_pieces(acc, PIECE)
         for piece in tl.static_range(BLOCK_N // PIECE):
             first = column + piece * PIECE
             part = add_bias(parts[piece] * alpha, bias, first, columns)

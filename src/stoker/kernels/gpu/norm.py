@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.kernels import rng
+from stoker.kernels.dropout import threshold as keep_threshold
 from stoker.kernels.gpu.common import (
     Block,
     Pointer,
@@ -28,8 +28,8 @@ from stoker.kernels.gpu.common import (
     multiprocessors,
     row_tile,
 )
+from stoker.kernels.gpu.dropout import apply_dropout
 from stoker.kernels.gpu.library import custom_op
-from stoker.kernels.gpu.rng import apply_dropout
 from stoker.kernels.gpu.rows import sum_rows
 from stoker.kernels.overlap import on_side_stream
 
@@ -173,7 +173,7 @@ def add_norm(
         rows.stride(0),
         eps,
         salt,
-        rng.threshold(dropout),
+        keep_threshold(dropout),
         1 / (1 - dropout),
         WIDTH=x.shape[-1],
         CENTER=center,
@@ -221,7 +221,7 @@ def add_norm_backward(
         summed.numel() // width,
         eps,
         salt,
-        rng.threshold(dropout),
+        keep_threshold(dropout),
         1 / (1 - dropout),
         WIDTH=width,
         CENTER=center,

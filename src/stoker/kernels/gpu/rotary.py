@@ -91,11 +91,13 @@ def _rotate_kernel(
     k_weight: Pointer,
     tokens: Scalar,
     angle_rows: Scalar,
+    out_stride: Scalar,
     source_stride: Scalar,
     x_stride: Scalar,
     eps: Scalar,
     HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
+    FIRST_K: tl.constexpr,
+    FIRST_V: tl.constexpr,
     HALF: tl.constexpr,
     BACKWARD: tl.constexpr,
     BLOCK_T: tl.constexpr,
@@ -104,8 +106,8 @@ def _rotate_kernel(
 ) -> None:
     """`source` is x, or dy if BACKWARD. It and `out`: (tokens, HEADS, 2 HALF). cos and sin: (angle_rows, HALF).
 
-    Each program takes BLOCK_T tokens and loops over their heads, so it loads their angles once. V's heads are only
-    copied. Going backward, it writes its part of the gradients of [q_weight | k_weight] to its row of `partials`.
+    Each program takes BLOCK_T tokens and loops over their heads, so it loads their angles once. V's heads, if any,
+    are only copied. Going backward, it writes its part of [d_q_weight | d_k_weight] to its row of `partials`.
     """
     token = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None, None]
     column = tl.arange(0, BLOCK_N)[None, None, :]
@@ -116,9 +118,7 @@ def _rotate_kernel(
 
     element = tl.arange(0, BLOCK_H)[None, :, None] * (2 * HALF) + column
     token = token.to(tl.int64)
-    FIRST_K: tl.constexpr = HEADS - 2 * KV_HEADS
-    FIRST_V: tl.constexpr = HEADS - KV_HEADS
-    out += token * (HEADS * 2 * HALF) + element
+    out += token * out_stride + element
     source += token * source_stride + element
     x += token * x_stride + element
     partials += tl.program_id(0) * (4 * HALF)
@@ -153,16 +153,18 @@ def _tile(x: Tensor, kv_heads: int) -> dict[str, int]:
     choices = (16, 8, 4, 2, 1) if few else (4, 2, 1)
     block_h = next(count for count in choices if heads % count == 0 and kv_heads % count == 0)
     block_n = triton.next_power_of_2(int(size) // 2)
-    block_t = max(1, 512 // (block_h * block_n))
-    return {"BLOCK_T": block_t, "BLOCK_H": block_h, "BLOCK_N": block_n, "num_warps": 4 if few else 2}
+    elements, num_warps = (512, 4) if few else (1024, 4) if block_h == 1 else (512, 2)
+    block_t = max(1, elements // (block_h * block_n))
+    return {"BLOCK_T": block_t, "BLOCK_H": block_h, "BLOCK_N": block_n, "num_warps": num_warps}
 
 
-def _empty_outputs(x: Tensor, tile: dict[str, int]) -> tuple[Tensor, Tensor]:
-    programs = ceil_div(x.shape[0] * x.shape[1], tile["BLOCK_T"])
-    return empty_like(x), x.new_empty(programs, 2 * x.shape[3], dtype=torch.float32)
+def _empty_partials(x: Tensor, kv_heads: int) -> Tensor:
+    programs = ceil_div(x.shape[0] * x.shape[1], _tile(x, kv_heads)["BLOCK_T"])
+    return x.new_empty(programs, 2 * x.shape[3], dtype=torch.float32)
 
 
 def _launch_rotation(
+    out: Tensor,
     source: Tensor,
     x: Tensor | None,
     cos: Tensor,
@@ -171,13 +173,13 @@ def _launch_rotation(
     kv_heads: int,
     eps: float,
     backward: bool,
-) -> tuple[Tensor, Tensor]:
+) -> Tensor:
+    """Fills `out`, which may lack V's heads, and returns the rows whose sum is the gradient of the gains."""
     heads, size = source.shape[2:]
     q_weight, k_weight = (None, None) if gains is None else gains
     rows = as_rows(source.flatten(2))
     x_rows = rows if x is None else as_rows(x.flatten(2))
-    tile = _tile(source, kv_heads)
-    out, partials = _empty_outputs(source, tile)
+    partials = _empty_partials(source, kv_heads)
     launch(
         _rotate_kernel,
         len(partials),
@@ -191,31 +193,61 @@ def _launch_rotation(
         contiguous(k_weight),
         len(rows),
         cos.numel() // (size // 2),
+        (out.shape[2] if out.is_contiguous() else heads) * size,  # a dimension of one element may have any stride
         rows.stride(0),
         x_rows.stride(0),
         eps,
-        HEADS=heads,
-        KV_HEADS=kv_heads,
+        HEADS=out.shape[2],
+        FIRST_K=heads - 2 * kv_heads,
+        FIRST_V=heads - kv_heads,
         HALF=size // 2,
         BACKWARD=backward,
-        **tile,
+        **_tile(source, kv_heads),
     )
-    return out, partials
+    return partials
 
 
 @custom_op("rotate", fake=empty_like)
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, gains: Tensor | None, kv_heads: int, eps: float) -> Tensor:
-    return _launch_rotation(x, None, cos, sin, gains, kv_heads, eps, backward=False)[0]
+    y = empty_like(x)
+    _launch_rotation(y, x, None, cos, sin, gains, kv_heads, eps, backward=False)
+    return y
 
 
 @custom_op(
-    "rotate_backward", fake=lambda d_y, x, cos, sin, gains, kv_heads, eps: _empty_outputs(d_y, _tile(d_y, kv_heads))
+    "rotate_backward",
+    fake=lambda d_y, x, cos, sin, gains, kv_heads, eps: (empty_like(d_y), _empty_partials(d_y, kv_heads)),
 )
 def rotate_backward(
     d_y: Tensor, x: Tensor | None, cos: Tensor, sin: Tensor, gains: Tensor | None, kv_heads: int, eps: float
 ) -> tuple[Tensor, Tensor]:
     """Returns dx, and rows whose sum is the gradient of the gains. x is needed only with gains."""
-    return _launch_rotation(d_y, x, cos, sin, gains, kv_heads, eps, backward=True)
+    d_x = empty_like(d_y)
+    return d_x, _launch_rotation(d_x, d_y, x, cos, sin, gains, kv_heads, eps, backward=True)
+
+
+def _empty_qk(x: Tensor, cos: Tensor, sin: Tensor, gains: Tensor, kv_heads: int, eps: float) -> Tensor:
+    return empty_like(x[:, :, :-kv_heads])
+
+
+@custom_op("rotate_qk", fake=_empty_qk)
+def rotate_qk(x: Tensor, cos: Tensor, sin: Tensor, gains: Tensor, kv_heads: int, eps: float) -> Tensor:
+    """Returns the heads of Q and K alone, for attention that reads V from x."""
+    qk = _empty_qk(x, cos, sin, gains, kv_heads, eps)
+    _launch_rotation(qk, x, None, cos, sin, gains, kv_heads, eps, backward=False)
+    return qk
+
+
+@custom_op(
+    "rotate_qk_backward",
+    fake=lambda d_y, x, cos, sin, gains, kv_heads, eps: _empty_partials(d_y, kv_heads),
+    mutates=("d_y",),
+)
+def rotate_qk_backward(
+    d_y: Tensor, x: Tensor, cos: Tensor, sin: Tensor, gains: Tensor, kv_heads: int, eps: float
+) -> Tensor:
+    """Turns a contiguous dy, with V's heads, into dx in place. Returns rows whose sum is the gradient of the gains."""
+    return _launch_rotation(d_y[:, :, :-kv_heads], d_y, x, cos, sin, gains, kv_heads, eps, backward=True)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -10,11 +10,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.kernels import rng
+from stoker.kernels import dropout
 from stoker.kernels.gpu.common import Pointer, Scalar, as_rows, launch
-from stoker.kernels.gpu.rng import GOLDEN, mix
+from stoker.kernels.gpu.dropout import GOLDEN, mix
 
-ALMOST_ONE = tl.constexpr(rng.ALMOST_ONE)
+ALMOST_ONE = tl.constexpr(dropout.ALMOST_ONE)
 CHUNK = 2048
 
 

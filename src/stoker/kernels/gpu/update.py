@@ -6,6 +6,8 @@ both     w -= lr_scale (decay w + lr direction)
 
 m̂ and v̂ are m / (1 - β1^t) and v / (1 - β2^t). All buffers are flat, and each program takes BLOCK elements. A scale
 of NaN masks out every element, which skips the update with no wait on the host.
+
+Muon scales its matrices before and after it orthogonalises them. Both scalings take the same two kernels.
 """
 
 import math
@@ -15,11 +17,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.kernels.gpu.common import Block, Pointer, Scalar, launch
+from stoker.kernels.gpu.common import Block, Pointer, Scalar, empty_like, launch
 from stoker.kernels.gpu.library import custom_op
 
 BLOCK = tl.constexpr(1024)
 MAX_PARTIALS = tl.constexpr(2048)
+BLOCK_M, BLOCK_N = tl.constexpr(16), tl.constexpr(128)  # neurons, and the elements of each
 
 
 @triton.jit
@@ -126,6 +129,81 @@ def _muon_apply_kernel(
     _update_weights(master, copy, offsets, offsets < size, step, tl.load(lr_scale), lr, decay)
 
 
+@triton.jit
+def _neuron_tile(neurons: Scalar) -> Block:
+    """The index of the first neuron of this program's matrix, and its BLOCK_M neurons of that matrix as a column."""
+    tiles = tl.cdiv(neurons, BLOCK_M)
+    first = (tl.program_id(0) // tiles).to(tl.int64) * neurons
+    return first, tl.program_id(0) % tiles * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+
+
+@triton.jit
+def _neuron_squares_kernel(
+    squares: Pointer,
+    moment: Pointer,
+    x: Pointer,
+    neurons: Scalar,
+    size: Scalar,
+    neuron_stride: Scalar,
+    stride: Scalar,
+    beta: Scalar,
+) -> None:
+    """x: (matrices, neurons, size). Writes each neuron's squared norm, and advances its running mean in `moment`."""
+    first, neuron = _neuron_tile(neurons)
+    x += first * size + neuron * neuron_stride
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for start in range(0, size, BLOCK_N):
+        column = start + tl.arange(0, BLOCK_N)[None, :]
+        values = tl.load(x + column * stride, (neuron < neurons) & (column < size), other=0.0).to(tl.float32)
+        acc += values * values
+    square = tl.sum(acc, 1, keep_dims=True)
+    tl.store(squares + first + neuron, square, neuron < neurons)
+    if moment is not None:
+        mean = tl.load(moment + first + neuron, neuron < neurons)
+        tl.store(moment + first + neuron, square + beta * (mean - square), neuron < neurons)
+
+
+@triton.jit
+def _load_moment(moment: Pointer, neuron: Block, neurons: Scalar) -> Block:
+    return tl.maximum(tl.load(moment + neuron, neuron < neurons, other=1.0), 1e-10)
+
+
+@triton.jit
+def _scale_neurons_kernel(
+    out: Pointer,
+    squares: Pointer,
+    moment: Pointer,
+    x: Pointer,
+    neurons: Scalar,
+    size: Scalar,
+    neuron_stride: Scalar,
+    stride: Scalar,
+    margin: Scalar,
+) -> None:
+    """Divides each matrix by `margin` times its norm. Given `moment`, divides each neuron by the root of its own.
+
+    The matrix then gets back the norm that it had. Every program adds up the squares of its whole matrix for itself.
+    """
+    first, neuron = _neuron_tile(neurons)
+    before, after = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, neurons, BLOCK):
+        each = start + tl.arange(0, BLOCK)
+        square = tl.load(squares + first + each, each < neurons, other=0.0)
+        before += square
+        if moment is not None:
+            after += square / _load_moment(moment + first, each, neurons)
+    if moment is None:
+        factor = 1 / tl.maximum(margin * tl.sqrt(tl.sum(before)), 1e-7)
+    else:
+        restore = tl.sum(before) / tl.maximum(tl.sum(after), 1e-10)
+        factor = tl.sqrt(restore / _load_moment(moment + first, neuron, neurons))
+    for start in range(0, size, BLOCK_N):
+        column = start + tl.arange(0, BLOCK_N)[None, :]
+        offsets = first * size + neuron * neuron_stride + column * stride
+        mask = (neuron < neurons) & (column < size)
+        tl.store(out + offsets, tl.load(x + offsets, mask).to(tl.float32) * factor, mask)
+
+
 def _blocks(buffer: Tensor) -> int:
     return triton.cdiv(buffer.numel(), BLOCK.value)
 
@@ -176,3 +254,25 @@ def muon_apply(
     master: Tensor, copy: Tensor | None, direction: Tensor, lr_scale: Tensor, lr: float, decay: float
 ) -> None:
     launch(_muon_apply_kernel, _blocks(master), master, copy, direction, lr_scale, master.numel(), lr, decay)
+
+
+def _scale_neurons(x: Tensor, by_columns: bool, moment: Tensor | None, beta: float, margin: float) -> Tensor:
+    x, out = x.contiguous(), empty_like(x)
+    by_neuron = x.mT if by_columns else x
+    matrices, neurons, size = by_neuron.shape
+    squares = x.new_empty(matrices * neurons, dtype=torch.float32)
+    programs = matrices * triton.cdiv(neurons, BLOCK_M.value)
+    operands = (squares, moment, x, neurons, size, *by_neuron.stride()[1:])
+    launch(_neuron_squares_kernel, programs, *operands, beta)
+    launch(_scale_neurons_kernel, programs, out, *operands, margin)
+    return out
+
+
+@custom_op("normalize_matrices", fake=empty_like)
+def normalize_matrices(x: Tensor, margin: float) -> Tensor:
+    return _scale_neurons(x, False, None, 0.0, margin)
+
+
+@custom_op("normuon_scale", fake=empty_like, mutates=("moment",))
+def normuon_scale(x: Tensor, moment: Tensor, beta: float) -> Tensor:
+    return _scale_neurons(x, x.shape[1] < x.shape[2], moment, beta, 1.0)

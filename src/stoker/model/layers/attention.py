@@ -8,11 +8,12 @@ NanoGPT speedrun's form of a value residual (Zhou et al. 2024). The convolution 
 from torch import Tensor
 
 from stoker import kernels
-from stoker.kernels.rng import salt_from_head
+from stoker.kernels.dropout import salt_from_head
 from stoker.model.context import LayerContext
 from stoker.model.linear import Linear
 from stoker.model.spec import LayerSpec
 from stoker.model.sublayer import GPT2_STD, Costs, KernelLimit, Precision, ScaleFold, Sublayer, parameter
+from stoker.model.view import FullSequenceView
 from stoker.registry import register
 
 _FULL_RATE_WIDTH = 48  # a gate's logit sums over the width, so in a wider model its weights take smaller steps
@@ -54,17 +55,34 @@ class Attention(Sublayer):
         spec = self.spec
         x, head_gates, value_gates = self._convolve_and_gate(x, context)
         qkv = self.qkv(x).unflatten(-1, (-1, spec.head_size))  # (batch, length, heads + 2 kv_heads, head_size)
-        if context.rope is not None:
-            qkv = kernels.rotate(qkv, spec.kv_heads, *context.rope, self.qk_norm, spec.norm_eps)
+        rotary = None if context.rope is None else kernels.Rotary(*context.rope, self.qk_norm, spec.norm_eps)
+        view, seeds, salt = context.view, context.dropout_seeds, self.dropout_salt
+        dropout = spec.attention_dropout if self.training else 0.0
+        if self._attends_directly and isinstance(view, FullSequenceView) and view.cache_bits == 16:
+            mixed = kernels.attend(
+                qkv,
+                spec.kv_heads,
+                starts=view.starts,
+                dropout=dropout,
+                keys=seeds,
+                salt=salt,
+                gates=head_gates,
+                rotary=rotary,
+            )
+            return self.out(mixed.flatten(2))
+
+        if rotary is not None:
+            qkv = kernels.rotate(qkv, spec.kv_heads, *rotary)
         if self.value_table is not None:
             assert context.tokens is not None and value_gates is not None
             qkv = kernels.add_value_embeddings(qkv, context.tokens, self.value_table, value_gates)
         prefix = None if self.prefix is None else self.prefix.T.unflatten(1, (-1, spec.head_size))
-        dropout = spec.attention_dropout if self.training else 0.0
-        mixed = context.view.attend(
-            qkv, spec.kv_heads, dropout, context.dropout_seeds, self.dropout_salt, prefix, gates=head_gates
-        )
-        return self.out(mixed.flatten(2))
+        return self.out(view.attend(qkv, spec.kv_heads, dropout, seeds, salt, prefix, gates=head_gates).flatten(2))
+
+    @property
+    def _attends_directly(self) -> bool:
+        """Whether nothing comes between QK-norm and attention, so that one op can do both."""
+        return self.spec.qk_norm and self.value_table is None and self.prefix is None
 
     def _convolve_and_gate(self, x: Tensor, context: LayerContext) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """Returns the projection's input, and the gates of the heads and of the value embeddings, if it has them."""
@@ -75,7 +93,8 @@ class Attention(Sublayer):
         else:
             return x, None, None
         if all(self.gate_counts):
-            return x, *gates.split(self.gate_counts, dim=2)
+            head_gates, value_gates = gates.split(self.gate_counts, dim=2)
+            return x, head_gates, value_gates
         return x, gates if self.spec.head_gates else None, None if self.value_table is None else gates
 
     def set_tp_rank(self, rank: int, size: int) -> None:
@@ -95,20 +114,22 @@ class Attention(Sublayer):
         spec, itemsize = self.spec, precision.itemsize
         qkv, mixed = sum(spec.qkv_widths), spec.qkv_widths[0]
         saved = itemsize * (qkv + mixed) + 4 * spec.heads  # the last is each head's log-sum-exp
+        rotated = qkv - spec.qkv_widths[2] if self._attends_directly else qkv
         rotary_passes = 4 if spec.rotary else 0
         if spec.qk_norm:
-            saved += itemsize * qkv
+            saved += itemsize * rotated
             rotary_passes = 5
         if precision.fp8:
             saved += mixed  # its cast
-        moved, kernel_count = rotary_passes * qkv, 0
+        moved, kernel_count = rotary_passes * rotated, 0
         if spec.conv_taps or self.gates is not None:
-            moved, kernel_count = moved + (5 if spec.conv_taps else 4) * spec.width, 3
+            passes = 3 + (4 if spec.conv_taps else 0) + (0 if self.gates is None else 4)  # as timed on an H100
+            moved, kernel_count = moved + passes * spec.width, 3
             saved += 4 * sum(self.gate_counts)
             if spec.conv_taps or precision.fp8:  # the projection keeps something other than the layer's input
                 saved += itemsize * spec.width
         if self.value_table is not None:
-            moved, kernel_count = moved + 7 * spec.qkv_widths[2], kernel_count + 4
+            moved, kernel_count = moved + 9 * spec.qkv_widths[2], kernel_count + 4
         return Costs(saved, (spec.heads, spec.head_size), moved_bytes=itemsize * moved, more_kernels=kernel_count)
 
     def scale_folds(self) -> dict[str, ScaleFold]:

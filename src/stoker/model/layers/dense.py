@@ -29,11 +29,14 @@ class FeedForward(Sublayer):
         spec, itemsize = self.spec, precision.itemsize
         up = sum(spec.up_widths)
         saved = itemsize * up
-        if not (precision.fused and is_recomputed(spec.width)):
+        h_replaces_up = precision.hopper_bf16 and spec.activation == "swiglu" and spec.hidden % 8 == 0
+        if not (precision.fused and (is_recomputed(spec.width) or h_replaces_up)):
             saved += spec.hidden * (1 if precision.fp8 else itemsize)  # a matmul keeps its input as it multiplied it
         moved: float = itemsize * (3 * up + 2 * spec.hidden)
         if spec.width <= 2048:  # a narrow model's activation is inside its matmuls
             moved /= 2
+            if spec.activation == "swiglu":  # its up half is not stored
+                moved -= itemsize * spec.hidden / 2
         return Costs(saved, moved_bytes=moved, gradient_bytes=itemsize * (up + 2 * spec.hidden))
 
     def scale_folds(self) -> dict[str, ScaleFold]:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from stoker.kernels import matmul, muon_momentum
+from stoker.kernels import matmul, muon_momentum, normalize_matrices, normuon_scale
 from stoker.model import ParameterInfo
 from stoker.optim.flat_buffers import GroupSpec
 from stoker.optim.rule import MatrixRule, StepInputs
@@ -24,7 +24,6 @@ _POLAR_EXPRESS = [
     (3.28575, -2.36813, 0.46449),
     (2.34654, -1.70978, 0.42324),
 ]
-_NEURON_BETA = 0.9
 _FIRST_MOMENTUM = 0.85
 
 
@@ -88,22 +87,9 @@ def orthogonalize(x: Tensor, polar_express: bool = False) -> Tensor:
     the Gram matrix of the shorter side. It is stable in bf16.
     """
     tall = x.shape[1] > x.shape[2]
-    margin = 1.02 if polar_express else 1.0
-    x = x / (margin * torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True)).clamp(min=1e-7)
+    x = normalize_matrices(x, margin=1.02 if polar_express else 1.0)
     for a, b, c in _POLAR_EXPRESS if polar_express else _NEWTON_SCHULZ:
         gram = matmul(x.mT, x) if tall else matmul(x, x.mT)
         factor = matmul(gram, gram, gram, alpha=c, beta=b)
         x = matmul(x, factor, x, beta=a) if tall else matmul(factor, x, x, beta=a)
     return x
-
-
-def normuon_scale(x: Tensor, moment: Tensor) -> Tensor:
-    """NorMuon (Li et al. 2025): give the neurons along each matrix's longer side steps of like size.
-
-    `moment`, flat, is the running mean of their squared norms, and is advanced. Each matrix keeps its norm.
-    """
-    across = 2 if x.shape[1] >= x.shape[2] else 1
-    squares = torch.linalg.vector_norm(x, dim=across, keepdim=True, dtype=moment.dtype).square()
-    weights = moment.view(squares.shape).lerp_(squares, 1 - _NEURON_BETA).clamp(min=1e-10).reciprocal()
-    restore = squares.sum((1, 2), keepdim=True) / (squares * weights).sum((1, 2), keepdim=True).clamp(min=1e-10)
-    return x * (weights * restore).sqrt().to(x.dtype)

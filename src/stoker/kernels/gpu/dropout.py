@@ -1,14 +1,14 @@
-"""The hashes of `stoker.kernels.rng`, for use inside kernels."""
+"""The hashes of `stoker.kernels.dropout`, for use inside kernels."""
 
 import triton
 import triton.language as tl
 
-from stoker.kernels import rng
+from stoker.kernels import dropout
 from stoker.kernels.gpu.common import Block, Scalar
 
-MIX_1 = tl.constexpr(rng.MIX_1)
-MIX_2 = tl.constexpr(rng.MIX_2)
-GOLDEN = tl.constexpr(rng.GOLDEN)
+MIX_1 = tl.constexpr(dropout.MIX_1)
+MIX_2 = tl.constexpr(dropout.MIX_2)
+GOLDEN = tl.constexpr(dropout.GOLDEN)
 
 
 @triton.jit
@@ -20,7 +20,7 @@ def mix(x: Block) -> Block:
 
 @triton.jit
 def apply_dropout(x: Block, seed: Block, column: Block, salt: Scalar, threshold: Scalar, keep_scale: Scalar) -> Block:
-    """Zeroes the elements that `rng.keep_mask` drops, and multiplies the others by `keep_scale`."""
+    """Zeroes the elements that `dropout.keep_mask` drops, and multiplies the others by `keep_scale`."""
     keep = mix(mix(mix(seed) + salt) + column * GOLDEN) >= threshold
     return tl.where(keep, x * keep_scale, 0.0)
 
