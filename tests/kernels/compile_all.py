@@ -110,7 +110,8 @@ def take_losses(dtype, vocab, **options):
 def take_sampled_loss(dtype, count, **options):
     x, head = (torch.zeros(rows, 256, dtype=dtype, requires_grad=True) for rows in (32, 2 * count))
     candidates = kernels.Candidates(torch.arange(count)[None], torch.zeros(1, count), [32])
-    kernels.sampled_cross_entropy(x, head, torch.zeros(32, dtype=torch.int64), candidates, **options).backward()
+    with kernels.use("own"):  # on a CPU, PyTorch cannot multiply 16 bits into the head's fp32 gradient
+        kernels.sampled_cross_entropy(x, head, torch.zeros(32, dtype=torch.int64), candidates, **options).backward()
 
 
 def attend_with_any_salt():
