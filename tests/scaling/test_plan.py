@@ -95,7 +95,7 @@ def test_the_command_has_settings_that_train_accepts_and_that_fit(seed):
     table = stack([config.nest(values), {"train": {"tokens": found.tokens}, "parallel": {"devices": gpus}}])
     settings = Recipe(table).choose(CARDS[gpu], values["model.vocab_size"], found.tokens)
     assert parameter_count(settings.model) == found.parameters
-    assert sum(memory.peak(workload(settings))) == pytest.approx(1e9 * found.memory_gb)
+    assert sum(memory.peak(workload(settings, card=CARDS[gpu]))) == pytest.approx(1e9 * found.memory_gb)
     assert found.memory_gb < found.gpu_memory_gb
 
 

@@ -39,9 +39,9 @@ def test_published_runs_that_no_constant_was_fitted_to(shared_data, card):
     assert errors.mean() < constants.mean(1).min()
 
 
-def kept(spec, what="none"):
+def kept(spec, what="none", dtype=torch.float16):
     """For a sequence: the bytes that the kernels save for the backward pass, and the prediction."""
-    model = recompute(build(spec, {n: w.to(DEVICE, torch.float16) for n, w in random_weights(spec).items()}), what)
+    model = recompute(build(spec, {n: w.to(DEVICE, dtype) for n, w in random_weights(spec).items()}), what)
     tokens, storages = torch.zeros(1, spec.context, dtype=torch.long, device=DEVICE), {}
 
     def pack(tensor):
@@ -51,7 +51,9 @@ def kept(spec, what="none"):
     with kernels.use("own"), torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         model.summed_loss(tokens, tokens)
     weights = {weight.data_ptr() for weight in model.parameters()}
-    work = Workload(spec, OptimizerSettings(), ParallelSettings(), 1, 1, what)
+    work = Workload(
+        spec, OptimizerSettings(), ParallelSettings(), 1, 1, what, dtype.itemsize, hopper_bf16=dtype != torch.float16
+    )
     real = sum(storage.nbytes() for address, storage in storages.items() if address not in weights)
     return np.array([real, spec.context * memory.token_bytes(work)[0]])
 
@@ -64,6 +66,13 @@ def kept(spec, what="none"):
 def test_the_activations_are_those_that_the_kernels_keep(name, what):
     one, two = (kept(small_spec(name, layers=n, width=32, heads=2, kv_heads=1, context=16), what) for n in (1, 2))
     real, predicted = two - one
+    assert predicted == pytest.approx(real, rel=0.01)
+
+
+@pytest.mark.triton
+def test_swiglu_keeps_less_in_a_dtype_with_the_range_of_bf16():
+    specs = [small_spec("llama", layers=n, width=32, hidden=64, heads=2, kv_heads=1, context=16) for n in (1, 2)]
+    real, predicted = kept(specs[1], dtype=torch.float32) - kept(specs[0], dtype=torch.float32)
     assert predicted == pytest.approx(real, rel=0.01)
 
 

@@ -94,7 +94,7 @@ class Designer:
             if parameter_count(spec) > _LARGEST_FOR_MUON:
                 table["optimizer"] = {"kind": "adamw", "lr": shapes.adamw_rate_for(flops)}
             settings = self.settings(stack([table, alone]), tokens)
-        return Design(stack([table, self.asked]), workload(settings, self.itemsize, self.fused, spec))
+        return Design(stack([table, self.asked]), workload(settings, self.itemsize, self.fused, spec, self.card))
 
     def with_layout(self, draft: Design, devices: int, offload: bool = False) -> Design | None:
         """The fastest layout that fits. Unless the user chose the batch, it moves to one that the devices divide."""
