@@ -89,7 +89,8 @@ def check_command(line, whole):
 def check_mention(span):
     """Of a setting alone, whose value may need others beside it."""
     if found := re.fullmatch(r"(--set )?'?((\w+)\.[a-z_0-9.]+)=\S*", span):
-        assert found[2] in KEYS or found[2] == "section.key" or not (found[1] or found[3] in SECTIONS), "no such key"
+        key = re.sub(r"(?<=\.options)\..*", "", found[2])  # a plug-in's options may have any name
+        assert key in KEYS or key == "section.key" or not (found[1] or found[3] in SECTIONS), "no such key"
 
 
 def anchors(page):

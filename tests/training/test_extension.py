@@ -71,7 +71,7 @@ def test_a_schedule_may_lack_any_of_its_parts(warmup, cooldown, back_to, story, 
 
 
 def test_the_recipes_model_stays_and_time_becomes_steps(story, tmp_path):
-    settings = {"train.device": "cpu", "eval.samples": 0, "train.max_epochs": 0.2}
+    settings = {"train.device": "cpu", "eval.samples": 0, "train.max_epochs": 0.2, "train.batch_size": 16}
     first = stoker.train(story, tmp_path, steps=2, tokenizer="char", settings=settings)
     longer = stoker.train(story, tmp_path, time="10h", tokenizer="char", settings=settings)
     assert (longer.parameters, longer.steps) == (first.parameters, 7)

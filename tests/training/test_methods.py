@@ -166,7 +166,7 @@ def test_the_data_chooses_a_built_in_method(request, tmp_path, kind, name, other
         ("focal", {"distill.teacher": "model"}, "distill.teacher is a setting of the method distill"),
         ("distill", {}, "needs a teacher"),
         ("grpo", {}, "needs a reward"),
-        ("fokal", {}, "no method 'fokal'.*distill, focal, grpo, label_smoothing, pretrain, sft"),
+        ("fokal", {}, "no method 'fokal'.*distill, ensemble, focal, grpo, label_smoothing, pretrain, sft"),
     ],
 )
 def test_refusals_leave_nothing(story, tmp_path, method, more, message):

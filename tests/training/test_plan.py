@@ -102,3 +102,27 @@ def test_a_budget_holds_through_noise_and_one_long_stall(seed):
 
 def test_a_steady_machine_keeps_its_plan():
     assert len(paced(lambda now: 0.005, 0.005)[1].revisions) <= 1
+
+
+def test_a_pause_that_is_longer_than_the_budget_leaves_the_run_whole():
+    pauses = iter([60.0])
+    seconds, plan = paced(lambda now: next(pauses, 0.005) if now >= 1 else 0.005, 0.005)
+    assert 9.8 <= seconds <= 10 and plan.steps > 1800
+
+
+def test_ranks_that_began_at_different_times_revise_alike():
+    def plan_of(own_head_start):
+        plan, state = Plan(1000, step_seconds=[0.01]), SimpleNamespace(step=0, train_seconds=own_head_start)
+        dist = SimpleNamespace(is_main=False, gather=lambda _: [[0.2 + 0.02 * state.step]])  # the main rank's clock
+        trainer = SimpleNamespace(state=state, dist=dist, phases=Mock(starts=[]))
+        epochs = SimpleNamespace(limit=lambda: None, event_fields=lambda budget: {})
+        settings = SimpleNamespace(train=TrainSettings(time=10))
+        pacing = Pacing(
+            SimpleNamespace(plan=plan, trainer=trainer, dist=dist, settings=settings, epochs=epochs, logger=Mock())
+        )
+        pacing.on_train_start(trainer)
+        state.step = 20
+        pacing.on_sync(trainer)
+        return plan
+
+    assert plan_of(0.0) == plan_of(0.2) and plan_of(0.0).revisions

@@ -103,3 +103,17 @@ def test_a_run_of_a_preset_that_has_since_changed_continues_as_it_began(story, t
     assert result.tokens == 3 * earlier["train"]["batch_size"] * 16
     with pytest.raises(stoker.StokerError, match="holds a run with"):
         stoker.train(story, tmp_path, preset="shakespeare", steps=3, settings=small | {"optimizer.lr": 0.5})
+
+
+def test_spare_time_goes_to_teachers_unless_the_user_says_otherwise():
+    assert chosen(SHAKESPEARE, time=2).ensemble.teachers is None
+    assert 2 == chosen(SHAKESPEARE, time=5).ensemble.teachers < chosen(SHAKESPEARE, time=20).ensemble.teachers
+    assert chosen(SHAKESPEARE, time=20, method="pretrain").ensemble.teachers is None
+    asked = chosen(SHAKESPEARE, time=20, model={"dropout": 0.2}, input_noise=0).ensemble
+    assert (asked.student_dropout, asked.student_noise) == (0.2, 0)
+
+
+@pytest.mark.parametrize("card", [H100, LAPTOP], ids=["h100", "laptop"])
+def test_a_run_can_continue_on_eight_ranks(card):
+    for text_tokens, seconds in [(10**4, 1), (3 * 10**5, 300), (CORPUS, 7), (CORPUS, 40), (10**9, 900)]:
+        assert chosen(text_tokens, card, time=seconds).train.batch_size % 8 == 0

@@ -168,10 +168,22 @@ class Recipe:
         # The smaller the text, the more the student needs inputs that it has not seen.
         noise = min(0.15, max(0.05, round(0.15 * (6e5 / text.tokens) ** 0.8, 2)))
         together: Table = {"teachers": teachers, "share": share, "student_noise": noise}
-        if method == AUTO:  # the device may be much slower than its kind
-            together["min_passes"] = 6
+        if method == AUTO:
+            together["min_passes"] = 6  # the device may be much slower than its kind
+            together |= self._asked_of_the_student(settings)
         training = one._training(settings, tokens, text)
         return self._settings(shape, stack([training, {"ensemble": together, "train": {"max_epochs": 1000}}]))
+
+    def _asked_of_the_student(self, settings: RunSettings) -> Table:
+        """A user who did not ask for teachers means the regularisation for the model that the run gives."""
+        kept: Table = {}
+        if "dropout" in self._asked:
+            kept["student_dropout"] = settings.model.dropout
+        if "weight_decay" in section(self._request, "optimizer"):
+            kept["student_decay"] = 1
+        if "input_noise" in section(self._request, "train"):
+            kept["student_noise"] = settings.train.input_noise
+        return kept
 
     # The size.
 
@@ -273,13 +285,14 @@ class Recipe:
             context = settings.context
         else:
             longest = _LONGEST_CONTEXT if weights > 150e6 else 1024
-            context = min(longest, max(64, 2 ** int(math.log2(wanted / 5))))
+            context = min(longest, max(64, 2 ** int(math.log2(wanted / 6))))
             while context < min(text.longest_example - 1, _LONGEST_CONTEXT):
                 context *= 2
         if asked.get("batch_size"):
             return context, settings.train.batch_size
         rows = max(2, wanted / context)
-        multiple = 2 ** max(0, int(math.log2(rows)) - 2)  # four sizes in each octave
+        # Up to four sizes in each octave, which 2, 4 or 8 ranks divide, since the run may continue on those.
+        multiple = 2 ** max(3, int(math.log2(rows)) - 2) if rows >= 6 else 2
         return context, self._divisible(multiple * round(rows / multiple))
 
     def _divisible(self, rows: int) -> int:

@@ -12,6 +12,7 @@ _FEWEST_REVIEWS = 16  # in a run; they come closer together at its start and its
 _MOST_REVIEWS = 200
 _PATIENCE = 1.5  # a review also comes when the steps before it have taken this many times as long as they should
 _MOST_SLOWDOWN = 4.0  # that one review believes, so that a single stall does not end the run
+_LEAST_PAUSE = 0.05  # of the budget
 
 
 @register("callback", "pacing")
@@ -34,7 +35,8 @@ class Pacing(Callback):
         self._next_review = (0, math.inf)  # it comes with whichever of the two is reached first
 
     def on_train_start(self, trainer: Trainer) -> None:
-        self._schedule_review(trainer.state.step, trainer.state.train_seconds)
+        (spent,), *_ = trainer.dist.gather([trainer.state.train_seconds])
+        self._schedule_review(trainer.state.step, spent)
 
     def on_step_end(self, record: StepRecord) -> None:
         self._plan.reached = max(self._plan.reached, record.step)
@@ -50,12 +52,27 @@ class Pacing(Callback):
         step = trainer.state.step
         (spent,), *_ = trainer.dist.gather([trainer.state.train_seconds])
         if self._is_due(step, spent):
+            pause = self._pause(step, spent)
+            if pause:
+                spent -= pause
+                trainer.state.train_seconds = spent
             self._measure_speed(step, spent)
             self._review(step, spent)
             self._schedule_review(step, spent)
 
     def _seconds_between(self, first: int, last: int) -> float:
         return self._plan.seconds_between(first, last, self._run.trainer.phases.starts, self._run.settings.train)
+
+    def _pause(self, step: int, spent: float) -> float:
+        """Return the length of a stall, as by Ctrl-Z or a laptop's sleep, that would leave no time for the cool-down.
+
+        It is not training time. A shorter stall is, and the run makes up for it.
+        """
+        last_step, last_spent = self._last_review
+        if step <= last_step:
+            return 0.0
+        stall = spent - last_spent - _MOST_SLOWDOWN * self._seconds_between(last_step, step)
+        return stall if stall > max((self._budget - last_spent) / 2, _LEAST_PAUSE * self._budget) else 0.0
 
     def _measure_speed(self, step: int, spent: float) -> None:
         last_step, last_spent = self._last_review
