@@ -90,3 +90,16 @@ def test_a_layers_output_may_be_edited_in_place_and_autocast():
     (gradient,) = torch.autograd.grad(actual.sum(), weight)
     assert_near(gradient, (actual > 0).T.float() @ x, 1e-2)
     compare(lambda x: kernels.linear(x.view(2, 3, 8), weight.to(x.dtype)).relu_(), [x], torch.float32)
+
+
+@pytest.mark.gpu
+def test_muons_products_stay_off_cublas_on_hopper():
+    """Its batched kernel for this shape crashes when another process shares the card."""
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs a Hopper GPU")
+    x = torch.randn(5, 384, 1536, device="cuda", dtype=torch.bfloat16)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        gram = kernels.matmul(x, x.mT)
+        torch.cuda.synchronize()
+    assert [event.key for event in profile.key_averages() if "nvjet" in event.key] == []
+    assert_near(gram, x.double() @ x.double().mT, 1e-2)

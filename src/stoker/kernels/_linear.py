@@ -19,10 +19,14 @@ def matmul(a: Tensor, b: Tensor, residual: Tensor | None = None, alpha: float = 
         raise ValueError(f"{tuple(a.shape)} and {tuple(b.shape)} are not batches of matrices that multiply")
     if residual is not None and residual.shape != (*a.shape[:2], b.shape[2]):
         raise ValueError("residual must have the shape of the product")
-    if runs_triton(a) and forces_own():
+    if runs_triton(a):
         from stoker.kernels.gpu import matmul as gpu
+        from stoker.kernels.gpu.common import has_large_tiles
 
-        return gpu.matmul(a, b, None, residual, alpha, beta)
+        # On Hopper it is as fast as cuBLAS, one of whose batched kernels dies with an illegal instruction when another
+        # process shares the card (nvjet_sm90_tst_192x128_64x5_2x4_h_bx_coopB_NNT, with PyTorch 2.11).
+        if forces_own() or has_large_tiles(a):
+            return gpu.matmul(a, b, None, residual, alpha, beta)
     return matmul_reference(a, b, residual, alpha, beta)
 
 
