@@ -37,7 +37,7 @@ def memorised(tokenizer, sequences):
             tokens, targets = torch.tensor([ids]), torch.full((1, len(ids)), -1)
             for start, stop in ranges:
                 targets[0, start:stop] = tokens[0, start:stop]
-            model(tokens[:, :-1], targets[:, 1:]).backward()
+            model.summed_loss(tokens[:, :-1], targets[:, 1:]).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
         optimizer.zero_grad()

@@ -43,6 +43,11 @@ def test_a_small_text_gets_dropout_a_tied_head_and_a_model_that_it_can_fill():
     assert weights(chosen(SHAKESPEARE, time=3600)) <= 8 * SHAKESPEARE
 
 
+def test_a_model_too_small_to_memorise_its_text_keeps_its_own_head():
+    settings = chosen(SHAKESPEARE, LAPTOP, model={"layers": 2, "width": 64}, epochs=5)
+    assert (settings.model.dropout, settings.model.tied_head) == (0, False)
+
+
 def test_passes_are_a_budget_like_tokens():
     assert chosen(10**7, epochs=0.5).model == chosen(10**7, tokens=5 * 10**6).model
     assert chosen(10**7, epochs=0.5).model.width < chosen(10**7, epochs=20).model.width

@@ -136,7 +136,7 @@ def _grown(base: Tokenizer, text: _Text, settings: DataSettings) -> Tokenizer:
 
 def _vocab_for(text_bytes: int) -> int:
     """A power of two that leaves an average token some hundreds of occurrences to be learnt from."""
-    return 2 ** round(math.log2(max(512, text_bytes / 1800)))
+    return 2 ** round(math.log2(max(512, math.sqrt(text_bytes), text_bytes / 1800)))
 
 
 def _sample(selection: Selection, origins: Sequence[Origin], limit: int) -> Iterator[str]:

@@ -60,7 +60,7 @@ _BYTES_PER_TOKEN = 3  # on the low side, since the files may be compressed
 _LONGEST_CONTEXT = 2048
 _LARGEST_VOCAB = 32768
 # The dip is where a GPU trains for seconds: its steps have a fixed cost, which fewer and larger ones share.
-_STEPS_BY_TOKENS = [(2e6, 1000), (1e7, 550), (2.6e7, 830), (4.2e7, 1250), (1e12, 116_000)]
+_STEPS_BY_TOKENS = [(1.5e6, 1500), (3e6, 860), (1e7, 550), (2.6e7, 830), (4.2e7, 1250), (1e12, 116_000)]
 _MOST_BIGRAMS = 16_000_000
 _SATURATING_PASSES = 22  # one model gains nothing from more passes than about this
 _TEACHER_PASSES, _MOST_TEACHERS = 13, 8
@@ -81,10 +81,13 @@ def batch_tokens(tokens: float, text_tokens: float) -> float:
     return max(512, min(tokens / float(steps), 12 * math.sqrt(text_tokens)))
 
 
+def _memorising_passes(passes: float, weights: float, text_tokens: float) -> float:
+    """Each pass counts for more as the weights come to outnumber the tokens."""
+    return passes * min(1, weights / text_tokens)
+
+
 def dropout_for(passes: float, weights: float, text_tokens: float) -> float:
-    """By how far the model can memorise: each pass counts for more as the weights come to outnumber the tokens."""
-    pressure = passes * min(1, weights / text_tokens)
-    dropout = 0.095 * math.log2(max(1, pressure / 5.5))
+    dropout = 0.095 * math.log2(max(1, _memorising_passes(passes, weights, text_tokens) / 5.5))
     return round(min(0.35, dropout), 2) if dropout >= 0.03 else 0.0
 
 
@@ -251,7 +254,8 @@ class Recipe:
         """Of `settings`, only the size and what the user asked for count."""
         weights, passes = _matrix_weights(settings.model), tokens / text.tokens
         context, batch_size = self._batch(settings, tokens, text)
-        tied = settings.model.tied_head if "tied_head" in self._asked else passes > 3
+        can_memorise = _memorising_passes(passes, weights, text.tokens) > 3
+        tied = settings.model.tied_head if "tied_head" in self._asked else can_memorise
         model: Table = {"tied_head": tied, "dropout": dropout_for(passes, weights, text.tokens)}
         if model["dropout"] and "dropout" not in self._asked:
             model["attention_dropout"] = 0
