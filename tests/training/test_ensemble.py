@@ -14,7 +14,6 @@ from forking import call_forked
 from parallel.starting import on_ranks
 from stoker.checkpoint.run_folder import RunFolder
 from stoker.data import Dataset
-from stoker.hardware.cards import CARDS
 from stoker.interop import open_model
 from stoker.model import CausalLM, ForwardContext
 from stoker.training.methods import ensemble
@@ -396,12 +395,7 @@ def test_what_cannot_work_is_refused(changes, message):
         RunSettings.parse({"train": {"method": "ensemble", "time": 5}} | changes)
 
 
-def test_the_students_step_costs_a_forward_pass_more_for_each_teacher():
-    def ratio(**options):
-        settings = RunSettings.parse({"model": {"vocab_size": 512}, "train": {"time": 5}, "ensemble": options})
-        assert ensemble.suits(settings)
-        return ensemble.student_step_ratio(settings, CARDS["h100"])
-
-    assert 1.2 < ratio(teachers=1) < 1.34
-    assert ratio(teachers=3) - 1 == pytest.approx(3 * (ratio(teachers=1) - 1))
-    assert ratio(teachers=3, teacher_layers=3) > ratio(teachers=3)
+@pytest.mark.parametrize("options", [{"teachers": 1}, {"teachers": 3}, {"teachers": 3, "teacher_layers": 3}])
+def test_a_time_budget_suits_an_ensemble(options):
+    settings = RunSettings.parse({"model": {"vocab_size": 512}, "train": {"time": 5}, "ensemble": options})
+    assert ensemble.suits(settings)

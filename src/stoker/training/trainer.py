@@ -23,7 +23,7 @@ from torch import Tensor
 from stoker import hardware
 from stoker.data.sampler import BatchSource
 from stoker.messages import log
-from stoker.model import ForwardContext, RouterStats, Transformer, trained_table
+from stoker.model import ForwardContext, RouterStats, trained_table
 from stoker.parallel.context import DistContext
 from stoker.parallel.parallelize import parallelize
 from stoker.scoring import Score, Windows
@@ -162,19 +162,16 @@ class Trainer:
             tokens, context = self.objective.inputs(micro_batch)
             return tokens, self._with_router_stats(self.phases.with_window(context), micro_batch, loss_scale)
 
-        def loss_and_count(network: Transformer, hidden: Tensor, micro_batch: Any) -> tuple[Tensor, Tensor]:
-            return self.objective.loss(network, hidden, micro_batch)
-
         # Forward and backward, a micro-batch at a time. Losses and gradients are sums over the labelled tokens.
         split = partial(model.begin_step, micro_batch_size=self.micro_batch_size)
         micro_batches = self.objective.micro_batches(batch, split, model.data_rank)
         if model.pipeline:  # its schedule interleaves the same passes across the stages
-            results = model.pipeline.step(micro_batches, inputs, loss_and_count, loss_scale)
+            results = model.pipeline.step(micro_batches, inputs, self.objective.loss, loss_scale)
         else:
             results = []
             for micro_batch in micro_batches:
                 hidden = model(*inputs(micro_batch))
-                loss, count = loss_and_count(model.stages[0], hidden, micro_batch)
+                loss, count = self.objective.loss(model.stages[0], hidden, micro_batch)
                 del hidden  # or it would stay in memory beside the next micro-batch's activations
                 model.backward(loss, loss_scale)
                 results.append((loss.detach(), count))

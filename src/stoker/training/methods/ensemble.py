@@ -24,10 +24,8 @@ from stoker import hardware
 from stoker.checkpoint.bundle import open_checkpoint
 from stoker.checkpoint.run_folder import RunFolder
 from stoker.config import Count, Section, Table, merge
-from stoker.cost_model.step_time import step_time
 from stoker.data import Dataset
 from stoker.errors import StokerError
-from stoker.hardware.cards import Card
 from stoker.kernels.backend import forward_only
 from stoker.kernels.overlap import SideStreams
 from stoker.messages import log, plural
@@ -41,7 +39,7 @@ from stoker.training.methods import AUTO
 from stoker.training.methods.base import Functions, Stage, TrainingMethod, create_method
 from stoker.training.methods.distill import DistillationLoss
 from stoker.training.settings import BUDGETS, RunSettings, section
-from stoker.training.sizing import state_bytes, workload
+from stoker.training.sizing import state_bytes
 from stoker.training.trainer import Trainer
 from stoker.training.warmup import warm_up
 
@@ -136,15 +134,6 @@ def _obstacle(settings: RunSettings) -> str | None:
 def suits(settings: RunSettings) -> bool:
     """Whether the recipe may choose an ensemble. Only a time budget includes the teachers."""
     return bool(settings.train.time) and _obstacle(settings) is None
-
-
-def student_step_ratio(settings: RunSettings, card: Card) -> float:
-    """Predict the time of the student's step over that of a teacher's. A forward pass is a third of the computation."""
-    teacher = teacher_settings(settings)
-    with_whole_head = teacher.changed({"train": {"sampled_softmax": False, "recompute": "none"}})
-    forward_pass = step_time(workload(with_whole_head), card).compute / 3
-    student = sum(step_time(workload(student_settings(settings)), card)) + _options(settings).count * forward_pass
-    return student / sum(step_time(workload(teacher), card))
 
 
 class MeanOfLogits:
